@@ -1,0 +1,67 @@
+"""Element types."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+
+class DType(Enum):
+    """How an element is stored. Each value is NumPy's name for the type."""
+
+    BOOL = "bool"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    UINT8 = "uint8"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+    def __str__(self) -> str:
+        return self.value
+
+    @staticmethod
+    def of(array: np.ndarray[Any, Any]) -> DType:
+        return DType(array.dtype.name)
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return np.dtype(getattr(ml_dtypes, self.value, self.value))
+
+    @property
+    def bytes(self) -> int:
+        return self.numpy.itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.value
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in self.value
+
+    @property
+    def is_signed(self) -> bool:
+        return self.is_float or self.value.startswith("int")
+
+    @property
+    def arithmetic(self) -> DType:
+        """The type a loaded element has. Narrow floats are storage only: kernels compute on them in float32."""
+        return DType.FLOAT32 if self in (DType.FLOAT16, DType.BFLOAT16) else self
+
+    @property
+    def lowest(self) -> float | int:
+        return -np.inf if self.is_float else 0 if self is DType.BOOL else int(ml_dtypes.iinfo(self.numpy).min)
+
+    @property
+    def highest(self) -> float | int:
+        return np.inf if self.is_float else 1 if self is DType.BOOL else int(ml_dtypes.iinfo(self.numpy).max)

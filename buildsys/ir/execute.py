@@ -1,0 +1,95 @@
+"""The Execute level: what the runtime does for one run, as expressions of the model's dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.dtypes import DType
+from buildsys.ir.operations import Array
+from buildsys.ir.symbolic import Index, Shape, Symbol, product
+from buildsys.ir.tensor import Requirement
+
+Place: TypeAlias = Literal["input", "output", "weight", "arena", "status"]
+
+ALIGNMENT = 256  # of every buffer that a kernel is given, in bytes
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that kernels are given. `status` is one int32 that is zero before a run and an error code after it."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    place: Place
+    offset: Index = 0  # in the arena, in bytes
+    data: Array | None = field(default=None, repr=False, compare=False)  # of a weight
+
+    @property
+    def bytes(self) -> Index:
+        return product(self.shape) * self.dtype.bytes
+
+
+@dataclass(frozen=True)
+class Call:
+    """One variant of a launch. A call of zero blocks is skipped."""
+
+    guard: Index
+    kernel: str
+    buffers: tuple[int, ...]
+    sizes: Shape
+    dispatch: Dispatch  # a tensor map's `parameter` is a position in `buffers`
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Makes the first of `calls` whose guard is at least zero; the last one's always is."""
+
+    group: str
+    nodes: tuple[str, ...]
+    calls: tuple[Call, ...]
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    after: tuple[int, ...] = ()  # earlier launches that must have finished
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Inputs and outputs are the buffers with those places, in order.
+
+    Each dimension is bound from the first input axis that is exactly that symbol, and checked against its range. Every
+    other input axis is then checked against its expression, and every requirement.
+    """
+
+    dimensions: Mapping[Symbol, int]
+    requirements: tuple[Requirement, ...]
+    buffers: tuple[Buffer, ...]
+    launches: tuple[Launch, ...]
+    arena_bytes: Index = 0
+
+
+@dataclass(frozen=True)
+class Module:
+    """A compiled file. For each kernel, the runtime takes the first module that has it and whose needs the device meets."""
+
+    file: str
+    data: bytes = field(repr=False)
+    kernels: tuple[str, ...]
+    needs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Executable:
+    """One target's share of a bundle."""
+
+    target: str  # as in a recipe: `cuda:sm_90a`
+    precision: str
+    stitch: str
+    plan: Plan
+    kernels: Mapping[str, Kernel]
+    sources: Mapping[str, str]  # file name -> text: the rendered kernels and the headers they include
+    modules: tuple[Module, ...]
+    toolchain: str  # name and version

@@ -1,0 +1,102 @@
+"""What passes may know of a target: data, template records, and a back end that renders and compiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
+
+from buildsys.errors import BuildError
+from buildsys.ir.block import Kernel
+from buildsys.ir.dtypes import DType
+from buildsys.ir.execute import Module
+from buildsys.ir.symbolic import Symbol
+from buildsys.ir.tile import Kind, Program, Schedule
+
+
+@dataclass(frozen=True)
+class TileRequest:
+    """What a recipe's tiling rule asks for. Whatever is None, the cost model chooses."""
+
+    vec: tuple[int, int] | None = None  # rows and columns
+    m: int | None = None
+    n: int | None = None
+    k: int | None = None
+    inner: Mapping[str, int] = field(default_factory=dict)  # for each of m, n and k that was given as [inner, outer]
+    split_k: int | None = None
+    buffers: int | None = None
+
+
+class TilingError(BuildError):
+    """A template cannot meet a request. The message gives the arithmetic and, if there is one, the nearest legal value."""
+
+
+class Template(Protocol):
+    """The Python record of one algorithm. It computes every number that its Jinja file substitutes."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def kind(self) -> Kind: ...
+
+    def refusal(self, program: Program) -> str | None:
+        """Why it cannot run `program`, if it cannot."""
+
+    def schedules(self, program: Program, request: TileRequest) -> Sequence[Schedule]:
+        """The legal schedules that meet `request`. Raises `TilingError` if there is none."""
+
+    def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
+        """Modelled microseconds."""
+
+    def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    """A command that runs in an empty folder holding `files`, and leaves the file `output` there.
+
+    Its result is cached under `toolchain`, `arguments` and `files`; so those hold all that matters, and no host's path.
+    """
+
+    toolchain: str
+    program: tuple[str, ...]
+    arguments: tuple[str, ...]
+    files: Mapping[str, str | bytes]
+    output: str
+    environment: Mapping[str, str] = field(default_factory=dict)
+    forbidden: tuple[str, ...] = ()  # regular expressions; a match in what the command prints fails the job
+
+
+RunJobs: TypeAlias = Callable[[Sequence[Job]], list[bytes]]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    toolchain: str
+    modules: tuple[Module, ...]
+
+
+class Backend(Protocol):
+    def render(self, kernels: Sequence[Kernel]) -> dict[str, str]:
+        """File name -> text, for each kernel and each header that they include."""
+
+    def compile(
+        self, kernels: Sequence[Kernel], sources: Mapping[str, str], compiler: str | None, run: RunJobs
+    ) -> Compiled:
+        """`compiler` is the recipe's choice of a system compiler over the pinned one."""
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    memory: Mapping[str, int]  # bytes that one task may hold at each level
+    operand_types: tuple[DType, ...]  # what its templates multiply in
+    weight_panel: int  # weights are packed in panels of this many columns
+    weight_depth_multiple: int  # and their depth is padded to a multiple of this
+    variants: int  # how many schedules a group with dynamic extents may keep
+    templates: tuple[Template, ...]
+    backend: Backend
+
+    def template(self, name: str) -> Template:
+        return next(template for template in self.templates if template.name == name)

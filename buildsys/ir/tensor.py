@@ -1,0 +1,210 @@
+"""The Tensor level: a graph of a few primitives over whole tensors with symbolic shapes.
+
+Each node says what one element of its output is, as a scalar expression over `node.axes` (the output's coordinates) and
+`node.inner` (those it reduces over). A view, a gather and arithmetic are all a `Map`: they differ only in that expression.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import ClassVar, Self
+
+from buildsys.ir import scalar
+from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import bind, bounds_conditions, coordinates
+from buildsys.ir.scalar import Apply, Load, Scalar, Value
+from buildsys.ir.symbolic import Index, Shape, Symbol
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The model's node that a primitive came from."""
+
+    name: str
+    operator: str
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    output: Value
+    origins: tuple[Origin, ...]
+
+    body_fields: ClassVar[tuple[str, ...]]
+
+    @property
+    def inner_extents(self) -> Shape:
+        return ()
+
+    @cached_property
+    def axes(self) -> Shape:
+        return coordinates(self.output.shape)
+
+    @cached_property
+    def inner(self) -> Shape:
+        return coordinates(self.inner_extents, "k")
+
+    @property
+    def bodies(self) -> tuple[Scalar, ...]:
+        return tuple(getattr(self, name) for name in self.body_fields)
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return scalar.loads(*self.bodies)
+
+    @cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(load.value for load in self.loads))
+
+    def with_bodies(self, change: Callable[[Scalar], Scalar]) -> Self:
+        changed = {name: change(getattr(self, name)) for name in self.body_fields}
+        return self if tuple(changed.values()) == self.bodies else replace(self, **changed)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Node):
+    """`output[axes] = body`"""
+
+    body: Scalar
+
+    body_fields = ("body",)
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it only moves elements of one tensor, to places that depend on no data."""
+        return isinstance(self.body, Load) and self.body.position is not None
+
+    def element(self, indices: Shape) -> Scalar:
+        """What a load of the output at `indices` gives: so zero, and no error, outside the output."""
+        body = scalar.substitute(self.body, bind(self.axes, indices))
+        conditions = bounds_conditions(indices, self.output.shape)
+        if isinstance(body, Load) and body.position is not None:
+            implied = bounds_conditions(body.position, body.value.shape)
+            conditions = tuple(condition for condition in conditions if condition not in implied)
+        if not conditions:
+            return body
+        valid = scalar.holds(*conditions)
+
+        def excuse(part: Scalar) -> Scalar:
+            if isinstance(part, Apply) and part.operation == "require":
+                return scalar.require(
+                    part.operands[0], scalar.apply("or", part.operands[1], scalar.apply("not", valid))
+                )
+            return part
+
+        return scalar.select(valid, scalar.rewrite(body, excuse), 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Node):
+    """`output[axes] = combiner over inner of body`, for one of `operations.COMBINERS`."""
+
+    combiner: str
+    extents: Shape
+    body: Scalar
+
+    body_fields = ("body",)
+
+    @property
+    def inner_extents(self) -> Shape:
+        return self.extents
+
+
+@dataclass(frozen=True, eq=False)
+class Contract(Node):
+    """`output[axes] = sum over inner of left * right`: matrix products and, through zero padding, convolutions.
+
+    The operands may be rounded to `operand_type`; the sum is never narrower than float32.
+    With a `panel`, `right` loads weights packed as [batch, columns / panel, padded depth, panel], padded with zeros.
+    """
+
+    extents: Shape
+    left: Scalar
+    right: Scalar
+    operand_type: DType = DType.FLOAT32
+    panel: int | None = None
+
+    body_fields = ("left", "right")
+
+    @property
+    def inner_extents(self) -> Shape:
+        return self.extents
+
+    @cached_property
+    def roles(self) -> tuple[Shape, Shape, Shape]:
+        """The output's coordinates as (batch, rows, columns): in both operands, not in `right`, only in `right`."""
+        axes = [axis for axis in self.axes if isinstance(axis, Symbol)]
+        return (
+            tuple(axis for axis in axes if axis in self.right.symbols and axis in self.left.symbols),
+            tuple(axis for axis in axes if axis not in self.right.symbols),
+            tuple(axis for axis in axes if axis in self.right.symbols and axis not in self.left.symbols),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Node):
+    """`output[batch..., row, column] = sum over keys of softmax(score) * value`, where `inner` is (key, depth).
+
+    `score` is an expression of `Product()`, the sum over depth of `query * key`. A row whose softmax is NaN (every
+    score is minus infinity, or one is NaN) gives zeros if `nan_rows_are_zero`, and NaN otherwise.
+    """
+
+    keys: Index
+    depth: Index
+    query: Scalar
+    key: Scalar
+    value: Scalar
+    score: Scalar
+    nan_rows_are_zero: bool
+    operand_type: DType = DType.FLOAT32
+
+    body_fields = ("query", "key", "value", "score")
+
+    @property
+    def inner_extents(self) -> Shape:
+        return (self.keys, self.depth)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A fact about the dimensions that the graph relies on. The runtime refuses shapes where `condition < 0`."""
+
+    condition: Index
+    message: str
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes in an order in which they can run.
+
+    Each of `dimensions` is the whole extent of some input axis; its value here is the typical one, which affects only
+    speed. Each output is produced by a node, and by another node than every other output.
+    """
+
+    inputs: tuple[Value, ...]
+    outputs: Mapping[str, Value]
+    nodes: tuple[Node, ...]
+    dimensions: Mapping[Symbol, int] = field(default_factory=dict)
+    requirements: tuple[Requirement, ...] = ()
+
+    @cached_property
+    def producers(self) -> dict[Value, Node]:
+        return {node.output: node for node in self.nodes}
+
+    @cached_property
+    def consumers(self) -> dict[Value, list[Node]]:
+        found: dict[Value, list[Node]] = {value: [] for value in (*self.inputs, *self.producers)}
+        for node in self.nodes:
+            for value in node.inputs:
+                found.setdefault(value, []).append(node)
+        return found
+
+    @cached_property
+    def results(self) -> frozenset[Value]:
+        return frozenset(self.outputs.values())
+
+    def sole_consumer(self, value: Value) -> Node | None:
+        """The one node that needs `value`, if the caller does not need it too."""
+        consumers = self.consumers[value]
+        return consumers[0] if len(consumers) == 1 and value not in self.results else None

@@ -1,0 +1,154 @@
+"""Evaluates Tensor IR with NumPy, for folding constants and for checking passes. No bundle ever runs through it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from buildsys.ir import scalar, symbolic
+from buildsys.ir.indexing import bounds_conditions, extent_of, strides_of
+from buildsys.ir.operations import Array, compute, identity_of
+from buildsys.ir.scalar import Apply, Holds, Integer, Literal, Load, Scalar, Value
+from buildsys.ir.symbolic import Shape, Symbol
+from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
+
+_REDUCERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def evaluate_graph(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    arrays = evaluate_values(graph, inputs)
+    return {name: arrays[value] for name, value in graph.outputs.items()}
+
+
+def evaluate_values(graph: Graph, inputs: Mapping[str, Array]) -> dict[Value, Array]:
+    """Every value that the graph computes. Raises ValueError for shapes that break one of its requirements."""
+    arrays = {value: np.asarray(inputs[value.name]) for value in graph.inputs}
+    sizes = {
+        extent: actual
+        for value, array in arrays.items()
+        for extent, actual in zip(value.shape, array.shape, strict=True)
+        if isinstance(extent, Symbol)
+    }
+    for requirement in graph.requirements:
+        if symbolic.evaluate(requirement.condition, sizes) < 0:
+            raise ValueError(requirement.message)
+    for node in graph.nodes:
+        arrays[node.output] = evaluate_node(node, arrays, sizes)
+    return arrays
+
+
+def evaluate_node(node: Node, arrays: Mapping[Value, Array], sizes: Mapping[Symbol, int]) -> Array:
+    space = Space(node.axes + node.inner, arrays, sizes)
+    rank = len(node.axes)
+    with np.errstate(all="ignore"):
+        if isinstance(node, Map):
+            result = space.evaluate(node.body)
+        elif isinstance(node, Reduce):
+            body = np.broadcast_to(space.evaluate(node.body), space.shape)
+            # Sums of floats are made in float64, where NumPy's order of addition no longer shows.
+            result = _REDUCERS[node.combiner].reduce(
+                body,
+                axis=tuple(range(rank, body.ndim)),
+                dtype=np.float64 if node.body.dtype.is_float else body.dtype,
+                initial=identity_of(node.combiner, node.body.dtype),
+            )
+        elif isinstance(node, Contract):
+            inner = range(rank, len(space.shape))
+            result = space.contract(space.evaluate(node.left), space.evaluate(node.right), *inner)
+            result = result.reshape(result.shape[:rank])
+        else:
+            assert isinstance(node, Attention)
+            result = _attend(node, space)
+        return np.broadcast_to(np.asarray(result).astype(node.output.dtype.numpy, copy=False), space.shape[:rank])
+
+
+class Space:
+    """All points of some coordinates at once. Arrays have one axis a coordinate, of extent 1 where they do not vary."""
+
+    def __init__(self, axes: Shape, arrays: Mapping[Value, Array], sizes: Mapping[Symbol, int]) -> None:
+        self.axes, self.arrays, self.sizes = axes, arrays, sizes
+        self.shape = tuple(max(0, int(symbolic.evaluate(extent_of(axis), sizes))) for axis in axes)
+        self.bindings: dict[Symbol, Any] = dict(sizes)
+        for position, axis in enumerate(axes):
+            if isinstance(axis, Symbol):
+                self.bindings[axis] = np.arange(self.shape[position]).reshape(-1, *[1] * (len(axes) - 1 - position))
+
+    def evaluate(self, root: Scalar, product: Array | None = None) -> Array:
+        if 0 in self.shape:
+            return np.zeros(self.shape, root.dtype.numpy)
+        done: dict[Scalar, Array] = {}
+        for part in scalar.walk(root):
+            if isinstance(part, Literal):
+                result: Any = part.value
+            elif isinstance(part, Integer):
+                result = symbolic.evaluate(part.index, self.bindings)
+            elif isinstance(part, Holds):
+                result = symbolic.evaluate(part.index, self.bindings) >= 0
+            elif isinstance(part, Load):
+                result = self._load(part, done)
+            elif isinstance(part, Apply):
+                result = compute(part.operation, [done[operand] for operand in part.operands], part.type)
+            else:
+                result = product
+            done[part] = np.asarray(result, part.dtype.numpy)
+        return done[root][(np.newaxis,) * (len(self.shape) - done[root].ndim) + (...,)]
+
+    def contract(self, left: Array, right: Array, *summed: int) -> Array:
+        """The sum of `left * right` over the axes `summed`, which are kept with extent 1."""
+        kept = [
+            1 if axis in summed else max(pair) for axis, pair in enumerate(zip(left.shape, right.shape, strict=True))
+        ]
+        if 0 in self.shape:
+            return np.zeros([1 if axis in summed else extent for axis, extent in enumerate(self.shape)], left.dtype)
+        left = np.broadcast_to(left, [self.shape[a] if a in summed else extent for a, extent in enumerate(left.shape)])
+        operands: list[Any] = []
+        for operand in (left, right):
+            wide = operand.squeeze().astype(np.float64 if operand.dtype.kind == "f" else operand.dtype)
+            operands += [wide, [axis for axis, extent in enumerate(operand.shape) if extent != 1]]
+        result = np.einsum(*operands, [axis for axis, extent in enumerate(kept) if extent != 1], optimize=True)
+        return np.asarray(result).reshape(kept)
+
+    def _load(self, load: Load, done: Mapping[Scalar, Array]) -> Array:
+        array = load.value.data if load.value.data is not None else self.arrays[load.value]
+        if array.size == 0:
+            return np.zeros((), array.dtype)
+        if (view := self._strided_view(load, array)) is not None:
+            return view
+        indices = [done[i] if isinstance(i, Scalar) else symbolic.evaluate(i, self.bindings) for i in load.indices]
+        clipped = tuple(np.clip(index, 0, extent - 1) for index, extent in zip(indices, array.shape, strict=True))
+        valid: Any = True
+        for index, safe in zip(indices, clipped, strict=True):
+            valid = valid & (index == safe)
+        return np.where(valid, array[clipped], np.zeros((), array.dtype))
+
+    def _strided_view(self, load: Load, array: Array) -> Array | None:
+        """Reads without a copy or an index array, which matters for weights."""
+        if load.position is None or bounds_conditions(load.position, load.value.shape):
+            return None
+        steps = [index * (stride // array.itemsize) for index, stride in zip(load.position, array.strides, strict=True)]
+        affine = strides_of(symbolic.total(steps), self.axes)
+        if affine is None:
+            return None
+        strides = [int(symbolic.evaluate(stride, self.sizes)) * array.itemsize for stride in affine[0]]
+        origin = {**self.sizes, **{axis: 0 for axis in self.axes if isinstance(axis, Symbol)}}
+        corner = array[(*(slice(int(symbolic.evaluate(index, origin)), None) for index in load.position), ...)]
+        shape = [extent if stride else 1 for extent, stride in zip(self.shape, strides, strict=True)]
+        # as_strided knows only NumPy's own types.
+        bits = np.lib.stride_tricks.as_strided(corner.view(f"u{array.itemsize}"), shape, strides, writeable=False)
+        return bits.view(array.dtype)
+
+
+def _attend(node: Attention, space: Space) -> Array:
+    keys, depth = len(space.shape) - 2, len(space.shape) - 1
+    if space.shape[keys] == 0:
+        return np.zeros(space.shape[:keys])
+    product = space.contract(space.evaluate(node.query), space.evaluate(node.key), depth)
+    scores = space.evaluate(node.score, product).astype(np.float64)
+    scores = np.broadcast_to(scores, (*scores.shape[:keys], space.shape[keys], scores.shape[depth]))
+    weights = np.exp(scores - scores.max(axis=keys, keepdims=True))
+    weights = weights / weights.sum(axis=keys, keepdims=True)
+    if node.nan_rows_are_zero:
+        weights = np.where(np.isnan(weights), 0, weights)
+    return space.contract(weights, space.evaluate(node.value), keys)[..., 0, 0]

@@ -1,0 +1,61 @@
+"""Prints Tensor IR."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from buildsys.ir import scalar
+from buildsys.ir.indexing import extent_of
+from buildsys.ir.scalar import Apply, Holds, Integer, Literal, Load, Scalar, Value
+from buildsys.ir.symbolic import Symbol
+from buildsys.ir.tensor import Graph, Node, Reduce
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "less": "<", "less_equal": "<=", "equal": "==", "and": "&"}
+
+
+def format_graph(graph: Graph) -> str:
+    lines = [
+        f"dimension {symbol}: {symbol.low}..{symbol.high}, typically {n}" for symbol, n in graph.dimensions.items()
+    ]
+    lines += [f"require {requirement.condition} >= 0" for requirement in graph.requirements]
+    lines += [f"input {format_value(value)}" for value in graph.inputs]
+    lines += [f"constant {format_value(value)}" for value in graph.consumers if value.data is not None]
+    lines += [format_node(node) for node in graph.nodes]
+    lines += [f"output {name} = %{value.name}" for name, value in graph.outputs.items()]
+    return "\n".join(lines) + "\n"
+
+
+def format_value(value: Value) -> str:
+    return f"%{value.name}: {value.dtype}[{', '.join(map(str, value.shape))}]"
+
+
+def format_node(node: Node) -> str:
+    kind = f"reduce {node.combiner}" if isinstance(node, Reduce) else type(node).__name__.lower()
+    inner = ", ".join(f"{axis} < {extent_of(axis)}" for axis in node.inner if isinstance(axis, Symbol))
+    origins = ", ".join(origin.name for origin in node.origins)
+    lines = [f"{format_value(node.output)} = {kind}{f' over {inner}' if inner else ''}  # {origins}"]
+    parts = scalar.walk(*node.bodies)
+    uses = Counter(child for part in parts for child in part.children)
+    texts: dict[Scalar, str] = {}
+    for part in parts:
+        texts[part] = _format_part(part, texts)
+        if uses[part] > 1 and part.children:
+            lines.append(f"    t{len(lines)} = {texts[part]}")
+            texts[part] = f"t{len(lines) - 1}"
+    lines += [f"    {name}: {texts[body]}" for name, body in zip(node.body_fields, node.bodies, strict=True)]
+    return "\n".join(lines)
+
+
+def _format_part(part: Scalar, texts: dict[Scalar, str]) -> str:
+    if isinstance(part, Literal):
+        return f"{part.value:.9g}" if part.dtype.is_float else str(part.value)
+    if isinstance(part, Integer | Holds):
+        return f"({part.index}{' >= 0' if isinstance(part, Holds) else ''})"
+    if isinstance(part, Load):
+        return f"%{part.value.name}[{', '.join(texts[i] if isinstance(i, Scalar) else str(i) for i in part.indices)}]"
+    if not isinstance(part, Apply):
+        return "product"
+    operands = [texts[operand] for operand in part.operands]
+    if part.operation in _INFIX:
+        return f"({operands[0]} {_INFIX[part.operation]} {operands[1]})"
+    return f"{part.type if part.operation == 'cast' else part.operation}({', '.join(operands)})"

@@ -1,0 +1,61 @@
+"""Rejects Tensor IR with a wrong type or shape, or a value used before it exists."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Set
+
+from buildsys.errors import VerifierError
+from buildsys.ir import scalar, symbolic
+from buildsys.ir.dtypes import DType
+from buildsys.ir.operations import COMBINERS, OPERATIONS, TRANSCENDENTAL
+from buildsys.ir.scalar import Apply, Value
+from buildsys.ir.symbolic import Symbol
+from buildsys.ir.tensor import Graph, Node, Reduce
+from buildsys.ir.tensor_text import format_node
+
+_FLOAT_ONLY = TRANSCENDENTAL | {"sqrt", "floor", "ceil", "round", "is_nan"}
+_NEVER_FLOAT = {"not", "and", "or", "xor", "shift_left", "shift_right"}
+
+
+def verify_graph(graph: Graph) -> None:
+    defined = set(graph.inputs)
+    for node in graph.nodes:
+        for fault in _faults(node, defined, graph.dimensions.keys()):
+            raise VerifierError(f"{fault} in\n{format_node(node)}")
+        defined.add(node.output)
+    if len(graph.results) != len(graph.outputs) or not graph.results <= graph.producers.keys():
+        raise VerifierError("each output needs a node of its own")
+
+
+def _faults(node: Node, defined: Set[Value], dimensions: Set[Symbol]) -> Iterator[str]:
+    if node.output in defined or node.output.data is not None:
+        yield "a value is defined twice"
+    if isinstance(node, Reduce) and node.combiner not in COMBINERS:
+        yield f"unknown combiner {node.combiner}"
+    for extent in (*node.output.shape, *node.inner_extents):
+        if symbolic.bounds(extent)[1] < 0 or not symbolic.symbols(extent) <= dimensions:
+            yield f"{extent} is not an extent"
+    for body in node.bodies:
+        if body.dtype is not node.output.dtype.arithmetic:
+            yield f"a {body.dtype} expression gives a {node.output.dtype} tensor"
+        for symbol in body.symbols:
+            if symbol not in dimensions and symbol not in node.axes and symbol not in node.inner:
+                yield f"{symbol.key} is not in scope"
+    for load in node.loads:
+        if load.value not in defined and load.value.data is None:
+            yield f"%{load.value.name} is used before it is defined"
+        if len(load.indices) != len(load.value.shape):
+            yield f"%{load.value.name} has rank {len(load.value.shape)}"
+    for part in scalar.walk(*node.bodies):
+        if isinstance(part, Apply) and not _is_well_typed(part):
+            yield f"{part.operation} cannot take {', '.join(str(operand.dtype) for operand in part.operands)}"
+
+
+def _is_well_typed(part: Apply) -> bool:
+    types = [operand.dtype for operand in part.operands]
+    if part.operation in ("select", "require") and types.pop(0 if part.operation == "select" else 1) is not DType.BOOL:
+        return False
+    if part.operation == "bitcast":
+        return types[0].bytes == part.type.bytes
+    wrong_kind = part.operation in (_NEVER_FLOAT if types[0].is_float else _FLOAT_ONLY)
+    return part.operation in OPERATIONS and len(set(types)) == 1 and not wrong_kind

@@ -1,0 +1,307 @@
+"""The Tile level: fused groups, each one program over tiles and a grid that covers its output.
+
+An operation stands for a whole tile. It varies along the named axes in `axes` and is broadcast along the others, so a
+target may compute it with tile instructions or break it into lanes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, TypeAlias
+
+from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import coordinates, coordinates_in, extent_of, flatten, strides_of
+from buildsys.ir.interning import Interned, postorder
+from buildsys.ir.scalar import Value
+from buildsys.ir.symbolic import Index, Shape, Symbol, ceil_divide, product, substitute
+from buildsys.ir.tensor import Graph, Origin
+
+Kind: TypeAlias = Literal["generic", "contract", "attention"]
+
+# The axes of each region. The last is the one along which a template asks for a run of elements.
+REGION_AXES = {
+    "left": ("batch", "row", "depth"),
+    "right": ("batch", "column", "depth"),
+    "query": ("batch", "row", "depth"),
+    "key": ("batch", "key", "depth"),
+    "value": ("batch", "key", "column"),
+    "score": ("batch", "row", "key"),
+    "store": ("batch", "row", "column"),
+}
+
+
+class Operation(metaclass=Interned):
+    type: DType
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.arithmetic
+
+    @property
+    def children(self) -> tuple[Operation, ...]:
+        return ()
+
+    @property
+    def indices(self) -> Shape:
+        return ()
+
+    @cached_property
+    def axes(self) -> frozenset[Symbol]:
+        return frozenset().union(*map(coordinates_in, self.indices), *(child.axes for child in self.children))
+
+
+@dataclass(frozen=True, eq=False)
+class Splat(Operation):
+    value: float | int
+    type: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Iota(Operation):
+    """`index` at each point of the tile; or, as a Boolean, whether `index >= 0`."""
+
+    index: Index
+    type: DType
+
+    @property
+    def indices(self) -> Shape:
+        return (self.index,)
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulator(Operation):
+    """The anchor's tile: its result in a `store` region, the raw dot products in a `score` region."""
+
+    over: Shape
+    type: DType
+
+    @property
+    def indices(self) -> Shape:
+        return self.over
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Operation):
+    """Elements of a parameter at `offset`; zero where one of `valid` is negative.
+
+    For a gather, `gather` is two tiles: an int64 displacement to add to the offset, and whether it may be read.
+    """
+
+    parameter: int
+    type: DType
+    offset: Index
+    valid: Shape
+    gather: tuple[Operation, ...]
+
+    @property
+    def children(self) -> tuple[Operation, ...]:
+        return self.gather
+
+    @property
+    def indices(self) -> Shape:
+        return (self.offset, *self.valid)
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Operation):
+    operation: str
+    operands: tuple[Operation, ...]
+    type: DType
+
+    @property
+    def children(self) -> tuple[Operation, ...]:
+        return self.operands
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Operation):
+    """Combines over `over`: either the program's `column` axis, or axes of its own such as a pooling window's."""
+
+    combiner: str
+    operand: Operation
+    over: tuple[Symbol, ...]
+    type: DType
+
+    @property
+    def children(self) -> tuple[Operation, ...]:
+        return (self.operand,)
+
+    @cached_property
+    def axes(self) -> frozenset[Symbol]:
+        return self.operand.axes.difference(self.over)
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes a tile, rounded to the parameter's type. One whose offset lacks `column` writes an element a row."""
+
+    parameter: int
+    offset: Index
+    value: Operation
+
+
+@dataclass(frozen=True)
+class Region:
+    """Fused work: it gives the anchor a tile (`result`), or writes the group's outputs (`stores`)."""
+
+    result: Operation | None = None
+    stores: tuple[Store, ...] = ()
+
+    @cached_property
+    def operations(self) -> list[Operation]:
+        return walk([self.result] if self.result else [store.value for store in self.stores])
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A tensor in global memory. A `constant` one is never written, by this kernel or any other."""
+
+    dtype: DType
+    size: Index
+    written: bool
+    constant: bool
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A coordinate of the program that runs over several of the model's axes at once: `parts` are their extents."""
+
+    symbol: Symbol
+    parts: Shape
+
+    @property
+    def extent(self) -> Index:
+        return extent_of(self.symbol)
+
+
+@dataclass(frozen=True)
+class Strided:
+    """An operand that is simply a tensor: `strides[axis][part]` and `base` are in elements."""
+
+    parameter: int
+    base: Index
+    strides: Mapping[str, Shape]
+
+
+@dataclass(frozen=True)
+class Window:
+    """Says that `left` is the patch matrix of a dense channels-last image: rows (image, *output), depth (*kernel, channel).
+
+    Each tuple has one entry a spatial axis, and `padding` is the one before the data.
+    """
+
+    parameter: int
+    images: Index
+    channels: int
+    input: Shape
+    output: Shape
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    padding: Shape
+
+
+@dataclass(frozen=True)
+class Program:
+    """What a group computes, free of the model's names: groups of one structure have equal programs.
+
+    | kind      | axes                           | regions                          |
+    |-----------|--------------------------------|----------------------------------|
+    | generic   | row, column                    | store                            |
+    | contract  | batch, row, column, depth      | left, right, store               |
+    | attention | batch, row, column, key, depth | query, key, value, score, store  |
+    """
+
+    kind: Kind
+    parameters: tuple[Parameter, ...]
+    sizes: tuple[Symbol, ...]
+    axes: Mapping[str, Axis]
+    regions: Mapping[str, Region]
+    operand_type: DType = DType.FLOAT32
+    panel: int | None = None  # as in `tensor.Contract`
+    window: Window | None = None
+    nan_rows_are_zero: bool = False
+
+    def extent(self, axis: str) -> Index:
+        return self.axes[axis].extent
+
+    @cached_property
+    def operations(self) -> list[Operation]:
+        return list(dict.fromkeys(each for region in self.regions.values() for each in region.operations))
+
+    def plain_load(self, region: str) -> Load | None:
+        """The load that is the whole of an operand's region, if it has no padding, gather or arithmetic."""
+        result = self.regions[region].result
+        return result if isinstance(result, Load) and not result.valid and not result.gather else None
+
+    def strided(self, region: str, split: Iterable[str] = ("batch",)) -> Strided | None:
+        """An operand as a strided tensor. Axes in `split` get a stride a part; the others must make do with one."""
+        load = self.plain_load(region)
+        if load is None:
+            return None
+        digits: dict[str, Shape] = {name: (self.axes[name].symbol,) for name in REGION_AXES[region]}
+        offset = load.offset
+        for name in split:
+            axis = self.axes[name]
+            digits[name] = coordinates(axis.parts, name)
+            offset = substitute(offset, {axis.symbol: flatten(digits[name], axis.parts)})
+        affine = strides_of(offset, [digit for each in digits.values() for digit in each])
+        if affine is None:
+            return None
+        strides = iter(affine[0])
+        return Strided(load.parameter, affine[1], {name: tuple(next(strides) for _ in digits[name]) for name in digits})
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """One way to run a program: a template, the tile's extent on each axis (1 if absent), and the template's options.
+
+    `footprint` is the bytes that one task holds at each memory level.
+    """
+
+    template: str
+    tile: Mapping[str, int]
+    options: Mapping[str, int] = field(default_factory=dict)
+    footprint: Mapping[str, int] = field(default_factory=dict)
+
+    def tiles_along(self, program: Program, axis: str) -> Index:
+        return ceil_divide(program.extent(axis), self.tile[axis]) if axis in self.tile else program.extent(axis)
+
+    def tasks(self, program: Program) -> Index:
+        """The size of the grid. Tasks are numbered with `column` fastest, unless the template says otherwise."""
+        return product(self.tiles_along(program, axis) for axis in REGION_AXES["store"] if axis in program.axes)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A run uses a group's first variant whose `guard`, over the program's sizes, is at least zero."""
+
+    guard: Index
+    schedule: Schedule
+
+
+@dataclass(frozen=True)
+class Group:
+    """One launch: a program, with the graph's tensors and dimensions in the place of its parameters and sizes."""
+
+    id: str
+    program: Program
+    arguments: tuple[Value, ...]
+    dimensions: tuple[Symbol, ...]
+    origins: tuple[Origin, ...]
+    refusals: tuple[str, ...] = ()  # why its first node did not join the group before it
+    variants: tuple[Variant, ...] = ()
+
+
+@dataclass(frozen=True)
+class TileGraph:
+    """Groups in an order in which they can run. `source` is kept for its inputs, outputs and dimensions."""
+
+    source: Graph
+    groups: tuple[Group, ...]
+
+
+def walk(roots: Iterable[Operation]) -> list[Operation]:
+    return postorder(roots, lambda operation: operation.children)

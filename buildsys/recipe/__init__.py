@@ -1,0 +1,1 @@
+"""A recipe file, read into frozen options."""
