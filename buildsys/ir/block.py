@@ -98,9 +98,10 @@ class DefineIndex(Statement):
 
 @dataclass(frozen=True)
 class Allocate(Statement):
-    """Declares a local buffer, aligned for `Copy`."""
+    """Declares a local buffer, aligned for `Copy`; or a shared one, `offset` bytes into the core's shared memory."""
 
     buffer: Buffer
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,10 @@ class Copy(Statement):
 
 @dataclass(frozen=True)
 class For(Statement):
-    """Counts `symbol` from 0 up to `count`. The iterations of a `lanes` loop are independent, and run as one vector."""
+    """Counts `symbol` from 0 up to `count`. The iterations of a `lanes` loop are independent, and run as one vector.
+
+    Unless the loop is `serial`, `count` has a small upper bound, to which it may be unrolled.
+    """
 
     symbol: Symbol
     count: Index

@@ -60,8 +60,8 @@ class DType(Enum):
 
     @property
     def lowest(self) -> float | int:
-        return -np.inf if self.is_float else 0 if self is DType.BOOL else int(ml_dtypes.iinfo(self.numpy).min)
+        return -np.inf if self.is_float else 0 if self is DType.BOOL else int(np.iinfo(self.numpy).min)
 
     @property
     def highest(self) -> float | int:
-        return np.inf if self.is_float else 1 if self is DType.BOOL else int(ml_dtypes.iinfo(self.numpy).max)
+        return np.inf if self.is_float else 1 if self is DType.BOOL else int(np.iinfo(self.numpy).max)

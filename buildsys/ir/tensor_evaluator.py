@@ -133,7 +133,8 @@ class Space:
             return None
         strides = [int(symbolic.evaluate(stride, self.sizes)) * array.itemsize for stride in affine[0]]
         origin = {**self.sizes, **{axis: 0 for axis in self.axes if isinstance(axis, Symbol)}}
-        corner = array[(*(slice(int(symbolic.evaluate(index, origin)), None) for index in load.position), ...)]
+        starts: list[Any] = [slice(int(symbolic.evaluate(index, origin)), None) for index in load.position]
+        corner = array[tuple(starts)] if starts else array
         shape = [extent if stride else 1 for extent, stride in zip(self.shape, strides, strict=True)]
         # as_strided knows only NumPy's own types.
         bits = np.lib.stride_tricks.as_strided(corner.view(f"u{array.itemsize}"), shape, strides, writeable=False)

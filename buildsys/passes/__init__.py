@@ -1,0 +1,1 @@
+"""Functions from IR and options to IR. `order.py` lists them."""

@@ -1,0 +1,1 @@
+"""From the Tile level to the Block level."""

@@ -1,0 +1,115 @@
+"""The template record for groups with no anchor, for any target that computes in lanes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from buildsys.ir import tile
+from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.indexing import extent_of, strides_of
+from buildsys.ir.symbolic import Symbol, bounds, evaluate
+from buildsys.ir.target import TileRequest, TilingError
+from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.passes.block.generic import TaskBuilder, row_reductions, task_count
+from buildsys.passes.block.kernel import make_kernel
+
+_SIMD_LANES = 16
+_WIDEST_TILE = 4096
+
+
+@dataclass(frozen=True)
+class GenericTemplate:
+    """`file` is the launch shell, which calls `run_task(arguments, task, thread, shared)`. The defaults fit an H100.
+
+    With one thread to a core and no `vector_bytes` it describes a CPU. A `warp` of 1 exchanges through shared memory alone.
+    """
+
+    file: str
+    threads: int = 128
+    warp: int = 32
+    vector_bytes: int = 16
+    cores: int = 132
+    bytes_per_microsecond: float = 2.5e6
+    name: str = "generic"
+    kind: Kind = "generic"
+
+    def refusal(self, program: Program) -> str | None:
+        return None
+
+    def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
+        longest = max(1, bounds(program.extent("column"))[1])
+        reduces = bool(row_reductions(program))
+        if request.vec:
+            rows, columns = request.vec
+            if reduces and columns < longest:
+                raise TilingError(
+                    f"the group reduces rows of up to {longest} elements, so its tile cannot be {columns} wide"
+                )
+            return [self._requested(program, rows, columns)]
+        lanes = self._lanes(program)
+        if self.threads == 1:
+            columns = longest if reduces else min(_WIDEST_TILE, -(-longest // lanes) * lanes)
+            return [self._schedule(rows, columns, lanes, 1, 1) for rows in (1, 4, 16, 64, 256, 1024)]
+        widths = [1 << power for power in range(self.threads.bit_length())]
+        return [
+            self._schedule(
+                self.threads // width, longest if reduces else width * lanes, lanes, self.threads // width, width
+            )
+            for width in widths
+        ]
+
+    def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
+        options, lanes = schedule.options, schedule.options["lanes"]
+        tasks = evaluate(task_count(program, schedule), sizes)
+        rows, columns = (evaluate(program.extent(axis), sizes) for axis in ("row", "column"))
+        reductions = row_reductions(program)
+        windows = [each for each in program.operations if isinstance(each, tile.Reduce) and each not in reductions]
+        repeats = 1 + sum(math.prod(evaluate(extent_of(axis), sizes) for axis in each.over) for each in windows)
+        element_bytes = repeats * sum(each.dtype.bytes for each in program.parameters if not each.constant)
+        if self.threads == 1:
+            elements = min(rows, schedule.tile["row"]) * min(columns, schedule.tile["column"])
+            return float(math.ceil(tasks / self.cores) * (0.1 + elements * element_bytes / self.bytes_per_microsecond))
+        width = options["column_threads"]
+        steps = (
+            math.ceil(min(columns, schedule.tile["column"]) / (lanes * width))
+            * schedule.tile["row"]
+            // options["row_threads"]
+        )
+        coalesced = min(1, width * lanes / min(32, max(columns, 1)))
+        traffic = tasks * self.threads * steps * lanes * element_bytes / self.bytes_per_microsecond / coalesced
+        latency = 1 + 0.1 * steps * repeats + 0.1 * len(reductions) * (width > self.warp)
+        return float(latency + traffic)
+
+    def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
+        builder = TaskBuilder(program, schedule, self.warp, self.vector_bytes)
+        function = builder.build()
+        dispatch = Dispatch(task_count(program, schedule), builder.threads, builder.shared_bytes)
+        return make_kernel(program, name, self.file, [function], dispatch)
+
+    def _schedule(self, rows: int, columns: int, lanes: int, row_threads: int, column_threads: int) -> Schedule:
+        options = {"lanes": lanes, "row_threads": row_threads, "column_threads": column_threads}
+        return Schedule(self.name, {"row": rows, "column": columns}, options)
+
+    def _requested(self, program: Program, rows: int, columns: int) -> Schedule:
+        lanes = self._lanes(program) if row_reductions(program) else math.gcd(self._lanes(program), columns)
+        column_threads = min(self.threads, 1 << max(1, columns // lanes).bit_length() - 1)
+        return self._schedule(rows, columns, lanes, math.gcd(self.threads // column_threads, rows), column_threads)
+
+    def _lanes(self, program: Program) -> int:
+        extent = program.extent("column")
+        if not self.vector_bytes:
+            return min(_SIMD_LANES, 1 << (max(1, bounds(extent)[1]) - 1).bit_length())
+        column = program.axes["column"].symbol
+        accesses: list[tile.Load | tile.Store] = [each for each in program.operations if isinstance(each, tile.Load)]
+        accesses += program.regions["store"].stores
+        contiguous = [each for each in accesses if (strides_of(each.offset, [column]) or [()])[0] == (1,)]
+        narrowest = min(
+            (program.parameters[each.parameter].dtype.bytes for each in contiguous), default=self.vector_bytes
+        )
+        lanes = min(8, self.vector_bytes // narrowest)
+        # Rows of ragged length start unaligned, and then neighbouring threads do best with neighbouring elements.
+        while extent % lanes != 0 and program.extent("row") != 1:
+            lanes //= 2
+        return lanes

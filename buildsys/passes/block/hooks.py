@@ -1,0 +1,42 @@
+"""Turns a fused region into a hook: a function that a hand-written template calls for a run of elements."""
+
+from __future__ import annotations
+
+from buildsys.ir import tile
+from buildsys.ir.block import Buffer, DefineIndex, Element, Expression, Function
+from buildsys.ir.dtypes import DType
+from buildsys.ir.symbolic import ceil_divide, coordinate
+from buildsys.passes.block.kernel import parameter_buffers
+from buildsys.passes.block.lanes import Frame, Run, lower_run
+
+
+def lower_hook(
+    program: tile.Program, region: str, lanes: int, vector_bytes: int = 16, dtype: DType = DType.FLOAT32
+) -> Function:
+    """`REGION_hook(arguments, i0, i1, i2, values)`, with the indices of `tile.REGION_AXES`.
+
+    It handles `lanes` elements along the last axis, from `i2`, which is a multiple of `lanes`. All three indices must
+    be in range. An operand's hook fills `values`, with zeros past the end of the axis; the score's rewrites them in
+    place; the store's takes the accumulators in them.
+    """
+    frame = Frame(parameter_buffers(program), lanes, vector_bytes)
+    indices = tuple(program.axes[name].symbol for name in tile.REGION_AXES[region])
+    body = program.regions[region]
+    values = Buffer("values", dtype, "local", lanes, written=body.result is not None)
+    known: dict[tile.Operation, Expression] = {
+        operation: Element(values, frame.lane)
+        for operation in body.operations
+        if isinstance(operation, tile.Accumulator)
+    }
+
+    def work(run: Run) -> None:
+        if body.result is not None:
+            run.write(values, body.result)
+        for store in body.stores:
+            run.store(store)
+
+    # Counting in whole runs shows the index algebra which accesses are contiguous and aligned.
+    along = indices[-1]
+    chunk = coordinate("chunk", ceil_divide(program.extent(tile.REGION_AXES[region][-1]), lanes))
+    statements = lower_run(frame, along, chunk, known, work, None if region in ("score", "store") else values)
+    return Function(f"{region}_hook", indices, (values,), (DefineIndex(chunk, along // lanes), *statements))

@@ -1,0 +1,239 @@
+"""Breaks tile operations into lanes: statements that compute one short run of elements along one axis."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from buildsys.ir import block, tile
+from buildsys.ir.block import Allocate, Assign, Buffer, Copy, Define, Element, Expression, For, If, Number, Statement
+from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import extent_of, strides_of
+from buildsys.ir.interning import postorder
+from buildsys.ir.operations import identity_of
+from buildsys.ir.symbolic import Index, Shape, Symbol, bounds, coordinate, minimum, nonnegative, substitute, symbols
+
+# Loops over a window with at most this many steps are unrolled.
+_UNROLLED_WINDOW = 3
+
+
+@dataclass
+class Frame:
+    """What all the runs of one function share. Without `vector_bytes`, the vendor's compiler vectorises lane loops."""
+
+    parameters: tuple[Buffer, ...]
+    lanes: int
+    vector_bytes: int
+    counter: itertools.count[int] = field(default_factory=itertools.count)
+
+    @property
+    def lane(self) -> Symbol:
+        return coordinate("lane", self.lanes)
+
+    def name(self, stem: str) -> str:
+        return f"{stem}{next(self.counter)}"
+
+    def local(self, stem: str, dtype: DType, size: int | None = None) -> Buffer:
+        return Buffer(self.name(stem), dtype, "local", size or self.lanes)
+
+    def fill(self, buffer: Buffer, value: float) -> Statement:
+        assignment = Assign(Element(buffer, self.lane), Number(value, buffer.dtype.arithmetic))
+        return For(self.lane, self.lanes, "lanes", (assignment,))
+
+
+class Run:
+    """Collects the statements for `count` lanes. What is the same in every lane is computed once, ahead of them.
+
+    `bindings` gives each of the tile's axes its index, and `known` the operations that have been computed elsewhere.
+    """
+
+    def __init__(
+        self, frame: Frame, bindings: Mapping[Symbol, Index], count: Index, known: Mapping[tile.Operation, Expression]
+    ) -> None:
+        self.frame, self.bindings, self.count, self.inherited = frame, bindings, count, known
+        self.known = dict(known)
+        self.varying: set[Expression] = {each for each in known.values() if isinstance(each, Element)}
+        self.before: list[Statement] = []
+        self.inside: list[Statement] = []
+        self.after: list[Statement] = []
+
+    def statements(self) -> list[Statement]:
+        loop = [For(self.frame.lane, self.count, "lanes", tuple(self.inside))] if self.inside else []
+        return [*self.before, *loop, *self.after]
+
+    def value(self, root: tile.Operation) -> Expression:
+        def pending(operation: tile.Operation) -> tuple[tile.Operation, ...]:
+            return () if operation in self.known or isinstance(operation, tile.Reduce) else operation.children
+
+        for operation in postorder([root], pending):
+            if operation not in self.known:
+                self.known[operation] = self._lower(operation)
+        return self.known[root]
+
+    def write(self, buffer: Buffer, root: tile.Operation, start: Index = 0) -> None:
+        """Puts the run's values of `root` in a local buffer."""
+        if isinstance(root, tile.Load) and root.type is buffer.dtype and start == 0 and not root.gather:
+            copies = self._copy_in(root, buffer)
+            if copies:
+                self.before += copies
+                return
+        value = self.value(root)
+        self.inside.append(Assign(Element(buffer, start + self.frame.lane), value))
+
+    def accumulate(self, buffer: Buffer, reduce: tile.Reduce) -> None:
+        partial, value = Element(buffer, self.frame.lane), self.value(reduce.operand)
+        self.inside.append(Assign(partial, block.Apply(reduce.combiner, (partial, value), reduce.type)))
+
+    def store(self, store: tile.Store, conditions: Shape = ()) -> None:
+        buffer, offset = self.frame.parameters[store.parameter], substitute(store.offset, self.bindings)
+        guard = block.all_hold(condition for condition in conditions if not nonnegative(condition))
+        start, width = self._vector_access(buffer, offset)
+        if width > 1:
+            staged = self.frame.local("stored", buffer.dtype)
+            self.before.append(Allocate(staged))
+            self.write(staged, store.value)
+            steps = range(0, self.frame.lanes, width)
+            self.after += _when(guard, [Copy(Element(buffer, start + i), Element(staged, i), width) for i in steps])
+        else:
+            value = self.value(store.value)
+            self.inside += _when(guard, [Assign(Element(buffer, offset), value)])
+
+    def _lower(self, operation: tile.Operation) -> Expression:
+        if isinstance(operation, tile.Splat):
+            return Number(operation.value, operation.type)
+        if isinstance(operation, tile.Iota):
+            index = substitute(operation.index, self.bindings)
+            index = self._uniform_if_possible(index) if operation.type is DType.BOOL else index
+            return self._define(block.Integer(index, operation.type), self.frame.lane in symbols(index))
+        if isinstance(operation, tile.Load):
+            return self._load(operation)
+        if isinstance(operation, tile.Reduce):
+            return self._reduce_window(operation)
+        assert isinstance(operation, tile.Apply)
+        operands = tuple(self.known[operand] for operand in operation.operands)
+        if operation.operation == "require":
+            failed = block.Apply("not", operands[1:], DType.BOOL)
+            report = If(failed, (Assign(Element(block.STATUS, 0), Number(block.BAD_INDEX, DType.INT32)),))
+            (self.inside if operands[1] in self.varying else self.before).append(report)
+            return operands[0]
+        return self._define(
+            block.Apply(operation.operation, operands, operation.type), not self.varying.isdisjoint(operands)
+        )
+
+    def _define(self, value: Expression, varies: bool) -> Expression:
+        variable = block.Variable(self.frame.name("v"), value.dtype)
+        (self.inside if varies else self.before).append(Define(variable, value))
+        if varies:
+            self.varying.add(variable)
+        return variable
+
+    def _uniform_if_possible(self, condition: Index) -> Index:
+        """An equivalent condition that the whole run meets or fails together, if there is one."""
+        coarse = condition // self.frame.lanes
+        lane = self.frame.lane
+        return coarse if lane in symbols(condition) and lane not in symbols(coarse) else condition
+
+    def _conditions(self, load: tile.Load) -> Shape:
+        conditions = (self._uniform_if_possible(substitute(condition, self.bindings)) for condition in load.valid)
+        return tuple(condition for condition in conditions if not nonnegative(condition))
+
+    def _element(self, load: tile.Load, offset: Index, guarded: bool = True) -> Element:
+        gather = [self.known[each] for each in load.gather]
+        guard = block.all_hold(self._conditions(load), *gather[1:]) if guarded else None
+        return Element(self.frame.parameters[load.parameter], offset, gather[0] if gather else None, guard)
+
+    def _guard_varies(self, load: tile.Load) -> bool:
+        in_conditions = any(self.frame.lane in symbols(condition) for condition in self._conditions(load))
+        return in_conditions or any(self.known[each] in self.varying for each in load.gather)
+
+    def _load(self, load: tile.Load) -> Expression:
+        staged = self.frame.local("loaded", load.type)
+        if copies := self._copy_in(load, staged):
+            self.before += [Allocate(staged), *copies]
+            return self._define(Element(staged, self.frame.lane), True)
+        offset = substitute(load.offset, self.bindings)
+        return self._define(self._element(load, offset), self.frame.lane in symbols(offset) or self._guard_varies(load))
+
+    def _copy_in(self, load: tile.Load, target: Buffer) -> list[Statement]:
+        """Vector moves that do the load, or nothing if they cannot."""
+        start, width = self._vector_access(
+            self.frame.parameters[load.parameter], substitute(load.offset, self.bindings)
+        )
+        if load.gather:
+            width = math.gcd(width, _known_factor(load.gather[0]))
+        if width == 1 or self._guard_varies(load):
+            return []
+        steps = range(0, self.frame.lanes, width)
+        copies = tuple(Copy(Element(target, i), self._element(load, start + i, guarded=False), width) for i in steps)
+        guard = self._element(load, start).guard
+        return [If(guard, copies, (self.frame.fill(target, 0),))] if guard else list(copies)
+
+    def _vector_access(self, buffer: Buffer, offset: Index) -> tuple[Index, int]:
+        """The first lane's offset, and the widest move that is provably aligned."""
+        affine = strides_of(offset, [self.frame.lane])
+        if affine is None or affine[0] != (1,) or self.count != self.frame.lanes:
+            return 0, 1
+        width = math.gcd(self.frame.lanes, max(1, self.frame.vector_bytes // buffer.dtype.bytes))
+        while affine[1] % width != 0:
+            width //= 2
+        return affine[1], width
+
+    def _reduce_window(self, reduce: tile.Reduce) -> Expression:
+        """A reduction over axes of its own is a loop in which each lane keeps its own total."""
+        totals = self.frame.local("totals", reduce.type)
+        step = Run(self.frame, self.bindings, self.count, self.inherited)
+        step.accumulate(totals, reduce)
+        body = step.statements()
+        for axis in reversed(reduce.over):
+            unrolled = axis is reduce.over[-1] and bounds(extent_of(axis))[1] <= _UNROLLED_WINDOW
+            body = [For(axis, extent_of(axis), "unrolled" if unrolled else "serial", tuple(body))]
+        self.before += [Allocate(totals), self.frame.fill(totals, identity_of(reduce.combiner, reduce.type)), *body]
+        return self._define(Element(totals, self.frame.lane), True)
+
+
+def lower_run(
+    frame: Frame,
+    axis: Symbol,
+    chunk: Index,
+    known: Mapping[tile.Operation, Expression],
+    work: Callable[[Run], None],
+    padded: Buffer | None = None,
+) -> list[Statement]:
+    """Does `work` on the `chunk`th run along `axis`, which may hang over the end; `padded` gets zeros there."""
+    bindings = {axis: chunk * frame.lanes + frame.lane}
+
+    def statements(count: Index) -> list[Statement]:
+        run = Run(frame, bindings, count, known)
+        work(run)
+        return run.statements()
+
+    whole = statements(frame.lanes)
+    remaining = extent_of(axis) - chunk * frame.lanes
+    if extent_of(axis) % frame.lanes == 0:
+        return whole
+    partial = [*([frame.fill(padded, 0)] if padded else []), *statements(minimum(frame.lanes, remaining))]
+    gains_by_being_whole = not frame.vector_bytes or any(isinstance(part, Copy) for part in block.parts(whole))
+    if not gains_by_being_whole or bounds(remaining)[1] < frame.lanes:
+        return partial
+    return [If(block.Integer(remaining - frame.lanes, DType.BOOL), tuple(whole), tuple(partial))]
+
+
+def when(conditions: Shape, body: list[Statement]) -> list[Statement]:
+    """`body`, under a test of those conditions that are not proved."""
+    return _when(block.all_hold(condition for condition in conditions if not nonnegative(condition)), body)
+
+
+def _when(guard: Expression | None, body: list[Statement]) -> list[Statement]:
+    return [If(guard, tuple(body))] if guard else body
+
+
+def _known_factor(operation: tile.Operation) -> int:
+    """A number that divides every element of an integer tile."""
+    if isinstance(operation, tile.Splat):
+        return int(operation.value)
+    if isinstance(operation, tile.Apply) and operation.operation in ("add", "mul"):
+        left, right = map(_known_factor, operation.operands)
+        return math.gcd(left, right) if operation.operation == "add" else left * right
+    return 1

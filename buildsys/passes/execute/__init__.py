@@ -1,0 +1,1 @@
+"""From scheduled groups to the Execute plan."""

@@ -1,0 +1,1 @@
+"""From the Tensor level to the Tile level: fusion, then a schedule for each group."""
