@@ -1,0 +1,226 @@
+"""What operators build Tensor IR with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from buildsys.frontend.dimensions import Dimensions
+from buildsys.frontend.element_types import NARROW_TYPES, ElementType
+from buildsys.frontend.knowledge import Knowledge, Source, exact_index
+from buildsys.frontend.refusal import Refusal, expect
+from buildsys.ir import scalar, symbolic
+from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import coordinates, flatten, unflatten
+from buildsys.ir.operations import Array
+from buildsys.ir.scalar import Scalar, Value, load
+from buildsys.ir.symbolic import Index, Shape, nonnegative
+from buildsys.ir.tensor import Contract, Map, Node, Origin, Reduce, Requirement
+
+
+class Builder:
+    """Collects nodes and requirements. Bodies are given as functions of the output's (and the inner) coordinates."""
+
+    def __init__(self, dimensions: Dimensions) -> None:
+        self.dimensions = dimensions
+        self.nodes: list[Node] = []
+        self.requirements: dict[Index, Requirement] = {r.condition: r for r in dimensions.range_requirements()}
+        self.known = Knowledge()
+        self.narrow_types: dict[Value, str] = {}
+        self.origin = Origin("", "")
+        self._names: dict[str, int] = {}
+
+    def fresh_name(self, stem: str) -> str:
+        name = stem
+        while name in self._names:
+            self._names[stem] += 1
+            name = f"{stem}.{self._names[stem]}"
+        self._names[name] = 0
+        return name
+
+    def name_result(self, value: Value, name: str) -> Value:
+        """Gives the newest value the name that the model has for it."""
+        node = self.nodes[-1]
+        assert node.output is value
+        self.nodes.pop()
+        return self.typed(self._add(replace(node, output=replace(value, name=self.fresh_name(name)))), self.type(value))
+
+    def type(self, value: Value) -> ElementType:
+        return self.narrow_types.get(value, value.dtype)
+
+    def typed(self, value: Value, element: ElementType) -> Value:
+        if not isinstance(element, DType):
+            self.narrow_types[value] = element
+        return value
+
+    def constant(self, data: Any, name: str = "") -> Value:
+        array = np.asarray(data)
+        name = self.fresh_name(name or self.origin.name)
+        if array.dtype.name in NARROW_TYPES:
+            return self.typed(scalar.constant(name, array.view(np.uint8)), array.dtype.name)
+        return scalar.constant(name, array)
+
+    def map(self, shape: Iterable[Index], body: Callable[[Shape], Scalar], dtype: DType | None = None) -> Value:
+        shape = tuple(shape)
+        element = body(coordinates(shape))
+        return self._add(Map(self._value(dtype or element.dtype, shape), (self.origin,), element))
+
+    def reduce(
+        self,
+        combiner: str,
+        shape: Iterable[Index],
+        extents: Iterable[Index],
+        body: Callable[[Shape, Shape], Scalar],
+        dtype: DType | None = None,
+    ) -> Value:
+        shape, extents = tuple(shape), tuple(extents)
+        element = body(coordinates(shape), coordinates(extents, "k"))
+        output = self._value(dtype or element.dtype, shape)
+        if all(extent == 1 for extent in extents):
+            return self._add(Map(output, (self.origin,), element))
+        return self._add(Reduce(output, (self.origin,), combiner, extents, element))
+
+    def contract(
+        self,
+        shape: Iterable[Index],
+        extents: Iterable[Index],
+        operands: Callable[[Shape, Shape], tuple[Scalar, Scalar]],
+        dtype: DType | None = None,
+    ) -> Value:
+        shape, extents = tuple(shape), tuple(extents)
+        left, right = operands(coordinates(shape), coordinates(extents, "k"))
+        output = self._value(dtype or left.dtype, shape)
+        return self._add(Contract(output, (self.origin,), extents, left, right, left.dtype))
+
+    def view(self, value: Value, shape: Iterable[Index], source: Callable[[Shape], Iterable[Index | Scalar]]) -> Value:
+        return self.typed(self.map(shape, lambda at: load(value, source(at)), value.dtype), self.type(value))
+
+    def reshape(self, value: Value, shape: Iterable[Index]) -> Value:
+        shape = tuple(shape)
+        return self.view(value, shape, lambda at: _reshaped(at, shape, value.shape))
+
+    def transpose(self, value: Value, order: Sequence[int]) -> Value:
+        shape = [value.shape[axis] for axis in order]
+        return self.view(value, shape, lambda at: [at[order.index(axis)] for axis in range(len(order))])
+
+    def elementwise(self, body: Callable[..., Scalar], *values: Value, dtype: DType | None = None) -> Value:
+        shape = self.broadcast(*(value.shape for value in values))
+        return self.map(shape, lambda at: body(*(broadcast_load(value, at) for value in values)), dtype)
+
+    def convert(self, value: Value, dtype: DType) -> Value:
+        if value.dtype is dtype:
+            return value
+        return self.elementwise(lambda x: scalar.cast(x, dtype.arithmetic), value, dtype=dtype)
+
+    def vector(self, indices: Sequence[Index]) -> Value:
+        return self.map([len(indices)], lambda at: choose(at[0], [scalar.integer(index) for index in indices or [0]]))
+
+    def array(self, value: Value, role: str) -> Array:
+        found = self.known.array(value)
+        if found is None:
+            raise self.known.not_known(value, role)
+        return found
+
+    def integers(self, value: Value, role: str) -> list[Index]:
+        """The elements of a small tensor, which may depend on the dimensions."""
+        if self.known.source(value) is Source.CONSTANTS:
+            return [int(number) for number in self.array(value, role).flat]
+        elements = self.known.elements(value)
+        indices = [index for element in elements or () if (index := exact_index(element)) is not None]
+        if elements is None or len(indices) < len(elements):
+            raise self.known.not_known(value, role)
+        return indices
+
+    def require(self, condition: Index, message: str) -> None:
+        """Makes the runtime refuse the shapes where `condition < 0`."""
+        if not nonnegative(condition) and condition not in self.requirements:
+            expect(not nonnegative(-1 - condition), message)
+            self.dimensions.learn_nonnegative(condition, message)
+            self.requirements[condition] = Requirement(condition, f"node {self.origin.name!r}: {message}")
+
+    def agree(self, first: Index, second: Index, what: str) -> Index:
+        """Requires two extents to be equal, and returns the simpler."""
+        if first == second:
+            return first
+        message = f"{what} must be equal, but are {first} and {second}"
+        self.dimensions.learn_zero(first - second)
+        self.require(first - second, message)
+        self.require(second - first, message)
+        return min(first, second, key=lambda extent: (len(symbolic.symbols(extent)) > 0, len(str(extent))))
+
+    def agree_shapes(self, first: Sequence[Index], second: Sequence[Index], what: str) -> Shape:
+        expect(len(first) == len(second), f"{what} must be equal, but are {list(first)} and {list(second)}")
+        return tuple(self.agree(left, right, what) for left, right in zip(first, second, strict=True))
+
+    def broadcast(self, *shapes: Shape) -> Shape:
+        """Only an extent that is 1 at every shape is stretched."""
+        result: list[Index] = [1] * max(map(len, shapes))
+        for shape in shapes:
+            for axis, extent in enumerate(shape, len(result) - len(shape)):
+                if extent != 1:
+                    result[axis] = (
+                        extent if result[axis] == 1 else self.agree(result[axis], extent, "broadcast extents")
+                    )
+        return tuple(result)
+
+    def broadcast_to(self, value: Value, shape: Sequence[Index], what: str) -> None:
+        """Requires that `broadcast_load` of `value` is right at every point of `shape`."""
+        expect(len(value.shape) <= len(shape), f"{what} has too many axes")
+        for extent, full in zip(reversed(value.shape), reversed(shape), strict=False):
+            if extent != 1:
+                self.agree(extent, full, f"the extents of {what} and its partner")
+
+    def _value(self, dtype: DType, shape: Shape) -> Value:
+        for extent in shape:
+            if isinstance(extent, int) and extent < 0:
+                raise Refusal(f"the shape {list(shape)} has a negative extent")
+            self.require(extent, f"the extent {extent} must not be negative")
+        return Value(self.fresh_name(self.origin.name), dtype, shape)
+
+    def _add(self, node: Node) -> Value:
+        self.nodes.append(node)
+        self.known.add(node)
+        return node.output
+
+
+def broadcast_load(value: Value, at: Sequence[Index]) -> Scalar:
+    return load(value, broadcast_indices(value.shape, at))
+
+
+def broadcast_indices(shape: Shape, at: Sequence[Index]) -> Shape:
+    return tuple(0 if extent == 1 else index for extent, index in zip(shape, at[len(at) - len(shape) :], strict=True))
+
+
+def choose(position: Index, choices: Sequence[Scalar]) -> Scalar:
+    """`choices[position]`"""
+    result = choices[-1]
+    for number in reversed(range(len(choices) - 1)):
+        result = scalar.select(scalar.holds(number - position), choices[number], result)
+    return result
+
+
+def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
+    """`items` with `new` in the place of the one at `axis`."""
+    return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def number(index: Index, dtype: DType) -> Scalar:
+    return scalar.cast(scalar.integer(index), dtype.arithmetic)
+
+
+def _reshaped(at: Shape, new: Shape, old: Shape) -> Shape:
+    """Treats each run of axes with the same size in both shapes apart, which keeps the arithmetic small."""
+    if 0 in new or 0 in old:
+        return (0,) * len(old)
+    indices: list[Index] = []
+    start = 0
+    for end in range(1, len(new) + 1):
+        size, rest = symbolic.product(new[start:end]), old[len(indices) :]
+        count = next((n for n in range(len(rest) + 1) if symbolic.product(rest[:n]) == size), None)
+        if count is not None:
+            indices += unflatten(flatten(at[start:end], new[start:end]), rest[:count])
+            start = end
+    return (*indices, *unflatten(flatten(at[start:], new[start:]), old[len(indices) :]))

@@ -1,0 +1,147 @@
+"""The model's dimensions: their symbols and ranges, and what the graph turns out to demand of them.
+
+When a node needs `seq <= 512` or `total == seq + past`, the dimension is narrowed or defined and the import starts again.
+Every shape is then as simple as if the recipe had said so, and the runtime enforces the fact on the inputs' shapes.
+"""
+
+from __future__ import annotations
+
+import ast
+import operator
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+from buildsys.errors import BuildError
+from buildsys.frontend.refusal import Refusal
+from buildsys.ir import symbolic
+from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, Shape, Symbol, bounds, nonnegative, substitute
+from buildsys.ir.tensor import Requirement
+from buildsys.recipe.options import Dimension, Interface
+from buildsys.recipe.suggestions import suggest
+
+DeclaredShape: TypeAlias = tuple[int | str, ...]
+
+_TYPICAL_EXTENT = 128
+_MOST_RESTARTS = 24
+_FORMULA_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+}
+
+
+class Restart(Exception):
+    """A dimension has changed, so all that was imported is out of date."""
+
+
+class Dimensions:
+    def __init__(self, shapes: Mapping[str, DeclaredShape], interface: Interface) -> None:
+        self._shapes = shapes
+        self._asked = interface.dims
+        self._opened = {extent for shape in interface.inputs.values() for extent in shape}
+        self._restarts = 0
+        names = list(dict.fromkeys(axis for shape in shapes.values() for axis in shape if isinstance(axis, str)))
+        for name in interface.dims:
+            if name not in names:
+                known = f"it has {', '.join(names)}" if names else "all of its inputs have fixed shapes"
+                raise BuildError(f"dims: the model has no dimension {name!r}{suggest(name, names)} ({known})")
+        self._extents = {name: _extent(name, *self._asked_range(name)) for name in names}
+        plain = {name: extent for name, extent in self._extents.items() if name.isidentifier()}
+        for name in names:
+            if name not in plain and (formula := _parse_formula(name, plain)) is not None:
+                self._extents[name] = formula
+
+    def shape(self, name: str) -> Shape:
+        return tuple(self._extents[axis] if isinstance(axis, str) else axis for axis in self._shapes[name])
+
+    def typical(self) -> dict[Symbol, int]:
+        inner = {axis for shape in self._shapes.values() for axis in shape[1:]}
+        leading = {shape[0] for shape in self._shapes.values() if shape} - inner
+        found = {}
+        for name, extent in self._extents.items():
+            if isinstance(extent, Symbol) and extent.name == name:
+                asked = (self._asked[alias].typical for alias in self._asked if self._extents[alias] == extent)
+                value = next((n for n in asked if n is not None), 1 if name in leading else _TYPICAL_EXTENT)
+                found[extent] = min(max(value, extent.low), extent.high)
+        return found
+
+    def range_requirements(self) -> list[Requirement]:
+        """Keeps the recipe's ranges for the dimensions that have become formulas."""
+        found = []
+        for name, extent in self._extents.items():
+            if name in self._asked:
+                low, high = self._asked_range(name)
+                message = f"the dimension {name} must lie in {low}..{high}"
+                found += [Requirement(side, message) for side in (extent - low, high - extent) if not nonnegative(side)]
+        return found
+
+    def learn_nonnegative(self, condition: Index, message: str) -> None:
+        """Restarts if `condition >= 0` rules out one end of a dimension's range."""
+        if len(symbolic.symbols(condition)) != 1:
+            return
+        (symbol,) = symbolic.symbols(condition)
+
+        def fails(low: int, high: int) -> bool:
+            return nonnegative(-1 - substitute(condition, {symbol: _extent(symbol.name, low, high)}))
+
+        values = range(symbol.low, symbol.high + 1)
+        low, high = symbol.low, symbol.high
+        if fails(low, low):
+            low += bisect_left(values, True, key=lambda value: not fails(symbol.low, value))
+        if fails(high, high):
+            high = symbol.low + bisect_left(values, True, key=lambda value: fails(value, symbol.high)) - 1
+        if low > high:
+            raise Refusal(message)
+        if low == high and (symbol.name in self._opened or symbol.name in self._asked):
+            raise Refusal(f"{message}, which fixes {symbol} at {low} although the recipe lets it vary")
+        if (low, high) != (symbol.low, symbol.high):
+            self._replace(symbol, _extent(symbol.name, low, high))
+
+    def learn_zero(self, difference: Index) -> None:
+        """Restarts if `difference == 0` gives one dimension as a sum of products of others."""
+        if any(symbolic.compounds(difference)):
+            return
+        for name in reversed(self._extents):
+            symbol = self._extents[name]
+            if not isinstance(symbol, Symbol) or symbol.name != name:
+                continue
+            line = symbolic.linear_in(difference, symbol)
+            if line is not None and line[0] in (1, -1):
+                formula = -line[1] * line[0]
+                if symbolic.symbols(formula) and bounds(formula)[0] >= 0:
+                    self._replace(symbol, formula)
+
+    def _replace(self, symbol: Symbol, extent: Index) -> None:
+        if self._restarts < _MOST_RESTARTS and self._extents.get(symbol.name) == symbol:
+            self._restarts += 1
+            self._extents = {name: substitute(old, {symbol: extent}) for name, old in self._extents.items()}
+            raise Restart
+
+    def _asked_range(self, name: str) -> tuple[int, int]:
+        asked = self._asked.get(name, Dimension())
+        return asked.min or 0, LARGEST_DIMENSION if asked.max is None else asked.max
+
+
+def _extent(name: str, low: int, high: int) -> Index:
+    return low if low == high else Symbol(name, low, high)
+
+
+def _parse_formula(text: str, known: Mapping[str, Index]) -> Index | None:
+    """The value of a name like `seq + past`, if it is arithmetic on other dimensions."""
+
+    def value(part: ast.expr) -> Index:
+        if isinstance(part, ast.Name):
+            return known[part.id]
+        if isinstance(part, ast.Constant) and type(part.value) is int:
+            return part.value
+        if isinstance(part, ast.BinOp):
+            result: Index = _FORMULA_OPERATORS[type(part.op)](value(part.left), value(part.right))
+            return result
+        raise ValueError(text)
+
+    try:
+        return value(ast.parse(text.strip(), mode="eval").body) if len(text) < 200 else None
+    except (SyntaxError, ValueError, KeyError, ZeroDivisionError):
+        return None

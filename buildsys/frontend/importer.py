@@ -1,0 +1,279 @@
+"""Walks a model's graph and turns each node into primitives."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, helper
+
+from buildsys.errors import BuildError
+from buildsys.frontend import operators as _registered  # noqa: F401
+from buildsys.frontend import schemas
+from buildsys.frontend.builder import Builder
+from buildsys.frontend.call import OPERATORS, Call, Operand, TensorList
+from buildsys.frontend.dimensions import Dimensions, Restart
+from buildsys.frontend.element_types import storage_of
+from buildsys.frontend.model_reader import TensorReader, all_nodes, read_model, subgraphs
+from buildsys.frontend.refusal import Refusal, UnsupportedModel, expect
+from buildsys.frontend.signature import DeclaredInput, declared_inputs, output_names
+from buildsys.ir.interning import postorder
+from buildsys.ir.scalar import Value
+from buildsys.ir.tensor import Graph, Origin
+from buildsys.recipe.options import Interface
+
+_DEEPEST_NESTING = 48
+# ONNX Runtime's optimiser puts these in ONNX's domain at any opset.
+_OUTSIDE_OPSETS = ("LayerNormalization", "SimplifiedLayerNormalization")
+
+
+def import_model(model: str | PathLike[str] | ModelProto, interface: Interface | None = None) -> Graph:
+    """Raises `BuildError`; its subclass `UnsupportedModel` lists every node that cannot be built."""
+    interface = interface or Interface()
+    path = None
+    if not isinstance(model, ModelProto):
+        path = Path(model)
+        model = read_model(path)
+    inputs, outputs = declared_inputs(model.graph, interface), output_names(model.graph, interface)
+    dimensions = Dimensions({name: declared.shape for name, declared in inputs.items()}, interface)
+    tensors = TensorReader(path)
+    while True:
+        try:
+            return _Importer(model, tensors, Builder(dimensions)).run(inputs, outputs)
+        except Restart:
+            continue
+
+
+class _Skipped(Exception):
+    """A node needs the result of one that was refused."""
+
+
+@dataclass(frozen=True)
+class _Scope:
+    opsets: Mapping[str, int]
+    values: ChainMap[str, Operand] = field(default_factory=ChainMap)
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function that is being expanded
+    prefix: str = ""
+    origin: Origin | None = None  # inside a standard operator's function body, that operator's node
+    depth: int = 0
+
+
+class _Importer:
+    def __init__(self, model: ModelProto, tensors: TensorReader, graph: Builder) -> None:
+        self.model, self.tensors, self.graph = model, tensors, graph
+        self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+        self.refusals: dict[str, Exception] = {}
+
+    def run(self, declared: Mapping[str, DeclaredInput], output_names: list[str]) -> Graph:
+        graph, scope = self.graph, _Scope(_opsets(self.model.opset_import))
+        opset = scope.opsets.get("", schemas.NEWEST_OPSET)
+        if opset > schemas.NEWEST_OPSET:
+            raise BuildError(f"the model uses opset {opset}; the newest that is supported is {schemas.NEWEST_OPSET}")
+        inputs = []
+        for name, each in declared.items():
+            inputs.append(Value(graph.fresh_name(name), storage_of(each.type), graph.dimensions.shape(name)))
+            scope.values[name] = graph.typed(inputs[-1], each.type)
+        try:
+            results = self._graph(self.model.graph, scope, output_names)
+        except _Skipped:
+            raise UnsupportedModel(list(self.refusals.items())) from None
+        except Refusal as refusal:
+            raise BuildError(f"the model is malformed: {refusal}") from None
+        outputs: dict[str, Value] = {}
+        for name, value in zip(output_names, results, strict=True):
+            if not isinstance(value, Value):
+                raise BuildError(f"the model's output {name!r} is not a tensor; only tensors are supported as outputs")
+            if value not in graph.known.producers or value in outputs.values():
+                graph.origin = Origin(name, "Identity")
+                value = graph.view(value, value.shape, lambda at: at)
+            outputs[name] = value
+        requirements = tuple(graph.requirements.values())
+        return Graph(tuple(inputs), outputs, tuple(graph.nodes), graph.dimensions.typical(), requirements)
+
+    def _graph(self, proto: GraphProto, scope: _Scope, outputs: Sequence[str]) -> list[Operand]:
+        nodes = _needed_nodes(proto.node, outputs)
+        used = {*outputs, *(name for node in nodes for name in _reads(node))}
+        stored: list[tuple[str, Any]] = [(tensor.name, tensor) for tensor in proto.initializer]
+        for name, tensor in stored + [(sparse.values.name, sparse) for sparse in proto.sparse_initializer]:
+            if name in used and name not in scope.values.maps[0]:
+                try:
+                    scope.values[name] = self.graph.constant(self.tensors.read(tensor), scope.prefix + name)
+                except Refusal as refusal:
+                    raise BuildError(f"the model's tensor {name!r}: {refusal}") from None
+        return self._nodes(nodes, scope, outputs)
+
+    def _nodes(self, nodes: Iterable[NodeProto], scope: _Scope, outputs: Sequence[str]) -> list[Operand]:
+        expect(scope.depth < _DEEPEST_NESTING, f"functions and subgraphs nest more than {_DEEPEST_NESTING} deep")
+        outer, lost = self.graph.origin, set[str]()
+        for node in nodes:
+            name = scope.prefix + (node.name or next(filter(None, node.output), ""))
+            self.graph.origin = scope.origin or Origin(name, node.op_type)
+            try:
+                self._node(node, scope, skip=bool(lost) and not lost.isdisjoint(_reads(node)))
+                continue
+            except _Skipped:
+                pass
+            # Operators check what a valid model can get wrong. Operands of a wrong rank may still trip one up.
+            except (Refusal, ValueError, IndexError, ZeroDivisionError) as error:
+                if scope.origin is not None:
+                    raise
+                self.refusals[f"{name!r} ({_qualified_name(node)})"] = _as_refusal(error)
+            lost.update(filter(None, node.output))
+        self.graph.origin = outer
+        if lost:
+            raise _Skipped
+        return [_look_up(scope.values, name) for name in outputs]
+
+    def _node(self, node: NodeProto, scope: _Scope, skip: bool) -> None:
+        domain = _domain(node.domain)
+        function = self.functions.get((node.domain, node.op_type, node.overload))
+        operator, opset = OPERATORS.get(_qualified_name(node)), scope.opsets.get(domain, 1)
+        schema = schemas.find_schema(domain, node.op_type, opset)
+        if function is None:
+            expect(operator or (schema and schemas.has_function_body(schema)), "the operator is not supported")
+            if domain == "" and node.op_type not in _OUTSIDE_OPSETS:
+                expect("" in scope.opsets, "the model names no opset")
+                expect(schema, f"the operator is not defined in opset {opset}")
+                newer = schemas.find_schema(domain, node.op_type, max(opset, schemas.OLDEST_OPSET))
+                unchanged = schema and newer and schema.since_version == newer.since_version
+                expect(unchanged, f"opset {opset} is older than {schemas.OLDEST_OPSET}, the oldest that is supported")
+        if skip:
+            raise _Skipped
+        node = _with_arguments(node, scope.arguments)
+        operands = [_look_up(scope.values, name) for name in node.input]
+        first_new = len(self.graph.nodes)
+        if function is not None:
+            inner = _Scope({}, prefix=f"{self.graph.origin.name}/", origin=scope.origin)
+            results = self._function(function, node, operands, function.attribute_proto, scope, inner)
+        else:
+            types = [self.graph.type(each) if isinstance(each, Value) else None for each in operands]
+            defaults = []
+            if schema is not None:
+                schemas.check_node(schema, node, types)
+                defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
+            if operator is not None:
+                for element in types:
+                    expect(operator.narrow or not isinstance(element, str), f"it cannot compute in {element}")
+                attributes = {each.name: self._attribute(each, scope) for each in (*defaults, *node.attribute)}
+                call = Call(node.op_type, opset, operands, attributes, [bool(name) for name in node.output])
+                returned = operator.implementation(self.graph, call)
+                results = list(returned) if isinstance(returned, Sequence) else [returned]
+                unread = [each.name for each in node.attribute if each.name not in call.read and each not in defaults]
+                expect(not unread, f"the attribute {', '.join(unread)} is not supported")
+            else:
+                assert schema is not None
+                described = [(self.graph.type(v), v.shape) if isinstance(v, Value) else None for v in operands]
+                body = schemas.function_body(schema, node, opset, described)
+                if body is None:
+                    raise Refusal("the operator is not supported with these inputs and attributes")
+                inner = _Scope({}, prefix=f"{self.graph.origin.name}/", origin=self.graph.origin)
+                results = self._function(body, node, operands, defaults, scope, inner)
+        self._bind(node, results, scope, first_new)
+
+    def _bind(self, node: NodeProto, results: list[Operand], scope: _Scope, first_new: int) -> None:
+        for position, name in enumerate(node.output):
+            if name:
+                expect(position < len(results), f"its output {position} is not supported")
+                result = results[position]
+                is_newest = len(self.graph.nodes) > first_new and self.graph.nodes[-1].output is result
+                if isinstance(result, Value) and is_newest and len(node.output) == 1:
+                    result = self.graph.name_result(result, scope.prefix + name)
+                scope.values[name] = result
+
+    def _function(
+        self,
+        body: FunctionProto,
+        node: NodeProto,
+        operands: list[Operand],
+        defaults: Iterable[AttributeProto],
+        outer: _Scope,
+        inner: _Scope,
+    ) -> list[Operand]:
+        expect(len(operands) <= len(body.input), f"it cannot take {len(operands)} inputs")
+        inner.values.update(dict.fromkeys(body.input) | dict(zip(body.input, operands, strict=False)))
+        scope = replace(
+            inner,
+            opsets={**outer.opsets, **_opsets(body.opset_import)},
+            arguments={each.name: each for each in (*defaults, *node.attribute)},
+            depth=outer.depth + 1,
+        )
+        outputs = [formal if actual else "" for formal, actual in zip(body.output, node.output, strict=False)]
+        return self._nodes(_needed_nodes(body.node, outputs), scope, outputs)
+
+    def _subgraph(self, proto: GraphProto, outer: _Scope, operands: Sequence[Operand]) -> list[Operand]:
+        expect(len(operands) == len(proto.input), f"its subgraph takes {len(proto.input)} inputs, not {len(operands)}")
+        values = outer.values.new_child({info.name: each for info, each in zip(proto.input, operands, strict=True)})
+        scope = replace(outer, values=values, depth=outer.depth + 1)
+        return self._graph(proto, scope, [info.name for info in proto.output])
+
+    def _attribute(self, attribute: AttributeProto, scope: _Scope) -> Any:
+        value = helper.get_attribute_value(attribute)
+        match attribute.type:
+            case AttributeProto.STRING:
+                return value.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [text.decode(errors="replace") for text in value]
+            case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
+                return self.tensors.read(value)
+            case AttributeProto.GRAPH:
+                return partial(self._subgraph, value, scope)
+        return value
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _qualified_name(node: NodeProto) -> str:
+    return f"{node.domain}.{node.op_type}" if _domain(node.domain) else node.op_type
+
+
+def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(each.domain): each.version for each in imports}
+
+
+def _look_up(values: MutableMapping[str, Operand], name: str) -> Value | TensorList | None:
+    expect(not name or name in values, f"nothing defines the tensor {name!r} before it is used")
+    return values[name] if name else None
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    refusal = Refusal(f"its inputs and attributes do not fit together ({error})")
+    refusal.__cause__ = error
+    return refusal
+
+
+def _reads(node: NodeProto) -> list[str]:
+    """With all that its subgraphs read."""
+    nested = list(all_nodes([node]))
+    returned = [info.name for each in nested for graph in subgraphs(each) for info in graph.output]
+    return [name for each in nested for name in each.input if name] + returned
+
+
+def _needed_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
+    """The nodes that `outputs` depend on, in the file's order as far as that is one in which they can run."""
+    nodes = list(nodes)
+    producers = {name: position for position, node in enumerate(nodes) for name in node.output if name}
+    before = [[producers[name] for name in _reads(node) if name in producers] for node in nodes]
+    needed = postorder([producers[name] for name in outputs if name in producers], before.__getitem__)
+    return [nodes[position] for position in postorder(sorted(needed), before.__getitem__)]
+
+
+def _with_arguments(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> NodeProto:
+    """Resolves the attributes that refer to those of the enclosing function."""
+    if not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    resolved = NodeProto(name=node.name, op_type=node.op_type, domain=node.domain, input=node.input, output=node.output)
+    for attribute in node.attribute:
+        source = arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if source is not None:
+            resolved.attribute.append(source)
+            resolved.attribute[-1].name = attribute.name
+    return resolved

@@ -1,0 +1,113 @@
+"""Reads a model's file and its tensors. External data is mapped, not copied."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, numpy_helper
+
+from buildsys.errors import BuildError
+from buildsys.frontend.element_types import element_type, numpy_type
+from buildsys.ir.dtypes import DType
+from buildsys.ir.operations import Array
+
+
+def read_model(path: Path) -> ModelProto:
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        raise BuildError(f"the model {path} does not exist") from None
+    except OSError as error:
+        raise BuildError(f"cannot read the model {path}: {error.strerror}") from None
+    if content.startswith(b"version https://git-lfs"):
+        raise BuildError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
+    try:
+        model = onnx.load_model_from_string(content)
+    except DecodeError:
+        raise BuildError(f"{path} is not an ONNX model, or it is damaged or cut short") from None
+    if not model.HasField("graph"):
+        raise BuildError(f"{path} is not an ONNX model: it {'holds no graph' if content else 'is empty'}")
+    return model
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from all_nodes(graph.node)
+
+
+def external_files(model: ModelProto) -> list[str]:
+    """The files that hold the model's external data, relative to its folder."""
+    nodes = list(all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]))
+    graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += [part for graph in graphs for s in graph.sparse_initializer for part in (s.values, s.indices)]
+    tensors += [attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t")]
+    return sorted({entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"})
+
+
+class TensorReader:
+    def __init__(self, model_path: Path | None) -> None:
+        self._model_path = model_path
+        self._files: dict[str, Array] = {}
+
+    def read(self, tensor: TensorProto | SparseTensorProto) -> Array:
+        try:
+            return self._dense(tensor) if isinstance(tensor, TensorProto) else self._sparse(tensor)
+        except (ValueError, IndexError, MemoryError) as error:
+            name = tensor.name if isinstance(tensor, TensorProto) else tensor.values.name
+            raise BuildError(f"the model's tensor {name!r} is damaged: {error}") from None
+
+    def _dense(self, tensor: TensorProto) -> Array:
+        element = element_type(tensor.data_type)
+        if min(tensor.dims, default=0) < 0:
+            raise ValueError(f"its shape is {list(tensor.dims)}")
+        if tensor.data_location != TensorProto.EXTERNAL:
+            return numpy_helper.to_array(tensor)
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+        content = self._map(location)
+        size = math.prod(tensor.dims) * element.bytes if isinstance(element, DType) else len(content) - offset
+        length = int(entries.get("length", size))
+        if offset < 0 or length < 0 or offset + length > len(content):
+            raise ValueError(f"it ends at byte {offset + length} of {location}, which has {len(content)}")
+        data = content[offset : offset + length]
+        if isinstance(element, DType):
+            return data.view(numpy_type(tensor.data_type)).reshape(tuple(tensor.dims))
+        return numpy_helper.to_array(TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data.tobytes()))
+
+    def _sparse(self, tensor: SparseTensorProto) -> Array:
+        values, indices = self._dense(tensor.values), self._dense(tensor.indices)
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        dense.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = (
+            values
+        )
+        return dense
+
+    def _map(self, location: str) -> Array:
+        if location not in self._files:
+            if self._model_path is None:
+                raise BuildError(f"the model's external data {location!r} is not loaded; pass the model's path")
+            path = (self._model_path.parent / location).resolve()
+            # A hub cache links both the model and its data into one other folder.
+            folders = (self._model_path.parent.resolve(), self._model_path.resolve().parent)
+            if Path(location).is_absolute() or not any(path.is_relative_to(folder) for folder in folders):
+                raise BuildError(f"the model's external data {location!r} lies outside the model's folder")
+            if not path.is_file():
+                raise BuildError(f"the model's external data {self._model_path.parent / location} does not exist")
+            try:
+                mapped = np.memmap(path, np.uint8, "r") if path.stat().st_size else np.zeros(0, np.uint8)
+            except OSError as error:
+                raise BuildError(f"cannot read the model's external data {path}: {error.strerror}") from None
+            self._files[location] = np.asarray(mapped)
+        return self._files[location]
