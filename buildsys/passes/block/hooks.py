@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from buildsys.ir import tile
 from buildsys.ir.block import Buffer, DefineIndex, Element, Expression, Function
 from buildsys.ir.dtypes import DType
@@ -11,13 +13,19 @@ from buildsys.passes.block.lanes import Frame, Run, lower_run
 
 
 def lower_hook(
-    program: tile.Program, region: str, lanes: int, vector_bytes: int = 16, dtype: DType = DType.FLOAT32
+    program: tile.Program,
+    region: str,
+    lanes: int,
+    vector_bytes: int = 16,
+    dtype: DType = DType.FLOAT32,
+    fetched: Mapping[tile.Operation, Buffer] | None = None,
 ) -> Function:
     """`REGION_hook(arguments, i0, i1, i2, values)`, with the indices of `tile.REGION_AXES`.
 
     It handles `lanes` elements along the last axis, from `i2`, which is a multiple of `lanes`. All three indices must
     be in range. An operand's hook fills `values`, with zeros past the end of the axis; the score's rewrites them in
-    place; the store's takes the accumulators in them.
+    place; the store's takes the accumulators in them. Operations that the caller has `fetched` ahead of time come in
+    further buffers, after `values`.
     """
     frame = Frame(parameter_buffers(program), lanes, vector_bytes)
     indices = tuple(program.axes[name].symbol for name in tile.REGION_AXES[region])
@@ -28,6 +36,8 @@ def lower_hook(
         for operation in body.operations
         if isinstance(operation, tile.Accumulator)
     }
+    fetched = fetched or {}
+    known |= {operation: Element(buffer, frame.lane) for operation, buffer in fetched.items()}
 
     def work(run: Run) -> None:
         if body.result is not None:
@@ -39,4 +49,5 @@ def lower_hook(
     along = indices[-1]
     chunk = coordinate("chunk", ceil_divide(program.extent(tile.REGION_AXES[region][-1]), lanes))
     statements = lower_run(frame, along, chunk, known, work, None if region in ("score", "store") else values)
-    return Function(f"{region}_hook", indices, (values,), (DefineIndex(chunk, along // lanes), *statements))
+    buffers = (values, *fetched.values())
+    return Function(f"{region}_hook", indices, buffers, (DefineIndex(chunk, along // lanes), *statements))
