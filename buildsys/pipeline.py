@@ -7,14 +7,13 @@ from pathlib import Path
 
 from buildsys.bundle.jobs import run_jobs
 from buildsys.bundle.writer import write_bundle
-from buildsys.frontend import import_model
+from buildsys.frontend import fetch_model, import_model
 from buildsys.ir.execute import Executable
 from buildsys.ir.tensor import Graph
 from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower
 from buildsys.progress import step
 from buildsys.recipe.loader import load_recipe
-from buildsys.recipe.model_file import locate_model
 from buildsys.recipe.options import TargetOptions
 from buildsys.targets import find_target
 
@@ -24,7 +23,7 @@ def build(
 ) -> Path:
     """Builds a recipe into a bundle, `build/NAME.bundle` by default, and returns its path. Raises `BuildError`."""
     options = load_recipe(Path(recipe))
-    model = locate_model(options.model)
+    model = fetch_model(options.model)
     with step("Reading the model"):
         graph = import_model(model, options.interface)
     executables = [compile_graph(graph, target, Path(dump) if dump else None) for target in options.targets]

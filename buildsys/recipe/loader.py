@@ -1,0 +1,95 @@
+"""Reads a recipe, with those that it extends, into frozen options."""
+
+from __future__ import annotations
+
+import glob
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from buildsys.errors import BuildError
+from buildsys.recipe.document import Entry, Place, read_document
+from buildsys.recipe.options import Fusion, Interface, Recipe, TargetOptions
+from buildsys.recipe.schema import RECIPE
+
+MOST_FILES = 16
+
+
+def load_recipe(path: str | PathLike[str]) -> Recipe:
+    """Raises `BuildError`, whose message starts with the file, line and column at fault."""
+    path = Path(path)
+    fields = _read_settings(path, (), [])
+    if "model" not in fields:
+        raise Place(path).error("the recipe needs the key 'model'")
+    targets = tuple(_target_options(_overlay(fields, own)) for own in fields.get("targets", [{"arch": "cpu"}]))
+    interface = Interface(fields.get("inputs", {}), fields.get("outputs", ()), fields.get("dims", {}))
+    return Recipe(path, fields["model"], interface, fields.get("samples", ()), targets)
+
+
+def sample_files(recipe: Recipe) -> list[Path]:
+    """Expands the globs of `samples`. A build does not need the files, so loading a recipe does not look for them."""
+    found: list[Path] = []
+    for pattern in recipe.samples:
+        # The folders that exist are names, whatever characters they hold.
+        root = next(folder for folder in (pattern, *pattern.parents) if folder.exists())
+        rest = "*.npz" if pattern.is_dir() else str(pattern.relative_to(root))
+        matches = (
+            [pattern] if pattern.is_file() else [root / name for name in glob.glob(rest, root_dir=root, recursive=True)]
+        )
+        if not matches:
+            raise BuildError(f"{recipe.path}: samples: no file matches {pattern}")
+        found += sorted(matches)
+    return list(dict.fromkeys(found))
+
+
+def _read_settings(path: Path, extenders: tuple[Path, ...], every_file: list[Path]) -> dict[str, Any]:
+    every_file.append(path)
+    document = read_document(path)
+    own = RECIPE.read(document, "")
+    assert isinstance(document.value, dict)
+    _check_targets(own, document.value)
+    chain = (*extenders, path.resolve())
+    inherited: dict[str, Any] = {}
+    for parent in own.pop("extends", ()):
+        place = document.value["extends"].place
+        if not parent.is_file():
+            raise place.error(f"the recipe {parent} does not exist")
+        if parent.resolve() in chain:
+            raise place.error(f"{parent} extends itself")
+        if len(every_file) >= MOST_FILES:
+            raise place.error(f"a recipe may be made of at most {MOST_FILES} files")
+        inherited = _overlay(inherited, _read_settings(parent, chain, every_file))
+    return _overlay(inherited, own)
+
+
+def _check_targets(fields: dict[str, Any], entries: dict[str, Entry]) -> None:
+    """Also renames `target` to `targets`."""
+    keys = [key for key in ("targets", "target") if key in fields]
+    if len(keys) == 2:
+        raise entries["target"].key_place.error("give either target or targets, not both")
+    for key in keys:
+        fields["targets"] = fields.pop(key)
+        names = [target["arch"] for target in fields["targets"]]
+        if not names:
+            raise entries[key].place.error(f"{key} is empty")
+        for name in names:
+            if names.count(name) > 1:
+                raise entries[key].place.error(f"the target {name} is listed twice")
+
+
+def _overlay(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """Mappings are merged key by key; everything else is replaced."""
+    merged = {key: base[key] | value for key, value in over.items() if isinstance(base.get(key), dict)}
+    return base | over | merged
+
+
+def _target_options(fields: dict[str, Any]) -> TargetOptions:
+    return TargetOptions(
+        arch=fields["arch"],
+        precision=fields.get("precision"),
+        tiling=fields.get("tiling", ()),
+        fusion=Fusion(**fields.get("fusion", {})),
+        stitch=fields.get("stitch", {}).get("mode", TargetOptions.stitch),
+        disabled_passes=frozenset(name for name, enabled in fields.get("passes", {}).items() if not enabled),
+        compiler=fields.get("compiler"),
+    )

@@ -1,0 +1,40 @@
+"""Finds a recipe's model on disk, fetching it from the hub if it is not there yet."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from buildsys.errors import BuildError
+from buildsys.recipe.options import HubFile
+
+
+def locate_model(model: Path | HubFile, companions: Callable[[Path], Iterable[str]] = lambda path: ()) -> Path:
+    """`companions` lists the files that a model needs beside it. With all of them cached, no network is used."""
+    if isinstance(model, Path):
+        if not model.is_file():
+            raise BuildError(f"the model {model} {'is a folder, not a file' if model.is_dir() else 'does not exist'}")
+        return model
+    path = _hub_file(model, model.file, model.revision)
+    # The cache's layout is snapshots/COMMIT/FILE. Naming the commit keeps the model and its data of one revision.
+    commit = path.parents[len(Path(model.file).parts) - 1].name
+    for name in companions(path):
+        if posixpath.isabs(name) or posixpath.normpath(name).split("/")[0] == "..":
+            raise BuildError(f"the model's external data {name!r} lies outside the model's folder")
+        _hub_file(model, posixpath.normpath(posixpath.join(posixpath.dirname(model.file), name)), commit)
+    return path
+
+
+def _hub_file(model: HubFile, file: str, revision: str | None) -> Path:
+    import huggingface_hub
+
+    try:
+        cached = huggingface_hub.try_to_load_from_cache(model.repository, file, revision=revision)
+        if isinstance(cached, str):
+            return Path(cached)
+        return Path(huggingface_hub.hf_hub_download(model.repository, file, revision=revision))
+    # The hub's client lets through the errors of whichever HTTP library it is built on.
+    except Exception as error:
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise BuildError(f"cannot fetch {file} from the hub repository {model.repository}: {reason}") from None

@@ -1,0 +1,160 @@
+"""Every key of a recipe. `python -m buildsys.recipe.schema` prints the JSON Schema for editors."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from buildsys.ir.dtypes import DType
+from buildsys.ir.target import TileRequest
+from buildsys.recipe.document import Place
+from buildsys.recipe.kinds import (
+    Boolean,
+    Choice,
+    Either,
+    Extent,
+    FilePath,
+    Integer,
+    Key,
+    ListOf,
+    MappingOf,
+    Record,
+    Text,
+    Then,
+)
+from buildsys.recipe.options import OPTIONAL_PASSES, Dimension, HubFile, TilingRule
+
+_CUDA = [f"cuda:sm_{number}" for number in ("80", "86", "89", "90a", "100", "120")]
+_ARCHITECTURES = ["cpu", "cpu:aarch64", *_CUDA, "vulkan", "ascend:a2", "ascend:a3", "ascend:a5"]
+
+ARCHITECTURE = Choice(
+    {name: name for name in _ARCHITECTURES},
+    {name.removeprefix("cuda:"): name for name in _CUDA}
+    | {name.replace("sm_", ""): name for name in _CUDA}
+    | dict.fromkeys(("sm_90", "cuda:sm_90", "cuda:90"), "cuda:sm_90a")
+    | dict.fromkeys(("x86_64", "amd64", "cpu:x86_64", "cpu:amd64"), "cpu")
+    | dict.fromkeys(("aarch64", "arm64", "cpu:arm64"), "cpu:aarch64"),
+)
+_PRECISION = Choice(
+    {"fp32": DType.FLOAT32, "fp16": DType.FLOAT16, "bf16": DType.BFLOAT16, "model": None},
+    dict.fromkeys(("float32", "f32", "float", "single"), "fp32")
+    | dict.fromkeys(("float16", "f16", "half"), "fp16")
+    | {"bfloat16": "bf16", "i8": "int8"},
+    planned=("int8",),
+)
+_STITCH_MODE = Choice({"off": "off", "graph": "graph"}, dict.fromkeys(("false", "no", "none"), "off"), ("persistent",))
+
+
+def _dimension(fields: int | dict[str, int], place: Place) -> Dimension:
+    if isinstance(fields, int):
+        return Dimension(fields, fields, fields)
+    ordered = [fields[key] for key in ("min", "typical", "max") if key in fields]
+    if ordered != sorted(ordered):
+        given = ", ".join(f"{key} is {value}" for key, value in fields.items())
+        raise place.error(f"a dimension needs min <= typical <= max, but {given}")
+    return Dimension(**fields)
+
+
+def _two_levels(sizes: tuple[int, int], place: Place) -> tuple[int, int]:
+    if sizes[1] % sizes[0]:
+        raise place.error(f"in [inner, outer], the outer size {sizes[1]} must be a multiple of the inner {sizes[0]}")
+    return sizes
+
+
+def _tiling_rule(fields: dict[str, Any], place: Place) -> TilingRule:
+    match, cube = fields.pop("match"), fields.pop("cube", {})
+    if not cube and not fields:
+        raise place.error("a tiling rule needs cube, vec, split_k or buffers")
+    if "split_k" in cube and "split_k" in fields:
+        raise place.error("split_k is given twice")
+    inner = {key: size[0] for key, size in cube.items() if isinstance(size, tuple)}
+    outer = {key: size[1] if isinstance(size, tuple) else size for key, size in cube.items()}
+    return TilingRule(match, TileRequest(inner=inner, **outer, **fields), str(place))
+
+
+_HUB_FILE = Record(
+    {
+        "hub": Key(
+            Text(r"^[\w.-]+(/[\w.-]+)?$", "a repository such as owner/name"), "A Hugging Face repository.", True
+        ),
+        "file": Key(Text(), "The model's path in the repository.", True),
+        "revision": Key(Text(), "A branch, tag or commit."),
+    }
+)
+_RANGE = Record(
+    {
+        "min": Key(Integer(0), "The smallest extent that the bundle accepts."),
+        "max": Key(Integer(0), "The largest extent that the bundle accepts."),
+        "typical": Key(Integer(0), "The extent to be fastest at."),
+    }
+)
+_TILE_SIZE = Either(Integer(), Then(ListOf(Integer(), 2), _two_levels))
+_SPLIT_K = Key(Integer(), "Into how many parts the summed axis is split.")
+_CUBE = Record(
+    {
+        "m": Key(_TILE_SIZE, "Rows: a size, or [inner, outer]."),
+        "n": Key(_TILE_SIZE, "Columns: a size, or [inner, outer]."),
+        "k": Key(_TILE_SIZE, "Depth: a size, or [inner, outer]."),
+        "split_k": _SPLIT_K,
+    }
+)
+_TILING_RULE = Record(
+    {
+        "match": Key(Text(), "A glob over the model's node names, an operator type, or a group's id.", True),
+        "cube": Key(_CUBE, "The tile of a matrix product."),
+        "vec": Key(ListOf(Integer(), 2), "The [rows, columns] of a tile with no matrix product."),
+        "split_k": _SPLIT_K,
+        "buffers": Key(Integer(), "How many tiles of the operands are in flight."),
+    }
+)
+_FUSION = Record(
+    {
+        "depth": Key(Boolean(), "Whether an operator joins the kernel of its producer or consumer."),
+        "breadth": Key(Boolean(), "Whether independent operators share a launch."),
+    }
+)
+_STITCH = Record({"mode": Key(_STITCH_MODE, "One launch a kernel (off), or one replayed graph.")})
+_PASSES = Record({name: Key(Boolean(), f"Whether the pass {name} runs.") for name in OPTIONAL_PASSES})
+
+TARGET_KEYS = {
+    "precision": Key(_PRECISION, "Of the computation. Inputs and outputs keep the model's types."),
+    "tiling": Key(ListOf(Then(_TILING_RULE, _tiling_rule)), "Tile sizes for the groups that a rule matches."),
+    "fusion": Key(Either(Then(Boolean(), lambda on, _: dict.fromkeys(_FUSION.keys, on)), _FUSION), "What is fused."),
+    "stitch": Key(Either(Then(_STITCH_MODE, lambda mode, _: {"mode": mode}), _STITCH), "How kernels are launched."),
+    "passes": Key(_PASSES, "Switches optional passes."),
+    "compiler": Key(Text(), "A system compiler's command, in place of the pinned compiler."),
+}
+_MODEL_KEYS = {
+    "model": Key(Either(FilePath(), Then(_HUB_FILE, lambda f, _: HubFile(f.pop("hub"), **f))), "The ONNX file."),
+    "inputs": Key(MappingOf(ListOf(Extent())), "Shapes that name or fix the axes of inputs."),
+    "outputs": Key(ListOf(Text()), "The tensors to return. The rest of the graph is cut away."),
+    "dims": Key(MappingOf(Then(Either(Integer(0), _RANGE), _dimension)), "A fixed extent or a range, by dimension."),
+    "samples": Key(ListOf(FilePath()), "Inputs for checks and benchmarks: .npz files, or globs."),
+}
+_NOT_YET = {"state": "is not supported yet; pass the state as ordinary inputs and outputs"}
+_TARGET = Either(
+    Then(ARCHITECTURE, lambda arch, _: {"arch": arch}),
+    Record(
+        {"arch": Key(ARCHITECTURE, "The target.", True), **TARGET_KEYS},
+        dict.fromkeys(_MODEL_KEYS, "is the same for all targets; move it to the top level") | _NOT_YET,
+    ),
+)
+EXTENDS = ListOf(FilePath())
+RECIPE = Record(
+    {
+        **_MODEL_KEYS,
+        "targets": Key(ListOf(_TARGET), "What to build for. A mapping sets options for that target alone."),
+        "target": Key(ListOf(_TARGET), "The same as targets."),
+        **TARGET_KEYS,
+        "extends": Key(EXTENDS, "Recipes whose settings this one starts from."),
+    },
+    _NOT_YET,
+)
+
+
+def json_schema() -> dict[str, Any]:
+    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "buildsys recipe"} | RECIPE.json_schema()
+
+
+if __name__ == "__main__":
+    print(json.dumps(json_schema(), separators=(",", ":")))
