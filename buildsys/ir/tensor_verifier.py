@@ -17,9 +17,17 @@ _FLOAT_ONLY = TRANSCENDENTAL | {"sqrt", "floor", "ceil", "round", "is_nan"}
 _NEVER_FLOAT = {"not", "and", "or", "xor", "shift_left", "shift_right"}
 
 
-def verify_graph(graph: Graph) -> None:
+def verify_graph(graph: Graph, trusted: Set[Node] = frozenset()) -> None:
+    """`trusted` nodes have passed before, so only their place in the graph is checked."""
     defined = set(graph.inputs)
     for node in graph.nodes:
+        if (
+            node in trusted
+            and node.output not in defined
+            and all(v in defined or v.data is not None for v in node.inputs)
+        ):
+            defined.add(node.output)
+            continue
         for fault in _faults(node, defined, graph.dimensions.keys()):
             raise VerifierError(f"{fault} in\n{format_node(node)}")
         defined.add(node.output)

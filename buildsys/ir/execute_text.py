@@ -1,0 +1,20 @@
+"""Prints the Execute plan."""
+
+from __future__ import annotations
+
+from buildsys.ir.execute import Plan
+
+
+def format_plan(plan: Plan) -> str:
+    lines = [f"dimension {symbol}: {symbol.low}..{symbol.high}" for symbol in plan.dimensions]
+    lines += [f"require {each.condition} >= 0  # {each.message}" for each in plan.requirements]
+    lines.append(f"arena: {plan.arena_bytes} bytes")
+    for number, buffer in enumerate(plan.buffers):
+        place = f"arena + {buffer.offset}" if buffer.place == "arena" else buffer.place
+        lines.append(f"buffer {number}: {buffer.dtype}{list(buffer.shape)} in {place}  # {buffer.name}")
+    for number, launch in enumerate(plan.launches):
+        lines.append(f"launch {number}: {list(launch.reads)} -> {list(launch.writes)}, after {list(launch.after)}")
+        for call in launch.calls:
+            condition = f"if {call.guard} >= 0: " if call.guard != 0 else ""
+            lines.append(f"    {condition}{call.kernel} x {call.dispatch.blocks}")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,55 @@
+"""Rejects a plan in which live buffers overlap or an edge between launches is missing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from buildsys.errors import VerifierError
+from buildsys.ir.execute import ALIGNMENT, Plan
+from buildsys.ir.symbolic import Symbol, evaluate
+
+
+def verify_plan(plan: Plan) -> None:
+    ancestors: list[int] = []  # a bit for each launch that has finished before this one starts
+    users: dict[int, int] = {}
+    writers: dict[int, int] = {}
+    for number, launch in enumerate(plan.launches):
+        finished = 0
+        for earlier in launch.after:
+            if not 0 <= earlier < number:
+                raise VerifierError(f"internal error: launch {number} waits for launch {earlier}")
+            finished |= ancestors[earlier] | 1 << earlier
+        ancestors.append(finished)
+        for buffer in launch.reads:
+            is_computed = plan.buffers[buffer].place in ("arena", "output")
+            if is_computed and (buffer not in writers or not finished >> writers[buffer] & 1):
+                raise VerifierError(
+                    f"internal error: launch {number} reads buffer {buffer} with no edge from its writer"
+                )
+        for buffer in (*launch.reads, *launch.writes):
+            users[buffer] = users.get(buffer, 0) | 1 << number
+        writers |= dict.fromkeys(launch.writes, number)
+    odd = {symbol: min(max(symbol.low, 3 * typical + 1), symbol.high) for symbol, typical in plan.dimensions.items()}
+    for sizes in (plan.dimensions, odd):
+        _verify_arena(plan, sizes, users, {buffer: ancestors[launch] for buffer, launch in writers.items()})
+
+
+def _verify_arena(
+    plan: Plan, sizes: Mapping[Symbol, int], users: dict[int, int], finished_before: dict[int, int]
+) -> None:
+    """Takes the buffers in the order in which they are written. Each must come after every use of those it overwrites."""
+    arena = evaluate(plan.arena_bytes, sizes)
+    occupants: list[tuple[int, int, int]] = []
+    for number, finished in finished_before.items():
+        buffer = plan.buffers[number]
+        start, size = evaluate(buffer.offset, sizes), evaluate(buffer.bytes, sizes)
+        if buffer.place != "arena" or size <= 0:
+            continue
+        end = start + size
+        if start % ALIGNMENT or start < 0 or end > arena:
+            raise VerifierError(f"internal error: buffer {number} is misaligned or outside the arena")
+        for other_start, other_end, other in occupants:
+            if other_start < end and start < other_end and users[other] & ~finished:
+                raise VerifierError(f"internal error: buffers {other} and {number} overlap while both are live")
+        occupants = [each for each in occupants if not (start <= each[0] and each[1] <= end)]
+        occupants.append((start, end, number))

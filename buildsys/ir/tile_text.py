@@ -1,0 +1,72 @@
+"""Prints Tile IR. A program's text says all of it, and is what its id is a hash of."""
+
+from __future__ import annotations
+
+from buildsys.ir.indexing import extent_of
+from buildsys.ir.tile import Accumulator, Apply, Group, Iota, Load, Operation, Program, Reduce, Region, Splat, TileGraph
+
+
+def format_tile_graph(graph: TileGraph) -> str:
+    programs = {group.id: group.program for group in graph.groups}
+    sections = [*map(format_group, graph.groups), *(f"{id} = {format_program(each)}" for id, each in programs.items())]
+    return "\n\n".join(sections) + "\n"
+
+
+def format_group(group: Group) -> str:
+    arguments = [*(f"%{value.name}" for value in group.arguments), *map(str, group.dimensions)]
+    lines = [f"{group.id}({', '.join(arguments)})", f"    nodes: {', '.join(origin.name for origin in group.origins)}"]
+    lines += [f"    not fused further back: {reason}" for reason in group.refusals]
+    for variant in group.variants:
+        schedule = variant.schedule
+        settings = [f"{name}={value}" for name, value in (*schedule.tile.items(), *schedule.options.items())]
+        settings += [f"{level}:{size}B" for level, size in schedule.footprint.items()]
+        condition = f"if {variant.guard} >= 0" if variant.guard != 0 else "use"
+        lines.append(f"    {condition}: {schedule.template} {' '.join(settings)}")
+    return "\n".join(lines)
+
+
+def format_program(program: Program) -> str:
+    lines = [program.kind]
+    if program.kind != "generic":
+        lines[0] += f" in {program.operand_type}" + (f", weights in panels of {program.panel}" if program.panel else "")
+        lines[0] += ", NaN rows are zero" if program.nan_rows_are_zero else ""
+    lines += [f"    {size}: {size.low}..{size.high}" for size in program.sizes]
+    for number, each in enumerate(program.parameters):
+        access = "output" if each.written else "constant" if each.constant else "input"
+        lines.append(f"    tensor{number}: {access} {each.dtype}[{each.size}]")
+    lines += [f"    axis {name}: {' x '.join(map(str, axis.parts)) or 1}" for name, axis in program.axes.items()]
+    lines += [f"    {program.window}"] if program.window else []
+    for name, region in program.regions.items():
+        lines += [f"    {name}:", *(f"        {line}" for line in _format_region(region))]
+    return "\n".join(lines)
+
+
+def _format_region(region: Region) -> list[str]:
+    names = {operation: f"%{number}" for number, operation in enumerate(region.operations)}
+    lines = [
+        f"{name}: {each.dtype}[{', '.join(sorted(axis.name for axis in each.axes))}] = {_format_operation(each, names)}"
+        for each, name in names.items()
+    ]
+    lines += [f"tensor{store.parameter}[{store.offset}] = {names[store.value]}" for store in region.stores]
+    return lines + ([f"yield {names[region.result]}"] if region.result else [])
+
+
+def _format_operation(operation: Operation, names: dict[Operation, str]) -> str:
+    operands = [names[child] for child in operation.children]
+    match operation:
+        case Splat(value):
+            return repr(value)
+        case Iota(index):
+            return f"{index}{'' if operation.dtype.is_integer else ' >= 0'}"
+        case Accumulator():
+            return "accumulator"
+        case Load(parameter, _, offset, valid):
+            conditions = [*(f"{condition} >= 0" for condition in valid), *operands[1:]]
+            place = f"tensor{parameter}[{' + '.join([str(offset), *operands[:1]])}]"
+            return f"{place} where {', '.join(conditions)}" if conditions else place
+        case Reduce(combiner, _, over):
+            return f"reduce {combiner} {operands[0]} over {', '.join(f'{axis} < {extent_of(axis)}' for axis in over)}"
+    assert isinstance(operation, Apply)
+    return (
+        f"{operation.operation}{f' to {operation.type}' if operation.operation == 'cast' else ''} {', '.join(operands)}"
+    )

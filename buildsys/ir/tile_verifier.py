@@ -1,0 +1,91 @@
+"""Rejects Tile IR whose grid does not cover an output exactly once, or whose tiles overfill a memory level."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from buildsys.errors import VerifierError
+from buildsys.ir.indexing import bind, coordinates, coordinates_in, flatten, invert
+from buildsys.ir.symbolic import evaluate, product, substitute
+from buildsys.ir.tile import REGION_AXES, Group, Load, Program, Reduce, Store, TileGraph
+from buildsys.ir.tile_text import format_program
+
+_LARGEST_ENUMERATED = 1 << 20
+
+
+def verify_tile_graph(graph: TileGraph, memory: Mapping[str, int]) -> None:
+    written = set(graph.source.inputs)
+    checked: set[str] = set()
+    for group in graph.groups:
+        faults = list(_schedule_faults(group, memory))
+        if group.id not in checked:
+            checked.add(group.id)
+            faults += _program_faults(group.program)
+        for value, parameter in zip(group.arguments, group.program.parameters, strict=True):
+            if parameter.written == (value in written or value.data is not None):
+                faults.append(
+                    f"%{value.name} is {'written twice' if parameter.written else 'read before it is written'}"
+                )
+            written.add(value)
+        if faults:
+            raise VerifierError(f"internal error: {faults[0]} in {group.id} = {format_program(group.program)}")
+    for name, value in graph.source.outputs.items():
+        if value not in written:
+            raise VerifierError(f"internal error: no group writes the output '{name}'")
+
+
+def _schedule_faults(group: Group, memory: Mapping[str, int]) -> Iterator[str]:
+    if not group.variants or group.variants[-1].guard != 0:
+        yield "some shapes have no schedule"
+    for variant in group.variants:
+        if min(variant.schedule.tile.values(), default=1) < 1:
+            yield "a tile is empty"
+        for level, size in variant.schedule.footprint.items():
+            if size > memory.get(level, 0):
+                yield f"a task needs {size} bytes of {level}, which has {memory.get(level, 0)}"
+
+
+def _program_faults(program: Program) -> Iterator[str]:
+    for name, region in program.regions.items():
+        scope = {program.axes[axis].symbol for axis in REGION_AXES[name] if axis in program.axes}
+        for root in (region.result,) if region.result else (store.value for store in region.stores):
+            if not root.axes <= scope:
+                yield f"the {name} region varies along an axis that it does not have"
+    for operation in program.operations:
+        if isinstance(operation, Load) and program.parameters[operation.parameter].written:
+            yield f"tensor{operation.parameter} is both read and written"
+    stores = program.regions["store"].stores
+    if sorted(store.parameter for store in stores) != [n for n, each in enumerate(program.parameters) if each.written]:
+        yield "an output has no store, or two"
+    for store in stores:
+        if not _covers_once(program, store):
+            yield f"the grid does not cover tensor{store.parameter} exactly once"
+
+
+def _covers_once(program: Program, store: Store) -> bool:
+    size, column = program.parameters[store.parameter].size, program.axes["column"].symbol
+    if size == 0:
+        return True
+    names = [name for name in REGION_AXES["store"] if name in program.axes]
+    reduces = any(isinstance(each, Reduce) and each.over == (column,) for each in program.operations)
+    if reduces and column not in coordinates_in(store.offset):
+        names.remove("column")
+    axes = [program.axes[name] for name in names]
+    if product(axis.extent for axis in axes) != size:
+        return False
+    digits = [coordinates(axis.parts, name) for name, axis in zip(names, axes, strict=True)]
+    joined = [flatten(each, axis.parts) for each, axis in zip(digits, axes, strict=True)]
+    offset = substitute(store.offset, bind((axis.symbol for axis in axes), joined))
+    if invert(offset, [digit for each in digits for digit in each], size, 0) is not None:
+        return True
+    # The algebra cannot undo every reshape, so list the offsets at a small shape: all, or the first million.
+    sizes = {each: min(max(each.low, 2), each.high) for each in program.sizes}
+    extents = [int(evaluate(axis.extent, sizes)) for axis in axes]
+    count = int(np.prod(extents))
+    if count <= 0:
+        return True
+    points = np.unravel_index(np.arange(min(count, _LARGEST_ENUMERATED)), extents)
+    offsets = np.unique(evaluate(store.offset, {**sizes, **{a.symbol: p for a, p in zip(axes, points, strict=True)}}))
+    return bool(len(offsets) == len(points[0]) and offsets[0] >= 0 and offsets[-1] < count)

@@ -1,0 +1,34 @@
+"""Writes the IR after each pass, and the rendered sources, for `--dump`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from buildsys.errors import BuildError
+
+
+class Dump:
+    """Files go to FOLDER/TARGET/, numbered in the order of the passes. Without a folder nothing is printed at all."""
+
+    def __init__(self, folder: Path | None, target: str) -> None:
+        self.folder = folder / target.replace(":", "_") if folder else None
+        self.count = 0
+
+    def stage(self, name: str, level: str, text: Callable[[], str]) -> None:
+        if self.folder:
+            self._write(self.folder / f"{self.count:02}_{name}.{level}", text())
+            self.count += 1
+
+    def sources(self, sources: Mapping[str, str]) -> None:
+        if self.folder:
+            for name, text in sources.items():
+                self._write(self.folder / "sources" / name, text)
+
+    @staticmethod
+    def _write(path: Path, text: str) -> None:
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, "utf-8")
+        except OSError as error:
+            raise BuildError(f"cannot write the dump {path}: {error.strerror}") from None

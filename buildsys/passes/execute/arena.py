@@ -1,0 +1,63 @@
+"""Places intermediate tensors in one arena, and orders the launches that share memory.
+
+The arena is a row of slots. Each holds one tensor at a time and is as large as its largest, so every offset is a short
+expression that is valid at every shape.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from buildsys.ir.execute import ALIGNMENT, Plan
+from buildsys.ir.symbolic import Index, evaluate, maximum, round_up
+
+
+@dataclass(eq=False)
+class _Slot:
+    bytes: Index = 0
+    typical_bytes: int = 0
+    tenants: list[int] = field(default_factory=list)
+
+
+def plan_arena(plan: Plan, reuse: bool) -> Plan:
+    users: dict[int, list[int]] = {}
+    for number, launch in enumerate(plan.launches):
+        for buffer in (*launch.writes, *launch.reads):
+            if plan.buffers[buffer].place in ("arena", "output"):
+                users.setdefault(buffer, []).append(number)
+    slots: list[_Slot] = []
+    free: list[_Slot] = []
+    homes: dict[int, _Slot] = {}
+    launches = []
+    for number, launch in enumerate(plan.launches):
+        after = {users[buffer][0] for buffer in launch.reads if buffer in users}
+        for buffer in launch.writes:
+            if plan.buffers[buffer].place != "arena":
+                continue
+            size = plan.buffers[buffer].bytes
+            typical = evaluate(size, plan.dimensions)
+            if slot := _best_fit(free, typical):
+                free.remove(slot)
+                after.update(users[slot.tenants[-1]])
+            else:
+                slots.append(slot := _Slot())
+            slot.bytes, slot.typical_bytes = maximum(slot.bytes, size), max(slot.typical_bytes, typical)
+            slot.tenants.append(buffer)
+            homes[buffer] = slot
+        if reuse:
+            free += [
+                homes[each] for each in (*launch.reads, *launch.writes) if each in homes and users[each][-1] == number
+            ]
+        launches.append(replace(launch, after=tuple(sorted(after))))
+    buffers = list(plan.buffers)
+    offset: Index = 0
+    for slot in slots:
+        for tenant in slot.tenants:
+            buffers[tenant] = replace(buffers[tenant], offset=offset)
+        offset = offset + round_up(slot.bytes, ALIGNMENT)
+    return replace(plan, buffers=tuple(buffers), launches=tuple(launches), arena_bytes=offset)
+
+
+def _best_fit(free: list[_Slot], size: int) -> _Slot | None:
+    """The smallest slot that is large enough; or else the largest, which has least to grow."""
+    return min(free, key=lambda slot: (slot.typical_bytes < size, abs(slot.typical_bytes - size)), default=None)

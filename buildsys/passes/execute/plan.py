@@ -1,0 +1,81 @@
+"""Lowers each scheduled group to kernels, and lists the launches that call them."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, replace
+
+from buildsys.ir import block
+from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.execute import Buffer, Call, Launch, Plan
+from buildsys.ir.indexing import bind
+from buildsys.ir.scalar import Value
+from buildsys.ir.symbolic import Index, Shape, Symbol, substitute
+from buildsys.ir.target import Target
+from buildsys.ir.tile import Group, Schedule, TileGraph
+
+
+@dataclass(frozen=True)
+class Lowered:
+    plan: Plan
+    kernels: dict[str, Kernel]
+
+
+def kernel_name(group: Group, schedule: Schedule) -> str:
+    """Equal programs with equal schedules share a kernel."""
+    identity = repr((group.id, sorted(schedule.tile.items()), sorted(schedule.options.items())))
+    return f"{schedule.template}_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
+
+
+def lower_kernels(graph: TileGraph, target: Target) -> dict[str, Kernel]:
+    kernels: dict[str, Kernel] = {}
+    for group in graph.groups:
+        for variant in group.variants:
+            name = kernel_name(group, variant.schedule)
+            if name not in kernels:
+                kernels[name] = target.template(variant.schedule.template).lower(group.program, variant.schedule, name)
+    return kernels
+
+
+def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
+    source = graph.source
+    buffers = [Buffer(value.name, value.dtype, value.shape, "input") for value in source.inputs]
+    buffers += [Buffer(name, value.dtype, value.shape, "output") for name, value in source.outputs.items()]
+    numbers = {value: number for number, value in enumerate((*source.inputs, *source.outputs.values()))}
+    status = len(buffers)
+    if any(block.STATUS in kernel.parameters for kernel in kernels.values()):
+        buffers.append(Buffer(block.STATUS.name, block.STATUS.dtype, (1,), "status"))
+
+    def number(value: Value) -> int:
+        if value not in numbers:
+            numbers[value] = len(buffers)
+            buffers.append(
+                Buffer(value.name, value.dtype, value.shape, "arena" if value.data is None else "weight", 0, value.data)
+            )
+        return numbers[value]
+
+    launches = []
+    for group in graph.groups:
+        arguments = tuple(map(number, group.arguments))
+        sizes = bind(group.program.sizes, group.dimensions)
+        calls = []
+        for variant in group.variants:
+            kernel = kernels[kernel_name(group, variant.schedule)]
+            given = (*arguments, status) if block.STATUS in kernel.parameters else arguments
+            guard = substitute(variant.guard, sizes)
+            calls.append(Call(guard, kernel.name, given, group.dimensions, _bound(kernel.dispatch, sizes)))
+        writes = tuple(n for n, parameter in zip(arguments, group.program.parameters, strict=True) if parameter.written)
+        reads = tuple(n for n in arguments if n not in writes)
+        launches.append(Launch(group.id, tuple(origin.name for origin in group.origins), tuple(calls), reads, writes))
+    return Plan(source.dimensions, source.requirements, tuple(buffers), tuple(launches))
+
+
+def _bound(dispatch: Dispatch, sizes: dict[Symbol, Index]) -> Dispatch:
+    def each(indices: Shape) -> Shape:
+        return tuple(substitute(index, sizes) for index in indices)
+
+    maps = tuple(
+        replace(old, base=substitute(old.base, sizes), extents=each(old.extents), strides=each(old.strides))
+        for old in dispatch.tensor_maps
+    )
+    return replace(dispatch, blocks=substitute(dispatch.blocks, sizes), tensor_maps=maps)

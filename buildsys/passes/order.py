@@ -1,0 +1,82 @@
+"""Every pass, in the order in which it runs. Each level is verified after every change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from buildsys.errors import VerifierError
+from buildsys.ir.block_text import format_kernels
+from buildsys.ir.block_verifier import verify_kernel
+from buildsys.ir.execute_text import format_plan
+from buildsys.ir.execute_verifier import verify_plan
+from buildsys.ir.target import Target
+from buildsys.ir.tensor import Graph
+from buildsys.ir.tensor_text import format_graph
+from buildsys.ir.tensor_verifier import verify_graph
+from buildsys.ir.tile import TileGraph
+from buildsys.ir.tile_text import format_tile_graph
+from buildsys.ir.tile_verifier import verify_tile_graph
+from buildsys.passes.dump import Dump
+from buildsys.passes.execute.arena import plan_arena
+from buildsys.passes.execute.plan import Lowered, list_launches, lower_kernels
+from buildsys.passes.tensor.attention import fuse_attention
+from buildsys.passes.tensor.layouts import choose_layouts
+from buildsys.passes.tensor.precision import choose_precision
+from buildsys.passes.tensor.rewriting import remove_dead_nodes
+from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
+from buildsys.passes.tensor.split_depth import split_depth
+from buildsys.passes.tensor.weights import fold_scales, merge_contractions, pack_weights
+from buildsys.passes.tile.fuse import fuse
+from buildsys.passes.tile.schedule import choose_schedules
+from buildsys.recipe.options import TargetOptions
+
+
+def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Callable[[Graph], Graph]]]:
+    passes: list[tuple[str, Callable[[Graph], Graph]]] = [
+        ("dead_code", remove_dead_nodes),
+        ("inline_views", inline_views),
+        ("fold_constants", fold_constants),
+        ("inline_views", inline_views),
+        ("common_subexpressions", common_subexpressions),
+        ("fuse_attention", fuse_attention),
+        ("fold_scales", fold_scales),
+        ("merge_contractions", merge_contractions),
+        ("inline_views", inline_views),
+        ("choose_layouts", choose_layouts),
+        ("demote", demote),
+        ("choose_precision", partial(choose_precision, target=target, precision=options.precision)),
+        ("split_depth", partial(split_depth, rules=options.tiling)),
+        ("demote", demote),
+        ("pack_weights", partial(pack_weights, target=target)),
+    ]
+    return [(name, run) for name, run in passes if name not in options.disabled_passes]
+
+
+def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
+    dump.stage("imported", "tensor", partial(format_graph, graph))
+    for name, run in tensor_passes(target, options):
+        graph, before = run(graph), graph
+        dump.stage(name, "tensor", partial(format_graph, graph))
+        try:
+            verify_graph(graph, trusted=frozenset(before.nodes if name != "dead_code" else ()))
+        except VerifierError as error:
+            raise VerifierError(f"internal error after the pass {name}: {error}") from None
+    tiles = fuse(graph, options.fusion.depth)
+    dump.stage("fuse", "tile", partial(format_tile_graph, tiles))
+    tiles = choose_schedules(tiles, target, options.tiling)
+    dump.stage("choose_schedules", "tile", partial(format_tile_graph, tiles))
+    verify_tile_graph(tiles, target.memory)
+    return tiles
+
+
+def lower(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> Lowered:
+    tiles = lower_to_tiles(graph, target, options, dump)
+    kernels = lower_kernels(tiles, target)
+    dump.stage("lower_kernels", "block", partial(format_kernels, kernels.values()))
+    for kernel in kernels.values():
+        verify_kernel(kernel)
+    plan = plan_arena(list_launches(tiles, kernels), reuse="reuse_memory" not in options.disabled_passes)
+    dump.stage("plan_arena", "execute", partial(format_plan, plan))
+    verify_plan(plan)
+    return Lowered(plan, kernels)

@@ -1,0 +1,104 @@
+"""Clean-ups that need no pattern: views, constants, repeated nodes, and contractions that are not matrix products."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+
+from buildsys.errors import BuildError
+from buildsys.ir import scalar
+from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import strides_of
+from buildsys.ir.operations import RequirementError
+from buildsys.ir.scalar import Load, Scalar, Value
+from buildsys.ir.symbolic import bounds
+from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
+from buildsys.ir.tensor_evaluator import evaluate_node
+from buildsys.passes.tensor.rewriting import (
+    Rewriter,
+    is_constant,
+    offset_of,
+    only_symbols,
+    replace_loads,
+    static_extents,
+)
+
+_LARGEST_INDEX_EXPRESSION = 32
+# A constant that would grow past this many elements, from fewer, is cheaper to compute than to store.
+_LARGEST_EXPANSION = 1 << 16
+
+
+def inline_views(graph: Graph) -> Graph:
+    """Folds views, and maps that read no tensor, into the loads of their consumers."""
+    rewriter = Rewriter(graph)
+    views: dict[Value, Map] = {}
+    for node in graph.nodes:
+        if any(value in views for value in node.inputs):
+            node = _with_views_inlined(node, views)
+        if isinstance(node, Map) and (node.is_view or _is_index_arithmetic(node)):
+            views[node.output] = node
+        rewriter.nodes.append(node)
+    return rewriter.finish()
+
+
+def fold_constants(graph: Graph) -> Graph:
+    rewriter = Rewriter(graph)
+    for node in map(rewriter.updated, graph.nodes):
+        if node.output in graph.results or not _is_worth_folding(node):
+            rewriter.nodes.append(node)
+            continue
+        try:
+            rewriter.redirect(node.output, scalar.constant(node.output.name, evaluate_node(node, {}, {}).copy()))
+        except RequirementError:
+            raise BuildError(f"node '{node.origins[0].name}' has a constant index that is out of range") from None
+    return rewriter.finish()
+
+
+def common_subexpressions(graph: Graph) -> Graph:
+    rewriter = Rewriter(graph)
+    seen: dict[tuple[object, ...], Value] = {}
+    for node in map(rewriter.updated, graph.nodes):
+        meaning = (getattr(node, field.name) for field in fields(node) if field.name not in ("output", "origins"))
+        first = seen.setdefault((type(node), node.output.dtype, node.output.shape, *meaning), node.output)
+        if first is node.output or node.output in graph.results:
+            rewriter.nodes.append(node)
+        else:
+            rewriter.redirect(node.output, first)
+    return rewriter.finish()
+
+
+def demote(graph: Graph) -> Graph:
+    """A contraction that no matrix template would speed up is a reduction; a reduction of one element is a map."""
+    rewriter = Rewriter(graph)
+    for node in graph.nodes:
+        if isinstance(node, Contract):
+            is_matrix_product = node.roles[2] and only_symbols(node.inner) and 0 not in node.extents
+            if node.left.dtype is not DType.FLOAT32 or not is_matrix_product:
+                node = Reduce(node.output, node.origins, "add", node.extents, node.left * node.right)
+        if isinstance(node, Reduce) and not only_symbols(node.inner):
+            node = Map(node.output, node.origins, node.body)
+        rewriter.nodes.append(node)
+    return rewriter.finish()
+
+
+def _with_views_inlined(node: Node, views: dict[Value, Map]) -> Node:
+    def inline(load: Load) -> Scalar:
+        if load.value not in views or load.position is None:
+            return load
+        element = views[load.value].element(load.position)
+        if not isinstance(node, Contract) or not views[load.value].is_view:
+            return element
+        # A matrix product wants a strided operand. Fusion can have the producer write the view instead.
+        offset = offset_of(element) if isinstance(element, Load) else None
+        return load if offset is None or strides_of(offset, node.axes + node.inner) is None else element
+
+    return replace_loads(node, inline)
+
+
+def _is_index_arithmetic(node: Map) -> bool:
+    return not node.loads and len(scalar.walk(node.body)) <= _LARGEST_INDEX_EXPRESSION
+
+
+def _is_worth_folding(node: Node) -> bool:
+    if static_extents(node.axes + node.inner) is None or not all(map(is_constant, node.bodies)):
+        return False
+    return bounds(node.output.size)[1] <= max(_LARGEST_EXPANSION, 2 * sum(bounds(each.size)[1] for each in node.inputs))

@@ -1,0 +1,169 @@
+"""Rewrites of contractions whose right operand is constant."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from buildsys.ir import scalar
+from buildsys.ir.indexing import coordinates, flatten
+from buildsys.ir.operations import Array
+from buildsys.ir.scalar import Apply, Scalar, Value
+from buildsys.ir.symbolic import Shape
+from buildsys.ir.target import Target
+from buildsys.ir.tensor import Contract, Graph, Map, Node
+from buildsys.passes.tensor.rewriting import (
+    Rewriter,
+    evaluate_over,
+    is_constant,
+    joined_origins,
+    static_extents,
+    tabulate,
+)
+
+
+def fold_scales(graph: Graph) -> Graph:
+    """Takes the constant scales and shifts after a contraction, such as a batch norm, into its weights and one bias."""
+    rewriter = Rewriter(graph)
+    replacements: dict[Value, list[Node]] = {}
+    for node in graph.nodes:
+        if not isinstance(node, Contract) or not _has_weights(node) or not node.output.dtype.is_float:
+            continue
+        chain, scale, shift = _affine_chain(graph, node)
+        if scalar.is_literal(scale, 1) or not np.isfinite(evaluate_over(scale, _among(node, scale))).all():
+            continue
+        last, dtype = chain[-1].output, node.output.dtype.arithmetic
+        weights = tabulate(f"{last.name}.weights", node.right * scale, node.axes + node.inner, dtype)
+        product = replace(node, output=replace(node.output, name=f"{last.name}.product"), right=weights)
+        biased = scalar.load(product.output, node.axes) + tabulate(f"{last.name}.bias", shift, node.axes, dtype)
+        replacements[last] = [product, Map(last, joined_origins(chain), biased)]
+    rewriter.nodes = [new for node in graph.nodes for new in replacements.get(node.output, [node])]
+    return rewriter.finish()
+
+
+def merge_contractions(graph: Graph) -> Graph:
+    """Makes one wide product of those that share their left operand, like a transformer's Q, K and V."""
+    families: dict[tuple[object, ...], list[tuple[Contract, Node, Scalar]]] = {}
+    for node in graph.nodes:
+        if isinstance(node, Contract) and _has_weights(node) and node.roles[::2] == ((), node.axes[-1:]):
+            chain, scale, shift = _affine_chain(graph, node)
+            last = chain[-1] if chain else node
+            follower = graph.sole_consumer(last.output)
+            loses_epilogue = isinstance(follower, Map) and follower.output.size == last.output.size
+            if scalar.is_literal(scale, 1) and not loses_epilogue and last.output not in graph.results:
+                key = (node.left, node.extents, node.output.shape[:-1], node.output.dtype)
+                families.setdefault(key, []).append((node, last, shift))
+    before: dict[Node, list[Node]] = {}
+    slices: dict[Node, Node] = {}
+    for family in families.values():
+        if len(family) > 1:
+            before[family[0][0]] = merged = _merged(family)
+            start = 0
+            for contract, last, _ in family:
+                position = (*last.axes[:-1], last.axes[-1] + start)
+                slices[last] = Map(last.output, last.origins, scalar.load(merged[-1].output, position))
+                start += _width(contract)
+    rewriter = Rewriter(graph)
+    rewriter.nodes = [new for node in graph.nodes for new in (*before.get(node, ()), slices.get(node, node))]
+    return rewriter.finish()
+
+
+def pack_weights(graph: Graph, target: Target) -> Graph:
+    """Stores each constant right operand in the order in which the target's templates read it."""
+    rewriter = Rewriter(graph)
+    packed: dict[tuple[object, ...], Value] = {}
+    panel = target.weight_panel
+    for node in graph.nodes:
+        if isinstance(node, Contract) and _has_weights(node):
+            batch, _, columns = node.roles
+            extents = [static_extents(axes) or [] for axes in (batch, columns, node.inner)]
+            key = (node.right, batch, columns, node.inner, node.operand_type)
+            if key not in packed:
+                matrix = evaluate_over(node.right, batch + columns + node.inner).reshape(
+                    [math.prod(e) for e in extents]
+                )
+                packed[key] = scalar.constant(f"{node.output.name}.packed", _packed(matrix, node, target))
+            b, column, depth = (
+                flatten(axes, each) for axes, each in zip((batch, columns, node.inner), extents, strict=True)
+            )
+            node = replace(
+                node, right=scalar.load(packed[key], (b, column // panel, depth, column % panel)), panel=panel
+            )
+        rewriter.nodes.append(node)
+    return rewriter.finish()
+
+
+def _packed(matrix: Array, node: Contract, target: Target) -> Array:
+    batch, columns, depth = matrix.shape
+    panel, multiple = target.weight_panel, target.weight_depth_multiple
+    panels = np.zeros((batch, -(-columns // panel), -(-depth // multiple) * multiple, panel), node.operand_type.numpy)
+    whole = columns // panel
+    panels[:, :whole, :depth] = matrix[:, : whole * panel].reshape(batch, whole, panel, depth).swapaxes(2, 3)
+    if columns % panel:
+        panels[:, whole, :depth, : columns % panel] = matrix[:, whole * panel :].swapaxes(1, 2)
+    return panels
+
+
+def _has_weights(node: Contract) -> bool:
+    return is_constant(node.right) and static_extents(node.inner) is not None
+
+
+def _width(node: Contract) -> int:
+    return (static_extents(node.axes[-1:]) or [1])[0]
+
+
+def _among(node: Node, expression: Scalar) -> Shape:
+    return tuple(axis for axis in node.axes if axis in expression.symbols)
+
+
+def _merged(family: list[tuple[Contract, Node, Scalar]]) -> list[Node]:
+    first = family[0][0]
+    name, shape = f"{first.output.name}.merged", (*first.output.shape[:-1], sum(_width(each[0]) for each in family))
+    axes = coordinates(shape)
+    weights = np.concatenate([evaluate_over(node.right, (node.axes[-1], *node.inner)) for node, _, _ in family])
+    bias = np.concatenate([evaluate_over(shift, node.axes[-1:]) for node, _, shift in family])
+    right = scalar.load(scalar.constant(f"{name}.weights", weights), (axes[-1], *first.inner))
+    origins = joined_origins(node for node, _, _ in family)
+    product = replace(first, output=Value(name, first.output.dtype, shape), origins=origins, right=right)
+    if all(last is node for node, last, _ in family):
+        return [product]
+    body = scalar.load(product.output, axes) + scalar.load(scalar.constant(f"{name}.bias", bias), axes[-1:])
+    return [
+        product,
+        Map(Value(f"{name}.biased", first.output.dtype, shape), joined_origins(f[1] for f in family), body),
+    ]
+
+
+def _affine_chain(graph: Graph, node: Contract) -> tuple[list[Node], Scalar, Scalar]:
+    """The maps after `node` that together give `node * scale + shift`, with one scale and one shift a column."""
+    chain: list[Node] = []
+    value, line = node.output, (scalar.literal(1, node.output.dtype), scalar.literal(0, node.output.dtype))
+    while isinstance(follower := graph.sole_consumer(value), Map):
+        if (follower.output.shape, follower.output.dtype) != (value.shape, value.dtype):
+            break
+        lines = {scalar.load(value, node.axes): line}
+        for part in scalar.walk(follower.body):
+            if isinstance(part, Apply) and (combined := _combined_line(part, lines, node)):
+                lines[part] = combined
+        if follower.body not in lines:
+            break
+        chain.append(follower)
+        value, line = follower.output, lines[follower.body]
+    return chain, *line
+
+
+def _combined_line(
+    part: Apply, lines: dict[Scalar, tuple[Scalar, Scalar]], node: Contract
+) -> tuple[Scalar, Scalar] | None:
+    if part.operation not in ("add", "sub", "mul", "div"):
+        return None
+    left, right = part.operands
+    if right in lines and part.operation in ("add", "mul"):
+        left, right = right, left
+    if left not in lines or not is_constant(right) or not right.symbols <= node.right.symbols:
+        return None
+    scale, shift = lines[left]
+    scales = part.operation in ("mul", "div")
+    return scalar.apply(part.operation, scale, right) if scales else scale, scalar.apply(part.operation, shift, right)

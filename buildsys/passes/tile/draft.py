@@ -1,0 +1,115 @@
+"""A group while it is still taking in nodes, and the test of whether one more can legally join it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from buildsys.ir.indexing import bind, coordinates_in, extent_of, flatten, invert
+from buildsys.ir.scalar import Value
+from buildsys.ir.symbolic import Index, Shape, product, substitute
+from buildsys.ir.tensor import Attention, Contract, Node, Reduce
+from buildsys.passes.tensor.rewriting import offset_of, safe_position
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a node's coordinates lie in its group's. `rebase` moves the group to new ones first, for its first row reduction."""
+
+    position: Shape
+    rebase: Shape | None = None
+
+
+class Draft:
+    """Every member computes one element at each point of `space`, or one a row if the group reduces rows.
+
+    So a value passes from one member to the next without leaving the core.
+    """
+
+    def __init__(self, root: Node, number: int, reduces_rows: bool) -> None:
+        self.root, self.number = root, number
+        self.space = root.axes + root.inner if reduces_rows else root.axes
+        self.columns: Shape = root.inner if reduces_rows else ()
+        self.positions: dict[Node, Shape] = {}  # of each member's axes, and then of a row reduction's inner ones
+        self.offsets: dict[Value, Index] = {}  # the element of each member's output that a point computes
+        self.inputs: dict[Value, Index | None] = {}  # the element that a point reads, where that is one to one
+        self.refusals: list[str] = []
+        self.add(root, Placement(self.space))
+
+    @property
+    def anchor(self) -> Contract | Attention | None:
+        return self.root if isinstance(self.root, Contract | Attention) else None
+
+    @property
+    def rows(self) -> Shape:
+        return self.space[: len(self.space) - len(self.columns)]
+
+    def add(self, node: Node, placement: Placement) -> None:
+        if placement.rebase is not None:
+            mapping = bind(self.space, placement.rebase)
+            self.space, self.columns = node.axes + node.inner, node.inner
+            self.positions = {n: tuple(substitute(i, mapping) for i in old) for n, old in self.positions.items()}
+            self.offsets = {value: substitute(offset, mapping) for value, offset in self.offsets.items()}
+            self.inputs = {
+                v: None if offset is None else substitute(offset, mapping) for v, offset in self.inputs.items()
+            }
+        self.positions[node] = placement.position
+        self.offsets[node.output] = flatten(placement.position[: len(node.axes)], node.output.shape)
+        own = (node.axes + node.inner)[: len(placement.position)]
+        for load in node.loads:
+            if load.value not in self.offsets and self.inputs.get(load.value) is None:
+                offset = offset_of(load)
+                dense = offset is not None and invert(offset, own, load.value.size, 0) is not None
+                self.inputs[load.value] = substitute(offset or 0, bind(own, placement.position)) if dense else None
+
+    def place(self, node: Node) -> Placement | Refusal:
+        """Legality alone: whether `node` reads, of each member, just the element that the same point computes."""
+        if isinstance(node, Contract | Attention):
+            return Refusal("a group has one matrix product or attention, and it comes first")
+        if isinstance(node, Reduce) and self.anchor:
+            return Refusal("the product's tile does not span the reduced axis")
+        for placement in self._proposals(node):
+            if self._reads_in_place(node, placement) and self._reduces_columns(node, placement):
+                return placement
+        return Refusal("it reads elements that other tiles compute")
+
+    def _proposals(self, node: Node) -> Iterator[Placement]:
+        own = node.axes + node.inner
+        for load in node.loads:
+            offset, known = offset_of(load), self.offsets.get(load.value, self.inputs.get(load.value))
+            if offset is None or known is None or invert(offset, own, load.value.size, 0) is None:
+                continue
+            if isinstance(node, Reduce) and not self.columns:
+                if (rebase := invert(known, self.space, load.value.size, offset)) is not None:
+                    yield Placement(own, rebase)
+            elif (position := invert(offset, own, load.value.size, known)) is not None:
+                yield Placement(position)
+        if self.columns and [extent_of(axis) for axis in own] == [extent_of(axis) for axis in self.space]:
+            yield Placement(self.space)
+
+    def _reads_in_place(self, node: Node, placement: Placement) -> bool:
+        mapping = bind(node.axes + node.inner, placement.position)
+        rebase = bind(self.space, placement.rebase) if placement.rebase is not None else {}
+        for load in node.loads:
+            if load.value in self.offsets:
+                position = safe_position(load)
+                wanted = substitute(self.offsets[load.value], rebase)
+                if position is None or substitute(flatten(position, load.value.shape), mapping) != wanted:
+                    return False
+        return True
+
+    def _reduces_columns(self, node: Node, placement: Placement) -> bool:
+        if not isinstance(node, Reduce) or placement.rebase is not None:
+            return True
+        kept, reduced = placement.position[: len(node.axes)], placement.position[len(node.axes) :]
+        return (
+            all(coordinates_in(index).issubset(self.rows) for index in kept)
+            and all(coordinates_in(index).issubset(self.columns) for index in reduced)
+            and product(node.extents) == product(map(extent_of, self.columns))
+            and node.output.size == product(map(extent_of, self.rows))
+        )

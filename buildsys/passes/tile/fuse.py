@@ -1,0 +1,75 @@
+"""Depth fusion: one walk over the graph that puts each node in a group.
+
+A node may join only the latest group that it reads from. All else that it reads is then finished earlier, so the groups
+can run in the order in which they were opened. A map that joins nothing waits, and each consumer decides whether to
+compute it on the fly (a prologue) or to have it stored.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from buildsys.ir.scalar import Value
+from buildsys.ir.tensor import Graph, Map, Node
+from buildsys.ir.tile import TileGraph
+from buildsys.passes.tensor.rewriting import joined_origins, replace_loads
+from buildsys.passes.tile import profit
+from buildsys.passes.tile.draft import Draft, Placement, Refusal
+from buildsys.passes.tile.programs import finish_group
+
+
+def fuse(graph: Graph, depth: bool) -> TileGraph:
+    fuser = _Fuser(graph, depth)
+    for node in graph.nodes:
+        fuser.take(node)
+    stored = graph.results | {value for draft in fuser.drafts for value in draft.inputs}
+    groups = (finish_group(draft, stored, graph) for draft in fuser.drafts if not stored.isdisjoint(draft.offsets))
+    return TileGraph(graph, tuple(groups))
+
+
+class _Fuser:
+    def __init__(self, graph: Graph, depth: bool) -> None:
+        self.graph, self.depth = graph, depth
+        self.drafts: list[Draft] = []
+        self.homes: dict[Value, Draft] = {}
+        self.waiting: dict[Value, tuple[Map, Refusal | None]] = {}
+
+    def take(self, node: Node) -> None:
+        for value in node.inputs:
+            if value in self.waiting:
+                node = self._resolve(node, value)
+        latest = max((self.homes[v] for v in node.inputs if v in self.homes), key=lambda d: d.number, default=None)
+        verdict = self._judge(latest, node) if latest else None
+        if latest and isinstance(verdict, Placement):
+            latest.add(node, verdict)
+            self.homes[node.output] = latest
+            return
+        assert not isinstance(verdict, Placement)
+        if self.depth and isinstance(node, Map) and node.output not in self.graph.results:
+            self.waiting[node.output] = (node, verdict)
+        else:
+            self._open(node, verdict)
+
+    def _resolve(self, node: Node, value: Value) -> Node:
+        producer = self.waiting[value][0]
+        if not profit.should_inline(self.graph, producer, node):
+            self._open(*self.waiting.pop(value))
+            return node
+        inlined = replace_loads(
+            node, lambda load: producer.element(load.position or ()) if load.value is value else load
+        )
+        return replace(inlined, origins=joined_origins((producer, node)))
+
+    def _judge(self, draft: Draft, node: Node) -> Placement | Refusal:
+        if not self.depth:
+            return Refusal("the recipe turns depth fusion off")
+        placement = draft.place(node)
+        if isinstance(placement, Refusal):
+            return placement
+        return profit.refusal_to_join(self.graph, draft, node, placement) or placement
+
+    def _open(self, node: Node, refusal: Refusal | None) -> None:
+        draft = self.homes[node.output] = Draft(node, len(self.drafts), profit.reduces_rows(node))
+        if refusal:
+            draft.refusals.append(refusal.reason)
+        self.drafts.append(draft)

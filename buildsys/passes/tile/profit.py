@@ -1,0 +1,108 @@
+"""Whether a legal fusion pays, judged at the typical shape."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from buildsys.ir import scalar
+from buildsys.ir.indexing import extent_of, flatten, invert, strides_of
+from buildsys.ir.operations import TRANSCENDENTAL
+from buildsys.ir.scalar import Apply, Load
+from buildsys.ir.symbolic import Index, bounds, evaluate, product
+from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
+from buildsys.passes.tensor.rewriting import offset_of, only_symbols
+from buildsys.passes.tile.draft import Draft, Placement, Refusal
+
+# These keep kernels quick to compile and their arguments few.
+_MOST_MEMBERS = 64
+_MOST_INPUTS = 24
+_LARGEST_INLINED = 128
+
+_CHEAP_OPERATIONS = 12
+# A prologue runs once for each tile of columns.
+_PROLOGUE_COLUMNS = 128
+# A row belongs to one core, so a few long rows would leave the others idle.
+_LONG_ROW = 1 << 15
+_ENOUGH_ROWS = 32
+_SHORTEST_SPARSE_ROW = 32
+
+
+def refusal_to_join(graph: Graph, draft: Draft, node: Node, placement: Placement) -> Refusal | None:
+    if len(draft.positions) >= _MOST_MEMBERS or len({*draft.inputs, *node.inputs}) > _MOST_INPUTS:
+        return Refusal("the group is as large as a kernel should be")
+    if placement.rebase is not None and not reduces_rows(node):
+        return Refusal("it reduces across rows")
+    columns = _typical(graph, map(extent_of, node.inner if placement.rebase is not None else draft.columns))
+    points = _typical(graph, map(extent_of, node.axes + node.inner))
+    if _LONG_ROW < columns <= points < columns * _ENOUGH_ROWS:
+        return Refusal("the rows are too few and too long to keep every core busy")
+    if isinstance(node, Map) and node.is_view and node.output not in graph.results:
+        if graph.sole_consumer(node.inputs[0]) is None:
+            return Refusal("it would store a second copy")
+        if not _is_contiguous(flatten(placement.position, node.output.shape), draft.space):
+            return Refusal("its stores would be scattered")
+    return None
+
+
+def should_inline(graph: Graph, producer: Map, consumer: Node) -> bool:
+    """Whether `consumer` should compute the elements that it needs, rather than read them from memory."""
+    loads = [load for load in consumer.loads if load.value is producer.output]
+    parts = scalar.walk(producer.body)
+    if any(load.position is None for load in loads) or len(parts) * len(loads) > _LARGEST_INLINED:
+        return False
+    if len({*consumer.inputs, *producer.inputs}) > _MOST_INPUTS:
+        return False
+    used_once = len(graph.consumers[producer.output]) == 1 and len(loads) == 1
+    if isinstance(consumer, Attention):
+        if not set(loads).isdisjoint(scalar.loads(consumer.key, consumer.value)):
+            return False  # every tile of queries reads all of these
+        return _is_cheap(producer) or (used_once and loads[0] in scalar.loads(consumer.query))
+    if isinstance(consumer, Contract):
+        return used_once and _is_good_prologue(graph, producer, consumer, loads[0])
+    points = _typical(graph, map(extent_of, consumer.axes + consumer.inner))
+    return _is_cheap(producer) or (used_once and points <= _typical(graph, producer.output.shape))
+
+
+def reduces_rows(node: Node) -> bool:
+    """Whether a reduction's lanes should lie along the reduced axis. Otherwise each lane loops over a window."""
+    if not isinstance(node, Reduce):
+        return False
+    for load in node.loads:
+        offset = offset_of(load)
+        if offset is not None and _is_contiguous(offset, node.inner):
+            is_dense = invert(offset, node.axes + node.inner, load.value.size, 0) is not None
+            if is_dense or bounds(extent_of(only_symbols(node.inner)[-1]))[1] >= _SHORTEST_SPARSE_ROW:
+                return True
+    return not only_symbols(node.axes)
+
+
+def _typical(graph: Graph, extents: Iterable[Index]) -> int:
+    return int(evaluate(product(extents), graph.dimensions))
+
+
+def _is_contiguous(offset: Index, axes: tuple[Index, ...]) -> bool:
+    affine = strides_of(offset, only_symbols(axes)[-1:])
+    return affine is not None and affine[0] in ((1,), ())
+
+
+def _is_cheap(node: Map) -> bool:
+    operations = [part.operation for part in scalar.walk(node.body) if isinstance(part, Apply)]
+    tensors = [load for load in node.loads if load.value.data is None]
+    gathers = any(load.position is None for load in node.loads)
+    return (
+        len(operations) <= _CHEAP_OPERATIONS
+        and TRANSCENDENTAL.isdisjoint(operations)
+        and len(tensors) <= 1
+        and not gathers
+    )
+
+
+def _is_good_prologue(graph: Graph, producer: Map, consumer: Contract, load: Load) -> bool:
+    batch, rows, columns = consumer.roles
+    own, other = (rows, columns) if load in scalar.loads(consumer.left) else (columns, rows)
+    reads = _typical(graph, map(extent_of, batch + own + consumer.inner))
+    if _typical(graph, map(extent_of, other)) > _PROLOGUE_COLUMNS or reads > _typical(graph, producer.output.shape):
+        return False
+    offsets = (offset_of(inner) for inner in scalar.loads(producer.element(load.position or ())))
+    innermost = only_symbols(consumer.inner)[-1:]
+    return all(offset is not None and (strides_of(offset, innermost) or [()])[0] in ((0,), (1,)) for offset in offsets)

@@ -1,0 +1,173 @@
+"""Writes a finished draft as a program over tiles."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping, Set
+from dataclasses import replace
+
+from buildsys.ir import scalar, tile
+from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import bind, bounds_conditions, extent_of, flatten, row_major_strides, strides_of, unflatten
+from buildsys.ir.scalar import Scalar, Value
+from buildsys.ir.symbolic import Expr, Index, Shape, Symbol, coordinate, nonnegative, product, substitute, symbols
+from buildsys.ir.tensor import Attention, Contract, Graph, Node, Reduce
+from buildsys.ir.tile_text import format_program
+from buildsys.passes.tensor.rewriting import joined_origins, only_symbols
+from buildsys.passes.tile.draft import Draft
+from buildsys.passes.tile.windows import find_window
+
+
+def finish_group(draft: Draft, stored: Set[Value], graph: Graph) -> tile.Group:
+    """`stored` is every value that must reach memory."""
+    shapes = [value.shape for value in (*draft.inputs, *draft.offsets)] + [
+        node.inner_extents for node in draft.positions
+    ]
+    used = frozenset().union(
+        *(symbols(extent) for shape in shapes for extent in shape),
+        *(body.symbols for node in draft.positions for body in node.bodies),
+    )
+    dimensions = tuple(dimension for dimension in graph.dimensions if dimension in used)
+    for roles in _ways_to_flatten(draft):
+        writer = _ProgramWriter(draft, roles, dimensions)
+        program = writer.program(stored)
+        if _is_affine_along_columns(program):
+            break
+    digest = hashlib.sha256(format_program(program).encode()).hexdigest()[:10]
+    origins = joined_origins(draft.positions)
+    return tile.Group(
+        f"{program.kind}_{digest}", program, tuple(writer.arguments), dimensions, origins, tuple(draft.refusals)
+    )
+
+
+def _ways_to_flatten(draft: Draft) -> list[dict[str, Shape]]:
+    """Which of the draft's coordinates make up each of the program's axes; best first."""
+    anchor = draft.anchor
+    if isinstance(anchor, Contract):
+        return [dict(zip(("batch", "row", "column", "depth"), (*anchor.roles, anchor.inner), strict=True))]
+    if isinstance(anchor, Attention):
+        outer = {"batch": only_symbols(anchor.axes[:-2]), "row": anchor.axes[-2:-1], "column": anchor.axes[-1:]}
+        return [outer | {"key": anchor.inner[:1], "depth": anchor.inner[1:]}]
+    if draft.columns:
+        return [{"row": only_symbols(draft.rows), "column": only_symbols(draft.columns)}]
+    space = only_symbols(draft.space)
+    return [{"row": space[:cut], "column": space[cut:]} for cut in range(max(1, len(space)))]
+
+
+def _is_affine_along_columns(program: tile.Program) -> bool:
+    indices = [index for operation in program.operations for index in operation.indices]
+    indices += [store.offset for store in program.regions["store"].stores]
+    return all(strides_of(index, [program.axes["column"].symbol]) is not None for index in indices)
+
+
+class _ProgramWriter:
+    def __init__(self, draft: Draft, roles: Mapping[str, Shape], dimensions: tuple[Symbol, ...]) -> None:
+        self.draft = draft
+        self.sizes = {each: Symbol(f"size{number}", each.low, each.high) for number, each in enumerate(dimensions)}
+        self.axes: dict[str, tile.Axis] = {}
+        self.mapping: dict[Symbol, Index] = dict(self.sizes)
+        for name, members in roles.items():
+            parts = tuple(self._renamed(extent_of(member)) for member in members)
+            axis = self.axes[name] = tile.Axis(coordinate(name, product(parts)), parts)
+            self.mapping |= bind(members, unflatten(axis.symbol, parts))
+        self.arguments: dict[Value, int] = {}
+        self.computed: dict[Value, tile.Operation] = {}
+        self.windows = 0
+
+    def program(self, stored: Set[Value]) -> tile.Program:
+        anchor = self.draft.anchor
+        regions: dict[str, tile.Region] = {}
+        if anchor:
+            for name, body in zip(anchor.body_fields, anchor.bodies, strict=True):
+                regions[name] = tile.Region(self._convert(body, self.mapping))
+        for node, position in self.draft.positions.items():
+            self.computed[node.output] = self._accumulator("store") if node is anchor else self._member(node, position)
+        stores = tuple(
+            tile.Store(self._parameter(value), substitute(offset, self.mapping), self.computed[value])
+            for value, offset in self.draft.offsets.items()
+            if value in stored
+        )
+        parameters = tuple(
+            tile.Parameter(value.dtype, self._renamed(value.size), value in self.computed, value.data is not None)
+            for value in self.arguments
+        )
+        regions["store"] = tile.Region(stores=stores)
+        program = tile.Program("generic", parameters, tuple(self.sizes.values()), self.axes, regions)
+        if isinstance(anchor, Attention):
+            return replace(
+                program, kind="attention", operand_type=anchor.operand_type, nan_rows_are_zero=anchor.nan_rows_are_zero
+            )
+        if isinstance(anchor, Contract):
+            window = find_window(anchor, self.arguments, self._renamed)
+            return replace(
+                program, kind="contract", operand_type=anchor.operand_type, panel=anchor.panel, window=window
+            )
+        return program
+
+    def _renamed(self, index: Index) -> Index:
+        return substitute(index, self.sizes)
+
+    def _parameter(self, value: Value) -> int:
+        return self.arguments.setdefault(value, len(self.arguments))
+
+    def _accumulator(self, region: str) -> tile.Operation:
+        return tile.Accumulator(tuple(self.axes[name].symbol for name in tile.REGION_AXES[region]), DType.FLOAT32)
+
+    def _member(self, node: Node, position: Shape) -> tile.Operation:
+        indices = [substitute(index, self.mapping) for index in position]
+        over = (self.axes["column"].symbol,) if len(position) > len(node.axes) else ()
+        for extent in () if over else node.inner_extents:
+            indices.append(0 if extent == 1 else coordinate(f"window{self.windows}", self._renamed(extent)))
+            self.windows += 1
+        body = self._convert(node.bodies[0], {**self.sizes, **bind(node.axes + node.inner, indices)})
+        if not isinstance(node, Reduce):
+            return body
+        return tile.Reduce(node.combiner, body, over or only_symbols(tuple(indices[len(node.axes) :])), body.dtype)
+
+    def _convert(self, body: Scalar, mapping: Mapping[Symbol, Index]) -> tile.Operation:
+        done: dict[Scalar, tile.Operation] = {}
+        for part in scalar.walk(body):
+            if isinstance(part, scalar.Literal):
+                done[part] = tile.Splat(part.value, part.dtype)
+            elif isinstance(part, scalar.Integer | scalar.Holds):
+                done[part] = tile.Iota(substitute(part.index, mapping), part.dtype)
+            elif isinstance(part, scalar.Apply):
+                done[part] = tile.Apply(part.operation, tuple(done[operand] for operand in part.operands), part.type)
+            elif isinstance(part, scalar.Load):
+                done[part] = self.computed.get(part.value) or self._load(part, mapping, done)
+            else:
+                done[part] = self._accumulator("score")
+        return done[body]
+
+    def _load(
+        self, load: scalar.Load, mapping: Mapping[Symbol, Index], done: Mapping[Scalar, tile.Operation]
+    ) -> tile.Load:
+        shape = load.value.shape
+        fixed = [0 if isinstance(index, Scalar) else index for index in load.indices]
+        pairs = [
+            (index, extent) for index, extent in zip(load.indices, shape, strict=True) if not isinstance(index, Scalar)
+        ]
+        conditions = (
+            substitute(each, mapping) for each in bounds_conditions((p[0] for p in pairs), (p[1] for p in pairs))
+        )
+        gather: tuple[tile.Operation, ...] = ()
+        for index, extent, stride in zip(load.indices, shape, row_major_strides(shape), strict=True):
+            if isinstance(index, Scalar):
+                step = _apply("mul", done[index], self._integer(stride)) if stride != 1 else done[index]
+                below = _apply("less", done[index], self._integer(extent), DType.BOOL)
+                inside = _apply("and", _apply("less_equal", self._integer(0), done[index], DType.BOOL), below)
+                gather = (
+                    (_apply("add", gather[0], step), _apply("and", gather[1], inside)) if gather else (step, inside)
+                )
+        valid = tuple(condition for condition in conditions if not nonnegative(condition))
+        offset = substitute(flatten(fixed, shape), mapping)
+        return tile.Load(self._parameter(load.value), load.value.dtype, offset, valid, gather)
+
+    def _integer(self, index: Index) -> tile.Operation:
+        return (
+            tile.Iota(self._renamed(index), DType.INT64) if isinstance(index, Expr) else tile.Splat(index, DType.INT64)
+        )
+
+
+def _apply(operation: str, left: tile.Operation, right: tile.Operation, dtype: DType | None = None) -> tile.Operation:
+    return tile.Apply(operation, (left, right), dtype or left.dtype)

@@ -1,0 +1,98 @@
+"""Chooses each group's template and tile: by the recipe's rules, and otherwise by the templates' cost models."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from buildsys.errors import BuildError
+from buildsys.ir.symbolic import Symbol, evaluate, product
+from buildsys.ir.target import Target, TileRequest, TilingError
+from buildsys.ir.tile import Group, Program, Schedule, TileGraph, Variant
+from buildsys.recipe.options import TilingRule
+
+# One more variant is one more kernel to compile and ship, so it must win by this much at some shape.
+_WORTHWHILE_GAIN = 1.15
+_PROBE_SCALES = (1 / 64, 1 / 8, 1 / 2, 2, 4, 8, 16, 32, 64)
+
+
+def choose_schedules(graph: TileGraph, target: Target, rules: Sequence[TilingRule]) -> TileGraph:
+    for rule in rules:
+        if not any(_applies(rule, group) for group in graph.groups):
+            kind = "without a matrix product" if rule.request.vec else "with a matrix product"
+            raise BuildError(f"{rule.place}: the tiling rule '{rule.match}' matches no group {kind}")
+    chosen: dict[tuple[object, ...], tuple[Variant, ...]] = {}
+    groups = []
+    for group in graph.groups:
+        ruling = next((rule for rule in reversed(rules) if _applies(rule, group)), None)
+        request = ruling.request if ruling else TileRequest()
+        typical = dict(zip(group.program.sizes, (graph.source.dimensions[d] for d in group.dimensions), strict=True))
+        key = (group.id, repr(request), *typical.values())
+        if key not in chosen:
+            try:
+                chosen[key] = _variants(group.program, _candidates(group.program, target, request), target, typical)
+            except TilingError as error:
+                place = (
+                    f"{ruling.place}: the tiling rule '{ruling.match}' does not fit"
+                    if ruling
+                    else f"{target.name} cannot run"
+                )
+                raise BuildError(f"{place} the group of '{group.origins[0].name}': {error}") from None
+        groups.append(replace(group, variants=chosen[key]))
+    return replace(graph, groups=tuple(groups))
+
+
+def _applies(rule: TilingRule, group: Group) -> bool:
+    return group.program.kind == ("generic" if rule.request.vec else "contract") and rule.matches(
+        group.origins, group.id
+    )
+
+
+def _candidates(program: Program, target: Target, request: TileRequest) -> list[Schedule]:
+    found: list[Schedule] = []
+    errors, refusals = [], []
+    for template in target.templates:
+        if template.kind != program.kind:
+            continue
+        if (refusal := template.refusal(program)) is not None:
+            refusals.append(refusal)
+            continue
+        try:
+            found += template.schedules(program, request)
+        except TilingError as error:
+            errors.append(str(error))
+    if not found:
+        raise TilingError("; ".join(errors or refusals) or f"it has no template for {program.kind}")
+    return found
+
+
+def _variants(
+    program: Program, candidates: list[Schedule], target: Target, typical: Mapping[Symbol, int]
+) -> tuple[Variant, ...]:
+    """The best schedule at the typical shape, and those that are much better with fewer or more rows."""
+    rows = product(program.extent(axis) for axis in ("batch", "row") if axis in program.axes)
+    probes = {evaluate(rows, typical): typical}
+    for size in program.sizes if target.variants > 1 else ():
+        for scale in _PROBE_SCALES:
+            sizes = {**typical, size: min(max(round(typical[size] * scale), size.low, 1), size.high)}
+            probes.setdefault(evaluate(rows, sizes), sizes)
+    costs = [
+        {count: max(target.template(each.template).cost(program, each, sizes), 1e-9) for count, sizes in probes.items()}
+        for each in candidates
+    ]
+    kept = [min(range(len(candidates)), key=lambda number: costs[number][evaluate(rows, typical)])]
+    while len(kept) < target.variants:
+        gains = [[max(1, min(costs[k][count] for k in kept) / cost[count]) for count in probes] for cost in costs]
+        best = max(range(len(candidates)), key=lambda number: math.prod(gains[number]))
+        if max(gains[best]) < _WORTHWHILE_GAIN:
+            break
+        kept.append(best)
+    winners = [(count, min(kept, key=lambda number: costs[number][count])) for count in sorted(probes)]
+    variants = [
+        Variant(math.isqrt(count * next_count) - rows, candidates[winner])
+        for (count, winner), (next_count, next_winner) in pairwise(winners)
+        if winner != next_winner
+    ]
+    return (*variants, Variant(0, candidates[winners[-1][1]]))

@@ -1,0 +1,35 @@
+"""The CPU targets: C for the compiler's vectoriser around one hand-written micro-kernel."""
+
+from __future__ import annotations
+
+from buildsys.errors import BuildError
+from buildsys.ir.dtypes import DType
+from buildsys.ir.target import Target
+from buildsys.passes.block.generic_template import GenericTemplate
+from buildsys.targets.cpu import machine
+from buildsys.targets.cpu.attention import AttentionTemplate
+from buildsys.targets.cpu.backend import CpuBackend
+from buildsys.targets.cpu.gemm import GemmTemplate
+
+
+def target(name: str) -> Target:
+    if name not in machine.ARCHITECTURES:
+        raise BuildError(f"there is no target '{name}'; the CPU targets are {', '.join(machine.ARCHITECTURES)}")
+    generic = GenericTemplate(
+        "cpu/shell.c.j2",
+        threads=1,
+        warp=1,
+        vector_bytes=0,
+        cores=machine.CORES,
+        bytes_per_microsecond=machine.BYTES_PER_MICROSECOND,
+    )
+    return Target(
+        name,
+        memory={"scratch": machine.SCRATCH_BYTES},
+        operand_types=(DType.FLOAT32,),
+        weight_panel=machine.PANEL_COLUMNS,
+        weight_depth_multiple=1,
+        variants=1,
+        templates=(generic, GemmTemplate(), AttentionTemplate()),
+        backend=CpuBackend(machine.ARCHITECTURES[name]),
+    )

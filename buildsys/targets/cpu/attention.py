@@ -1,0 +1,72 @@
+"""The record of templates/cpu/attention.c.j2."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.indexing import unflatten
+from buildsys.ir.symbolic import Symbol, bounds, coordinate, evaluate, round_up
+from buildsys.ir.target import TileRequest
+from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.passes.block.hooks import lower_hook
+from buildsys.passes.block.kernel import make_kernel
+from buildsys.targets.cpu import machine
+
+_RUN = 16
+_TILE_KEYS = 256
+# Transposing a key costs about as much as multiplying it with this many queries.
+_PACKING_IN_ROWS = 12
+
+
+class AttentionTemplate:
+    name = "attention"
+    kind: Kind = "attention"
+
+    def refusal(self, program: Program) -> str | None:
+        return None
+
+    def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
+        whole = {"column": _padded(program, "column"), "key": _TILE_KEYS, "depth": _padded(program, "depth")}
+        tiles = [{"row": rows, **whole} for rows in (36, 72, 132, 264)]
+        return [Schedule(self.name, tile, footprint={"scratch": _scratch(tile)[1]}) for tile in tiles]
+
+    def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
+        batch, rows, keys = (evaluate(program.extent(axis), sizes) for axis in ("batch", "row", "key"))
+        row = keys * (schedule.tile["depth"] + schedule.tile["column"]) / machine.PRODUCTS_PER_MICROSECOND
+        everything = row * (batch * rows + evaluate(schedule.tasks(program), sizes) * _PACKING_IN_ROWS)
+        return float(everything / machine.CORES + row * min(rows, schedule.tile["row"]) / 8)
+
+    def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
+        tile, tasks = schedule.tile, schedule.tasks(program)
+        batch, row_tile = unflatten(
+            coordinate("task", tasks), [schedule.tiles_along(program, a) for a in ("batch", "row")]
+        )
+        offsets, scratch_bytes = _scratch(tile)
+        values = {
+            "tile_rows": tile["row"],
+            "tile_keys": tile["key"],
+            "padded_depth": tile["depth"],
+            "padded_width": tile["column"],
+            "batch": batch,
+            "first_row": row_tile * tile["row"],
+            "offsets": offsets,
+            "nan_rows_are_zero": program.nan_rows_are_zero,
+        }
+        hooks = [lower_hook(program, region, _RUN, 0) for region in program.regions]
+        return make_kernel(program, name, "cpu/attention.c.j2", hooks, Dispatch(tasks, 1, scratch_bytes), values)
+
+
+def _padded(program: Program, axis: str) -> int:
+    return bounds(round_up(program.extent(axis), _RUN))[1]
+
+
+def _scratch(tile: Mapping[str, int]) -> tuple[dict[str, int], int]:
+    rows, keys, depth, width = (tile[axis] for axis in ("row", "key", "depth", "column"))
+    floats = {
+        "queries": rows * depth,
+        "keys": keys * depth,
+        "values": keys * width,
+        "scores": machine.STRIP_ROWS * keys,
+    }
+    return machine.lay_out(floats | {"sums": rows * width, "largest": rows, "totals": rows})

@@ -1,0 +1,186 @@
+"""The record of templates/cpu/gemm.c.j2, which runs every contraction: a convolution differs only in its left hook."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import flatten, unflatten
+from buildsys.ir.symbolic import Expr, Index, Symbol, bounds, ceil_divide, coordinate, evaluate, product, terms, total
+from buildsys.ir.target import TileRequest, TilingError
+from buildsys.ir.tile import Kind, Load, Program, Schedule
+from buildsys.passes.block.hooks import lower_hook
+from buildsys.passes.block.kernel import make_kernel
+from buildsys.targets.cpu import machine
+from buildsys.targets.cpu.machine import PANEL_COLUMNS, STRIP_ROWS
+
+# A strip of this depth fills half of L1, and a panel half of a small L2.
+_DEEPEST_TILE = 1024
+_MOST_UNROLLED_RUNS = 32
+
+
+@dataclass(frozen=True)
+class _Direct:
+    """An operand that the micro-kernel reads where it lies."""
+
+    tensor: str
+    start: Index
+    stride: Index
+
+
+class GemmTemplate:
+    name = "gemm"
+    kind: Kind = "contract"
+
+    def refusal(self, program: Program) -> str | None:
+        return None
+
+    def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
+        lanes = _depth_lanes(program)
+        for name, size, unit in (("n", request.n, PANEL_COLUMNS), ("k", request.k, lanes)):
+            if size and size % unit:
+                nearest = max(1, round(size / unit)) * unit
+                raise TilingError(f"{name} is {size}, but must be a multiple of {unit}; the nearest is {nearest}")
+        if request.buffers not in (None, 1):
+            raise TilingError(f"buffers is {request.buffers}, but a CPU's caches do the buffering; the nearest is 1")
+        depth = max(1, bounds(program.extent("depth"))[1])
+        steps = request.k or math.ceil(depth / math.ceil(depth / _DEEPEST_TILE) / lanes) * lanes
+        heights = [request.m] if request.m else _even_heights(program.extent("row"))
+        widths = [request.n] if request.n else [PANEL_COLUMNS * count for count in (1, 2, 4)]
+        tiles = [{"row": rows, "column": columns, "depth": steps} for rows in heights for columns in widths]
+        found = [Schedule(self.name, tile, footprint={"scratch": _scratch(program, tile)[1]}) for tile in tiles]
+        if (needed := found[0].footprint["scratch"]) > machine.SCRATCH_BYTES:
+            raise TilingError(
+                f"the tile needs {needed} bytes of scratch memory, and a thread has {machine.SCRATCH_BYTES}"
+            )
+        return [each for each in found if each.footprint["scratch"] <= machine.SCRATCH_BYTES]
+
+    def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
+        rows, columns, depth = (evaluate(program.extent(axis), sizes) for axis in ("row", "column", "depth"))
+        height, width = min(rows, schedule.tile["row"]), min(columns, schedule.tile["column"])
+        # In products' worth of time for each element of an operand that a task brings in.
+        left, right = (2 if _left_is_direct(program) else 8), (8 if program.panel else 60)
+        task = depth * (height * width + height * left + width * right) / machine.PRODUCTS_PER_MICROSECOND
+        everything = task * evaluate(program.extent("batch"), sizes) * rows * columns / max(1, height * width)
+        # A run ends when its last task does, so large tasks cost waiting; most of all where cores are many.
+        return float(everything / machine.CORES + task / 4 + 1e-6 * schedule.footprint["scratch"])
+
+    def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
+        tile = schedule.tile
+        tasks = schedule.tasks(program)
+        grid = [schedule.tiles_along(program, axis) for axis in ("batch", "row", "column")]
+        batch, row_tile, column_tile = unflatten(coordinate("task", tasks), grid)
+        left, right = _direct_left(program), _direct_right(program)
+        lanes, store_lanes = _depth_lanes(program), _store_lanes(program)
+        hooks = [
+            lower_hook(program, region, lanes, 0) for region, direct in (("left", left), ("right", right)) if not direct
+        ]
+        offsets, scratch_bytes = _scratch(program, tile)
+        depth = program.extent("depth")
+        values = {
+            "tile_rows": tile["row"],
+            "tile_columns": tile["column"],
+            "tile_depth": tile["depth"],
+            "batch": batch,
+            "first_row": row_tile * tile["row"],
+            "first_column": column_tile * tile["column"],
+            "left": left,
+            "right": right,
+            "left_lanes": lanes,
+            "right_lanes": lanes,
+            "store_lanes": store_lanes,
+            "offsets": offsets,
+            "packed_stride": _packed_stride(tile),
+            "keeps_left": tile["column"] > PANEL_COLUMNS,
+            "keeps_sums": bounds(depth)[1] > tile["depth"],
+            # With constant steps, the divisions that find a window's taps fold away.
+            "unroll_packing": isinstance(depth, int) and depth <= min(tile["depth"], _MOST_UNROLLED_RUNS * lanes),
+            "next_panel": depth * PANEL_COLUMNS if program.panel else None,
+        }
+        functions = [*hooks, lower_hook(program, "store", store_lanes, 0)]
+        return make_kernel(program, name, "cpu/gemm.c.j2", functions, Dispatch(tasks, 1, scratch_bytes), values)
+
+
+def _even_heights(rows: Index) -> list[int]:
+    heights = [STRIP_ROWS * strips for strips in (4, 8, 12, 22, 33, 44)]
+    if isinstance(rows, Expr):
+        return heights
+    return sorted(
+        {math.ceil(max(rows, 1) / math.ceil(max(rows, 1) / each) / STRIP_ROWS) * STRIP_ROWS for each in heights}
+    )
+
+
+def _run_within(extent: Index, longest: int, shortest: int) -> int:
+    """The longest run that divides `extent`; 16 if that is shorter than `shortest`."""
+    factor = math.gcd(*terms(extent).values())
+    return max(
+        (lanes for lanes in range(shortest, longest + 1) if factor % lanes == 0),
+        key=lambda n: (n % 16 == 0, n),
+        default=16,
+    )
+
+
+def _depth_lanes(program: Program) -> int:
+    """Runs stay within the innermost part of the depth (an image's channels), where they are contiguous."""
+    parts = [part for part in program.axes["depth"].parts if part != 1]
+    return _run_within(parts[-1], 64, 2 if len(parts) > 1 else 16)
+
+
+def _store_lanes(program: Program) -> int:
+    parts = program.axes["column"].parts
+    return next((lanes for lanes in (64, 32) if parts[-1] % lanes == 0), 16)
+
+
+def _packed_stride(tile: Mapping[str, int]) -> int:
+    # An odd number of cache lines keeps a strip's rows out of each other's cache sets.
+    return (math.ceil(tile["depth"] / 16) | 1) * 16
+
+
+def _scratch(program: Program, tile: Mapping[str, int]) -> tuple[dict[str, int], int]:
+    keeps_sums = bounds(program.extent("depth"))[1] > tile["depth"]
+    floats = {"sums": tile["row"] * tile["column"] if keeps_sums else STRIP_ROWS * PANEL_COLUMNS}
+    if not _left_is_direct(program):
+        floats["left"] = (tile["row"] if tile["column"] > PANEL_COLUMNS else STRIP_ROWS) * _packed_stride(tile)
+    if not _direct_right(program):
+        floats["right"] = tile["depth"] * PANEL_COLUMNS
+    return machine.lay_out(floats)
+
+
+def _local(name: str, program: Program, axis: str) -> Symbol:
+    """A variable of the template, so that Python can write indices that use it."""
+    return coordinate(name, program.extent(axis))
+
+
+def _strided(program: Program, region: str, contiguous: str, other: str, first: Symbol) -> _Direct | None:
+    operand = program.strided(region)
+    if operand is None or program.parameters[operand.parameter].dtype is not DType.FLOAT32:
+        return None
+    if operand.strides[contiguous] != (1,):
+        return None
+    batch = unflatten(_local("batch", program, "batch"), program.axes["batch"].parts)
+    start = total(index * stride for index, stride in zip(batch, operand.strides["batch"], strict=True))
+    along_first = operand.strides["row" if region == "left" else "column"][0]
+    return _Direct(f"tensor{operand.parameter}", operand.base + start + first * along_first, operand.strides[other][0])
+
+
+def _left_is_direct(program: Program) -> bool:
+    return _direct_left(program) is not None
+
+
+def _direct_left(program: Program) -> _Direct | None:
+    return _strided(program, "left", "depth", "row", _local("first_row", program, "row"))
+
+
+def _direct_right(program: Program) -> _Direct | None:
+    column = _local("column", program, "column")
+    weights = program.regions["right"].result
+    if program.panel and isinstance(weights, Load):
+        panels = ceil_divide(program.extent("column"), PANEL_COLUMNS)
+        position = (_local("batch", program, "batch"), column // PANEL_COLUMNS)
+        start = flatten(position, (program.extent("batch"), panels)) * product((program.extent("depth"), PANEL_COLUMNS))
+        return _Direct(f"tensor{weights.parameter}", start, PANEL_COLUMNS)
+    # The micro-kernel reads whole vectors, which must not run past the tensor's end.
+    return _strided(program, "right", "column", "depth", column) if program.extent("column") % 16 == 0 else None

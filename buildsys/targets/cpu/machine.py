@@ -1,0 +1,52 @@
+"""The processors that CPU kernels are compiled for, and the one that the cost models imagine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+# As in multiply.h.
+STRIP_ROWS = 6
+PANEL_COLUMNS = 64
+
+SCRATCH_BYTES = 16 << 20
+CORES = 8
+BYTES_PER_MICROSECOND = 2e4  # of one core
+PRODUCTS_PER_MICROSECOND = 5e4
+
+
+@dataclass(frozen=True)
+class Level:
+    """One instruction set. A bundle holds every level of its architecture, and the runtime takes the first that fits."""
+
+    name: str
+    needs: tuple[str, ...]
+    flags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str  # as `uname -m` prints it
+    levels: tuple[Level, ...]
+
+
+ARCHITECTURES = {
+    "cpu": Architecture(
+        "x86_64",
+        (
+            Level("avx512", ("avx512",), ("-march=x86-64-v4", "-mprefer-vector-width=512")),
+            Level("avx2", ("avx2",), ("-march=x86-64-v3",)),
+            Level("baseline", (), ("-march=x86-64",)),
+        ),
+    ),
+    "cpu:aarch64": Architecture("aarch64", (Level("neon", (), ("-march=armv8-a",)),)),
+}
+
+
+def lay_out(floats: Mapping[str, int]) -> tuple[dict[str, int], int]:
+    """The byte offset of each scratch buffer, on its own cache line, and the bytes of them all."""
+    offsets, end = {}, 0
+    for name, count in floats.items():
+        offsets[name] = end
+        end += -(-count // 16) * 64
+    return offsets, end

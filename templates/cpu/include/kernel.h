@@ -1,0 +1,86 @@
+// What every CPU kernel includes. It needs no C library headers, so that any compiler can target any processor.
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+#define INLINE static inline __attribute__((always_inline))
+#define KERNEL __attribute__((visibility("default")))
+
+// Marks a loop whose iterations are independent. Unrolling it first would hide it from the loop vectoriser.
+#ifdef __clang__
+#define LANES _Pragma("clang loop vectorize(assume_safety) interleave(disable) unroll(disable)")
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define LANES _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
+
+#define REINTERPRET(name, to, from) \
+  INLINE to reinterpret_##name(from value) { return (union { from source; to result; }){value}.result; }
+REINTERPRET(uint32, uint32_t, float)
+REINTERPRET(uint64, uint64_t, double)
+REINTERPRET(float32, float, uint32_t)
+REINTERPRET(float64, double, uint64_t)
+
+typedef uint16_t float16;
+typedef uint16_t bfloat16;
+
+INLINE float widen_bfloat16(bfloat16 stored) { return reinterpret_float32((uint32_t)stored << 16); }
+
+INLINE bfloat16 narrow_bfloat16(float value) {
+  const uint32_t bits = reinterpret_uint32(value);
+  return (bfloat16)((value != value ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+#if defined(__F16C__) || defined(__aarch64__)
+INLINE float widen_float16(float16 stored) { return (union { float16 bits; _Float16 half; }){stored}.half; }
+INLINE float16 narrow_float16(float value) { return (union { _Float16 half; float16 bits; }){(_Float16)value}.bits; }
+#else
+INLINE float widen_float16(float16 stored) {
+  const uint32_t sign = (uint32_t)(stored & 0x8000) << 16, rest = (uint32_t)(stored & 0x7FFF) << 13;
+  const uint32_t finite = reinterpret_uint32(reinterpret_float32(rest) * 0x1p112f);  // moves the exponent's bias
+  return reinterpret_float32(sign | (rest >= 0x0F800000 ? rest | 0x7F800000 : finite));
+}
+
+INLINE float16 narrow_float16(float value) {
+  const uint32_t bits = reinterpret_uint32(value), rest = bits & 0x7FFFFFFF;
+  const uint32_t normal = (rest - (112u << 23) + 0xFFF + (rest >> 13 & 1)) >> 13;
+  // Beside one half, a float's last place is worth the smallest float16, so the addition does the rounding.
+  const uint32_t subnormal = reinterpret_uint32(reinterpret_float32(rest) + 0.5f) - 0x3F000000;
+  const uint32_t result = rest > 0x7F800000 ? 0x7E00 : rest >= 0x47800000 ? 0x7C00 : rest < 0x38800000 ? subnormal : normal;
+  return (float16)((bits >> 16 & 0x8000) | result);
+}
+#endif
+
+// The three below have no branch and no call, so lane loops vectorise through them. Each is a minimax fit, within
+// three units in the last place.
+
+// A result below the smallest normal float is zero.
+INLINE float vector_exp(float x) {
+  const float bounded = x < -87.33f ? -87.33f : x > 89.0f ? 89.0f : x;
+  const float shifted = bounded * 1.44269504f + 0x1.8p23f;  // leaves the nearest integer in the low bits
+  const float n = shifted - 0x1.8p23f;
+  const float r = bounded - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts; the first product is exact
+  const float series = 1.0f + r + r * r * (0.5f + r * (0.16666517f + r * (0.04166626f + r * (0.008369157f + r * 0.0013946454f))));
+  // 2^128 is no float, so a positive power is applied as 2^(n-1) and 2.
+  const float power = reinterpret_float32((reinterpret_uint32(shifted) + (n > 0 ? 126 : 127)) << 23);
+  return x < -87.33f ? 0.0f : (n > 0 ? series + series : series) * power;
+}
+
+INLINE float within_one(float y) { return y > 1.0f ? 1.0f : y < -1.0f ? -1.0f : y; }
+
+INLINE float vector_erf(float x) {
+  const float s = x * x;
+  const float p = 1.1283791f + s * (0.18966733f + s * (0.05266815f + s * (0.0037383682f + s * (0.0002850628f + s * 2.0664706e-06f))));
+  const float q = 1.0f + s * (0.5014211f + s * (0.11381917f + s * (0.014914321f + s * (0.0011573817f + s * 3.8270024e-05f))));
+  return within_one(s > 3.9f * 3.9f ? x : x * p / q);
+}
+
+INLINE float vector_tanh(float x) {
+  const float s = x * x;
+  const float p = 1.0f + s * (0.13381028f + s * (0.0034955908f + s * (2.0609124e-05f + s * 1.3354714e-08f)));
+  const float q = 1.0f + s * (0.46714345f + s * (0.025876993f + s * (0.0003285639f + s * 7.776581e-07f)));
+  return within_one(s > 9.0f * 9.0f ? x : x * p / q);
+}
