@@ -1,0 +1,1 @@
+"""The bundle's format, its writer and reader, and the build cache."""

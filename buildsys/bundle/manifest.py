@@ -1,0 +1,62 @@
+"""`manifest.json`: what a bundle holds, for people and tools. The runtime follows the binary tables instead."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from buildsys.bundle.archive import StoredFile
+from buildsys.ir.execute import Executable, Place, Plan
+from buildsys.ir.symbolic import Expr, evaluate
+
+
+def describe_interface(plan: Plan) -> dict[str, Any]:
+    return {
+        "inputs": _tensors(plan, "input"),
+        "outputs": _tensors(plan, "output"),
+        "dims": {
+            symbol.name: {"min": symbol.low, "max": symbol.high, "typical": typical}
+            for symbol, typical in plan.dimensions.items()
+        },
+    }
+
+
+def describe_target(executable: Executable, folder: str, weights: Mapping[int, StoredFile]) -> dict[str, Any]:
+    plan = executable.plan
+    nodes: dict[str, dict[str, None]] = {name: {} for name in executable.kernels}
+    for launch in plan.launches:
+        for call in launch.calls:
+            nodes[call.kernel].update(dict.fromkeys(launch.nodes))
+    return {
+        "folder": folder,
+        "precision": executable.precision,
+        "stitch": executable.stitch,
+        "toolchain": executable.toolchain,
+        "dims": describe_interface(plan)["dims"],
+        "launches": len(plan.launches),
+        "typical_arena_bytes": int(evaluate(plan.arena_bytes, plan.dimensions)),
+        "weight_bytes": sum(file.bytes for file in set(weights.values())),
+        "kernels": [
+            {"name": name, "template": kernel.template, "nodes": list(nodes[name])}
+            for name, kernel in executable.kernels.items()
+        ],
+        "steps": [
+            {"group": launch.group, "kernels": [call.kernel for call in launch.calls], "nodes": list(launch.nodes)}
+            for launch in plan.launches
+        ],
+        "modules": [{"file": module.file, "needs": list(module.needs)} for module in executable.modules],
+        "weights": [{"name": plan.buffers[position].name, "file": file.name} for position, file in weights.items()],
+    }
+
+
+def _tensors(plan: Plan, place: Place) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": buffer.name,
+            "dtype": buffer.dtype.value,
+            "shape": [str(extent) if isinstance(extent, Expr) else int(extent) for extent in buffer.shape],
+            "typical_shape": [int(evaluate(extent, plan.dimensions)) for extent in buffer.shape],
+        }
+        for buffer in plan.buffers
+        if buffer.place == place
+    ]

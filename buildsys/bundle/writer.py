@@ -1,0 +1,56 @@
+"""Writes a bundle. Its bytes depend on the arguments alone."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from buildsys.bundle.archive import Archive, StoredFile
+from buildsys.bundle.atomic import replacing
+from buildsys.bundle.manifest import describe_interface, describe_target
+from buildsys.bundle.program import encode_program
+from buildsys.bundle.schema import FORMAT_VERSION, INDEX_FILE, MANIFEST_FILE, Tables
+from buildsys.errors import VerifierError
+from buildsys.ir.execute import ALIGNMENT, Buffer, Executable
+
+
+def write_bundle(path: Path, executables: Sequence[Executable], provenance: Mapping[str, Any] | None = None) -> None:
+    """Replaces `path` in one step, or leaves it as it was."""
+    with replacing(path) as file:
+        write_archive(file, executables, provenance or {})
+
+
+def write_archive(file: BinaryIO, executables: Sequence[Executable], provenance: Mapping[str, Any]) -> None:
+    archive, index = Archive(file), Tables()
+    targets = {}
+    for executable in executables:
+        folder = "targets/" + executable.target.replace(":", "-")
+        buffers = enumerate(executable.plan.buffers)
+        weights = {position: _add_weight(archive, buffer) for position, buffer in buffers if buffer.place == "weight"}
+        modules = [archive.add(f"{folder}/modules/{each.file}", each.data, ALIGNMENT) for each in executable.modules]
+        for name in sorted(executable.sources):
+            archive.add(f"{folder}/sources/{name}", executable.sources[name].encode())
+        program = archive.add(f"{folder}/program.bin", encode_program(executable, weights, modules))
+        index.add("targets", name=executable.target, program=index.add("files", **asdict(program)))
+        targets[executable.target] = describe_target(executable, folder, weights)
+    interface = describe_interface(executables[0].plan)
+    manifest = {"format_version": FORMAT_VERSION, **interface, "targets": targets, "provenance": provenance}
+    stored = archive.add(MANIFEST_FILE, json.dumps(manifest, indent=1).encode() + b"\n")
+    index.add("bundles", manifest=index.add("files", **asdict(stored)))
+    archive.add(INDEX_FILE, index.to_bytes())
+    archive.finish()
+
+
+def _add_weight(archive: Archive, buffer: Buffer) -> StoredFile:
+    """Weights are named by their content, so equal ones are stored once."""
+    if buffer.data is None or buffer.data.dtype != buffer.dtype.numpy or buffer.data.nbytes != buffer.bytes:
+        raise VerifierError(f"the data of the weight {buffer.name!r} does not have its type and size")
+    data = np.ascontiguousarray(buffer.data).reshape(-1).view(np.uint8).data
+    name = "weights/" + hashlib.sha256(data).hexdigest()[:32]
+    return archive.files.get(name) or archive.add(name, data, ALIGNMENT)

@@ -1,0 +1,39 @@
+"""Opens a bundle for a command, on a device or in an emulator."""
+
+from __future__ import annotations
+
+import importlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import buildsys_runtime
+
+from buildsys.bundle.reader import matching_targets, read_manifest, read_sources
+from buildsys.errors import BuildError
+
+# Family -> the module whose `build_emulator` makes a stand-in for the vendor's library from a target's sources.
+_EMULATORS = {"cuda": "buildsys.targets.cuda.emulator"}
+
+
+def open_bundle(
+    bundle: Path, target: str | None = None, *, emulate: bool = False, **options: Any
+) -> buildsys_runtime.Model:
+    """`options` are those of `buildsys_runtime.load`. With `emulate` and no `target`, takes the first that has an emulator."""
+    if not emulate:
+        return buildsys_runtime.load(bundle, target, **options)
+    from buildsys.bundle.jobs import run_jobs
+
+    names = matching_targets(read_manifest(bundle), target)
+    name = next((name for name in names if has_emulator(name)), None)
+    if name is None:
+        raise BuildError(f"--emulate is for {' and '.join(_EMULATORS)} targets, not for {', '.join(names)}")
+    emulator = importlib.import_module(_EMULATORS[name.partition(":")[0]])
+    with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
+        library = Path(folder, "emulator.so")
+        library.write_bytes(emulator.build_emulator(read_sources(bundle, name), run_jobs))
+        return buildsys_runtime.load(bundle, name, driver_library=library, **options)
+
+
+def has_emulator(target: str) -> bool:
+    return target.partition(":")[0] in _EMULATORS

@@ -1,0 +1,214 @@
+// Runs kernels from shared objects on a pool of threads. Weights are used where the bundle is mapped.
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cpu_pool.h"
+#include "runtime.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#define ARCHITECTURE "x86-64"
+#define TARGET "cpu"
+#else
+#define ARCHITECTURE "aarch64"
+#define TARGET "cpu:aarch64"
+#endif
+
+#define HUGE_PAGE ((size_t)2 << 20)
+
+static const char* const levels[] = {"baseline", "avx2", "avx512"};
+
+struct cpu_device {
+  int level, threads;
+  size_t scratch_bytes;
+  void** modules;
+  cpu_kernel** kernels;
+};
+
+struct cpu_queue {
+  struct pool* pool;
+  int32_t status;
+};
+
+// x86-64-v3 and v4, as the psABI defines them. Both need the system to save the wider registers.
+static int host_level(void) {
+#ifdef __x86_64__
+  const unsigned basic = bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT | bit_CMPXCHG16B | bit_AVX |
+                         bit_FMA | bit_F16C | bit_MOVBE | bit_OSXSAVE;
+  const unsigned v3 = bit_AVX2 | bit_BMI | bit_BMI2;
+  const unsigned v4 = bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL;
+  unsigned a, b, c, d, saved;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basic) != basic) return 0;
+  if (!__get_cpuid(0x80000001, &a, &b, &c, &d) || !(c & bit_LZCNT)) return 0;
+  __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || (b & v3) != v3 || (saved & 0x06) != 0x06) return 0;
+  return (b & v4) == v4 && (saved & 0xe0) == 0xe0 ? 2 : 1;
+#else
+  return 0;
+#endif
+}
+
+static int level_named(const char* name) {
+  for (int level = 0; level < (int)COUNT_OF(levels); level++)
+    if (!strcmp(levels[level], name)) return level;
+  return -1;
+}
+
+static bool meets(const void* device, const char* need) {
+  int level = level_named(need);
+  return level >= 0 && level <= ((const struct cpu_device*)device)->level;
+}
+
+static buildsys_status name_device(int32_t device, int level, int threads, char* text, size_t capacity) {
+  if (device) return fail(BUILDSYS_UNAVAILABLE, "there is no CPU device %d, only 0", device);
+  snprintf(text, capacity, ARCHITECTURE " %s, %d thread%s", levels[level], threads, threads == 1 ? "" : "s");
+  return BUILDSYS_OK;
+}
+
+static buildsys_status cpu_describe(int32_t device, char* text, size_t capacity) {
+  return name_device(device, host_level(), pool_default_threads(), text, capacity);
+}
+
+static buildsys_status open_descriptor(int descriptor, struct bytes code, void** library) {
+  for (size_t written = 0; written < code.count;) {
+    ssize_t count = write(descriptor, code.data + written, code.count - written);
+    if (count < 0 && errno != EINTR) return fail(BUILDSYS_SYSTEM_ERROR, "cannot copy the kernels: %m");
+    if (count > 0) written += (size_t)count;
+  }
+  // The dynamic linker hands back any library it has under the same path, and descriptors are reused. So the path also
+  // spells the file's inode number, in components that lead nowhere.
+  struct stat status;
+  if (fstat(descriptor, &status)) return fail(BUILDSYS_SYSTEM_ERROR, "cannot copy the kernels: %m");
+  char path[MESSAGE_BYTES] = "/proc/self/fd";
+  for (ino_t bits = status.st_ino; bits; bits >>= 1) strcat(path, bits & 1 ? "/." : "//");
+  append(path, "/", "%d", descriptor);
+  *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+  return *library ? BUILDSYS_OK : fail(BUILDSYS_SYSTEM_ERROR, "cannot load the kernels: %s", dlerror());
+}
+
+static buildsys_status load_module(const buildsys_model* model, int64_t module, void** library) {
+  struct bytes code;
+  TRY(tables_read_file(&model->program, model->program.modules.rows[module].file, model->archive, &code));
+  int descriptor = memfd_create("buildsys-kernels", MFD_CLOEXEC);
+  if (descriptor < 0) return fail(BUILDSYS_SYSTEM_ERROR, "cannot make a file in memory for the kernels: %m");
+  buildsys_status status = open_descriptor(descriptor, code, library);
+  close(descriptor);
+  return status;
+}
+
+static buildsys_status load_kernels(const buildsys_model* model, struct cpu_device* device) {
+  const struct tables* program = &model->program;
+  ALLOCATE(device->modules, program->modules.count);
+  ALLOCATE(device->kernels, program->kernels.count);
+  FOR_ROWS(kernel, program->kernels) {
+    int64_t module;
+    TRY(choose_module(model, kernel, meets, &module));
+    if (!device->modules[module]) TRY(load_module(model, module, &device->modules[module]));
+    void* symbol = dlsym(device->modules[module], text_at(program, kernel->name));
+    if (!symbol)
+      return fail(BUILDSYS_INVALID_BUNDLE, "damaged: the kernel %s is missing", text_at(program, kernel->name));
+    memcpy(&device->kernels[kernel - program->kernels.rows], &symbol, sizeof symbol);
+  }
+  return BUILDSYS_OK;
+}
+
+static buildsys_status cpu_open(buildsys_model* model, const buildsys_load_options* options) {
+  const struct tables* program = &model->program;
+  if (strcmp(model->target, TARGET)) return fail(BUILDSYS_UNAVAILABLE, "this machine is " ARCHITECTURE);
+  struct cpu_device* device;
+  ALLOCATE(device, 1);
+  model->device = device;
+  device->threads = options->threads ? options->threads : pool_default_threads();
+  device->level = host_level();
+  if (options->cpu_level) {
+    int cap = level_named(options->cpu_level);
+    if (cap < 0)
+      return fail(BUILDSYS_INVALID_ARGUMENT, "cpu_level is '%s', but must be baseline, avx2 or avx512",
+                  options->cpu_level);
+    if (cap < device->level) device->level = cap;
+  }
+  TRY(name_device(options->device, device->level, device->threads, model->device_name, sizeof model->device_name));
+  FOR_ROWS(call, program->calls)
+    if (device->scratch_bytes < (size_t)call->shared_bytes) device->scratch_bytes = (size_t)call->shared_bytes;
+  FOR_ROWS(buffer, program->buffers) {
+    struct bytes weight = {0};
+    if (buffer->place == PLACE_WEIGHT) TRY(read_weight(model, buffer, &weight));
+    model->weights[buffer - program->buffers.rows] = weight.data;
+  }
+  return load_kernels(model, device);
+}
+
+static void cpu_close(buildsys_model* model) {
+  struct cpu_device* device = model->device;
+  for (int64_t i = 0; device->modules && i < model->program.modules.count; i++)
+    if (device->modules[i]) dlclose(device->modules[i]);
+  free(device->modules);
+  free(device->kernels);
+  free(device);
+}
+
+static buildsys_status cpu_allocate(const buildsys_model* model, size_t bytes, void** data) {
+  (void)model;
+  if (posix_memalign(data, bytes < HUGE_PAGE ? ALIGNMENT : HUGE_PAGE, bytes))
+    return fail(BUILDSYS_OUT_OF_MEMORY, "cannot allocate %zu bytes", bytes);
+  if (bytes >= HUGE_PAGE) madvise(*data, bytes / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
+  return BUILDSYS_OK;
+}
+
+static void cpu_deallocate(const buildsys_model* model, void* data) {
+  (void)model;
+  free(data);
+}
+
+static buildsys_status cpu_copy(const buildsys_model* model, void* to, buildsys_memory to_memory, const void* from,
+                                buildsys_memory from_memory, size_t bytes) {
+  (void)model, (void)to_memory, (void)from_memory;
+  memmove(to, from, bytes);
+  return BUILDSYS_OK;
+}
+
+static buildsys_status cpu_create(buildsys_context* context) {
+  const struct cpu_device* device = context->model->device;
+  struct cpu_queue* queue;
+  ALLOCATE(queue, 1);
+  context->queue = queue;
+  context->status = &queue->status;
+  return pool_create(device->threads, device->scratch_bytes, &queue->pool);
+}
+
+static void cpu_destroy(buildsys_context* context) {
+  struct cpu_queue* queue = context->queue;
+  pool_free(queue->pool);
+  free(queue);
+}
+
+static buildsys_status launch(buildsys_context* context, const struct call_record* call) {
+  const struct cpu_device* device = context->model->device;
+  const struct cpu_queue* queue = context->queue;
+  pool_run(queue->pool, device->kernels[call->kernel], fill_arguments(context, call), context->values[call->blocks]);
+  return BUILDSYS_OK;
+}
+
+static buildsys_status cpu_submit(buildsys_context* context, const struct call_record* call) {
+  return call ? launch(context, call) : run_steps(context, launch);
+}
+
+const struct driver cpu_driver = {
+    .family = "cpu",
+    .uses_host_memory = true,
+    .describe = cpu_describe,
+    .open = cpu_open,
+    .close = cpu_close,
+    .allocate = cpu_allocate,
+    .deallocate = cpu_deallocate,
+    .copy = cpu_copy,
+    .create = cpu_create,
+    .destroy = cpu_destroy,
+    .submit = cpu_submit,
+};

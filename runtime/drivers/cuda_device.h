@@ -1,0 +1,32 @@
+// What the CUDA driver's files share: cuda.c has the device, its code and its memory; cuda_queue.c has the runs.
+#pragma once
+
+#include "cuda_api.h"
+#include "runtime.h"
+
+#define MOST_TENSOR_MAPS 30  // 4 KB of parameters hold no more
+#define MOST_MAP_AXES 5
+
+struct cuda_device {
+  void* library;
+  struct cuda_api api;
+  int handle, major, minor;
+  void* context;  // the primary one, which PyTorch and the CUDA runtime use too
+  void* copy_stream;
+  void** modules;
+  void** kernels;
+  char* weights;
+};
+
+buildsys_status cuda_check(const struct cuda_device* device, int result, const char* function);
+
+#define CUDA(device, function, ...) cuda_check(device, (device)->api.function(__VA_ARGS__), #function)
+
+// Brackets every use of the device, so that the caller's current context is left as it was.
+buildsys_status cuda_enter(const struct cuda_device* device);
+buildsys_status cuda_leave(const struct cuda_device* device, buildsys_status status);
+
+buildsys_status cuda_create(buildsys_context* context);
+void cuda_destroy(buildsys_context* context);
+buildsys_status cuda_submit(buildsys_context* context, const struct call_record* call);
+buildsys_status cuda_wait(buildsys_context* context);

@@ -1,0 +1,313 @@
+// Runs a model on a CUDA stream, as one graph for each shape.
+//
+// A graph fixes every address. So a shape's first graph works on the context's own copies of the inputs and outputs,
+// and serves whatever pointers come. Once the caller's device pointers have stayed the same for a few runs, a second
+// graph works on them directly, and a run is one launch with no copy.
+#include <stdlib.h>
+#include <string.h>
+
+#include "cuda_device.h"
+
+#define CACHED_SHAPES 64
+#define FIRST_PATIENCE 2
+
+struct shape {
+  uint64_t last_used;  // 0 for a free slot
+  int64_t* dimensions;
+  void *staged_graph, *direct_graph;
+  void** direct_pointers;  // by port: what `direct_graph` works on
+  void** latest_pointers;  // by port: what the latest run was given
+  // How often in a row those came, and how often they must before a capture. Each capture doubles it, so a caller whose
+  // pointers keep changing pays for few.
+  uint64_t repeats, patience;
+};
+
+struct cuda_queue {
+  void *own_stream, *event;
+  void* busy_stream;    // has work that was not waited for, or is NULL
+  void* launch_stream;  // where `launch` puts kernels
+  bool overlaps;        // whether the next kernel may start while the one before it ends
+  size_t port_count;
+  int64_t* ports;   // the buffer of each input, then of each output
+  void** pointers;  // by port: the caller's pointer if kernels can work on it, or NULL
+  uint64_t runs, workspace_generation;
+  struct shape shapes[CACHED_SHAPES];
+};
+
+static int map_dtype(buildsys_dtype dtype) {
+  if (dtype == BUILDSYS_FLOAT16) return CUDA_MAP_FLOAT16;
+  if (dtype == BUILDSYS_BFLOAT16) return CUDA_MAP_BFLOAT16;
+  if (dtype == BUILDSYS_FLOAT32) return CUDA_MAP_FLOAT32;
+  if (dtype == BUILDSYS_FLOAT64) return CUDA_MAP_FLOAT64;
+  size_t bytes = buildsys_dtype_bytes(dtype);
+  return bytes == 1 ? CUDA_MAP_UINT8 : bytes == 2 ? CUDA_MAP_UINT16 : bytes == 4 ? CUDA_MAP_UINT32 : CUDA_MAP_UINT64;
+}
+
+static int map_swizzle(int64_t bytes) {
+  return bytes == 128  ? CUDA_MAP_SWIZZLE_128
+         : bytes == 64 ? CUDA_MAP_SWIZZLE_64
+         : bytes == 32 ? CUDA_MAP_SWIZZLE_32
+                       : CUDA_MAP_SWIZZLE_NONE;
+}
+
+static buildsys_status encode_map(const buildsys_context* context, const struct tensor_map_record* record,
+                                  struct cuda_tensor_map* map) {
+  const struct tables* program = &context->model->program;
+  const struct cuda_device* device = context->model->device;
+  buildsys_dtype dtype = (buildsys_dtype)program->buffers.rows[record->buffer].dtype;
+  uint64_t element_bytes = buildsys_dtype_bytes(dtype), extents[MOST_MAP_AXES] = {0}, strides[MOST_MAP_AXES] = {0};
+  uint32_t box[MOST_MAP_AXES] = {0}, steps[MOST_MAP_AXES] = {0}, rank = 0;
+  int lower[MOST_MAP_AXES] = {0}, upper[MOST_MAP_AXES] = {0};
+  *map = (struct cuda_tensor_map){0};
+  FOR_SPAN(axis, program->map_axes, record->axes) {
+    extents[rank] = (uint64_t)context->values[axis->extent];
+    if (!extents[rank]) return BUILDSYS_OK;  // An empty tensor has no descriptor, and no kernel reads it.
+    strides[rank] = (uint64_t)context->values[axis->stride] * element_bytes;
+    box[rank] = (uint32_t)axis->box;
+    steps[rank] = (uint32_t)axis->step;
+    lower[rank] = (int)axis->lower_corner;
+    upper[rank++] = (int)axis->upper_corner;
+  }
+  uint64_t base_bytes = (uint64_t)context->values[record->base] * element_bytes;
+  void* address = (void*)((uintptr_t)context->buffers[record->buffer].address + base_bytes);
+  int swizzle = map_swizzle(record->swizzle_bytes);
+  if (record->kind == MAP_TILED)
+    return CUDA(device, cuTensorMapEncodeTiled, map, map_dtype(dtype), rank, address, extents, strides + 1, box, steps,
+                CUDA_MAP_NOT_INTERLEAVED, swizzle, CUDA_MAP_PROMOTE_128, CUDA_MAP_FILL_ZERO);
+  return CUDA(device, cuTensorMapEncodeIm2col, map, map_dtype(dtype), rank, address, extents, strides + 1, lower + 1,
+              upper + 1, box[0], (uint32_t)record->pixels, steps, CUDA_MAP_NOT_INTERLEAVED, swizzle,
+              CUDA_MAP_PROMOTE_128, CUDA_MAP_FILL_ZERO);
+}
+
+static buildsys_status launch_kernel(buildsys_context* context, const struct call_record* call) {
+  const struct cuda_device* device = context->model->device;
+  struct cuda_queue* queue = context->queue;
+  int64_t blocks = context->values[call->blocks];
+  if (blocks > INT32_MAX) return fail(BUILDSYS_INVALID_INPUT, "these shapes need more blocks than a grid can have");
+
+  struct cuda_tensor_map maps[MOST_TENSOR_MAPS];
+  void* parameters[1 + MOST_TENSOR_MAPS] = {fill_arguments(context, call)};
+  for (int64_t i = 0; i < call->tensor_maps.count; i++) {
+    TRY(encode_map(context, &context->model->program.tensor_maps.rows[call->tensor_maps.first + i], &maps[i]));
+    parameters[1 + i] = &maps[i];
+  }
+
+  struct cuda_launch_attribute attributes[2];
+  unsigned count = 0;
+  if (call->cluster > 1)
+    attributes[count++] =
+        (struct cuda_launch_attribute){CUDA_LAUNCH_CLUSTER_DIMENSION, {(unsigned)call->cluster, 1, 1}};
+  if (queue->overlaps)
+    attributes[count++] = (struct cuda_launch_attribute){CUDA_LAUNCH_PROGRAMMATIC_SERIALIZATION, {1}};
+  queue->overlaps = device->major >= 9 && context->model->stitch != STITCH_OFF;
+  struct cuda_launch_config config = {
+      .grid = {(unsigned)blocks, 1, 1},
+      .block = {(unsigned)call->threads, 1, 1},
+      .shared_bytes = (unsigned)call->shared_bytes,
+      .stream = queue->launch_stream,
+      .attributes = attributes,
+      .attribute_count = count,
+  };
+  return CUDA(device, cuLaunchKernelEx, &config, device->kernels[call->kernel], parameters, NULL);
+}
+
+static buildsys_status launch(buildsys_context* context, const struct call_record* call) {
+  const struct tables* program = &context->model->program;
+  buildsys_status status = launch_kernel(context, call);
+  if (!status) return BUILDSYS_OK;
+  return fail(status, "kernel %s: %s", text_at(program, program->kernels.rows[call->kernel].name),
+              buildsys_error_message());
+}
+
+static buildsys_status launch_on(buildsys_context* context, void* stream, const struct call_record* only) {
+  struct cuda_queue* queue = context->queue;
+  queue->launch_stream = stream;
+  queue->overlaps = false;
+  return only ? launch(context, only) : run_steps(context, launch);
+}
+
+// Captures on the context's own stream, because a caller's may be the default stream, which cannot capture.
+static buildsys_status capture(buildsys_context* context, void** executable) {
+  const struct cuda_device* device = context->model->device;
+  const struct cuda_queue* queue = context->queue;
+  TRY(CUDA(device, cuStreamBeginCapture_v2, queue->own_stream, CUDA_CAPTURE_RELAXED));
+  buildsys_status status = launch_on(context, queue->own_stream, NULL);
+  void* graph = NULL;
+  int ended = device->api.cuStreamEndCapture(queue->own_stream, &graph);
+  if (!status) status = cuda_check(device, ended, "cuStreamEndCapture");
+  if (!status) status = CUDA(device, cuGraphInstantiateWithFlags, executable, graph, 0);
+  if (graph) device->api.cuGraphDestroy(graph);
+  if (status) *executable = NULL;
+  return status;
+}
+
+// The driver frees a graph that is still running when it ends.
+static void drop_graph(const struct cuda_device* device, void** graph) {
+  if (*graph) device->api.cuGraphExecDestroy(*graph);
+  *graph = NULL;
+}
+
+static void drop_shape(const struct cuda_device* device, struct shape* shape) {
+  drop_graph(device, &shape->staged_graph);
+  drop_graph(device, &shape->direct_graph);
+  shape->last_used = shape->repeats = 0;
+  shape->patience = FIRST_PATIENCE;
+}
+
+static struct shape* find_shape(buildsys_context* context) {
+  struct cuda_queue* queue = context->queue;
+  size_t key_bytes = (size_t)context->model->program.dimensions.count * sizeof *context->dimensions;
+  if (queue->workspace_generation != context->workspace_generation) {
+    for (size_t i = 0; i < CACHED_SHAPES; i++) drop_shape(context->model->device, &queue->shapes[i]);
+    queue->workspace_generation = context->workspace_generation;
+  }
+  struct shape* oldest = queue->shapes;
+  for (struct shape* shape = queue->shapes; shape < queue->shapes + CACHED_SHAPES; shape++) {
+    if (shape->last_used && !memcmp(shape->dimensions, context->dimensions, key_bytes)) return shape;
+    if (shape->last_used < oldest->last_used) oldest = shape;
+  }
+  drop_shape(context->model->device, oldest);
+  memcpy(oldest->dimensions, context->dimensions, key_bytes);
+  return oldest;
+}
+
+// Returns whether any port has a pointer that kernels can work on.
+static bool collect_pointers(buildsys_context* context) {
+  struct cuda_queue* queue = context->queue;
+  bool any = false;
+  for (size_t i = 0; i < queue->port_count; i++) {
+    const struct buffer_state* state = &context->buffers[queue->ports[i]];
+    bool usable =
+        state->bytes && state->binding.memory == BUILDSYS_DEVICE && (uintptr_t)state->binding.data % ALIGNMENT == 0;
+    queue->pointers[i] = usable ? state->binding.data : NULL;
+    any |= usable;
+  }
+  return any;
+}
+
+static void place_ports(buildsys_context* context, bool direct) {
+  const struct cuda_queue* queue = context->queue;
+  for (size_t i = 0; i < queue->port_count; i++) {
+    struct buffer_state* state = &context->buffers[queue->ports[i]];
+    state->address = direct && queue->pointers[i] ? queue->pointers[i] : context->workspace + state->offset;
+  }
+}
+
+static buildsys_status choose_graph(buildsys_context* context, bool any_pointers, void** graph) {
+  struct cuda_queue* queue = context->queue;
+  size_t bytes = queue->port_count * sizeof *queue->pointers;
+  struct shape* shape = find_shape(context);
+  shape->last_used = ++queue->runs;
+  shape->repeats = memcmp(shape->latest_pointers, queue->pointers, bytes) ? 1 : shape->repeats + 1;
+  memcpy(shape->latest_pointers, queue->pointers, bytes);
+  bool direct = shape->direct_graph && !memcmp(shape->direct_pointers, queue->pointers, bytes);
+  if (!direct && any_pointers && shape->repeats >= shape->patience) {
+    drop_graph(context->model->device, &shape->direct_graph);
+    memcpy(shape->direct_pointers, queue->pointers, bytes);
+    shape->patience *= 2;
+    direct = true;
+  }
+  place_ports(context, direct);
+  void** chosen = direct ? &shape->direct_graph : &shape->staged_graph;
+  if (!*chosen) TRY(capture(context, chosen));
+  *graph = *chosen;
+  return BUILDSYS_OK;
+}
+
+static buildsys_status copy_ports(buildsys_context* context, const struct ports* ports, void* stream) {
+  const struct cuda_device* device = context->model->device;
+  bool inward = ports == &context->model->inputs;
+  for (size_t i = 0; i < ports->count; i++) {
+    const struct buffer_state* state = &context->buffers[ports->buffers[i]];
+    void *callers = state->binding.data, *ours = state->address;
+    if (state->binding.bound && state->bytes && callers != ours)
+      TRY(CUDA(device, cuMemcpyAsync, inward ? ours : callers, inward ? callers : ours, state->bytes, stream));
+  }
+  return BUILDSYS_OK;
+}
+
+static buildsys_status submit(buildsys_context* context, const struct call_record* only) {
+  const struct cuda_device* device = context->model->device;
+  struct cuda_queue* queue = context->queue;
+  void *stream = context->stream ? context->stream : queue->own_stream, *graph = NULL;
+  if (queue->busy_stream && queue->busy_stream != stream) {  // Runs share the workspace, so they may not overlap.
+    TRY(CUDA(device, cuEventRecord, queue->event, queue->busy_stream));
+    TRY(CUDA(device, cuStreamWaitEvent, stream, queue->event, 0));
+  }
+  queue->busy_stream = stream;
+  if (only) return launch_on(context, stream, only);
+  bool any_pointers = collect_pointers(context);
+  if (context->model->stitch == STITCH_OFF) place_ports(context, true);
+  else TRY(choose_graph(context, any_pointers, &graph));
+  TRY(copy_ports(context, &context->model->inputs, stream));
+  TRY(graph ? CUDA(device, cuGraphLaunch, graph, stream) : launch_on(context, stream, NULL));
+  return copy_ports(context, &context->model->outputs, stream);
+}
+
+buildsys_status cuda_submit(buildsys_context* context, const struct call_record* call) {
+  TRY(cuda_enter(context->model->device));
+  return cuda_leave(context->model->device, submit(context, call));
+}
+
+buildsys_status cuda_wait(buildsys_context* context) {
+  const struct cuda_device* device = context->model->device;
+  struct cuda_queue* queue = context->queue;
+  void* stream = queue->busy_stream;
+  if (!stream) return BUILDSYS_OK;
+  TRY(cuda_enter(device));
+  queue->busy_stream = NULL;
+  return cuda_leave(device, CUDA(device, cuStreamSynchronize, stream));
+}
+
+static buildsys_status create_handles(buildsys_context* context) {
+  const struct cuda_device* device = context->model->device;
+  struct cuda_queue* queue = context->queue;
+  TRY(CUDA(device, cuStreamCreate, &queue->own_stream, CUDA_STREAM_NON_BLOCKING));
+  TRY(CUDA(device, cuEventCreate, &queue->event, CUDA_EVENT_WITHOUT_TIMING));
+  // Kernels write the status straight to the host, so a run that goes well spends nothing on it.
+  void* status;
+  TRY(CUDA(device, cuMemHostAlloc, &status, ALIGNMENT, CUDA_HOST_ALLOCATION_MAPPED));
+  context->status = status;
+  *context->status = 0;
+  return BUILDSYS_OK;
+}
+
+buildsys_status cuda_create(buildsys_context* context) {
+  const buildsys_model* model = context->model;
+  struct cuda_queue* queue;
+  ALLOCATE(queue, 1);
+  context->queue = queue;
+  queue->port_count = model->inputs.count + model->outputs.count;
+  ALLOCATE(queue->ports, queue->port_count);
+  ALLOCATE(queue->pointers, queue->port_count);
+  memcpy(queue->ports, model->inputs.buffers, model->inputs.count * sizeof *queue->ports);
+  memcpy(queue->ports + model->inputs.count, model->outputs.buffers, model->outputs.count * sizeof *queue->ports);
+  for (size_t i = 0; i < CACHED_SHAPES; i++) {
+    ALLOCATE(queue->shapes[i].dimensions, model->program.dimensions.count);
+    ALLOCATE(queue->shapes[i].direct_pointers, queue->port_count);
+    ALLOCATE(queue->shapes[i].latest_pointers, queue->port_count);
+  }
+  TRY(cuda_enter(model->device));
+  return cuda_leave(model->device, create_handles(context));
+}
+
+void cuda_destroy(buildsys_context* context) {
+  const struct cuda_device* device = context->model->device;
+  struct cuda_queue* queue = context->queue;
+  if (!cuda_enter(device)) {
+    if (queue->busy_stream) device->api.cuStreamSynchronize(queue->busy_stream);
+    for (size_t i = 0; i < CACHED_SHAPES; i++) drop_shape(device, &queue->shapes[i]);
+    if (context->status) device->api.cuMemFreeHost((void*)context->status);
+    if (queue->event) device->api.cuEventDestroy_v2(queue->event);
+    if (queue->own_stream) device->api.cuStreamDestroy_v2(queue->own_stream);
+    cuda_leave(device, BUILDSYS_OK);
+  }
+  for (size_t i = 0; i < CACHED_SHAPES; i++) {
+    free(queue->shapes[i].dimensions);
+    free(queue->shapes[i].direct_pointers);
+    free(queue->shapes[i].latest_pointers);
+  }
+  free(queue->ports);
+  free(queue->pointers);
+  free(queue);
+}

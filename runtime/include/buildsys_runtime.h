@@ -1,0 +1,194 @@
+// Loads and runs buildsys bundles.
+//
+// A model is immutable and may be used from any thread. A context holds the memory and bindings of one run at a time,
+// and must be used by one thread at a time; make one for each thread that runs.
+//
+// A function that can fail returns a status, and leaves a message for buildsys_error_message(). After a failure, the
+// context can be used again, unless the status is BUILDSYS_DEVICE_ERROR.
+//
+// A bundle holds native code, which loading it runs. Load only bundles that you would trust as a shared library.
+//
+// Later versions add functions, enumerators and fields at the end of the structs marked as growing; nothing else
+// changes.
+
+#ifndef BUILDSYS_RUNTIME_H
+#define BUILDSYS_RUNTIME_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+#define BUILDSYS_VERSION "0.1.0"
+
+typedef struct buildsys_model buildsys_model;
+typedef struct buildsys_context buildsys_context;
+
+typedef enum buildsys_status {
+  BUILDSYS_OK = 0,
+  BUILDSYS_INVALID_ARGUMENT = 1,  // a wrong option, position or pointer
+  BUILDSYS_INVALID_INPUT = 2,     // an input's name, type, shape or data is not what the model accepts
+  BUILDSYS_INVALID_BUNDLE = 3,    // damaged, too new, or not the bundle that `sha256` names
+  BUILDSYS_UNAVAILABLE = 4,       // no such target in the bundle, or no device for it on this machine
+  BUILDSYS_OUT_OF_MEMORY = 5,
+  BUILDSYS_SYSTEM_ERROR = 6,  // a file could not be read, a thread could not be started
+  BUILDSYS_DEVICE_ERROR = 7,
+} buildsys_status;
+
+// Numbered as ONNX numbers them. A Boolean is one byte, 0 or 1.
+typedef enum buildsys_dtype {
+  BUILDSYS_FLOAT32 = 1,
+  BUILDSYS_UINT8 = 2,
+  BUILDSYS_INT8 = 3,
+  BUILDSYS_UINT16 = 4,
+  BUILDSYS_INT16 = 5,
+  BUILDSYS_INT32 = 6,
+  BUILDSYS_INT64 = 7,
+  BUILDSYS_BOOL = 9,
+  BUILDSYS_FLOAT16 = 10,
+  BUILDSYS_FLOAT64 = 11,
+  BUILDSYS_UINT32 = 12,
+  BUILDSYS_UINT64 = 13,
+  BUILDSYS_BFLOAT16 = 16,
+} buildsys_dtype;
+
+// Device memory is that of the model's device, whoever allocated it. A CPU model takes host memory only.
+typedef enum buildsys_memory { BUILDSYS_HOST = 0, BUILDSYS_DEVICE = 1 } buildsys_memory;
+
+// ---- The library ----
+
+const char* buildsys_version(void);
+
+// Why this thread's latest failed call failed. Valid until its next call.
+const char* buildsys_error_message(void);
+
+// NumPy's name for the type, and the size of one element. NULL and 0 for a number that is no type.
+const char* buildsys_dtype_name(buildsys_dtype dtype);
+size_t buildsys_dtype_bytes(buildsys_dtype dtype);
+
+// The families of targets that this library can run, such as "cuda", most preferred first. NULL past the last.
+const char* buildsys_backend(size_t position);
+
+// Writes a device's name and capabilities into `text`. BUILDSYS_UNAVAILABLE, with the reason, if there is no such
+// device.
+buildsys_status buildsys_describe_device(const char* backend, int32_t device, char* text, size_t capacity);
+
+// ---- Models ----
+
+// Growing. Zero is the default of every field: `buildsys_load_options options = {.size = sizeof options};`
+typedef struct buildsys_load_options {
+  size_t size;
+  const char* target;          // "cuda:sm_90a" or "cuda", with no fallback. NULL: the best one that fits the machine
+  int32_t device;              // which device of the target's family
+  int32_t threads;             // of each CPU context, the caller included. 0: as many as the process may use
+  const char* sha256;          // in hexadecimal; any other bundle is refused before anything in it is read
+  const char* cpu_level;       // the best code that may be used: "avx512", "avx2" or "baseline"
+  const char* stitch;          // "off" launches one kernel at a time, "graph" all at once. NULL: as the recipe said
+  const char* driver_library;  // opened in place of the vendor's library; for emulators
+} buildsys_load_options;
+
+// `path` is a bundle or a folder that one was unpacked into; `options` may be NULL. The files are mapped: while the
+// model lives they may be renamed over or removed, but not written to.
+buildsys_status buildsys_load(const char* path, const buildsys_load_options* options, buildsys_model** model);
+
+// Copies the bytes, so the caller may free them at once.
+buildsys_status buildsys_load_memory(const void* data, size_t bytes, const buildsys_load_options* options,
+                                     buildsys_model** model);
+
+// A model is counted: it lives until it has been freed once for its load and once for each retain, and its contexts
+// have been freed too. Freeing NULL is allowed.
+void buildsys_model_retain(buildsys_model* model);
+void buildsys_model_free(buildsys_model* model);
+
+// Whatever a model returns by pointer lives as long as the model.
+const char* buildsys_model_target(const buildsys_model* model);
+const char* buildsys_model_device(const buildsys_model* model);
+const char* buildsys_model_manifest(const buildsys_model* model, size_t* bytes);  // JSON, with no zero byte after it
+
+// Growing.
+typedef struct buildsys_tensor_info {
+  const char* name;
+  buildsys_dtype dtype;
+  size_t rank;
+  const int64_t* shape;       // -1 where the extent depends on the inputs
+  const char* const* labels;  // each extent in words: "batch", "past + seq", "768"
+} buildsys_tensor_info;
+
+size_t buildsys_input_count(const buildsys_model* model);
+size_t buildsys_output_count(const buildsys_model* model);
+const buildsys_tensor_info* buildsys_input_info(const buildsys_model* model, size_t position);  // NULL past the last
+const buildsys_tensor_info* buildsys_output_info(const buildsys_model* model, size_t position);
+buildsys_status buildsys_find_input(const buildsys_model* model, const char* name, size_t* position);
+buildsys_status buildsys_find_output(const buildsys_model* model, const char* name, size_t* position);
+
+// ---- Device memory ----
+
+// Memory on the model's device, aligned to 256 bytes. Free it before the model.
+buildsys_status buildsys_allocate(const buildsys_model* model, size_t bytes, void** data);
+void buildsys_deallocate(const buildsys_model* model, void* data);
+
+// Copies within or between the host's and the device's memory, and waits. It is not ordered with any context's work.
+buildsys_status buildsys_copy(const buildsys_model* model, void* to, buildsys_memory to_memory, const void* from,
+                              buildsys_memory from_memory, size_t bytes);
+
+// ---- Running ----
+
+// A dense array in row-major order, aligned to the size of its elements.
+typedef struct buildsys_tensor {
+  void* data;
+  buildsys_memory memory;
+  buildsys_dtype dtype;
+  size_t rank;
+  const int64_t* shape;
+} buildsys_tensor;
+
+buildsys_status buildsys_context_create(buildsys_model* model, buildsys_context** context);
+
+// Waits for submitted work first. NULL is allowed.
+void buildsys_context_free(buildsys_context* context);
+
+// Waits for submitted work, then forgets every binding and whatever earlier runs left behind.
+buildsys_status buildsys_context_reset(buildsys_context* context);
+
+// A binding lasts until it is replaced. The shape is copied; the data is read by each run, and is never written.
+// After a failure the input is unbound.
+buildsys_status buildsys_set_input(buildsys_context* context, size_t position, const buildsys_tensor* tensor);
+
+// Gives an output `capacity` bytes of the caller's memory, which may overlap no input and no other output. With NULL,
+// as at first, the output stays in the context's own memory on the device, valid until the next run or shape.
+buildsys_status buildsys_set_output(buildsys_context* context, size_t position, void* data, size_t capacity,
+                                    buildsys_memory memory);
+
+// An output's type and place, and its shape for the inputs now bound; so it may be asked before the run. `shape` is
+// valid until an input is next set.
+buildsys_status buildsys_get_output(buildsys_context* context, size_t position, buildsys_tensor* tensor);
+
+// Later work goes to this stream of the caller's, which must live until that work has been waited for. NULL, as at
+// first, is the context's own stream, which is ordered with no other. For CUDA it is a CUstream; the default stream is
+// CU_STREAM_LEGACY. A CPU context has no stream and ignores it.
+buildsys_status buildsys_set_stream(buildsys_context* context, void* stream);
+
+// Submits and waits. With the shapes of the run before, it allocates nothing and evaluates no shape.
+buildsys_status buildsys_run(buildsys_context* context);
+
+// Starts a run, which is ordered after the context's earlier ones. Bound memory is in use until it ends. A CPU context
+// does all the work here.
+buildsys_status buildsys_submit(buildsys_context* context);
+
+// Waits for every submitted run, and reports what went wrong in any of them, such as an index out of range.
+buildsys_status buildsys_wait(buildsys_context* context);
+
+// For profilers: the launches of a run, in order. A launch reads what the latest run left in the context's memory, and
+// spoils that run's outputs. `kernel` is the one chosen for the bound shapes, or NULL if there is nothing to do.
+size_t buildsys_launch_count(const buildsys_model* model);
+buildsys_status buildsys_launch_kernel(buildsys_context* context, size_t position, const char** kernel);
+buildsys_status buildsys_submit_launch(buildsys_context* context, size_t position);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif

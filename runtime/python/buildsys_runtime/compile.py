@@ -1,0 +1,69 @@
+"""Compiles the C library: into the package when a wheel is made, and on demand in a source checkout.
+
+It imports only the standard library, because `setup.py` runs it before anything is installed.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+LIBRARY = "libbuildsys_runtime.so"
+RUNTIME = Path(__file__).resolve().parents[2]
+FLAGS = ("-std=c11", "-D_GNU_SOURCE", "-O2", "-fPIC", "-fvisibility=hidden", "-pthread")
+WARNINGS = ("-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Werror")
+
+
+def check_system() -> None:
+    if sys.platform != "linux":
+        raise OSError(
+            f"buildsys runs only on Linux, and this system is {sys.platform}; use WSL 2, a container or a virtual machine"
+        )
+
+
+def find_library() -> Path:
+    check_system()
+    installed = Path(__file__).with_name(LIBRARY)
+    if installed.exists():
+        return installed
+    digest = hashlib.sha256(repr((FLAGS, platform.machine(), platform.libc_ver())).encode())
+    for source in _sources("*.[ch]"):
+        digest.update(source.read_bytes())
+    # A folder for each state of the sources, filled by a rename, so processes that share a checkout cannot collide.
+    built = RUNTIME / "build" / digest.hexdigest()[:16] / LIBRARY
+    if not built.exists():
+        compile_library(built)
+    return built
+
+
+def compile_library(path: Path, flags: Sequence[str] = ()) -> None:
+    compile_with_runtime(path, ["-shared", f"-Wl,-soname,{LIBRARY}", *flags])
+
+
+def compile_with_runtime(path: Path, arguments: Sequence[str]) -> None:
+    """Links the runtime's sources, and whatever `arguments` adds, into `path`. Raises `OSError`."""
+    check_system()
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    includes = [f"-I{RUNTIME / folder}" for folder in ("include", "src")]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        output = Path(folder, path.name)
+        command = [*compiler, *FLAGS, *includes, *map(str, _sources("*.c")), *arguments, "-ldl", "-o", str(output)]
+        try:
+            process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        except FileNotFoundError:
+            raise OSError(f"compiling the buildsys runtime needs a C compiler, and there is no {compiler[0]}") from None
+        if process.returncode:
+            raise OSError(f"the buildsys runtime did not compile:\n{process.stderr}")
+        output.replace(path)
+
+
+def _sources(pattern: str) -> list[Path]:
+    return sorted(path for folder in ("include", "src", "drivers") for path in (RUNTIME / folder).glob(pattern))

@@ -1,0 +1,316 @@
+"""Models and contexts. All the work is done by the C library."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import json
+import math
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from buildsys_runtime.arrays import DEFAULT_STREAM, Array, View, numpy_dtype, view_of
+from buildsys_runtime.library import DEVICE, HOST, Error, LoadOptions, Status, Tensor, library, text
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: str  # NumPy's name for it
+    shape: tuple[int | str, ...]  # a string where the extent depends on the inputs
+
+
+def load(
+    bundle: str | os.PathLike[str] | bytes,
+    target: str | None = None,
+    *,
+    threads: int | None = None,
+    device: int = 0,
+    sha256: str | None = None,
+    cpu_level: str | None = None,
+    stitch: str | None = None,
+    driver_library: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Loads a bundle from its path, the folder it was unpacked into, or its bytes. Raises `Error`.
+
+    With no `target`, it takes the best one that fits the machine. A bundle holds native code: load only those you trust,
+    and give `sha256` to accept only the one that a lock file names. `buildsys_runtime.h` describes every option.
+    """
+    options = LoadOptions(size=ctypes.sizeof(LoadOptions), device=device, threads=threads or 0)
+    texts = dict(target=target, sha256=sha256, cpu_level=cpu_level, stitch=stitch, driver_library=driver_library)
+    for name, value in texts.items():
+        setattr(options, name, None if value is None else os.fsencode(value))
+    handle = ctypes.c_void_p()
+    if isinstance(bundle, bytes):
+        library().buildsys_load_memory(bundle, len(bundle), options, handle)
+    else:
+        library().buildsys_load(os.fsencode(bundle), options, handle)
+    return Model(handle, device)
+
+
+def devices() -> dict[str, list[str] | str]:
+    """For each back end of the runtime, a description of each device; or why it has none."""
+    found: dict[str, list[str] | str] = {}
+    description = ctypes.create_string_buffer(256)
+    for backend in itertools.takewhile(bool, map(library().buildsys_backend, itertools.count())):
+        names: list[str] = []
+        try:
+            while True:
+                library().buildsys_describe_device(backend, len(names), description, len(description))
+                names.append(text(description.value))
+        except Error as error:
+            found[text(backend)] = names or str(error)
+    return found
+
+
+class _Resource:
+    """Owns a handle, which is freed by `close`, at the end of a `with` block, or when the object is dropped."""
+
+    def __init__(self, handle: ctypes.c_void_p, free: Callable[[ctypes.c_void_p], None]) -> None:
+        self._open_handle: ctypes.c_void_p | None = handle
+        self._free = weakref.finalize(self, free, handle)
+        self._free.atexit = False  # Another thread may still be running it then.
+
+    @property
+    def _handle(self) -> ctypes.c_void_p:
+        if self._open_handle is None:
+            raise Error(f"the {type(self).__name__.lower()} is closed")
+        return self._open_handle
+
+    def close(self) -> None:
+        self._open_handle = None
+        self._free()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Model(_Resource):
+    """A loaded bundle, which any number of threads may run at once."""
+
+    def __init__(self, handle: ctypes.c_void_p, device_index: int) -> None:
+        super().__init__(handle, library().buildsys_model_free)
+        self.target = text(library().buildsys_model_target(handle))
+        self.device = text(library().buildsys_model_device(handle))
+        self.device_index = device_index
+        self.inputs = _describe(library().buildsys_input_info, handle)
+        self.outputs = _describe(library().buildsys_output_info, handle)
+        self._idle: list[Context] = []
+
+    def __repr__(self) -> str:
+        return f"<buildsys_runtime.Model for {self.target} on {self.device}>"
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        size = ctypes.c_size_t()
+        address = library().buildsys_model_manifest(self._handle, size)
+        return dict(json.loads(ctypes.string_at(address, size.value)))
+
+    def context(self) -> Context:
+        return Context(self)
+
+    def run(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None, *, stream: int | None = None
+    ) -> dict[str, Any]:
+        """As `Context.run`, on a context that no other thread is using."""
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self.context()
+        try:
+            return context.run(inputs, outputs, stream=stream)
+        finally:
+            self._idle.append(context)
+
+    def close(self) -> None:
+        self._idle.clear()
+        super().close()
+
+
+class Context(_Resource):
+    """The memory and threads of one run at a time. It keeps its model's weights alive."""
+
+    def __init__(self, model: Model) -> None:
+        handle = ctypes.c_void_p()
+        library().buildsys_context_create(model._handle, handle)
+        super().__init__(handle, library().buildsys_context_free)
+        self._inputs = {info.name: info for info in model.inputs}
+        self._outputs = {info.name: info for info in model.outputs}
+        self._device_index = model.device_index
+        self._launches: int = library().buildsys_launch_count(model._handle)
+        self._bound: list[View] | None = None
+        self._in_use: list[list[View]] = []  # by runs that were submitted and not waited for
+
+    def run(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None, *, stream: int | None = None
+    ) -> dict[str, Any]:
+        """Runs the model and returns every output by name. The arguments are those of `bind`."""
+        results = self.bind(inputs, outputs, stream=stream)
+        try:
+            library().buildsys_run(self._handle)
+        finally:
+            self._bound = None
+        self._in_use.clear()
+        return results
+
+    def bind(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None, *, stream: int | None = None
+    ) -> dict[str, Any]:
+        """Checks and binds arrays for `submit`, and returns the outputs, which each run then fills.
+
+        An array is NumPy's, or anything with DLPack or `__cuda_array_interface__`. An output that is not in `outputs`
+        becomes a new NumPy array. `stream` is a CUDA stream's handle; with device arrays it defaults to the stream
+        that they name, or else to the default stream.
+        """
+        self._bound = None
+        outputs = outputs or {}
+        _check_names("output", outputs, self._outputs)
+        views = self._bind_inputs(inputs, stream)
+        results = {}
+        for position, (name, info) in enumerate(self._outputs.items()):
+            shape = self._output_shape(position)
+            array = results[name] = outputs[name] if name in outputs else np.empty(shape, numpy_dtype(info.dtype))
+            view = view_of(array, f"output {name!r}", stream, written=True)
+            if (view.dtype, view.shape) != (info.dtype, shape):
+                raise Error(
+                    f"output {name!r} is {view.dtype} {list(view.shape)}, but must be {info.dtype} {list(shape)}"
+                )
+            capacity = math.prod(shape) * library().buildsys_dtype_bytes(_dtype_number(info.dtype))
+            library().buildsys_set_output(self._handle, position, view.address, capacity, view.memory)
+            views.append(view)
+        library().buildsys_set_stream(self._handle, self._choose_stream(views, stream))
+        self._bound = views
+        return results
+
+    def output_shapes(self, inputs: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+        """The shape that each output has for these inputs. Nothing runs, and nothing stays bound."""
+        self._bound = None
+        self._bind_inputs(inputs, None)
+        return {name: self._output_shape(position) for position, name in enumerate(self._outputs)}
+
+    def submit(self, launch: int | None = None) -> None:
+        """Starts a run on what is bound, without waiting; or, for a profiler, only the launch at that position."""
+        if self._bound is None:
+            raise Error("nothing is bound: call bind() before submit()")
+        if not self._in_use or self._in_use[-1] is not self._bound:
+            self._in_use.append(self._bound)
+        if launch is None:
+            library().buildsys_submit(self._handle)
+        else:
+            library().buildsys_submit_launch(self._handle, launch)
+
+    def wait(self) -> None:
+        """Waits for every submitted run, and raises `Error` if one of them failed."""
+        library().buildsys_wait(self._handle)
+        self._in_use.clear()
+
+    def kernels(self) -> list[str | None]:
+        """The kernel of each launch at the latest shapes; None where there is nothing to do."""
+        names, name = [], ctypes.c_char_p()
+        for position in range(self._launches):
+            library().buildsys_launch_kernel(self._handle, position, name)
+            names.append(text(name.value) if name.value else None)
+        return names
+
+    def reset(self) -> None:
+        """Waits, then forgets the bindings and whatever earlier runs left behind."""
+        self._bound = None
+        library().buildsys_context_reset(self._handle)
+        self._in_use.clear()
+
+    def _bind_inputs(self, inputs: Mapping[str, Any], stream: int | None) -> list[View]:
+        _check_names("input", inputs, self._inputs)
+        views = []
+        for position, (name, info) in enumerate(self._inputs.items()):
+            if name not in inputs:
+                raise Error(f"input {name!r} is missing; the model takes {_listed(self._inputs)}", Status.INVALID_INPUT)
+            view = view_of(inputs[name], f"input {name!r}", stream)
+            if view.dtype != info.dtype:
+                raise Error(f"input {name!r} is {view.dtype}, but must be {info.dtype}", Status.INVALID_INPUT)
+            shape = (ctypes.c_int64 * len(view.shape))(*view.shape)
+            tensor = Tensor(view.address, view.memory, _dtype_number(info.dtype), len(view.shape), shape)
+            library().buildsys_set_input(self._handle, position, tensor)
+            views.append(view)
+        return views
+
+    def _output_shape(self, position: int) -> tuple[int, ...]:
+        tensor = Tensor()
+        library().buildsys_get_output(self._handle, position, tensor)
+        return tuple(tensor.shape[: tensor.rank])
+
+    def _choose_stream(self, views: list[View], stream: int | None) -> int | None:
+        on_device = [view for view in views if view.memory == DEVICE]
+        for view in on_device:
+            if view.device not in (None, self._device_index):
+                raise Error(f"an array is on device {view.device}, and the model on device {self._device_index}")
+        if stream is not None:
+            return stream or DEFAULT_STREAM
+        streams = {DEFAULT_STREAM if view.device is not None else view.stream for view in on_device} - {None}
+        if len(streams) > 1:
+            raise Error("the arrays belong to different streams: order their work, and say which one with `stream`")
+        return streams.pop() if streams else DEFAULT_STREAM if on_device else None
+
+
+class DeviceArray(_Resource):
+    """A copy of a NumPy array on a model's GPU, for callers with no array library of their own."""
+
+    def __init__(self, model: Model, array: Array) -> None:
+        source, address = np.asarray(array, order="C"), ctypes.c_void_p()
+        self.shape, self.dtype = source.shape, source.dtype
+        self._model = owner = model._handle
+        library().buildsys_allocate(owner, source.nbytes, address)
+        library().buildsys_model_retain(owner)
+
+        def free(data: ctypes.c_void_p) -> None:
+            library().buildsys_deallocate(owner, data)
+            library().buildsys_model_free(owner)
+
+        super().__init__(address, free)
+        library().buildsys_copy(self._model, address, DEVICE, source.ctypes.data, HOST, source.nbytes)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        typestr = self.dtype.name if self.dtype.kind == "V" else self.dtype.str  # The protocol has no bfloat16.
+        return {"version": 3, "data": (self._handle.value, False), "shape": self.shape, "typestr": typestr}
+
+    def numpy(self) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        library().buildsys_copy(self._model, array.ctypes.data, HOST, self._handle, DEVICE, array.nbytes)
+        return array
+
+
+def _describe(info_at: Callable[..., Any], model: ctypes.c_void_p) -> tuple[TensorInfo, ...]:
+    found: list[TensorInfo] = []
+    while pointer := info_at(model, len(found)):
+        info = pointer.contents
+        shape = tuple(
+            text(info.labels[axis]) if info.shape[axis] < 0 else info.shape[axis] for axis in range(info.rank)
+        )
+        found.append(TensorInfo(text(info.name), text(library().buildsys_dtype_name(info.dtype)), shape))
+    return tuple(found)
+
+
+@cache
+def _dtype_number(name: str) -> int:
+    return next(number for number in itertools.count() if library().buildsys_dtype_name(number) == name.encode())
+
+
+def _check_names(noun: str, given: Mapping[str, Any], known: Mapping[str, TensorInfo]) -> None:
+    if not hasattr(given, "keys"):
+        raise Error(f"the {noun}s must be a mapping from names to arrays, not {type(given).__name__}")
+    for name in given:
+        if name not in known:
+            raise Error(f"the model has no {noun} {name!r}; it has {_listed(known)}", Status.INVALID_INPUT)
+
+
+def _listed(names: Mapping[str, TensorInfo]) -> str:
+    return ", ".join(map(repr, names)) or "none"

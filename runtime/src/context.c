@@ -1,0 +1,231 @@
+// Contexts: bindings, and the way from a call of the API to the driver.
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime.h"
+
+enum { STATUS_BAD_INDEX = 1 };
+
+static buildsys_status fill_context(buildsys_context* context) {
+  const struct tables* program = &context->model->program;
+  int64_t words = 0;
+  FOR_ROWS(call, program->calls)
+    if (words < call->pointers.count + call->sizes.count) words = call->pointers.count + call->sizes.count;
+  ALLOCATE(context->arguments, words);
+  ALLOCATE(context->dimensions, program->dimensions.count);
+  ALLOCATE(context->values, program->expressions.count);
+  ALLOCATE(context->extents, program->axes.count);
+  ALLOCATE(context->buffers, program->buffers.count);
+  ALLOCATE(context->calls, program->launches.count);
+  return context->model->driver->create(context);
+}
+
+buildsys_status buildsys_context_create(buildsys_model* model, buildsys_context** context) {
+  if (!model || !context) return fail(BUILDSYS_INVALID_ARGUMENT, "buildsys_context_create was given NULL");
+  ALLOCATE(*context, 1);
+  buildsys_model_retain(model);
+  (*context)->model = model;
+  buildsys_status status = fill_context(*context);
+  if (status) {
+    buildsys_context_free(*context);
+    *context = NULL;
+  }
+  return status;
+}
+
+void buildsys_context_free(buildsys_context* context) {
+  if (!context) return;
+  if (context->queue) context->model->driver->destroy(context);
+  buildsys_deallocate(context->model, context->workspace);
+  free(context->arguments);
+  free(context->dimensions);
+  free(context->values);
+  free(context->extents);
+  free(context->buffers);
+  free(context->calls);
+  buildsys_model_free(context->model);
+  free(context);
+}
+
+buildsys_status buildsys_context_reset(buildsys_context* context) {
+  if (context->model->driver->wait) TRY(context->model->driver->wait(context));
+  memset(context->buffers, 0, (size_t)context->model->program.buffers.count * sizeof *context->buffers);
+  context->shapes_ready = context->bindings_checked = false;
+  context->stream = NULL;
+  *context->status = 0;
+  return BUILDSYS_OK;
+}
+
+static buildsys_status check_position(const char* noun, size_t position, size_t count) {
+  if (position < count) return BUILDSYS_OK;
+  return fail(BUILDSYS_INVALID_ARGUMENT, "there is no %s at position %zu; the model has %zu", noun, position, count);
+}
+
+static buildsys_status bind(buildsys_context* context, const struct ports* ports, size_t position,
+                            struct binding binding) {
+  const buildsys_tensor_info* info = &ports->info[position];
+  if (binding.memory != BUILDSYS_HOST &&
+      (binding.memory != BUILDSYS_DEVICE || context->model->driver->uses_host_memory))
+    return fail(BUILDSYS_INVALID_INPUT, "%s '%s' is in memory that the target %s cannot use", ports->noun, info->name,
+                context->model->target);
+  if ((uintptr_t)binding.data % buildsys_dtype_bytes(info->dtype))
+    return fail(BUILDSYS_INVALID_ARGUMENT, "%s '%s' is not aligned to its elements", ports->noun, info->name);
+  context->buffers[ports->buffers[position]].binding = binding;
+  return BUILDSYS_OK;
+}
+
+static buildsys_status check_type_and_rank(const buildsys_tensor_info* info, const buildsys_tensor* tensor) {
+  if (!tensor || (tensor->rank && !tensor->shape))
+    return fail(BUILDSYS_INVALID_ARGUMENT, "input '%s' or its shape is NULL", info->name);
+  if (tensor->dtype != info->dtype) {
+    const char* given = buildsys_dtype_name(tensor->dtype);
+    return fail(BUILDSYS_INVALID_INPUT, "input '%s' is %s, but must be %s", info->name,
+                given ? given : "of an unknown type", buildsys_dtype_name(info->dtype));
+  }
+  if (tensor->rank == info->rank) return BUILDSYS_OK;
+  char given[MESSAGE_BYTES] = "", expected[MESSAGE_BYTES] = "";
+  for (size_t axis = 0; axis < tensor->rank; axis++) append(given, ", ", "%" PRId64, tensor->shape[axis]);
+  for (size_t axis = 0; axis < info->rank; axis++) append(expected, ", ", "%s", info->labels[axis]);
+  return fail(BUILDSYS_INVALID_INPUT, "input '%s' has rank %zu, [%s], but must have rank %zu, [%s]", info->name,
+              tensor->rank, given, info->rank, expected);
+}
+
+buildsys_status buildsys_set_input(buildsys_context* context, size_t position, const buildsys_tensor* tensor) {
+  const struct ports* inputs = &context->model->inputs;
+  TRY(check_position("input", position, inputs->count));
+  int64_t buffer = inputs->buffers[position];
+  bool shapes_were_ready = context->shapes_ready;
+  context->shapes_ready = context->bindings_checked = context->buffers[buffer].binding.bound = false;
+  TRY(check_type_and_rank(&inputs->info[position], tensor));
+  TRY(bind(context, inputs, position, (struct binding){true, tensor->memory, tensor->data, SIZE_MAX}));
+  context->shapes_ready = shapes_were_ready;
+  int64_t* extents = context->extents + context->model->program.buffers.rows[buffer].axes.first;
+  for (size_t axis = 0; axis < tensor->rank; axis++) {
+    if (extents[axis] != tensor->shape[axis]) context->shapes_ready = false;
+    extents[axis] = tensor->shape[axis];
+  }
+  return BUILDSYS_OK;
+}
+
+buildsys_status buildsys_set_output(buildsys_context* context, size_t position, void* data, size_t capacity,
+                                    buildsys_memory memory) {
+  const struct ports* outputs = &context->model->outputs;
+  TRY(check_position("output", position, outputs->count));
+  context->bindings_checked = false;
+  context->buffers[outputs->buffers[position]].binding = (struct binding){0};
+  return data ? bind(context, outputs, position, (struct binding){true, memory, data, capacity}) : BUILDSYS_OK;
+}
+
+buildsys_status buildsys_get_output(buildsys_context* context, size_t position, buildsys_tensor* tensor) {
+  const buildsys_model* model = context->model;
+  TRY(check_position("output", position, model->outputs.count));
+  TRY(prepare_shapes(context));
+  int64_t buffer = model->outputs.buffers[position];
+  const struct buffer_state* state = &context->buffers[buffer];
+  buildsys_memory own_memory = model->driver->uses_host_memory ? BUILDSYS_HOST : BUILDSYS_DEVICE;
+  *tensor = (buildsys_tensor){
+      .data = state->binding.bound ? state->binding.data : context->workspace + state->offset,
+      .memory = state->binding.bound ? state->binding.memory : own_memory,
+      .dtype = model->outputs.info[position].dtype,
+      .rank = model->outputs.info[position].rank,
+      .shape = context->extents + model->program.buffers.rows[buffer].axes.first,
+  };
+  return BUILDSYS_OK;
+}
+
+buildsys_status buildsys_set_stream(buildsys_context* context, void* stream) {
+  context->stream = stream;
+  return BUILDSYS_OK;
+}
+
+static bool overlap(const struct buffer_state* a, const struct buffer_state* b) {
+  uintptr_t a_start = (uintptr_t)a->binding.data, b_start = (uintptr_t)b->binding.data;
+  return a != b && a->binding.bound && b->binding.bound && a->bytes && b->bytes &&
+         a->binding.memory == b->binding.memory && a_start < b_start + b->bytes && b_start < a_start + a->bytes;
+}
+
+static buildsys_status check_bindings(buildsys_context* context, const struct ports* ports) {
+  const struct ports* outputs = &context->model->outputs;
+  for (size_t i = 0; i < ports->count; i++) {
+    struct buffer_state* state = &context->buffers[ports->buffers[i]];
+    const char *noun = ports->noun, *name = ports->info[i].name;
+    state->address = context->workspace + state->offset;
+    if (!state->binding.bound || !state->bytes) continue;
+    if (!state->binding.data) return fail(BUILDSYS_INVALID_ARGUMENT, "the data of %s '%s' is NULL", noun, name);
+    if (state->binding.capacity < state->bytes)
+      return fail(BUILDSYS_INVALID_ARGUMENT, "%s '%s' needs %zu bytes, but was given %zu", noun, name, state->bytes,
+                  state->binding.capacity);
+    if ((uintptr_t)state->binding.data - (uintptr_t)context->workspace < context->workspace_bytes)
+      return fail(BUILDSYS_INVALID_ARGUMENT, "%s '%s' lies in the context's own memory; copy it first", noun, name);
+    for (size_t j = 0; j < outputs->count; j++)
+      if (overlap(state, &context->buffers[outputs->buffers[j]]))
+        return fail(BUILDSYS_INVALID_ARGUMENT, "%s '%s' overlaps output '%s'", noun, name, outputs->info[j].name);
+    if (context->model->driver->uses_host_memory) state->address = state->binding.data;
+  }
+  return BUILDSYS_OK;
+}
+
+static buildsys_status prepare(buildsys_context* context) {
+  if (context->bindings_checked) return BUILDSYS_OK;
+  TRY(prepare_shapes(context));
+  TRY(check_bindings(context, &context->model->inputs));
+  TRY(check_bindings(context, &context->model->outputs));
+  context->bindings_checked = true;
+  return BUILDSYS_OK;
+}
+
+buildsys_status buildsys_submit(buildsys_context* context) {
+  TRY(prepare(context));
+  return context->model->driver->submit(context, NULL);
+}
+
+buildsys_status buildsys_wait(buildsys_context* context) {
+  if (context->model->driver->wait) TRY(context->model->driver->wait(context));
+  int32_t code = *context->status;
+  if (!code) return BUILDSYS_OK;
+  *context->status = 0;
+  if (code == STATUS_BAD_INDEX) return fail(BUILDSYS_INVALID_INPUT, "an index taken from the data is out of range");
+  return fail(BUILDSYS_INVALID_INPUT, "a kernel refused the data, with code %d", code);
+}
+
+buildsys_status buildsys_run(buildsys_context* context) {
+  TRY(buildsys_submit(context));
+  return buildsys_wait(context);
+}
+
+buildsys_status buildsys_launch_kernel(buildsys_context* context, size_t position, const char** kernel) {
+  const struct tables* program = &context->model->program;
+  TRY(check_position("launch", position, (size_t)program->launches.count));
+  TRY(prepare_shapes(context));
+  const struct call_record* call = context->calls[position];
+  *kernel = call ? text_at(program, program->kernels.rows[call->kernel].name) : NULL;
+  return BUILDSYS_OK;
+}
+
+buildsys_status buildsys_submit_launch(buildsys_context* context, size_t position) {
+  TRY(check_position("launch", position, buildsys_launch_count(context->model)));
+  TRY(prepare(context));
+  return context->calls[position] ? context->model->driver->submit(context, context->calls[position]) : BUILDSYS_OK;
+}
+
+uint64_t* fill_arguments(buildsys_context* context, const struct call_record* call) {
+  const struct tables* program = &context->model->program;
+  uint64_t* word = context->arguments;
+  FOR_SPAN(pointer, program->pointers, call->pointers) *word++ = (uintptr_t)context->buffers[pointer->buffer].address;
+  FOR_SPAN(size, program->sizes, call->sizes) *word++ = (uint64_t)context->values[size->value];
+  return context->arguments;
+}
+
+buildsys_status run_steps(buildsys_context* context,
+                          buildsys_status (*launch)(buildsys_context* context, const struct call_record* call)) {
+  const struct tables* program = &context->model->program;
+  FOR_SPAN(step, program->steps, program->programs.rows->steps) {
+    switch (step->kind) {
+      case STEP_LAUNCH:
+        if (context->calls[step->row]) TRY(launch(context, context->calls[step->row]));
+        break;
+    }
+  }
+  return BUILDSYS_OK;
+}

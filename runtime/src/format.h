@@ -1,0 +1,282 @@
+// Generated from buildsys/bundle/schema.py by `make format-header`. Do not edit.
+#pragma once
+
+#include <stdint.h>
+
+#define FORMAT_VERSION 1
+#define FORMAT_MAGIC "BUILDSYS"
+#define INDEX_FILE "index.bin"
+#define NO_ROW (-1)
+
+enum {
+  OPERATION_CONSTANT,
+  OPERATION_DIMENSION,
+  OPERATION_ADD,
+  OPERATION_MULTIPLY,
+  OPERATION_DIVIDE,
+  OPERATION_REMAINDER,
+  OPERATION_MINIMUM,
+  OPERATION_MAXIMUM,
+};
+
+enum {
+  PLACE_INPUT,
+  PLACE_OUTPUT,
+  PLACE_WEIGHT,
+  PLACE_ARENA,
+  PLACE_STATUS,
+};
+
+enum {
+  STEP_LAUNCH,
+};
+
+enum {
+  STITCH_OFF,
+  STITCH_GRAPH,
+  STITCH_PERSISTENT,
+};
+
+enum {
+  MAP_TILED,
+  MAP_IM2COL,
+};
+
+struct span {
+  int64_t first, count;
+};
+
+// An entry of the bundle, with its CRC-32.
+struct file_record {
+  int64_t name;  // text
+  int64_t bytes;
+  int64_t checksum;
+};
+
+// The index has one row of this.
+struct bundle_record {
+  int64_t manifest;  // files
+};
+
+// The index has a row for each target.
+struct target_record {
+  int64_t name;  // text
+  int64_t program;  // files
+};
+
+// A target's program has one row of this.
+struct program_record {
+  int64_t stitch;  // STITCH_*
+  int64_t arena_bytes;  // expressions
+  struct span steps;  // steps
+};
+
+// `left` is a constant's value or a dimension's row; otherwise both operands are earlier expressions.
+struct expression_record {
+  int64_t operation;  // OPERATION_*
+  int64_t left;
+  int64_t right;
+};
+
+// Takes its value from axis `axis` of the input `buffer`.
+struct dimension_record {
+  int64_t name;  // text
+  int64_t low;
+  int64_t high;
+  int64_t typical;
+  int64_t buffer;  // buffers
+  int64_t axis;
+};
+
+// Shapes are refused where `condition` is negative.
+struct requirement_record {
+  int64_t condition;  // expressions
+  int64_t message;  // text
+};
+
+// `offset` is into the arena, in bytes; `file` holds a weight.
+struct buffer_record {
+  int64_t name;  // text
+  int64_t dtype;
+  int64_t place;  // PLACE_*
+  struct span axes;  // axes
+  int64_t offset;  // expressions
+  int64_t file;  // files
+};
+
+// `label` spells the extent for people.
+struct axis_record {
+  int64_t extent;  // expressions
+  int64_t label;  // text
+};
+
+// Compiled code, and what it needs of a device.
+struct module_record {
+  int64_t file;  // files
+  struct span needs;  // needs
+};
+
+// A feature, named as its driver knows it.
+struct need_record {
+  int64_t name;  // text
+};
+
+// Is taken from the first source that fits.
+struct kernel_record {
+  int64_t name;  // text
+  struct span sources;  // sources
+};
+
+// A module that has a kernel.
+struct source_record {
+  int64_t module;  // modules
+};
+
+// `row` is in the table that `kind` names.
+struct step_record {
+  int64_t kind;  // STEP_*
+  int64_t row;
+};
+
+// Makes the first call whose guard is at least zero.
+struct launch_record {
+  int64_t name;  // text
+  struct span calls;  // calls
+  struct span after;  // edges
+};
+
+// An earlier launch that must have finished.
+struct edge_record {
+  int64_t launch;  // launches
+};
+
+// Its argument block is the address of each of `pointers`, then each of `sizes`.
+struct call_record {
+  int64_t guard;  // expressions
+  int64_t kernel;  // kernels
+  struct span pointers;  // pointers
+  struct span sizes;  // sizes
+  int64_t blocks;  // expressions
+  int64_t threads;
+  int64_t shared_bytes;
+  int64_t cluster;
+  struct span tensor_maps;  // tensor_maps
+};
+
+// A buffer that a call is given.
+struct pointer_record {
+  int64_t buffer;  // buffers
+};
+
+// An integer that a call is given.
+struct size_record {
+  int64_t value;  // expressions
+};
+
+// A bulk copy descriptor that starts `base` elements into `buffer`. Only im2col uses `pixels`.
+struct tensor_map_record {
+  int64_t kind;  // MAP_*
+  int64_t buffer;  // buffers
+  int64_t base;  // expressions
+  struct span axes;  // map_axes
+  int64_t swizzle_bytes;
+  int64_t pixels;
+};
+
+// Innermost first, in elements. Only im2col's spatial axes use the corners.
+struct map_axis_record {
+  int64_t extent;  // expressions
+  int64_t stride;  // expressions
+  int64_t box;
+  int64_t step;
+  int64_t lower_corner;
+  int64_t upper_corner;
+};
+
+// TABLE(name, record type, the rule of each field)
+#define FOR_EACH_TABLE(TABLE) \
+  TABLE(text, char,) \
+  TABLE(files, struct file_record, \
+    REFERENCE(name, text, 0) \
+    INTEGER(bytes, 0, INT64_MAX) \
+    INTEGER(checksum, 0, INT64_MAX)) \
+  TABLE(bundles, struct bundle_record, \
+    REFERENCE(manifest, files, 0)) \
+  TABLE(targets, struct target_record, \
+    REFERENCE(name, text, 0) \
+    REFERENCE(program, files, 0)) \
+  TABLE(programs, struct program_record, \
+    INTEGER(stitch, 0, 2) \
+    REFERENCE(arena_bytes, expressions, 0) \
+    SPAN(steps, steps)) \
+  TABLE(expressions, struct expression_record, \
+    INTEGER(operation, 0, 7) \
+    INTEGER(left, INT64_MIN, INT64_MAX) \
+    INTEGER(right, 0, INT64_MAX)) \
+  TABLE(dimensions, struct dimension_record, \
+    REFERENCE(name, text, 0) \
+    INTEGER(low, 0, INT64_MAX) \
+    INTEGER(high, 0, INT64_MAX) \
+    INTEGER(typical, 0, INT64_MAX) \
+    REFERENCE(buffer, buffers, 0) \
+    INTEGER(axis, 0, INT64_MAX)) \
+  TABLE(requirements, struct requirement_record, \
+    REFERENCE(condition, expressions, 0) \
+    REFERENCE(message, text, 0)) \
+  TABLE(buffers, struct buffer_record, \
+    REFERENCE(name, text, 0) \
+    INTEGER(dtype, 1, 16) \
+    INTEGER(place, 0, 4) \
+    SPAN(axes, axes) \
+    REFERENCE(offset, expressions, 0) \
+    REFERENCE(file, files, -1)) \
+  TABLE(axes, struct axis_record, \
+    REFERENCE(extent, expressions, 0) \
+    REFERENCE(label, text, 0)) \
+  TABLE(modules, struct module_record, \
+    REFERENCE(file, files, 0) \
+    SPAN(needs, needs)) \
+  TABLE(needs, struct need_record, \
+    REFERENCE(name, text, 0)) \
+  TABLE(kernels, struct kernel_record, \
+    REFERENCE(name, text, 0) \
+    SPAN(sources, sources)) \
+  TABLE(sources, struct source_record, \
+    REFERENCE(module, modules, 0)) \
+  TABLE(steps, struct step_record, \
+    INTEGER(kind, 0, 0) \
+    INTEGER(row, 0, INT64_MAX)) \
+  TABLE(launches, struct launch_record, \
+    REFERENCE(name, text, 0) \
+    SPAN(calls, calls) \
+    SPAN(after, edges)) \
+  TABLE(edges, struct edge_record, \
+    REFERENCE(launch, launches, 0)) \
+  TABLE(calls, struct call_record, \
+    REFERENCE(guard, expressions, 0) \
+    REFERENCE(kernel, kernels, 0) \
+    SPAN(pointers, pointers) \
+    SPAN(sizes, sizes) \
+    REFERENCE(blocks, expressions, 0) \
+    INTEGER(threads, 1, 2147483647) \
+    INTEGER(shared_bytes, 0, 2147483647) \
+    INTEGER(cluster, 1, 2147483647) \
+    SPAN(tensor_maps, tensor_maps)) \
+  TABLE(pointers, struct pointer_record, \
+    REFERENCE(buffer, buffers, 0)) \
+  TABLE(sizes, struct size_record, \
+    REFERENCE(value, expressions, 0)) \
+  TABLE(tensor_maps, struct tensor_map_record, \
+    INTEGER(kind, 0, 1) \
+    REFERENCE(buffer, buffers, 0) \
+    REFERENCE(base, expressions, 0) \
+    SPAN(axes, map_axes) \
+    INTEGER(swizzle_bytes, 0, 128) \
+    INTEGER(pixels, 0, 2147483647)) \
+  TABLE(map_axes, struct map_axis_record, \
+    REFERENCE(extent, expressions, 0) \
+    REFERENCE(stride, expressions, 0) \
+    INTEGER(box, 0, 2147483647) \
+    INTEGER(step, 1, 2147483647) \
+    INTEGER(lower_corner, -2147483647, 2147483647) \
+    INTEGER(upper_corner, -2147483647, 2147483647))

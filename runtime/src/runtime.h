@@ -1,0 +1,106 @@
+// What the core and the drivers share. The core checks inputs, evaluates shapes, chooses calls and lays out memory; a
+// driver loads code, owns device memory and starts kernels.
+#pragma once
+
+#include <stdatomic.h>
+
+#include "tables.h"
+
+struct driver {
+  const char* family;
+  bool uses_host_memory;  // Kernels are given the caller's host pointers, so inputs need no room in the workspace.
+  buildsys_status (*describe)(int32_t device, char* text, size_t capacity);
+
+  // Loads kernels and weights, and sets the model's `device`, `device_name` and `weights`. BUILDSYS_UNAVAILABLE means
+  // that this machine cannot run the target. `close` follows whenever `device` was set, even after a failure.
+  buildsys_status (*open)(buildsys_model* model, const buildsys_load_options* options);
+  void (*close)(buildsys_model* model);
+
+  buildsys_status (*allocate)(const buildsys_model* model, size_t bytes, void** data);
+  void (*deallocate)(const buildsys_model* model, void* data);
+  buildsys_status (*copy)(const buildsys_model* model, void* to, buildsys_memory to_memory, const void* from,
+                          buildsys_memory from_memory, size_t bytes);
+
+  // Sets the context's `queue` and `status`. `destroy` follows whenever `queue` was set, even after a failure.
+  buildsys_status (*create)(buildsys_context* context);
+  void (*destroy)(buildsys_context* context);
+
+  // Starts a whole run; or, given a `call`, that alone.
+  buildsys_status (*submit)(buildsys_context* context, const struct call_record* call);
+  buildsys_status (*wait)(buildsys_context* context);  // NULL if `submit` does all the work
+};
+
+extern const struct driver cpu_driver, cuda_driver;
+
+// The inputs or the outputs.
+struct ports {
+  const char* noun;
+  size_t count;
+  buildsys_tensor_info* info;
+  int64_t* buffers;
+};
+
+struct buildsys_model {
+  atomic_size_t references;
+  struct archive* archive;
+  struct tables index, program;
+  struct bytes manifest;
+  const char* target;
+  int64_t stitch;
+  struct ports inputs, outputs;
+  int64_t* fixed_extents;  // by axis
+  const char** labels;     // by axis
+  const struct driver* driver;
+  void* device;
+  char device_name[256];
+  const void** weights;  // by buffer, on the device
+};
+
+// Where the caller keeps an input or an output.
+struct binding {
+  bool bound;
+  buildsys_memory memory;
+  void* data;
+  size_t capacity;
+};
+
+struct buffer_state {
+  struct binding binding;
+  size_t bytes;
+  size_t offset;  // of its room in the workspace
+  void* address;  // what kernels are given
+};
+
+struct buildsys_context {
+  buildsys_model* model;
+  bool shapes_ready, bindings_checked;
+  int64_t* dimensions;
+  int64_t* values;                   // by expression
+  int64_t* extents;                  // by axis
+  struct buffer_state* buffers;      // by buffer
+  const struct call_record** calls;  // by launch; NULL where there is nothing to do
+  uint64_t* arguments;               // room for the longest argument block
+  char* workspace;                   // on the device: the arena, then room for inputs and outputs
+  size_t workspace_bytes;
+  uint64_t workspace_generation;  // changes when the workspace moves
+  void* stream;
+  void* queue;               // the driver's own state
+  volatile int32_t* status;  // host memory that kernels can write; zero unless one of them failed
+};
+
+// The first of a kernel's modules whose every need the device `meets`.
+buildsys_status choose_module(const buildsys_model* model, const struct kernel_record* kernel,
+                              bool (*meets)(const void* device, const char* need), int64_t* module);
+
+// A weight's checked and aligned bytes, on the host.
+buildsys_status read_weight(const buildsys_model* model, const struct buffer_record* buffer, struct bytes* content);
+
+// Checks the bound inputs' shapes, evaluates every expression, chooses calls and makes room in the workspace.
+buildsys_status prepare_shapes(buildsys_context* context);
+
+// Fills the context's argument block from the buffers' addresses.
+uint64_t* fill_arguments(buildsys_context* context, const struct call_record* call);
+
+// Goes through the program's steps, and hands each call to `launch`.
+buildsys_status run_steps(buildsys_context* context,
+                          buildsys_status (*launch)(buildsys_context* context, const struct call_record* call));
