@@ -1,0 +1,40 @@
+"""NVIDIA GPUs."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from buildsys.errors import BuildError
+from buildsys.ir.dtypes import DType
+from buildsys.ir.target import Target, Template
+from buildsys.targets.cuda.backend import CudaBackend
+from buildsys.targets.cuda.chips import CHIPS
+from buildsys.targets.cuda.generic import GenericShell
+from buildsys.targets.cuda.plain import PlainAttention, PlainGemm
+from buildsys.targets.cuda.warpgroup_attention import WarpgroupAttention
+from buildsys.targets.cuda.warpgroup_gemm import WarpgroupGemm
+
+
+@cache
+def target(name: str) -> Target:
+    chip = CHIPS.get(name.partition(":")[2])
+    if chip is None:
+        known = ", ".join(f"cuda:{architecture}" for architecture in CHIPS)
+        raise BuildError(f"there is no target '{name}'; the CUDA targets are {known}")
+    templates: tuple[Template, ...] = (
+        WarpgroupGemm(chip),
+        WarpgroupAttention(chip),
+        PlainGemm(chip),
+        PlainAttention(chip),
+        GenericShell("cuda/generic.cu.jinja", cores=chip.cores),
+    )
+    return Target(
+        name,
+        memory={"shared": chip.shared_limit()},
+        operand_types=(DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16),
+        weight_panel=1,
+        weight_depth_multiple=8,
+        variants=3,
+        templates=templates,
+        backend=CudaBackend(chip.architecture),
+    )

@@ -1,0 +1,119 @@
+"""Renders kernels, and compiles each to a cubin with nvcc."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+import jinja2
+
+from buildsys.errors import BuildError
+from buildsys.ir.block import Kernel
+from buildsys.ir.execute import Module
+from buildsys.ir.target import Compiled, Job, RunJobs
+from buildsys.targets.cuda.printer import MATH_FUNCTIONS, CudaPrinter
+from buildsys.targets.rendering import read_headers, render_kernel
+
+_OLDEST_RELEASE = (12, 3)
+_SERIALISED_PRODUCTS = r"wgmma\S* instructions are serialized"
+_IGNORED_REGISTER_COUNTS = r"'setmaxnreg' ignored"
+_SPILLS = r"[1-9]\d* bytes spill stores"
+
+
+@dataclass(frozen=True)
+class CudaBackend:
+    architecture: str
+
+    def render(self, kernels: Sequence[Kernel]) -> dict[str, str]:
+        capability = self.architecture.removeprefix("sm_").removesuffix("a")
+        # A bundle's sources are all that the emulator is built from, and it has to claim the right device.
+        architecture = {"architecture.cuh": f"constexpr int CAPABILITY = {capability};\n"}
+        rendered = {f"{kernel.name}.cu": render_kernel(kernel, CudaPrinter(kernel)) for kernel in kernels}
+        return rendered | _headers() | architecture
+
+    def compile(
+        self, kernels: Sequence[Kernel], sources: Mapping[str, str], compiler: str | None, run: RunJobs
+    ) -> Compiled:
+        program, toolchain = find_nvcc(compiler)
+        headers = {name: text for name, text in sources.items() if name.endswith(".cuh")}
+        arguments = (
+            "-cubin",
+            "-std=c++17",
+            f"-gencode=arch={self.architecture.replace('sm', 'compute')},code={self.architecture}",
+            "-D__CUDA_RUNTIME_H__",  # the guard of the header that nvcc includes unasked; ptx.cuh does its work
+            "-Xptxas=-warn-spills",
+            "-diag-suppress=177,186,550",  # a template declares what only some of its renderings use
+            "-o",
+            "kernel.cubin",
+        )
+        jobs = [
+            Job(
+                toolchain,
+                program,
+                (*arguments, f"{kernel.name}.cu"),
+                {f"{kernel.name}.cu": sources[f"{kernel.name}.cu"], **headers},
+                "kernel.cubin",
+                # Where the template counted on every register, a spill is a fault in its count.
+                forbidden=(
+                    _SERIALISED_PRODUCTS,
+                    _IGNORED_REGISTER_COUNTS,
+                    *([_SPILLS] if kernel.values.get("counts_registers") else []),
+                ),
+            )
+            for kernel in kernels
+        ]
+        modules = (
+            Module(f"{kernel.name}.cubin", cubin, (kernel.name,), (self.architecture,))
+            for kernel, cubin in zip(kernels, run(jobs), strict=True)
+        )
+        return Compiled(toolchain, tuple(modules))
+
+
+@cache
+def find_nvcc(compiler: str | None = None) -> tuple[tuple[str, ...], str]:
+    """The command, and its name and version: the recipe's choice, else the pinned package's, else the one on PATH."""
+    command = shlex.split(compiler) if compiler else [_packaged_nvcc() or "nvcc"]
+    found = shutil.which(command[0]) if command else None
+    if found is None:
+        raise BuildError(
+            f"the compiler '{compiler}' was not found"
+            if compiler
+            else "CUDA targets need nvcc: install buildsys[cuda], or put a CUDA toolkit's nvcc on PATH"
+        )
+    program = (found, *command[1:])
+    banner = subprocess.run([*program, "--version"], capture_output=True, text=True, check=False).stdout
+    version = re.search(r"release (\d+)\.(\d+), V(\S+)", banner)
+    if version is None:
+        raise BuildError(f"'{compiler or found}' is not nvcc: it does not give a CUDA release as its version")
+    if (int(version[1]), int(version[2])) < _OLDEST_RELEASE:
+        raise BuildError(f"{found} is nvcc {version[3]}, and CUDA targets need {'.'.join(map(str, _OLDEST_RELEASE))}")
+    return program, " ".join([f"nvcc {version[3]}", *command[1:]])
+
+
+def _packaged_nvcc() -> str | None:
+    try:
+        files = metadata.files("nvidia-cuda-nvcc") or []
+    except metadata.PackageNotFoundError:
+        return None
+    return next((str(Path(file.locate())) for file in files if file.parts[-2:] == ("bin", "nvcc")), None)
+
+
+@cache
+def _headers() -> dict[str, str]:
+    headers = read_headers("cuda/include")
+    template = jinja2.Template(
+        headers.pop("ptx.cuh.jinja"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    operand_types = {"Half": "f16", "BFloat": "bf16"}
+    return headers | {"ptx.cuh": template.render(math_functions=MATH_FUNCTIONS, operand_types=operand_types)}

@@ -1,0 +1,40 @@
+"""What the templates and their cost models know of each architecture."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+KIB = 1024
+WARP = 32
+WARPGROUP = 128
+_RESERVED_SHARED_BYTES = KIB  # the driver's own, in every block
+_REGISTERS_PER_LANE = 512  # in each of a core's four partitions
+
+
+@dataclass(frozen=True)
+class Chip:
+    """The rates are those of one typical card; they steer the choice of tiles and nothing else."""
+
+    architecture: str
+    cores: int
+    shared_bytes: int  # of one core
+    cycles_per_microsecond: float
+    products_per_cycle: int  # multiply-adds of one core's tensor cores, on narrow floats
+    memory_bytes_per_microsecond: float
+    has_warpgroups: bool = False
+
+    def shared_limit(self, blocks_per_core: int = 1) -> int:
+        return self.shared_bytes // blocks_per_core - _RESERVED_SHARED_BYTES
+
+    def blocks_per_core(self, threads: int, registers: int, shared_bytes: int) -> int:
+        by_registers = _REGISTERS_PER_LANE // (-(-registers // 8) * 8) * 4 // (threads // WARP)
+        return max(1, min(by_registers, self.shared_bytes // (shared_bytes + _RESERVED_SHARED_BYTES), 1536 // threads))
+
+
+def register_limit(threads: int, blocks_per_core: int) -> int:
+    """The most registers that a thread may have if that many blocks are to share a core."""
+    return min(255, _REGISTERS_PER_LANE // math.ceil(threads // WARP * blocks_per_core / 4) // 8 * 8)
+
+
+CHIPS = {chip.architecture: chip for chip in (Chip("sm_90a", 132, 228 * KIB, 1750, 4096, 2.8e6, has_warpgroups=True),)}

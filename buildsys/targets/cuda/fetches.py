@@ -1,0 +1,74 @@
+"""Parts of a fused region that a template reads ahead of time, so that their latency hides behind other work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from buildsys.ir import tile
+from buildsys.ir.block import Buffer, Function
+from buildsys.ir.dtypes import DType
+from buildsys.ir.interning import postorder
+from buildsys.ir.tile import Program, Region
+from buildsys.passes.block.hooks import lower_hook
+
+_MOST_FETCHES = 4
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """`fetch_NAME` fills `buffer`, which the region's hook then takes. Unless `by_row`, all rows have the same."""
+
+    buffer: Buffer
+    by_row: bool
+
+
+def epilogue_loads(program: Program) -> list[tile.Operation]:
+    """The loads of the store region that run along the columns: biases, scales, residuals."""
+    column = program.axes["column"].symbol
+    values = [store.value for store in program.regions["store"].stores]
+    reached = postorder(values, lambda each: () if isinstance(each, tile.Reduce) else each.children)
+    loads = (each for each in reached if isinstance(each, tile.Load) and column in each.axes and not each.gather)
+    return [*loads][:_MOST_FETCHES]
+
+
+def score_biases(program: Program) -> list[tile.Operation]:
+    """The largest parts of the score that read memory along the keys and do not need the product: masks, mostly."""
+    region = program.regions["score"]
+    needs_product: set[tile.Operation] = set()
+    for each in region.operations:
+        if isinstance(each, tile.Accumulator) or not needs_product.isdisjoint(each.children):
+            needs_product.add(each)
+    operands = (child for each in region.operations if each in needs_product for child in each.children)
+    return [
+        each
+        for each in dict.fromkeys(operands)
+        if each not in needs_product
+        and program.axes["key"].symbol in each.axes
+        and each.dtype.bytes <= 4
+        and any(isinstance(part, tile.Load) for part in tile.walk([each]))
+    ][:2]
+
+
+def varies_by_row(program: Program, operation: tile.Operation) -> bool:
+    return program.axes["row"].symbol in operation.axes
+
+
+def held_type(operation: tile.Operation) -> DType:
+    return operation.type if isinstance(operation, tile.Load) else operation.dtype
+
+
+def lower_with_fetches(
+    program: Program, region: str, lanes: int, operations: Sequence[tile.Operation], fetch_lanes: Iterable[int]
+) -> tuple[list[Fetch], list[Function]]:
+    """The function that fetches each of `operations`, and then the region's hook."""
+    buffers = {
+        operation: Buffer(f"ahead{number}", held_type(operation), "local", lanes, written=False)
+        for number, operation in enumerate(operations)
+    }
+    functions = []
+    for (operation, buffer), count in zip(buffers.items(), fetch_lanes, strict=True):
+        alone = replace(program, regions={**program.regions, region: Region(operation)})
+        functions.append(replace(lower_hook(alone, region, count, dtype=buffer.dtype), name=f"fetch_{buffer.name}"))
+    fetches = [Fetch(buffer, varies_by_row(program, operation)) for operation, buffer in buffers.items()]
+    return fetches, [*functions, lower_hook(program, region, lanes, fetched=buffers)]

@@ -1,0 +1,94 @@
+"""One configuration of the warpgroup GEMM, and every number that follows from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+from buildsys.ir.tile import Schedule
+from buildsys.targets.cuda.chips import KIB, WARP, WARPGROUP
+from buildsys.targets.cuda.tiles import ceiling
+
+PRODUCT_ROWS = 64  # of one wgmma instruction
+_INBOX_PADDING = 4  # floats a row, against bank conflicts
+
+
+@dataclass(frozen=True)
+class GemmShape:
+    rows: int
+    columns: int
+    depth: int
+    stages: int = 2
+    consumers: int = 1  # warpgroups that multiply
+    alternate: int = 0  # 1 if each consumer has tiles of its own; else they share each tile by rows
+    persistent: int = 0  # 1 if there is one block a core, which loops over tiles; else a block a tile
+    split: int = 1  # blocks of a cluster that share a tile's depth
+    multicast: int = 1  # blocks of a cluster that share the right operand
+
+    @staticmethod
+    def of(schedule: Schedule) -> GemmShape:
+        return GemmShape(*(schedule.tile[axis] for axis in ("row", "column", "depth")), **schedule.options)
+
+    def schedule(self, template: str) -> Schedule:
+        options = {each.name: getattr(self, each.name) for each in fields(self)[3:]}
+        tile = {"row": self.rows, "column": self.columns, "depth": self.depth}
+        return Schedule(template, tile, options, {"shared": self.shared_bytes})
+
+    @cached_property
+    def tile_threads(self) -> int:
+        return WARPGROUP * (1 if self.alternate else self.consumers)
+
+    @property
+    def row_blocks(self) -> int:
+        """Products that one consumer issues for each 16 of depth."""
+        return self.rows * WARPGROUP // (PRODUCT_ROWS * self.tile_threads)
+
+    @property
+    def sums(self) -> int:
+        """Registers of each consumer thread."""
+        return self.rows * self.columns // self.tile_threads
+
+    @property
+    def cluster(self) -> int:
+        return self.split * self.multicast
+
+    @property
+    def trades_registers(self) -> bool:
+        """Whether the producer is a whole warpgroup that gives its registers to the consumers."""
+        return self.consumers == 2 and bool(self.persistent)
+
+    def threads(self, fills: bool) -> int:
+        return self.consumers * WARPGROUP + (WARPGROUP if fills or self.trades_registers else WARP)
+
+    @property
+    def left_bytes(self) -> int:
+        return 2 * self.rows * self.depth
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.left_bytes + ceiling(2 * self.columns * self.depth, KIB) * KIB
+
+    @property
+    def share(self) -> int:
+        """Rows that each block of a split finishes."""
+        return ceiling(self.rows, self.split)
+
+    @property
+    def inbox_pitch(self) -> int:
+        return self.columns + _INBOX_PADDING
+
+    @property
+    def inbox_at(self) -> int:
+        return self.stages * self.stage_bytes
+
+    @property
+    def barriers_at(self) -> int:
+        return self.inbox_at + (4 * self.split * self.share * self.inbox_pitch if self.split > 1 else 0)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.barriers_at + 8 * (2 * self.stages + 1)
+
+    def stages_within(self, limit: int) -> int:
+        each = self.stage_bytes + 16
+        return (limit - (self.shared_bytes - self.stages * each)) // each

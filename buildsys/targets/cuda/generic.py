@@ -1,0 +1,29 @@
+"""The launch shell of groups that have no anchor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from buildsys.ir.block import Buffer, Kernel
+from buildsys.ir.tile import Program, Schedule
+from buildsys.passes.block.generic_template import GenericTemplate
+from buildsys.passes.block.kernel import parameter_buffers
+
+_SMALL_BYTES = 32 * 1024
+
+
+@dataclass(frozen=True)
+class GenericShell(GenericTemplate):
+    def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
+        kernel = super().lower(program, schedule, name)
+        values = {"constants": {"THREADS": kernel.dispatch.threads}, "small_constants": small_constants(program)}
+        return replace(kernel, values={**kernel.values, **values})
+
+
+def small_constants(program: Program) -> list[Buffer]:
+    """Biases and scales: a kernel of few rows would otherwise stall on each one's first trip to memory."""
+    return [
+        buffer
+        for buffer in parameter_buffers(program)
+        if buffer.constant and isinstance(buffer.size, int) and 0 < buffer.size * buffer.dtype.bytes <= _SMALL_BYTES
+    ]

@@ -1,0 +1,242 @@
+"""How an operand's tile reaches shared memory: as a box or as patches from the copy engine, or through its hook."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from buildsys.ir import tile
+from buildsys.ir.block import Function, TensorMap
+from buildsys.ir.indexing import strides_of, unflatten
+from buildsys.ir.operations import TRANSCENDENTAL
+from buildsys.ir.symbolic import (
+    Index,
+    Shape,
+    Symbol,
+    bounds,
+    coordinate,
+    divide,
+    nonnegative,
+    product,
+    round_up,
+    substitute,
+)
+from buildsys.ir.tile import REGION_AXES, Program, Window
+from buildsys.passes.block.hooks import lower_hook
+from buildsys.targets.cuda.tiles import per_program
+
+UNIT = 8  # narrow floats in 16 bytes, which is how addresses and strides must be aligned
+_LARGEST_COORDINATE = 2**31 - 1
+_CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by the number of spatial axes; a tap has as many
+_LARGEST_STEP = 8
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """An operand whose rows are contiguous and aligned. `base`, in elements, may depend on the symbol `batch`."""
+
+    parameter: int
+    base: Index
+    stride: Index
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tile of `rows` along the outer axis by `width` along the inner one, kept as slabs of `slab_width`.
+
+    `at`, `tap` and `position` are over the symbols `batch`, `outer` and `inner`.
+    """
+
+    name: str
+    rows: int
+    width: int
+    outer_extent: Index
+    inner_extent: Index
+    position: Index  # on the inner axis; it is not `inner` where each of a filter's taps is padded to whole slabs
+    pairs: int  # if above 1, rows are interleaved so that a thread's sums are this many adjacent pairs
+    sharers: int  # blocks of a cluster that fetch a part each
+    map: TensorMap | None = None
+    constant: bool = False
+    at: Shape = ()
+    tap: Shape = ()
+    runs_along_inner: bool = True
+    is_cheap: bool = True
+
+    @property
+    def slab_width(self) -> int:
+        return slab_width(self.width)
+
+    @property
+    def slabs(self) -> int:
+        return self.width // self.slab_width
+
+    @property
+    def span(self) -> int:
+        return 2 * self.slab_width
+
+    @property
+    def slab_bytes(self) -> int:
+        return self.rows * self.span
+
+    @property
+    def bytes(self) -> int:
+        return self.slabs * self.slab_bytes
+
+
+def slab_width(width: int) -> int:
+    return next(each for each in (64, 32, 16) if width % each == 0)
+
+
+def as_matrix(program: Program, region: str) -> Matrix | None:
+    """The operand as the copy engine needs it, if it is one."""
+    load = program.plain_load(region)
+    batch, outer, inner = (program.axes[name] for name in REGION_AXES[region])
+    if load is None or load.type is not program.operand_type:
+        return None
+    affine = strides_of(load.offset, [outer.symbol, inner.symbol])
+    if affine is None:
+        return None
+    (stride, inner_stride), base = affine
+    stride = UNIT if outer.extent == 1 else stride
+    base = substitute(base, {batch.symbol: coordinate("batch", batch.extent)})
+    aligned = inner_stride == 1 and stride % UNIT == 0 and base % UNIT == 0 and stride != 0 and nonnegative(stride)
+    in_reach = bounds(program.parameters[load.parameter].size)[1] // UNIT <= _LARGEST_COORDINATE
+    has_elements = _never_empty(program, outer.extent) and _never_empty(program, inner.extent)
+    if aligned and has_elements and (in_reach or isinstance(base, int) or _batch_stride(program, base)):
+        return Matrix(load.parameter, base, stride)
+    return None
+
+
+@per_program
+def as_patches(program: Program) -> tuple[tuple[int, int], ...] | None:
+    """The corners of an im2col map for the left operand, innermost axis first, if the copy engine can gather it."""
+    window = program.window
+    if window is None or as_matrix(program, "left") or len(window.kernel) not in _CORNER_BITS:
+        return None
+    if program.parameters[window.parameter].dtype is not program.operand_type or window.channels % UNIT:
+        return None
+    limit = 1 << _CORNER_BITS[len(window.kernel)] - 1
+    corners = []
+    for axis in reversed(range(len(window.kernel))):
+        extent, stride, padding = window.input[axis], window.strides[axis], window.padding[axis]
+        reach = (window.kernel[axis] - 1) * window.dilations[axis]
+        if not isinstance(padding, int) or abs(padding) >= limit or reach >= limit or stride > _LARGEST_STEP:
+            return None
+        # The engine steps from -padding while it is short of extent + upper.
+        uppers = sorted(range(-min(limit, 128), min(limit, 128)), key=lambda upper: abs(upper + reach - padding))
+        fitting = (upper for upper in uppers if (extent + upper + padding - 1) // stride + 1 == window.output[axis])
+        upper = next(fitting, None)
+        if upper is None or bounds(extent)[0] < 1:
+            return None
+        corners.append((-padding, upper))
+    return tuple(corners)
+
+
+def padded_depth(program: Program, slab: int) -> Index:
+    """The depth that a product steps through. Patches come a slab of one tap at a time, so each tap is padded."""
+    if program.window is None or as_patches(program) is None:
+        return program.extent("depth")
+    return product(program.window.kernel) * round_up(program.window.channels, slab)
+
+
+def most_pairs(program: Program, columns: int) -> int:
+    """How far the right operand's rows can be interleaved. A tensor map does it with three axes, and has no more."""
+    matrix = as_matrix(program, "right")
+    if matrix and not isinstance(matrix.base, int):
+        return 1
+    fits = (p for p in (4, 2) if columns % (8 * p) == 0 and (not matrix or program.extent("column") % (8 * p) == 0))
+    return next(fits, 1)
+
+
+def plan_operand(program: Program, region: str, rows: int, width: int, pairs: int = 1, sharers: int = 1) -> Operand:
+    _, outer_axis, inner_axis = REGION_AXES[region]
+    outer_extent, inner_extent, slab = program.extent(outer_axis), program.extent(inner_axis), slab_width(width)
+    outer = coordinate("outer", outer_extent + rows)
+    inner = coordinate("inner", (padded_depth(program, slab) if inner_axis == "depth" else inner_extent) + width)
+    position: Index = inner
+    corners = as_patches(program)
+    if program.window and corners:
+        tap, channel = divide(inner, round_up(program.window.channels, slab))
+        position = tap * program.window.channels + channel
+    common = (region, rows, width, outer_extent, inner_extent, position, pairs, sharers)
+    if program.window and corners and region == "left":
+        tensor_map, at = _patches(program.window, corners, rows, slab, coordinate("outer", outer_extent))
+        taps = zip(unflatten(tap, program.window.kernel), program.window.dilations, strict=True)
+        offsets = tuple(index * dilation for index, dilation in taps)[::-1]
+        return Operand(*common, tensor_map, program.parameters[tensor_map.parameter].constant, (channel, *at), offsets)
+    if matrix := as_matrix(program, region):
+        base, axes = _box_axes(program, matrix, outer_extent, outer, rows // sharers, pairs)
+        extents, strides, box, at = zip(*axes, strict=True)
+        tensor_map = TensorMap(matrix.parameter, base, (inner_extent, *extents), strides, (slab, *box), 2 * slab)
+        return Operand(*common, tensor_map, program.parameters[matrix.parameter].constant, (position, *at))
+    along_inner = _runs_along(program, region, inner_axis) or not _runs_along(program, region, outer_axis)
+    return Operand(*common, runs_along_inner=along_inner, is_cheap=along_inner and is_light(program, region))
+
+
+def operand_hooks(program: Program, operands: Iterable[Operand]) -> list[Function]:
+    return [lower_hook(program, each.name, UNIT, dtype=program.operand_type) for each in operands if not each.map]
+
+
+def is_light(program: Program, region: str) -> bool:
+    """Whether a region needs few registers beside the values that it works on."""
+    operations = program.regions[region].operations
+    slow = TRANSCENDENTAL - {"exp", "erf", "tanh"} | {"rem"}
+    return (
+        len(operations) <= 32
+        and sum(isinstance(each, tile.Load) for each in operations) <= 4
+        and not any(isinstance(each, tile.Apply) and each.operation in slow for each in operations)
+        and not any(each.dtype.is_float and each.dtype.bytes == 8 for each in operations)
+    )
+
+
+def _never_empty(program: Program, extent: Index) -> bool:
+    """A tensor map cannot be empty, but none is made for a launch of no tasks."""
+    return nonnegative(extent - 1) or any(nonnegative(extent - program.extent(axis)) for axis in ("row", "column"))
+
+
+def _batch_stride(program: Program, base: Index) -> tuple[Index, Index] | None:
+    """`(stride, start)` if `base` simply steps forward with the batch."""
+    affine = strides_of(base, [coordinate("batch", program.extent("batch"))])
+    return (affine[0][0], affine[1]) if affine and affine[0][0] != 0 and nonnegative(affine[0][0]) else None
+
+
+def _box_axes(
+    program: Program, matrix: Matrix, extent: Index, outer: Index, rows: int, pairs: int
+) -> tuple[Index, list[tuple[Index, Index, int, Index]]]:
+    """A tensor map's base, and (extent, stride, box, coordinate) for each axis after the first."""
+    base, stride = matrix.base, matrix.stride
+    if pairs > 1:
+        group = 8 * pairs
+        within: list[tuple[Index, Index, int, Index]]
+        within = [(2, stride, 2, 0), (4, stride * 2 * pairs, 4, 0), (pairs, stride * 2, pairs, 0)]
+        return base, [*within, (extent // group, stride * group, rows // group, outer // group)]
+    axes = [(extent, stride, rows, outer)]
+    if isinstance(base, int):
+        return base, axes
+    if steady := _batch_stride(program, base):
+        return steady[1], [*axes, (program.extent("batch"), steady[0], 1, coordinate("batch", program.extent("batch")))]
+    # However heads are laid out or shared, each starts at some multiple of 16 bytes.
+    return 0, [*axes, ((program.parameters[matrix.parameter].size + UNIT - 1) // UNIT, UNIT, 1, base // UNIT)]
+
+
+def _patches(
+    window: Window, corners: tuple[tuple[int, int], ...], rows: int, slab: int, row: Index
+) -> tuple[TensorMap, Shape]:
+    extents = (window.channels, *window.input[::-1], window.images)
+    strides = tuple(product(extents[:axis]) for axis in range(1, len(extents)))
+    image, *pixel = unflatten(row, (window.images, *window.output))
+    first = [index * step - before for index, step, before in zip(pixel, window.strides, window.padding, strict=True)]
+    steps = (1, *window.strides[::-1], 1)
+    tensor_map = TensorMap(window.parameter, 0, extents, strides, (slab, rows), 2 * slab, steps, corners)
+    return tensor_map, (*first[::-1], image)
+
+
+def _runs_along(program: Program, region: str, axis: str) -> bool:
+    """Whether some load of the region moves by little as the axis takes its first step."""
+    start: dict[Symbol, Index] = {each.symbol: 0 for each in program.axes.values()}
+    loads = (each for each in program.regions[region].operations if isinstance(each, tile.Load))
+    moves = (
+        substitute(load.offset, start | {program.axes[axis].symbol: 1}) - substitute(load.offset, start)
+        for load in loads
+    )
+    return any(move in (1, 2) for move in moves)

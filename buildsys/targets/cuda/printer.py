@@ -1,0 +1,94 @@
+"""Prints Block IR as CUDA C++, over the names in templates/cuda/include."""
+
+from __future__ import annotations
+
+import re
+
+from buildsys.ir import block
+from buildsys.ir.block import Buffer, Kernel
+from buildsys.ir.dtypes import DType
+from buildsys.ir.operations import PREDICATES, TRANSCENDENTAL
+from buildsys.targets.printer import Printer
+
+NARROW_TYPES = {DType.FLOAT16: "Half", DType.BFLOAT16: "BFloat"}
+# The C library's functions that kernels call, and how many operands each takes.
+MATH_FUNCTIONS = dict.fromkeys([*sorted(TRANSCENDENTAL), "sqrt", "floor", "ceil", "rint", "fabs"], 1)
+MATH_FUNCTIONS |= {"pow": 2, "fmod": 2}
+
+_QUICK_FUNCTIONS = ("exp", "erf", "tanh")
+_DISCONTINUOUS = frozenset({"floor", "ceil", "round", "rem", "bitcast"}) | PREDICATES - {"is_nan"}
+_ORDINARY_NUMBER = re.compile(r"\(?-?(?!0\.0f)\d+\.\d+f\)?")
+
+
+class CudaPrinter(Printer):
+    function_prefix = "DEVICE"
+    arguments_parameter = "const Arguments& arguments"
+    arguments_member = "arguments."
+    local_prefix = "alignas(16) "
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.quick = _rounding_hides_quick_functions(kernel)
+
+    def type(self, dtype: DType) -> str:
+        return NARROW_TYPES.get(dtype) or super().type(dtype)
+
+    def pointer(self, buffer: Buffer) -> str:
+        if buffer.space != "global":
+            return super().pointer(buffer)
+        element = self.stored_type(buffer.dtype)
+        return f"Constant<{element}>" if buffer.constant else f"Global<{'' if buffer.written else 'const '}{element}>"
+
+    def widen(self, text: str, dtype: DType) -> str:
+        return f"widen({text})" if dtype in NARROW_TYPES else super().widen(text, dtype)
+
+    def narrow(self, text: str, dtype: DType) -> str:
+        return f"narrow<{self.type(dtype)}>({text})" if dtype in NARROW_TYPES else text
+
+    def copy(self, copy: block.Copy) -> list[str]:
+        size = copy.count * copy.target.buffer.dtype.bytes
+        return [f"copy_vector<{size}>(&{self.place(copy.target)}, &{self.place(copy.source)});"]
+
+    def exchange(self, exchange: block.Exchange) -> list[str]:
+        name, dtype = exchange.variable.name, exchange.variable.dtype
+        body = [
+            f"const {self.type(dtype)} other = exchange({name}, distance);",
+            f"{name} = {self.apply(exchange.combiner, [name, 'other'], dtype, dtype)};",
+        ]
+        loop = f"for (int distance = 1; distance < {exchange.threads}; distance *= 2)"
+        return [self.unroll_hint(), *self.braced(loop, body)]
+
+    def barrier(self) -> list[str]:
+        return ["sync_block();"]
+
+    def apply(self, operation: str, operands: list[str], operand_type: DType, dtype: DType) -> str:
+        a, b = operands[0], operands[-1]
+        if dtype is DType.FLOAT32 and operation in ("min", "max"):
+            return f"{operation}imum({a}, {b})"
+        if dtype is DType.FLOAT32 and operation == "div" and self.quick:
+            return f"{a} * (1 / {b})" if _ORDINARY_NUMBER.fullmatch(b) else f"quick_divide({a}, {b})"
+        if dtype.is_integer and dtype.is_signed and operation in ("add", "sub", "mul", "neg"):
+            # nvcc has no switch that makes signed integers wrap.
+            unsigned = [f"(uint{max(32, 8 * dtype.bytes)}_t){operand}" for operand in operands]
+            return f"({self.type(dtype)})({super().apply(operation, unsigned, operand_type, dtype)})"
+        return super().apply(operation, operands, operand_type, dtype)
+
+    def bitcast(self, operand: str, source: DType, dtype: DType) -> str:
+        return f"reinterpret<{self.type(dtype)}>(({self.type(source)}){operand})"
+
+    def math(self, operation: str, operands: list[str], dtype: DType) -> str:
+        if self.quick and dtype is DType.FLOAT32 and operation in _QUICK_FUNCTIONS:
+            return f"quick_{operation}({operands[0]})"
+        name, _, rest = super().math(operation, operands, dtype).partition("(")
+        return f"MATH({name})({rest}"
+
+
+def _rounding_hides_quick_functions(kernel: Kernel) -> bool:
+    """Whether the kernel stores only narrow floats, and nothing in it can turn a small error into a large one."""
+    if any(each.written and each.dtype not in NARROW_TYPES for each in kernel.parameters if each != block.STATUS):
+        return False
+    return not any(
+        part.operands[-1].dtype.is_float
+        and (part.operation in _DISCONTINUOUS or (part.operation == "cast" and not part.type.is_float))
+        for part in block.parts(kernel.functions)
+        if isinstance(part, block.Apply)
+    )

@@ -1,0 +1,69 @@
+"""What the templates' records share: honouring a recipe's request, and numbering tasks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import TypeVar
+
+from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import unflatten
+from buildsys.ir.symbolic import Index, Shape, Symbol, bounds, ceil_divide, coordinate, evaluate, product
+from buildsys.ir.target import TileRequest, TilingError
+from buildsys.ir.tile import Program
+
+NARROW = (DType.FLOAT16, DType.BFLOAT16)
+
+_Result = TypeVar("_Result")
+
+
+def choose(key: str, wanted: int | None, legal: Sequence[int], usual: Sequence[int], what: str) -> Sequence[int]:
+    """The values to try for one key of a tiling rule: the one asked for, else the usual ones."""
+    if wanted is None:
+        return usual
+    if wanted not in legal:
+        nearest = min(legal, key=lambda value: abs(value - wanted))
+        raise TilingError(f"{key} is {wanted}, but {what}; the nearest legal value is {nearest}")
+    return [wanted]
+
+
+def check_inner(request: TileRequest, legal: Mapping[str, Sequence[int]], what: str) -> None:
+    if request.vec:
+        raise TilingError("vec is for groups with no matrix product; this one takes cube")
+    for key, wanted in request.inner.items():
+        choose(f"the inner {key}", wanted, legal[key], (), what)
+
+
+def not_wasteful(sizes: Sequence[int], extent: Index) -> list[int]:
+    """Those of the ascending `sizes` that are no larger than the first to span the extent."""
+    enough = next((size for size in sizes if size >= bounds(extent)[1]), sizes[-1])
+    return [size for size in sizes if size <= enough]
+
+
+def grid(program: Program, rows: int, columns: int) -> tuple[Index, Shape]:
+    """How many tasks there are, and the (batch, row, column) at which the one numbered `task` begins."""
+    shape = (program.extent("batch"), *map(ceil_divide, map(program.extent, ("row", "column")), (rows, columns)))
+    batch, row, column = unflatten(coordinate("task", product(shape)), shape)
+    return product(shape), (batch, row * rows, column * columns)
+
+
+def extents_at(program: Program, sizes: Mapping[Symbol, int]) -> Callable[[str], int]:
+    return lambda axis: int(evaluate(program.extent(axis), sizes))
+
+
+def ceiling(count: int, divisor: int) -> int:
+    return -(-count // divisor)
+
+
+def per_program(compute: Callable[[Program], _Result]) -> Callable[[Program], _Result]:
+    """Remembers the result for the latest program, which a cost model asks about hundreds of times in a row."""
+    latest: list[tuple[Program, _Result] | None] = [None]
+
+    @wraps(compute)
+    def remembering(program: Program) -> _Result:
+        known = latest[0]
+        if known is None or known[0] is not program:
+            known = latest[0] = (program, compute(program))
+        return known[1]
+
+    return remembering

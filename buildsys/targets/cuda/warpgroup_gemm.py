@@ -1,0 +1,256 @@
+"""The record of the matrix product, and convolution, on Hopper's tensor cores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+
+from buildsys.ir import tile
+from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate, evaluate, maximum, minimum
+from buildsys.ir.target import TileRequest, TilingError
+from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.passes.block.kernel import make_kernel
+from buildsys.targets.cuda.chips import WARPGROUP, Chip, register_limit
+from buildsys.targets.cuda.fetches import Fetch, epilogue_loads, lower_with_fetches, varies_by_row
+from buildsys.targets.cuda.gemm_cost import Work, microseconds
+from buildsys.targets.cuda.gemm_shape import PRODUCT_ROWS, GemmShape
+from buildsys.targets.cuda.generic import small_constants
+from buildsys.targets.cuda.operands import (
+    as_matrix,
+    as_patches,
+    is_light,
+    most_pairs,
+    operand_hooks,
+    padded_depth,
+    plan_operand,
+    slab_width,
+)
+from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, choose, grid, not_wasteful, per_program
+
+_ROWS = (64, 128, 256)
+_USUAL_COLUMNS = (16, 32, 48, 64, 96, 128, 192, 256)
+_DEPTHS = (16, 32, 64, 128, 192, 256)
+_SPLITS = (1, 2, 3, 4, 6, 8)
+_MOST_STAGES = 16
+_MOST_SUMS = 192
+# Registers that a consumer needs besides its sums and what it fetches ahead.
+_WORKING_REGISTERS = {True: 40, False: 100}
+
+
+@dataclass(frozen=True)
+class _Facts:
+    """What a program's tilings all depend on."""
+
+    filled_left: bool
+    filled_right: bool
+    is_light: bool
+    epilogue_operations: int
+    epilogue_bytes: int
+
+    @property
+    def fills(self) -> bool:
+        return self.filled_left or self.filled_right
+
+
+@dataclass(frozen=True)
+class WarpgroupGemm:
+    chip: Chip
+    name: str = "warpgroup_gemm"
+    kind: Kind = "contract"
+
+    def refusal(self, program: Program) -> str | None:
+        return None if program.operand_type in NARROW else f"tensor cores do not multiply {program.operand_type}"
+
+    def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
+        check_inner(request, {"m": (PRODUCT_ROWS,), "n": (request.n or 64,), "k": (16,)}, "one product is 64 x n x 16")
+        choose("buffers", request.buffers, range(1, _MOST_STAGES + 1), (), f"a ring has up to {_MOST_STAGES} stages")
+        rows, columns = (
+            not_wasteful(_ROWS, program.extent("row")),
+            not_wasteful(_USUAL_COLUMNS, program.extent("column")),
+        )
+        depths = [each for each in _DEPTHS if each <= 64 or not as_patches(program) or _is_whole(program, each)]
+        tiles = product(
+            choose("m", request.m, _ROWS, rows, f"a tile has one of {_ROWS} rows"),
+            choose("n", request.n, range(16, 257, 16), columns, "columns come in sixteens, up to 256"),
+            choose("k", request.k, depths, [_usual_depth(program)], f"a tile's depth is one of {tuple(depths)}"),
+        )
+        shapes = [shape for sizes in tiles for shape in self._shapes(program, GemmShape(*sizes), request)]
+        fitting = [shape for shape in shapes if shape.shared_bytes <= self.chip.shared_limit()]
+        if shapes and not fitting:
+            least = min(shapes, key=lambda shape: shape.shared_bytes)
+            raise TilingError(
+                f"{least.stages} buffers of {least.stage_bytes} bytes overfill the {self.chip.shared_limit()} of shared "
+                f"memory; at most {least.stages_within(self.chip.shared_limit())} fit"
+            )
+        if not shapes:
+            most = 2 * WARPGROUP * (_MOST_SUMS if _facts(program).is_light and not _facts(program).fills else 96)
+            raise TilingError(f"a tile of that m and n has more sums than the {most} that a block's registers hold")
+        return [shape.schedule(self.name) for shape in fitting]
+
+    def _shapes(self, program: Program, tile: GemmShape, request: TileRequest) -> Iterator[GemmShape]:
+        """Every way to share out tiles of one size that the registers allow."""
+        facts, least_steps, most_steps = _facts(program), *bounds(_steps(program, tile.depth))
+        splits = [
+            each for each in _SPLITS if each == 1 or (2 * each <= least_steps and tile.rows * tile.columns <= 8192)
+        ]
+        consumers = 1 if tile.rows == PRODUCT_ROWS else 2
+        ways = [replace(tile, consumers=consumers, split=split) for split in splits]
+        can_share = not facts.filled_right and tile.columns % 64 == 0 and bounds(program.extent("row"))[1] > tile.rows
+        for multicast in (1, 2) if can_share and not facts.fills else (1,):
+            looping = replace(tile, consumers=2, persistent=1, multicast=multicast)
+            ways += [replace(looping, alternate=1)] * (tile.rows <= 128) + [looping] * (tile.rows >= 128)
+        for way in ways:
+            if way.sums > min(_MOST_SUMS, _consumer_registers(way, facts, 1) - _WORKING_REGISTERS[facts.is_light]):
+                continue
+            # A block that does not loop leaves half of the core to the next one, if three stages fit in that.
+            needed = _MOST_STAGES if way.persistent else min(_MOST_STAGES, ceiling(most_steps, way.split))
+            in_half = way.stages_within(self.chip.shared_limit(2))
+            room = (
+                way.stages_within(self.chip.shared_limit()) if way.persistent or in_half < min(3, needed) else in_half
+            )
+            yield replace(way, stages=request.buffers or max(1, min(needed, room)))
+
+    def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
+        return microseconds(self.chip, work_of(program, sizes), GemmShape.of(schedule))
+
+    def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
+        shape, facts = GemmShape.of(schedule), _facts(program)
+        pairs = most_pairs(program, shape.columns // shape.multicast)
+        left = plan_operand(program, "left", shape.rows, shape.depth)
+        right = plan_operand(program, "right", shape.columns, shape.depth, pairs, shape.multicast)
+        mapped = [each for each in (left, right) if each.map]
+
+        lanes, sharers, pieces = 2 * pairs, 2 * shape.row_blocks, shape.sums // (2 * pairs)
+        if shape.split > 1:
+            lanes, sharers = 8 if shape.share * shape.columns > 4 * shape.tile_threads else 4, 1
+            pieces = ceiling(shape.share * shape.columns // lanes, shape.tile_threads)
+        loads = epilogue_loads(program)
+        fetches, epilogue = lower_with_fetches(program, "store", lanes, loads, [lanes] * len(loads))
+        blocks_per_core = self._blocks_per_core(shape, facts)
+        spare = _consumer_registers(shape, facts, blocks_per_core) - shape.sums - _WORKING_REGISTERS[facts.is_light]
+
+        tasks, (batch, row, column) = grid(program, shape.rows * shape.multicast, shape.columns)
+        steps, rank = _steps(program, shape.depth), coordinate("rank", shape.cluster)
+        part: Index = rank if shape.split > 1 else 0
+        first_step = part * steps // shape.split
+        constants = {
+            "THREADS": shape.threads(facts.fills),
+            "BLOCKS_PER_CORE": blocks_per_core,
+            "PRODUCER_THREADS": WARPGROUP if facts.fills else 1,
+            "FILLERS": WARPGROUP * facts.fills + bool(mapped),
+            "CONSUMERS": shape.consumers,
+            "TILE_THREADS": shape.tile_threads,
+            "ALTERNATE": bool(shape.alternate),
+            "PERSISTENT": bool(shape.persistent),
+            "SPLIT": shape.split,
+            "MULTICAST": shape.multicast,
+            "CLUSTER": shape.cluster,
+            "ROWS": shape.rows,
+            "COLUMNS": shape.columns,
+            "DEPTH": shape.depth,
+            "ROW_BLOCKS": shape.row_blocks,
+            "SPAN": left.span,
+            "STAGES": shape.stages,
+            "LEFT_BYTES": shape.left_bytes,
+            "MAPPED_BYTES": sum(each.bytes for each in mapped),
+            "STAGE_BYTES": shape.stage_bytes,
+            "BARRIERS_AT": shape.barriers_at,
+            "PAIRS": pairs,
+            "LANES": lanes,
+            "PIECES": pieces,
+            "SHARERS": sharers,
+            "AHEAD": _pieces_ahead(fetches, spare, pieces, sharers),
+            "RAGGED_COLUMNS": program.extent("column") % shape.columns != 0,
+        }
+        if shape.split > 1:
+            constants |= {"SHARE": shape.share, "INBOX_AT": shape.inbox_at, "INBOX_PITCH": shape.inbox_pitch}
+        values = {
+            "constants": constants,
+            "operand_type": program.operand_type,
+            "operands": [left, right],
+            "right": right,
+            "fetches": fetches,
+            "small_constants": [each for each in small_constants(program) if not shape.persistent],
+            "tasks": tasks,
+            "corner": (batch, row + (rank * shape.rows if shape.multicast > 1 else 0), column),
+            "first_step": first_step,
+            "steps": (part + 1) * steps // shape.split - first_step,
+            "producer_registers": _producer_registers(facts) if shape.trades_registers else 0,
+            "consumer_registers": _consumer_registers(shape, facts, 1),
+            "counts_registers": facts.is_light and not facts.fills,
+        }
+        clusters = minimum(tasks, self.chip.cores // shape.cluster) if shape.persistent else tasks
+        maps = tuple(each.map for each in mapped if each.map)
+        dispatch = Dispatch(
+            clusters * shape.cluster, shape.threads(facts.fills), shape.shared_bytes, shape.cluster, maps
+        )
+        functions = [*operand_hooks(program, (left, right)), *epilogue]
+        return make_kernel(program, name, "cuda/warpgroup_gemm.cu.jinja", functions, dispatch, values)
+
+    def _blocks_per_core(self, shape: GemmShape, facts: _Facts) -> int:
+        enough = _consumer_registers(shape, facts, 2) >= shape.sums + _WORKING_REGISTERS[facts.is_light] + 8
+        return 2 if enough and not shape.persistent and shape.shared_bytes <= self.chip.shared_limit(2) else 1
+
+
+def work_of(program: Program, sizes: Mapping[Symbol, int]) -> Work:
+    facts = _facts(program)
+    batch, rows, columns, depth = (
+        int(evaluate(program.extent(axis), sizes)) for axis in ("batch", "row", "column", "depth")
+    )
+    return Work(
+        batch,
+        rows,
+        columns,
+        depth,
+        facts.epilogue_operations,
+        facts.epilogue_bytes,
+        facts.filled_left,
+        facts.filled_right,
+    )
+
+
+@per_program
+def _facts(program: Program) -> _Facts:
+    region = program.regions["store"]
+    streams = [each.type for each in epilogue_loads(program) if varies_by_row(program, each)]
+    streams += [program.parameters[store.parameter].dtype for store in region.stores]
+    weights = {"erf": 7, "exp": 3, "tanh": 2, "div": 2}
+    return _Facts(
+        filled_left=not (as_matrix(program, "left") or as_patches(program)),
+        filled_right=not as_matrix(program, "right"),
+        is_light=is_light(program, "store"),
+        epilogue_operations=sum(weights.get(o.operation, 1) for o in region.operations if isinstance(o, tile.Apply)),
+        epilogue_bytes=sum(dtype.bytes for dtype in streams),
+    )
+
+
+def _usual_depth(program: Program) -> int:
+    run = program.window.channels if program.window and as_patches(program) else bounds(program.extent("depth"))[1]
+    return min((64, 32, 16), key=lambda depth: ceiling(run, depth) * (depth + 16))
+
+
+def _is_whole(program: Program, depth: int) -> bool:
+    return padded_depth(program, slab_width(depth)) % depth == 0
+
+
+def _steps(program: Program, depth: int) -> Index:
+    return maximum(1, ceil_divide(padded_depth(program, slab_width(depth)), depth))
+
+
+def _producer_registers(facts: _Facts) -> int:
+    return 104 if facts.fills else 40
+
+
+def _consumer_registers(shape: GemmShape, facts: _Facts, blocks_per_core: int) -> int:
+    even_share = register_limit(shape.threads(facts.fills), blocks_per_core)
+    return even_share + (even_share - _producer_registers(facts)) // 2 if shape.trades_registers else even_share
+
+
+def _pieces_ahead(fetches: list[Fetch], spare_registers: int, pieces: int, sharers: int) -> int:
+    each_piece = sum(
+        max(1, bounds(each.buffer.size)[1] * each.buffer.dtype.bytes / 4) / (1 if each.by_row else sharers)
+        for each in fetches
+    )
+    return max(0, min(pieces, int((spare_registers - 12) / max(each_piece, 0.01))))

@@ -1,0 +1,102 @@
+// Asynchronous copies into shared memory. Each spoils its destination at once and delivers as late as it may, so that
+// both a read that comes too early and a buffer that is refilled too early give NaN.
+#include <array>
+
+#include "state.h"
+
+namespace emulator {
+
+namespace {
+
+using Position = std::array<int, 5>;
+
+int rows_of(const MapContents& map) {
+  if (map.is_im2col) return map.box[1];
+  int rows = 1;
+  for (int axis = 1; axis < map.rank; ++axis) rows *= (map.box[axis] + map.steps[axis] - 1) / map.steps[axis];
+  return rows;
+}
+
+// Moves to the next row: through the box, or, for patches, through the pixels between the corners and on to the next image.
+void advance(const MapContents& map, const Position& start, Position& at) {
+  for (int axis = 1; axis < map.rank; ++axis) {
+    at[axis] += map.steps[axis];
+    if (axis == map.rank - 1) return;
+    if (at[axis] < (map.is_im2col ? int(map.extents[axis]) + map.upper[axis - 1] : start[axis] + map.box[axis])) return;
+    at[axis] = map.is_im2col ? map.lower[axis - 1] : start[axis];
+  }
+}
+
+void copy_box(const MapContents& map, const Position& start, const Position& tap, uint8_t* to, uint32_t address) {
+  const int row_bytes = map.box[0] * map.element_bytes;
+  const int64_t first = int64_t(start[0]) * map.element_bytes, end = int64_t(map.extents[0]) * map.element_bytes;
+  const Span allocation = allocation_of(map.base);
+  Position at = start;
+  for (int row = 0, rows = rows_of(map); row < rows; ++row, advance(map, start, at)) {
+    const char* source = map.base;
+    bool inside = true;
+    for (int axis = 1; axis < map.rank; ++axis) {
+      inside &= uint32_t(at[axis] + tap[axis]) < map.extents[axis];
+      source += int64_t(at[axis] + tap[axis]) * int64_t(map.strides[axis]);
+    }
+    for (int offset = 0; offset < row_bytes; offset += 16) {
+      uint8_t* unit = to + int(swizzled(address + row * row_bytes + offset, map.swizzle) - address);
+      const int64_t from = first + offset, valid = inside && from >= 0 ? std::min<int64_t>(16, end - from) : 0;
+      memset(unit, 0, 16);
+      if (valid <= 0) continue;
+      if (source + from + valid > allocation.end) fail("a tensor map reaches out of bounds");
+      memcpy(unit, source + from, valid);
+    }
+  }
+}
+
+}  // namespace
+
+void load_tensor(uint32_t to, uint32_t barrier, const TensorMap& opaque, int rank, const int* at, const int* tap, int blocks) {
+  MapContents map;
+  memcpy(&map, &opaque, sizeof map);
+  if (rank != map.rank || bool(tap) != bool(map.is_im2col)) fail("a copy does not fit its tensor map");
+  if (at[0] * map.element_bytes % 16) fail("a box starts at element %d, which is not on a 16-byte boundary", at[0]);
+  Position start{}, shift{};
+  std::copy(at, at + rank, start.begin());
+  for (int axis = 1; tap && axis < rank - 1; ++axis) {
+    shift[axis] = tap[axis - 1];
+    if (at[axis] < map.lower[axis - 1] || at[axis] >= int(map.extents[axis]) + map.upper[axis - 1])
+      fail("patches start outside the corners of their tensor map");
+  }
+  const int bytes = rows_of(map) * map.box[0] * map.element_bytes;
+  for (int target = blocks ? 0 : OWN_BLOCK; target == OWN_BLOCK || blocks >> target; ++target) {
+    if (target != OWN_BLOCK && !(blocks >> target & 1)) continue;
+    Block& block = block_of(target);
+    uint8_t* destination = bytes_in(block, to, bytes, map.swizzle ? 8 * map.swizzle : 128);
+    memset(destination, 0xFF, bytes);
+    cluster.transfers.push_back({&block, barrier, bytes, [=] { copy_box(map, start, shift, destination, to); }});
+  }
+}
+
+void send(int rank, uint32_t to, uint32_t barrier, const void* data, int bytes) {
+  Block& block = block_of(rank);
+  uint8_t* destination = bytes_in(block, to, bytes, bytes);
+  Bytes<16> value;
+  memcpy(&value, data, bytes);
+  memset(destination, 0xFF, bytes);
+  cluster.transfers.push_back({&block, barrier, bytes, [=] { memcpy(destination, &value, bytes); }});
+}
+
+void copy_async(uint32_t to, const void* from, bool valid) {
+  if (valid && uint64_t(from) % 16) fail("an asynchronous copy's source is misaligned");
+  current->copies.push_back({shared_bytes(to, 16), valid ? from : nullptr, current->copy_groups});
+  memset(current->copies.back().to, 0xFF, 16);
+}
+
+void copy_commit() { ++current->copy_groups; }
+
+void copy_wait(int pending) {
+  auto& copies = current->copies;
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->group < current->copy_groups - pending; ++copy)
+    copy->from ? memcpy(copy->to, copy->from, 16) : memset(copy->to, 0, 16);
+  copies.erase(copies.begin(), copy);
+}
+
+}  // namespace emulator

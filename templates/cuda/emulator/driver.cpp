@@ -1,0 +1,205 @@
+// The functions of NVIDIA's driver API that the runtime calls. Work is done when it is submitted, in order, and the
+// checks are those that the real driver's documentation states.
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <mutex>
+
+#include "architecture.cuh"
+#include "state.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default"))) int
+
+using namespace emulator;
+
+namespace {
+
+enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, NOT_FOUND = 500, LAUNCH_FAILED = 719 };
+constexpr int CAPABILITY_MAJOR = 75, CLUSTER_DIMENSION = 4;
+constexpr unsigned MOST_SHARED_BYTES = 227 << 10;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) unsigned value[16];
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
+struct Call {
+  Launch launch;
+  std::vector<std::vector<TensorMap>> arguments;  // copies, in storage aligned for any of them
+};
+using Graph = std::vector<Call>;
+
+struct Stream { Graph* capturing = nullptr; };
+
+const Entry* entries;
+std::mutex machine;  // there is one emulated device, and it does one thing at a time
+std::map<const char*, size_t> allocations;
+thread_local std::string last_error;
+
+int refuse(int result, const std::string& why) {
+  last_error = why;
+  return result;
+}
+
+// Memory starts as NaN, so that a read of what nothing wrote shows in the result.
+int allocate(void** address, size_t bytes) {
+  if (posix_memalign(address, 256, bytes)) return refuse(OUT_OF_MEMORY, "out of memory");
+  memset(*address, 0xFF, bytes);
+  const std::lock_guard<std::mutex> lock(machine);
+  allocations[(const char*)*address] = bytes;
+  return 0;
+}
+
+int deallocate(void* address) {
+  const std::lock_guard<std::mutex> lock(machine);
+  if (!allocations.erase((const char*)address)) return refuse(INVALID_VALUE, "that address was not allocated");
+  free(address);
+  return 0;
+}
+
+int execute(Call& call) {
+  std::vector<void*> addresses;
+  for (auto& argument : call.arguments) addresses.push_back(argument.data());
+  Launch launch = call.launch;
+  launch.arguments = addresses.data();
+  const std::lock_guard<std::mutex> lock(machine);
+  const std::string failure = run(launch);
+  return failure.empty() ? 0 : refuse(LAUNCH_FAILED, failure);
+}
+
+// The default streams are the handles 0, 1 and 2.
+Graph* capture_of(void* stream) { return uint64_t(stream) > 2 ? ((Stream*)stream)->capturing : nullptr; }
+
+int encode(TensorMap* opaque, MapContents map, int dtype, uint32_t rank, const void* address, const uint64_t* extents,
+           const uint64_t* strides, const uint32_t* steps, int swizzle) {
+  constexpr uint8_t ELEMENT_BYTES[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2};
+  map.base = (const char*)address;
+  map.rank = rank;
+  map.element_bytes = ELEMENT_BYTES[dtype];
+  map.swizzle = swizzle ? 16 << swizzle : 0;
+  const int row_bytes = map.box[0] * map.element_bytes;
+  if (uint64_t(address) % 16 || row_bytes % 16) return refuse(INVALID_VALUE, "a tensor map's address or box is misaligned");
+  if (map.swizzle && row_bytes != map.swizzle) return refuse(INVALID_VALUE, "a tensor map's box is not as wide as its swizzle");
+  for (uint32_t axis = 0; axis < rank; ++axis) {
+    map.extents[axis] = extents[axis];
+    map.strides[axis] = axis ? strides[axis - 1] : 0;
+    map.steps[axis] = steps[axis];
+    if (!extents[axis] || extents[axis] >> 32 || map.strides[axis] % 16 || map.strides[axis] >> 40 || steps[axis] - 1 > 7)
+      return refuse(INVALID_VALUE, "axis " + std::to_string(axis) + " of a tensor map has an illegal extent, stride or step");
+  }
+  memcpy(opaque, &map, sizeof map);
+  return 0;
+}
+
+}  // namespace
+
+const Entry* emulator::enrol(Entry* entry) {
+  entry->next = entries;
+  return entries = entry;
+}
+
+Span emulator::allocation_of(const void* pointer) {
+  auto found = allocations.upper_bound((const char*)pointer);
+  if (found == allocations.begin() || (--found)->first + found->second <= pointer) return {};
+  return {found->first, found->first + found->second};
+}
+
+EXPORT cuInit(unsigned) { return 0; }
+EXPORT cuGetErrorString(int, const char** text) { return *text = last_error.c_str(), 0; }
+EXPORT cuDeviceGet(int* device, int ordinal) { return *device = 0, ordinal ? INVALID_DEVICE : 0; }
+EXPORT cuDeviceGetName(char* name, int capacity, int) { return snprintf(name, capacity, "CUDA emulator"), 0; }
+EXPORT cuDeviceGetAttribute(int* value, int attribute, int) {
+  return *value = attribute == CAPABILITY_MAJOR ? CAPABILITY / 10 : CAPABILITY % 10, 0;
+}
+EXPORT cuDevicePrimaryCtxRetain(void** context, int) { return *context = &machine, 0; }
+EXPORT cuDevicePrimaryCtxRelease_v2(int) { return 0; }
+EXPORT cuCtxPushCurrent_v2(void*) { return 0; }
+EXPORT cuCtxPopCurrent_v2(void**) { return 0; }
+
+EXPORT cuModuleLoadData(void** module, const void*) { return *module = &entries, 0; }
+EXPORT cuModuleUnload(void*) { return 0; }
+EXPORT cuModuleGetFunction(const Entry** function, void*, const char* name) {
+  for (*function = entries; *function; *function = (*function)->next)
+    if (!strcmp((*function)->name, name)) return 0;
+  return refuse(NOT_FOUND, std::string("the emulator was built without the kernel ") + name);
+}
+EXPORT cuFuncSetAttribute(void*, int, int) { return 0; }
+
+EXPORT cuMemAlloc_v2(void** address, size_t bytes) { return allocate(address, bytes); }
+EXPORT cuMemHostAlloc(void** address, size_t bytes, unsigned) { return allocate(address, bytes); }
+EXPORT cuMemFree_v2(void* address) { return deallocate(address); }
+EXPORT cuMemFreeHost(void* address) { return deallocate(address); }
+EXPORT cuMemcpyAsync(void* to, const void* from, size_t bytes, void*) { return memmove(to, from, bytes), 0; }
+
+EXPORT cuStreamCreate(Stream** stream, unsigned) { return *stream = new Stream, 0; }
+EXPORT cuStreamDestroy_v2(Stream* stream) { return delete stream, 0; }
+EXPORT cuStreamSynchronize(void*) { return 0; }
+EXPORT cuStreamWaitEvent(void*, void*, unsigned) { return 0; }
+EXPORT cuEventCreate(void** event, unsigned) { return *event = &machine, 0; }
+EXPORT cuEventRecord(void*, void*) { return 0; }
+EXPORT cuEventDestroy_v2(void*) { return 0; }
+
+EXPORT cuStreamBeginCapture_v2(Stream* stream, int) { return stream->capturing = new Graph, 0; }
+EXPORT cuStreamEndCapture(Stream* stream, Graph** graph) { return *graph = stream->capturing, stream->capturing = nullptr, 0; }
+EXPORT cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) { return *executable = new Graph(*graph), 0; }
+EXPORT cuGraphDestroy(Graph* graph) { return delete graph, 0; }
+EXPORT cuGraphExecDestroy(Graph* executable) { return delete executable, 0; }
+EXPORT cuGraphLaunch(Graph* executable, void*) {
+  for (Call& call : *executable)
+    if (const int result = execute(call)) return result;
+  return 0;
+}
+
+EXPORT cuLaunchKernelEx(const LaunchConfig* config, const Entry* entry, void** arguments, void**) {
+  unsigned cluster = 1;
+  for (unsigned i = 0; i < config->attribute_count; ++i)
+    if (config->attributes[i].id == CLUSTER_DIMENSION) cluster = config->attributes[i].value[0];
+  const unsigned blocks = config->grid[0], threads = config->block[0];
+  if (!blocks || cluster - 1 > 7 || blocks % cluster || threads - 1 > 1023 || config->shared_bytes > MOST_SHARED_BYTES)
+    return refuse(INVALID_VALUE, "the launch's grid, cluster, threads or shared memory is illegal");
+  Call call = {{entry, int(blocks), int(threads), int(cluster), int(config->shared_bytes), nullptr}, {}};
+  for (int i = 0; i < entry->count; ++i) {
+    call.arguments.emplace_back((entry->sizes[i] + sizeof(TensorMap) - 1) / sizeof(TensorMap));
+    memcpy(call.arguments.back().data(), arguments[i], entry->sizes[i]);
+  }
+  Graph* graph = capture_of(config->stream);
+  return graph ? graph->push_back(std::move(call)), 0 : execute(call);
+}
+
+EXPORT cuTensorMapEncodeTiled(TensorMap* opaque, int dtype, uint32_t rank, void* address, const uint64_t* extents,
+                              const uint64_t* strides, const uint32_t* box, const uint32_t* steps, int, int swizzle, int, int) {
+  MapContents map = {};
+  if (rank - 1 > 4) return refuse(INVALID_VALUE, "a tensor map has 1 to 5 axes");
+  for (uint32_t axis = 0; axis < rank; ++axis) {
+    if (box[axis] - 1 > 255) return refuse(INVALID_VALUE, "a box spans 1 to 256 elements on each axis");
+    map.box[axis] = box[axis];
+  }
+  return encode(opaque, map, dtype, rank, address, extents, strides, steps, swizzle);
+}
+
+EXPORT cuTensorMapEncodeIm2col(TensorMap* opaque, int dtype, uint32_t rank, void* address, const uint64_t* extents,
+                               const uint64_t* strides, const int* lower, const int* upper, uint32_t channels,
+                               uint32_t pixels, const uint32_t* steps, int, int swizzle, int, int) {
+  MapContents map = {};
+  if (rank - 3 > 2 || channels > 256 || pixels > 1024) return refuse(INVALID_VALUE, "an im2col map's rank or box is illegal");
+  const int limit = rank == 3 ? 1 << 15 : rank == 4 ? 1 << 7 : 1 << 4;
+  for (uint32_t axis = 0; axis < rank - 2; ++axis) {
+    const auto [least, most] = std::minmax(lower[axis], upper[axis]);
+    if (least < -limit || most >= limit || int64_t(extents[axis + 1]) + upper[axis] <= lower[axis])
+      return refuse(INVALID_VALUE, "an im2col map's corners are out of range or enclose nothing");
+    map.lower[axis] = lower[axis];
+    map.upper[axis] = upper[axis];
+  }
+  map.is_im2col = true;
+  map.box[0] = channels;
+  map.box[1] = pixels;
+  return encode(opaque, map, dtype, rank, address, extents, strides, steps, swizzle);
+}

@@ -1,0 +1,157 @@
+// The tensor cores, and the narrow floats that they multiply. A warpgroup's product reads its operands and writes its
+// sums only at the wait that covers it.
+#include <cmath>
+
+#include "state.h"
+
+#if defined(__x86_64__)
+#define VECTORISED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORISED
+#endif
+
+namespace emulator {
+
+namespace {
+
+struct HalfTable {
+  float values[1 << 16];
+
+  HalfTable() {
+    for (int bits = 0; bits < 1 << 16; ++bits) {
+      const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+      const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                         : exponent     ? std::ldexp(float(1024 + fraction), exponent - 25)
+                                        : std::ldexp(float(fraction), -24);
+      values[bits] = bits >> 15 ? -size : size;
+    }
+  }
+} const halves;
+
+float widen(bool is_bfloat, uint16_t bits) { return is_bfloat ? __builtin_bit_cast(float, uint32_t(bits) << 16) : halves.values[bits]; }
+
+// Element (row, depth) of a warp's 16 x 16 left operand, given each lane's four registers.
+template <class Registers> uint16_t fragment_element(Registers registers_of, int row, int depth) {
+  return registers_of(row % 8 * 4 + depth % 8 / 2)[row / 8 + depth / 8 * 2] >> depth % 2 * 16;
+}
+
+// Reads `count` x 16 elements through a descriptor into to[depth][outer].
+void read_operand(uint64_t descriptor, bool along_depth, bool is_bfloat, int count, float (*to)[256]) {
+  const uint32_t start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4;
+  const int mode = descriptor >> 62, span = 256 >> mode;
+  if (!mode) fail("a product's operand is not swizzled, which the emulator does not model");
+  const auto unit = [&](uint32_t address) { return (const uint16_t*)shared_bytes(swizzled(address, span), 16); };
+  if (along_depth) {
+    for (int outer = 0; outer < count; ++outer)
+      for (int depth = 0; depth < 16; depth += 8) {
+        const uint16_t* eight = unit(start + outer / 8 * stride + outer % 8 * span + depth * 2);
+        for (int i = 0; i < 8; ++i) to[depth + i][outer] = widen(is_bfloat, eight[i]);
+      }
+    return;
+  }
+  for (int depth = 0; depth < 16; ++depth)
+    for (int outer = 0; outer < count; outer += 8) {
+      const uint16_t* eight = unit(start + depth / 8 * stride + depth % 8 * span + outer * 2 / span * leading + outer * 2 % span);
+      for (int i = 0; i < 8; ++i) to[depth][outer + i] = widen(is_bfloat, eight[i]);
+    }
+}
+
+VECTORISED void multiply_row(const float (*a)[256], const float (*b)[256], int row, int columns, float* __restrict__ sums) {
+  float left[16];
+  for (int depth = 0; depth < 16; ++depth) left[depth] = a[depth][row];
+  for (int column = 0; column < columns; ++column) {
+    float sum = 0;
+    for (int depth = 0; depth < 16; ++depth) sum += left[depth] * b[depth][column];
+    sums[column] = sum;
+  }
+}
+
+void execute(Thread* group, size_t position) {
+  static float a[16][256], b[16][256], sums[256];
+  const auto product_of = [&](int thread) -> const Product& { return group[thread].products[position].product; };
+  const Product& product = product_of(0);
+  for (int thread = 1; thread < 128; ++thread)
+    if (product_of(thread).a != product.a || product_of(thread).b != product.b) fail("a warpgroup's threads differ on a descriptor");
+  read_operand(product.b, !product.a_registers, product.is_bfloat, product.columns, b);
+  if (!product.a_registers) read_operand(product.a, true, product.is_bfloat, 64, a);
+  for (int row = 0; row < 64; ++row) {
+    const int warp = row / 16 * 32;
+    const auto registers_of = [&](int lane) { return product_of(warp + lane).a_registers; };
+    for (int depth = 0; product.a_registers && depth < 16; ++depth)
+      a[depth][row] = widen(product.is_bfloat, fragment_element(registers_of, row % 16, depth));
+    multiply_row(a, b, row, product.columns, sums);
+    for (int lane = 0; lane < 4; ++lane) {
+      float* held = product_of(warp + row % 8 * 4 + lane).sums + row % 16 / 8 * 2;
+      for (int column = 2 * lane; column < product.columns; column += 8, held += 4)
+        for (int i = 0; i < 2; ++i) held[i] = (product.accumulate ? held[i] : 0) + sums[column + i];
+    }
+  }
+}
+
+}  // namespace
+
+float widen_half(uint16_t bits) { return halves.values[bits]; }
+
+uint16_t narrow_half(float value) {
+  const uint32_t sign = __builtin_bit_cast(uint32_t, value) >> 16 & 0x8000;
+  const float size = std::fabs(value);
+  if (!(size < 65520)) return sign | (size == size ? 0x7C00 : 0x7FFF);
+  // Adding one half leaves a subnormal's bits, rounded to even, at the bottom of the sum.
+  if (size < 0x1p-14f) return sign | (__builtin_bit_cast(uint32_t, size + 0.5f) & 0x7FF);
+  const uint32_t bits = __builtin_bit_cast(uint32_t, size) - (112u << 23);
+  return sign | (bits + 0xFFF + (bits >> 13 & 1)) >> 13;
+}
+
+uint16_t narrow_bfloat(float value) {
+  const uint32_t bits = __builtin_bit_cast(uint32_t, value);
+  return value == value ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FFF;
+}
+
+void load_matrices(uint32_t* to, uint32_t row, bool transposed) {
+  Slot mine;
+  memcpy(mine.words, shared_bytes(row, 16), 16);
+  const Slot* rows = gather_warp(mine);
+  const int lane = current->index % 32;
+  for (int matrix = 0; matrix < 4; ++matrix, rows += 8) {
+    const auto element = [&](int row, int column) { return rows[row].words[column / 2] >> column % 2 * 16 & 0xFFFF; };
+    to[matrix] = transposed ? element(lane % 4 * 2, lane / 4) | element(lane % 4 * 2 + 1, lane / 4) << 16 : rows[lane / 4].words[lane % 4];
+  }
+}
+
+void warp_multiply(bool is_bfloat, float* d, const uint32_t* a, const uint32_t* b) {
+  const Slot* lanes = gather_warp({{a[0], a[1], a[2], a[3], b[0], b[1]}});
+  const int lane = current->index % 32;
+  for (int i = 0; i < 4; ++i) {
+    const int row = lane / 4 + i / 2 * 8, column = lane % 4 * 2 + i % 2;
+    for (int depth = 0; depth < 16; ++depth) {
+      const uint16_t left = fragment_element([&](int other) { return lanes[other].words; }, row, depth);
+      const uint16_t right = lanes[column * 4 + depth % 8 / 2].words[4 + depth / 8] >> depth % 2 * 16;
+      d[i] += widen(is_bfloat, left) * widen(is_bfloat, right);
+    }
+  }
+}
+
+void multiply_begin() { current->fenced = true; }
+
+void multiply(const Product& product) {
+  if (!current->fenced) fail("a product has no fence before it");
+  current->products.push_back({product, current->product_groups});
+}
+
+void multiply_commit() {
+  ++current->product_groups;
+  current->fenced = false;
+}
+
+void multiply_wait(int pending) {
+  Thread* group = current->block->threads + current->index / 128 * 128;
+  join(current->block->warpgroups[current->index / 128], 128, true, "their warpgroup", [&] {
+    for (int thread = 1; thread < 128; ++thread)
+      if (group[thread].products.size() != group->products.size()) fail("a warpgroup's threads issued different products");
+    size_t done = 0;
+    while (done < group->products.size() && group->products[done].group < group->product_groups - pending) execute(group, done++);
+    for (int thread = 0; thread < 128; ++thread) group[thread].products.erase(group[thread].products.begin(), group[thread].products.begin() + done);
+  });
+}
+
+}  // namespace emulator

@@ -1,0 +1,138 @@
+// include/ptx.cuh for the host: the same names, each with a model of its instruction.
+#pragma once
+#include "machine.h"
+
+#define DEVICE static inline
+#define KERNEL(threads, blocks_per_core) static void
+#define GRID_CONSTANT const
+
+// A pointer that fails on an access outside its allocation, and on one made while earlier kernels may be running.
+template <class T, bool CONSTANT> struct Checked {
+  T* pointer;
+
+  T& operator[](int64_t index) const {
+    static emulator::Span span;
+    const char* base = (const char*)pointer;
+    if (!CONSTANT) emulator::require_earlier_kernels();
+    if (launch_changed() || base < span.begin || base >= span.end) span = emulator::allocation_of(base);
+    const char* element = (const char*)(pointer + index);
+    if (element < base || element + sizeof(T) > span.end) emulator::fail("element %ld of a parameter is out of bounds", index);
+    return pointer[index];
+  }
+
+  // Allocations come and go between launches, so what is remembered holds for one.
+  static bool launch_changed() {
+    static uint64_t launch;
+    const bool changed = launch != emulator::here.launch;
+    launch = emulator::here.launch;
+    return changed;
+  }
+};
+template <class T> using Global = Checked<T, false>;
+template <class T> using Constant = Checked<const T, true>;
+
+template <int BYTES> DEVICE void copy_vector(void* to, const void* from) {
+  if ((uint64_t(to) | uint64_t(from)) % BYTES) emulator::fail("a vector of %d bytes is misaligned", BYTES);
+  __builtin_memcpy(to, from, BYTES);
+}
+DEVICE void prefetch_line(const void*) {}
+
+DEVICE int thread_index() { return emulator::here.thread; }
+DEVICE int block_index() { return emulator::here.block; }
+DEVICE int block_count() { return emulator::here.blocks; }
+using emulator::shared_memory;
+DEVICE uint32_t shared_base() { return emulator::SHARED_BASE; }
+
+#define MATH(name) __builtin_##name
+
+DEVICE float widen(Half x) { return emulator::widen_half(x.bits); }
+DEVICE float widen(BFloat x) { return __builtin_bit_cast(float, uint32_t(x.bits) << 16); }
+constexpr bool is_bfloat(Half) { return false; }
+constexpr bool is_bfloat(BFloat) { return true; }
+template <class T> DEVICE T narrow(float x) { return {is_bfloat(T{}) ? emulator::narrow_bfloat(x) : emulator::narrow_half(x)}; }
+template <class T> DEVICE uint32_t narrow_pair(float low, float high) { return narrow<T>(low).bits | uint32_t(narrow<T>(high).bits) << 16; }
+
+DEVICE float flush_tiny(float x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0 : x; }
+DEVICE float quick_exp2(float x) { return flush_tiny(__builtin_exp2f(x)); }
+DEVICE float quick_reciprocal(float x) { return flush_tiny(1 / flush_tiny(x)); }
+DEVICE float quick_divide(float a, float b) { return a / b; }
+DEVICE float quick_tanh(float x) { return __builtin_tanhf(x); }
+DEVICE float maximum(float a, float b) { return a > b || a != a ? a : b; }
+DEVICE float minimum(float a, float b) { return a < b || a != a ? a : b; }
+
+DEVICE uint32_t shuffle_xor(uint32_t value, int distance) {
+  return emulator::gather_warp({{value}})[(thread_index() ^ distance) % 32].words[0];
+}
+DEVICE uint32_t shuffle_from(uint32_t value, int lane) { return emulator::gather_warp({{value}})[lane % 32].words[0]; }
+DEVICE bool elect_one() { return emulator::gather_warp({}), thread_index() % 32 == 0; }
+DEVICE void sync_block() { emulator::meet(0, 0, true); }
+DEVICE void sync_threads(int name, int threads) { emulator::meet(name, threads, true); }
+DEVICE void arrive_threads(int name, int threads) { emulator::meet(name, threads, false); }
+DEVICE void store_shared(uint32_t to, Bytes<16> value) { __builtin_memcpy(emulator::shared_bytes(to, 16), &value, 16); }
+DEVICE void load_shared(float* four, uint32_t from) { __builtin_memcpy(four, emulator::shared_bytes(from, 16), 16); }
+
+using emulator::wait_for_earlier_kernels;
+DEVICE void start_later_kernels() {}
+
+using emulator::copy_async;
+using emulator::copy_commit;
+template <int PENDING> DEVICE void copy_wait() { emulator::copy_wait(PENDING); }
+DEVICE void load_matrices(uint32_t (&to)[4], uint32_t row) { emulator::load_matrices(to, row, false); }
+DEVICE void load_matrices_transposed(uint32_t (&to)[4], uint32_t row) { emulator::load_matrices(to, row, true); }
+template <class T> DEVICE void warp_multiply(T type, float* d, const uint32_t (&a)[4], const uint32_t* b) {
+  emulator::warp_multiply(is_bfloat(type), d, a, b);
+}
+
+using emulator::barrier_init;
+using emulator::barrier_wait;
+using emulator::cluster_arrive;
+using emulator::cluster_wait;
+DEVICE void publish_barriers() {}
+DEVICE void barrier_arrive(uint32_t barrier) { emulator::barrier_arrive(emulator::OWN_BLOCK, barrier, 0); }
+DEVICE void barrier_arrive_in(int rank, uint32_t barrier) { emulator::barrier_arrive(rank, barrier, 0); }
+DEVICE void barrier_expect(uint32_t barrier, int bytes) { emulator::barrier_arrive(emulator::OWN_BLOCK, barrier, bytes); }
+DEVICE void send_two(int rank, uint32_t to, uint32_t barrier, const float* values) { emulator::send(rank, to, barrier, values, 8); }
+DEVICE void send_four(int rank, uint32_t to, uint32_t barrier, const float* values) { emulator::send(rank, to, barrier, values, 16); }
+
+DEVICE void publish_shared() {}
+DEVICE void prefetch_map(const TensorMap&) {}
+DEVICE const TensorMap& readable(const TensorMap& map) { return emulator::require_earlier_kernels(), map; }
+DEVICE const TensorMap& readable(const ConstantTensorMap& map) { return map; }
+template <class Map, int RANK> DEVICE void load_box(uint32_t to, uint32_t barrier, const Map& map, const int (&at)[RANK]) {
+  emulator::load_tensor(to, barrier, readable(map), RANK, at, nullptr, 0);
+}
+template <class Map, int RANK>
+DEVICE void multicast_box(uint32_t to, uint32_t barrier, const Map& map, const int (&at)[RANK], uint16_t blocks) {
+  emulator::load_tensor(to, barrier, readable(map), RANK, at, nullptr, blocks);
+}
+template <int RANK> DEVICE void prefetch_box(const TensorMap&, const int (&)[RANK]) {}
+template <class Map, int RANK>
+DEVICE void load_patches(uint32_t to, uint32_t barrier, const Map& map, const int (&at)[RANK], const int (&tap)[RANK - 2]) {
+  emulator::load_tensor(to, barrier, readable(map), RANK, at, tap, 0);
+}
+
+template <int COUNT> DEVICE void grow_registers() {}
+template <int COUNT> DEVICE void shrink_registers() {}
+using emulator::multiply_begin;
+using emulator::multiply_commit;
+template <int PENDING> DEVICE void multiply_wait() { emulator::multiply_wait(PENDING); }
+DEVICE void pin(float&) {}
+DEVICE void pin(uint32_t&) {}
+template <class T, int COUNT> DEVICE void multiply(T type, float (&d)[COUNT], uint64_t a, uint64_t b, int accumulate) {
+  emulator::multiply({is_bfloat(type), accumulate != 0, 2 * COUNT, d, nullptr, a, b});
+}
+template <class T, int COUNT> DEVICE void multiply(T type, float (&d)[COUNT], const uint32_t (&a)[4], uint64_t b, int accumulate) {
+  emulator::multiply({is_bfloat(type), accumulate != 0, 2 * COUNT, d, a, 0, b});
+}
+
+// Makes a kernel known to the stand-in driver.
+template <auto FUNCTION, class... Parameters> DEVICE const emulator::Entry* export_kernel(const char* name, void (*)(Parameters...)) {
+  static const int sizes[] = {sizeof(Parameters)...};
+  static emulator::Entry entry = {name, [](void* const* arguments) {
+    // Braces evaluate in order, which a call's arguments need not.
+    struct Call { Call(const Parameters&... values) { FUNCTION(values...); } };
+    Call{*(const Parameters*)*arguments++...};
+  }, sizeof...(Parameters), sizes, nullptr};
+  return emulator::enrol(&entry);
+}
+#define EXPORT_KERNEL(name) static const emulator::Entry* const exported = export_kernel<name>(#name, name);

@@ -1,0 +1,85 @@
+// What kernels build from the instructions in ptx.cuh. The emulator runs this file as it is.
+#pragma once
+#include "ptx.cuh"
+
+#define INFINITY __builtin_huge_valf()
+#define NAN __builtin_nanf("")
+constexpr float LOG2_E = 1.44269504f;
+
+template <class To, class From> DEVICE To reinterpret(From value) {
+  union { From from; To to; } both = {value};
+  return both.to;
+}
+
+template <class T> DEVICE T exchange(T value, int distance) {
+  union { uint32_t words[2]; T value; } both = {};
+  both.value = value;
+  both.words[0] = shuffle_xor(both.words[0], distance);
+  if (sizeof(T) > 4) both.words[1] = shuffle_xor(both.words[1], distance);
+  return both.value;
+}
+
+// The first lane's value, which the compiler then knows to be the whole warp's.
+DEVICE int uniform(int value) { return shuffle_from(value, 0); }
+
+// The quick functions err by about as much as rounding to a narrow float does.
+DEVICE float quick_exp(float x) { return quick_exp2(x * LOG2_E); }
+// The polynomial is a minimax fit of atanh(erf(x)) / x, which leaves an error of 4e-5.
+DEVICE float quick_erf(float x) {
+  const float square = minimum(x * x, 16);
+  return quick_tanh(x * (1.1281434f + square * (0.10408121f - square * 0.0017864855f)));
+}
+
+// Starts a small constant on its way to the L2 cache, while earlier kernels still run.
+template <class Pointer> DEVICE void prefetch_constant(Pointer constant, int elements, int threads) {
+  constexpr int PER_LINE = 128 / sizeof(constant[0]);
+  for (int i = thread_index() * PER_LINE; i < elements; i += threads * PER_LINE) prefetch_line(&constant[i]);
+}
+
+// A tile in shared memory is rows of SPAN bytes. Each row's 16-byte units are permuted, so that eight rows of one
+// column lie in different banks. The copy engine writes this layout and the tensor cores read it.
+template <int SPAN> DEVICE uint32_t swizzle(int row, int unit) {
+  const uint32_t offset = row * SPAN + unit * 16;
+  return offset ^ (offset >> 3 & (SPAN - 16));
+}
+
+// How a warpgroup's product is told of such a tile. A wider one is slabs of SPAN bytes a row, `slab_bytes` apart.
+template <int SPAN> DEVICE uint64_t describe(uint32_t address, int slab_bytes = 16) {
+  constexpr uint64_t MODE = SPAN == 128 ? 1 : SPAN == 64 ? 2 : 3, EIGHT_ROWS = 8 * SPAN;
+  return (address & 0x3FFFF) >> 4 | uint64_t(slab_bytes >> 4) << 16 | EIGHT_ROWS >> 4 << 32 | MODE << 62;
+}
+DEVICE uint64_t moved(uint64_t descriptor, int bytes) {
+  return (descriptor & ~0xFFFFFFFFul) | uint32_t(uint32_t(descriptor) + (bytes >> 4));
+}
+
+// Tensor cores leave each of four neighbouring lanes two columns of every eight. A lane's columns become PAIRS
+// adjacent pairs if row `row` of the right operand's tile holds this column.
+template <int PAIRS> DEVICE int interleaved(unsigned row) {
+  return row / (8 * PAIRS) * 8 * PAIRS + row % 8 / 2 * 2 * PAIRS + row / 8 % PAIRS * 2 + row % 2;
+}
+
+// The same end by shuffles: given its four pairs from 32 columns, a lane gets eight adjacent columns in return.
+DEVICE void gather_eight_columns(float (&values)[8]) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = thread_index() & bit;
+#pragma unroll
+    for (int low = 0; low < 8; ++low) {
+      if (low & 2 * bit) continue;
+      const int high = low + 2 * bit;
+      const float received = exchange(upper ? values[low] : values[high], bit);
+      values[low] = upper ? received : values[low];
+      values[high] = upper ? values[high] : received;
+    }
+  }
+}
+
+// Softmax one tile of keys at a time. Scores are shifted by the largest so far before they are scaled, so that a mask
+// of the lowest float does not overflow; a row that is all minus infinity so far is not shifted.
+struct RunningSoftmax { float largest, total; };
+DEVICE float shift_of(float largest) { return largest == -INFINITY ? 0 : largest; }
+
+// What a row's weighted sum becomes. A total of zero or NaN means that the softmax is NaN.
+template <bool NAN_IS_ZERO> DEVICE float normalise(float sum, float total, float inverse) {
+  return NAN_IS_ZERO && !(total > 0) ? 0 : sum * inverse;
+}
