@@ -9,7 +9,7 @@ from buildsys.ir.indexing import bind, coordinates_in, extent_of, flatten, inver
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, product, substitute
 from buildsys.ir.tensor import Attention, Contract, Node, Reduce
-from buildsys.passes.tensor.rewriting import offset_of, safe_position
+from buildsys.passes.tensor.rewriting import offset_of, only_symbols, safe_position
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,9 @@ class Draft:
                     yield Placement(own, rebase)
             elif (position := invert(offset, own, load.value.size, known)) is not None:
                 yield Placement(position)
-        if self.columns and [extent_of(axis) for axis in own] == [extent_of(axis) for axis in self.space]:
-            yield Placement(self.space)
+        ours, theirs = only_symbols(self.space), only_symbols(own)
+        if self.columns and list(map(extent_of, ours)) == list(map(extent_of, theirs)):
+            yield Placement(tuple(substitute(axis, bind(theirs, ours)) for axis in own))
 
     def _reads_in_place(self, node: Node, placement: Placement) -> bool:
         mapping = bind(node.axes + node.inner, placement.position)

@@ -36,6 +36,9 @@ def refusal_to_join(graph: Graph, draft: Draft, node: Node, placement: Placement
     points = _typical(graph, map(extent_of, node.axes + node.inner))
     if _LONG_ROW < columns <= points < columns * _ENOUGH_ROWS:
         return Refusal("the rows are too few and too long to keep every core busy")
+    feeds_reduction = isinstance(node, Map) and isinstance(graph.sole_consumer(node.output), Reduce) and _is_cheap(node)
+    if feeds_reduction and draft.anchor and not any(graph.sole_consumer(v) for v in node.inputs if v in draft.offsets):
+        return Refusal("the reduction after it can compute it from what is stored anyway")
     if isinstance(node, Map) and node.is_view and node.output not in graph.results:
         if graph.sole_consumer(node.inputs[0]) is None:
             return Refusal("it would store a second copy")

@@ -1,0 +1,43 @@
+"""The shared table on the CPU, at every instruction set that this machine has."""
+
+import pytest
+
+from buildsys.ir.dtypes import DType
+from buildsys.recipe.options import OPTIONAL_PASSES, Fusion
+from tests.cases import CASES
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_reference(name):
+    case = CASES[name]
+    built = case.build()
+    assert case.launches in (None, len(built.executable.plan.launches))
+    for level in ("avx512", "avx2", "baseline"):
+        case.check(built, cpu_level=level, threads=2)
+
+
+@pytest.mark.parametrize("precision", [DType.FLOAT16, DType.BFLOAT16])
+@pytest.mark.parametrize("name", ["spelled_out_norm_of_large_values", "attention_masked_by_the_lowest_float"])
+def test_narrow_storage_keeps_the_range_of_squares_and_masks(name, precision):
+    for fusion in (Fusion(), Fusion(depth=False)) if precision is DType.FLOAT16 else (Fusion(),):
+        built = CASES[name].build(
+            precision=precision, fusion=fusion, disabled_passes=frozenset(() if fusion.depth else OPTIONAL_PASSES)
+        )
+        assert any(buffer.dtype is precision for buffer in built.executable.plan.buffers)
+        for level in ("avx2", "baseline"):
+            CASES[name].check(built, cpu_level=level)
+
+
+@pytest.mark.parametrize("name", ["residual_network", "attention_masked_by_infinity"])
+def test_no_optional_pass_and_no_fusion_is_needed_for_the_answer(name):
+    case = CASES[name]
+    built = case.build(fusion=Fusion(depth=False), disabled_passes=frozenset(OPTIONAL_PASSES))
+    assert len(built.executable.plan.launches) > case.launches
+    case.check(built)
+
+
+def test_a_system_compiler_will_do():
+    case = CASES["attention_masked_by_infinity"]
+    built = case.build(compiler="cc")
+    assert "ziglang" not in built.executable.toolchain
+    case.check(built)
