@@ -93,3 +93,5 @@ class Executable:
     sources: Mapping[str, str]  # file name -> text: the rendered kernels and the headers they include
     modules: tuple[Module, ...]
     toolchain: str  # name and version
+    flags: tuple[str, ...] = ()  # every option that the toolchain was given
+    schedules: Mapping[str, str] = field(default_factory=dict)  # kernel -> its tile and options, in words

@@ -81,6 +81,9 @@ class Backend(Protocol):
     def render(self, kernels: Sequence[Kernel]) -> dict[str, str]:
         """File name -> text, for each kernel and each header that they include."""
 
+    def toolchain(self, compiler: str | None) -> str:
+        """The name and version of what `compile` would use."""
+
     def compile(
         self, kernels: Sequence[Kernel], sources: Mapping[str, str], compiler: str | None, run: RunJobs
     ) -> Compiled:

@@ -19,7 +19,7 @@ from buildsys.ir.tile_text import format_tile_graph
 from buildsys.ir.tile_verifier import verify_tile_graph
 from buildsys.passes.dump import Dump
 from buildsys.passes.execute.arena import plan_arena
-from buildsys.passes.execute.plan import Lowered, list_launches, lower_kernels
+from buildsys.passes.execute.plan import Lowered, kernel_name, list_launches, lower_kernels
 from buildsys.passes.tensor.attention import fuse_attention
 from buildsys.passes.tensor.layouts import choose_layouts
 from buildsys.passes.tensor.precision import choose_precision
@@ -79,4 +79,5 @@ def lower(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> L
     plan = plan_arena(list_launches(tiles, kernels), reuse="reuse_memory" not in options.disabled_passes)
     dump.stage("plan_arena", "execute", partial(format_plan, plan))
     verify_plan(plan)
-    return Lowered(plan, kernels)
+    schedules = {kernel_name(group, each.schedule): each.schedule for group in tiles.groups for each in group.variants}
+    return Lowered(plan, kernels, schedules)

@@ -19,6 +19,7 @@ from buildsys.ir.tile import Group, Schedule, TileGraph
 class Lowered:
     plan: Plan
     kernels: dict[str, Kernel]
+    schedules: dict[str, Schedule]  # by kernel
 
 
 def kernel_name(group: Group, schedule: Schedule) -> str:

@@ -44,6 +44,9 @@ class CpuBackend:
         shared = read_headers("cpu/include")
         return sources | {name: text for name, text in shared.items() if multiplies or not name.startswith("multiply")}
 
+    def toolchain(self, compiler: str | None) -> str:
+        return find_toolchain(compiler, self.architecture).identity
+
     def compile(
         self, kernels: Sequence[Kernel], sources: Mapping[str, str], compiler: str | None, run: RunJobs
     ) -> Compiled:

@@ -38,6 +38,9 @@ class CudaBackend:
         rendered = {f"{kernel.name}.cu": render_kernel(kernel, CudaPrinter(kernel)) for kernel in kernels}
         return rendered | _headers() | architecture
 
+    def toolchain(self, compiler: str | None) -> str:
+        return find_nvcc(compiler)[1]
+
     def compile(
         self, kernels: Sequence[Kernel], sources: Mapping[str, str], compiler: str | None, run: RunJobs
     ) -> Compiled:
