@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from buildsys.errors import BuildError
+from buildsys.system import require_linux
 
 if TYPE_CHECKING:
     from buildsys.pipeline import build
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 def __getattr__(name: str) -> Any:
     # Commands that only run or inspect a bundle should not pay for importing the compiler.
     if name == "build":
+        require_linux()
         from buildsys.pipeline import build
 
         return build

@@ -1,4 +1,4 @@
-"""The two ways a build can fail."""
+"""The ways a build can fail."""
 
 
 class BuildError(Exception):
@@ -7,3 +7,7 @@ class BuildError(Exception):
 
 class VerifierError(BuildError):
     """A pass produced IR that breaks its level's rules: a fault in buildsys itself."""
+
+
+class CheckFailed(BuildError):
+    """Nothing was wrong with the request, but what it asked to check does not hold."""

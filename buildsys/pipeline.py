@@ -1,39 +1,112 @@
-"""The whole build: recipe and model in, bundle out."""
+"""The whole build: recipe and model in, bundle and lock file out.
+
+The front end and the passes are imported where they are used, so that a build with nothing to do stays quick.
+"""
 
 from __future__ import annotations
 
-from os import PathLike
+import logging
+import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import BinaryIO, TypeAlias
 
+from buildsys.bundle.atomic import replacing
 from buildsys.bundle.jobs import run_jobs
-from buildsys.bundle.writer import write_bundle
-from buildsys.frontend import fetch_model, import_model
+from buildsys.bundle.locking import Lock
+from buildsys.bundle.provenance import describe_model, describe_outputs, describe_settings
+from buildsys.bundle.stamp import Signatures, Stamp, signatures
+from buildsys.bundle.writer import write_archive
+from buildsys.errors import BuildError
 from buildsys.ir.execute import Executable
+from buildsys.ir.target import Job
 from buildsys.ir.tensor import Graph
-from buildsys.passes.dump import Dump
-from buildsys.passes.order import lower
 from buildsys.progress import step
 from buildsys.recipe.loader import load_recipe
-from buildsys.recipe.options import TargetOptions
+from buildsys.recipe.lock import Pins, pinned_model
+from buildsys.recipe.model_file import newest_model
+from buildsys.recipe.options import HubFile, Recipe, TargetOptions
 from buildsys.targets import find_target
+
+AnyPath: TypeAlias = str | os.PathLike[str]
 
 
 def build(
-    recipe: str | PathLike[str], output: str | PathLike[str] | None = None, *, dump: str | PathLike[str] | None = None
+    recipe: AnyPath,
+    output: AnyPath | None = None,
+    *,
+    frozen: bool = False,
+    dump: AnyPath | None = None,
+    lock: bool = True,
 ) -> Path:
-    """Builds a recipe into a bundle, `build/NAME.bundle` by default, and returns its path. Raises `BuildError`."""
+    """Builds a recipe into a bundle, `build/NAME.bundle` by default, and returns its path. Raises `BuildError`.
+
+    `frozen` refuses any difference from the lock file. Without `lock`, that file is followed but never written.
+    """
     options = load_recipe(Path(recipe))
-    model = fetch_model(options.model)
-    with step("Reading the model"):
-        graph = import_model(model, options.interface)
-    executables = [compile_graph(graph, target, Path(dump) if dump else None) for target in options.targets]
     path = Path(output) if output else Path("build") / f"{options.path.stem}.bundle"
-    with step("Writing the bundle"):
-        write_bundle(path, executables)
+    locked, settings = Lock(options.path, frozen=frozen), describe_settings(options)
+    stamp = Stamp.of(options, settings, path)
+    if locked.pins and not frozen and not dump and stamp.holds(locked.pins):
+        logging.getLogger("buildsys").info("Nothing changed since the last build")
+        return path
+    source = Source(options, pinned_model(options.model, locked.pins), settings)
+    if path.resolve() in (Path(each).resolve() for each in (options.path, locked.path, *source.files)):
+        raise BuildError(f"cannot write the bundle to {path}: that file is an input of the build")
+    locked.check("inputs", source.inputs)
+    executables = source.compile(Path(dump) if dump else None)
+    with replacing(path) as file:
+        pins = source.write(file, executables)
+        locked.check("outputs", pins["outputs"])
+    if lock:
+        locked.save(pins, required=False)
+    stamp.record(pins, source.files | signatures([path]))
     return path
 
 
+def update_lock(recipe: AnyPath, *, newest: bool = False) -> Path:
+    """Brings a recipe's lock file up to date, and keeps no bundle. `newest` also asks the hub for its latest commit."""
+    options = load_recipe(Path(recipe))
+    locked = Lock(options.path, frozen=False)
+    model = newest_model(options.model) if newest else pinned_model(options.model, locked.pins)
+    source = Source(options, model, describe_settings(options))
+    with open(os.devnull, "wb") as nowhere:
+        locked.save(source.write(nowhere, source.compile(None)), required=True)
+    return locked.path
+
+
+class Source:
+    """A recipe with its model found and hashed."""
+
+    def __init__(self, recipe: Recipe, model: Path | HubFile, settings: Pins) -> None:
+        from buildsys.frontend import external_data, fetch_model
+
+        self.recipe, self.path = recipe, fetch_model(model)
+        with step("Hashing the model"):
+            self.files: Signatures = signatures([self.path])
+            external = external_data(self.path)
+            self.files |= signatures(self.path.parent / name for name in external)
+            self.inputs = settings | {"model": describe_model(recipe.model, self.path, external)}
+
+    def compile(self, dump_folder: Path | None) -> list[Executable]:
+        from buildsys.frontend import import_model
+
+        with step("Reading the model"):
+            graph = import_model(self.path, self.recipe.interface)
+        return [compile_graph(graph, options, dump_folder) for options in self.recipe.targets]
+
+    def write(self, file: BinaryIO, executables: Sequence[Executable]) -> Pins:
+        with step("Writing the bundle"):
+            sha256 = write_archive(file, executables, self.inputs)
+        if signatures(self.files) != self.files:
+            raise BuildError(f"the model {self.path} changed during the build; build again")
+        return {"inputs": self.inputs, "outputs": describe_outputs(executables, sha256)}
+
+
 def compile_graph(graph: Graph, options: TargetOptions, dump_folder: Path | None = None) -> Executable:
+    from buildsys.passes.dump import Dump
+    from buildsys.passes.order import lower
+
     target = find_target(options.arch)
     dump = Dump(dump_folder, target.name)
     with step(f"Lowering for {target.name}"):
@@ -41,15 +114,25 @@ def compile_graph(graph: Graph, options: TargetOptions, dump_folder: Path | None
         kernels = list(lowered.kernels.values())
         sources = target.backend.render(kernels)
         dump.sources(sources)
-    compiled = target.backend.compile(kernels, sources, options.compiler, run_jobs)
-    precision = str(options.precision or "model")
+    flags: dict[str, None] = {}
+
+    def run_and_record(jobs: Sequence[Job]) -> list[bytes]:
+        flags.update((argument, None) for job in jobs for argument in job.arguments if argument.startswith("-"))
+        return run_jobs(jobs)
+
+    compiled = target.backend.compile(kernels, sources, options.compiler, run_and_record)
     return Executable(
-        target.name,
-        precision,
-        options.stitch,
-        lowered.plan,
-        lowered.kernels,
-        sources,
-        compiled.modules,
-        compiled.toolchain,
+        target=target.name,
+        precision=str(options.precision or "model"),
+        stitch=options.stitch,
+        plan=lowered.plan,
+        kernels=lowered.kernels,
+        sources=sources,
+        modules=compiled.modules,
+        toolchain=compiled.toolchain,
+        flags=tuple(flags),
+        schedules={
+            name: " ".join(f"{key}={value}" for key, value in (*schedule.tile.items(), *schedule.options.items()))
+            for name, schedule in lowered.schedules.items()
+        },
     )

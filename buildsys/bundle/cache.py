@@ -71,7 +71,7 @@ class Cache:
             file.write(value)
 
     def entries(self) -> list[Entry]:
-        """Least recently used first. Only names that `put` makes count, so nothing else in the folder is ever removed."""
+        """Least recently used first. Only names that `put` makes count, so nothing else is ever removed."""
         found = []
         for path in self.folder.glob("entries/??/*"):
             if re.fullmatch(r"[0-9a-f]{64}|\.[0-9a-f.]+\.partial", path.name):

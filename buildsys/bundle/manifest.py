@@ -32,12 +32,18 @@ def describe_target(executable: Executable, folder: str, weights: Mapping[int, S
         "precision": executable.precision,
         "stitch": executable.stitch,
         "toolchain": executable.toolchain,
+        "flags": list(executable.flags),
         "dims": describe_interface(plan)["dims"],
         "launches": len(plan.launches),
         "typical_arena_bytes": int(evaluate(plan.arena_bytes, plan.dimensions)),
         "weight_bytes": sum(file.bytes for file in set(weights.values())),
         "kernels": [
-            {"name": name, "template": kernel.template, "nodes": list(nodes[name])}
+            {
+                "name": name,
+                "template": kernel.template,
+                "schedule": executable.schedules.get(name, ""),
+                "nodes": list(nodes[name]),
+            }
             for name, kernel in executable.kernels.items()
         ],
         "steps": [

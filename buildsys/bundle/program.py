@@ -69,7 +69,7 @@ class _Expressions:
         if isinstance(index, Compound):
             return self._row(_OPERATIONS[index.operator], self(index.left), self(index.right))
         products = [
-            self._fold("multiply", [self(each) for each in (atoms if atoms and factor == 1 else (*atoms, factor))])
+            self._fold("multiply", [*map(self, atoms), *([] if atoms and factor == 1 else [self(factor)])])
             for atoms, factor in index.terms.items()
         ]
         return self._fold("add", products)

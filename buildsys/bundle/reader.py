@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -23,24 +24,23 @@ def read_manifest(bundle: Path) -> dict[str, Any]:
     return manifest
 
 
-def read_files(bundle: Path, folder: str) -> dict[str, bytes]:
-    """Everything under `folder`, by its name from there."""
-    found = {}
-    with _opened(bundle) as root:
-        pending = [("", root / f"{folder}/")]
-        while pending:
-            prefix, parent = pending.pop()
-            for child in parent.iterdir() if parent.is_dir() else ():
-                if child.is_dir():
-                    pending.append((f"{prefix}{child.name}/", child))
-                else:
-                    found[prefix + child.name] = child.read_bytes()
-    return dict(sorted(found.items()))
-
-
 def read_sources(bundle: Path, target: str) -> dict[str, str]:
-    files = read_files(bundle, read_manifest(bundle)["targets"][target]["folder"] + "/sources")
-    return {name: data.decode() for name, data in files.items()}
+    folder = read_manifest(bundle)["targets"][target]["folder"]
+    with _opened(bundle) as root:
+        return {name: file.read_bytes().decode() for name, file in _files(root / f"{folder}/sources/")}
+
+
+def read_checksums(bundle: Path) -> dict[str, str]:
+    """The SHA-256 of every file in the bundle."""
+    checksums = {}
+    with _opened(bundle) as root:
+        for name, file in _files(root):
+            digest = hashlib.sha256()
+            with file.open("rb") as content:
+                while block := content.read(1 << 20):
+                    digest.update(block)
+            checksums[name] = digest.hexdigest()
+    return checksums
 
 
 def matching_targets(manifest: Mapping[str, Any], wanted: str | None) -> list[str]:
@@ -65,3 +65,12 @@ def _opened(bundle: Path) -> Iterator[Path | zipfile.Path]:
         raise BuildError(
             f"cannot read the bundle {bundle}: {error.strerror or f'it has no {MANIFEST_FILE}'}"
         ) from error
+
+
+def _files(folder: Path | zipfile.Path, prefix: str = "") -> Iterator[tuple[str, Path | zipfile.Path]]:
+    children: list[Path | zipfile.Path] = list(folder.iterdir())
+    for child in sorted(children, key=lambda child: child.name):
+        if child.is_dir():
+            yield from _files(child, f"{prefix}{child.name}/")
+        else:
+            yield prefix + child.name, child

@@ -1,7 +1,7 @@
 """The binary tables of a bundle. The writer packs them from here, and `c_header` turns this into the runtime's structs.
 
-Every field is a little-endian int64, or two for a span. Tables, fields and enumerators may only be appended: the runtime
-reads a missing table as empty and a missing field as zero, and refuses anything it does not know.
+Every field is a little-endian int64, or two for a span. Tables, fields and enumerators may only be appended: the
+runtime reads a missing table as empty and a missing field as zero, and refuses anything it does not know.
 """
 
 from __future__ import annotations

@@ -26,7 +26,8 @@ def write_bundle(path: Path, executables: Sequence[Executable], provenance: Mapp
         write_archive(file, executables, provenance or {})
 
 
-def write_archive(file: BinaryIO, executables: Sequence[Executable], provenance: Mapping[str, Any]) -> None:
+def write_archive(file: BinaryIO, executables: Sequence[Executable], provenance: Mapping[str, Any]) -> str:
+    """Returns the SHA-256 of what it wrote."""
     archive, index = Archive(file), Tables()
     targets = {}
     for executable in executables:
@@ -44,7 +45,7 @@ def write_archive(file: BinaryIO, executables: Sequence[Executable], provenance:
     stored = archive.add(MANIFEST_FILE, json.dumps(manifest, indent=1).encode() + b"\n")
     index.add("bundles", manifest=index.add("files", **asdict(stored)))
     archive.add(INDEX_FILE, index.to_bytes())
-    archive.finish()
+    return archive.finish()
 
 
 def _add_weight(archive: Archive, buffer: Buffer) -> StoredFile:

@@ -19,7 +19,7 @@ _EMULATORS = {"cuda": "buildsys.targets.cuda.emulator"}
 def open_bundle(
     bundle: Path, target: str | None = None, *, emulate: bool = False, **options: Any
 ) -> buildsys_runtime.Model:
-    """`options` are those of `buildsys_runtime.load`. With `emulate` and no `target`, takes the first that has an emulator."""
+    """`options` are those of `buildsys_runtime.load`. `emulate` takes the first target that has an emulator."""
     if not emulate:
         return buildsys_runtime.load(bundle, target, **options)
     from buildsys.bundle.jobs import run_jobs

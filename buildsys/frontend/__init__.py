@@ -1,5 +1,6 @@
 """ONNX in, Tensor IR out. Nothing outside this package reads a model's protobuf."""
 
+import os
 from pathlib import Path
 
 from buildsys.frontend.importer import import_model
@@ -7,9 +8,17 @@ from buildsys.frontend.model_reader import external_files, read_model
 from buildsys.recipe.model_file import locate_model
 from buildsys.recipe.options import HubFile
 
-__all__ = ["fetch_model", "import_model"]
+__all__ = ["external_data", "fetch_model", "import_model"]
 
 
 def fetch_model(model: Path | HubFile) -> Path:
     """The path of a recipe's model, with its external data in place beside it."""
     return locate_model(model, lambda path: external_files(read_model(path)))
+
+
+def external_data(model: Path) -> list[str]:
+    """The files beside a model that hold its data. One that is missing or elsewhere is left for the import to refuse."""
+    inside = (name for name in external_files(read_model(model)) if not os.path.isabs(name) and "\0" not in name)
+    return [
+        name for name in inside if Path(os.path.normpath(name)).parts[:1] != ("..",) and (model.parent / name).is_file()
+    ]

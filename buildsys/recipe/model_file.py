@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from buildsys.errors import BuildError
@@ -26,6 +27,19 @@ def locate_model(model: Path | HubFile, companions: Callable[[Path], Iterable[st
     return path
 
 
+def newest_model(model: Path | HubFile) -> Path | HubFile:
+    """A hub file at the commit that its revision now stands for. This alone always asks the hub."""
+    if isinstance(model, Path):
+        return model
+    import huggingface_hub
+
+    try:
+        url = huggingface_hub.hf_hub_url(model.repository, model.file, revision=model.revision)
+        return replace(model, revision=huggingface_hub.get_hf_file_metadata(url).commit_hash)
+    except Exception as error:
+        raise _cannot_fetch(model, model.file, error) from None
+
+
 def _hub_file(model: HubFile, file: str, revision: str | None) -> Path:
     import huggingface_hub
 
@@ -36,5 +50,9 @@ def _hub_file(model: HubFile, file: str, revision: str | None) -> Path:
         return Path(huggingface_hub.hf_hub_download(model.repository, file, revision=revision))
     # The hub's client lets through the errors of whichever HTTP library it is built on.
     except Exception as error:
-        reason = " ".join(str(error).split()) or type(error).__name__
-        raise BuildError(f"cannot fetch {file} from the hub repository {model.repository}: {reason}") from None
+        raise _cannot_fetch(model, file, error) from None
+
+
+def _cannot_fetch(model: HubFile, file: str, error: Exception) -> BuildError:
+    reason = " ".join(str(error).split()) or type(error).__name__
+    return BuildError(f"cannot fetch {file} from the hub repository {model.repository}: {reason}")

@@ -25,10 +25,10 @@ from buildsys.recipe.kinds import (
 from buildsys.recipe.options import OPTIONAL_PASSES, Dimension, HubFile, TilingRule
 
 _CUDA = [f"cuda:sm_{number}" for number in ("80", "86", "89", "90a", "100", "120")]
-_ARCHITECTURES = ["cpu", "cpu:aarch64", *_CUDA, "vulkan", "ascend:a2", "ascend:a3", "ascend:a5"]
+ARCHITECTURES = ["cpu", "cpu:aarch64", *_CUDA, "vulkan", "ascend:a2", "ascend:a3", "ascend:a5"]
 
 ARCHITECTURE = Choice(
-    {name: name for name in _ARCHITECTURES},
+    {name: name for name in ARCHITECTURES},
     {name.removeprefix("cuda:"): name for name in _CUDA}
     | {name.replace("sm_", ""): name for name in _CUDA}
     | dict.fromkeys(("sm_90", "cuda:sm_90", "cuda:90"), "cuda:sm_90a")

@@ -1,0 +1,7 @@
+"""Benchmarks beside the peers. Run them from the root of a checkout: `python -m bench.cpu`, `python -m bench.gpu`."""
+
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "runtime" / "python"))

@@ -1,0 +1,250 @@
+"""Times fp16 bundles beside PyTorch on a GPU, all replayed as CUDA graphs on the same stream and tensors.
+
+Each case has a process, in which its export and build run beside torch.compile. When all are ready, they are checked
+against the module in float32 and timed one case at a time.
+"""
+
+from __future__ import annotations
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import buildsys_runtime
+import click
+import torch
+import yaml
+from filelock import FileLock
+
+from bench import ROOT, modules
+from bench.method import OURS, Result, checked_error, interleave, report
+
+CASES = ("resnet50:1", "resnet50:64", "bert:1", "bert:32", "vit:1", "vit:64", "minilm:1", "gpt2:1")
+PEERS = ("eager", "compile")
+REPLAYS = 20
+SPAWN = multiprocessing.get_context("spawn")
+
+
+@dataclass(frozen=True)
+class Settings:
+    peers: tuple[str, ...]
+    target: str
+    dynamic: bool
+    exporter: str
+    options: dict[str, Any]
+    rounds: int
+    launches: bool
+    folder: Path
+
+
+def parse_case(case: str) -> tuple[str, int, int]:
+    name, *sizes = case.split(":")
+    if name not in modules.IMAGE_MODELS | modules.TEXT_MODELS or len(sizes) > 2 or not all(map(str.isdecimal, sizes)):
+        raise click.BadParameter(f"{case!r} is not MODEL[:BATCH[:TOKENS]], as in {', '.join(CASES)}")
+    batch, tokens = (*map(int, sizes), *(1, 128)[len(sizes) :])
+    return name, batch, tokens
+
+
+def build_bundle(case: str, settings: Settings) -> Path:
+    name, batch, tokens = parse_case(case)
+    model = settings.folder / f"{name}-{settings.exporter}.onnx"
+    exported = model.with_suffix(".exported")
+    with FileLock(model.with_suffix(".busy")):
+        if not exported.exists():
+            modules.export(name, model, settings.exporter)
+            exported.touch()
+    sizes = {"batch": (batch, 64)} | ({"tokens": (tokens, 512)} if name in modules.TEXT_MODELS else {})
+    dims = {
+        dimension: {"min": 1, "max": max(size, most), "typical": size} if settings.dynamic else size
+        for dimension, (size, most) in sizes.items()
+    }
+    recipe = settings.folder / f"{case.replace(':', '-')}.yaml"
+    content = {"model": model.name, "dims": dims, "target": settings.target, "precision": "fp16"}
+    recipe.write_text(yaml.safe_dump(content | settings.options))
+    bundle = recipe.with_suffix(".bundle")
+    command = [sys.executable, "-m", "buildsys", "build", str(recipe), "-o", str(bundle)]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    if process.returncode:
+        raise RuntimeError(process.stderr[-3000:])
+    return bundle
+
+
+class Case:
+    def __init__(self, case: str, settings: Settings) -> None:
+        self.settings, self.result = settings, Result(case)
+        self.stream = torch.cuda.Stream()
+        self.contenders: dict[str, tuple[Callable[[], None], torch.Tensor]] = {}
+        self.alive: list[object] = []  # what the captured graphs point into
+        torch.cuda.set_stream(self.stream)
+        torch.set_grad_enabled(False)
+        name, batch, tokens = parse_case(case)
+        with ProcessPoolExecutor(1, SPAWN) as pool:
+            building = pool.submit(build_bundle, case, settings)
+            module, self.input = modules.Module(name).cuda(), modules.make_input(name, batch, tokens).cuda()
+            torch.backends.cudnn.allow_tf32 = False
+            self.reference = module(self.input)
+            module = module.half().to(
+                memory_format=torch.channels_last if name == "resnet50" else torch.preserve_format
+            )
+            for peer in settings.peers:
+                with self.recording_failure(peer):
+                    self.add_peer(peer, module)
+            with self.recording_failure(OURS):
+                self.bundle = building.result()
+                self.contenders[OURS] = self.bind(stitch=None)
+        torch.cuda.synchronize()
+
+    @contextmanager
+    def recording_failure(self, contender: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.result.failures[contender] = traceback.format_exc(limit=-2, chain=False)[-3500:]
+            self.contenders.pop(contender, None)
+
+    def add_peer(self, peer: str, module: Any) -> None:
+        from torch._inductor import config
+
+        config.freezing = True
+        torch.backends.cudnn.benchmark = True
+        function = torch.compile(module) if peer == "compile" else module
+        for _ in range(3):
+            function(self.input)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self.stream):
+            output = function(self.input)
+        self.alive.append(function)
+        self.contenders[peer] = graph.replay, output
+
+    def bind(self, stitch: str | None) -> tuple[Callable[[], None], torch.Tensor]:
+        self.model = buildsys_runtime.load(self.bundle, "cuda", stitch=stitch)
+        self.context, output = self.model.context(), torch.empty_like(self.reference)
+        self.context.bind({"x": self.input}, {"y": output}, stream=self.stream.cuda_stream)
+        self.result.launches = sum(map(bool, self.context.kernels()))
+        return self.context.submit, output
+
+    def check(self, contender: str) -> None:
+        replay, output = self.contenders[contender]
+        for _ in range(3):
+            output.fill_(torch.nan)
+            replay()
+        if contender == OURS:
+            self.context.wait()
+        self.result.errors[contender] = checked_error(output.cpu().numpy(), self.reference.cpu().numpy(), 1e-2)
+
+    def measure(self) -> Result:
+        for contender in list(self.contenders):
+            with self.recording_failure(contender):
+                self.check(contender)
+        timers = {name: partial(milliseconds, replay) for name, (replay, _) in self.contenders.items()}
+        self.result.rounds = interleave(timers, self.settings.rounds)
+        if self.settings.launches and OURS in self.result.errors:
+            with self.recording_failure("the table of launches"):
+                self.print_launches()
+        return self.result
+
+    def print_launches(self) -> None:
+        """Kernels overlap in a graph, so these times come from a run that launches them one at a time."""
+        submit, _ = self.bind(stitch="off")
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            for _ in range(REPLAYS):
+                submit()
+            self.context.wait()
+        times = defaultdict(list)
+        for event in profile.events():
+            times[event.name].append(event.device_time)
+        print(f"\n{self.result.case}: total us, launches, us each, kernel, first node")
+        kernels = self.model.manifest["targets"][self.model.target]["kernels"]
+        for kernel in sorted(kernels, key=lambda kernel: -sum(times[kernel["name"]])):
+            if each := times[kernel["name"]]:
+                numbers = f"{sum(each) / REPLAYS:8.1f} {len(each) / REPLAYS:3.0f} {sum(each) / len(each):7.1f}"
+                print(numbers, kernel["name"], *kernel["nodes"][:1], flush=True)
+
+
+def milliseconds(replay: Callable[[], None]) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    replay()
+    start.record()
+    for _ in range(REPLAYS):
+        replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / REPLAYS
+
+
+def serve(name: str, settings: Settings, parent: Connection) -> None:
+    case = Case(name, settings)
+    parent.send("ready")
+    parent.recv()
+    parent.send(case.measure())
+    parent.recv()  # Tearing down now would disturb the next case.
+
+
+def run_cases(cases: tuple[str, ...], settings: Settings) -> list[Result]:
+    workers = {}
+    for case in cases:
+        ours, theirs = SPAWN.Pipe()
+        process = SPAWN.Process(target=serve, args=(case, settings, theirs))
+        process.start()
+        theirs.close()
+        workers[case] = process, ours
+    for _, pipe in workers.values():
+        pipe.poll(None)
+    results = []
+    for case, (_, pipe) in workers.items():
+        try:
+            pipe.recv()
+            pipe.send("measure")
+            results.append(pipe.recv())
+        except (EOFError, OSError):
+            results.append(Result(case, failures={OURS: "its process died; see above"}))
+    for process, _ in workers.values():
+        process.terminate()
+        process.join()
+    return results
+
+
+@click.command(help=__doc__)
+@click.argument("cases", nargs=-1)
+@click.option("--peers", default=",".join(PEERS), show_default=True, help="Separated by commas, or 'none'.")
+@click.option("--target", default="cuda:sm_90a", show_default=True)
+@click.option("--dynamic", is_flag=True, help="Build for a range of shapes, with the case's as the typical one.")
+@click.option("--exporter", type=click.Choice(["dynamo", "legacy"]), default="dynamo", show_default=True)
+@click.option("--options", default="{}", help="More keys for every recipe, as YAML.")
+@click.option("--rounds", type=click.IntRange(1), default=7, show_default=True)
+@click.option("--launches", is_flag=True, help="Also print each kernel's time.")
+@click.option("--folder", type=Path, default=ROOT / "build" / "bench", help="Keeps the models and bundles.")
+@click.option("--json", "json_file", type=Path, help="Also write every round's time to this file.")
+def main(cases: tuple[str, ...], peers: str, options: str, folder: Path, json_file: Path | None, **rest: Any) -> None:
+    cases = tuple(dict.fromkeys(cases or CASES))
+    for case in cases:
+        parse_case(case)
+    chosen = () if peers == "none" else tuple(peers.split(","))
+    if not set(chosen) <= set(PEERS):
+        raise click.BadParameter(f"the peers are {' and '.join(PEERS)}")
+    if not torch.cuda.is_available():
+        raise click.UsageError("PyTorch finds no GPU")
+    folder.mkdir(parents=True, exist_ok=True)
+    threads = str(max(2, len(os.sched_getaffinity(0)) // len(cases)))
+    os.environ.update(OMP_NUM_THREADS=threads, TORCHINDUCTOR_COMPILE_THREADS=threads)
+    results = run_cases(cases, Settings(chosen, options=yaml.safe_load(options), folder=folder.resolve(), **rest))
+    if json_file:
+        json_file.write_text(json.dumps([asdict(result) for result in results], indent=1))
+    title = f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, fp16, median of {rest['rounds']} rounds"
+    sys.exit(0 if report(title, results, chosen) else 1)
+
+
+if __name__ == "__main__":
+    main()

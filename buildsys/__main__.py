@@ -1,0 +1,3 @@
+from buildsys.commands.main import main
+
+main()

@@ -1,0 +1,65 @@
+"""What goes into a build and what comes out of it, as the lock file and the manifest record them."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from buildsys import __version__
+from buildsys.bundle.cache import key_of
+from buildsys.errors import BuildError
+from buildsys.ir.execute import Executable
+from buildsys.recipe.lock import Pins, plain
+from buildsys.recipe.options import HubFile, Recipe
+from buildsys.targets import find_target
+from buildsys.targets.rendering import templates_folder
+
+
+def describe_settings(recipe: Recipe) -> Pins:
+    """Every input of a build except the model."""
+    targets = {}
+    for options in recipe.targets:
+        target = find_target(options.arch)
+        templates = templates_folder() / target.name.partition(":")[0]
+        targets[target.name] = {
+            # The compiler's command may be a path of this host, and `toolchain` says all that matters of it.
+            "options": plain(replace(options, compiler=None)),
+            "templates": digest_of_folder(templates, (path for path in templates.rglob("*") if _ships(path)))[:16],
+            "toolchain": target.backend.toolchain(options.compiler),
+        }
+    return {"buildsys": __version__, "interface": plain(recipe.interface), "targets": targets}
+
+
+def describe_model(asked: Path | HubFile, path: Path, external: Sequence[str]) -> Pins:
+    pins: Pins = {"sha256": sha256_of(path)}
+    if external:
+        pins["external"] = {name: sha256_of(path.parent / name) for name in external}
+    if isinstance(asked, HubFile):
+        # The hub's cache is laid out as snapshots/COMMIT/FILE.
+        pins |= {"hub": asked.repository, "file": asked.file, "commit": path.parts[-1 - len(Path(asked.file).parts)]}
+        pins |= {"revision": asked.revision} if asked.revision else {}
+    return pins
+
+
+def describe_outputs(executables: Sequence[Executable], bundle_sha256: str) -> Pins:
+    targets = {each.target: {"flags": " ".join(each.flags), "kernels": dict(each.schedules)} for each in executables}
+    return {"bundle": {"sha256": bundle_sha256}, "targets": targets}
+
+
+def sha256_of(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise BuildError(f"cannot read {path}: {error.strerror}") from None
+
+
+def digest_of_folder(folder: Path, files: Iterable[Path]) -> str:
+    return key_of(*(key_of(path.relative_to(folder).as_posix(), path.read_bytes()) for path in sorted(files)))
+
+
+def _ships(path: Path) -> bool:
+    """An emulator is no part of a bundle, and neither is an editor's hidden or backup file."""
+    return path.is_file() and path.parent.name != "emulator" and not path.name.startswith(".") and path.name[-1] != "~"

@@ -1,0 +1,55 @@
+"""`buildsys inspect`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from buildsys.bundle.reader import read_manifest
+from buildsys.commands.text import echo_table, printable, size
+
+
+@click.command("inspect")
+@click.argument("bundle", type=Path)
+@click.option("--json", "as_json", is_flag=True, help="Print the whole manifest.")
+@click.option("--kernels/--no-kernels", default=True, help="List each target's kernels.")
+def command(bundle: Path, as_json: bool, kernels: bool) -> None:
+    """Show a bundle's inputs, outputs, targets, kernels, memory and provenance. None of its code is run."""
+    manifest = read_manifest(bundle)
+    if as_json:
+        click.echo(json.dumps(manifest, indent=2))
+        return
+    rows = [
+        (kind, tensor["name"], f"{tensor['dtype']} [{', '.join(map(str, tensor['shape']))}]")
+        for kind in ("input", "output")
+        for tensor in manifest[f"{kind}s"]
+    ]
+    rows += [
+        ("dim", name, f"{d['min']} to {d['max']}, typically {d['typical']}") for name, d in manifest["dims"].items()
+    ]
+    echo_table(rows)
+    for name, target in manifest["targets"].items():
+        _echo_target(name, target, kernels)
+    if provenance := manifest["provenance"]:
+        model = provenance["model"]
+        origin = f"{model['hub']} {model['file']} at {model['commit'][:12]}" if "hub" in model else "a model"
+        click.echo("\n" + printable(f"Built by buildsys {provenance['buildsys']} from {origin}"))
+        click.echo(printable(f"  SHA-256 {model['sha256']}"))
+
+
+def _echo_target(name: str, target: Mapping[str, Any], with_kernels: bool) -> None:
+    precision = "the model's precision" if target["precision"] == "model" else target["precision"]
+    click.echo()
+    click.echo(printable(f"{name}: {precision}, {target['launches']} launches of {len(target['kernels'])} kernels"))
+    memory = f"{size(target['weight_bytes'])} of weights, {size(target['typical_arena_bytes'])} of working memory"
+    click.echo(printable(f"  {memory} at the typical shape; compiled by {target['toolchain']}"))
+    if with_kernels:
+        echo_table(((each["name"], each["schedule"], _nodes(each["nodes"])) for each in target["kernels"]), indent=2)
+
+
+def _nodes(names: list[str]) -> str:
+    return "".join(names[:1]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -1,0 +1,109 @@
+"""The lock file: everything that went into a bundle, and what came out, as sorted YAML beside the recipe."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass, replace
+from enum import Enum
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import yaml
+
+from buildsys.errors import BuildError
+from buildsys.recipe.options import HubFile
+
+LOCK_FORMAT = 1
+_HEADING = (
+    "# Written by buildsys. Commit it: `buildsys build --frozen` makes this very bundle again, or says why not.\n"
+)
+_MOST_BYTES = 16 << 20
+_MOST_DEPTH = 16
+_SHOWN_DIFFERENCES = 12
+
+Pins: TypeAlias = dict[str, Any]
+
+
+def lock_path(recipe: Path) -> Path:
+    if recipe.suffix == ".lock":
+        raise BuildError(f"{recipe}: a recipe's name may not end in .lock, which is its lock file's name")
+    return recipe.with_suffix(".lock")
+
+
+def read_lock(path: Path) -> Pins | None:
+    """None if there is no such file."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
+        pins = yaml.safe_load(data) if len(data) <= _MOST_BYTES and _is_a_shallow_tree(data) else None
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise BuildError(f"cannot read {path}: {error.strerror}") from None
+    except (yaml.YAMLError, ValueError):
+        pins = None
+    sections = ("inputs", "outputs")
+    if isinstance(pins, dict) and isinstance(pins.get("format"), int) and pins["format"] > LOCK_FORMAT:
+        raise BuildError(f"{path} has format {pins['format']}, which needs a newer buildsys")
+    if not isinstance(pins, dict) or not all(isinstance(pins.get(section), dict) for section in sections):
+        raise BuildError(f"{path} is damaged or is not a lock file: restore it, or remove it to have a new one written")
+    return pins
+
+
+def format_lock(pins: Pins) -> str:
+    return _HEADING + yaml.safe_dump({"format": LOCK_FORMAT, **pins}, allow_unicode=True, width=1 << 30)
+
+
+def pinned_model(model: Path | HubFile, pins: Pins | None) -> Path | HubFile:
+    """A hub file at the commit that the lock names, as long as the recipe asks for what it asked for then."""
+    locked = pins and pins["inputs"].get("model")
+    if not isinstance(model, HubFile) or not isinstance(locked, dict) or not isinstance(locked.get("commit"), str):
+        return model
+    asked = (locked.get("hub"), locked.get("file"), locked.get("revision"))
+    return (
+        replace(model, revision=locked["commit"]) if asked == (model.repository, model.file, model.revision) else model
+    )
+
+
+def plain(value: Any) -> Any:
+    """Options as YAML and JSON hold them, without those that are unset."""
+    if is_dataclass(value):
+        members = {each.name: plain(getattr(value, each.name)) for each in fields(value) if each.compare}
+        return {name: member for name, member in members.items() if member not in (None, [], {})}
+    if isinstance(value, Mapping):
+        return {key: plain(value[key]) for key in sorted(value)}
+    if isinstance(value, tuple | list | frozenset):
+        return [plain(item) for item in (sorted(value) if isinstance(value, frozenset) else value)]
+    return value.value if isinstance(value, Enum) else value
+
+
+def differences(old: Any, new: Any, place: str = "") -> Iterator[str]:
+    """A line for each value that differs, such as `targets.cpu.toolchain: A -> B`."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in sorted(old.keys() | new.keys(), key=str):
+            yield from differences(old.get(key), new.get(key), f"{place}.{key}" if place else str(key))
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for position, pair in enumerate(zip(old, new, strict=True)):
+            yield from differences(*pair, f"{place}[{position}]")
+    elif old != new:
+        yield f"{place}: {_brief(old)} -> {_brief(new)}"
+
+
+def listed(lines: list[str]) -> str:
+    more = [f"and {len(lines) - _SHOWN_DIFFERENCES} more"] if len(lines) > _SHOWN_DIFFERENCES else []
+    return "".join(f"\n  {line}" for line in lines[:_SHOWN_DIFFERENCES] + more)
+
+
+def _brief(value: Any) -> str:
+    text = "(none)" if value is None else str(value)
+    return text if len(text) <= 100 else text[:97] + "..."
+
+
+def _is_a_shallow_tree(data: bytes) -> bool:
+    """Aliases and deep nesting could make a small file endless to walk, and buildsys writes neither."""
+    depth = 0
+    for event in yaml.parse(data, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MOST_DEPTH or isinstance(event, yaml.AliasEvent):
+            return False
+    return True
