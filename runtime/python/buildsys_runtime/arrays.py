@@ -1,4 +1,4 @@
-"""Finds the memory of an array from NumPy, DLPack or `__cuda_array_interface__`, without copying it where that can be."""
+"""Finds the memory of an array from NumPy, DLPack or `__cuda_array_interface__`, in place where it can."""
 
 from __future__ import annotations
 
@@ -58,7 +58,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         import ml_dtypes
     except ImportError:
         raise Error("a bfloat16 array in NumPy needs the package ml_dtypes") from None
-    return np.dtype(ml_dtypes.bfloat16)
+    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+    return bfloat16
 
 
 @cache

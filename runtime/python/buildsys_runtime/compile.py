@@ -23,9 +23,7 @@ WARNINGS = ("-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Werror")
 
 def check_system() -> None:
     if sys.platform != "linux":
-        raise OSError(
-            f"buildsys runs only on Linux, and this system is {sys.platform}; use WSL 2, a container or a virtual machine"
-        )
+        raise OSError(f"buildsys runs only on Linux, not on {sys.platform}: use WSL 2 or a container")
 
 
 def find_library() -> Path:

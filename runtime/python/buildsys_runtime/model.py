@@ -39,7 +39,7 @@ def load(
 ) -> Model:
     """Loads a bundle from its path, the folder it was unpacked into, or its bytes. Raises `Error`.
 
-    With no `target`, it takes the best one that fits the machine. A bundle holds native code: load only those you trust,
+    With no `target`, it takes the best one that fits the machine. A bundle holds native code: load only trusted ones,
     and give `sha256` to accept only the one that a lock file names. `buildsys_runtime.h` describes every option.
     """
     options = LoadOptions(size=ctypes.sizeof(LoadOptions), device=device, threads=threads or 0)

@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.16)
+file(STRINGS include/buildsys_runtime.h version_line REGEX "define BUILDSYS_VERSION")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(buildsys_runtime VERSION ${version} LANGUAGES C)
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+if(NOT CMAKE_BUILD_TYPE AND CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.c drivers/*.c)
+add_library(buildsys_runtime SHARED ${sources})
+add_library(buildsys::runtime ALIAS buildsys_runtime)
+set_target_properties(buildsys_runtime PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden EXPORT_NAME runtime)
+target_compile_definitions(buildsys_runtime PRIVATE _GNU_SOURCE)
+target_include_directories(buildsys_runtime PRIVATE src PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(buildsys_runtime PRIVATE ${CMAKE_DL_LIBS} -pthread)
+
+set(package ${CMAKE_INSTALL_LIBDIR}/cmake/buildsys_runtime)
+write_basic_package_version_file(buildsys_runtime-config-version.cmake COMPATIBILITY AnyNewerVersion)
+file(RELATIVE_PATH prefix_from_pkgconfig ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_PREFIX})
+configure_file(buildsys_runtime.pc.in buildsys_runtime.pc @ONLY)
+
+install(TARGETS buildsys_runtime EXPORT targets)
+install(EXPORT targets NAMESPACE buildsys:: FILE buildsys_runtime-config.cmake DESTINATION ${package})
+install(FILES ${PROJECT_BINARY_DIR}/buildsys_runtime-config-version.cmake DESTINATION ${package})
+install(FILES ${PROJECT_BINARY_DIR}/buildsys_runtime.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+install(FILES include/buildsys_runtime.h TYPE INCLUDE)

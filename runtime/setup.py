@@ -1,0 +1,5 @@
+import runpy
+
+from setuptools import setup
+
+setup(**runpy.run_path("wheel_options.py")["OPTIONS"])
