@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,9 +17,11 @@ from buildsys.ir import scalar, symbolic
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import coordinates, flatten, unflatten
 from buildsys.ir.operations import Array
-from buildsys.ir.scalar import Scalar, Value, load
+from buildsys.ir.scalar import Apply, Scalar, Value, load
 from buildsys.ir.symbolic import Index, Shape, nonnegative
 from buildsys.ir.tensor import Contract, Map, Node, Origin, Reduce, Requirement
+
+_ALWAYS = scalar.literal(True, DType.BOOL)
 
 
 class Builder:
@@ -32,6 +35,19 @@ class Builder:
         self.narrow_types: dict[Value, str] = {}
         self.origin = Origin("", "")
         self._names: dict[str, int] = {}
+        self._condition = _ALWAYS
+
+    @contextmanager
+    def only_where(self, condition: Scalar) -> Iterator[None]:
+        """What is built inside is always computed, but may raise errors only where `condition` holds."""
+        outer, self._condition = self._condition, scalar.apply("and", self._condition, condition)
+        try:
+            yield
+        finally:
+            self._condition = outer
+
+    def typical(self, index: Index) -> int:
+        return int(symbolic.evaluate(index, self.dimensions.typical()))
 
     def fresh_name(self, stem: str) -> str:
         name = stem
@@ -136,6 +152,10 @@ class Builder:
 
     def require(self, condition: Index, message: str) -> None:
         """Makes the runtime refuse the shapes where `condition < 0`."""
+        applies = exact_index(self._condition)
+        self._require(condition if applies in (None, 1) else symbolic.minimum(condition, 0) * (applies or 0), message)
+
+    def _require(self, condition: Index, message: str) -> None:
         if not nonnegative(condition) and condition not in self.requirements:
             expect(not nonnegative(-1 - condition), message)
             self.dimensions.learn_nonnegative(condition, message)
@@ -146,7 +166,8 @@ class Builder:
         if first == second:
             return first
         message = f"{what} must be equal, but are {first} and {second}"
-        self.dimensions.learn_zero(first - second)
+        if self._condition is _ALWAYS:
+            self.dimensions.learn_zero(first - second)
         self.require(first - second, message)
         self.require(second - first, message)
         return min(first, second, key=lambda extent: (len(symbolic.symbols(extent)) > 0, len(str(extent))))
@@ -177,10 +198,18 @@ class Builder:
         for extent in shape:
             if isinstance(extent, int) and extent < 0:
                 raise Refusal(f"the shape {list(shape)} has a negative extent")
-            self.require(extent, f"the extent {extent} must not be negative")
+            self._require(extent, f"the extent {extent} must not be negative")
         return Value(self.fresh_name(self.origin.name), dtype, shape)
 
     def _add(self, node: Node) -> Value:
+        def excuse(part: Scalar) -> Scalar:
+            if not isinstance(part, Apply) or part.operation != "require":
+                return part
+            value, is_valid = part.operands
+            return scalar.require(value, scalar.apply("or", is_valid, scalar.apply("not", self._condition)))
+
+        if self._condition is not _ALWAYS:
+            node = node.with_bodies(lambda body: scalar.rewrite(body, excuse))
         self.nodes.append(node)
         self.known.add(node)
         return node.output

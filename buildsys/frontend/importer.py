@@ -93,7 +93,9 @@ class _Importer:
                 value = graph.view(value, value.shape, lambda at: at)
             outputs[name] = value
         requirements = tuple(graph.requirements.values())
-        return Graph(tuple(inputs), outputs, tuple(graph.nodes), graph.dimensions.typical(), requirements)
+        ends = [*((value.name, value) for value in inputs), *outputs.items()]
+        narrow = {name: graph.narrow_types[value] for name, value in ends if value in graph.narrow_types}
+        return Graph(tuple(inputs), outputs, tuple(graph.nodes), graph.dimensions.typical(), requirements, narrow)
 
     def _graph(self, proto: GraphProto, scope: _Scope, outputs: Sequence[str]) -> list[Operand]:
         nodes = _needed_nodes(proto.node, outputs)

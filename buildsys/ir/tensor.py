@@ -187,6 +187,8 @@ class Graph:
     nodes: tuple[Node, ...]
     dimensions: Mapping[Symbol, int] = field(default_factory=dict)
     requirements: tuple[Requirement, ...] = ()
+    # By name, the true type (`float8_e4m3fn`, `int4`) of each uint8 input or output that holds such bit patterns.
+    narrow_types: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def producers(self) -> dict[Value, Node]:

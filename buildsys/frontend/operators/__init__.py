@@ -1,27 +1,7 @@
 """ONNX's operators, by family. Importing a module registers its operators."""
 
-from buildsys.frontend.operators import (
-    casts,
-    convolution,
-    elementwise,
-    gathers,
-    generators,
-    linear,
-    movement,
-    normalization,
-    pooling,
-    reductions,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = [
-    "casts",
-    "convolution",
-    "elementwise",
-    "gathers",
-    "generators",
-    "linear",
-    "movement",
-    "normalization",
-    "pooling",
-    "reductions",
-]
+for _family in iter_modules(__path__):
+    import_module(f"{__name__}.{_family.name}")

@@ -26,11 +26,21 @@ def clamp(x: Scalar, low: Scalar | float, high: Scalar | float) -> Scalar:
     return apply("min", apply("max", x, low), high)
 
 
+def log1p(x: Scalar) -> Scalar:
+    """The ratio makes up for the rounding of `1 + x`, here and in `expm1`."""
+    rounded = 1 + x
+    is_exact = apply("or", apply("equal", rounded, 1), apply("equal", x, math.inf))
+    return select(is_exact, x, apply("log", rounded) * (x / (rounded - 1)))
+
+
+def expm1(x: Scalar) -> Scalar:
+    rounded = apply("exp", x)
+    small = select(apply("equal", rounded, 1), x, (rounded - 1) * (x / apply("log", rounded)))
+    return select(apply("less", apply("abs", x), 1), small, rounded - 1)
+
+
 def softplus(x: Scalar) -> Scalar:
-    """Never overflows, and keeps its relative accuracy where `1 + exp(x)` rounds to 1."""
-    small = apply("exp", -apply("abs", x))
-    rounded = 1 + small
-    return relu(x) + select(apply("equal", rounded, 1), small, apply("log", rounded) * small / (rounded - 1))
+    return relu(x) + log1p(apply("exp", -apply("abs", x)))
 
 
 def gelu(x: Scalar) -> Scalar:
@@ -61,6 +71,8 @@ _FORMULAS: dict[str, Callable[..., Scalar]] = {
     **{f"Bitwise{name}": partial(apply, name.lower()) for name in ("Not", "And", "Or", "Xor")},
     **{name: partial(apply, name.lower()) for name in ("Not", "And", "Or", "Xor")},
     "Erf": _through_floats("erf"),
+    "Log1p": log1p,
+    "Expm1": expm1,
     "Reciprocal": lambda x: 1 / x,
     "Sign": _sign,
     "PRelu": lambda x, slope: _if_negative(x, x * slope),
@@ -84,9 +96,9 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Scalar], tuple[str, ...]]] = {
     "HardSigmoid": (lambda x, alpha, beta: clamp(x * alpha + beta, 0, 1), ("alpha", "beta")),
     "LeakyRelu": (lambda x, alpha: _if_negative(x, x * alpha), ("alpha",)),
     "ThresholdedRelu": (lambda x, alpha: select(apply("less", alpha, x), x, 0), ("alpha",)),
-    "Elu": (lambda x, alpha: _if_negative(x, (apply("exp", x) - 1) * alpha), ("alpha",)),
-    "Celu": (lambda x, alpha: _if_negative(x, (apply("exp", x / alpha) - 1) * alpha), ("alpha",)),
-    "Selu": (lambda x, alpha, gamma: _if_negative(x, (apply("exp", x) - 1) * alpha) * gamma, ("alpha", "gamma")),
+    "Elu": (lambda x, alpha: _if_negative(x, expm1(x) * alpha), ("alpha",)),
+    "Celu": (lambda x, alpha: _if_negative(x, expm1(x / alpha) * alpha), ("alpha",)),
+    "Selu": (lambda x, alpha, gamma: _if_negative(x, expm1(x) * alpha) * gamma, ("alpha", "gamma")),
     "Swish": (lambda x, alpha: x * sigmoid(x * alpha), ("alpha",)),
 }
 

@@ -7,21 +7,26 @@ from buildsys.frontend.call import Call, normal_axis, operator
 from buildsys.frontend.knowledge import Source
 from buildsys.frontend.refusal import Refusal, expect
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import coordinates_in
+from buildsys.ir.indexing import coordinates_in, extent_of, strides_of
 from buildsys.ir.scalar import Scalar, Value, apply, as_index, cast, integer, load, require, select
-from buildsys.ir.symbolic import Index, Shape, nonnegative
+from buildsys.ir.symbolic import Index, Shape, bounds, maximum, nonnegative, total
 
 
 def checked_index(graph: Builder, indices: Value, at: Shape, extent: Index) -> Scalar:
     """`indices[at]` as a position on an axis: counted from the end if negative, and an error of the run if outside."""
     index = cast(load(indices, at), DType.INT64)
+    if indices.size == 0:
+        return index
     if graph.known.source(indices) is not Source.DATA:
         known = as_index(graph.known.expand(index))
         if known is not None and (nonnegative(known) or nonnegative(-1 - known)):
             position = known if nonnegative(known) else known + extent
-            if not coordinates_in(known) and isinstance(indices.size, int) and indices.size > 0:
-                for condition in (position, extent - 1 - position):
-                    graph.require(condition, f"the index {known} must lie within an extent of {extent}")
+            if (ends := _extremes(position)) is not None:
+                for condition in (ends[0], extent - 1 - ends[1]):
+                    message = f"the index {ends[1]} must lie within an extent of {extent}"
+                    graph.require(
+                        maximum(condition, -indices.size) if bounds(indices.size)[0] < 1 else condition, message
+                    )
                 return integer(position)
             index = integer(position) if nonnegative(position) else integer(known)
         elif (array := graph.known.array(indices)) is not None and array.size:
@@ -32,6 +37,19 @@ def checked_index(graph: Builder, indices: Value, at: Shape, extent: Index) -> S
             return index if low >= 0 else _wrapped(index, extent)
     index = _wrapped(index, extent)
     return require(index, apply("and", apply("less_equal", 0, index), apply("less", index, integer(extent))))
+
+
+def _extremes(index: Index) -> tuple[Index, Index] | None:
+    """The least and the greatest value of an index that rises or falls steadily with each coordinate."""
+    axes = sorted(coordinates_in(index), key=lambda axis: axis.key)
+    affine = strides_of(index, axes)
+    if affine is None or not all(nonnegative(stride) or nonnegative(-stride) for stride in affine[0]):
+        return None
+    moves = [
+        (nonnegative(stride), stride * (extent_of(axis) - 1)) for axis, stride in zip(axes, affine[0], strict=True)
+    ]
+    low, high = (affine[1] + total(move for rises, move in moves if rises == side) for side in (False, True))
+    return low, high
 
 
 def _wrapped(index: Scalar, extent: Index) -> Scalar:

@@ -6,10 +6,13 @@ from collections import Counter
 
 from buildsys.frontend.builder import Builder, broadcast_indices, broadcast_load
 from buildsys.frontend.call import Call, operator
-from buildsys.frontend.refusal import expect
+from buildsys.frontend.operators.reductions import position_of_extreme
+from buildsys.frontend.refusal import Refusal, expect
 from buildsys.ir.dtypes import DType
-from buildsys.ir.scalar import Scalar, Value, cast, load
+from buildsys.ir.scalar import Scalar, Value, apply, cast, integer, literal, load, select
 from buildsys.ir.symbolic import Index, Shape
+
+_LARGEST_DETERMINANT = 64
 
 
 def matrix_product(graph: Builder, a: Value, b: Value, dtype: DType | None = None) -> Value:
@@ -28,6 +31,11 @@ def matrix_product(graph: Builder, a: Value, b: Value, dtype: DType | None = Non
     return graph.contract((*batch, *rows, *columns), [depth], operands, dtype)
 
 
+def swap_last_axes(graph: Builder, x: Value) -> Value:
+    axes = list(range(len(x.shape)))
+    return graph.transpose(x, axes[:-2] + axes[-2:][::-1])
+
+
 @operator("MatMul")
 def matmul(graph: Builder, call: Call) -> Value:
     return matrix_product(graph, call[0], call[1], call[0].dtype)
@@ -36,18 +44,12 @@ def matmul(graph: Builder, call: Call) -> Value:
 @operator("Gemm")
 def gemm(graph: Builder, call: Call) -> Value:
     a, b, c, dtype = call[0], call[1], call.optional(2), call[0].dtype
-    expect(len(a.shape) == len(b.shape) == 2, "A and B must be matrices")
-    alpha, beta = call.get("alpha"), call.get("beta")
-    a_order, b_order = (-1 if call.get(name) else 1 for name in ("transA", "transB"))
-    (rows, a_depth), (b_depth, columns) = a.shape[::a_order], b.shape[::b_order]
+    expect(len(b.shape) == 2, "B must be a matrix")
+    alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
+    a, b = (swap_last_axes(graph, x) if call.get(name) else x for x, name in ((a, "transA"), (b, "transB")))
     bias = c if beta != 0 else None
     is_plain = bias is None and alpha == 1
-    result = graph.contract(
-        [rows, columns],
-        [graph.agree(a_depth, b_depth, "the inner extents")],
-        lambda at, inner: (load(a, (at[0], *inner)[::a_order]), load(b, (*inner, at[1])[::b_order])),
-        dtype if is_plain else None,
-    )
+    result = matrix_product(graph, a, b, dtype if is_plain else None)
     if is_plain:
         return result
     if bias is not None:
@@ -106,3 +108,34 @@ def einsum(graph: Builder, call: Call) -> Value:
         kept = [label for label in dict.fromkeys(terms[0][1] + terms[1][1]) if label in later]
         terms[:2] = [(combine(terms[:2], kept, None), kept)]
     return combine(terms, result, call[0].dtype)
+
+
+@operator("Det")
+def determinant(graph: Builder, call: Call) -> Value:
+    x = call[0]
+    size = graph.agree(x.shape[-1], x.shape[-2], "the rows and the columns")
+    if not isinstance(size, int) or size > _LARGEST_DETERMINANT:
+        raise Refusal(f"the matrix must have a fixed size of at most {_LARGEST_DETERMINANT}, not {size}")
+    result = graph.map(x.shape[:-2], lambda at: literal(1, call[0].dtype))
+    for _ in range(size):
+        x, result = _eliminate(graph, x, result)
+    return graph.convert(result, call[0].dtype)
+
+
+def _eliminate(graph: Builder, x: Value, factor: Value) -> tuple[Value, Value]:
+    """One step of Gaussian elimination with partial pivoting: the smaller matrix, and the determinant's factor so far."""
+    sizes = graph.map(x.shape[:-1], lambda at: apply("abs", load(x, (*at, 0))))
+    rows = position_of_extreme(graph, sizes, [len(factor.shape)], "max", last=False, keep=False)
+
+    def remaining(at: Shape) -> Scalar:
+        batch, row, column = at[:-2], integer(at[-2] + 1), at[-1] + 1
+        chosen = load(rows, batch)
+        row, pivot = select(apply("equal", row, chosen), 0, row), load(x, (*batch, chosen, 0))
+        ratio = select(apply("equal", pivot, 0), 0, load(x, (*batch, row, 0)) / pivot)
+        return load(x, (*batch, row, column)) - ratio * load(x, (*batch, chosen, column))
+
+    def scaled(at: Shape) -> Scalar:
+        pivot = load(x, (*at, load(rows, at), 0))
+        return load(factor, at) * select(apply("equal", load(rows, at), 0), pivot, -pivot)
+
+    return graph.map((*factor.shape, x.shape[-1] - 1, x.shape[-1] - 1), remaining), graph.map(factor.shape, scaled)

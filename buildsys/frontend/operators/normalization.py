@@ -123,8 +123,8 @@ def batch_norm(graph: Builder, call: Call) -> list[Value]:
 def mean_variance_norm(graph: Builder, call: Call) -> Value:
     axes = [normal_axis(axis, len(call[0].shape)) for axis in call.need("axes")]
     centred, _ = _centre(graph, call[0], axes)
-    variance = _mean_square(graph, centred, axes)
-    return graph.elementwise(lambda x, v: x / (apply("sqrt", v) + 1e-9), centred, variance, dtype=call[0].dtype)
+    variance, epsilon = _mean_square(graph, centred, axes), call.get("epsilon", 1e-9)
+    return graph.elementwise(lambda x, v: x / (apply("sqrt", v) + epsilon), centred, variance, dtype=call[0].dtype)
 
 
 @operator("LpNormalization")

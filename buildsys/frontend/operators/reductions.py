@@ -130,9 +130,9 @@ def arg_extreme(graph: Builder, call: Call) -> Value:
     return position_of_extreme(graph, x, [axis], combiner, call.get("select_last_index"), call.get("keepdims"))
 
 
-def _softmax_axes(call: Call) -> list[int]:
+def softmax_axes(call: Call) -> list[int]:
     """Before opset 13 the input counts as a matrix, split at `axis`."""
-    axis = call.axis(len(call[0].shape))
+    axis = call.axis(len(call[0].shape), -1)
     return [axis] if call.opset >= 13 else list(range(axis, len(call[0].shape)))
 
 
@@ -145,12 +145,12 @@ def softmax(graph: Builder, x: Value, axes: list[int], dtype: DType | None = Non
 
 @operator("Softmax")
 def softmax_operator(graph: Builder, call: Call) -> Value:
-    return softmax(graph, call[0], _softmax_axes(call), call[0].dtype)
+    return softmax(graph, call[0], softmax_axes(call), call[0].dtype)
 
 
 @operator("LogSoftmax")
 def log_softmax(graph: Builder, call: Call) -> Value:
-    x, axes = call[0], _softmax_axes(call)
+    x, axes = call[0], softmax_axes(call)
     shifted = graph.elementwise(lambda element, top: element - top, x, reduce_over(graph, "max", x, axes))
     summed = reduce_over(graph, "add", x, axes, lambda at: apply("exp", load(shifted, at)))
     return graph.elementwise(lambda element, total: element - apply("log", total), shifted, summed, dtype=x.dtype)
@@ -158,7 +158,7 @@ def log_softmax(graph: Builder, call: Call) -> Value:
 
 @operator("Hardmax")
 def hardmax(graph: Builder, call: Call) -> Value:
-    x, axes = call[0], _softmax_axes(call)
+    x, axes = call[0], softmax_axes(call)
     first = position_of_extreme(graph, x, axes, "max", last=False, keep=True)
 
     def body(at: Shape) -> Scalar:

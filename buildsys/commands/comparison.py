@@ -1,0 +1,48 @@
+"""Whether an output agrees with the reference's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from buildsys.ir.dtypes import DType
+from buildsys.ir.operations import Array
+
+# The largest error, as a share of the output's largest magnitude, and the least cosine.
+_TOLERANCES = {DType.BFLOAT16: (4e-2, 0.999), DType.FLOAT16: (1e-2, 0.9999), DType.FLOAT32: (1e-4, -1.0)}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    agrees: bool
+    text: str
+    error: float = np.inf
+
+
+def coarsest(*types: DType) -> DType:
+    return next((dtype for dtype in _TOLERANCES if dtype in types), DType.FLOAT32)
+
+
+def compare(actual: Array, expected: Array, precision: DType) -> Verdict:
+    """Integers must be equal, and so must infinities and NaNs."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return Verdict(False, f"is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}")
+    if not DType.of(expected).is_float:
+        wrong = int(np.count_nonzero(actual != expected))
+        return Verdict(False, f"{wrong} of {expected.size} elements differ") if wrong else Verdict(True, "equal", 0)
+    got, wanted = actual.astype(np.float64).reshape(-1), expected.astype(np.float64).reshape(-1)
+    finite = np.isfinite(got) & np.isfinite(wanted)
+    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
+        overflows = precision is DType.FLOAT16 and np.isfinite(wanted[~finite]).any()
+        hint = "; fp16 overflows past 65504, so try bf16 or fp32" if overflows else ""
+        return Verdict(False, f"infinities or NaNs differ{hint}")
+    largest = np.abs(wanted[finite]).max(initial=0) or 1.0
+    got, wanted = got[finite] / largest, wanted[finite] / largest
+    error, (most_error, least_cosine) = float(np.abs(got - wanted).max(initial=0)), _TOLERANCES[precision]
+    lengths = np.linalg.norm(got) * np.linalg.norm(wanted)
+    cosine = float(got @ wanted / lengths) if lengths else 1.0
+    text = f"error {error:.1e} (limit {most_error:.0e})"
+    if least_cosine > 0:
+        text += f", cosine {cosine:.6f} (limit {least_cosine})"
+    return Verdict(error <= most_error and (least_cosine < 0 or cosine >= least_cosine), text, error)

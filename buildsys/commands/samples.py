@@ -1,0 +1,107 @@
+"""Inputs to check and time a model with: read from files, or generated so that they are valid."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from buildsys.errors import BuildError
+from buildsys.ir.interning import postorder
+from buildsys.ir.operations import Array
+from buildsys.ir.scalar import Scalar, Value, loads
+from buildsys.ir.symbolic import Index, Symbol, evaluate, symbols
+from buildsys.ir.tensor import Graph
+
+Sizes = Mapping[Symbol, int]
+
+_FARTHEST_REPAIR = 1024
+
+
+@dataclass(frozen=True)
+class Sample:
+    label: str
+    inputs: dict[str, Array]
+
+
+def read_sample(path: Path) -> Sample:
+    try:
+        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as arrays:
+            return Sample(path.name, {name: np.asarray(arrays[name]) for name in arrays.files})
+    except OSError as error:
+        raise BuildError(f"cannot read {path}: {error.strerror or error}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise BuildError(f"{path} is not a .npz file of numeric arrays: {error}") from None
+
+
+def generate_samples(graph: Graph) -> list[Sample]:
+    """The typical shape, then an odd one, then a small one."""
+    typical = dict(graph.dimensions)
+    odd = {symbol: 3 if size < 3 else size * 2 // 7 | 1 for symbol, size in typical.items()}
+    small = {symbol: 2 if size < 3 else min(size, 5) for symbol, size in typical.items()}
+    found = [sizes for wanted in (typical, odd, small) if (sizes := nearest_valid_sizes(graph, wanted)) is not None]
+    if not found:
+        raise BuildError("found no input shapes that the model accepts; give inputs under `samples` in the recipe")
+    distinct = [sizes for position, sizes in enumerate(found) if sizes not in found[:position]]
+    return [generate_sample(graph, sizes, seed) for seed, sizes in enumerate(distinct)]
+
+
+def nearest_valid_sizes(graph: Graph, wanted: Sizes) -> Sizes | None:
+    """Moves one dimension at a time until every requirement holds."""
+    sizes = {symbol: min(max(size, symbol.low), symbol.high) for symbol, size in wanted.items()}
+
+    def broken(sizes: Sizes) -> list[Index]:
+        return [each.condition for each in graph.requirements if evaluate(each.condition, sizes) < 0]
+
+    while conditions := broken(sizes):
+        candidates = (
+            sizes | {symbol: size}
+            for distance in range(1, _FARTHEST_REPAIR)
+            for symbol in sorted(symbols(conditions[0]), key=lambda symbol: symbol.name)
+            for size in (sizes[symbol] + distance, sizes[symbol] - distance)
+            if max(symbol.low, 1) <= size <= symbol.high
+        )
+        sizes = next((candidate for candidate in candidates if len(broken(candidate)) < len(conditions)), {})
+        if not sizes:
+            return None
+    return sizes
+
+
+def generate_sample(graph: Graph, sizes: Sizes, seed: int = 0) -> Sample:
+    """Floats are normal; indices lie within what they index; an input called a mask pads every row but the first."""
+    random, limits, inputs = np.random.default_rng(seed), _index_limits(graph, sizes), {}
+    for value in graph.inputs:
+        shape = tuple(int(evaluate(extent, sizes)) for extent in value.shape)
+        if value in limits:
+            data = random.integers(0, max(1, min(limits[value], value.dtype.highest)), shape)
+        elif "mask" in value.name.lower() and shape:
+            lengths = np.linspace(shape[-1], (shape[-1] + 1) // 2, int(np.prod(shape[:-1])))
+            data = np.arange(shape[-1]) < lengths.reshape(*shape[:-1], 1)
+        elif value.dtype.is_float:
+            data = random.standard_normal(shape)
+        else:
+            data = random.integers(1, 4, shape) if value.dtype.is_integer else random.integers(0, 2, shape)
+        inputs[value.name] = np.asarray(data).astype(value.dtype.numpy)
+    return Sample(", ".join(f"{symbol}={size}" for symbol, size in sizes.items()) or "generated", inputs)
+
+
+def _index_limits(graph: Graph, sizes: Sizes) -> dict[Value, int]:
+    """For each integer input that indices are computed from, the shortest axis that they index."""
+
+    def integer_operands(value: Value) -> list[Value]:
+        reads = graph.producers[value].loads if value in graph.producers else ()
+        indices = {part.value for load in reads for part in loads(*load.children)}
+        return [load.value for load in reads if load.value.dtype.is_integer and load.value not in indices]
+
+    limits: dict[Value, int] = {}
+    for load in (load for node in graph.nodes for load in node.loads):
+        for index, extent in zip(load.indices, load.value.shape, strict=True):
+            roots = [part.value for part in loads(index)] if isinstance(index, Scalar) else []
+            for value in postorder(roots, integer_operands):
+                if value in graph.inputs and value.dtype.is_integer:
+                    size = int(evaluate(extent, sizes))
+                    limits[value] = min(limits.get(value, size), size)
+    return limits

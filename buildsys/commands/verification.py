@@ -1,0 +1,105 @@
+"""Runs a recipe's targets beside a reference, and reports how far apart they are."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import buildsys_runtime
+import click
+
+from buildsys.bundle.locking import Lock
+from buildsys.bundle.reader import matching_targets, read_manifest
+from buildsys.bundle.writer import write_bundle
+from buildsys.commands.comparison import coarsest, compare
+from buildsys.commands.opening import has_emulator, open_bundle
+from buildsys.commands.samples import Sample, generate_samples, read_sample
+from buildsys.commands.text import echo_table, printable
+from buildsys.errors import BuildError, CheckFailed
+from buildsys.frontend import fetch_model, import_model
+from buildsys.frontend.reference import Reference
+from buildsys.ir.operations import Array
+from buildsys.pipeline import compile_graph
+from buildsys.progress import step
+from buildsys.recipe.loader import load_recipe, sample_files
+from buildsys.recipe.lock import pinned_model
+from buildsys.recipe.options import TargetOptions
+from buildsys.targets import find_target
+
+
+class Verification:
+    def __init__(self, recipe: Path, inputs: Sequence[Path], emulate: bool) -> None:
+        self.recipe, self.emulate = load_recipe(recipe), emulate
+        given = [read_sample(path) for path in inputs or sample_files(self.recipe)]
+        self.model = fetch_model(pinned_model(self.recipe.model, Lock(recipe, frozen=False).pins))
+        with step("Reading the model"):
+            self.graph = import_model(self.model, self.recipe.interface)
+        self.samples, self.is_generated = given or generate_samples(self.graph), not given
+
+    @cached_property
+    def expected(self) -> list[dict[str, Array]]:
+        with step("Running the reference"):
+            reference = Reference(self.model, self.recipe.interface)
+            results = [reference.run(sample.inputs) for sample in self.samples]
+        source = "generated inputs (the recipe has no samples)" if self.is_generated else "the given inputs"
+        click.echo(f"Comparing with {reference.name} on {source}")
+        return results
+
+    def check(self, wanted: str | None, bundle: Path | None) -> None:
+        """Raises `CheckFailed` if an output differs, and `BuildError` if nothing that was asked for could run."""
+        targets = {find_target(options.arch).name: options for options in self.recipe.targets}
+        names = [name for name in targets if wanted in (None, name, name.partition(":")[0])]
+        if not names:
+            raise BuildError(f"the recipe has no target {wanted!r}; it has {', '.join(targets)}")
+        with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
+            verdicts = {name: self._check_target(name, targets[name], bundle, Path(folder)) for name in names}
+        if failed := [name for name, agrees in verdicts.items() if agrees is False]:
+            raise CheckFailed(f"the results on {', '.join(failed)} differ from the reference")
+        if not any(verdicts.values()) and (bundle is None or wanted):
+            raise BuildError("nothing was checked: this machine cannot run " + ", ".join(names))
+
+    def _check_target(self, name: str, options: TargetOptions, bundle: Path | None, folder: Path) -> bool | None:
+        emulated = self.emulate and has_emulator(name)
+        try:
+            devices = buildsys_runtime.devices().get(name.partition(":")[0], [])
+            if isinstance(devices, str) and not emulated:
+                raise buildsys_runtime.Error(devices, buildsys_runtime.Status.UNAVAILABLE)
+            if bundle is None:
+                bundle = folder / "verify.bundle"
+                write_bundle(bundle, [compile_graph(self.graph, options)])
+            matching_targets(read_manifest(bundle), name)
+            model = open_bundle(bundle, name, emulate=emulated)
+        except buildsys_runtime.Error as error:
+            if error.status != buildsys_runtime.Status.UNAVAILABLE:
+                raise
+            hint = "; --emulate runs its kernels on the host" if has_emulator(name) else ""
+            click.echo(printable(f"{name}: not checked ({error}){hint}"))
+            return None
+        with model, step(f"Running on {name}"):
+            results = [self._run(model, sample) for sample in self.samples]
+        return self._report(f"{name}, emulated" if emulated else name, options, results)
+
+    def _run(self, model: buildsys_runtime.Model, sample: Sample) -> dict[str, Array]:
+        try:
+            return model.run(sample.inputs)
+        except buildsys_runtime.Error as error:
+            advice = "; the generated inputs do not suit this model, so give it `samples`" if self.is_generated else ""
+            raise BuildError(f"{sample.label}: {error}{advice}") from None
+
+    def _report(self, title: str, options: TargetOptions, results: list[dict[str, Array]]) -> bool:
+        """A line for each sample, with the output that is furthest off."""
+        types = {node.output.dtype for node in self.graph.nodes}
+        precision = coarsest(*types, *filter(None, [options.precision]))
+        rows, agrees = [], True
+        for sample, actual, expected in zip(self.samples, results, self.expected, strict=True):
+            if actual.keys() != expected.keys():
+                raise BuildError(f"the bundle's outputs are {', '.join(actual)}; it was not built from this recipe")
+            verdicts = {name: compare(actual[name], expected[name], precision) for name in expected}
+            worst = max(verdicts, key=lambda name: (not verdicts[name].agrees, verdicts[name].error))
+            rows.append(("ok" if verdicts[worst].agrees else "DIFFERS", sample.label, worst, verdicts[worst].text))
+            agrees &= verdicts[worst].agrees
+        click.echo(f"{title}: {'matches' if agrees else 'DIFFERS'}")
+        echo_table(rows, indent=2)
+        return agrees

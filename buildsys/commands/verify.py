@@ -1,0 +1,20 @@
+"""`buildsys verify`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+
+@click.command("verify")
+@click.argument("recipe", type=Path)
+@click.option("--target", metavar="T", help="Check only this target, or this family of targets.")
+@click.option("--input", "inputs", type=Path, multiple=True, metavar="IN.npz", help="Use in place of the samples.")
+@click.option("--emulate", is_flag=True, help="Run accelerator kernels on the host.")
+@click.option("--bundle", type=Path, metavar="FILE", help="Check this bundle rather than a fresh build.")
+def command(recipe: Path, target: str | None, inputs: tuple[Path, ...], emulate: bool, bundle: Path | None) -> None:
+    """Compare a recipe's bundle with a reference that runs the original model."""
+    from buildsys.commands.verification import Verification
+
+    Verification(recipe, inputs, emulate).check(target, bundle)

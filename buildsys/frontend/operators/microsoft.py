@@ -1,0 +1,219 @@
+"""The operators that ONNX Runtime's optimiser and quantiser leave in files, taken apart again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from buildsys.frontend.builder import Builder
+from buildsys.frontend.call import Call, Function, operator
+from buildsys.frontend.operators.convolution import conv
+from buildsys.frontend.operators.elementwise import ACTIVATIONS, clamp, gelu, sigmoid, tanh_gelu
+from buildsys.frontend.operators.gathers import checked_index
+from buildsys.frontend.operators.linear import gemm, matrix_product
+from buildsys.frontend.operators.movement import concatenate
+from buildsys.frontend.operators.normalization import normalize, scale_and_shift
+from buildsys.frontend.operators.pooling import average
+from buildsys.frontend.operators.quantization import (
+    dequantize,
+    integer_product,
+    quantize,
+    quantize_dynamically,
+    rescale,
+)
+from buildsys.frontend.operators.reductions import mean_over, reduce_over, softmax, softmax_axes
+from buildsys.frontend.refusal import expect
+from buildsys.ir.dtypes import DType
+from buildsys.ir.scalar import Scalar, Value, apply, cast, integer, literal, load
+from buildsys.ir.symbolic import Index, Shape, ceil_divide
+
+_FUSED_ACTIVATIONS: dict[str, Callable[..., Scalar]] = {
+    **{name: function for name, (function, _) in ACTIVATIONS.items()},
+    "Tanh": lambda x: apply("tanh", x),
+    "Clip": clamp,
+}
+
+
+def microsoft(*names: str) -> Callable[[Function], Function]:
+    return operator(*(f"com.microsoft.{name}" for name in names))
+
+
+def plus(graph: Builder, x: Value, *others: Value | None) -> Value:
+    for other in filter(None, others):
+        x = graph.elementwise(Scalar.__add__, x, other, dtype=x.dtype)
+    return x
+
+
+def _activate(graph: Builder, call: Call, x: Value, parameters: list[Any]) -> Value:
+    name = call.get("activation")
+    if name is None:
+        return x
+    expect(name in _FUSED_ACTIVATIONS, f"the activation {name} is not supported")
+    count = len(ACTIVATIONS[name][1]) if name in ACTIVATIONS else 2 * (name == "Clip")
+    expect(len(parameters) >= count, f"the activation {name} needs {count} parameters")
+    return graph.elementwise(lambda each: _FUSED_ACTIVATIONS[name](each, *parameters[:count]), x, dtype=x.dtype)
+
+
+@microsoft("Gelu", "BiasGelu", "FastGelu")
+def bias_gelu(graph: Builder, call: Call) -> Value:
+    x = plus(graph, call[0], call.optional(1))
+    return graph.elementwise(tanh_gelu if call.operator == "FastGelu" else gelu, x, dtype=x.dtype)
+
+
+@microsoft("QuickGelu")
+def quick_gelu(graph: Builder, call: Call) -> Value:
+    return graph.elementwise(lambda x: x * sigmoid(x * call.get("alpha", 1.702)), call[0], dtype=call[0].dtype)
+
+
+@microsoft("FusedConv")
+def fused_conv(graph: Builder, call: Call) -> Value:
+    return _activate(graph, call, plus(graph, conv(graph, call), call.optional(3)), call.get("activation_params", []))
+
+
+@microsoft("FusedGemm")
+def fused_gemm(graph: Builder, call: Call) -> Value:
+    given = [call.get(f"activation_{name}") for name in ("alpha", "beta", "gamma")]
+    return _activate(graph, call, gemm(graph, call), [each for each in given if each is not None])
+
+
+def _transposed(graph: Builder, call: Call, x: Value, side: str) -> Value:
+    order = list(range(len(x.shape)))
+    if call.get(f"transBatch{side}"):
+        order = [*order[1:-1], 0, order[-1]]
+    if call.get(f"trans{side}"):
+        order[-2:] = order[-2:][::-1]
+    return graph.transpose(x, order)
+
+
+@microsoft("FusedMatMul", "TransposeMatMul")
+def fused_matmul(graph: Builder, call: Call) -> Value:
+    result = matrix_product(graph, _transposed(graph, call, call[0], "A"), _transposed(graph, call, call[1], "B"))
+    return graph.elementwise(lambda x: x * call.get("alpha", 1.0), result, dtype=call[0].dtype)
+
+
+@microsoft("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+def skip_layer_norm(graph: Builder, call: Call) -> list[Value | None]:
+    centred = call.operator == "SkipLayerNormalization"
+    x = plus(graph, call[0], call[1], call.optional(4 if centred else 3))
+    normal, mean, inverse = normalize(graph, x, [len(x.shape) - 1], call.get("epsilon", 1e-12), centred)
+    return [scale_and_shift(graph, normal, call[2], call.optional(3) if centred else None, x.dtype), mean, inverse, x]
+
+
+@microsoft("EmbedLayerNormalization")
+def embed_layer_norm(graph: Builder, call: Call) -> list[Value]:
+    words, segments, mask, positions = call[0], call.optional(1), call.optional(7), call.optional(8)
+    call.choice("mask_index_type", 1, 0)
+    for each in filter(None, (segments, mask, positions)):
+        graph.broadcast_to(each, words.shape, "the ids")
+    if positions is None:
+        graph.require(call[3].shape[0] - words.shape[1], f"{words.shape[1]} must not exceed the table of positions")
+
+    def embedding(at: Shape) -> Scalar:
+        def row(table: Value, ids: Value | None) -> Scalar:
+            place = at[:2] if ids is None or ids.shape[0] != 1 else (0, at[1])
+            return load(table, (at[1] if ids is None else checked_index(graph, ids, place, table.shape[0]), at[2]))
+
+        return row(call[2], words) + row(call[3], positions) + (row(call[4], segments) if segments else 0)
+
+    summed = graph.map((*words.shape, call[2].shape[1]), embedding, call[2].dtype)
+    normal, _, _ = normalize(graph, summed, [2], call.get("epsilon", 1e-12))
+    zero = literal(0, DType.INT32)
+    lengths = reduce_over(
+        graph,
+        "add",
+        words,
+        [1],
+        lambda at: cast(apply("equal", load(mask, at), 1), DType.INT32) if mask else zero,
+        False,
+    )
+    return [scale_and_shift(graph, normal, call[5], call[6], summed.dtype), lengths, summed]
+
+
+@microsoft("MatMulIntegerToFloat")
+def matmul_integer_to_float(graph: Builder, call: Call) -> Value:
+    summed = integer_product(graph, call[0], call.optional(4), call[1], call.optional(5))
+    return graph.convert(
+        plus(graph, rescale(graph, summed, (call[2], -1), (call[3], -1)), call.optional(6)), call[2].dtype
+    )
+
+
+@microsoft("DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(graph: Builder, call: Call) -> Value:
+    a, scale, zero = quantize_dynamically(graph, call[0])
+    summed = integer_product(graph, a, zero, call[1], call.optional(3))
+    return plus(graph, rescale(graph, summed, (scale, -1), (call[2], -1)), call.optional(4))
+
+
+@microsoft("QGemm")
+def quantized_gemm(graph: Builder, call: Call) -> Value:
+    a, b = _transposed(graph, call, call[0], "A"), _transposed(graph, call, call[3], "B")
+    summed = plus(graph, integer_product(graph, a, call[2], b, call[5]), call.optional(6))
+    scaled = rescale(graph, summed, (call[1], -2), (call[4], -1))
+    scaled = graph.elementwise(lambda x: x * call.get("alpha", 1.0), scaled)
+    return quantize(graph, scaled, call[7], call[8], call[8].dtype) if call.optional(7) else scaled
+
+
+@microsoft("MatMulNBits")
+def matmul_packed(graph: Builder, call: Call) -> Value:
+    x, depth, columns, block = call[0], call.need("K"), call.need("N"), call.need("block_size")
+    bits, blocks, zeros = call.choice("bits", 4, 2, 8), ceil_divide(depth, block), call.optional(3)
+    call.accept("accuracy_level")  # the least precision that is allowed
+    expect(call.optional(4) is None, "g_idx is not supported")
+
+    def by_column(value: Value, width: Index) -> Value:
+        graph.agree(value.size, columns * width, f"the size of {value.name!r} and that for K, N and block_size")
+        return graph.reshape(value, (columns, width))
+
+    def unpack(value: Value, column: Index, position: Index) -> Scalar:
+        byte, shift = load(value, (column, position // (8 // bits))), position % (8 // bits) * bits
+        field = apply(
+            "and", apply("shift_right", cast(byte, DType.INT32), cast(integer(shift), DType.INT32)), 2**bits - 1
+        )
+        return cast(field, DType.FLOAT32)
+
+    packed, scales = by_column(call[1], blocks * block * bits // 8), by_column(call[2], blocks)
+    zeros = zeros and by_column(zeros, blocks if zeros.dtype.is_float else ceil_divide(blocks * bits, 8))
+
+    def weight(at: Shape) -> Scalar:
+        where = (at[1], at[0] // block)
+        zero = (
+            2 ** (bits - 1) if zeros is None else load(zeros, where) if zeros.dtype.is_float else unpack(zeros, *where)
+        )
+        return (unpack(packed, at[1], at[0]) - zero) * load(scales, where)
+
+    return plus(
+        graph, matrix_product(graph, x, graph.map((depth, columns), weight, x.dtype), x.dtype), call.optional(5)
+    )
+
+
+def _real(graph: Builder, call: Call, position: int) -> Value:
+    """An operand that is followed by its scale and zero point."""
+    return dequantize(graph, call[position], call[position + 1], call.optional(position + 2))
+
+
+@microsoft("QLinearAdd", "QLinearMul")
+def quantized_binary(graph: Builder, call: Call) -> Value:
+    operation = call.operator.removeprefix("QLinear").lower()
+    result = graph.elementwise(lambda a, b: apply(operation, a, b), _real(graph, call, 0), _real(graph, call, 3))
+    return quantize(graph, result, call[6], call.optional(7), call[0].dtype)
+
+
+@microsoft("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearGlobalAveragePool", "QLinearAveragePool")
+def quantized_unary(graph: Builder, call: Call) -> Value:
+    x, name = _real(graph, call, 0), call.operator.removeprefix("QLinear")
+    call.choice("channels_last", 0)
+    if name == "Softmax":
+        x = softmax(graph, x, softmax_axes(replace(call, opset=call.need("opset"))))
+    elif name.endswith("Pool"):
+        x = average(graph, call, x) if name == "AveragePool" else mean_over(graph, x, range(2, len(x.shape)))
+    else:
+        parameters = [call.get("alpha", 0.01)] if name == "LeakyRelu" else []
+        x = graph.elementwise(lambda each: ACTIVATIONS[name][0](each, *parameters), x)
+    return quantize(graph, x, call[3], call.optional(4), call[0].dtype)
+
+
+@microsoft("QLinearConcat")
+def quantized_concat(graph: Builder, call: Call) -> Value:
+    parts = [_real(graph, call, position) for position in range(2, len(call.operands), 3)]
+    return quantize(graph, concatenate(graph, parts, call.axis(len(parts[0].shape))), call[0], call[1], call[1].dtype)

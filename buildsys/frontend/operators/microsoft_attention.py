@@ -1,0 +1,90 @@
+"""ONNX Runtime's fused attention operators, spelled out so that the attention pass finds them like any other."""
+
+from __future__ import annotations
+
+import math
+
+from buildsys.frontend.builder import Builder, broadcast_load, number
+from buildsys.frontend.call import Call
+from buildsys.frontend.operators.linear import matrix_product
+from buildsys.frontend.operators.microsoft import microsoft, plus
+from buildsys.frontend.operators.movement import concatenate, split, stack, take
+from buildsys.frontend.operators.quantization import integer_product, rescale
+from buildsys.frontend.operators.reductions import softmax
+from buildsys.frontend.refusal import expect
+from buildsys.ir.dtypes import DType
+from buildsys.ir.scalar import Scalar, Value, apply, cast, holds, integer, load, select
+from buildsys.ir.symbolic import Shape
+
+
+def _split_heads(graph: Builder, call: Call, x: Value) -> Value:
+    """[batch, position, heads * width] becomes [batch, head, position, width]."""
+    heads = call.need("num_heads")
+    expect(len(x.shape) == 3 and heads > 0, "packed inputs are not supported, and num_heads must be positive")
+    graph.agree(x.shape[2] // heads * heads, x.shape[2], "the width and a multiple of num_heads")
+    return graph.transpose(graph.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), [0, 2, 1, 3])
+
+
+def _is_visible(graph: Builder, mask: Value, shape: Shape, at: Shape) -> Scalar:
+    batch, _, queries, keys = shape
+    if len(mask.shape) == 1:
+        graph.agree(mask.shape[0], batch, "the number of lengths in the mask and the batch")
+        return apply("less", integer(at[3]), cast(load(mask, at[:1]), DType.INT64))
+    per_query = len(mask.shape) == 3
+    graph.agree_shapes(mask.shape, (batch, queries, keys) if per_query else (batch, keys), "the mask's extents")
+    return apply("less", 0, load(mask, (at[0], *at[2 if per_query else 3 :])))
+
+
+def _attend(
+    graph: Builder, call: Call, query: Value, key: Value, value: Value, mask: Value | None, bias: Value | None
+) -> Value:
+    scores = matrix_product(graph, query, graph.transpose(key, [0, 1, 3, 2]))
+    scale = call.get("scale") or 1 / apply("sqrt", number(query.shape[3], scores.dtype))
+    penalty, is_causal = call.get("mask_filter_value", -10000.0), call.get("unidirectional")
+    if bias is not None:
+        graph.broadcast_to(bias, scores.shape, "the attention bias")
+
+    def masked(at: Shape) -> Scalar:
+        score = load(scores, at) * scale + (broadcast_load(bias, at) if bias else 0)
+        if mask is not None:
+            score = select(_is_visible(graph, mask, scores.shape, at), score, score + penalty)
+        return select(holds(at[2] + key.shape[2] - query.shape[2] - at[3]), score, -math.inf) if is_causal else score
+
+    mixed = matrix_product(graph, softmax(graph, graph.map(scores.shape, masked), [3]), value, query.dtype)
+    batch, heads, queries, width = mixed.shape
+    return graph.reshape(graph.transpose(mixed, [0, 2, 1, 3]), (batch, queries, heads * width))
+
+
+@microsoft("Attention", "QAttention")
+def attention(graph: Builder, call: Call) -> list[Value]:
+    for name in ("do_rotary", "past_present_share_buffer"):
+        call.choice(name, 0)
+    if call.operator == "Attention":
+        projected = matrix_product(graph, call[0], call[1], call[0].dtype)
+        mask, past, bias = call.optional(3), call.optional(4), call.optional(5)
+    else:
+        summed = integer_product(graph, call[0], call.optional(6), call[1], call.optional(7))
+        projected = graph.convert(rescale(graph, summed, (call[3], -1), (call[4], -1)), call[3].dtype)
+        mask, past, bias = call.optional(5), call.optional(8), None
+    projected = plus(graph, projected, call.optional(2))
+    widths = call.get("qkv_hidden_sizes") or [projected.shape[-1] // 3] * 3
+    query, key, value = (_split_heads(graph, call, part) for part in split(graph, projected, 2, widths))
+    if past is not None:
+        key, value = (concatenate(graph, [take(graph, past, 0, n), new], 2) for n, new in enumerate((key, value)))
+    present = [stack(graph, [key, value], 0)] if call.wants(1) else []
+    return [_attend(graph, call, query, key, value, mask, bias), *present]
+
+
+@microsoft("MultiHeadAttention")
+def multi_head_attention(graph: Builder, call: Call) -> list[Value]:
+    parts, bias = [call[0], call[1], call[2]], call.optional(3)
+    expect(not any(call.operands[8:]), "a shared cache is not supported")
+    if bias is not None:
+        expect(all(len(part.shape) == 3 for part in parts), "a bias is supported only with inputs of 3 axes")
+        biases = split(graph, bias, 0, [part.shape[2] for part in parts])
+        parts = [plus(graph, *pair) for pair in zip(parts, biases, strict=True)]
+    key, value = (part if len(part.shape) == 4 else _split_heads(graph, call, part) for part in parts[1:])
+    if call.optional(6) is not None:
+        key, value = concatenate(graph, [call[6], key], 2), concatenate(graph, [call[7], value], 2)
+    query = _split_heads(graph, call, parts[0])
+    return [_attend(graph, call, query, key, value, call.optional(4), call.optional(5)), key, value]

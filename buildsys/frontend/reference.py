@@ -1,0 +1,75 @@
+"""Runs the original model with somebody else's implementation, to check a bundle against."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import ModelProto, ValueInfoProto
+
+from buildsys.errors import BuildError
+from buildsys.frontend.model_reader import read_model
+from buildsys.frontend.signature import output_names
+from buildsys.ir.operations import Array
+from buildsys.recipe.options import Interface
+
+
+class Reference:
+    """ONNX Runtime with its optimiser off; or ONNX's own evaluator, where that is missing or cannot load the model."""
+
+    def __init__(self, path: Path, interface: Interface) -> None:
+        model = read_model(path)
+        self._outputs = output_names(model.graph, interface)
+        _apply(interface, model)
+        try:
+            self.name, self._session = _onnx_runtime(path, model if interface.inputs or interface.outputs else None)
+        # ONNX Runtime's errors share no base class.
+        except Exception as error:
+            if not isinstance(error, ImportError):
+                logging.getLogger("buildsys").warning("ONNX Runtime cannot load the model: %s", error)
+            self.name, self._session = _evaluator(path, model)
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            with np.errstate(all="ignore"):
+                results = self._session.run(self._outputs, dict(inputs))
+        except Exception as error:
+            raise BuildError(f"{self.name} cannot run the model on these inputs: {error}") from None
+        return {name: np.asarray(result) for name, result in zip(self._outputs, results, strict=True)}
+
+
+def _apply(interface: Interface, model: ModelProto) -> None:
+    graph = model.graph
+    if interface.inputs:
+        del graph.value_info[:]
+        for info in (*graph.output, *(info for info in graph.input if info.name in interface.inputs)):
+            info.type.tensor_type.ClearField("shape")
+    declared = {info.name for info in graph.output}
+    graph.output.extend(ValueInfoProto(name=name) for name in interface.outputs if name not in declared)
+
+
+def _onnx_runtime(path: Path, edited: ModelProto | None) -> tuple[str, Any]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    if edited is not None:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    source = str(path) if edited is None else edited.SerializeToString()
+    session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    return f"ONNX Runtime {onnxruntime.__version__}", session
+
+
+def _evaluator(path: Path, model: ModelProto) -> tuple[str, Any]:
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        onnx.load_external_data_for_model(model, str(path.parent))
+        return f"the reference evaluator of ONNX {onnx.__version__}", ReferenceEvaluator(model)
+    except Exception as error:
+        raise BuildError(f"ONNX's reference evaluator cannot load the model; install onnxruntime ({error})") from None
