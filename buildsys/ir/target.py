@@ -100,6 +100,8 @@ class Target:
     variants: int  # how many schedules a group with dynamic extents may keep
     templates: tuple[Template, ...]
     backend: Backend
+    # For operand types that a copy engine gathers: the aligned run of elements that it needs.
+    copied_run: Mapping[DType, int] = field(default_factory=dict)
 
     def template(self, name: str) -> Template:
         return next(template for template in self.templates if template.name == name)

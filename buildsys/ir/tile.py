@@ -266,6 +266,10 @@ class Schedule:
     options: Mapping[str, int] = field(default_factory=dict)
     footprint: Mapping[str, int] = field(default_factory=dict)
 
+    def __str__(self) -> str:
+        settings = (*self.tile.items(), *self.options.items())
+        return " ".join((self.template, *(f"{key}={value}" for key, value in settings)))
+
     def tiles_along(self, program: Program, axis: str) -> Index:
         return ceil_divide(program.extent(axis), self.tile[axis]) if axis in self.tile else program.extent(axis)
 

@@ -21,6 +21,7 @@ from buildsys.passes.dump import Dump
 from buildsys.passes.execute.arena import plan_arena
 from buildsys.passes.execute.plan import Lowered, kernel_name, list_launches, lower_kernels
 from buildsys.passes.tensor.attention import fuse_attention
+from buildsys.passes.tensor.images import stage_images
 from buildsys.passes.tensor.layouts import choose_layouts
 from buildsys.passes.tensor.precision import choose_precision
 from buildsys.passes.tensor.rewriting import remove_dead_nodes
@@ -46,6 +47,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("choose_layouts", choose_layouts),
         ("demote", demote),
         ("choose_precision", partial(choose_precision, target=target, precision=options.precision)),
+        ("stage_images", partial(stage_images, target=target)),
         ("split_depth", partial(split_depth, rules=options.tiling)),
         ("demote", demote),
         ("pack_weights", partial(pack_weights, target=target)),
@@ -64,7 +66,7 @@ def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: D
             raise VerifierError(f"internal error after the pass {name}: {error}") from None
     tiles = fuse(graph, options.fusion.depth)
     dump.stage("fuse", "tile", partial(format_tile_graph, tiles))
-    tiles = choose_schedules(tiles, target, options.tiling)
+    tiles = choose_schedules(tiles, target, options.tiling, options.tuned)
     dump.stage("choose_schedules", "tile", partial(format_tile_graph, tiles))
     verify_tile_graph(tiles, target.memory)
     return tiles

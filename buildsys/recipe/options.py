@@ -67,6 +67,7 @@ class TargetOptions:
     stitch: str = "graph"
     disabled_passes: frozenset[str] = frozenset()
     compiler: str | None = None  # a system compiler's command, in place of the pinned one
+    tuned: Mapping[str, str] = field(default_factory=dict, compare=False)  # from the lock file, not the recipe
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ class GenericTemplate:
             self._schedule(
                 self.threads // width, longest if reduces else width * lanes, lanes, self.threads // width, width
             )
-            for width in widths
+            for width in reversed(widths)
         ]
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:

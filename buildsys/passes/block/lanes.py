@@ -17,6 +17,8 @@ from buildsys.ir.symbolic import Index, Shape, Symbol, bounds, coordinate, minim
 
 # Loops over a window with at most this many steps are unrolled.
 _UNROLLED_WINDOW = 3
+# A GPU thread has a window's loads in flight together only if all of it is unrolled; up to this many operations.
+_UNROLLED_OPERATIONS = 128
 
 
 @dataclass
@@ -186,8 +188,10 @@ class Run:
         step = Run(self.frame, self.bindings, self.count, self.inherited)
         step.accumulate(totals, reduce)
         body = step.statements()
+        steps = math.prod(bounds(extent_of(axis))[1] for axis in reduce.over)
+        whole = self.frame.vector_bytes and steps * len(tile.walk([reduce.operand])) <= _UNROLLED_OPERATIONS
         for axis in reversed(reduce.over):
-            unrolled = axis is reduce.over[-1] and bounds(extent_of(axis))[1] <= _UNROLLED_WINDOW
+            unrolled = whole or (axis is reduce.over[-1] and bounds(extent_of(axis))[1] <= _UNROLLED_WINDOW)
             body = [For(axis, extent_of(axis), "unrolled" if unrolled else "serial", tuple(body))]
         self.before += [Allocate(totals), self.frame.fill(totals, identity_of(reduce.combiner, reduce.type)), *body]
         return self._define(Element(totals, self.frame.lane), True)

@@ -18,7 +18,10 @@ _WORTHWHILE_GAIN = 1.15
 _PROBE_SCALES = (1 / 64, 1 / 8, 1 / 2, 2, 4, 8, 16, 32, 64)
 
 
-def choose_schedules(graph: TileGraph, target: Target, rules: Sequence[TilingRule]) -> TileGraph:
+def choose_schedules(
+    graph: TileGraph, target: Target, rules: Sequence[TilingRule], tuned: Mapping[str, str] | None = None
+) -> TileGraph:
+    """`tuned` names measured winners by `tuning_key`. One that is no longer a candidate is passed over."""
     for rule in rules:
         if not any(_applies(rule, group) for group in graph.groups):
             kind = "without a matrix product" if rule.request.vec else "with a matrix product"
@@ -26,13 +29,15 @@ def choose_schedules(graph: TileGraph, target: Target, rules: Sequence[TilingRul
     chosen: dict[tuple[object, ...], tuple[Variant, ...]] = {}
     groups = []
     for group in graph.groups:
-        ruling = next((rule for rule in reversed(rules) if _applies(rule, group)), None)
+        ruling = ruling_of(group, rules)
         request = ruling.request if ruling else TileRequest()
-        typical = dict(zip(group.program.sizes, (graph.source.dimensions[d] for d in group.dimensions), strict=True))
+        typical = typical_sizes(group, graph)
         key = (group.id, repr(request), *typical.values())
         if key not in chosen:
             try:
-                chosen[key] = _variants(group.program, _candidates(group.program, target, request), target, typical)
+                candidates = candidate_schedules(group.program, target, request)
+                winner = (tuned or {}).get(tuning_key(group, graph))
+                chosen[key] = _variants(group.program, candidates, target, typical, winner)
             except TilingError as error:
                 place = (
                     f"{ruling.place}: the tiling rule '{ruling.match}' does not fit"
@@ -44,13 +49,26 @@ def choose_schedules(graph: TileGraph, target: Target, rules: Sequence[TilingRul
     return replace(graph, groups=tuple(groups))
 
 
+def ruling_of(group: Group, rules: Sequence[TilingRule]) -> TilingRule | None:
+    return next((rule for rule in reversed(rules) if _applies(rule, group)), None)
+
+
+def typical_sizes(group: Group, graph: TileGraph) -> dict[Symbol, int]:
+    return dict(zip(group.program.sizes, (graph.source.dimensions[d] for d in group.dimensions), strict=True))
+
+
+def tuning_key(group: Group, graph: TileGraph) -> str:
+    """The group's structure and its typical sizes: nothing that new weights or new names would change."""
+    return " ".join(map(str, (group.id, *typical_sizes(group, graph).values())))
+
+
 def _applies(rule: TilingRule, group: Group) -> bool:
     return group.program.kind == ("generic" if rule.request.vec else "contract") and rule.matches(
         group.origins, group.id
     )
 
 
-def _candidates(program: Program, target: Target, request: TileRequest) -> list[Schedule]:
+def candidate_schedules(program: Program, target: Target, request: TileRequest) -> list[Schedule]:
     found: list[Schedule] = []
     errors, refusals = [], []
     for template in target.templates:
@@ -69,7 +87,7 @@ def _candidates(program: Program, target: Target, request: TileRequest) -> list[
 
 
 def _variants(
-    program: Program, candidates: list[Schedule], target: Target, typical: Mapping[Symbol, int]
+    program: Program, candidates: list[Schedule], target: Target, typical: Mapping[Symbol, int], winner: str | None
 ) -> tuple[Variant, ...]:
     """The best schedule at the typical shape, and those that are much better with fewer or more rows."""
     rows = product(program.extent(axis) for axis in ("batch", "row") if axis in program.axes)
@@ -82,6 +100,9 @@ def _variants(
         {count: max(target.template(each.template).cost(program, each, sizes), 1e-9) for count, sizes in probes.items()}
         for each in candidates
     ]
+    for cost, schedule in zip(costs, candidates, strict=True):
+        if str(schedule) == winner:
+            cost[evaluate(rows, typical)] = min(each[evaluate(rows, typical)] for each in costs) * 0.99
     kept = [min(range(len(candidates)), key=lambda number: costs[number][evaluate(rows, typical)])]
     while len(kept) < target.variants:
         gains = [[max(1, min(costs[k][count] for k in kept) / cost[count]) for count in probes] for cost in costs]

@@ -10,7 +10,9 @@ from buildsys.ir.target import Target, Template
 from buildsys.targets.cuda.backend import CudaBackend
 from buildsys.targets.cuda.chips import CHIPS
 from buildsys.targets.cuda.generic import GenericShell
+from buildsys.targets.cuda.operands import UNIT
 from buildsys.targets.cuda.plain import PlainAttention, PlainGemm
+from buildsys.targets.cuda.tiles import NARROW
 from buildsys.targets.cuda.warpgroup_attention import WarpgroupAttention
 from buildsys.targets.cuda.warpgroup_gemm import WarpgroupGemm
 
@@ -37,4 +39,5 @@ def target(name: str) -> Target:
         variants=3,
         templates=templates,
         backend=CudaBackend(chip.architecture),
+        copied_run=dict.fromkeys(NARROW, UNIT),
     )

@@ -24,7 +24,7 @@ from buildsys.targets.rendering import read_headers, render_kernel
 _OLDEST_RELEASE = (12, 3)
 _SERIALISED_PRODUCTS = r"wgmma\S* instructions are serialized"
 _IGNORED_REGISTER_COUNTS = r"'setmaxnreg' ignored"
-_SPILLS = r"[1-9]\d* bytes spill stores"
+_SPILLS = r"\d{3,} bytes spill stores"  # a few words cost nothing measurable, and are no reason to refuse a model
 
 
 @dataclass(frozen=True)

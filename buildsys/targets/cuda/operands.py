@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from buildsys.ir import tile
 from buildsys.ir.block import Function, TensorMap
@@ -38,6 +38,15 @@ class Matrix:
     parameter: int
     base: Index
     stride: Index
+
+
+@dataclass(frozen=True)
+class Patches:
+    """A convolution's left operand. `strides` and `corners` are the im2col map's, innermost axis first."""
+
+    window: Window
+    strides: Shape
+    corners: tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -108,35 +117,55 @@ def as_matrix(program: Program, region: str) -> Matrix | None:
 
 
 @per_program
-def as_patches(program: Program) -> tuple[tuple[int, int], ...] | None:
-    """The corners of an im2col map for the left operand, innermost axis first, if the copy engine can gather it."""
+def as_patches(program: Program) -> Patches | None:
+    """The left operand as the copy engine gathers it for a convolution, if it can."""
     window = program.window
     if window is None or as_matrix(program, "left") or len(window.kernel) not in _CORNER_BITS:
         return None
-    if program.parameters[window.parameter].dtype is not program.operand_type or window.channels % UNIT:
+    extents = (window.channels, *window.input[::-1], window.images)
+    strides = [product(extents[:axis]) for axis in range(1, len(extents))]
+    if _has_unbroken_rows(window) and window.channels < 64 and window.channels * window.kernel[-1] % UNIT == 0:
+        # A row of taps is contiguous, so it counts as the channels of one wide pixel, and those pixels overlap.
+        strides[0] *= window.strides[-1]
+        window = replace(
+            window,
+            channels=window.channels * window.kernel[-1],
+            input=(*window.input[:-1], window.output[-1]),
+            kernel=(*window.kernel[:-1], 1),
+            strides=(*window.strides[:-1], 1),
+        )
+    aligned = all(each % UNIT == 0 for each in (window.channels, *strides))
+    corners = [pair for axis in reversed(range(len(window.kernel))) if (pair := _corners(window, axis))]
+    if aligned and len(corners) == len(window.kernel):
+        is_narrow = program.parameters[window.parameter].dtype is program.operand_type
+        return Patches(window, tuple(strides), tuple(corners)) if is_narrow else None
+    return None
+
+
+def _has_unbroken_rows(window: Window) -> bool:
+    last = (window.output[-1] - 1) * window.strides[-1] + window.kernel[-1]
+    return window.dilations[-1] == 1 and window.padding[-1] == 0 and nonnegative(window.input[-1] - last)
+
+
+def _corners(window: Window, axis: int) -> tuple[int, int] | None:
+    """The engine steps along an axis from the lower corner, while it is short of the extent plus the upper one."""
+    extent, stride, padding = window.input[axis], window.strides[axis], window.padding[axis]
+    reach = (window.kernel[axis] - 1) * window.dilations[axis]
+    limit = min(128, 1 << _CORNER_BITS[len(window.kernel)] - 1)
+    if not isinstance(padding, int) or max(abs(padding), reach) >= limit or stride > _LARGEST_STEP:
         return None
-    limit = 1 << _CORNER_BITS[len(window.kernel)] - 1
-    corners = []
-    for axis in reversed(range(len(window.kernel))):
-        extent, stride, padding = window.input[axis], window.strides[axis], window.padding[axis]
-        reach = (window.kernel[axis] - 1) * window.dilations[axis]
-        if not isinstance(padding, int) or abs(padding) >= limit or reach >= limit or stride > _LARGEST_STEP:
-            return None
-        # The engine steps from -padding while it is short of extent + upper.
-        uppers = sorted(range(-min(limit, 128), min(limit, 128)), key=lambda upper: abs(upper + reach - padding))
-        fitting = (upper for upper in uppers if (extent + upper + padding - 1) // stride + 1 == window.output[axis])
-        upper = next(fitting, None)
-        if upper is None or bounds(extent)[0] < 1:
-            return None
-        corners.append((-padding, upper))
-    return tuple(corners)
+    uppers = sorted(range(-limit, limit), key=lambda upper: abs(upper + reach - padding))
+    fitting = (upper for upper in uppers if (extent + upper + padding - 1) // stride + 1 == window.output[axis])
+    upper = next(fitting, None)
+    return None if upper is None or bounds(extent)[0] < 1 else (-padding, upper)
 
 
 def padded_depth(program: Program, slab: int) -> Index:
     """The depth that a product steps through. Patches come a slab of one tap at a time, so each tap is padded."""
-    if program.window is None or as_patches(program) is None:
+    patches = as_patches(program)
+    if patches is None:
         return program.extent("depth")
-    return product(program.window.kernel) * round_up(program.window.channels, slab)
+    return product(patches.window.kernel) * round_up(patches.window.channels, slab)
 
 
 def most_pairs(program: Program, columns: int) -> int:
@@ -154,14 +183,14 @@ def plan_operand(program: Program, region: str, rows: int, width: int, pairs: in
     outer = coordinate("outer", outer_extent + rows)
     inner = coordinate("inner", (padded_depth(program, slab) if inner_axis == "depth" else inner_extent) + width)
     position: Index = inner
-    corners = as_patches(program)
-    if program.window and corners:
-        tap, channel = divide(inner, round_up(program.window.channels, slab))
-        position = tap * program.window.channels + channel
+    patches = as_patches(program)
+    if patches:
+        tap, channel = divide(inner, round_up(patches.window.channels, slab))
+        position = tap * patches.window.channels + channel
     common = (region, rows, width, outer_extent, inner_extent, position, pairs, sharers)
-    if program.window and corners and region == "left":
-        tensor_map, at = _patches(program.window, corners, rows, slab, coordinate("outer", outer_extent))
-        taps = zip(unflatten(tap, program.window.kernel), program.window.dilations, strict=True)
+    if patches and region == "left":
+        tensor_map, at = _im2col(patches, rows, slab, coordinate("outer", outer_extent))
+        taps = zip(unflatten(tap, patches.window.kernel), patches.window.dilations, strict=True)
         offsets = tuple(index * dilation for index, dilation in taps)[::-1]
         return Operand(*common, tensor_map, program.parameters[tensor_map.parameter].constant, (channel, *at), offsets)
     if matrix := as_matrix(program, region):
@@ -187,6 +216,11 @@ def is_light(program: Program, region: str) -> bool:
         and not any(isinstance(each, tile.Apply) and each.operation in slow for each in operations)
         and not any(each.dtype.is_float and each.dtype.bytes == 8 for each in operations)
     )
+
+
+def has_wide_indices(program: Program) -> bool:
+    """Whether its kernel is likely to index in 64 bits, which takes twice the registers."""
+    return any(bounds(parameter.size)[1] >= 2**29 for parameter in program.parameters)
 
 
 def _never_empty(program: Program, extent: Index) -> bool:
@@ -219,11 +253,9 @@ def _box_axes(
     return 0, [*axes, ((program.parameters[matrix.parameter].size + UNIT - 1) // UNIT, UNIT, 1, base // UNIT)]
 
 
-def _patches(
-    window: Window, corners: tuple[tuple[int, int], ...], rows: int, slab: int, row: Index
-) -> tuple[TensorMap, Shape]:
+def _im2col(patches: Patches, rows: int, slab: int, row: Index) -> tuple[TensorMap, Shape]:
+    window, strides, corners = patches.window, patches.strides, patches.corners
     extents = (window.channels, *window.input[::-1], window.images)
-    strides = tuple(product(extents[:axis]) for axis in range(1, len(extents)))
     image, *pixel = unflatten(row, (window.images, *window.output))
     first = [index * step - before for index, step, before in zip(pixel, window.strides, window.padding, strict=True)]
     steps = (1, *window.strides[::-1], 1)

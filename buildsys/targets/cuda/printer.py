@@ -15,7 +15,7 @@ NARROW_TYPES = {DType.FLOAT16: "Half", DType.BFLOAT16: "BFloat"}
 MATH_FUNCTIONS = dict.fromkeys([*sorted(TRANSCENDENTAL), "sqrt", "floor", "ceil", "rint", "fabs"], 1)
 MATH_FUNCTIONS |= {"pow": 2, "fmod": 2}
 
-_QUICK_FUNCTIONS = ("exp", "erf", "tanh")
+_QUICK_FUNCTIONS = ("exp", "erf", "tanh", "sqrt")
 _DISCONTINUOUS = frozenset({"floor", "ceil", "round", "rem", "bitcast"}) | PREDICATES - {"is_nan"}
 _ORDINARY_NUMBER = re.compile(r"\(?-?(?!0\.0f)\d+\.\d+f\)?")
 
@@ -46,7 +46,8 @@ class CudaPrinter(Printer):
 
     def copy(self, copy: block.Copy) -> list[str]:
         size = copy.count * copy.target.buffer.dtype.bytes
-        return [f"copy_vector<{size}>(&{self.place(copy.target)}, &{self.place(copy.source)});"]
+        function = "copy_constant" if copy.source.buffer.constant and size == 16 else f"copy_vector<{size}>"
+        return [f"{function}(&{self.place(copy.target)}, &{self.place(copy.source)});"]
 
     def exchange(self, exchange: block.Exchange) -> list[str]:
         name, dtype = exchange.variable.name, exchange.variable.dtype

@@ -14,7 +14,7 @@ from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel
 from buildsys.targets.cuda.chips import KIB, Chip
 from buildsys.targets.cuda.fetches import lower_with_fetches, score_biases, varies_by_row
-from buildsys.targets.cuda.operands import is_light, operand_hooks, plan_operand, slab_width
+from buildsys.targets.cuda.operands import has_wide_indices, is_light, operand_hooks, plan_operand, slab_width
 from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, choose, extents_at, grid, not_wasteful
 
 _DEEPEST_HEAD = 256
@@ -151,4 +151,11 @@ def _is_light(program: Program) -> bool:
 
 def _registers(program: Program, columns: int, keys: int) -> int:
     biases = sum(keys // 2 if varies_by_row(program, each) else 8 for each in score_biases(program))
-    return keys // 2 + keys // 8 + columns // 2 + biases + (40 if _is_light(program) else 72)
+    return (
+        keys // 2
+        + keys // 8
+        + columns // 2
+        + biases
+        + (40 if _is_light(program) else 72)
+        + 8 * has_wide_indices(program)
+    )

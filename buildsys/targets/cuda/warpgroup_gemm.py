@@ -20,6 +20,7 @@ from buildsys.targets.cuda.generic import small_constants
 from buildsys.targets.cuda.operands import (
     as_matrix,
     as_patches,
+    has_wide_indices,
     is_light,
     most_pairs,
     operand_hooks,
@@ -35,8 +36,6 @@ _DEPTHS = (16, 32, 64, 128, 192, 256)
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGES = 16
 _MOST_SUMS = 192
-# Registers that a consumer needs besides its sums and what it fetches ahead.
-_WORKING_REGISTERS = {True: 40, False: 100}
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class _Facts:
     filled_left: bool
     filled_right: bool
     is_light: bool
+    working_registers: int  # that a consumer needs besides its sums and what it fetches ahead
     epilogue_operations: int
     epilogue_bytes: int
 
@@ -102,7 +102,7 @@ class WarpgroupGemm:
             looping = replace(tile, consumers=2, persistent=1, multicast=multicast)
             ways += [replace(looping, alternate=1)] * (tile.rows <= 128) + [looping] * (tile.rows >= 128)
         for way in ways:
-            if way.sums > min(_MOST_SUMS, _consumer_registers(way, facts, 1) - _WORKING_REGISTERS[facts.is_light]):
+            if way.sums > min(_MOST_SUMS, _consumer_registers(way, facts, 1) - facts.working_registers):
                 continue
             # A block that does not loop leaves half of the core to the next one, if three stages fit in that.
             needed = _MOST_STAGES if way.persistent else min(_MOST_STAGES, ceiling(most_steps, way.split))
@@ -129,7 +129,7 @@ class WarpgroupGemm:
         loads = epilogue_loads(program)
         fetches, epilogue = lower_with_fetches(program, "store", lanes, loads, [lanes] * len(loads))
         blocks_per_core = self._blocks_per_core(shape, facts)
-        spare = _consumer_registers(shape, facts, blocks_per_core) - shape.sums - _WORKING_REGISTERS[facts.is_light]
+        spare = _consumer_registers(shape, facts, blocks_per_core) - shape.sums - facts.working_registers
 
         tasks, (batch, row, column) = grid(program, shape.rows * shape.multicast, shape.columns)
         steps, rank = _steps(program, shape.depth), coordinate("rank", shape.cluster)
@@ -153,6 +153,7 @@ class WarpgroupGemm:
             "ROW_BLOCKS": shape.row_blocks,
             "SPAN": left.span,
             "STAGES": shape.stages,
+            "REFILLS": bool(shape.persistent) or ceiling(bounds(steps)[1], shape.split) > shape.stages,
             "LEFT_BYTES": shape.left_bytes,
             "MAPPED_BYTES": sum(each.bytes for each in mapped),
             "STAGE_BYTES": shape.stage_bytes,
@@ -162,6 +163,7 @@ class WarpgroupGemm:
             "PIECES": pieces,
             "SHARERS": sharers,
             "AHEAD": _pieces_ahead(fetches, spare, pieces, sharers),
+            "RAGGED_ROWS": program.extent("row") % (shape.rows * shape.multicast) != 0 or shape.split > 1,
             "RAGGED_COLUMNS": program.extent("column") % shape.columns != 0,
         }
         if shape.split > 1:
@@ -190,7 +192,7 @@ class WarpgroupGemm:
         return make_kernel(program, name, "cuda/warpgroup_gemm.cu.jinja", functions, dispatch, values)
 
     def _blocks_per_core(self, shape: GemmShape, facts: _Facts) -> int:
-        enough = _consumer_registers(shape, facts, 2) >= shape.sums + _WORKING_REGISTERS[facts.is_light] + 8
+        enough = _consumer_registers(shape, facts, 2) >= shape.sums + facts.working_registers + 8
         return 2 if enough and not shape.persistent and shape.shared_bytes <= self.chip.shared_limit(2) else 1
 
 
@@ -221,13 +223,15 @@ def _facts(program: Program) -> _Facts:
         filled_left=not (as_matrix(program, "left") or as_patches(program)),
         filled_right=not as_matrix(program, "right"),
         is_light=is_light(program, "store"),
+        working_registers=(40 if is_light(program, "store") else 100) + 16 * has_wide_indices(program),
         epilogue_operations=sum(weights.get(o.operation, 1) for o in region.operations if isinstance(o, tile.Apply)),
         epilogue_bytes=sum(dtype.bytes for dtype in streams),
     )
 
 
 def _usual_depth(program: Program) -> int:
-    run = program.window.channels if program.window and as_patches(program) else bounds(program.extent("depth"))[1]
+    patches = as_patches(program)
+    run = patches.window.channels if patches else bounds(program.extent("depth"))[1]
     return min((64, 32, 16), key=lambda depth: ceiling(run, depth) * (depth + 16))
 
 

@@ -35,6 +35,7 @@ template <int BYTES> DEVICE void copy_vector(void* to, const void* from) {
   if ((uint64_t(to) | uint64_t(from)) % BYTES) emulator::fail("a vector of %d bytes is misaligned", BYTES);
   __builtin_memcpy(to, from, BYTES);
 }
+DEVICE void copy_constant(void* to, const void* from) { copy_vector<16>(to, from); }
 DEVICE void prefetch_line(const void*) {}
 
 DEVICE int thread_index() { return emulator::here.thread; }
@@ -55,6 +56,7 @@ template <class T> DEVICE uint32_t narrow_pair(float low, float high) { return n
 DEVICE float flush_tiny(float x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0 : x; }
 DEVICE float quick_exp2(float x) { return flush_tiny(__builtin_exp2f(x)); }
 DEVICE float quick_reciprocal(float x) { return flush_tiny(1 / flush_tiny(x)); }
+DEVICE float quick_sqrt(float x) { return __builtin_sqrtf(x); }
 DEVICE float quick_divide(float a, float b) { return a / b; }
 DEVICE float quick_tanh(float x) { return __builtin_tanhf(x); }
 DEVICE float maximum(float a, float b) { return a > b || a != a ? a : b; }

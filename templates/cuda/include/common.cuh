@@ -33,6 +33,7 @@ DEVICE float quick_erf(float x) {
 // Starts a small constant on its way to the L2 cache, while earlier kernels still run.
 template <class Pointer> DEVICE void prefetch_constant(Pointer constant, int elements, int threads) {
   constexpr int PER_LINE = 128 / sizeof(constant[0]);
+#pragma unroll 1
   for (int i = thread_index() * PER_LINE; i < elements; i += threads * PER_LINE) prefetch_line(&constant[i]);
 }
 
