@@ -80,8 +80,10 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         before = content[: error.start].decode(encoding, errors="replace")
         raise _place_of(before, len(before), path).error("this is neither UTF-8 nor UTF-16; save it as UTF-8") from None
+    if stray := re.search(r"^[ -]*(?:[\w.]+:)?(\u00a0)", text, flags=re.MULTILINE):
+        raise _place_of(text, stray.start(1), path).error("this is a no-break space; replace it with a plain one")
     # YAML forbids even the tabs that nobody can see.
-    return re.sub(r"[ \t]+$", "", re.sub(r"\r\n?", "\n", text), flags=re.MULTILINE) if "\t" in text else text
+    return "\n".join(line.rstrip(" \t\r") for line in text.split("\n"))
 
 
 def _place_of(text: str, offset: int, path: Path) -> Place:

@@ -48,7 +48,11 @@ def convert(graph: Builder, x: Value, element: ElementType, saturate: bool = Tru
 
     def encode(number: Scalar) -> Scalar:
         if is_integer(element):
-            return apply("and", cast(number, DType.INT32), 2 ** ml_dtypes.iinfo(element).bits - 1)
+            info = ml_dtypes.iinfo(element)
+            if number.dtype.is_float:  # out of range is undefined; ONNX's reference gives zero
+                fits = apply("and", apply("less", info.min - 1, number), apply("less", number, info.max + 1))
+                number = select(fits, number, 0)
+            return apply("and", cast(number, DType.INT32), 2**info.bits - 1)
         if element == _EXPONENT_ONLY:
             return _encode_exponent(cast(number, DType.FLOAT32), saturate, rounding)
         return _encode_float(cast(number, DType.FLOAT32), element, saturate)

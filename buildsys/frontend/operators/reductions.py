@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 from buildsys.frontend.builder import Builder, broadcast_load, number, replaced
 from buildsys.frontend.call import Call, operator
+from buildsys.frontend.operators.elementwise import log1p
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten
 from buildsys.ir.scalar import Scalar, Value, apply, cast, integer, literal, load, select
@@ -152,8 +153,12 @@ def softmax_operator(graph: Builder, call: Call) -> Value:
 def log_softmax(graph: Builder, call: Call) -> Value:
     x, axes = call[0], softmax_axes(call)
     shifted = graph.elementwise(lambda element, top: element - top, x, reduce_over(graph, "max", x, axes))
-    summed = reduce_over(graph, "add", x, axes, lambda at: apply("exp", load(shifted, at)))
-    return graph.elementwise(lambda element, total: element - apply("log", total), shifted, summed, dtype=x.dtype)
+    # The largest element's term is 1. Summed apart from the others, it does not swallow them.
+    is_top = graph.elementwise(lambda element: apply("equal", element, 0), shifted)
+    ties = reduce_over(graph, "add", x, axes, lambda at: cast(load(is_top, at), shifted.dtype))
+    rest = reduce_over(graph, "add", x, axes, lambda at: select(load(is_top, at), 0, apply("exp", load(shifted, at))))
+    logarithm = graph.elementwise(lambda count, others: log1p(count - 1 + others), ties, rest)
+    return graph.elementwise(lambda element, total: element - total, shifted, logarithm, dtype=x.dtype)
 
 
 @operator("Hardmax")

@@ -42,13 +42,21 @@ def _gathered(graph: Builder, x: Value, axis: int, positions: Value) -> Value:
     return graph.view(x, x.shape, lambda at: replaced(at, axis, broadcast_load(positions, at)))
 
 
+def _mean(total: Scalar, count: Scalar) -> Scalar:
+    """Integers round down."""
+    count = cast(count, total.dtype)
+    if total.dtype.is_float:
+        return total / count
+    return total / count - cast(apply("less", apply("rem", total, count), 0), total.dtype)
+
+
 def scatter(graph: Builder, x: Value, axis: int, targets: Value, updates: Value, combiner: str) -> Value:
     """`targets` holds each update's place on `axis` plus one, or zero for none. It broadcasts to `updates`."""
     if combiner == "mean":
         ones = [graph.map(each.shape, lambda at: literal(1, DType.INT64)) for each in (x, updates)]
         counts = scatter(graph, ones[0], axis, targets, ones[1], "add")
         summed = scatter(graph, graph.convert(x, x.dtype.arithmetic), axis, targets, updates, "add")
-        return graph.elementwise(lambda total, count: total / cast(count, total.dtype), summed, counts, dtype=x.dtype)
+        return graph.elementwise(_mean, summed, counts, dtype=x.dtype)
     if x.dtype is DType.BOOL:
         combiner = {"add": "max", "mul": "min"}.get(combiner, combiner)
     count = targets.shape[axis]

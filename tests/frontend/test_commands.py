@@ -1,0 +1,104 @@
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+
+from buildsys import onnx_backend
+from buildsys.commands.comparison import compare
+from buildsys.commands.main import cli
+from buildsys.commands.samples import generate_samples
+from buildsys.ir.dtypes import DType
+from buildsys.recipe.loader import load_recipe
+from tests.frontend.models import floats, imported, parse
+
+EMBEDDING = """(int64[batch,"two: words"] ids, int64[batch,"two: words"] mask) => (float[batch,?] y) {
+    e = Gather(table, ids) m = Cast<to=1>(mask) y = Mul(e, m) }"""
+
+
+def run(*arguments):
+    return CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    onnx.save(parse(EMBEDDING, table=floats(5)), tmp_path / "my né.onnx")
+    path = tmp_path / "recipes" / "net.yaml"
+    assert run("init", tmp_path / "my né.onnx", "-o", path).exit_code == 0
+    return path
+
+
+def test_init_writes_a_recipe_that_loads_and_replaces_nothing(recipe):
+    options = load_recipe(recipe)
+    assert options.model.is_file()
+    assert list(options.interface.dims) == ["batch", "two: words"]
+    again = run("init", options.model, "-o", recipe)
+    assert (again.exit_code, "--force" in again.output) == (2, True)
+
+
+@pytest.mark.parametrize("reference", ["ONNX Runtime", "reference evaluator"])
+def test_verify_generates_inputs_and_says_so(recipe, monkeypatch, reference):
+    if reference != "ONNX Runtime":
+        monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    result = run("verify", recipe)
+    assert result.exit_code == 0
+    assert all(words in result.output for words in (reference, "generated inputs", "cpu: matches", "batch=3"))
+
+
+def test_verify_follows_the_recipes_inputs_and_outputs(recipe):
+    recipe.write_text("model: ../my né.onnx\noutputs: [e]\ninputs: {ids: [2, n], mask: [2, n]}")
+    result = run("verify", recipe)
+    assert (result.exit_code, " e " in result.output) == (0, True)
+
+
+def test_verify_fails_a_bundle_of_other_weights(recipe, tmp_path):
+    assert run("build", recipe, "-o", tmp_path / "old.bundle").exit_code == 0
+    onnx.save(parse(EMBEDDING, table=floats(5) * np.float32(1.001)), tmp_path / "my né.onnx")
+    result = run("verify", recipe, "--bundle", tmp_path / "old.bundle")
+    assert (result.exit_code, "DIFFERS" in result.output) == (1, True)
+
+
+def test_verify_names_bad_input(recipe, tmp_path):
+    np.savez(tmp_path / "in.npz", ids=np.zeros((1, 2), np.float32), mask=np.ones((1, 2), np.int64))
+    for options, message in [
+        (("--input", tmp_path / "in.npz"), "'ids' is float32"),
+        (("--input", recipe), "not a .npz"),
+        (("--target", "cuda"), "no target 'cuda'"),
+    ]:
+        result = run("verify", recipe, *options)
+        assert (result.exit_code, message in result.output) == (2, True)
+
+
+def test_generated_inputs_meet_the_graphs_requirements():
+    model = parse(
+        "(int64[b,n] ids) => (float[?,?,?] y) { e = Gather(table, ids) y = Reshape(e, s) }",
+        table=floats(5),
+        s=[0, -1, 6],
+    )
+    samples = [sample.inputs["ids"] for sample in generate_samples(imported(model))]
+    assert len(samples) == 3
+    assert all(ids.shape[1] % 6 == 0 and ids.max() == 4 for ids in samples)
+
+
+@pytest.mark.parametrize(
+    ("actual", "precision", "agrees"),
+    [
+        ([100.009, 1, np.inf], DType.FLOAT32, True),
+        ([100, 1.02, np.inf], DType.FLOAT32, False),
+        ([100, 1.02, np.inf], DType.FLOAT16, True),
+        ([100, np.nan, np.inf], DType.FLOAT16, False),
+        ([100, 1, -np.inf], DType.FLOAT16, False),
+        ([100, 1], DType.FLOAT16, False),
+    ],
+)
+def test_the_comparison_has_its_stated_limits(actual, precision, agrees):
+    assert compare(np.float32(actual), np.float32([100, 1, np.inf]), precision).agrees == agrees
+
+
+def test_the_backend_builds_again_when_a_bound_operand_changes():
+    x, node = floats(2, 3), onnx.helper.make_node("Neg", ["x"], ["y"])
+    prepared = onnx_backend.prepare(parse("(float[2,3] x, int64[1] a) => (float[?,?,?] y) { y = Unsqueeze(x, a) }"))
+    assert [prepared.run([x, np.array([axis])])["y"].shape for axis in (0, 2)] == [(1, 2, 3), (2, 3, 1)]
+    np.testing.assert_array_equal(onnx_backend.run_node(node, [x])[0], -x)
+    assert onnx_backend.supports_device("CPU")

@@ -1,0 +1,226 @@
+"""What ONNX's node cases leave out: dynamic shapes, older opsets, control flow and ONNX Runtime's own operators."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from buildsys.commands.samples import generate_sample
+from buildsys.ir.tensor_evaluator import evaluate_graph
+from buildsys.pipeline import compile_graph
+from buildsys.recipe.options import TargetOptions
+from tests.frontend.models import floats, imported, integers, onnx_runtime, parse
+from tests.support import Built, assert_close
+
+LAST, FIRST = 2**63 - 1, -(2**63)
+
+
+@dataclass
+class Example:
+    """`n` takes each of `sizes`. Inputs are generated, unless `inputs` makes them from `n`."""
+
+    model: object
+    sizes: tuple = (1, 2, 7, 12)
+    inputs: object = None
+
+
+def unary(body, shape="n", opset=20, sizes=Example.sizes, **initializers):
+    rank = "[" + ",".join("?" * len(shape.split(","))) + "]"
+    model = parse(f"(float[{shape}] x) => (float{rank} y) {{ {body} }}", opset, **initializers)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    return Example(model, sizes)
+
+
+def sliced(start, end, step):
+    return unary("y = Slice(x, s, e, a, p)", sizes=(0, 1, 2, 7, 12), s=[start], e=[end], a=[0], p=[step])
+
+
+def resized(attributes, scale, opset=19):
+    scales = np.array([1, 1, scale, 2], np.float32)
+    operands = "x, s" if opset < 11 else 'x, "", s'
+    return unary(f"y = Resize<{attributes}>({operands})", "1,2,n,3", opset, (4, 7, 12), s=scales)
+
+
+def recurrent(operator, gates, attributes=""):
+    text = f"""(float[n,3,2] x, int32[3] lengths) => (float[n,2,3,4] y, float[2,3,4] h) {{
+        y, h = {operator}<hidden_size=4, direction="bidirectional" {attributes}>(x, w, r, b, lengths) }}"""
+    model = parse(text, w=floats(2, 4 * gates, 2), r=floats(2, 4 * gates, 4), b=floats(2, 8 * gates))
+    return Example(model, (1, 4), lambda n: {"x": floats(n, 3, 2), "lengths": np.array([n, 1, (n + 1) // 2], np.int32)})
+
+
+def quantized(body, shape="n,4", **initializers):
+    wrapped = f"q = QuantizeLinear(x, s, z) r = com.microsoft.{body} y = DequantizeLinear(r, t, z)"
+    return unary(wrapped, shape, s=np.float32(0.0213), t=np.float32(0.0377), z=np.uint8(120), **initializers)
+
+
+BYTES = integers(100, 4, 6, dtype=np.int8) - np.int8(50)
+EXAMPLES = {
+    "slice to the end": sliced(3, LAST, 2),
+    "slice from the end": sliced(-5, -1, 1),
+    "slice backward": sliced(-2, FIRST, -3),
+    "slice past the end": sliced(9, 2, -1),
+    "slice by a dimension": unary("n = Shape(x) h = Div(n, two) m = Neg(h) y = Slice(x, m, n)", two=[2]),
+    "reshape with 0 and -1": unary("y = Reshape(x, s)", "n,4,6", s=[0, -1, 8]),
+    "reshape across axes": unary("y = Reshape(x, s)", "n,4,6", s=[3, -1, 2]),
+    "size by a product": unary("s = Shape(x) p = ReduceProd(s) y = Reshape(x, p)", "n,3"),
+    "size through floats": unary(
+        "s = Shape(x) f = Cast<to=1>(s) m = Mul(f, c) u = Ceil(m) e = Cast<to=7>(u) y = Slice(x, z, e)",
+        c=np.float32(0.75),
+        z=[0],
+    ),
+    "uneven split": unary("a, y = Split<num_outputs=2>(x)", sizes=(2, 7)),
+    "reflect": unary('y = Pad<mode="reflect">(x, p)', sizes=(4, 9), p=[3, 2]),
+    "wrap and crop": unary('y = Pad<mode="wrap">(x, p)', sizes=(4, 9), p=[-1, 2]),
+    "tile": unary("y = Tile(x, r)", "n,2", r=[3, 2]),
+    "last element": unary("y = Gather(x, i)", "n,2", i=np.int64(-1)),
+    "old softmax": unary("y = Softmax<axis=1>(x)", "2,n,3", 11),
+    "old clip and pad": unary("c = Clip<min=-0.5>(x) y = Pad<pads=[1,2], value=3.0>(c)", opset=9),
+    "same padding": unary('y = Conv<auto_pad="SAME_LOWER", strides=[3], group=2>(x, w)', "1,4,n", w=floats(6, 2, 4)),
+    "transposed": unary(
+        "y = ConvTranspose<strides=[3], dilations=[2], pads=[1,2], group=2, output_padding=[1]>(x, w, b)",
+        "2,4,n",
+        w=floats(4, 3, 3),
+        b=floats(6),
+    ),
+    "pool rounding up": unary("y = MaxPool<kernel_shape=[3], strides=[2], pads=[1,1], ceil_mode=1>(x)", "1,2,n"),
+    "pool past its padding": unary(
+        "y = AveragePool<kernel_shape=[4], strides=[3], pads=[2,1], ceil_mode=1, count_include_pad=1>(x)", "1,2,n"
+    ),
+    "nearest": resized('mode="nearest"', 1.5),
+    "linear": resized('mode="linear", coordinate_transformation_mode="align_corners"', 2),
+    "cubic": resized('mode="cubic", exclude_outside=1', 0.75),
+    "antialiased": resized('mode="linear", antialias=1', 0.5),
+    "old resize": resized('mode="linear"', 2, 10),
+    "long running sum": unary("y = CumSum<reverse=1, exclusive=1>(x, a)", sizes=(1, 33, 1100), a=np.int64(0)),
+    "einsum of three": unary('y = Einsum<equation="...i,ij,jk->k...">(x, a, b)', "n,2", a=floats(2, 3), b=floats(3, 4)),
+    "top of a few": unary("r = Round(x) v, i = TopK(r, k) y = Cast<to=1>(i)", "2,n", sizes=(3, 50), k=[3]),
+    "top of many": unary("r = Round(x) v, i = TopK<axis=0>(r, k) y = Cast<to=1>(i)", "n,2", sizes=(1300, 200), k=[150]),
+    "many updates": Example(
+        parse(
+            """(float[n,2] x, int64[n,1] i) => (float[n,2] y, float[n,2] z) {
+            y = ScatterND<reduction="add">(x, i, x) u = Gather(x, i) v = Squeeze(u, a) w = Neg(v) z = ScatterND(x, i, w) }""",
+            a=[1],
+        ),
+        (4200, 3),
+        lambda n: {"x": floats(n, 2), "i": integers(2 * n, n, 1) - n},
+    ),
+    "branch on data": unary(
+        """s = ReduceSum<keepdims=0>(x) c = Less(s, zero) y = If(c) <
+        then_branch = a () => (float[n] p) { p = Neg(x) }, else_branch = b () => (float[n] q) { q = Exp(x) } >""",
+        zero=np.float32(0),
+    ),
+    "branch on a dimension": unary(
+        """s = Size(x) c = Less(s, five) y = If(c) <
+        then_branch = a () => (float[?] p) { p = Concat<axis=0>(x, x) },
+        else_branch = b () => (float[?] q) { q = Gather(x, far) } >""",
+        five=np.int64(5),
+        far=[4, 0],
+    ),
+    "loop until": unary(
+        """y = Loop(most, yes, x) < body = b (int64 i, bool c, float[n] v) => (bool go, float[n] w) {
+        w = Add(v, v) s = ReduceL1<keepdims=0>(w) go = Less(s, limit) } >""",
+        most=np.int64(6),
+        yes=np.bool_(True),
+        limit=np.float32(20),
+    ),
+    "loop over a dimension": unary(
+        """n = Size(x) last, y = Loop(n, yes, zero) < body = b (int64 i, bool c, float v) => (bool go, float w, float o) {
+        e = Gather(x, i) w = Add(v, e) o = Identity(w) go = Identity(c) } >""",
+        yes=np.bool_(True),
+        zero=np.float32(0),
+    ),
+    "scan backward": unary(
+        """last, y = Scan(start, x) < num_scan_inputs=1, scan_input_directions=[1], scan_output_axes=[1],
+        body = b (float[2] v, float[2] e) => (float[2] w, float[2] o) { w = Max(v, e) o = Neg(w) } >""",
+        "n,2",
+        start=floats(2),
+    ),
+    "rnn": recurrent(
+        "RNN", 1, ', activations=["LeakyRelu", "HardSigmoid"], activation_alpha=[0.3, 0.4], activation_beta=[0.2]'
+    ),
+    "gru": recurrent("GRU", 3),
+    "gru resetting late": recurrent("GRU", 3, ", linear_before_reset=1"),
+    "lstm": recurrent("LSTM", 4, ", clip=1.5, input_forget=1"),
+    "sequence": unary(
+        """s = SplitToSequence<axis=1, keepdims=0>(x) e = SequenceAt(s, i) t = SequenceErase(s)
+        u = SequenceInsert(t, e, i) y = ConcatFromSequence<axis=0, new_axis=1>(u)""",
+        "n,4",
+        i=np.int64(-2),
+    ),
+    "gelus": unary(
+        "a = com.microsoft.BiasGelu(x, w) b = com.microsoft.FastGelu(a) y = com.microsoft.QuickGelu(b)",
+        "n,4",
+        w=floats(4),
+    ),
+    "fused products": unary(
+        """a = com.microsoft.FusedMatMul<alpha=0.5, transA=1>(x, x)
+        y = com.microsoft.FusedGemm<activation="LeakyRelu", activation_alpha=0.2>(a, w)""",
+        "n,4",
+        w=floats(4, 3),
+    ),
+    "fused convolution": unary(
+        'y = com.microsoft.FusedConv<activation="Clip", activation_params=[-0.5, 1.0]>(x, w)',
+        "1,2,n",
+        w=floats(3, 2, 1),
+    ),
+    "skip norms": unary(
+        """a = com.microsoft.SkipLayerNormalization(x, x, g, g, g) b = com.microsoft.SkipSimplifiedLayerNormalization(a, x, g)
+        y = SimplifiedLayerNormalization(b, g)""",
+        "2,n,4",
+        g=floats(4),
+    ),
+    "embedding and attention": Example(
+        parse(
+            """(int32[2,n] ids, int32[2,n] mask) => (float[2,n,8] y, float[2,n,8] z) {
+            e, lengths = com.microsoft.EmbedLayerNormalization(ids, "", words, places, "", g, g, mask)
+            y = com.microsoft.Attention<num_heads=2>(e, w, b, lengths)
+            z = com.microsoft.MultiHeadAttention<num_heads=4, unidirectional=1>(e, y, e, b, mask) }""",
+            words=floats(9, 8),
+            places=floats(12, 8),
+            g=floats(8),
+            w=floats(8, 24),
+            b=floats(24),
+        )
+    ),
+    "dynamic quantisation": unary("y = com.microsoft.DynamicQuantizeMatMul(x, w, s)", "n,4", w=BYTES, s=floats(6)),
+    "integers to floats": unary(
+        "q, s, z = DynamicQuantizeLinear(x) y = com.microsoft.MatMulIntegerToFloat(q, w, s, t, z)",
+        "n,4",
+        w=BYTES,
+        t=floats(6),
+    ),
+    "packed weights": unary(
+        "y = com.microsoft.MatMulNBits<K=40, N=3, bits=4, block_size=16>(x, w, s, z)",
+        "n,40",
+        w=integers(256, 3, 3, 8, dtype=np.uint8),
+        s=floats(3, 3),
+        z=integers(256, 3, 2, dtype=np.uint8),
+    ),
+    "quantised sum": quantized("QLinearAdd(q, s, z, q, t, z, t, z)"),
+    "quantised sigmoid": quantized("QLinearSigmoid(q, s, z, t, z)"),
+    "quantised pool": quantized("QLinearGlobalAveragePool(q, s, z, t, z)", "1,2,n,3"),
+    "quantised join": quantized("QLinearConcat<axis=0>(t, z, q, s, z, q, t, z)"),
+    "quantised product": quantized(
+        "QGemm<alpha=0.5>(q, s, z, w, s, o, b, t, z)", w=BYTES, o=np.int8(3), b=np.int32([9] * 6)
+    ),
+}
+COMPILED = ("transposed", "cubic", "long running sum", "top of many", "many updates", "loop over a dimension", "lstm")
+
+
+def check(example, make_runner):
+    graph = imported(example.model, n=(0, max(example.sizes), example.sizes[0]))
+    run = make_runner(graph)
+    for size in example.sizes:
+        sizes = dict.fromkeys(graph.dimensions, size)
+        inputs = example.inputs(size) if example.inputs else generate_sample(graph, sizes, seed=size).inputs
+        assert_close(run(inputs), onnx_runtime(example.model, inputs), note=f"at n = {size}")
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_the_imported_graph_matches_onnx_runtime(name):
+    check(EXAMPLES[name], lambda graph: lambda inputs: evaluate_graph(graph, inputs))
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_the_bundle_matches_onnx_runtime(name):
+    check(EXAMPLES[name], lambda graph: Built(compile_graph(graph, TargetOptions())).load().run)
