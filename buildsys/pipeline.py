@@ -51,7 +51,7 @@ def build(
         logging.getLogger("buildsys").info("Nothing changed since the last build")
         return path
     source = Source(options, pinned_model(options.model, locked.pins), settings)
-    if path.resolve() in (Path(each).resolve() for each in (options.path, locked.path, *source.files)):
+    if path.resolve() in (each.resolve() for each in (options.path, locked.path, *map(Path, source.files))):
         raise BuildError(f"cannot write the bundle to {path}: that file is an input of the build")
     locked.check("inputs", source.inputs)
     executables = source.compile(Path(dump) if dump else None)

@@ -34,7 +34,7 @@ def signatures(paths: Iterable[Path | str]) -> Signatures:
 
 @dataclass(frozen=True)
 class Stamp:
-    """An entry of the cache, under all that a build knows before it reads the model, that lists its files' signatures."""
+    """A cache entry that lists the signatures of a build's files, under all that is known before reading them."""
 
     key: str
 

@@ -1,4 +1,4 @@
-"""The `buildsys` command. A subcommand is the attribute `command` of the file with its name, imported when it is used."""
+"""The `buildsys` command. A subcommand is the attribute `command` of the file with its name, imported on use."""
 
 from __future__ import annotations
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import importlib
 import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import buildsys_runtime
+import click
 
 from buildsys.bundle.reader import matching_targets, read_manifest, read_sources
 from buildsys.errors import BuildError
+from buildsys.ir.dtypes import DType
+from buildsys.ir.operations import Array
 
 # Family -> the module whose `build_emulator` makes a stand-in for the vendor's library from a target's sources.
 _EMULATORS = {"cuda": "buildsys.targets.cuda.emulator"}
@@ -37,3 +41,25 @@ def open_bundle(
 
 def has_emulator(target: str) -> bool:
     return target.partition(":")[0] in _EMULATORS
+
+
+def load_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the flags that it passes on to `open_bundle`."""
+    flags = (
+        click.option("--target", metavar="T", help="A target or its family.  [default: the best that fits]"),
+        click.option("--device", type=click.IntRange(0, 1023), default=0, metavar="N", help="Which of its devices."),
+        click.option("--threads", type=click.IntRange(1, 1024), metavar="N", help="On a CPU.  [default: every core]"),
+    )
+    for flag in reversed(flags):
+        command = flag(command)
+    return command
+
+
+def with_model_types(arrays: Mapping[str, Array], model: buildsys_runtime.Model) -> dict[str, Array]:
+    """An .npz file holds a type that NumPy itself lacks, such as bfloat16, as bare bytes. This names it again."""
+    restored = dict(arrays)
+    for info in model.inputs:
+        dtype, array = DType(info.dtype).numpy, arrays.get(info.name)
+        if array is not None and array.dtype.kind == dtype.kind == "V" and array.itemsize == dtype.itemsize:
+            restored[info.name] = array.view(dtype)
+    return restored

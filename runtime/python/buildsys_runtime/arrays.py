@@ -77,7 +77,7 @@ def view_of(value: Any, what: str, stream: int | None, *, written: bool = False)
                 return _from_cuda_interface(value, what, written)
             if written:
                 raise _not_dense(what)
-            value = np.asarray(value)
+            value = np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(value)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise Error(f"{what} cannot be used as an array: {error}", Status.INVALID_INPUT) from error
     if not (value.flags.c_contiguous and value.flags.aligned and value.dtype.isnative):

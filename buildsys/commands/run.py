@@ -1,0 +1,36 @@
+"""`buildsys run`."""
+
+from __future__ import annotations
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from buildsys.bundle.atomic import replacing
+from buildsys.commands.opening import load_options, open_bundle, with_model_types
+from buildsys.commands.samples import read_sample
+from buildsys.commands.text import echo_table
+
+
+@click.command("run")
+@click.argument("bundle", type=Path)
+@click.option("-i", "--input", "input_file", type=Path, required=True, metavar="IN.npz", help="The inputs, by name.")
+@click.option("-o", "--output", "output_file", type=Path, metavar="OUT.npz", help="Where the outputs go.")
+@load_options
+@click.option("--emulate", is_flag=True, help="Run an accelerator's kernels on the host.")
+def command(bundle: Path, input_file: Path, output_file: Path | None, emulate: bool, **options: Any) -> None:
+    """Run a bundle on the arrays in a file, and list its outputs."""
+    inputs = read_sample(input_file).inputs
+    with open_bundle(bundle, emulate=emulate, **options) as model:
+        outputs = model.run(with_model_types(inputs, model))
+    if output_file:
+        # `numpy.savez` takes the names as keywords, so an output could not be called `file`.
+        with replacing(output_file) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, array in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                    np.lib.format.write_array(entry, array, allow_pickle=False)
+    click.echo(f"Ran {model.target} on {model.device}")
+    echo_table(((name, f"{array.dtype} {list(array.shape)}") for name, array in outputs.items()), indent=2)

@@ -1,0 +1,77 @@
+"""Installs outside the checkout, with no network: dependencies come from the environment that runs the tests."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+
+import numpy as np
+
+import buildsys
+from tests.project.conftest import ROOT, SCALE, Project
+from tests.support import assert_close
+
+SHIPPED = ("buildsys", "runtime", "templates", "pyproject.toml", "setup.py", "MANIFEST.in")
+PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir")
+OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
+
+
+def run(*command, **options):
+    process = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert process.returncode == 0, process.stdout + process.stderr
+    return process.stdout
+
+
+def copy_sources(folder):
+    def ignore(parent, names):
+        return [name for name in names if name in ("build", "__pycache__") or name.endswith(".egg-info")]
+
+    folder.mkdir()
+    for name in SHIPPED:
+        if (ROOT / name).is_dir():
+            shutil.copytree(ROOT / name, folder / name, ignore=ignore)
+        else:
+            shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def run_installed(site, folder, *arguments):
+    """`-S` skips the hook through which a development install would lend the checkout's files."""
+    paths = os.pathsep.join((str(site), sysconfig.get_path("purelib")))
+    return run(sys.executable, "-S", *arguments, cwd=folder, env=os.environ | {"PYTHONPATH": paths, "CC": "false"})
+
+
+def test_a_wheel_made_from_a_git_url_builds_and_runs(tmp_path):
+    source, site = copy_sources(tmp_path / "source"), tmp_path / "site"
+    git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false")
+    for arguments in (("init",), ("add", "."), ("commit", "-m", "Sources")):
+        run(*git, *arguments)
+    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, f"git+{source.as_uri()}")
+    (wheel,) = tmp_path.glob("buildsys-*-py3-none-linux_*.whl")
+    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, wheel)
+
+    def templates(folder):
+        return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+
+    assert templates(site / "buildsys" / "templates") == templates(source / "templates")
+    project = Project(tmp_path / "project", SCALE)
+    for arguments in ("build net.yaml", "run build/net.bundle --input in.npz --output out.npz"):
+        run_installed(site, project.folder, site / "bin" / "buildsys", *arguments.split())
+    assert_close(dict(np.load(project.folder / "out.npz")), SCALE.expected(project.inputs))
+    buildsys.build(project.recipe, tmp_path / "from the checkout.bundle", frozen=True)
+
+
+def test_the_runtime_installs_alone(tmp_path):
+    source, site = copy_sources(tmp_path / "source"), tmp_path / "site"
+    run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, source / "runtime")
+    project = Project(tmp_path / "project", SCALE)
+    buildsys.build(project.recipe, project.bundle)
+    script = """
+import sys, numpy, buildsys_runtime
+numpy.savez("out.npz", **buildsys_runtime.load("build/net.bundle").run(numpy.load("in.npz")))
+print(*{name.partition(".")[0] for name in sys.modules if name[0] != "_"} - set(sys.stdlib_module_names))
+"""
+    imported = set(run_installed(site, project.folder, "-c", script).split())
+    assert imported - {"cython_runtime"} == {"numpy", "buildsys_runtime"} and not (site / "buildsys").exists()
+    assert_close(dict(np.load(project.folder / "out.npz")), SCALE.expected(project.inputs))
