@@ -21,6 +21,7 @@ _LARGEST_INLINED = 128
 _CHEAP_OPERATIONS = 12
 # A prologue runs once for each tile of columns.
 _PROLOGUE_COLUMNS = 128
+_ALIGNED_RUN = 8
 # A row belongs to one core, so a few long rows would leave the others idle.
 _LONG_ROW = 1 << 15
 _ENOUGH_ROWS = 32
@@ -101,6 +102,8 @@ def _is_cheap(node: Map) -> bool:
 
 
 def _is_good_prologue(graph: Graph, producer: Map, consumer: Contract, load: Load) -> bool:
+    if consumer.operand_type.bytes == 2 and product(consumer.extents) % _ALIGNED_RUN == 0:
+        return False  # tensor cores outrun anything but a plain copy of their operands
     batch, rows, columns = consumer.roles
     own, other = (rows, columns) if load in scalar.loads(consumer.left) else (columns, rows)
     reads = _typical(graph, map(extent_of, batch + own + consumer.inner))

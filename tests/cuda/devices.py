@@ -1,0 +1,57 @@
+"""Builds cases for CUDA, and runs them on a GPU of that architecture if there is one, else in the emulator."""
+
+import os
+from dataclasses import replace
+from functools import cache
+
+import buildsys_runtime
+
+from buildsys.bundle.jobs import run_jobs
+from buildsys.commands.opening import open_bundle
+from buildsys.ir.dtypes import DType
+from buildsys.ir.execute import Executable
+from buildsys.ir.target import TileRequest
+from buildsys.ir.tile import Variant
+from buildsys.passes.execute.arena import plan_arena
+from buildsys.passes.execute.plan import list_launches, lower_kernels
+from buildsys.passes.tile.schedule import candidate_schedules
+from buildsys.targets import find_target
+from tests.support import Built
+
+HOPPER = "cuda:sm_90a"
+
+
+@cache
+def has_hopper():
+    found = buildsys_runtime.devices()["cuda"]
+    return isinstance(found, list) and found[0].endswith("sm_90") and not os.environ.get("BUILDSYS_TEST_EMULATE")
+
+
+class OnBestDevice(Built):
+    def load(self, **options):
+        target = self.executable.target
+        return open_bundle(self.path, target, emulate=not (target == HOPPER and has_hopper()), **options)
+
+
+def build(case, precision=DType.FLOAT16, template=None, request=None, arch=HOPPER, **options):
+    """Each group that `template` can run gets its first schedule that meets `request` and has these `options`."""
+    target, tiles = find_target(arch), case.tiles(arch=arch, precision=precision)
+
+    def forced(group):
+        if template is None or target.template(template).kind != group.program.kind:
+            return group
+        schedules = candidate_schedules(group.program, target, request or TileRequest())
+        fitting = [each for each in schedules if each.template == template and options.items() <= each.options.items()]
+        return replace(group, variants=(Variant(0, fitting[0]),))
+
+    tiles = replace(tiles, groups=tuple(map(forced, tiles.groups)))
+    kernels = lower_kernels(tiles, target)
+    plan = plan_arena(list_launches(tiles, kernels), reuse=True)
+    sources = target.backend.render(list(kernels.values()))
+    compiled = target.backend.compile(list(kernels.values()), sources, None, run_jobs)
+    executable = Executable(arch, str(precision), "graph", plan, kernels, sources, compiled.modules, compiled.toolchain)
+    return OnBestDevice(executable)
+
+
+def source_of(built, template):
+    return "".join(text for name, text in built.executable.sources.items() if name.startswith(template))

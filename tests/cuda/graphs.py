@@ -1,0 +1,34 @@
+"""Graphs that reach each path of the CUDA templates."""
+
+import numpy as np
+
+from tests.cases import each, integers, number
+from tests.support import Case
+
+
+def dense(depth, columns, *rows):
+    text = f"""(float[rows, {depth}] x, float[rows, {columns}] skip) => (float[rows, {columns}] y) {{
+        product = MatMul(x, w)  biased = Add(product, b)  active = Gelu(biased)  y = Add(active, skip)
+    }}"""
+    return Case(text, {"w": (depth, columns), "b": (columns,)}, each("rows", *rows))
+
+
+def convolution(channels, image, filters, kernel, attributes, shapes=({"batch": 1}, {"batch": 3})):
+    unknown = ", ?" * len(image)
+    text = f"""(float[batch, {channels}, {", ".join(map(str, image))}] x) => (float[batch, {filters}{unknown}] y) {{
+        convolved = Conv<{attributes}>(x, w, b)  y = Relu(convolved)
+    }}"""
+    return Case(text, {"w": (filters, channels, *kernel), "b": (filters,)}, shapes)
+
+
+def attention(depth, columns, shapes, masked=-np.inf, guarded=True):
+    """Two heads. The last sequence of a batch is masked altogether."""
+    guard = "undefined = IsNaN(p)  q2 = Where(undefined, zero, p)" if guarded else "q2 = Identity(p)"
+    text = f"""(float[batch, 2, rows, {depth}] q, float[batch, 2, keys, {depth}] k, float[batch, 2, keys, {columns}] v,
+                bool[batch, keys] mask) => (float[batch, 2, rows, {columns}] y) {{
+        turned = Transpose<perm = [0, 1, 3, 2]>(k)  raw = MatMul(q, turned)  scaled = Mul(raw, scale)
+        wide = Unsqueeze(mask, middle)  bias = Where(wide, zero, masked)  scores = Add(scaled, bias)
+        p = Softmax(scores)  {guard}  y = MatMul(q2, v)
+    }}"""
+    weights = {"scale": number(depth**-0.5), "zero": number(0), "masked": number(masked), "middle": integers(1, 2)}
+    return Case(text, weights, tuple(dict(zip(("batch", "rows", "keys"), sizes, strict=True)) for sizes in shapes))

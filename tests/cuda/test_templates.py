@@ -1,0 +1,110 @@
+"""Each template, in each of its configurations, at sizes around its tile."""
+
+import pytest
+
+from buildsys.ir.dtypes import DType
+from buildsys.ir.target import TileRequest
+from tests.cases import CASES
+from tests.cuda.devices import build, source_of
+from tests.cuda.graphs import attention, convolution, dense
+
+LOWEST = -3.4028235e38
+
+
+@pytest.mark.parametrize("precision", [DType.FLOAT32, DType.FLOAT16], ids=str)
+@pytest.mark.parametrize("name", CASES)
+def test_common_cases(name, precision):
+    CASES[name].check(build(CASES[name], precision))
+
+
+@pytest.mark.parametrize(
+    ("depth", "columns", "tile", "options"),
+    [
+        (200, 96, TileRequest(m=64, n=48, buffers=2), {"split": 1, "persistent": 0}),
+        (72, 41, TileRequest(m=64, n=16, k=16, buffers=1), {"split": 1, "persistent": 0}),
+        (520, 160, TileRequest(m=128, n=64, k=128), {"split": 1, "persistent": 0}),
+        (448, 96, TileRequest(m=64, n=64), {"split": 3}),
+        (1024, 50, TileRequest(m=128, n=32, k=32, buffers=3), {"split": 8}),
+        (136, 192, TileRequest(m=128, n=128, buffers=2), {"alternate": 1, "multicast": 2}),
+        (136, 200, TileRequest(m=256, n=64), {"persistent": 1, "alternate": 0, "multicast": 2}),
+        (67, 64, TileRequest(m=64, n=64), {"alternate": 1}),
+    ],
+)
+def test_warpgroup_gemm(depth, columns, tile, options):
+    case = dense(depth, columns, 65, 0, 1, 63, 64, 127, 129, 257)
+    case.check(build(case, DType.FLOAT16, "warpgroup_gemm", tile, **options))
+
+
+@pytest.mark.parametrize("options", [{"alternate": 1}, {"alternate": 1, "multicast": 2}, {"alternate": 0}], ids=str)
+def test_a_persistent_block_takes_tile_after_tile(options):
+    """With 132 blocks, these rows give some of them three tiles and others two."""
+    case = dense(72, 64, 128 * 270 + 1)
+    case.check(build(case, DType.FLOAT16, "warpgroup_gemm", TileRequest(m=128, n=64, buffers=3), persistent=1, **options))
+
+
+@pytest.mark.parametrize(
+    ("case", "copy"),
+    [
+        (convolution(64, (9, 7), 32, (3, 3), "pads = [1, 1, 1, 1]"), "load_patches"),
+        (convolution(24, (11, 12), 40, (3, 2), "strides = [2, 3], dilations = [2, 1], pads = [2, 0, 1, 1]"), "load_patches"),
+        (convolution(16, (70,), 16, (5,), "pads = [4, 0]"), "load_patches"),
+        (convolution(8, (4, 5, 6), 16, (2, 3, 3), "pads = [0, 1, 1, 0, 1, 1]"), "load_patches"),
+        (convolution(3, (23, 21), 32, (7, 7), "strides = [2, 2], pads = [3, 3, 3, 3]"), "load_patches"),
+        (convolution(1, (9, 14), 16, (3, 3), "pads = [1, 1, 1, 1]"), "load_patches"),
+        (convolution(3, (24, 16), 32, (8, 8), "strides = [8, 8]"), "load_box"),
+        (convolution(8, (40, 9), 16, (10, 3), "strides = [9, 1]"), "fill_left"),
+        (
+            convolution(
+                16,
+                ("height", "width"),
+                16,
+                (3, 3),
+                "strides = [2, 2], pads = [1, 1, 1, 1]",
+                ({"batch": 2, "height": 9, "width": 12}, {"batch": 1, "height": 1, "width": 2}),
+            ),
+            "left",
+        ),
+    ],
+    ids=["plain", "strided", "line", "volume", "stem", "grey", "patches", "long stride", "any size"],
+)
+def test_convolution(case, copy):
+    built = build(case)
+    assert copy in source_of(built, "warpgroup_gemm")
+    case.check(built)
+
+
+SHAPES = ((2, 65, 65), (1, 1, 1), (2, 3, 63), (1, 129, 64), (3, 17, 193), (1, 0, 5))
+
+
+@pytest.mark.parametrize(
+    ("depth", "columns", "tile", "masked", "guarded"),
+    [
+        (64, 64, TileRequest(m=64, k=64), LOWEST, False),
+        (32, 32, TileRequest(m=128, k=48, buffers=3), float("-inf"), True),
+        (128, 128, TileRequest(m=128, k=64, buffers=1), float("-inf"), False),
+        (80, 40, TileRequest(), LOWEST, True),
+        (21, 150, TileRequest(m=64, k=32), float("-inf"), True),
+    ],
+)
+def test_warpgroup_attention(depth, columns, tile, masked, guarded):
+    case = attention(depth, columns, SHAPES, masked, guarded)
+    case.check(build(case, DType.FLOAT16, "warpgroup_attention", tile))
+
+
+@pytest.mark.parametrize("tile", [TileRequest(m=16, n=64), TileRequest(m=128, n=128)], ids=["small", "large"])
+def test_plain_gemm(tile):
+    case = dense(37, 131, 17, 0, 1, 15, 16, 127, 129)
+    case.check(build(case, DType.FLOAT32, "plain_gemm", tile))
+
+
+@pytest.mark.parametrize(("masked", "guarded"), [(LOWEST, False), (float("-inf"), True), (float("-inf"), False)])
+def test_plain_attention(masked, guarded):
+    case = attention(21, 70, SHAPES, masked, guarded)
+    case.check(build(case, DType.FLOAT32, "plain_attention"))
+
+
+@pytest.mark.parametrize("case", [dense(136, 96, 70), attention(64, 64, SHAPES[:1])], ids=["gemm", "attention"])
+def test_bfloat16(case):
+    built = build(case, DType.BFLOAT16)
+    assert "typedef BFloat Operand" in source_of(built, "warpgroup")
+    case.check(built)
