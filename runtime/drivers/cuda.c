@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "cuda_device.h"
+#include "device.h"
 
 buildsys_status cuda_check(const struct cuda_device* device, int result, const char* function) {
   if (!result) return BUILDSYS_OK;
@@ -24,18 +25,12 @@ buildsys_status cuda_leave(const struct cuda_device* device, buildsys_status sta
   return status;
 }
 
-static buildsys_status find_function(void* library, const char* name, void* pointer) {
-  void* symbol = dlsym(library, name);
-  memcpy(pointer, &symbol, sizeof symbol);
-  return symbol ? BUILDSYS_OK : fail(BUILDSYS_UNAVAILABLE, "the NVIDIA driver is too old: it has no %s", name);
-}
-
 static buildsys_status find_device(struct cuda_device* device, const char* library, int32_t ordinal, char* text,
                                    size_t capacity) {
   // The driver starts threads of its own, so it must never be unloaded.
   device->library = dlopen(library ? library : "libcuda.so.1", RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
   if (!device->library) return fail(BUILDSYS_UNAVAILABLE, "no NVIDIA driver was found (%s)", dlerror());
-#define FIND_FUNCTION(name, ...) TRY(find_function(device->library, #name, &device->api.name));
+#define FIND_FUNCTION(name, ...) TRY(find_function(device->library, "the NVIDIA driver", #name, &device->api.name));
   FOR_EACH_CUDA_FUNCTION(FIND_FUNCTION)
   if (CUDA(device, cuInit, 0)) return BUILDSYS_UNAVAILABLE;
   if (device->api.cuDeviceGet(&device->handle, ordinal))
@@ -82,36 +77,13 @@ static buildsys_status load_kernel(const buildsys_model* model, struct cuda_devi
               (int)shared_bytes);
 }
 
-static buildsys_status upload_weights(buildsys_model* model, struct cuda_device* device) {
-  const struct tables* program = &model->program;
-  size_t total = 0;
-  FOR_ROWS(buffer, program->buffers) {
-    struct bytes weight = {0};
-    if (buffer->place == PLACE_WEIGHT) TRY(read_weight(model, buffer, &weight));
-    model->weights[buffer - program->buffers.rows] = weight.data;
-    total += align_up(weight.count);
-  }
-  void* memory;
-  TRY(CUDA(device, cuMemAlloc_v2, &memory, total ? total : 1));
-  char* next = device->weights = memory;
-  FOR_ROWS(buffer, program->buffers) {
-    if (buffer->place != PLACE_WEIGHT) continue;
-    const void** weight = &model->weights[buffer - program->buffers.rows];
-    size_t bytes = (size_t)program->files.rows[buffer->file].bytes;
-    if (bytes) TRY(CUDA(device, cuMemcpyAsync, next, *weight, bytes, device->copy_stream));
-    *weight = next;
-    next += align_up(bytes);
-  }
-  return CUDA(device, cuStreamSynchronize, device->copy_stream);
-}
-
 static buildsys_status load_program(buildsys_model* model, struct cuda_device* device) {
   const struct tables* program = &model->program;
   ALLOCATE(device->modules, program->modules.count);
   ALLOCATE(device->kernels, program->kernels.count);
   for (int64_t row = 0; row < program->kernels.count; row++) TRY(load_kernel(model, device, row));
   TRY(CUDA(device, cuStreamCreate, &device->copy_stream, CUDA_STREAM_NON_BLOCKING));
-  return upload_weights(model, device);
+  return upload_weights(model, &device->weights);
 }
 
 static buildsys_status check_tensor_maps(const struct tables* program) {

@@ -15,7 +15,7 @@ struct cuda_device {
   void* copy_stream;
   void** modules;
   void** kernels;
-  char* weights;
+  void* weights;
 };
 
 buildsys_status cuda_check(const struct cuda_device* device, int result, const char* function);

@@ -30,7 +30,7 @@ struct driver {
   buildsys_status (*wait)(buildsys_context* context);  // NULL if `submit` does all the work
 };
 
-extern const struct driver cpu_driver, cuda_driver;
+extern const struct driver cpu_driver, cuda_driver, ascend_driver;
 
 // The inputs or the outputs.
 struct ports {
@@ -73,8 +73,10 @@ struct buffer_state {
 
 struct buildsys_context {
   buildsys_model* model;
-  bool shapes_ready, bindings_checked;
-  int64_t* dimensions;
+  bool shapes_ready, bindings_checked, in_last_segment;
+  int64_t segment;                   // the step at which the segment that is laid out starts
+  int64_t* dimensions;               // -1 until measured
+  bool* unknown;                     // by expression: whether it waits for a dimension to be measured
   int64_t* values;                   // by expression
   int64_t* extents;                  // by axis
   struct buffer_state* buffers;      // by buffer
@@ -86,6 +88,7 @@ struct buildsys_context {
   void* stream;
   void* queue;               // the driver's own state
   volatile int32_t* status;  // host memory that kernels can write; zero unless one of them failed
+  void* device_status;       // given to kernels instead, if set; the driver's `wait` then copies it
 };
 
 // The first of a kernel's modules whose every need the device `meets`.
@@ -97,6 +100,12 @@ buildsys_status read_weight(const buildsys_model* model, const struct buffer_rec
 
 // Checks the bound inputs' shapes, evaluates every expression, chooses calls and makes room in the workspace.
 buildsys_status prepare_shapes(buildsys_context* context);
+
+// A program that measures nothing is one segment. `finish_segment` waits, measures, and moves on to the next.
+void begin_segment(buildsys_context* context);
+void keep_calls_of_segment(buildsys_context* context);
+buildsys_status finish_segment(buildsys_context* context);
+void rewind_segments(buildsys_context* context);
 
 // Fills the context's argument block from the buffers' addresses.
 uint64_t* fill_arguments(buildsys_context* context, const struct call_record* call);

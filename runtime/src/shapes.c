@@ -10,7 +10,8 @@ static buildsys_status refuse(const buildsys_context* context, const char* why) 
   const struct tables* program = &context->model->program;
   char values[MESSAGE_BYTES] = "";
   for (int64_t i = 0; i < program->dimensions.count; i++)
-    append(values, ", ", "%s = %" PRId64, text_at(program, program->dimensions.rows[i].name), context->dimensions[i]);
+    if (context->dimensions[i] >= 0)
+      append(values, ", ", "%s = %" PRId64, text_at(program, program->dimensions.rows[i].name), context->dimensions[i]);
   return fail(BUILDSYS_INVALID_INPUT, "the model cannot run%s%s: %s", *values ? " with " : "", values, why);
 }
 
@@ -21,6 +22,10 @@ static buildsys_status bind_dimensions(buildsys_context* context) {
     if (!context->buffers[inputs->buffers[i]].binding.bound)
       return fail(BUILDSYS_INVALID_INPUT, "input '%s' is missing", inputs->info[i].name);
   FOR_ROWS(dimension, program->dimensions) {
+    if (is_measured(program, dimension - program->dimensions.rows)) {
+      if (!context->segment) context->dimensions[dimension - program->dimensions.rows] = -1;
+      continue;
+    }
     const struct buffer_record* input = &program->buffers.rows[dimension->buffer];
     int64_t extent = context->extents[input->axes.first + dimension->axis];
     if (extent < dimension->low || extent > dimension->high)
@@ -48,10 +53,16 @@ static bool apply(int64_t operation, int64_t left, int64_t right, int64_t* resul
   return true;
 }
 
+// What is not known yet counts as zero: an empty tensor, and a requirement that holds.
 static buildsys_status evaluate(buildsys_context* context) {
   int64_t *values = context->values, *next = values;
   FOR_ROWS(expression, context->model->program.expressions) {
-    if (expression->operation == OPERATION_CONSTANT) *next = expression->left;
+    bool* unknown = &context->unknown[next - values];
+    if (expression->operation == OPERATION_DIMENSION) *unknown = context->dimensions[expression->left] < 0;
+    else if (expression->operation != OPERATION_CONSTANT)
+      *unknown = context->unknown[expression->left] || context->unknown[expression->right];
+    if (*unknown) *next = 0;
+    else if (expression->operation == OPERATION_CONSTANT) *next = expression->left;
     else if (expression->operation == OPERATION_DIMENSION) *next = context->dimensions[expression->left];
     else if (!apply(expression->operation, values[expression->left], values[expression->right], next))
       return refuse(context, "a size does not fit 64 bits");
@@ -103,14 +114,30 @@ static buildsys_status measure_buffer(buildsys_context* context, const struct bu
   return !empty && (overflow || *bytes > MOST_BYTES) ? refuse(context, "a tensor would be too large") : BUILDSYS_OK;
 }
 
+// Before the last segment, the arena ends with the last buffer whose place is known.
+static buildsys_status measure_arena(buildsys_context* context, size_t* arena_bytes) {
+  const struct tables* program = &context->model->program;
+  *arena_bytes = (size_t)context->values[program->programs.rows->arena_bytes];
+  if (!context->unknown[program->programs.rows->arena_bytes]) return BUILDSYS_OK;
+  FOR_ROWS(buffer, program->buffers) {
+    if (buffer->place != PLACE_ARENA) continue;
+    size_t bytes, offset = (size_t)context->values[buffer->offset];
+    TRY(measure_buffer(context, buffer, &bytes));
+    if (*arena_bytes < offset + bytes) *arena_bytes = offset + bytes;
+  }
+  return BUILDSYS_OK;
+}
+
 static buildsys_status lay_out_workspace(buildsys_context* context, size_t* total) {
   const struct tables* program = &context->model->program;
-  size_t arena_bytes = (size_t)context->values[program->programs.rows->arena_bytes];
+  size_t arena_bytes;
+  TRY(measure_arena(context, &arena_bytes));
   if (arena_bytes > MOST_BYTES) return refuse(context, "its tensors would be too large");
   *total = align_up(arena_bytes);
   struct buffer_state* state = context->buffers;
   FOR_ROWS(buffer, program->buffers) {
     TRY(measure_buffer(context, buffer, &state->bytes));
+    if (buffer->place == PLACE_OUTPUT && !context->in_last_segment) state->bytes = 0;
     bool fits = true;
     state->offset = 0;
     if (buffer->place == PLACE_ARENA) {
@@ -138,16 +165,22 @@ static buildsys_status grow_workspace(buildsys_context* context, size_t needed) 
   if (context->workspace && needed <= context->workspace_bytes) return BUILDSYS_OK;
   if (model->driver->wait) TRY(model->driver->wait(context));
   size_t bytes = context->workspace_bytes + context->workspace_bytes / 2;
-  buildsys_deallocate(model, context->workspace);
-  context->workspace = NULL;
-  context->workspace_bytes = 0;
   context->workspace_generation++;
+  if (!context->segment) {  // Otherwise it holds what earlier segments computed.
+    buildsys_deallocate(model, context->workspace);
+    context->workspace = NULL;
+    context->workspace_bytes = 0;
+  }
   void* workspace = NULL;
   if (bytes <= needed || buildsys_allocate(model, bytes, &workspace))
     TRY(buildsys_allocate(model, bytes = needed, &workspace));
+  buildsys_memory memory = model->driver->uses_host_memory ? BUILDSYS_HOST : BUILDSYS_DEVICE;
+  buildsys_status status =
+      buildsys_copy(model, workspace, memory, context->workspace, memory, context->workspace_bytes);
+  buildsys_deallocate(model, context->workspace);
   context->workspace = workspace;
   context->workspace_bytes = bytes;
-  return BUILDSYS_OK;
+  return status;
 }
 
 static buildsys_status choose_calls(buildsys_context* context) {
@@ -167,17 +200,19 @@ static buildsys_status choose_calls(buildsys_context* context) {
 buildsys_status prepare_shapes(buildsys_context* context) {
   if (context->shapes_ready) return BUILDSYS_OK;
   size_t workspace_bytes = 0;
+  begin_segment(context);
   TRY(bind_dimensions(context));
   TRY(evaluate(context));
   TRY(check_inputs(context));
   TRY(lay_out_workspace(context, &workspace_bytes));
   TRY(choose_calls(context));
+  keep_calls_of_segment(context);
   TRY(grow_workspace(context, workspace_bytes));
   const buildsys_model* model = context->model;
   for (int64_t i = 0; i < model->program.buffers.count; i++) {
     int64_t place = model->program.buffers.rows[i].place;
     context->buffers[i].address = place == PLACE_WEIGHT   ? (void*)model->weights[i]
-                                  : place == PLACE_STATUS ? (void*)context->status
+                                  : place == PLACE_STATUS ? (context->device_status ? context->device_status : (void*)context->status)
                                                           : context->workspace + context->buffers[i].offset;
   }
   context->shapes_ready = true;
