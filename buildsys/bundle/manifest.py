@@ -17,6 +17,7 @@ def describe_interface(plan: Plan) -> dict[str, Any]:
         "dims": {
             symbol.name: {"min": symbol.low, "max": symbol.high, "typical": typical}
             for symbol, typical in plan.dimensions.items()
+            if all(symbol != each.symbol for each in plan.measures)
         },
     }
 

@@ -35,10 +35,12 @@ def encode_program(executable: Executable, weights: Mapping[int, StoredFile], mo
         )
     kernels = _add_kernels(tables, executable, modules)
     steps: list[Row] = []
-    for launch in plan.launches:
+    for number, launch in enumerate(plan.launches):
         calls = tables.extend("calls", (_call(tables, expression, call, kernels[call.kernel]) for call in launch.calls))
         after = tables.extend("edges", ({"launch": earlier} for earlier in launch.after))
         steps.append({"kind": "launch", "row": tables.add("launches", name=launch.group, calls=calls, after=after)})
+        measured = (each.symbol for each in plan.measures if each.launch == number)
+        steps += [{"kind": "measure", "row": list(plan.dimensions).index(symbol)} for symbol in measured]
     arena_bytes = expression(plan.arena_bytes)
     tables.add("programs", stitch=executable.stitch, arena_bytes=arena_bytes, steps=tables.extend("steps", steps))
     return tables.to_bytes()
@@ -85,7 +87,9 @@ class _Expressions:
 
 
 def _add_dimensions(tables: Tables, plan: Plan) -> None:
-    sources: dict[Index, Mapping[str, int]] = {}
+    sources: dict[Index, Mapping[str, int]] = {
+        each.symbol: {"buffer": each.buffer, "axis": 0} for each in plan.measures
+    }
     for position, buffer in enumerate(plan.buffers):
         for axis, extent in enumerate(buffer.shape if buffer.place == "input" else ()):
             sources.setdefault(extent, {"buffer": position, "axis": axis})

@@ -39,7 +39,7 @@ DTYPES = {
 ENUMERATIONS = {
     "operation": ("constant", "dimension", "add", "multiply", "divide", "remainder", "minimum", "maximum"),
     "place": ("input", "output", "weight", "arena", "status"),
-    "step": ("launch",),
+    "step": ("launch", "measure"),
     "stitch": ("off", "graph", "persistent"),
     "map": ("tiled", "im2col"),
 }
@@ -113,7 +113,7 @@ TABLES = {
     ),
     "dimensions": _table(
         "dimension",
-        "Takes its value from axis `axis` of the input `buffer`.",
+        "Takes its value from axis `axis` of the input `buffer`; or, at a measure step, from the int64 in `buffer`.",
         name=_TEXT,
         low=_integer(),
         high=_integer(),
@@ -141,7 +141,7 @@ TABLES = {
     "needs": _table("need", "A feature, named as its driver knows it.", name=_TEXT),
     "kernels": _table("kernel", "Is taken from the first source that fits.", name=_TEXT, sources=_rows("sources")),
     "sources": _table("source", "A module that has a kernel.", module=_row("modules")),
-    "steps": _table("step", "`row` is in the table that `kind` names.", kind=_one_of("step"), row=_integer()),
+    "steps": _table("step", "`row` is a launch, or a dimension to measure.", kind=_one_of("step"), row=_integer()),
     "launches": _table(
         "launch",
         "Makes the first call whose guard is at least zero.",

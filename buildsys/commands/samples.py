@@ -39,7 +39,7 @@ def read_sample(path: Path) -> Sample:
 
 def generate_samples(graph: Graph) -> list[Sample]:
     """The typical shape, then an odd one, then a small one."""
-    typical = dict(graph.dimensions)
+    typical = {symbol: size for symbol, size in graph.dimensions.items() if symbol not in graph.measured}
     odd = {symbol: 3 if size < 3 else size * 2 // 7 | 1 for symbol, size in typical.items()}
     small = {symbol: 2 if size < 3 else min(size, 5) for symbol, size in typical.items()}
     found = [sizes for wanted in (typical, odd, small) if (sizes := nearest_valid_sizes(graph, wanted)) is not None]
@@ -54,7 +54,8 @@ def nearest_valid_sizes(graph: Graph, wanted: Sizes) -> Sizes | None:
     sizes = {symbol: min(max(size, symbol.low), symbol.high) for symbol, size in wanted.items()}
 
     def broken(sizes: Sizes) -> list[Index]:
-        return [each.condition for each in graph.requirements if evaluate(each.condition, sizes) < 0]
+        known = (each.condition for each in graph.requirements if symbols(each.condition) <= sizes.keys())
+        return [condition for condition in known if evaluate(condition, sizes) < 0]
 
     while conditions := broken(sizes):
         candidates = (
@@ -102,6 +103,6 @@ def _index_limits(graph: Graph, sizes: Sizes) -> dict[Value, int]:
             roots = [part.value for part in loads(index)] if isinstance(index, Scalar) else []
             for value in postorder(roots, integer_operands):
                 if value in graph.inputs and value.dtype.is_integer:
-                    size = int(evaluate(extent, sizes))
+                    size = int(evaluate(extent, {**graph.dimensions, **sizes}))
                     limits[value] = min(limits.get(value, size), size)
     return limits

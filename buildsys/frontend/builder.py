@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from buildsys.frontend.dimensions import Dimensions
+from buildsys.frontend.dimensions import TYPICAL_EXTENT, Dimensions
 from buildsys.frontend.element_types import NARROW_TYPES, ElementType
 from buildsys.frontend.knowledge import Knowledge, Source, exact_index
 from buildsys.frontend.refusal import Refusal, expect
@@ -18,7 +18,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import coordinates, flatten, unflatten
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Apply, Scalar, Value, load
-from buildsys.ir.symbolic import Index, Shape, nonnegative
+from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, Shape, Symbol, nonnegative
 from buildsys.ir.tensor import Contract, Map, Node, Origin, Reduce, Requirement
 
 _ALWAYS = scalar.literal(True, DType.BOOL)
@@ -36,6 +36,11 @@ class Builder:
         self.origin = Origin("", "")
         self._names: dict[str, int] = {}
         self._condition = _ALWAYS
+        self.measured: dict[Symbol, Value] = {}
+        self.measured_operands: list[Value] = []  # the shapes, counts and bounds that come from data
+        self.selections: dict[Value, Value] = {}  # by mask, so that all that it selects has one extent
+        self._measures: dict[Scalar, Symbol] = {}
+        self._typical_measures: dict[Symbol, int] = {}
 
     @contextmanager
     def only_where(self, condition: Scalar) -> Iterator[None]:
@@ -46,8 +51,26 @@ class Builder:
         finally:
             self._condition = outer
 
+    def typical_sizes(self) -> dict[Symbol, int]:
+        return self.dimensions.typical() | self._typical_measures
+
     def typical(self, index: Index) -> int:
-        return int(symbolic.evaluate(index, self.dimensions.typical()))
+        return int(symbolic.evaluate(index, self.typical_sizes()))
+
+    def measure(self, count: Scalar, most: Index = LARGEST_DIMENSION) -> Index:
+        """`count` as an extent. If it depends on data, the run stops to read it, and fails unless it is in 0..most."""
+        count = scalar.cast(count, DType.INT64)
+        if (known := exact_index(self.known.expand(count))) is not None:
+            return known
+        if (array := self.known.array(self.map((), lambda at: count))) is not None:
+            return int(array)
+        count = scalar.select(self._condition, count, 0)
+        if count not in self._measures:
+            name, high = self.fresh_name(f"{self.origin.name}:count"), min(symbolic.bounds(most)[1], LARGEST_DIMENSION)
+            symbol = self._measures[count] = Symbol(name, 0, high)
+            self._typical_measures[symbol] = min(self.typical(most), TYPICAL_EXTENT)
+            self.measured[symbol] = self.map((), lambda at: count)
+        return self._measures[count]
 
     def fresh_name(self, stem: str) -> str:
         name = stem
@@ -140,8 +163,32 @@ class Builder:
             raise self.known.not_known(value, role)
         return found
 
-    def integers(self, value: Value, role: str) -> list[Index]:
-        """The elements of a small tensor, which may depend on the dimensions."""
+    def scalars(self, value: Value, role: str) -> list[Scalar]:
+        """The elements of a short list. Each that depends on no data is an index."""
+        elements, flat = self.known.elements(value), self.reshape(value, [value.size])
+        if elements is None:
+            raise Refusal(f"{role} must have a small, fixed number of elements, not {value.size}")
+        indices = [exact_index(element) for element in elements]
+        if None in indices:
+            self.measured_operands.append(value)
+        return [
+            scalar.cast(load(flat, [position]), DType.INT64) if index is None else scalar.integer(index)
+            for position, index in enumerate(indices)
+        ]
+
+    def integers(self, value: Value, role: str, signed: bool = False) -> list[Index]:
+        """The elements of a short list, which may depend on the dimensions, or on data."""
+        if self.known.source(value) is Source.CONSTANTS:
+            return self.known_integers(value, role)
+        if not signed:
+            return [self.measure(each) for each in self.scalars(value, role)]
+        return [
+            self.measure(x) if scalar.as_index(x) is not None else self.measure(relu(x)) - self.measure(relu(-x))
+            for x in self.scalars(value, role)
+        ]
+
+    def known_integers(self, value: Value, role: str) -> list[Index]:
+        """The elements of a short list, which may depend on the dimensions."""
         if self.known.source(value) is Source.CONSTANTS:
             return [int(number) for number in self.array(value, role).flat]
         elements = self.known.elements(value)
@@ -234,6 +281,10 @@ def choose(position: Index, choices: Sequence[Scalar]) -> Scalar:
 def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
     """`items` with `new` in the place of the one at `axis`."""
     return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def relu(x: Scalar) -> Scalar:
+    return scalar.apply("max", x, 0)
 
 
 def number(index: Index, dtype: DType) -> Scalar:

@@ -75,15 +75,16 @@ class Call:
     def axis(self, rank: int, default: int = 0) -> int:
         return normal_axis(self.get("axis", default), rank)
 
-    def integers(self, graph: Builder, name: str, position: int) -> list[Index] | None:
+    def integers(self, graph: Builder, name: str, position: int, signed: bool = False) -> list[Index] | None:
         """A list that is an attribute in older opsets and an input in newer ones."""
         value, attribute = self.optional(position), self.get(name)
         if value is not None:
-            return graph.integers(value, name)
+            return graph.integers(value, name, signed)
         return [attribute] if isinstance(attribute, int) else attribute
 
     def fixed_integers(self, graph: Builder, name: str, position: int) -> list[int] | None:
-        found = self.integers(graph, name, position)
+        value = self.optional(position)
+        found = self.integers(graph, name, position) if value is None else graph.known_integers(value, name)
         numbers = [number for number in found or () if isinstance(number, int)]
         expect(len(numbers) == len(found or ()), f"{name} must not depend on the dimensions")
         return None if found is None else numbers

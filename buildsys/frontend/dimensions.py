@@ -22,7 +22,7 @@ from buildsys.recipe.suggestions import suggest
 
 DeclaredShape: TypeAlias = tuple[int | str, ...]
 
-_TYPICAL_EXTENT = 128
+TYPICAL_EXTENT = 128
 _MOST_RESTARTS = 24
 _FORMULA_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -63,7 +63,7 @@ class Dimensions:
         for name, extent in self._extents.items():
             if isinstance(extent, Symbol) and extent.name == name:
                 asked = (self._asked[alias].typical for alias in self._asked if self._extents[alias] == extent)
-                value = next((n for n in asked if n is not None), 1 if name in leading else _TYPICAL_EXTENT)
+                value = next((n for n in asked if n is not None), 1 if name in leading else TYPICAL_EXTENT)
                 found[extent] = min(max(value, extent.low), extent.high)
         return found
 

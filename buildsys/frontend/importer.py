@@ -81,21 +81,25 @@ class _Importer:
         try:
             results = self._graph(self.model.graph, scope, output_names)
         except _Skipped:
-            raise UnsupportedModel(list(self.refusals.items())) from None
+            raise UnsupportedModel(
+                list(self.refusals.items()), graph.known.inputs_behind(graph.measured_operands)
+            ) from None
         except Refusal as refusal:
             raise BuildError(f"the model is malformed: {refusal}") from None
         outputs: dict[str, Value] = {}
         for name, value in zip(output_names, results, strict=True):
             if not isinstance(value, Value):
                 raise BuildError(f"the model's output {name!r} is not a tensor; only tensors are supported as outputs")
-            if value not in graph.known.producers or value in outputs.values():
+            if graph.measured or value not in graph.known.producers or value in outputs.values():
                 graph.origin = Origin(name, "Identity")
                 value = graph.view(value, value.shape, lambda at: at)
             outputs[name] = value
         requirements = tuple(graph.requirements.values())
         ends = [*((value.name, value) for value in inputs), *outputs.items()]
         narrow = {name: graph.narrow_types[value] for name, value in ends if value in graph.narrow_types}
-        return Graph(tuple(inputs), outputs, tuple(graph.nodes), graph.dimensions.typical(), requirements, narrow)
+        return Graph(
+            tuple(inputs), outputs, tuple(graph.nodes), graph.typical_sizes(), requirements, narrow, graph.measured
+        )
 
     def _graph(self, proto: GraphProto, scope: _Scope, outputs: Sequence[str]) -> list[Operand]:
         nodes = _needed_nodes(proto.node, outputs)

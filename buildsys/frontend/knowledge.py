@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterable
 from enum import IntEnum
 from fractions import Fraction
 from functools import reduce
@@ -89,12 +90,15 @@ class Knowledge:
                 self._expanded[stack.pop()] = result
         return self._expanded[root]
 
-    def not_known(self, value: Value, role: str) -> Refusal:
+    def inputs_behind(self, values: Iterable[Value]) -> list[str]:
         def operands(value: Value) -> list[Value]:
             reads = self.producers[value].inputs if value in self.producers else ()
             return [operand for operand in reads if self.source(operand) is Source.DATA]
 
-        inputs = sorted(found.name for found in postorder([value], operands) if found not in self.producers)
+        return sorted(found.name for found in postorder(values, operands) if found not in self.producers)
+
+    def not_known(self, value: Value, role: str) -> Refusal:
+        inputs = self.inputs_behind([value])
         cause = f"the values of input {', '.join(map(repr, inputs))}" if inputs else "the dimensions"
         return NeedsConstant(f"{role} must be known when the model is built, not from {cause}", frozenset(inputs))
 

@@ -18,14 +18,15 @@ class NeedsConstant(Refusal):
 
 
 class UnsupportedModel(BuildError):
-    """Lists every refused node. `needed_inputs` are the inputs that some of them could use only as constants."""
+    """Lists every refused node. Making constants of `needed_inputs` may help; failing others, those that give shapes."""
 
-    def __init__(self, refusals: list[tuple[str, Exception]]) -> None:
+    def __init__(self, refusals: list[tuple[str, Exception]], shape_inputs: list[str]) -> None:
         lines = [f"  {place}: {reason}" for place, reason in refusals]
         count = "1 node" if len(lines) == 1 else f"{len(lines)} nodes"
         super().__init__("\n".join([f"{count} of the model cannot be built:", *lines]))
         self.reasons = [reason for _, reason in refusals]
         self.needed_inputs = frozenset().union(*(r.inputs for r in self.reasons if isinstance(r, NeedsConstant)))
+        self.needed_inputs = self.needed_inputs or frozenset(shape_inputs)
 
 
 def expect(condition: object, message: str) -> None:

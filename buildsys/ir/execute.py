@@ -57,11 +57,21 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Measure:
+    """Once the launch at position `launch` has finished, `symbol` takes the value of the int64 in `buffer`."""
+
+    symbol: Symbol
+    buffer: int
+    launch: int
+
+
+@dataclass(frozen=True)
 class Plan:
     """Inputs and outputs are the buffers with those places, in order.
 
     Each dimension is bound from the first input axis that is exactly that symbol, and checked against its range. Every
-    other input axis is then checked against its expression, and every requirement.
+    other input axis is then checked against its expression, and every requirement. The rest of the dimensions come from
+    `measures`; no buffer moves when one of them becomes known, and outputs are written after the last.
     """
 
     dimensions: Mapping[Symbol, int]
@@ -69,6 +79,7 @@ class Plan:
     buffers: tuple[Buffer, ...]
     launches: tuple[Launch, ...]
     arena_bytes: Index = 0
+    measures: tuple[Measure, ...] = ()
 
 
 @dataclass(frozen=True)

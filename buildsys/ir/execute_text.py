@@ -17,4 +17,5 @@ def format_plan(plan: Plan) -> str:
         for call in launch.calls:
             condition = f"if {call.guard} >= 0: " if call.guard != 0 else ""
             lines.append(f"    {condition}{call.kernel} x {call.dispatch.blocks}")
+        lines += [f"measure {each.symbol} = buffer {each.buffer}" for each in plan.measures if each.launch == number]
     return "\n".join(lines) + "\n"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from buildsys.errors import VerifierError
 from buildsys.ir.execute import ALIGNMENT, Plan
-from buildsys.ir.symbolic import Symbol, evaluate
+from buildsys.ir.symbolic import Symbol, evaluate, symbols
 
 
 def verify_plan(plan: Plan) -> None:
@@ -26,7 +26,11 @@ def verify_plan(plan: Plan) -> None:
                 raise VerifierError(
                     f"internal error: launch {number} reads buffer {buffer} with no edge from its writer"
                 )
+        unknown = {each.symbol for each in plan.measures if each.launch >= number}
         for buffer in (*launch.reads, *launch.writes):
+            place = plan.buffers[buffer]
+            if unknown and (place.place == "output" or unknown & (symbols(place.offset) | symbols(place.bytes))):
+                raise VerifierError(f"internal error: launch {number} uses buffer {buffer} before it has its place")
             users[buffer] = users.get(buffer, 0) | 1 << number
         writers |= dict.fromkeys(launch.writes, number)
     odd = {symbol: min(max(symbol.low, 3 * typical + 1), symbol.high) for symbol, typical in plan.dimensions.items()}

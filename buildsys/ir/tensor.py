@@ -15,7 +15,7 @@ from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, bounds_conditions, coordinates
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
-from buildsys.ir.symbolic import Index, Shape, Symbol
+from buildsys.ir.symbolic import Index, Shape, Symbol, symbols
 
 
 @dataclass(frozen=True)
@@ -178,8 +178,9 @@ class Requirement:
 class Graph:
     """Nodes in an order in which they can run.
 
-    Each of `dimensions` is the whole extent of some input axis; its value here is the typical one, which affects only
-    speed. Each output is produced by a node, and by another node than every other output.
+    Each of `dimensions` is the whole extent of some input axis, or is `measured`: read back, during the run, from an
+    int64 scalar that a node computes before any uses the symbol. Its value here is the typical one, which affects only
+    speed. Each result is produced by a node of its own, and no output comes before a measured scalar.
     """
 
     inputs: tuple[Value, ...]
@@ -189,6 +190,7 @@ class Graph:
     requirements: tuple[Requirement, ...] = ()
     # By name, the true type (`float8_e4m3fn`, `int4`) of each uint8 input or output that holds such bit patterns.
     narrow_types: Mapping[str, str] = field(default_factory=dict)
+    measured: Mapping[Symbol, Value] = field(default_factory=dict)
 
     @cached_property
     def producers(self) -> dict[Value, Node]:
@@ -204,7 +206,17 @@ class Graph:
 
     @cached_property
     def results(self) -> frozenset[Value]:
-        return frozenset(self.outputs.values())
+        return frozenset((*self.outputs.values(), *self.measured.values()))
+
+    def measures_before(self, node: Node) -> list[Value]:
+        """The measured scalars that must have been read back before `node` runs."""
+        if not self.measured or node.output in self.outputs.values():
+            return list(self.measured.values())
+        used = frozenset().union(
+            *(body.symbols for body in node.bodies),
+            *map(symbols, (*node.inner_extents, *(n for value in (node.output, *node.inputs) for n in value.shape))),
+        )
+        return [value for symbol, value in self.measured.items() if symbol in used]
 
     def sole_consumer(self, value: Value) -> Node | None:
         """The one node that needs `value`, if the caller does not need it too."""

@@ -31,11 +31,21 @@ def evaluate_values(graph: Graph, inputs: Mapping[str, Array]) -> dict[Value, Ar
         for extent, actual in zip(value.shape, array.shape, strict=True)
         if isinstance(extent, Symbol)
     }
-    for requirement in graph.requirements:
-        if symbolic.evaluate(requirement.condition, sizes) < 0:
-            raise ValueError(requirement.message)
+    measured = {value: symbol for symbol, value in graph.measured.items()}
+
+    def check_requirements() -> None:
+        for each in graph.requirements:
+            if symbolic.symbols(each.condition) <= sizes.keys() and symbolic.evaluate(each.condition, sizes) < 0:
+                raise ValueError(each.message)
+
+    check_requirements()
     for node in graph.nodes:
         arrays[node.output] = evaluate_node(node, arrays, sizes)
+        if symbol := measured.get(node.output):
+            sizes[symbol] = int(arrays[node.output])
+            if not symbol.low <= sizes[symbol] <= symbol.high:
+                raise ValueError(f"the data makes the extent {symbol} {sizes[symbol]}")
+            check_requirements()
     return arrays
 
 

@@ -21,6 +21,7 @@ def format_graph(graph: Graph) -> str:
     lines += [f"input {format_value(value)}" for value in graph.inputs]
     lines += [f"constant {format_value(value)}" for value in graph.consumers if value.data is not None]
     lines += [format_node(node) for node in graph.nodes]
+    lines += [f"measure {symbol} = %{value.name}" for symbol, value in graph.measured.items()]
     lines += [f"output {name} = %{value.name}" for name, value in graph.outputs.items()]
     return "\n".join(lines) + "\n"
 

@@ -21,6 +21,8 @@ def verify_graph(graph: Graph, trusted: Set[Node] = frozenset()) -> None:
     """`trusted` nodes have passed before, so only their place in the graph is checked."""
     defined = set(graph.inputs)
     for node in graph.nodes:
+        if not defined.issuperset(graph.measures_before(node)):
+            raise VerifierError(f"a dimension is used before it is measured in\n{format_node(node)}")
         if (
             node in trusted
             and node.output not in defined
@@ -31,7 +33,7 @@ def verify_graph(graph: Graph, trusted: Set[Node] = frozenset()) -> None:
         for fault in _faults(node, defined, graph.dimensions.keys()):
             raise VerifierError(f"{fault} in\n{format_node(node)}")
         defined.add(node.output)
-    if len(graph.results) != len(graph.outputs) or not graph.results <= graph.producers.keys():
+    if len(graph.results) != len(graph.outputs) + len(graph.measured) or not graph.results <= graph.producers.keys():
         raise VerifierError("each output needs a node of its own")
 
 

@@ -166,6 +166,11 @@ buildsys_status buildsys_set_output(buildsys_context* context, size_t position, 
 // valid until an input is next set.
 buildsys_status buildsys_get_output(buildsys_context* context, size_t position, buildsys_tensor* tensor);
 
+// Nonzero if some extents are computed from the inputs' values, as by NonZero. Then `buildsys_get_output` works only
+// after a run, `buildsys_submit` waits wherever it reads such an extent, and an output is best left unbound: a run fails
+// if the caller's memory turns out to be too small.
+int buildsys_shapes_depend_on_data(const buildsys_model* model);
+
 // Later work goes to this stream of the caller's, which must live until that work has been waited for. NULL, as at
 // first, is the context's own stream, which is ordered with no other. For CUDA it is a CUstream; the default stream is
 // CU_STREAM_LEGACY. A CPU context has no stream and ignores it.

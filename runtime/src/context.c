@@ -15,6 +15,7 @@ static buildsys_status fill_context(buildsys_context* context) {
   ALLOCATE(context->arguments, words);
   ALLOCATE(context->dimensions, program->dimensions.count);
   ALLOCATE(context->values, program->expressions.count);
+  ALLOCATE(context->unknown, program->expressions.count);
   ALLOCATE(context->extents, program->axes.count);
   ALLOCATE(context->buffers, program->buffers.count);
   ALLOCATE(context->calls, program->launches.count);
@@ -41,6 +42,7 @@ void buildsys_context_free(buildsys_context* context) {
   free(context->arguments);
   free(context->dimensions);
   free(context->values);
+  free(context->unknown);
   free(context->extents);
   free(context->buffers);
   free(context->calls);
@@ -52,6 +54,7 @@ buildsys_status buildsys_context_reset(buildsys_context* context) {
   if (context->model->driver->wait) TRY(context->model->driver->wait(context));
   memset(context->buffers, 0, (size_t)context->model->program.buffers.count * sizeof *context->buffers);
   context->shapes_ready = context->bindings_checked = false;
+  rewind_segments(context);
   context->stream = NULL;
   *context->status = 0;
   return BUILDSYS_OK;
@@ -95,6 +98,7 @@ buildsys_status buildsys_set_input(buildsys_context* context, size_t position, c
   const struct ports* inputs = &context->model->inputs;
   TRY(check_position("input", position, inputs->count));
   int64_t buffer = inputs->buffers[position];
+  rewind_segments(context);
   bool shapes_were_ready = context->shapes_ready;
   context->shapes_ready = context->bindings_checked = context->buffers[buffer].binding.bound = false;
   TRY(check_type_and_rank(&inputs->info[position], tensor));
@@ -121,6 +125,8 @@ buildsys_status buildsys_get_output(buildsys_context* context, size_t position, 
   const buildsys_model* model = context->model;
   TRY(check_position("output", position, model->outputs.count));
   TRY(prepare_shapes(context));
+  if (!context->in_last_segment)
+    return fail(BUILDSYS_INVALID_ARGUMENT, "this model's shapes depend on its data: ask for outputs after the run");
   int64_t buffer = model->outputs.buffers[position];
   const struct buffer_state* state = &context->buffers[buffer];
   buildsys_memory own_memory = model->driver->uses_host_memory ? BUILDSYS_HOST : BUILDSYS_DEVICE;
@@ -176,8 +182,13 @@ static buildsys_status prepare(buildsys_context* context) {
 }
 
 buildsys_status buildsys_submit(buildsys_context* context) {
-  TRY(prepare(context));
-  return context->model->driver->submit(context, NULL);
+  rewind_segments(context);
+  for (;;) {
+    TRY(prepare(context));
+    TRY(context->model->driver->submit(context, NULL));
+    if (context->in_last_segment) return BUILDSYS_OK;
+    TRY(finish_segment(context));
+  }
 }
 
 buildsys_status buildsys_wait(buildsys_context* context) {
@@ -222,6 +233,7 @@ buildsys_status run_steps(buildsys_context* context,
   const struct tables* program = &context->model->program;
   FOR_SPAN(step, program->steps, program->programs.rows->steps) {
     switch (step->kind) {
+      case STEP_MEASURE: break;
       case STEP_LAUNCH:
         if (context->calls[step->row]) TRY(launch(context, context->calls[step->row]));
         break;

@@ -29,6 +29,7 @@ enum {
 
 enum {
   STEP_LAUNCH,
+  STEP_MEASURE,
 };
 
 enum {
@@ -78,7 +79,7 @@ struct expression_record {
   int64_t right;
 };
 
-// Takes its value from axis `axis` of the input `buffer`.
+// Takes its value from axis `axis` of the input `buffer`; or, at a measure step, from the int64 in `buffer`.
 struct dimension_record {
   int64_t name;  // text
   int64_t low;
@@ -132,7 +133,7 @@ struct source_record {
   int64_t module;  // modules
 };
 
-// `row` is in the table that `kind` names.
+// `row` is a launch, or a dimension to measure.
 struct step_record {
   int64_t kind;  // STEP_*
   int64_t row;
@@ -244,7 +245,7 @@ struct map_axis_record {
   TABLE(sources, struct source_record, \
     REFERENCE(module, modules, 0)) \
   TABLE(steps, struct step_record, \
-    INTEGER(kind, 0, 0) \
+    INTEGER(kind, 0, 1) \
     INTEGER(row, 0, INT64_MAX)) \
   TABLE(launches, struct launch_record, \
     REFERENCE(name, text, 0) \

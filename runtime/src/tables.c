@@ -115,12 +115,17 @@ static bool operands_exist(const struct tables* tables, const struct expression_
   return 0 <= left && left < row && expression->right < row;
 }
 
+bool is_measured(const struct tables* tables, int64_t dimension) {
+  return tables->buffers.rows[tables->dimensions.rows[dimension].buffer].place == PLACE_ARENA;
+}
+
 buildsys_status tables_check_program(const struct tables* tables) {
   if (tables->programs.count != 1) return invalid("a target has no program");
   FOR_ROWS(expression, tables->expressions)
     if (!operands_exist(tables, expression)) return invalid("an expression has no operand");
   FOR_ROWS(dimension, tables->dimensions) {
     const struct buffer_record* input = &tables->buffers.rows[dimension->buffer];
+    if (input->place == PLACE_ARENA && !input->axes.count && input->dtype == BUILDSYS_INT64) continue;
     if (input->place != PLACE_INPUT || dimension->axis >= input->axes.count) return invalid("a dimension has no axis");
   }
   int64_t next_axis = 0;
@@ -130,8 +135,11 @@ buildsys_status tables_check_program(const struct tables* tables) {
     if (buffer->axes.first != next_axis) return invalid("buffers share their axes");
     next_axis += buffer->axes.count;
   }
-  FOR_ROWS(step, tables->steps)
-    if (step->row >= tables->launches.count) return invalid("a step has no launch");
+  FOR_ROWS(step, tables->steps) {
+    if (step->kind == STEP_LAUNCH && step->row >= tables->launches.count) return invalid("a step has no launch");
+    if (step->kind == STEP_MEASURE && (step->row >= tables->dimensions.count || !is_measured(tables, step->row)))
+      return invalid("a step has nothing to measure");
+  }
   FOR_ROWS(launch, tables->launches)
     FOR_SPAN(edge, tables->edges, launch->after)
       if (edge->launch >= launch - tables->launches.rows) return invalid("a launch waits for a later one");

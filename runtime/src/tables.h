@@ -32,3 +32,6 @@ buildsys_status tables_check_program(const struct tables* tables);
 // Reads the file in row `file`, and checks its size and checksum.
 buildsys_status tables_read_file(const struct tables* tables, int64_t file, struct archive* archive,
                                  struct bytes* content);
+
+// Whether a dimension is read from data during the run, and not from an input's shape.
+bool is_measured(const struct tables* tables, int64_t dimension);

@@ -135,6 +135,26 @@ EXAMPLES = {
         "n,2",
         start=floats(2),
     ),
+    "non-zero": unary("r = Relu(x) i = NonZero(r) t = Transpose(i) y = GatherND(x, t)", "n,3", sizes=(2, 0, 700, 1)),
+    "measured twice": unary(
+        """e = Exp(x) m = Greater(e, one) a = Compress(e, m) r = Round(a) u, f, v, c = Unique<sorted=0>(r)
+        w = Cast<to=1>(c) p = Mul(u, w) g = Gather(p, v) y = Concat<axis=0>(e, g, p)""",
+        sizes=(5, 300, 2),
+        one=np.float32(0.5),
+    ),
+    "bounds from data": unary(
+        """k = ArgMax(x) j = Neg(k) s = Slice(x, j, k) z = Squeeze(k) r = Range(z, zero, back) f = Cast<to=1>(r)
+        p = Concat<axis=0>(k, j) d = Pad(x, p) y = Concat<axis=0>(s, f, d)""",
+        zero=np.int64(0),
+        back=np.int64(-2),
+    ),
+    "boxes": unary(
+        """t = Transpose<perm=[0,2,1]>(x) i = NonMaxSuppression(x, t, most, overlap, overlap) y = Cast<to=1>(i)""",
+        "2,n,4",
+        sizes=(1, 40),
+        most=[5],
+        overlap=np.float32([0.2]),
+    ),
     "rnn": recurrent(
         "RNN", 1, ', activations=["LeakyRelu", "HardSigmoid"], activation_alpha=[0.3, 0.4], activation_beta=[0.2]'
     ),
@@ -204,14 +224,26 @@ EXAMPLES = {
         "QGemm<alpha=0.5>(q, s, z, w, s, o, b, t, z)", w=BYTES, o=np.int8(3), b=np.int32([9] * 6)
     ),
 }
-COMPILED = ("transposed", "cubic", "long running sum", "top of many", "many updates", "loop over a dimension", "lstm")
+COMPILED = (
+    "non-zero",
+    "measured twice",
+    "bounds from data",
+    "boxes",
+    "transposed",
+    "cubic",
+    "long running sum",
+    "top of many",
+    "many updates",
+    "loop over a dimension",
+    "lstm",
+)
 
 
 def check(example, make_runner):
     graph = imported(example.model, n=(0, max(example.sizes), example.sizes[0]))
     run = make_runner(graph)
     for size in example.sizes:
-        sizes = dict.fromkeys(graph.dimensions, size)
+        sizes = dict.fromkeys(graph.dimensions.keys() - graph.measured.keys(), size)
         inputs = example.inputs(size) if example.inputs else generate_sample(graph, sizes, seed=size).inputs
         assert_close(run(inputs), onnx_runtime(example.model, inputs), note=f"at n = {size}")
 

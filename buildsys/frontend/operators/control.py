@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from buildsys.frontend.builder import Builder, replaced
 from buildsys.frontend.call import Call, Operand, Subgraph, TensorList, normal_axis, operator
 from buildsys.frontend.knowledge import exact_index
-from buildsys.frontend.operators.generators import only_element, only_integer
+from buildsys.frontend.operators.generators import only_element
 from buildsys.frontend.operators.movement import section, stack, take
 from buildsys.frontend.refusal import Refusal, expect
 from buildsys.ir.dtypes import DType
-from buildsys.ir.scalar import Literal, Scalar, Value, apply, holds, integer, is_literal, literal, load, select
-from buildsys.ir.symbolic import Index, bounds, maximum, minimum
+from buildsys.ir.scalar import Literal, Scalar, Value, apply, cast, holds, integer, is_literal, literal, load, select
+from buildsys.ir.symbolic import Index, bounds, maximum
 
 MOST_ITERATIONS = 1024
 
@@ -49,12 +49,11 @@ def _choose(graph: Builder, condition: Scalar, first: Operand, second: Operand) 
         return TensorList(tuple(_tensor(_choose(graph, condition, *pair)) for pair in pairs))
     if not isinstance(first, Value) or not isinstance(second, Value):
         raise Refusal("a sequence's length would depend on a condition that is not known when the model is built")
-    a, b, chosen = first, second, exact_index(condition)
+    a, b = first, second
     expect(graph.type(a) == graph.type(b), f"it gives {graph.type(a)} on one path and {graph.type(b)} on another")
-    if chosen is None or len(a.shape) != len(b.shape):
-        shape = graph.agree_shapes(a.shape, b.shape, "the shapes on the two paths of a condition on data")
-    else:
-        shape = tuple(maximum(y + chosen * (x - y), 0) for x, y in zip(a.shape, b.shape, strict=True))
+    expect(len(a.shape) == len(b.shape), f"it gives rank {len(a.shape)} on one path and {len(b.shape)} on another")
+    extents = (select(condition, integer(x), integer(y)) for x, y in zip(a.shape, b.shape, strict=True))
+    shape = [maximum(graph.measure(extent), 0) for extent in extents]
     return graph.typed(graph.map(shape, lambda at: select(condition, load(a, at), load(b, at)), a.dtype), graph.type(a))
 
 
@@ -90,11 +89,11 @@ def _collect(graph: Builder, rows: Sequence[Sequence[Operand]], position: int, a
 @operator("Loop", narrow=True)
 def loop(graph: Builder, call: Call) -> list[Operand]:
     body, limit, start, state = call.need("body"), call.optional(0), call.optional(1), call.operands[2:]
-    count = None if limit is None else maximum(only_integer(graph, limit, "the trip count"), 0)
+    count = None if limit is None else maximum(graph.known_integers(limit, "the trip count")[0], 0)
     is_endless = count is None or (isinstance(count, int) and count > MOST_ITERATIONS)
     going = literal(True, DType.BOOL) if start is None else _truth(graph, start)
     rows: list[list[Operand]] = []
-    steps: Index | None = 0
+    steps = integer(0)
     for step in iterations(MOST_ITERATIONS if count is None or is_endless else count):
         active = going if count is None else apply("and", going, holds(count - 1 - step))
         if rows and is_literal(active, False):
@@ -104,7 +103,7 @@ def loop(graph: Builder, call: Call) -> list[Operand]:
         again, *results = _run(graph, body, [counter, graph.constant(True), *state], active)
         rows.append(results[len(state) :])
         state = [_choose(graph, active, new, old) for new, old in zip(results, state, strict=False)]
-        steps = None if steps is None or not isinstance(going, Literal) else steps + int(going.value)
+        steps = steps + cast(going, DType.INT64)
         if start is not None:
             both = apply("and", going, _truth(graph, again))
             going = _truth(graph, graph.map((), lambda at, both=both: both))  # type: ignore[misc]
@@ -112,10 +111,8 @@ def loop(graph: Builder, call: Call) -> list[Operand]:
         expect(not is_endless or is_literal(going, False), f"it runs more than {MOST_ITERATIONS} steps")
     if not any(call.wanted[len(state) :]):
         return state
-    if steps is None:
-        raise Refusal("the length of its scan outputs depends on a condition that is not known when the model is built")
-    steps = steps if count is None else minimum(steps, count)
-    return [*state, *(_collect(graph, rows, position, 0, steps) for position in range(len(rows[0])))]
+    length = graph.measure(steps if count is None else apply("min", steps, integer(count)), len(rows))
+    return [*state, *(_collect(graph, rows, position, 0, length) for position in range(len(rows[0])))]
 
 
 def _flip(graph: Builder, x: Value, axis: int, backward: bool) -> Value:

@@ -6,16 +6,12 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-from buildsys.frontend.builder import Builder, broadcast_load
+from buildsys.frontend.builder import Builder, broadcast_load, relu
 from buildsys.frontend.call import Call, operator
 from buildsys.frontend.refusal import expect
 from buildsys.ir.dtypes import DType
 from buildsys.ir.scalar import Literal, Scalar, Value, apply, cast, literal, load, select
 from buildsys.ir.symbolic import Shape
-
-
-def relu(x: Scalar) -> Scalar:
-    return apply("max", x, 0)
 
 
 def sigmoid(x: Scalar) -> Scalar:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
-from buildsys.frontend.builder import Builder, number
+from buildsys.frontend.builder import Builder, number, relu
 from buildsys.frontend.call import Call, operator
 from buildsys.frontend.element_types import plain_type
+from buildsys.frontend.knowledge import exact_index
 from buildsys.frontend.refusal import Refusal, expect
 from buildsys.ir import symbolic
 from buildsys.ir.dtypes import DType
-from buildsys.ir.scalar import Scalar, Value, cast, holds, integer, load
+from buildsys.ir.scalar import Scalar, Value, apply, cast, holds, integer, load, select
 from buildsys.ir.symbolic import Index
 
 _CONSTANT_TYPES = {
@@ -63,20 +62,19 @@ def size_of(graph: Builder, call: Call) -> Value:
 def range_operator(graph: Builder, call: Call) -> Value:
     dtype = call[0].dtype
     call.choice("stash_type", 1)
-    known = [graph.known.array(value) for value in call.values]
-    numbers = [array.item() for array in known if array is not None]
-    if dtype.is_float and len(numbers) == 3:
-        expect(numbers[2] != 0, "delta is zero")
-        count: Index = math.ceil((numbers[1] - numbers[0]) / numbers[2])
+    start, limit, delta = map(only_element, call.values)
+    first, last, step = (exact_index(graph.known.expand(each)) for each in (start, limit, delta))
+    if first is not None and last is not None and isinstance(step, int):
+        expect(step != 0, "delta is zero")
+        count = symbolic.maximum(symbolic.ceil_divide(last - first if step > 0 else first - last, abs(step)), 0)
+        return graph.map([count], lambda at: number(first + at[0] * step, dtype), dtype)
+    graph.measured_operands += call.values
+    if dtype.is_float:
+        steps = apply("min", relu(apply("ceil", (limit - start) / delta)), 2.0**32)
     else:
-        start, limit, delta = (only_integer(graph, value, "the range") for value in call.values)
-        expect(delta != 0, "delta is zero")
-        sign = -1 if symbolic.nonnegative(-delta) else 1
-        graph.require(delta * sign - 1, f"delta ({delta}) must be positive")
-        count = symbolic.ceil_divide((limit - start) * sign, delta * sign)
-        return graph.map([symbolic.maximum(count, 0)], lambda at: number(start + at[0] * delta, dtype), dtype)
-    first, step = only_element(call[0]), only_element(call[2])
-    return graph.map([symbolic.maximum(count, 0)], lambda at: first + number(at[0], dtype) * step, dtype)
+        span, stride = cast(limit, DType.INT64) - cast(start, DType.INT64), cast(delta, DType.INT64)
+        steps = relu((span + stride + select(apply("less", stride, 0), integer(1), -1)) / stride)
+    return graph.map([graph.measure(steps)], lambda at: start + number(at[0], dtype) * delta, dtype)
 
 
 @operator("EyeLike")

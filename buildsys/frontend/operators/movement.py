@@ -3,17 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate
 
-from buildsys.frontend.builder import Builder, broadcast_indices, replaced
+from buildsys.frontend.builder import Builder, broadcast_indices, relu, replaced
 from buildsys.frontend.call import Call, Operand, normal_axis, operator
 from buildsys.frontend.knowledge import indicator
+from buildsys.frontend.operators.elementwise import clamp
 from buildsys.frontend.operators.generators import only_element
 from buildsys.frontend.refusal import Refusal, expect
 from buildsys.ir import symbolic
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten, unflatten
-from buildsys.ir.scalar import Scalar, Value, apply, cast, holds, inside, integer, literal, load, select
+from buildsys.ir.scalar import (
+    Scalar,
+    Value,
+    apply,
+    as_index,
+    cast,
+    holds,
+    inside,
+    integer,
+    literal,
+    load,
+    require,
+    select,
+)
 from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, Shape, maximum, minimum, nonnegative, product
 
 _WIDEST_CONCATENATION = 32
@@ -34,9 +49,20 @@ def dropout(graph: Builder, call: Call) -> list[Value]:
     return [call[0], graph.map(call[0].shape, lambda at: literal(1, mask_type), mask_type)]
 
 
+def _resolved(x: Value, shape: list[Scalar], zero_copies: bool) -> list[Scalar]:
+    """A shape from data, with the run putting extents in the place of 0 and -1."""
+    for axis, old in enumerate(x.shape[: len(shape)] if zero_copies else ()):
+        shape[axis] = select(apply("equal", shape[axis], 0), integer(old), shape[axis])
+    rest = integer(x.size) / reduce(Scalar.__mul__, (apply("abs", extent) for extent in shape))
+    return [select(apply("equal", extent, -1), rest, extent) for extent in shape]
+
+
 @operator("Reshape", narrow=True)
 def reshape(graph: Builder, call: Call) -> Value:
-    x, shape, zero_copies = call[0], graph.integers(call[1], "the shape"), not call.get("allowzero")
+    x, asked, zero_copies = call[0], graph.scalars(call[1], "the shape"), not call.get("allowzero")
+    if any(as_index(extent) is None for extent in asked):
+        asked, zero_copies = _resolved(x, asked, zero_copies), False
+    shape = [graph.measure(extent) for extent in asked]
     expect(shape.count(-1) <= 1, "the shape holds -1 more than once")
     for axis, extent in enumerate(shape):
         if zero_copies and extent == 0:
@@ -98,8 +124,14 @@ def transpose(graph: Builder, call: Call) -> Value:
 
 @operator("Expand", narrow=True)
 def expand(graph: Builder, call: Call) -> Value:
-    shape = graph.broadcast(call[0].shape, tuple(graph.integers(call[1], "the shape")))
-    return graph.view(call[0], shape, lambda at: broadcast_indices(call[0].shape, at))
+    x, asked, fits = call[0], graph.scalars(call[1], "the shape"), literal(True, DType.BOOL)
+    for axis in range(-min(len(asked), len(x.shape)), 0):
+        if as_index(asked[axis]) is None and x.shape[axis] != 1:  # data may say 1, or the extent that it already has
+            tests = (apply("equal", asked[axis], integer(extent)) for extent in (1, x.shape[axis]))
+            fits, asked[axis] = apply("and", fits, apply("or", *tests)), integer(1)
+    shape = graph.broadcast(x.shape, tuple(map(graph.measure, asked)))
+    result = graph.map(shape, lambda at: require(load(x, broadcast_indices(x.shape, at)), fits), x.dtype)
+    return graph.typed(result, graph.type(x))
 
 
 @operator("Tile", narrow=True)
@@ -175,26 +207,43 @@ def _clamped(position: Index, extent: Index, low: int, high: Index) -> Index:
     return minimum(maximum(position + extent * indicator(-1 - position), low), high)
 
 
+def _cut(graph: Builder, start: Scalar, end: Scalar, step: Scalar, extent: Index) -> tuple[Scalar, Index, Scalar]:
+    """The first position, the count and the step of a slice along one axis."""
+    first, last, stride = as_index(start), as_index(end), as_index(step)
+    expect(stride != 0, "a step is zero")
+    if first is not None and last is not None and isinstance(stride, int):
+        stride, shift = max(-LARGEST_DIMENSION, min(stride, LARGEST_DIMENSION)), int(stride < 0)
+        first, last = _clamped(first, extent, 0, extent - shift), _clamped(last, extent, -shift, extent - shift)
+        span = first - last if shift else last - first
+        return integer(first), symbolic.ceil_divide(maximum(span, 0), abs(stride)), integer(stride)
+    step = clamp(step, -LARGEST_DIMENSION, LARGEST_DIMENSION)
+    backward, size = cast(apply("less", step, 0), DType.INT64), integer(extent)
+    start, end = (select(apply("less", each, 0), each + size, each) for each in (start, end))
+    start, end = clamp(start, 0, size - backward), clamp(end, -backward, size - backward)
+    count = relu((end - start + step + 2 * backward - 1) / require(step, apply("not", apply("equal", step, 0))))
+    return start, graph.measure(count, extent), step
+
+
 @operator("Slice", narrow=True)
 def slice_operator(graph: Builder, call: Call) -> Value:
     x = call[0]
-    starts, ends = call.integers(graph, "starts", 1) or [], call.integers(graph, "ends", 2) or []
+
+    def listed(name: str, position: int) -> list[Scalar]:
+        value = call.optional(position)
+        return [integer(each) for each in call.get(name, [])] if value is None else graph.scalars(value, name)
+
+    starts, ends = listed("starts", 1), listed("ends", 2)
     axes = call.axes(graph, 3, len(x.shape)) or list(range(len(starts)))
-    steps = call.fixed_integers(graph, "steps", 4) or [1] * len(starts)
+    steps = listed("steps", 4) or [integer(1)] * len(starts)
     expect(len(starts) == len(ends) == len(set(axes)) == len(steps), "starts, ends, axes and steps differ in length")
-    shape, firsts, strides = list(x.shape), list[Index]([0] * len(x.shape)), [1] * len(x.shape)
+    cuts = [(integer(0), extent, integer(1)) for extent in x.shape]
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        expect(step != 0, "a step is zero")
-        extent = x.shape[axis]
-        if step > 0:
-            first = _clamped(start, extent, 0, extent)
-            span = _clamped(end, extent, 0, extent) - first
-        else:
-            first = _clamped(start, extent, 0, extent - 1)
-            span = first - _clamped(end, extent, -1, extent - 1)
-        step = max(-LARGEST_DIMENSION, min(step, LARGEST_DIMENSION))
-        shape[axis], firsts[axis], strides[axis] = symbolic.ceil_divide(maximum(span, 0), abs(step)), first, step
-    return graph.view(x, shape, lambda at: [a + i * s for a, i, s in zip(firsts, at, strides, strict=True)])
+        cuts[axis] = _cut(graph, start, end, step, x.shape[axis])
+
+    def source(at: Shape) -> list[Scalar]:
+        return [first + integer(index) * step for (first, _, step), index in zip(cuts, at, strict=True)]
+
+    return graph.view(x, [count for _, count, _ in cuts], source)
 
 
 def _padded_index(mode: str, index: Index, extent: Index) -> Index:
@@ -212,7 +261,7 @@ def _padded_index(mode: str, index: Index, extent: Index) -> Index:
 @operator("Pad", narrow=True)
 def pad(graph: Builder, call: Call) -> Value:
     x, mode = call[0], call.choice("mode", "constant", "reflect", "edge", "wrap")
-    pads, axes = call.integers(graph, "pads", 1) or [], call.axes(graph, 3, len(x.shape))
+    pads, axes = call.integers(graph, "pads", 1, signed=True) or [], call.axes(graph, 3, len(x.shape))
     axes = list(range(len(x.shape))) if axes is None else axes
     expect(len(pads) == 2 * len(axes), f"pads must have {2 * len(axes)} entries")
     shape, margins = list(x.shape), {}

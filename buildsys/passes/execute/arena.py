@@ -9,11 +9,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from buildsys.ir.execute import ALIGNMENT, Plan
-from buildsys.ir.symbolic import Index, evaluate, maximum, round_up
+from buildsys.ir.symbolic import Index, Symbol, evaluate, maximum, round_up, symbols
 
 
 @dataclass(eq=False)
 class _Slot:
+    unknown: frozenset[Symbol]  # what was yet to be measured when it was opened; growing with that would move others
     bytes: Index = 0
     typical_bytes: int = 0
     tenants: list[int] = field(default_factory=list)
@@ -36,11 +37,11 @@ def plan_arena(plan: Plan, reuse: bool) -> Plan:
                 continue
             size = plan.buffers[buffer].bytes
             typical = evaluate(size, plan.dimensions)
-            if slot := _best_fit(free, typical):
+            if slot := _best_fit([each for each in free if each.unknown.isdisjoint(symbols(size))], typical):
                 free.remove(slot)
                 after.update(users[slot.tenants[-1]])
             else:
-                slots.append(slot := _Slot())
+                slots.append(slot := _Slot(frozenset(each.symbol for each in plan.measures if each.launch >= number)))
             slot.bytes, slot.typical_bytes = maximum(slot.bytes, size), max(slot.typical_bytes, typical)
             slot.tenants.append(buffer)
             homes[buffer] = slot

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from buildsys.ir import block
 from buildsys.ir.block import Dispatch, Kernel
-from buildsys.ir.execute import Buffer, Call, Launch, Plan
+from buildsys.ir.execute import Buffer, Call, Launch, Measure, Plan
 from buildsys.ir.indexing import bind
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, substitute
@@ -68,7 +68,9 @@ def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
         writes = tuple(n for n, parameter in zip(arguments, group.program.parameters, strict=True) if parameter.written)
         reads = tuple(n for n in arguments if n not in writes)
         launches.append(Launch(group.id, tuple(origin.name for origin in group.origins), tuple(calls), reads, writes))
-    return Plan(source.dimensions, source.requirements, tuple(buffers), tuple(launches))
+    writers = {buffer: position for position, launch in enumerate(launches) for buffer in launch.writes}
+    measures = (Measure(symbol, numbers[value], writers[numbers[value]]) for symbol, value in source.measured.items())
+    return Plan(source.dimensions, source.requirements, tuple(buffers), tuple(launches), measures=tuple(measures))
 
 
 def _bound(dispatch: Dispatch, sizes: dict[Symbol, Index]) -> Dispatch:

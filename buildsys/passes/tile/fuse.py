@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from buildsys.ir.scalar import Value
-from buildsys.ir.tensor import Graph, Map, Node
+from buildsys.ir.tensor import Contract, Graph, Map, Node
 from buildsys.ir.tile import TileGraph
 from buildsys.passes.tensor.rewriting import joined_origins, replace_loads
 from buildsys.passes.tile import profit
@@ -18,8 +18,8 @@ from buildsys.passes.tile.draft import Draft, Placement, Refusal
 from buildsys.passes.tile.programs import finish_group
 
 
-def fuse(graph: Graph, depth: bool) -> TileGraph:
-    fuser = _Fuser(graph, depth)
+def fuse(graph: Graph, depth: bool, into_anchors: bool) -> TileGraph:
+    fuser = _Fuser(graph, depth, into_anchors)
     for node in graph.nodes:
         fuser.take(node)
     stored = graph.results | {value for draft in fuser.drafts for value in draft.inputs}
@@ -28,8 +28,8 @@ def fuse(graph: Graph, depth: bool) -> TileGraph:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, depth: bool) -> None:
-        self.graph, self.depth = graph, depth
+    def __init__(self, graph: Graph, depth: bool, into_anchors: bool) -> None:
+        self.graph, self.depth, self.into_anchors = graph, depth, into_anchors
         self.drafts: list[Draft] = []
         self.homes: dict[Value, Draft] = {}
         self.waiting: dict[Value, tuple[Map, Refusal | None]] = {}
@@ -52,7 +52,8 @@ class _Fuser:
 
     def _resolve(self, node: Node, value: Value) -> Node:
         producer = self.waiting[value][0]
-        if not profit.should_inline(self.graph, producer, node):
+        is_legal = self.into_anchors or not isinstance(node, Contract)
+        if not is_legal or not profit.should_inline(self.graph, producer, node):
             self._open(*self.waiting.pop(value))
             return node
         inlined = replace_loads(
@@ -63,6 +64,10 @@ class _Fuser:
     def _judge(self, draft: Draft, node: Node) -> Placement | Refusal:
         if not self.depth:
             return Refusal("the recipe turns depth fusion off")
+        if draft.anchor and not self.into_anchors:
+            return Refusal("the target's matrix unit can only write to global memory")
+        if any(self.homes[value].number >= draft.number for value in self.graph.measures_before(node)):
+            return Refusal("it must wait for an extent that is read from data")
         placement = draft.place(node)
         if isinstance(placement, Refusal):
             return placement

@@ -146,6 +146,8 @@ class Context(_Resource):
         self._inputs = {info.name: info for info in model.inputs}
         self._outputs = {info.name: info for info in model.outputs}
         self._device_index = model.device_index
+        self._model = model._handle  # The context retains it.
+        self._shapes_depend_on_data = bool(library().buildsys_shapes_depend_on_data(model._handle))
         self._launches: int = library().buildsys_launch_count(model._handle)
         self._bound: list[View] | None = None
         self._in_use: list[list[View]] = []  # by runs that were submitted and not waited for
@@ -154,6 +156,12 @@ class Context(_Resource):
         self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None, *, stream: int | None = None
     ) -> dict[str, Any]:
         """Runs the model and returns every output by name. The arguments are those of `bind`."""
+        if self._shapes_depend_on_data and not outputs:
+            self._bound = None
+            self._bind_inputs(inputs, stream)
+            return {
+                name: self._copy_output(position, info) for position, (name, info) in enumerate(self._outputs.items())
+            }
         results = self.bind(inputs, outputs, stream=stream)
         try:
             library().buildsys_run(self._handle)
@@ -192,7 +200,7 @@ class Context(_Resource):
         return results
 
     def output_shapes(self, inputs: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-        """The shape that each output has for these inputs. Nothing runs, and nothing stays bound."""
+        """The shape that each output has for these inputs. It runs only a model whose shapes depend on data."""
         self._bound = None
         self._bind_inputs(inputs, None)
         return {name: self._output_shape(position) for position, name in enumerate(self._outputs)}
@@ -240,7 +248,19 @@ class Context(_Resource):
             tensor = Tensor(view.address, view.memory, _dtype_number(info.dtype), len(view.shape), shape)
             library().buildsys_set_input(self._handle, position, tensor)
             views.append(view)
+        if self._shapes_depend_on_data:  # Only a run tells the outputs' shapes.
+            for position in range(len(self._outputs)):
+                library().buildsys_set_output(self._handle, position, None, 0, HOST)
+            library().buildsys_set_stream(self._handle, self._choose_stream(views, stream))
+            library().buildsys_run(self._handle)
         return views
+
+    def _copy_output(self, position: int, info: TensorInfo) -> Array:
+        tensor = Tensor()
+        library().buildsys_get_output(self._handle, position, tensor)
+        array = np.empty(tensor.shape[: tensor.rank], numpy_dtype(info.dtype))
+        library().buildsys_copy(self._model, array.ctypes.data, HOST, tensor.data, tensor.memory, array.nbytes)
+        return array
 
     def _output_shape(self, position: int) -> tuple[int, ...]:
         tensor = Tensor()
