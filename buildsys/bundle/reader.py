@@ -13,11 +13,13 @@ from typing import Any
 from buildsys.bundle.schema import FORMAT_VERSION, MANIFEST_FILE
 from buildsys.errors import BuildError
 
+_MANIFEST_KEYS = {"format_version", "inputs", "outputs", "dims", "targets", "provenance"}
+
 
 def read_manifest(bundle: Path) -> dict[str, Any]:
     with _opened(bundle) as root:
         manifest = json.loads((root / MANIFEST_FILE).read_bytes())
-    if not isinstance(manifest, dict) or not {"format_version", "targets"} <= manifest.keys():
+    if not isinstance(manifest, dict) or not manifest.keys() >= _MANIFEST_KEYS:
         raise BuildError(f"{bundle} is not a bundle: its {MANIFEST_FILE} is of another kind")
     if manifest["format_version"] != FORMAT_VERSION:
         raise BuildError(f"{bundle} has format {manifest['format_version']}, which needs a newer buildsys")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
 from enum import Enum
@@ -17,6 +18,7 @@ LOCK_FORMAT = 1
 _HEADING = (
     "# Written by buildsys. Commit it: `buildsys build --frozen` makes this very bundle again, or says why not.\n"
 )
+_COMMIT = re.compile("[0-9a-f]{40}")
 _MOST_BYTES = 16 << 20
 _MOST_DEPTH = 16
 _SHOWN_DIFFERENCES = 12
@@ -57,7 +59,7 @@ def format_lock(pins: Pins) -> str:
 def pinned_model(model: Path | HubFile, pins: Pins | None) -> Path | HubFile:
     """A hub file at the commit that the lock names, as long as the recipe asks for what it asked for then."""
     locked = pins and pins["inputs"].get("model")
-    if not isinstance(model, HubFile) or not isinstance(locked, dict) or not isinstance(locked.get("commit"), str):
+    if not isinstance(model, HubFile) or not isinstance(locked, dict) or not _COMMIT.fullmatch(str(locked.get("commit"))):
         return model
     asked = (locked.get("hub"), locked.get("file"), locked.get("revision"))
     return (
