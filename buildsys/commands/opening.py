@@ -17,7 +17,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
 
 # Family -> the module whose `build_emulator` makes a stand-in for the vendor's library from a target's sources.
-_EMULATORS = {"cuda": "buildsys.targets.cuda.emulator"}
+_EMULATORS = {"cuda": "buildsys.targets.cuda.emulator", "ascend": "buildsys.targets.ascend.emulator"}
 
 
 def open_bundle(

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Expr, Index, Shape, Symbol
 
-Space: TypeAlias = Literal["global", "shared", "local"]
+Space: TypeAlias = Literal["global", "shared", "local", "tile"]
 
 
 @dataclass(frozen=True)

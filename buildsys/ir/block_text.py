@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from buildsys.ir import block
+from buildsys.ir import block, block_tiles
 from buildsys.ir.block import Buffer, Expression, Kernel, Statement
 
 
@@ -52,7 +52,29 @@ def _format_statement(statement: Statement) -> list[str]:
             return [f"exchange {combiner} {variable.name} among {threads} threads"]
         case block.Barrier():
             return ["barrier"]
-    return [str(statement)]
+        case block_tiles.Instruction(name, operands, _, guard, pipe):
+            condition = f" if {_format(guard)}" if guard else ""
+            return [f"{pipe}: {name} {', '.join(map(_format_operand, operands))}{condition}"]
+        case block_tiles.Place(tile, level, offset, copies):
+            return [f"{tile.name}: {copies} x {tile.dtype}[{tile.rows}, {tile.columns}] in {level} at byte {offset}"]
+        case block_tiles.SetFlag(source, destination, event) | block_tiles.WaitFlag(source, destination, event):
+            return [
+                f"{'set' if isinstance(statement, block_tiles.SetFlag) else 'wait'} {source} -> {destination}, {event}"
+            ]
+        case block_tiles.PipeBarrier(pipe):
+            return [f"barrier {pipe}"]
+    raise NotImplementedError(type(statement).__name__)
+
+
+def _format_operand(operand: block_tiles.Operand) -> str:
+    match operand:
+        case block_tiles.TileView(tile, rows, columns, row):
+            return f"{tile.name}[{f':{rows}' if row is None else row}, :{columns}]"
+        case block_tiles.GlobalView(start, rows, columns, stride):
+            return f"({rows} x {columns} from {_format(start)}, stride {stride})"
+        case block_tiles.Part() | str():
+            return str(operand)
+    return _format(operand)
 
 
 def _format(expression: Expression) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from buildsys.errors import VerifierError
-from buildsys.ir import block
+from buildsys.ir import block, block_tiles
 from buildsys.ir.block import Buffer, Element, Kernel, Statement
 from buildsys.ir.block_text import format_kernel
 from buildsys.ir.symbolic import Expr, bounds, symbols
@@ -44,7 +44,7 @@ def _check(statements: tuple[Statement, ...], scope: _Scope) -> None:
                 if _use(source, scope):
                     scope.divergent.add(name.name)
                 scope.names.add(name.name)
-            case block.Allocate(buffer):
+            case block.Allocate(buffer) | block_tiles.Place(buffer):
                 scope.names.add(buffer.name)
             case block.Assign(target, value) | block.Copy(target, value):
                 _use(value, scope)

@@ -100,6 +100,8 @@ class Target:
     variants: int  # how many schedules a group with dynamic extents may keep
     templates: tuple[Template, ...]
     backend: Backend
+    fuses_into_anchors: bool = True  # if not, its matrix unit reads and writes nothing but strided tensors
+    composed_functions: tuple[str, ...] = ()  # the operations that it lacks, and builds from others
     # For operand types that a copy engine gathers: the aligned run of elements that it needs.
     copied_run: Mapping[DType, int] = field(default_factory=dict)
 

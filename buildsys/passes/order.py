@@ -21,7 +21,9 @@ from buildsys.passes.dump import Dump
 from buildsys.passes.execute.arena import plan_arena
 from buildsys.passes.execute.plan import Lowered, kernel_name, list_launches, lower_kernels
 from buildsys.passes.tensor.attention import fuse_attention
+from buildsys.passes.tensor.functions import compose_functions
 from buildsys.passes.tensor.images import stage_images
+from buildsys.passes.tensor.isolate import isolate_contractions
 from buildsys.passes.tensor.layouts import choose_layouts
 from buildsys.passes.tensor.precision import choose_precision
 from buildsys.passes.tensor.rewriting import remove_dead_nodes
@@ -50,9 +52,16 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("stage_images", partial(stage_images, target=target)),
         ("split_depth", partial(split_depth, rules=options.tiling)),
         ("demote", demote),
+        ("isolate_contractions", isolate_contractions),
+        ("compose_functions", partial(compose_functions, names=target.composed_functions)),
         ("pack_weights", partial(pack_weights, target=target)),
     ]
-    return [(name, run) for name, run in passes if name not in options.disabled_passes]
+    wanted = {
+        "fuse_attention": any(template.kind == "attention" for template in target.templates),
+        "isolate_contractions": not target.fuses_into_anchors,
+        "compose_functions": bool(target.composed_functions),
+    }
+    return [(name, run) for name, run in passes if wanted.get(name, True) and name not in options.disabled_passes]
 
 
 def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
@@ -64,7 +73,7 @@ def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: D
             verify_graph(graph, trusted=frozenset(before.nodes if name != "dead_code" else ()))
         except VerifierError as error:
             raise VerifierError(f"internal error after the pass {name}: {error}") from None
-    tiles = fuse(graph, options.fusion.depth)
+    tiles = fuse(graph, options.fusion.depth, target.fuses_into_anchors)
     dump.stage("fuse", "tile", partial(format_tile_graph, tiles))
     tiles = choose_schedules(tiles, target, options.tiling, options.tuned)
     dump.stage("choose_schedules", "tile", partial(format_tile_graph, tiles))

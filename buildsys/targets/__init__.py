@@ -7,7 +7,7 @@ from importlib import import_module
 from buildsys.errors import BuildError
 from buildsys.ir.target import Target
 
-FAMILIES = ("cpu", "cuda")
+FAMILIES = ("cpu", "cuda", "ascend")
 
 
 def find_target(name: str) -> Target:

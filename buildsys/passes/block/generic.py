@@ -26,6 +26,24 @@ def row_reductions(program: tile.Program) -> list[tile.Reduce]:
     return [each for each in program.operations if isinstance(each, tile.Reduce) and each.over == (column,)]
 
 
+def plan_sweeps(program: tile.Program) -> tuple[list[tuple[list[tile.Reduce], list[tile.Store]]], list[tile.Store]]:
+    """The reductions and stores of each sweep along a row; and the stores of one element a row, which come last."""
+    reductions, column = row_reductions(program), program.axes["column"].symbol
+    level: dict[tile.Operation, int] = {}
+    for operation in program.operations:
+        level[operation] = max((level[each] for each in operation.children), default=0) + (operation in reductions)
+    stores = program.regions["store"].stores
+    row_stores = [store for store in stores if reductions and column not in coordinates_in(store.offset)]
+    sweeps = [
+        (
+            [reduce for reduce in reductions if level[reduce.operand] == number],
+            [store for store in stores if level[store.value] == number and store not in row_stores],
+        )
+        for number in range(max(level.values()) + 1)
+    ]
+    return sweeps, row_stores
+
+
 def task_count(program: tile.Program, schedule: tile.Schedule) -> Index:
     # A reduction over an empty row still has a result to write.
     return schedule.tiles_along(program, "row") if row_reductions(program) else schedule.tasks(program)
@@ -73,20 +91,7 @@ class TaskBuilder:
         )
 
     def _sweeps(self) -> list[Statement]:
-        level: dict[tile.Operation, int] = {}
-        for operation in self.program.operations:
-            level[operation] = max((level[each] for each in operation.children), default=0) + (
-                operation in self.reductions
-            )
-        stores = self.program.regions["store"].stores
-        row_stores = [s for s in stores if self.reductions and self.column not in coordinates_in(s.offset)]
-        sweeps = [
-            (
-                [reduce for reduce in self.reductions if level[reduce.operand] == number],
-                [store for store in stores if level[store.value] == number and store not in row_stores],
-            )
-            for number in range(max(level.values()) + 1)
-        ]
+        sweeps, row_stores = plan_sweeps(self.program)
         roots = [[r.operand for r in reduces] + [s.value for s in written] for reduces, written in sweeps]
         statements: list[Statement] = []
         for (reduces, written), kept in zip(sweeps, self._worth_keeping(roots), strict=True):

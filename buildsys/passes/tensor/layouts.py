@@ -30,8 +30,9 @@ def choose_layouts(graph: Graph) -> Graph:
     for node in map(rewriter.updated, graph.nodes):
         order = None
         if isinstance(node, Contract) and len(node.inner) > 1:
-            node = _with_inner_in_memory_order(_with_channels_last_input(node, rewriter, copies))
-            order = sorted(range(len(node.axes)), key=lambda axis: node.axes[axis] in node.right.symbols)
+            node = with_inner_in_memory_order(_with_channels_last_input(node, rewriter, copies))
+            in_filter = [axis in node.right.symbols for axis in node.axes]
+            order = sorted(range(len(in_filter)), key=in_filter.__getitem__)
         elif isinstance(node, Map | Reduce):
             order = _inherited_order(node, [load for load in node.loads if load.value in reordered])
         if order is not None and node.output not in graph.results:
@@ -67,7 +68,7 @@ def _with_output_in_order(node: Node, order: list[int], rewriter: Rewriter) -> N
     return replace(node.with_bodies(lambda body: scalar.substitute(body, mapping)), output=output)
 
 
-def _with_inner_in_memory_order(node: Contract) -> Contract:
+def with_inner_in_memory_order(node: Contract) -> Contract:
     loads = scalar.loads(node.left)
     if not loads:
         return node

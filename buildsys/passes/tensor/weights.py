@@ -29,7 +29,7 @@ def fold_scales(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
     replacements: dict[Value, list[Node]] = {}
     for node in graph.nodes:
-        if not isinstance(node, Contract) or not _has_weights(node) or not node.output.dtype.is_float:
+        if not isinstance(node, Contract) or not has_weights(node) or not node.output.dtype.is_float:
             continue
         chain, scale, shift = _affine_chain(graph, node)
         if scalar.is_literal(scale, 1) or not np.isfinite(evaluate_over(scale, _among(node, scale))).all():
@@ -47,7 +47,7 @@ def merge_contractions(graph: Graph) -> Graph:
     """Makes one wide product of those that share their left operand, like a transformer's Q, K and V."""
     families: dict[tuple[object, ...], list[tuple[Contract, Node, Scalar]]] = {}
     for node in graph.nodes:
-        if isinstance(node, Contract) and _has_weights(node) and node.roles[::2] == ((), node.axes[-1:]):
+        if isinstance(node, Contract) and has_weights(node) and node.roles[::2] == ((), node.axes[-1:]):
             chain, scale, shift = _affine_chain(graph, node)
             last = chain[-1] if chain else node
             follower = graph.sole_consumer(last.output)
@@ -76,7 +76,7 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
     packed: dict[tuple[object, ...], Value] = {}
     panel = target.weight_panel
     for node in graph.nodes:
-        if isinstance(node, Contract) and _has_weights(node):
+        if isinstance(node, Contract) and has_weights(node):
             batch, _, columns = node.roles
             extents = [static_extents(axes) or [] for axes in (batch, columns, node.inner)]
             key = (node.right, batch, columns, node.inner, node.operand_type)
@@ -106,7 +106,7 @@ def _packed(matrix: Array, node: Contract, target: Target) -> Array:
     return panels
 
 
-def _has_weights(node: Contract) -> bool:
+def has_weights(node: Contract) -> bool:
     return is_constant(node.right) and static_extents(node.inner) is not None
 
 

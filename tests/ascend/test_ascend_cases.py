@@ -1,0 +1,28 @@
+"""The shared table in the Ascend emulator, which also checks every access and flag."""
+
+import pytest
+
+from buildsys.ir.dtypes import DType
+from tests.cases import CASES
+from tests.compiler.test_random_graphs import SEEDS, random_case
+
+MODELS = ("residual_network", "attention_masked_by_the_lowest_float")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_reference(name):
+    CASES[name].check(CASES[name].build(arch="ascend:a2"))
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("chip", "precision"), [("a3", DType.FLOAT16), ("a5", DType.FLOAT16), ("a2", DType.BFLOAT16)])
+def test_narrow_precisions(name, chip, precision):
+    built = CASES[name].build(arch=f"ascend:{chip}", precision=precision)
+    assert set(built.templates) == {"cube", "vector"}
+    CASES[name].check(built)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_random_graph(seed):
+    case = random_case(seed)
+    case.check(case.build(arch="ascend:a5"))
