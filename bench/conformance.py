@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import click
 import numpy as np
 import onnx
+import yaml
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.runner import Runner
@@ -62,6 +63,12 @@ def numeric_cases() -> dict[str, TestCase]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return {case.name: case for case in collect_testcases() if _is_numeric(case)}
+
+
+def is_excused(name: str) -> bool:
+    return any(
+        re.fullmatch(pattern, name) for pattern in yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
+    )
 
 
 def _is_numeric(case: Any) -> bool:
@@ -168,13 +175,14 @@ def main(target: str, emulate: bool, only: str, jobs: int, write: bool) -> None:
     for name, outcome in run_cases([name for name in numeric_cases() if re.search(only, name)], target, emulate, jobs):
         outcomes[name] = outcome
         if outcome.status not in PASSING:
-            click.echo(f"{outcome.status}: {name}: {' '.join(outcome.detail.split())[:400]}")
+            detail = "as expected" if is_excused(name) else " ".join(outcome.detail.split())[:400]
+            click.echo(f"{outcome.status}: {name}: {detail}")
     label = f"{target} (emulated)" if emulate else target
     table = support_table(outcomes, label)
     click.echo(table.partition("\n")[0])
     if write:
         write_table(table, label)
-    raise SystemExit(any(outcome.status in ("wrong", "crashed") for outcome in outcomes.values()))
+    raise SystemExit(any(each.status not in PASSING and not is_excused(name) for name, each in outcomes.items()))
 
 
 if __name__ == "__main__":

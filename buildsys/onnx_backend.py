@@ -1,7 +1,7 @@
 """ONNX's standard backend interface: `prepare(model).run(inputs)`.
 
-A model is built at its first run. An input that the compiler needs as a constant, such as `Reshape`'s shape, is bound to
-the value given, and the model is built again whenever that value changes.
+A model is built at its first run. An input that the compiler needs as a constant, such as a list of axes, is bound
+to the value given, and the model is built again whenever that value changes.
 """
 
 from __future__ import annotations
@@ -103,7 +103,7 @@ class PreparedModel(base.BackendRep):
 class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: ModelProto, device: str = "CPU", **options: Any) -> PreparedModel:
-        """`target` names one of a recipe's targets in place of the device's usual one; `emulate` runs it on the host."""
+        """`target` replaces the device's usual target; `emulate` runs it on the host."""
         kind, _, number = device.upper().partition(":")
         if kind not in _TARGETS:
             raise BuildError(f"there is no device {device!r}; the devices are {', '.join(_TARGETS)}")

@@ -34,9 +34,7 @@ def compare(actual: Array, expected: Array, precision: DType) -> Verdict:
     got, wanted = actual.astype(np.float64).reshape(-1), expected.astype(np.float64).reshape(-1)
     finite = np.isfinite(got) & np.isfinite(wanted)
     if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
-        overflows = precision is DType.FLOAT16 and np.isfinite(wanted[~finite]).any()
-        hint = "; fp16 overflows past 65504, so try bf16 or fp32" if overflows else ""
-        return Verdict(False, f"infinities or NaNs differ{hint}")
+        return Verdict(False, "infinities or NaNs differ")
     largest = np.abs(wanted[finite]).max(initial=0) or 1.0
     got, wanted = got[finite] / largest, wanted[finite] / largest
     error, (most_error, least_cosine) = float(np.abs(got - wanted).max(initial=0)), _TOLERANCES[precision]

@@ -77,7 +77,7 @@ def generate_sample(graph: Graph, sizes: Sizes, seed: int = 0) -> Sample:
     for value in graph.inputs:
         shape = tuple(int(evaluate(extent, sizes)) for extent in value.shape)
         if value in limits:
-            data = random.integers(0, max(1, min(limits[value], value.dtype.highest)), shape)
+            data: Array = random.integers(0, max(1, min(limits[value], int(value.dtype.highest))), shape)
         elif "mask" in value.name.lower() and shape:
             lengths = np.linspace(shape[-1], (shape[-1] + 1) // 2, int(np.prod(shape[:-1])))
             data = np.arange(shape[-1]) < lengths.reshape(*shape[:-1], 1)

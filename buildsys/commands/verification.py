@@ -14,12 +14,14 @@ from buildsys.bundle.locking import Lock
 from buildsys.bundle.reader import matching_targets, read_manifest
 from buildsys.bundle.writer import write_bundle
 from buildsys.commands.comparison import coarsest, compare
+from buildsys.commands.diagnosis import diagnose
 from buildsys.commands.opening import has_emulator, open_bundle
 from buildsys.commands.samples import Sample, generate_samples, read_sample
 from buildsys.commands.text import echo_table, printable
 from buildsys.errors import BuildError, CheckFailed
 from buildsys.frontend import fetch_model, import_model
 from buildsys.frontend.reference import Reference
+from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
 from buildsys.pipeline import compile_graph
 from buildsys.progress import step
@@ -79,7 +81,15 @@ class Verification:
             return None
         with model, step(f"Running on {name}"):
             results = [self._run(model, sample) for sample in self.samples]
-        return self._report(f"{name}, emulated" if emulated else name, options, results)
+        precision = coarsest(*(node.output.dtype for node in self.graph.nodes), *filter(None, [options.precision]))
+        agreed = self._report(f"{name}, emulated" if emulated else name, precision, results)
+        if not all(agreed):
+            first = agreed.index(False)
+            with step("Looking for the cause"):
+                inputs, expected = self.samples[first].inputs, self.expected[first]
+                cause = diagnose(self.graph, options, inputs, expected, precision, emulated, folder)
+            click.echo(f"  {printable(cause)}")
+        return all(agreed)
 
     def _run(self, model: buildsys_runtime.Model, sample: Sample) -> dict[str, Array]:
         try:
@@ -88,18 +98,16 @@ class Verification:
             advice = "; the generated inputs do not suit this model, so give it `samples`" if self.is_generated else ""
             raise BuildError(f"{sample.label}: {error}{advice}") from None
 
-    def _report(self, title: str, options: TargetOptions, results: list[dict[str, Array]]) -> bool:
+    def _report(self, title: str, precision: DType, results: list[dict[str, Array]]) -> list[bool]:
         """A line for each sample, with the output that is furthest off."""
-        types = {node.output.dtype for node in self.graph.nodes}
-        precision = coarsest(*types, *filter(None, [options.precision]))
-        rows, agrees = [], True
+        rows, agreed = [], []
         for sample, actual, expected in zip(self.samples, results, self.expected, strict=True):
             if actual.keys() != expected.keys():
                 raise BuildError(f"the bundle's outputs are {', '.join(actual)}; it was not built from this recipe")
             verdicts = {name: compare(actual[name], expected[name], precision) for name in expected}
             worst = max(verdicts, key=lambda name: (not verdicts[name].agrees, verdicts[name].error))
             rows.append(("ok" if verdicts[worst].agrees else "DIFFERS", sample.label, worst, verdicts[worst].text))
-            agrees &= verdicts[worst].agrees
-        click.echo(f"{title}: {'matches' if agrees else 'DIFFERS'}")
+            agreed.append(verdicts[worst].agrees)
+        click.echo(f"{title}: {'matches' if all(agreed) else 'DIFFERS'}")
         echo_table(rows, indent=2)
-        return agrees
+        return agreed

@@ -17,7 +17,7 @@ def fetch_model(model: Path | HubFile) -> Path:
 
 
 def external_data(model: Path) -> list[str]:
-    """The files beside a model that hold its data. One that is missing or elsewhere is left for the import to refuse."""
+    """The files beside a model that hold its data. One that is missing or elsewhere is left for the importer."""
     inside = (name for name in external_files(read_model(model)) if not os.path.isabs(name) and "\0" not in name)
     return [
         name for name in inside if Path(os.path.normpath(name)).parts[:1] != ("..",) and (model.parent / name).is_file()

@@ -62,14 +62,14 @@ class Builder:
         count = scalar.cast(count, DType.INT64)
         if (known := exact_index(self.known.expand(count))) is not None:
             return known
-        if (array := self.known.array(self.map((), lambda at: count))) is not None:
+        if (array := self.known.array(self.single(count))) is not None:
             return int(array)
         count = scalar.select(self._condition, count, 0)
         if count not in self._measures:
             name, high = self.fresh_name(f"{self.origin.name}:count"), min(symbolic.bounds(most)[1], LARGEST_DIMENSION)
             symbol = self._measures[count] = Symbol(name, 0, high)
             self._typical_measures[symbol] = min(self.typical(most), TYPICAL_EXTENT)
-            self.measured[symbol] = self.map((), lambda at: count)
+            self.measured[symbol] = self.single(count)
         return self._measures[count]
 
     def fresh_name(self, stem: str) -> str:
@@ -106,6 +106,9 @@ class Builder:
         shape = tuple(shape)
         element = body(coordinates(shape))
         return self._add(Map(self._value(dtype or element.dtype, shape), (self.origin,), element))
+
+    def single(self, element: Scalar) -> Value:
+        return self.map((), lambda at: element)
 
     def reduce(
         self,

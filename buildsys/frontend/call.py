@@ -26,7 +26,7 @@ Subgraph: TypeAlias = "Callable[[Sequence[Operand]], list[Operand]]"
 
 @dataclass
 class Call:
-    """`attributes` holds the defaults of this opset too. One that the model gives must be read, or the node is refused."""
+    """`attributes` holds the defaults of this opset too. The node is refused if one that it gives is not read."""
 
     operator: str
     opset: int

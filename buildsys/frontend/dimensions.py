@@ -1,6 +1,6 @@
 """The model's dimensions: their symbols and ranges, and what the graph turns out to demand of them.
 
-When a node needs `seq <= 512` or `total == seq + past`, the dimension is narrowed or defined and the import starts again.
+When a node needs `seq <= 512` or `total == seq + past`, the dimension is narrowed or defined and the import restarts.
 Every shape is then as simple as if the recipe had said so, and the runtime enforces the fact on the inputs' shapes.
 """
 

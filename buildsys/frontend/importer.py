@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, helper
+from onnx.defs import OpSchema
 
 from buildsys.errors import BuildError
 from buildsys.frontend import operators as _registered  # noqa: F401
@@ -136,50 +137,43 @@ class _Importer:
         return [_look_up(scope.values, name) for name in outputs]
 
     def _node(self, node: NodeProto, scope: _Scope, skip: bool) -> None:
-        domain = _domain(node.domain)
+        """With `skip`, only whether the operator exists is checked."""
         function = self.functions.get((node.domain, node.op_type, node.overload))
-        operator, opset = OPERATORS.get(_qualified_name(node)), scope.opsets.get(domain, 1)
-        schema = schemas.find_schema(domain, node.op_type, opset)
-        if function is None:
-            expect(operator or (schema and schemas.has_function_body(schema)), "the operator is not supported")
-            if domain == "" and node.op_type not in _OUTSIDE_OPSETS:
-                expect("" in scope.opsets, "the model names no opset")
-                expect(schema, f"the operator is not defined in opset {opset}")
-                newer = schemas.find_schema(domain, node.op_type, max(opset, schemas.OLDEST_OPSET))
-                unchanged = schema and newer and schema.since_version == newer.since_version
-                expect(unchanged, f"opset {opset} is older than {schemas.OLDEST_OPSET}, the oldest that is supported")
+        schema = _definition(node, scope.opsets) if function is None else None
         if skip:
             raise _Skipped
         node = _with_arguments(node, scope.arguments)
         operands = [_look_up(scope.values, name) for name in node.input]
         first_new = len(self.graph.nodes)
-        if function is not None:
-            inner = _Scope({}, prefix=f"{self.graph.origin.name}/", origin=scope.origin)
-            results = self._function(function, node, operands, function.attribute_proto, scope, inner)
+        if function is None:
+            results = self._operator(node, schema, operands, scope)
         else:
-            types = [self.graph.type(each) if isinstance(each, Value) else None for each in operands]
-            defaults = []
-            if schema is not None:
-                schemas.check_node(schema, node, types)
-                defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
-            if operator is not None:
-                for element in types:
-                    expect(operator.narrow or not isinstance(element, str), f"it cannot compute in {element}")
-                attributes = {each.name: self._attribute(each, scope) for each in (*defaults, *node.attribute)}
-                call = Call(node.op_type, opset, operands, attributes, [bool(name) for name in node.output])
-                returned = operator.implementation(self.graph, call)
-                results = list(returned) if isinstance(returned, Sequence) else [returned]
-                unread = [each.name for each in node.attribute if each.name not in call.read and each not in defaults]
-                expect(not unread, f"the attribute {', '.join(unread)} is not supported")
-            else:
-                assert schema is not None
-                described = [(self.graph.type(v), v.shape) if isinstance(v, Value) else None for v in operands]
-                body = schemas.function_body(schema, node, opset, described)
-                if body is None:
-                    raise Refusal("the operator is not supported with these inputs and attributes")
-                inner = _Scope({}, prefix=f"{self.graph.origin.name}/", origin=self.graph.origin)
-                results = self._function(body, node, operands, defaults, scope, inner)
+            results = self._function(function, node, operands, function.attribute_proto, scope)
         self._bind(node, results, scope, first_new)
+
+    def _operator(
+        self, node: NodeProto, schema: OpSchema | None, operands: list[Operand], scope: _Scope
+    ) -> list[Operand]:
+        operator, opset = OPERATORS.get(_qualified_name(node)), scope.opsets.get(_domain(node.domain), 1)
+        types = [self.graph.type(each) if isinstance(each, Value) else None for each in operands]
+        defaults = []
+        if schema is not None:
+            schemas.check_node(schema, node, types)
+            defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
+        if operator is None:
+            described = [(self.graph.type(x), x.shape) if isinstance(x, Value) else None for x in operands]
+            body = schema and schemas.function_body(schema, node, opset, described)
+            if not body:
+                raise Refusal("the operator is not supported with these inputs and attributes")
+            return self._function(body, node, operands, defaults, replace(scope, origin=self.graph.origin))
+        for element in types:
+            expect(operator.narrow or not isinstance(element, str), f"it cannot compute in {element}")
+        attributes = {each.name: self._attribute(each, scope) for each in (*defaults, *node.attribute)}
+        call = Call(node.op_type, opset, operands, attributes, [bool(name) for name in node.output])
+        results = operator.implementation(self.graph, call)
+        unread = [each.name for each in node.attribute if each.name not in call.read and each not in defaults]
+        expect(not unread, f"the attribute {', '.join(unread)} is not supported")
+        return list(results) if isinstance(results, Sequence) else [results]
 
     def _bind(self, node: NodeProto, results: list[Operand], scope: _Scope, first_new: int) -> None:
         for position, name in enumerate(node.output):
@@ -198,14 +192,14 @@ class _Importer:
         operands: list[Operand],
         defaults: Iterable[AttributeProto],
         outer: _Scope,
-        inner: _Scope,
     ) -> list[Operand]:
         expect(len(operands) <= len(body.input), f"it cannot take {len(operands)} inputs")
-        inner.values.update(dict.fromkeys(body.input) | dict(zip(body.input, operands, strict=False)))
-        scope = replace(
-            inner,
+        scope = _Scope(
             opsets={**outer.opsets, **_opsets(body.opset_import)},
+            values=ChainMap(dict.fromkeys(body.input) | dict(zip(body.input, operands, strict=False))),
             arguments={each.name: each for each in (*defaults, *node.attribute)},
+            prefix=f"{self.graph.origin.name}/",
+            origin=outer.origin,
             depth=outer.depth + 1,
         )
         outputs = [formal if actual else "" for formal, actual in zip(body.output, node.output, strict=False)]
@@ -229,6 +223,22 @@ class _Importer:
             case AttributeProto.GRAPH:
                 return partial(self._subgraph, value, scope)
         return value
+
+
+def _definition(node: NodeProto, opsets: Mapping[str, int]) -> OpSchema | None:
+    """ONNX's definition of the node's operator, if it has one. Refuses an operator that cannot be built."""
+    domain = _domain(node.domain)
+    opset = opsets.get(domain, 1)
+    schema = schemas.find_schema(domain, node.op_type, opset)
+    is_known = _qualified_name(node) in OPERATORS or (schema and schemas.has_function_body(schema))
+    expect(is_known, "the operator is not supported")
+    if domain == "" and node.op_type not in _OUTSIDE_OPSETS:
+        expect(domain in opsets, "the model names no opset")
+        expect(schema, f"the operator is not defined in opset {opset}")
+        newer = schemas.find_schema(domain, node.op_type, max(opset, schemas.OLDEST_OPSET))
+        unchanged = schema and newer and schema.since_version == newer.since_version
+        expect(unchanged, f"opset {opset} is older than {schemas.OLDEST_OPSET}, the oldest that is supported")
+    return schema
 
 
 def _domain(name: str) -> str:

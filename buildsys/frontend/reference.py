@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -53,7 +54,7 @@ def _apply(interface: Interface, model: ModelProto) -> None:
 
 
 def _onnx_runtime(path: Path, edited: ModelProto | None) -> tuple[str, Any]:
-    import onnxruntime
+    onnxruntime = importlib.import_module("onnxruntime")  # optional
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -18,7 +18,7 @@ class NeedsConstant(Refusal):
 
 
 class UnsupportedModel(BuildError):
-    """Lists every refused node. Making constants of `needed_inputs` may help; failing others, those that give shapes."""
+    """Lists every refused node. Making constants of `needed_inputs` may mend some of them."""
 
     def __init__(self, refusals: list[tuple[str, Exception]], shape_inputs: list[str]) -> None:
         lines = [f"  {place}: {reason}" for place, reason in refusals]

@@ -26,7 +26,9 @@ def check_node(schema: defs.OpSchema, node: NodeProto, types: Sequence[ElementTy
     declared = schema.attributes
     for attribute in node.attribute:
         expect(attribute.name in declared, f"the attribute {attribute.name!r} is not defined in this opset")
-        expect(attribute.type == int(declared[attribute.name].type), f"the attribute {attribute.name} has a wrong type")
+        expect(
+            attribute.type == declared[attribute.name].type.value, f"the attribute {attribute.name} has a wrong type"
+        )
     given = {attribute.name for attribute in node.attribute}
     for name in declared:
         expect(name in given or not declared[name].required, f"the attribute {name} is missing")

@@ -96,7 +96,8 @@ def _check_nesting(text: str, path: Path) -> None:
     for event in yaml.parse(text, yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > DEEPEST_NESTING:
-            raise _place_of(text, event.start_mark.index, path).error(f"nested more than {DEEPEST_NESTING} deep")
+            offset = event.start_mark.index if event.start_mark else 0
+            raise _place_of(text, offset, path).error(f"nested more than {DEEPEST_NESTING} deep")
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, path: Path) -> BuildError:

@@ -137,7 +137,8 @@ def test_an_index_out_of_range_is_an_error_of_the_run(body, index):
 
 def test_a_branch_that_is_not_taken_raises_no_error():
     model = parse("""(float[3] x, int64[3] i, bool c) => (float[3] y) { y = If(c) <
-        then_branch = a () => (float[3] p) { p = Gather(x, i) }, else_branch = b () => (float[3] q) { q = Neg(x) } > }""")
+        then_branch = a () => (float[3] p) { p = Gather(x, i) },
+        else_branch = b () => (float[3] q) { q = Neg(x) } > }""")
     inputs = {"x": floats(3), "i": np.array([9, 0, 0])}
     np.testing.assert_array_equal(evaluate(model, **inputs, c=np.array(False))["y"], -inputs["x"])
     with pytest.raises(RequirementError):

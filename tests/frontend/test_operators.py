@@ -98,7 +98,8 @@ EXAMPLES = {
     "many updates": Example(
         parse(
             """(float[n,2] x, int64[n,1] i) => (float[n,2] y, float[n,2] z) {
-            y = ScatterND<reduction="add">(x, i, x) u = Gather(x, i) v = Squeeze(u, a) w = Neg(v) z = ScatterND(x, i, w) }""",
+            y = ScatterND<reduction="add">(x, i, x)
+            u = Gather(x, i) v = Squeeze(u, a) w = Neg(v) z = ScatterND(x, i, w) }""",
             a=[1],
         ),
         (4200, 3),
@@ -124,7 +125,8 @@ EXAMPLES = {
         limit=np.float32(20),
     ),
     "loop over a dimension": unary(
-        """n = Size(x) last, y = Loop(n, yes, zero) < body = b (int64 i, bool c, float v) => (bool go, float w, float o) {
+        """n = Size(x) last, y = Loop(n, yes, zero) <
+        body = b (int64 i, bool c, float v) => (bool go, float w, float o) {
         e = Gather(x, i) w = Add(v, e) o = Identity(w) go = Identity(c) } >""",
         yes=np.bool_(True),
         zero=np.float32(0),
@@ -184,7 +186,8 @@ EXAMPLES = {
         w=floats(3, 2, 1),
     ),
     "skip norms": unary(
-        """a = com.microsoft.SkipLayerNormalization(x, x, g, g, g) b = com.microsoft.SkipSimplifiedLayerNormalization(a, x, g)
+        """a = com.microsoft.SkipLayerNormalization(x, x, g, g, g)
+        b = com.microsoft.SkipSimplifiedLayerNormalization(a, x, g)
         y = SimplifiedLayerNormalization(b, g)""",
         "2,n,4",
         g=floats(4),

@@ -1,6 +1,8 @@
-"""Conversions between element types. The narrow ones are written in plain operations, so targets need nothing for them."""
+"""Conversions between element types. The narrow ones are plain operations on bits, which every target has."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +17,8 @@ from buildsys.ir.scalar import Scalar, Value, apply, bitcast, cast, literal, loa
 
 _EXPONENT_ONLY = "float8_e8m0fnu"
 _MANTISSA_BITS, _BIAS = 23, 127  # of float32
+_integer_info: Any = ml_dtypes.iinfo
+_float_info: Any = ml_dtypes.finfo
 
 
 def is_integer(element: ElementType) -> bool:
@@ -27,7 +31,7 @@ def widen(graph: Builder, x: Value) -> Value:
     if isinstance(element, DType):
         return x
     if is_integer(element):
-        spare = 32 - ml_dtypes.iinfo(element).bits
+        spare = 32 - _integer_info(element).bits
 
         def extend(bits: Scalar) -> Scalar:
             top = apply("shift_left", cast(bits, DType.UINT32), spare)
@@ -48,7 +52,7 @@ def convert(graph: Builder, x: Value, element: ElementType, saturate: bool = Tru
 
     def encode(number: Scalar) -> Scalar:
         if is_integer(element):
-            info = ml_dtypes.iinfo(element)
+            info = _integer_info(element)
             if number.dtype.is_float:  # out of range is undefined; ONNX's reference gives zero
                 fits = apply("and", apply("less", info.min - 1, number), apply("less", number, info.max + 1))
                 number = select(fits, number, 0)
@@ -61,7 +65,7 @@ def convert(graph: Builder, x: Value, element: ElementType, saturate: bool = Tru
 
 
 def _encode_float(x: Scalar, name: str, saturate: bool) -> Scalar:
-    info = ml_dtypes.finfo(name)
+    info = _float_info(name)
 
     def code_of(number: float) -> int:
         return int(np.array(number, np.float32).astype(name).view(np.uint8))
@@ -92,7 +96,7 @@ def _encode_exponent(x: Scalar, saturate: bool, rounding: str) -> Scalar:
 
 def round_and_saturate(x: Scalar, element: ElementType) -> Scalar:
     """The float nearest to `x` that an integer type holds."""
-    info = ml_dtypes.iinfo(str(element))
+    info = _integer_info(str(element))
     return clamp(apply("round", x), literal(int(info.min), x.dtype), int(info.max))
 
 
@@ -105,7 +109,7 @@ def cast_operator(graph: Builder, call: Call) -> Value:
 def _width(element: ElementType) -> int:
     if isinstance(element, DType):
         return element.bytes * 8
-    return int((ml_dtypes.iinfo if is_integer(element) else ml_dtypes.finfo)(element).bits)
+    return int((_integer_info if is_integer(element) else _float_info)(element).bits)
 
 
 @operator("BitCast", narrow=True)

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from buildsys.frontend.builder import Builder, replaced
 from buildsys.frontend.call import Call, Operand, Subgraph, TensorList, normal_axis, operator
 from buildsys.frontend.knowledge import exact_index
@@ -99,14 +101,13 @@ def loop(graph: Builder, call: Call) -> list[Operand]:
         if rows and is_literal(active, False):
             break
         expect(isinstance(going, Literal) or not is_endless, f"it needs a trip count of at most {MOST_ITERATIONS}")
-        counter = graph.map((), lambda at, step=step: integer(step))  # type: ignore[misc]
+        counter = graph.constant(np.int64(step))
         again, *results = _run(graph, body, [counter, graph.constant(True), *state], active)
         rows.append(results[len(state) :])
         state = [_choose(graph, active, new, old) for new, old in zip(results, state, strict=False)]
         steps = steps + cast(going, DType.INT64)
         if start is not None:
-            both = apply("and", going, _truth(graph, again))
-            going = _truth(graph, graph.map((), lambda at, both=both: both))  # type: ignore[misc]
+            going = _truth(graph, graph.single(apply("and", going, _truth(graph, again))))
     else:
         expect(not is_endless or is_literal(going, False), f"it runs more than {MOST_ITERATIONS} steps")
     if not any(call.wanted[len(state) :]):
@@ -115,7 +116,7 @@ def loop(graph: Builder, call: Call) -> list[Operand]:
     return [*state, *(_collect(graph, rows, position, 0, length) for position in range(len(rows[0])))]
 
 
-def _flip(graph: Builder, x: Value, axis: int, backward: bool) -> Value:
+def _flip(graph: Builder, x: Value, axis: int, backward: int) -> Value:
     return graph.view(x, x.shape, lambda at: replaced(at, axis, x.shape[axis] - 1 - at[axis])) if backward else x
 
 

@@ -123,7 +123,7 @@ def determinant(graph: Builder, call: Call) -> Value:
 
 
 def _eliminate(graph: Builder, x: Value, factor: Value) -> tuple[Value, Value]:
-    """One step of Gaussian elimination with partial pivoting: the smaller matrix, and the determinant's factor so far."""
+    """One step of Gaussian elimination with partial pivoting: the smaller matrix, and the product so far."""
     sizes = graph.map(x.shape[:-1], lambda at: apply("abs", load(x, (*at, 0))))
     rows = position_of_extreme(graph, sizes, [len(factor.shape)], "max", last=False, keep=False)
 

@@ -54,7 +54,7 @@ def random_uniform(graph: Builder, call: Call) -> Value:
 
 @operator("RandomNormal", "RandomNormalLike")
 def random_normal(graph: Builder, call: Call) -> Value:
-    (shape, dtype), mean, scale = _shape_and_type(call), call.get("mean"), call.get("scale")
+    (shape, dtype), mean, scale = _shape_and_type(call), float(call.get("mean")), float(call.get("scale"))
 
     def box_muller(u: Scalar, v: Scalar) -> Scalar:
         return apply("sqrt", apply("log", u) * -2) * apply("cos", v * (2 * math.pi)) * scale + mean
