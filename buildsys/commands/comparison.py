@@ -8,9 +8,18 @@ import numpy as np
 
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
+from buildsys.ir.scalar import Apply, walk
+from buildsys.ir.tensor import Graph, Node
 
+_BYTES = (DType.INT8, DType.UINT8)
 # The largest error, as a share of the output's largest magnitude, and the least cosine.
-_TOLERANCES = {DType.BFLOAT16: (4e-2, 0.999), DType.FLOAT16: (1e-2, 0.9999), DType.FLOAT32: (1e-4, -1.0)}
+# Where a model rounds activations to 8 bits, the last bit of a float moves one by a whole step, and that spreads.
+_TOLERANCES = {
+    DType.INT8: (1e-1, 0.99),
+    DType.BFLOAT16: (4e-2, 0.999),
+    DType.FLOAT16: (1e-2, 0.9999),
+    DType.FLOAT32: (1e-4, -1.0),
+}
 
 
 @dataclass(frozen=True)
@@ -20,15 +29,29 @@ class Verdict:
     error: float = np.inf
 
 
-def coarsest(*types: DType) -> DType:
+def coarsest_type(graph: Graph, precision: DType | None) -> DType:
+    """What limits the accuracy of the computation."""
+    types = {precision, *(node.output.dtype for node in graph.nodes if node.output.dtype.is_float)}
+    varying = set(graph.inputs)
+    for node in graph.nodes:
+        if not varying.isdisjoint(node.inputs):
+            varying.add(node.output)
+            if node.output.dtype in _BYTES and any(_rounds(graph.producers.get(value)) for value in node.inputs):
+                types.add(DType.INT8)
     return next((dtype for dtype in _TOLERANCES if dtype in types), DType.FLOAT32)
 
 
+def _rounds(node: Node | None) -> bool:
+    return node is not None and any(
+        isinstance(part, Apply) and part.operation == "round" for part in walk(*node.bodies)
+    )
+
+
 def compare(actual: Array, expected: Array, precision: DType) -> Verdict:
-    """Integers must be equal, and so must infinities and NaNs."""
+    """Integers must be equal unless they are quantised, and so must infinities and NaNs."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return Verdict(False, f"is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}")
-    if not DType.of(expected).is_float:
+    if not DType.of(expected).is_float and not (precision is DType.INT8 and DType.of(expected) in _BYTES):
         wrong = int(np.count_nonzero(actual != expected))
         return Verdict(False, f"{wrong} of {expected.size} elements differ") if wrong else Verdict(True, "equal", 0)
     got, wanted = actual.astype(np.float64).reshape(-1), expected.astype(np.float64).reshape(-1)

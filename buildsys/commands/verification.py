@@ -13,7 +13,7 @@ import click
 from buildsys.bundle.locking import Lock
 from buildsys.bundle.reader import matching_targets, read_manifest
 from buildsys.bundle.writer import write_bundle
-from buildsys.commands.comparison import coarsest, compare
+from buildsys.commands.comparison import coarsest_type, compare
 from buildsys.commands.diagnosis import diagnose
 from buildsys.commands.opening import has_emulator, open_bundle
 from buildsys.commands.samples import Sample, generate_samples, read_sample
@@ -81,7 +81,7 @@ class Verification:
             return None
         with model, step(f"Running on {name}"):
             results = [self._run(model, sample) for sample in self.samples]
-        precision = coarsest(*(node.output.dtype for node in self.graph.nodes), *filter(None, [options.precision]))
+        precision = coarsest_type(self.graph, options.precision)
         agreed = self._report(f"{name}, emulated" if emulated else name, precision, results)
         if not all(agreed):
             first = agreed.index(False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 from onnx import FunctionProto, NodeProto, TypeProto, defs, helper
 
@@ -23,7 +24,7 @@ def check_node(schema: defs.OpSchema, node: NodeProto, types: Sequence[ElementTy
     """`types` has None for an operand that is absent or not a tensor."""
     expect(schema.min_input <= len(node.input) <= schema.max_input, f"it cannot take {len(node.input)} inputs")
     expect(len(node.output) <= schema.max_output, f"it cannot have {len(node.output)} outputs")
-    declared = schema.attributes
+    declared: dict[str, Any] = schema.attributes
     for attribute in node.attribute:
         expect(attribute.name in declared, f"the attribute {attribute.name!r} is not defined in this opset")
         expect(

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from buildsys import onnx_backend
-from buildsys.commands.comparison import compare
+from buildsys.commands.comparison import coarsest_type, compare
 from buildsys.commands.main import cli
 from buildsys.commands.samples import generate_samples
 from buildsys.ir.dtypes import DType
@@ -123,6 +123,19 @@ def test_generated_inputs_meet_the_graphs_requirements():
 )
 def test_the_comparison_has_its_stated_limits(actual, precision, agrees):
     assert compare(np.float32(actual), np.float32([100, 1, np.inf]), precision).agrees == agrees
+
+
+@pytest.mark.parametrize(
+    ("body", "coarsest"),
+    [
+        ("q = QuantizeLinear(x, s) y = DequantizeLinear(q, s)", DType.INT8),
+        ("q = QuantizeLinear(w, s) d = DequantizeLinear(q, s) y = Mul(x, d)", DType.FLOAT32),
+        ("h = Cast<to=10>(x) y = Cast<to=1>(h)", DType.FLOAT16),
+    ],
+)
+def test_only_quantised_activations_loosen_the_limits(body, coarsest):
+    model = parse(f"(float[2] x) => (float[2] y) {{ {body} }}", s=np.float32(0.1), w=floats(2))
+    assert coarsest_type(imported(model), None) is coarsest
 
 
 def test_the_backend_builds_again_when_a_bound_operand_changes():

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from buildsys.commands.samples import generate_sample
 from buildsys.ir.tensor_evaluator import evaluate_graph
@@ -254,6 +255,18 @@ def check(example, make_runner):
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_imported_graph_matches_onnx_runtime(name):
     check(EXAMPLES[name], lambda graph: lambda inputs: evaluate_graph(graph, inputs))
+
+
+def test_the_attention_operator_is_fused_and_gives_zeros_for_a_row_that_sees_nothing():
+    model = parse(
+        "(float[2,4,n,8] q, float[2,2,n,8] k, bool[n,n] m) => (float[2,4,n,8] y) { y = Attention(q, k, k, m) }", 23
+    )
+    built = Built(compile_graph(imported(model), TargetOptions()))
+    inputs = {"q": floats(2, 4, 5, 8), "k": floats(2, 2, 5, 8), "m": np.tri(5, k=-1, dtype=bool)}
+    result = built.load().run(inputs)
+    assert "attention" in built.templates
+    assert not result["y"][:, :, 0].any()
+    assert_close(result, {"y": ReferenceEvaluator(model).run(None, inputs)[0]})
 
 
 @pytest.mark.parametrize("name", COMPILED)

@@ -22,10 +22,10 @@ class _NoMatchError(Exception):
 
 
 def fuse_attention(graph: Graph) -> Graph:
-    nodes = []
+    nodes: list[Node] = []
     for node in graph.nodes:
         try:
-            nodes.append(_Matcher(graph, node).attention() if isinstance(node, Contract) else node)
+            nodes += _Matcher(graph, node).nodes() if isinstance(node, Contract) else [node]
         except _NoMatchError:
             nodes.append(node)
     return remove_dead_nodes(replace(graph, nodes=tuple(nodes)))
@@ -46,6 +46,16 @@ class _Matcher:
     def __init__(self, graph: Graph, last: Contract) -> None:
         self.producers, self.last = graph.producers, last
         self.absorbed: list[Node] = [last]
+        self.is_empty_row: Scalar | None = None
+
+    def nodes(self) -> list[Node]:
+        """Where the graph zeroes whole rows of the weights, the rows of the result are zeroed instead."""
+        fused, last = self.attention(), self.last
+        if self.is_empty_row is None:
+            return [fused]
+        unguarded = replace(last.output, name=f"{last.output.name}.unguarded")
+        guarded = scalar.select(self.is_empty_row, 0, scalar.load(unguarded, last.axes))
+        return [replace(fused, output=unguarded), Map(last.output, last.origins, guarded)]
 
     def attention(self) -> Attention:
         last = self.last
@@ -93,6 +103,9 @@ class _Matcher:
         if not _is(self._peeled(weights), "select"):
             return weights, False
         condition, replacement, kept = self._operands(weights, "select")
+        if scalar.is_literal(replacement, 0) and self.last.inner[0] not in condition.symbols:
+            self.is_empty_row = condition
+            return kept, False
         _expect(
             scalar.is_literal(replacement, 0)
             and self._peeled(self._operands(condition, "is_nan")[0]) is self._peeled(kept)

@@ -37,6 +37,11 @@ INLINE bfloat16 narrow_bfloat16(float value) {
 #if defined(__F16C__) || defined(__aarch64__)
 INLINE float widen_float16(float16 stored) { return (union { float16 bits; _Float16 half; }){stored}.half; }
 INLINE float16 narrow_float16(float value) { return (union { _Float16 half; float16 bits; }){(_Float16)value}.bits; }
+// The compiler may merge two narrowing steps into a call of this, and kernels link with no library that has it.
+__attribute__((weak)) _Float16 __truncdfhf2(double value) {
+  volatile float halfway = (float)value;
+  return (_Float16)halfway;
+}
 #else
 INLINE float widen_float16(float16 stored) {
   const uint32_t sign = (uint32_t)(stored & 0x8000) << 16, rest = (uint32_t)(stored & 0x7FFF) << 13;
