@@ -5,7 +5,6 @@ from __future__ import annotations
 from enum import Enum
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
@@ -35,7 +34,11 @@ class DType(Enum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(getattr(ml_dtypes, self.value, self.value))
+        if hasattr(np, self.value):
+            return np.dtype(self.value)
+        import ml_dtypes  # It takes a second to import, which a build with nothing to do cannot spare.
+
+        return np.dtype(getattr(ml_dtypes, self.value))
 
     @property
     def bytes(self) -> int:

@@ -101,4 +101,5 @@ def test_other_systems_are_refused(cli, monkeypatch):
 def test_a_build_with_nothing_to_do_does_not_import_the_compiler(project, cli):
     cli("build", "net.yaml")
     printed = finish(project.start("build", "net.yaml", PYTHONPROFILEIMPORTTIME=1))
-    assert "Nothing changed" in printed and "buildsys.pipeline" in printed and "buildsys.frontend" not in printed
+    assert "Nothing changed" in printed and "buildsys.pipeline" in printed
+    assert "buildsys.frontend" not in printed and "ml_dtypes" not in printed
