@@ -1,4 +1,4 @@
-"""Times what the runtime adds: loading a bundle for the CPU, and a repeated run of one tiny kernel from C and Python."""
+"""Times what the runtime adds: loading a bundle for the CPU, and a repeated run of one tiny kernel."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import tempfile
 import timeit
 from pathlib import Path
 
+import buildsys_runtime
 import click
 import numpy as np
 import onnx.parser
+from buildsys_runtime.compile import compile_with_runtime
 
 import buildsys
-import buildsys_runtime
-from buildsys_runtime.compile import compile_with_runtime
 
 MODEL = '<ir_version: 10, opset_import: ["" : 20]> tiny (float[n] x) => (float[n] y) { y = Relu(x) }'
 

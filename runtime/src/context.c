@@ -201,8 +201,10 @@ buildsys_status buildsys_wait(buildsys_context* context) {
 }
 
 buildsys_status buildsys_run(buildsys_context* context) {
-  TRY(buildsys_submit(context));
-  return buildsys_wait(context);
+  buildsys_status status = buildsys_submit(context);
+  // Copies may have started before the failure, and the caller will take its memory back.
+  if (status && context->model->driver->wait) context->model->driver->wait(context);
+  return status ? status : buildsys_wait(context);
 }
 
 buildsys_status buildsys_launch_kernel(buildsys_context* context, size_t position, const char** kernel) {
