@@ -59,7 +59,11 @@ def format_lock(pins: Pins) -> str:
 def pinned_model(model: Path | HubFile, pins: Pins | None) -> Path | HubFile:
     """A hub file at the commit that the lock names, as long as the recipe asks for what it asked for then."""
     locked = pins and pins["inputs"].get("model")
-    if not isinstance(model, HubFile) or not isinstance(locked, dict) or not _COMMIT.fullmatch(str(locked.get("commit"))):
+    if (
+        not isinstance(model, HubFile)
+        or not isinstance(locked, dict)
+        or not _COMMIT.fullmatch(str(locked.get("commit")))
+    ):
         return model
     asked = (locked.get("hub"), locked.get("file"), locked.get("revision"))
     return (
