@@ -24,11 +24,12 @@ def convolution(channels, image, filters, kernel, attributes, shapes=({"batch": 
 def attention(depth, columns, shapes, masked=-np.inf, guarded=True):
     """Two heads. The last sequence of a batch is masked altogether."""
     guard = "undefined = IsNaN(p)  q2 = Where(undefined, zero, p)" if guarded else "q2 = Identity(p)"
+    scores = "Identity(scaled)" if masked is None else "Add(scaled, bias)"
     text = f"""(float[batch, 2, rows, {depth}] q, float[batch, 2, keys, {depth}] k, float[batch, 2, keys, {columns}] v,
                 bool[batch, keys] mask) => (float[batch, 2, rows, {columns}] y) {{
         turned = Transpose<perm = [0, 1, 3, 2]>(k)  raw = MatMul(q, turned)  scaled = Mul(raw, scale)
-        wide = Unsqueeze(mask, middle)  bias = Where(wide, zero, masked)  scores = Add(scaled, bias)
+        wide = Unsqueeze(mask, middle)  bias = Where(wide, zero, masked)  scores = {scores}
         p = Softmax(scores)  {guard}  y = MatMul(q2, v)
     }}"""
-    weights = {"scale": number(depth**-0.5), "zero": number(0), "masked": number(masked), "middle": integers(1, 2)}
+    weights = {"scale": number(depth**-0.5), "zero": number(0), "masked": number(masked or 0), "middle": integers(1, 2)}
     return Case(text, weights, tuple(dict(zip(("batch", "rows", "keys"), sizes, strict=True)) for sizes in shapes))

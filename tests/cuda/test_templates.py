@@ -1,11 +1,13 @@
 """Each template, in each of its configurations, at sizes around its tile."""
 
+import re
+
 import pytest
 
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
 from tests.cases import CASES
-from tests.cuda.devices import build, source_of
+from tests.cuda.devices import AMPERE, build, source_of
 from tests.cuda.graphs import attention, convolution, dense
 
 LOWEST = -3.4028235e38
@@ -39,14 +41,19 @@ def test_warpgroup_gemm(depth, columns, tile, options):
 def test_a_persistent_block_takes_tile_after_tile(options):
     """With 132 blocks, these rows give some of them three tiles and others two."""
     case = dense(72, 64, 128 * 270 + 1)
-    case.check(build(case, DType.FLOAT16, "warpgroup_gemm", TileRequest(m=128, n=64, buffers=3), persistent=1, **options))
+    case.check(
+        build(case, DType.FLOAT16, "warpgroup_gemm", TileRequest(m=128, n=64, buffers=3), persistent=1, **options)
+    )
 
 
 @pytest.mark.parametrize(
     ("case", "copy"),
     [
         (convolution(64, (9, 7), 32, (3, 3), "pads = [1, 1, 1, 1]"), "load_patches"),
-        (convolution(24, (11, 12), 40, (3, 2), "strides = [2, 3], dilations = [2, 1], pads = [2, 0, 1, 1]"), "load_patches"),
+        (
+            convolution(24, (11, 12), 40, (3, 2), "strides = [2, 3], dilations = [2, 1], pads = [2, 0, 1, 1]"),
+            "load_patches",
+        ),
         (convolution(16, (70,), 16, (5,), "pads = [4, 0]"), "load_patches"),
         (convolution(8, (4, 5, 6), 16, (2, 3, 3), "pads = [0, 1, 1, 0, 1, 1]"), "load_patches"),
         (convolution(3, (23, 21), 32, (7, 7), "strides = [2, 2], pads = [3, 3, 3, 3]"), "load_patches"),
@@ -77,18 +84,37 @@ SHAPES = ((2, 65, 65), (1, 1, 1), (2, 3, 63), (1, 129, 64), (3, 17, 193), (1, 0,
 
 
 @pytest.mark.parametrize(
-    ("depth", "columns", "tile", "masked", "guarded"),
+    ("depth", "columns", "tile", "teams", "masked", "guarded"),
     [
-        (64, 64, TileRequest(m=64, k=64), LOWEST, False),
-        (32, 32, TileRequest(m=128, k=48, buffers=3), float("-inf"), True),
-        (128, 128, TileRequest(m=128, k=64, buffers=1), float("-inf"), False),
-        (80, 40, TileRequest(), LOWEST, True),
-        (21, 150, TileRequest(m=64, k=32), float("-inf"), True),
+        (64, 64, TileRequest(m=64, k=64), 1, LOWEST, False),
+        (64, 64, TileRequest(m=64, k=32, buffers=1), 3, float("-inf"), True),
+        (32, 32, TileRequest(m=128, k=48, buffers=3), 1, None, False),
+        (128, 128, TileRequest(m=128, k=64, buffers=1), 1, float("-inf"), False),
+        (80, 40, TileRequest(m=64, k=64), 2, None, True),
+        (21, 150, TileRequest(m=64, k=32), 2, LOWEST, True),
     ],
 )
-def test_warpgroup_attention(depth, columns, tile, masked, guarded):
+def test_warpgroup_attention(depth, columns, tile, teams, masked, guarded):
     case = attention(depth, columns, SHAPES, masked, guarded)
-    case.check(build(case, DType.FLOAT16, "warpgroup_attention", tile))
+    case.check(build(case, DType.FLOAT16, "warpgroup_attention", tile, teams=teams))
+
+
+@pytest.mark.parametrize(
+    ("case", "template", "tile", "is_copied"),
+    [
+        (dense(200, 136, 129, 0, 1, 127), "warp_gemm", TileRequest(m=128, n=128, k=32), True),
+        (dense(67, 41, 33, 31), "warp_gemm", TileRequest(m=32, n=32, k=64, buffers=2), False),
+        (convolution(16, (9, 7), 32, (3, 3), "pads = [1, 1, 1, 1]"), "warp_gemm", TileRequest(m=64), True),
+        (convolution(3, (13, 11), 32, (7, 7), "strides = [2, 2], pads = [3, 3, 3, 3]"), "warp_gemm", None, True),
+        (attention(64, 64, SHAPES[:3], LOWEST), "warp_attention", TileRequest(m=64, k=32), True),
+        (attention(21, 40, SHAPES[:3], None), "warp_attention", TileRequest(m=128, k=48, buffers=1), False),
+    ],
+    ids=["gemm", "odd gemm", "convolution", "stem", "attention", "odd attention"],
+)
+def test_templates_for_chips_without_warpgroups(case, template, tile, is_copied):
+    built = build(case, DType.FLOAT16, template, tile, AMPERE)
+    assert is_copied == (re.search("(left|key)_hook", source_of(built, template)) is None)
+    case.check(built)
 
 
 @pytest.mark.parametrize("tile", [TileRequest(m=16, n=64), TileRequest(m=128, n=128)], ids=["small", "large"])

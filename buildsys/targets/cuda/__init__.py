@@ -7,13 +7,14 @@ from functools import cache
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import Target, Template
+from buildsys.targets.cuda.attention import FlashAttention
 from buildsys.targets.cuda.backend import CudaBackend
 from buildsys.targets.cuda.chips import CHIPS
 from buildsys.targets.cuda.generic import GenericShell
 from buildsys.targets.cuda.operands import UNIT
 from buildsys.targets.cuda.plain import PlainAttention, PlainGemm
 from buildsys.targets.cuda.tiles import NARROW
-from buildsys.targets.cuda.warpgroup_attention import WarpgroupAttention
+from buildsys.targets.cuda.warp_gemm import WarpGemm
 from buildsys.targets.cuda.warpgroup_gemm import WarpgroupGemm
 
 
@@ -24,8 +25,8 @@ def target(name: str) -> Target:
         known = ", ".join(f"cuda:{architecture}" for architecture in CHIPS)
         raise BuildError(f"there is no target '{name}'; the CUDA targets are {known}")
     templates: tuple[Template, ...] = (
-        WarpgroupGemm(chip),
-        WarpgroupAttention(chip),
+        WarpgroupGemm(chip) if chip.has_warpgroups else WarpGemm(chip),
+        FlashAttention(chip, "warpgroup_attention" if chip.has_warpgroups else "warp_attention"),
         PlainGemm(chip),
         PlainAttention(chip),
         GenericShell("cuda/generic.cu.jinja", cores=chip.cores),

@@ -21,7 +21,6 @@ class Chip:
     shared_bytes: int  # of one core
     cycles_per_microsecond: float
     products_per_cycle: int  # multiply-adds of one core's tensor cores, on narrow floats
-    memory_bytes_per_microsecond: float
     has_warpgroups: bool = False
 
     def shared_limit(self, blocks_per_core: int = 1) -> int:
@@ -37,4 +36,15 @@ def register_limit(threads: int, blocks_per_core: int) -> int:
     return min(255, _REGISTERS_PER_LANE // math.ceil(threads // WARP * blocks_per_core / 4) // 8 * 8)
 
 
-CHIPS = {chip.architecture: chip for chip in (Chip("sm_90a", 132, 228 * KIB, 1750, 4096, 2.8e6, has_warpgroups=True),)}
+# Chips of one major version run each other's cubins, so each has the shared memory of the smallest that might.
+CHIPS = {
+    chip.architecture: chip
+    for chip in (
+        Chip("sm_80", 108, 100 * KIB, 1400, 1024),
+        Chip("sm_86", 82, 100 * KIB, 1700, 256),
+        Chip("sm_89", 128, 100 * KIB, 2500, 256),
+        Chip("sm_90a", 132, 228 * KIB, 1750, 2048, has_warpgroups=True),
+        Chip("sm_100", 148, 228 * KIB, 1800, 1024),
+        Chip("sm_120", 170, 100 * KIB, 2400, 256),
+    )
+}

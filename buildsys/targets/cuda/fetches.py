@@ -9,6 +9,7 @@ from buildsys.ir import tile
 from buildsys.ir.block import Buffer, Function
 from buildsys.ir.dtypes import DType
 from buildsys.ir.interning import postorder
+from buildsys.ir.symbolic import bounds
 from buildsys.ir.tile import Program, Region
 from buildsys.passes.block.hooks import lower_hook
 
@@ -72,3 +73,12 @@ def lower_with_fetches(
         functions.append(replace(lower_hook(alone, region, count, dtype=buffer.dtype), name=f"fetch_{buffer.name}"))
     fetches = [Fetch(buffer, varies_by_row(program, operation)) for operation, buffer in buffers.items()]
     return fetches, [*functions, lower_hook(program, region, lanes, fetched=buffers)]
+
+
+def pieces_ahead(fetches: list[Fetch], spare_registers: int, pieces: int, sharers: int) -> int:
+    """How many pieces of an epilogue the spare registers can hold the loads of."""
+    each_piece = sum(
+        max(1, bounds(each.buffer.size)[1] * each.buffer.dtype.bytes / 4) / (1 if each.by_row else sharers)
+        for each in fetches
+    )
+    return max(0, min(pieces, int((spare_registers - 12) / max(each_piece, 0.01))))

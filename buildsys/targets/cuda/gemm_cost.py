@@ -32,13 +32,13 @@ def microseconds(chip: Chip, work: Work, shape: GemmShape) -> float:
 
     multiplying = shape.rows / 64 * shape.depth / 16 * max(shape.columns / 2, 16 + shape.columns / 4)
     left, right = 2 * min(shape.rows, work.rows) * shape.depth, 2 * shape.columns * shape.depth
-    loading = max((left + right) / 64, (left + right / shape.multicast) * busy / 5500)
+    loading = max((left + right) / 64, (left + right) * busy / 9000)
     filling = (shape.left_bytes * work.filled_left + right * work.filled_right) / 4
-    main = steps * max(multiplying * 1.1, loading, filling, 900 / shape.stages)
+    main = steps * max(multiplying * 1.1, loading, filling, 1400 / shape.stages)
 
     elements = min(shape.rows, work.rows) * shape.columns / shape.split
     finishing = elements * max((work.epilogue_operations + 3) / 80, work.epilogue_bytes * busy / 2500)
-    exchanging = (shape.split > 1) * (600 + min(shape.rows, work.rows) * shape.columns * 4 / 24)
+    exchanging = (shape.split > 1) * (600 + shape.rows * shape.columns * 4 / 16)
     tail = finishing + exchanging + 300
     if shape.alternate:
         cycles = main + tail + (on_core - 1) * max(main, (main + tail) / 2, tail / 1.5)
@@ -46,6 +46,4 @@ def microseconds(chip: Chip, work: Work, shape: GemmShape) -> float:
         cycles = on_core * (main + tail)
     else:
         cycles = main + tail + (on_core - 1) * max(main + tail / 3, (main + tail + 2000) / 2)
-    # A block that leaves no room for the next kernel's keeps that from fetching its weights early.
-    crowding = 0.8 if shape.shared_bytes > chip.shared_limit(2) else 0
-    return 1.5 + crowding + cycles / chip.cycles_per_microsecond
+    return 1.5 + 0.02 * steps + 0.3 * (shape.multicast > 1) + cycles / chip.cycles_per_microsecond

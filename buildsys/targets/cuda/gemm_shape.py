@@ -10,7 +10,6 @@ from buildsys.targets.cuda.chips import KIB, WARP, WARPGROUP
 from buildsys.targets.cuda.tiles import ceiling
 
 PRODUCT_ROWS = 64  # of one wgmma instruction
-_INBOX_PADDING = 4  # floats a row, against bank conflicts
 
 
 @dataclass(frozen=True)
@@ -68,14 +67,9 @@ class GemmShape:
     def stage_bytes(self) -> int:
         return self.left_bytes + ceiling(2 * self.columns * self.depth, KIB) * KIB
 
-    @property
-    def share(self) -> int:
-        """Rows that each block of a split finishes."""
-        return ceiling(self.rows, self.split)
-
-    @property
-    def inbox_pitch(self) -> int:
-        return self.columns + _INBOX_PADDING
+    def inbox_slots(self, lanes: int) -> int:
+        """How many runs of a whole warp each block of a split finishes, at most."""
+        return ceiling(self.rows * self.columns // (WARP * lanes), self.split)
 
     @property
     def inbox_at(self) -> int:
@@ -83,7 +77,8 @@ class GemmShape:
 
     @property
     def barriers_at(self) -> int:
-        return self.inbox_at + (4 * self.split * self.share * self.inbox_pitch if self.split > 1 else 0)
+        inbox = max(self.split * self.inbox_slots(lanes) * WARP * lanes * 4 for lanes in (2, 4, 8))
+        return self.inbox_at + (inbox if self.split > 1 else 0)
 
     @property
     def shared_bytes(self) -> int:

@@ -20,9 +20,11 @@ from buildsys.ir.symbolic import (
     product,
     round_up,
     substitute,
+    symbols,
 )
 from buildsys.ir.tile import REGION_AXES, Program, Window
 from buildsys.passes.block.hooks import lower_hook
+from buildsys.passes.block.kernel import parameter_buffers
 from buildsys.targets.cuda.tiles import per_program
 
 UNIT = 8  # narrow floats in 16 bytes, which is how addresses and strides must be aligned
@@ -50,6 +52,15 @@ class Patches:
 
 
 @dataclass(frozen=True)
+class Copied:
+    """Eight elements for one asynchronous copy, over the symbols `batch`, `wanted` and `position` (in eights)."""
+
+    buffer: str
+    offset: Index
+    conditions: Shape
+
+
+@dataclass(frozen=True)
 class Operand:
     """A tile of `rows` along the outer axis by `width` along the inner one, kept as slabs of `slab_width`.
 
@@ -68,6 +79,7 @@ class Operand:
     constant: bool = False
     at: Shape = ()
     tap: Shape = ()
+    copied: Copied | None = None
     runs_along_inner: bool = True
     is_cheap: bool = True
 
@@ -198,12 +210,58 @@ def plan_operand(program: Program, region: str, rows: int, width: int, pairs: in
         extents, strides, box, at = zip(*axes, strict=True)
         tensor_map = TensorMap(matrix.parameter, base, (inner_extent, *extents), strides, (slab, *box), 2 * slab)
         return Operand(*common, tensor_map, program.parameters[matrix.parameter].constant, (position, *at))
-    along_inner = _runs_along(program, region, inner_axis) or not _runs_along(program, region, outer_axis)
-    return Operand(*common, runs_along_inner=along_inner, is_cheap=along_inner and is_light(program, region))
+    return _through_hook(program, Operand(*common))
+
+
+def plan_copied_operand(program: Program, region: str, rows: int, width: int, pairs: int = 1) -> Operand:
+    """For a chip with no copy engine: threads copy aligned runs asynchronously, if the operand is made of them."""
+    _, outer_extent, inner_extent = map(program.extent, REGION_AXES[region])
+    operand = Operand(
+        region, rows, width, outer_extent, inner_extent, coordinate("inner", inner_extent + width), pairs, 1
+    )
+    copied = as_runs(program, region)
+    return replace(operand, copied=copied) if copied else _through_hook(program, operand)
+
+
+def as_runs(program: Program, region: str) -> Copied | None:
+    load, (batch, outer, inner) = program.regions[region].result, (program.axes[name] for name in REGION_AXES[region])
+    if (
+        not isinstance(load, tile.Load)
+        or load.gather
+        or load.type is not program.operand_type
+        or inner.extent % UNIT != 0
+    ):
+        return None
+    lane = coordinate("lane", UNIT)
+    names = {
+        batch.symbol: coordinate("batch", batch.extent),
+        outer.symbol: coordinate("wanted", outer.extent),
+        inner.symbol: coordinate("position", inner.extent // UNIT) * UNIT + lane,
+    }
+    affine = strides_of(substitute(load.offset, names), [lane])
+    conditions = tuple(substitute(condition, names) for condition in load.valid)
+    if (
+        affine is None
+        or affine[0] != (1,)
+        or affine[1] % UNIT != 0
+        or any(lane in symbols(each) for each in conditions)
+    ):
+        return None
+    return Copied(parameter_buffers(program)[load.parameter].name, affine[1], conditions)
+
+
+def _through_hook(program: Program, operand: Operand) -> Operand:
+    region, (_, outer, inner) = operand.name, REGION_AXES[operand.name]
+    along_inner = _runs_along(program, region, inner) or not _runs_along(program, region, outer)
+    return replace(operand, runs_along_inner=along_inner, is_cheap=along_inner and is_light(program, region))
 
 
 def operand_hooks(program: Program, operands: Iterable[Operand]) -> list[Function]:
-    return [lower_hook(program, each.name, UNIT, dtype=program.operand_type) for each in operands if not each.map]
+    return [
+        lower_hook(program, each.name, UNIT, dtype=program.operand_type)
+        for each in operands
+        if not (each.map or each.copied)
+    ]
 
 
 def is_light(program: Program, region: str) -> bool:

@@ -12,8 +12,8 @@ from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate,
 from buildsys.ir.target import TileRequest, TilingError
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.kernel import make_kernel
-from buildsys.targets.cuda.chips import WARPGROUP, Chip, register_limit
-from buildsys.targets.cuda.fetches import Fetch, epilogue_loads, lower_with_fetches, varies_by_row
+from buildsys.targets.cuda.chips import WARP, WARPGROUP, Chip, register_limit
+from buildsys.targets.cuda.fetches import epilogue_loads, lower_with_fetches, pieces_ahead, varies_by_row
 from buildsys.targets.cuda.gemm_cost import Work, microseconds
 from buildsys.targets.cuda.gemm_shape import PRODUCT_ROWS, GemmShape
 from buildsys.targets.cuda.generic import small_constants
@@ -71,18 +71,21 @@ class WarpgroupGemm:
             not_wasteful(_USUAL_COLUMNS, program.extent("column")),
         )
         depths = [each for each in _DEPTHS if each <= 64 or not as_patches(program) or _is_whole(program, each)]
+        # Deeper steps halve the barriers that a short, narrow tile waits at.
+        deeper = [128] if 128 in depths and _usual_depth(program) == 64 and bounds(_steps(program, 128))[0] > 1 else []
+        usual_depths = [_usual_depth(program), *deeper]
         tiles = product(
             choose("m", request.m, _ROWS, rows, f"a tile has one of {_ROWS} rows"),
             choose("n", request.n, range(16, 257, 16), columns, "columns come in sixteens, up to 256"),
-            choose("k", request.k, depths, [_usual_depth(program)], f"a tile's depth is one of {tuple(depths)}"),
+            choose("k", request.k, depths, usual_depths, f"a tile's depth is one of {tuple(depths)}"),
         )
         shapes = [shape for sizes in tiles for shape in self._shapes(program, GemmShape(*sizes), request)]
         fitting = [shape for shape in shapes if shape.shared_bytes <= self.chip.shared_limit()]
         if shapes and not fitting:
             least = min(shapes, key=lambda shape: shape.shared_bytes)
             raise TilingError(
-                f"{least.stages} buffers of {least.stage_bytes} bytes overfill the {self.chip.shared_limit()} of shared "
-                f"memory; at most {least.stages_within(self.chip.shared_limit())} fit"
+                f"{least.stages} buffers of {least.stage_bytes} bytes overfill the {self.chip.shared_limit()} of "
+                f"shared memory; at most {least.stages_within(self.chip.shared_limit())} fit"
             )
         if not shapes:
             most = 2 * WARPGROUP * (_MOST_SUMS if _facts(program).is_light and not _facts(program).fills else 96)
@@ -102,15 +105,15 @@ class WarpgroupGemm:
             looping = replace(tile, consumers=2, persistent=1, multicast=multicast)
             ways += [replace(looping, alternate=1)] * (tile.rows <= 128) + [looping] * (tile.rows >= 128)
         for way in ways:
+            if request.k is None and way.depth > 64 and (way.persistent or way.rows * way.columns > 8192):
+                continue
             if way.sums > min(_MOST_SUMS, _consumer_registers(way, facts, 1) - facts.working_registers):
                 continue
-            # A block that does not loop leaves half of the core to the next one, if three stages fit in that.
+            # Half of a core's shared memory lets the next kernel's block start early; all of it makes a deeper ring.
             needed = _MOST_STAGES if way.persistent else min(_MOST_STAGES, ceiling(most_steps, way.split))
-            in_half = way.stages_within(self.chip.shared_limit(2))
-            room = (
-                way.stages_within(self.chip.shared_limit()) if way.persistent or in_half < min(3, needed) else in_half
-            )
-            yield replace(way, stages=request.buffers or max(1, min(needed, room)))
+            whole, half = (min(needed, way.stages_within(self.chip.shared_limit(blocks))) for blocks in (1, 2))
+            usual = [max(1, whole), *([half] if not way.persistent and 3 <= half < whole else [])]
+            yield from (replace(way, stages=stages) for stages in ([request.buffers] if request.buffers else usual))
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         return microseconds(self.chip, work_of(program, sizes), GemmShape.of(schedule))
@@ -124,8 +127,7 @@ class WarpgroupGemm:
 
         lanes, sharers, pieces = 2 * pairs, 2 * shape.row_blocks, shape.sums // (2 * pairs)
         if shape.split > 1:
-            lanes, sharers = 8 if shape.share * shape.columns > 4 * shape.tile_threads else 4, 1
-            pieces = ceiling(shape.share * shape.columns // lanes, shape.tile_threads)
+            sharers, pieces = 1, ceiling(shape.inbox_slots(lanes), shape.tile_threads // WARP)
         loads = epilogue_loads(program)
         fetches, epilogue = lower_with_fetches(program, "store", lanes, loads, [lanes] * len(loads))
         blocks_per_core = self._blocks_per_core(shape, facts)
@@ -157,17 +159,16 @@ class WarpgroupGemm:
             "LEFT_BYTES": shape.left_bytes,
             "MAPPED_BYTES": sum(each.bytes for each in mapped),
             "STAGE_BYTES": shape.stage_bytes,
+            "INBOX_AT": shape.inbox_at,
             "BARRIERS_AT": shape.barriers_at,
             "PAIRS": pairs,
             "LANES": lanes,
             "PIECES": pieces,
             "SHARERS": sharers,
-            "AHEAD": _pieces_ahead(fetches, spare, pieces, sharers),
-            "RAGGED_ROWS": program.extent("row") % (shape.rows * shape.multicast) != 0 or shape.split > 1,
+            "AHEAD": pieces_ahead(fetches, spare, pieces, sharers),
+            "RAGGED_ROWS": program.extent("row") % (shape.rows * shape.multicast) != 0,
             "RAGGED_COLUMNS": program.extent("column") % shape.columns != 0,
         }
-        if shape.split > 1:
-            constants |= {"SHARE": shape.share, "INBOX_AT": shape.inbox_at, "INBOX_PITCH": shape.inbox_pitch}
         values = {
             "constants": constants,
             "operand_type": program.operand_type,
@@ -250,11 +251,3 @@ def _producer_registers(facts: _Facts) -> int:
 def _consumer_registers(shape: GemmShape, facts: _Facts, blocks_per_core: int) -> int:
     even_share = register_limit(shape.threads(facts.fills), blocks_per_core)
     return even_share + (even_share - _producer_registers(facts)) // 2 if shape.trades_registers else even_share
-
-
-def _pieces_ahead(fetches: list[Fetch], spare_registers: int, pieces: int, sharers: int) -> int:
-    each_piece = sum(
-        max(1, bounds(each.buffer.size)[1] * each.buffer.dtype.bytes / 4) / (1 if each.by_row else sharers)
-        for each in fetches
-    )
-    return max(0, min(pieces, int((spare_registers - 12) / max(each_piece, 0.01))))

@@ -71,7 +71,6 @@ DEVICE void sync_block() { emulator::meet(0, 0, true); }
 DEVICE void sync_threads(int name, int threads) { emulator::meet(name, threads, true); }
 DEVICE void arrive_threads(int name, int threads) { emulator::meet(name, threads, false); }
 DEVICE void store_shared(uint32_t to, Bytes<16> value) { __builtin_memcpy(emulator::shared_bytes(to, 16), &value, 16); }
-DEVICE void load_shared(float* four, uint32_t from) { __builtin_memcpy(four, emulator::shared_bytes(from, 16), 16); }
 
 using emulator::wait_for_earlier_kernels;
 DEVICE void start_later_kernels() {}
@@ -120,11 +119,14 @@ using emulator::multiply_commit;
 template <int PENDING> DEVICE void multiply_wait() { emulator::multiply_wait(PENDING); }
 DEVICE void pin(float&) {}
 DEVICE void pin(uint32_t&) {}
-template <class T, int COUNT> DEVICE void multiply(T type, float (&d)[COUNT], uint64_t a, uint64_t b, int accumulate) {
-  emulator::multiply({is_bfloat(type), accumulate != 0, 2 * COUNT, d, nullptr, a, b});
+template <class T, int COUNT> DEVICE void multiply(T type, float (&d)[COUNT], uint64_t a, uint64_t b) {
+  emulator::multiply({is_bfloat(type), true, 2 * COUNT, d, nullptr, a, b});
 }
-template <class T, int COUNT> DEVICE void multiply(T type, float (&d)[COUNT], const uint32_t (&a)[4], uint64_t b, int accumulate) {
-  emulator::multiply({is_bfloat(type), accumulate != 0, 2 * COUNT, d, a, 0, b});
+template <class T, int COUNT> DEVICE void multiply(T type, float (&d)[COUNT], const uint32_t (&a)[4], uint64_t b) {
+  emulator::multiply({is_bfloat(type), true, 2 * COUNT, d, a, 0, b});
+}
+template <class T, int COUNT> DEVICE void multiply_afresh(T type, float (&d)[COUNT], uint64_t a, uint64_t b) {
+  emulator::multiply({is_bfloat(type), false, 2 * COUNT, d, nullptr, a, b});
 }
 
 // Makes a kernel known to the stand-in driver.

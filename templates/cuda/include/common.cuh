@@ -59,20 +59,17 @@ template <int PAIRS> DEVICE int interleaved(unsigned row) {
   return row / (8 * PAIRS) * 8 * PAIRS + row % 8 / 2 * 2 * PAIRS + row / 8 % PAIRS * 2 + row % 2;
 }
 
-// The same end by shuffles: given its four pairs from 32 columns, a lane gets eight adjacent columns in return.
-DEVICE void gather_eight_columns(float (&values)[8]) {
+// Much the same end by shuffles: given its two pairs from 16 columns, a lane gets four adjacent columns in return.
+// Returns the first of them.
+DEVICE int gather_four_columns(float (&values)[4]) {
+  const bool odd = thread_index() & 1;
 #pragma unroll
-  for (int bit = 1; bit <= 2; bit *= 2) {
-    const bool upper = thread_index() & bit;
-#pragma unroll
-    for (int low = 0; low < 8; ++low) {
-      if (low & 2 * bit) continue;
-      const int high = low + 2 * bit;
-      const float received = exchange(upper ? values[low] : values[high], bit);
-      values[low] = upper ? received : values[low];
-      values[high] = upper ? values[high] : received;
-    }
+  for (int i = 0; i < 2; ++i) {
+    const float received = exchange(odd ? values[i] : values[2 + i], 1);
+    values[i] = odd ? received : values[i];
+    values[2 + i] = odd ? values[2 + i] : received;
   }
+  return odd * 8 + (thread_index() & 2) * 2;
 }
 
 // Softmax one tile of keys at a time. Scores are shifted by the largest so far before they are scaled, so that a mask
@@ -83,4 +80,12 @@ DEVICE float shift_of(float largest) { return largest == -INFINITY ? 0 : largest
 // What a row's weighted sum becomes. A total of zero or NaN means that the softmax is NaN.
 template <bool NAN_IS_ZERO> DEVICE float normalise(float sum, float total, float inverse) {
   return NAN_IS_ZERO && !(total > 0) ? 0 : sum * inverse;
+}
+
+// Where a lane's row of a 16 x 16 matrix lies, for `load_matrices`, in a tile of slabs with ROWS rows each. The four
+// quarters come down then across, or with ACROSS_FIRST the other way.
+template <int SPAN, int ROWS, bool ACROSS_FIRST> DEVICE uint32_t matrix_row(uint32_t tile, int row, int column) {
+  const unsigned lane = unsigned(thread_index()) % 32;
+  const unsigned down = ACROSS_FIRST ? lane / 16 : lane / 8 % 2, across = ACROSS_FIRST ? lane / 8 % 2 : lane / 16;
+  return tile + column * 2 / SPAN * ROWS * SPAN + swizzle<SPAN>(row + down * 8 + lane % 8, column * 2 % SPAN / 16 + across);
 }

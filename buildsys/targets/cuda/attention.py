@@ -1,0 +1,210 @@
+"""The record of attention on tensor cores: by warpgroups and the copy engine on Hopper, by warps elsewhere."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+
+from buildsys.ir import tile
+from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.symbolic import Index, Symbol, bounds
+from buildsys.ir.target import TileRequest, TilingError
+from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.passes.block.hooks import lower_hook
+from buildsys.passes.block.kernel import make_kernel
+from buildsys.targets.cuda.chips import KIB, Chip, register_limit
+from buildsys.targets.cuda.fetches import lower_with_fetches, score_biases, varies_by_row
+from buildsys.targets.cuda.operands import (
+    has_wide_indices,
+    is_light,
+    operand_hooks,
+    plan_copied_operand,
+    plan_operand,
+    slab_width,
+)
+from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, choose, extents_at, grid, not_wasteful
+
+_DEEPEST_HEAD = 256
+_ROWS = (64, 128)
+_MULTIPLES_OF_16 = range(16, 257, 16)
+
+
+@dataclass(frozen=True)
+class _Shape:
+    rows: int
+    columns: int
+    keys: int
+    depth: int
+    stages: int  # of keys and values, for each team
+    teams: int  # that share the queries and take turns at the keys
+
+    @staticmethod
+    def of(schedule: Schedule) -> _Shape:
+        return _Shape(*schedule.tile.values(), **schedule.options)
+
+    def schedule(self, template: str) -> Schedule:
+        tile = {"row": self.rows, "column": self.columns, "key": self.keys, "depth": self.depth}
+        return Schedule(template, tile, {"stages": self.stages, "teams": self.teams}, {"shared": self.shared_bytes})
+
+    @property
+    def threads(self) -> int:
+        return 2 * self.rows * self.teams
+
+    @property
+    def values_at(self) -> int:
+        return ceiling(2 * self.keys * self.depth, KIB) * KIB
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.values_at + ceiling(2 * self.keys * self.columns, KIB) * KIB
+
+    @property
+    def barriers_at(self) -> int:
+        merging = (self.teams - 1) * 2 * self.rows * (2 * self.columns + 16)
+        return 2 * self.rows * self.depth + max(self.teams * self.stages * self.stage_bytes, merging)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.barriers_at + 8 + 16 * self.teams * self.stages
+
+
+@dataclass(frozen=True)
+class FlashAttention:
+    """A request's m counts queries, n columns of the result, and k keys."""
+
+    chip: Chip
+    name: str
+    kind: Kind = "attention"
+
+    def refusal(self, program: Program) -> str | None:
+        if program.operand_type not in NARROW:
+            return f"tensor cores do not multiply {program.operand_type}"
+        if bounds(program.extent("depth"))[1] > _DEEPEST_HEAD:
+            return f"its heads may be deeper than {_DEEPEST_HEAD}"
+        return None
+
+    def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
+        check_inner(request, {"m": (64,), "n": (request.n or 64,), "k": (16,)}, "one product is 64 x n x 16")
+        shapes = list(self._shapes(program, request))
+        fitting = [
+            shape.schedule(self.name)
+            for shape in shapes
+            if shape.shared_bytes <= self.chip.shared_limit()
+            and self._registers(program, shape) <= register_limit(shape.threads, 1) - 8
+        ]
+        if not fitting:
+            least = min(shapes, key=lambda shape: shape.shared_bytes)
+            raise TilingError(
+                f"the tile needs {least.shared_bytes} bytes of shared memory and {self._registers(program, least)} "
+                f"registers a thread; there are {self.chip.shared_limit()} and {register_limit(least.threads, 1) - 8}"
+            )
+        return fitting
+
+    def _shapes(self, program: Program, request: TileRequest) -> Iterator[_Shape]:
+        most_keys = bounds(program.extent("key"))[1]
+        even_shares = {_padded(ceiling(most_keys, steps)) for steps in (1, 2, 3, 4)}
+        usual_keys = not_wasteful(sorted({32, 64, 128} | {k for k in even_shares if k <= 256}), program.extent("key"))
+        usual_columns = [min(128, _padded(program.extent("column")))]
+        for rows, columns, keys in product(
+            choose("m", request.m, _ROWS, not_wasteful(_ROWS, program.extent("row")), "a tile has 64 or 128 rows"),
+            choose("n", request.n, _MULTIPLES_OF_16, usual_columns, "columns come in sixteens, up to 256"),
+            choose("k", request.k, _MULTIPLES_OF_16, usual_keys, "keys come in sixteens, up to 256"),
+        ):
+            steps = max(1, ceiling(most_keys, keys))
+            for teams in range(1, min(4, steps) + 1) if rows == 64 and self.chip.has_warpgroups else (1,):
+                usual_stages = [min(2, ceiling(steps, teams))]
+                for stages in choose("buffers", request.buffers, range(1, 5), usual_stages, "there are 1 to 4 buffers"):
+                    yield _Shape(rows, columns, keys, _padded(program.extent("depth")), stages, teams)
+
+    def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
+        shape, extent = _Shape.of(schedule), extents_at(program, sizes)
+        tasks = extent("batch") * ceiling(extent("row"), shape.rows) * ceiling(extent("column"), shape.columns)
+        steps, on_core = ceiling(extent("key"), shape.keys), ceiling(tasks, self.chip.cores)
+        # Cycles of one step: of the core's units, and from its start to its end in a team that is alone.
+        multiplying = shape.rows * shape.keys * (shape.depth + shape.columns) / self.chip.products_per_cycle
+        weighing = shape.rows * (shape.keys / 14 + shape.columns / 64)
+        busy = steps * (weighing + 0.5 * multiplying) + shape.teams * shape.rows * 3
+        latency = 2200 + ceiling(steps, shape.teams) * (350 + multiplying + 2 * weighing) + 250 * (shape.teams - 1)
+        waves = on_core / min(max(on_core, 1), self._blocks_per_core(program, shape))
+        return 0.7 + math.hypot(waves * latency, on_core * busy) / self.chip.cycles_per_microsecond
+
+    def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
+        shape, plan = _Shape.of(schedule), plan_operand if self.chip.has_warpgroups else plan_copied_operand
+        operands = [
+            plan(program, "query", shape.rows, shape.depth),
+            plan(program, "key", shape.keys, shape.depth),
+            plan(program, "value", shape.keys, shape.columns),
+        ]
+        score_lanes, ahead = 2 if program.extent("key") % 2 == 0 else 1, score_biases(program)
+        fetch_lanes = [score_lanes if varies_by_row(program, each) else 1 for each in ahead]
+        biases, score_functions = lower_with_fetches(program, "score", score_lanes, ahead, fetch_lanes)
+        tasks, corner = grid(program, shape.rows, shape.columns)
+        constants = {
+            "THREADS": shape.threads,
+            "TEAMS": shape.teams,
+            "TEAM_THREADS": shape.threads // shape.teams,
+            "BLOCKS_PER_CORE": self._blocks_per_core(program, shape),
+            "ROWS": shape.rows,
+            "COLUMNS": shape.columns,
+            "KEYS": shape.keys,
+            "DEPTH": shape.depth,
+            "STAGES": shape.stages,
+            "DEPTH_SPAN": 2 * slab_width(shape.depth),
+            "COLUMN_SPAN": 2 * slab_width(shape.columns),
+            **{f"{each.name.upper()}_BYTES": each.bytes for each in operands},
+            "STAGE_BYTES": shape.stage_bytes,
+            "VALUES_AT": shape.values_at,
+            "BARRIERS_AT": shape.barriers_at,
+            "SCORE_LANES": score_lanes,
+            "RAGGED_KEYS": program.extent("key") % shape.keys != 0,
+            "RAGGED_COLUMNS": program.extent("column") % shape.columns != 0,
+            "NAN_IS_ZERO": program.nan_rows_are_zero,
+        }
+        values = {
+            "constants": constants,
+            "operand_type": program.operand_type,
+            "operands": operands,
+            **{each.name: each for each in operands},
+            "biases": biases,
+            "scale": _plain_scale(program.regions["score"].result),
+            "corner": corner,
+            "counts_registers": all(each.map for each in operands) and _is_light(program),
+        }
+        functions = [*operand_hooks(program, operands), *score_functions, lower_hook(program, "store", 4)]
+        maps = tuple(each.map for each in operands if each.map)
+        dispatch = Dispatch(tasks, shape.threads, shape.shared_bytes, 1, maps)
+        return make_kernel(program, name, f"cuda/{self.name}.cu.jinja", functions, dispatch, values)
+
+    def _blocks_per_core(self, program: Program, shape: _Shape) -> int:
+        return self.chip.blocks_per_core(shape.threads, self._registers(program, shape), shape.shared_bytes)
+
+    def _registers(self, program: Program, shape: _Shape) -> int:
+        biases = sum(shape.keys // 2 if varies_by_row(program, each) else 8 for each in score_biases(program))
+        working = (40 if _is_light(program) else 72) + 8 * has_wide_indices(program)
+        addresses = 0 if self.chip.has_warpgroups else 32
+        return shape.keys // 2 + shape.keys // 8 + shape.columns // 2 + biases + working + addresses
+
+
+def _padded(extent: Index) -> int:
+    return 16 * max(1, ceiling(bounds(extent)[1], 16))
+
+
+def _is_light(program: Program) -> bool:
+    return is_light(program, "score") and is_light(program, "store")
+
+
+def _plain_scale(score: tile.Operation | None) -> float | None:
+    """The factor, if the score is nothing but the product times a moderate positive number."""
+    if isinstance(score, tile.Accumulator):
+        return 1.0
+    if not isinstance(score, tile.Apply) or score.operation not in ("mul", "div"):
+        return None
+    inner, number = score.operands
+    if score.operation == "mul" and isinstance(inner, tile.Splat):
+        inner, number = number, inner
+    scale = _plain_scale(inner)
+    if scale is None or not isinstance(number, tile.Splat) or not 1e-3 < number.value < 1e3:
+        return None
+    return scale * number.value if score.operation == "mul" else scale / number.value

@@ -1,0 +1,114 @@
+"""The record of the matrix product, and convolution, on tensor cores that work a warp at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+
+from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.symbolic import Symbol
+from buildsys.ir.target import TileRequest, TilingError
+from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.passes.block.kernel import make_kernel
+from buildsys.targets.cuda.chips import WARP, Chip
+from buildsys.targets.cuda.fetches import epilogue_loads, lower_with_fetches, pieces_ahead
+from buildsys.targets.cuda.operands import UNIT, operand_hooks, plan_copied_operand
+from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, choose, extents_at, grid, not_wasteful
+
+_SIDES = (32, 64, 128)
+_DEPTHS = (32, 64)
+_PAIRS = 4
+_FETCHED_REGISTERS = 44
+
+
+@dataclass(frozen=True)
+class WarpGemm:
+    chip: Chip
+    name: str = "warp_gemm"
+    kind: Kind = "contract"
+
+    def refusal(self, program: Program) -> str | None:
+        return None if program.operand_type in NARROW else f"tensor cores do not multiply {program.operand_type}"
+
+    def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
+        check_inner(request, {"m": (16,), "n": (8,), "k": (16,)}, "one product is 16 x 8 x 16")
+        schedules = [
+            Schedule(
+                self.name,
+                {"row": rows, "column": columns, "depth": depth},
+                {"stages": stages},
+                {"shared": stages * (rows + columns) * 2 * depth},
+            )
+            for rows, columns, depth, stages in product(
+                choose("m", request.m, _SIDES, not_wasteful(_SIDES, program.extent("row")), f"a side is in {_SIDES}"),
+                choose(
+                    "n", request.n, _SIDES, not_wasteful(_SIDES, program.extent("column")), f"a side is in {_SIDES}"
+                ),
+                choose("k", request.k, _DEPTHS, _DEPTHS, f"a tile's depth is in {_DEPTHS}"),
+                choose("buffers", request.buffers, range(2, 9), (3, 5), "a ring has 2 to 8 stages"),
+            )
+        ]
+        fitting = [each for each in schedules if each.footprint["shared"] <= self.chip.shared_limit()]
+        if not fitting:
+            least = min(each.footprint["shared"] for each in schedules)
+            raise TilingError(f"the buffers need {least} bytes, and shared memory has {self.chip.shared_limit()}")
+        return fitting
+
+    def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
+        (rows, columns, depth), extent = schedule.tile.values(), extents_at(program, sizes)
+        tasks = extent("batch") * ceiling(extent("row"), rows) * ceiling(extent("column"), columns)
+        on_core, steps = ceiling(tasks, self.chip.cores), ceiling(extent("depth"), depth)
+        registers = rows * columns // _threads(rows, columns) + 80
+        together = self.chip.blocks_per_core(_threads(rows, columns), registers, schedule.footprint["shared"])
+        busy = depth * (rows * columns / self.chip.products_per_cycle + (rows + columns) / 24)
+        latency = 1500 + steps * max(busy + 100, 800 / (schedule.options["stages"] - 1))
+        cycles = max(ceiling(on_core, together) * latency, on_core * steps * (busy + 30))
+        return 2 + cycles / self.chip.cycles_per_microsecond
+
+    def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
+        rows, columns, depth = schedule.tile.values()
+        operands = [
+            plan_copied_operand(program, "left", rows, depth),
+            plan_copied_operand(program, "right", columns, depth, _PAIRS),
+        ]
+        loads = epilogue_loads(program)
+        fetches, epilogue = lower_with_fetches(program, "store", UNIT, loads, [UNIT] * len(loads))
+        warp_rows, warp_columns = _warp_tile(rows, columns)
+        pieces, sharers = warp_rows * warp_columns // (WARP * UNIT), warp_rows // 8
+        tasks, corner = grid(program, rows, columns)
+        constants = {
+            "THREADS": _threads(rows, columns),
+            "ROWS": rows,
+            "COLUMNS": columns,
+            "DEPTH": depth,
+            "WARP_ROWS": warp_rows,
+            "WARP_COLUMNS": warp_columns,
+            "SPAN": operands[0].span,
+            "STAGES": schedule.options["stages"],
+            "LANES": UNIT,
+            "PIECES": pieces,
+            "SHARERS": sharers,
+            "AHEAD": pieces_ahead(fetches, _FETCHED_REGISTERS, pieces, sharers),
+            "RAGGED_ROWS": program.extent("row") % rows != 0,
+            "RAGGED_COLUMNS": program.extent("column") % columns != 0,
+        }
+        values = {
+            "constants": constants,
+            "operand_type": program.operand_type,
+            "operands": operands,
+            "fetches": fetches,
+            "corner": corner,
+        }
+        dispatch = Dispatch(tasks, _threads(rows, columns), schedule.footprint["shared"])
+        functions = [*operand_hooks(program, operands), *epilogue]
+        return make_kernel(program, name, "cuda/warp_gemm.cu.jinja", functions, dispatch, values)
+
+
+def _warp_tile(rows: int, columns: int) -> tuple[int, int]:
+    return rows // 2, max(32, columns // 2)
+
+
+def _threads(rows: int, columns: int) -> int:
+    warp_rows, warp_columns = _warp_tile(rows, columns)
+    return WARP * rows // warp_rows * columns // warp_columns
