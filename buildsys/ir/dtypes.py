@@ -38,7 +38,8 @@ class DType(Enum):
             return np.dtype(self.value)
         import ml_dtypes  # It takes a second to import, which a build with nothing to do cannot spare.
 
-        return np.dtype(getattr(ml_dtypes, self.value))
+        scalar: type[np.generic] = getattr(ml_dtypes, self.value)
+        return np.dtype(scalar)
 
     @property
     def bytes(self) -> int:
