@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import time
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -33,6 +34,7 @@ from bench.method import OURS, Result, checked_error, interleave, report
 
 CASES = ("resnet50:1", "resnet50:64", "bert:1", "bert:32", "vit:1", "vit:64", "minilm:1", "gpt2:1")
 PEERS = ("eager", "compile")
+VULKAN = "vulkan"  # our own other GPU target, which can be timed as one more peer
 REPLAYS = 20
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -47,6 +49,7 @@ class Settings:
     rounds: int
     launches: bool
     folder: Path
+    slang: str | None
 
 
 def parse_case(case: str) -> tuple[str, int, int]:
@@ -57,7 +60,7 @@ def parse_case(case: str) -> tuple[str, int, int]:
     return name, batch, tokens
 
 
-def build_bundle(case: str, settings: Settings) -> Path:
+def build_bundle(case: str, settings: Settings, for_vulkan: bool = False) -> Path:
     name, batch, tokens = parse_case(case)
     model = settings.folder / f"{name}-{settings.exporter}.onnx"
     exported = model.with_suffix(".exported")
@@ -70,8 +73,10 @@ def build_bundle(case: str, settings: Settings) -> Path:
         dimension: {"min": 1, "max": max(size, most), "typical": size} if settings.dynamic else size
         for dimension, (size, most) in sizes.items()
     }
-    recipe = settings.folder / f"{case.replace(':', '-')}.yaml"
+    recipe = settings.folder / f"{case.replace(':', '-')}{'-vulkan' * for_vulkan}.yaml"
     content = {"model": model.name, "dims": dims, "target": settings.target, "precision": "fp16"}
+    if for_vulkan:
+        content |= {"target": VULKAN} | ({"compiler": settings.slang} if settings.slang else {})
     recipe.write_text(yaml.safe_dump(content | settings.options))
     bundle = recipe.with_suffix(".bundle")
     command = [sys.executable, "-m", "buildsys", "build", str(recipe), "-o", str(bundle)]
@@ -86,12 +91,14 @@ class Case:
         self.settings, self.result = settings, Result(case)
         self.stream = torch.cuda.Stream()
         self.contenders: dict[str, tuple[Callable[[], None], torch.Tensor]] = {}
+        self.vulkan_replay: Callable[[], None] | None = None
         self.alive: list[object] = []  # what the captured graphs point into
         torch.cuda.set_stream(self.stream)
         torch.set_grad_enabled(False)
         name, batch, tokens = parse_case(case)
         with ProcessPoolExecutor(1, SPAWN) as pool:
             building = pool.submit(build_bundle, case, settings)
+            for_vulkan = pool.submit(build_bundle, case, settings, True) if VULKAN in settings.peers else None
             module, self.input = modules.Module(name).cuda(), modules.make_input(name, batch, tokens).cuda()
             torch.backends.cudnn.allow_tf32 = False
             self.reference = module(self.input)
@@ -100,7 +107,9 @@ class Case:
             )
             for peer in settings.peers:
                 with self.recording_failure(peer):
-                    self.add_peer(peer, module)
+                    self.add_vulkan(for_vulkan.result()) if for_vulkan and peer == VULKAN else self.add_peer(
+                        peer, module
+                    )
             with self.recording_failure(OURS):
                 self.bundle = building.result()
                 self.contenders[OURS] = self.bind(stitch=None)
@@ -128,6 +137,23 @@ class Case:
         self.alive.append(function)
         self.contenders[peer] = graph.replay, output
 
+    def add_vulkan(self, bundle: Path) -> None:
+        """Its tensors stay on the device too. Each replay is waited for, so its time includes that round trip."""
+        model = buildsys_runtime.load(bundle, VULKAN)
+        given = buildsys_runtime.DeviceArray(model, self.input.cpu().numpy())
+        output = buildsys_runtime.DeviceArray(model, torch.full_like(self.reference, torch.nan).cpu().numpy())
+        context = model.context()
+        context.bind({"x": given}, {"y": output})
+        self.alive += [model, given]
+
+        def replay() -> None:
+            context.submit()
+            context.wait()
+
+        replay()
+        self.result.errors[VULKAN] = checked_error(output.numpy(), self.reference.cpu().numpy(), 1e-2)
+        self.vulkan_replay = replay
+
     def bind(self, stitch: str | None) -> tuple[Callable[[], None], torch.Tensor]:
         self.model = buildsys_runtime.load(self.bundle, "cuda", stitch=stitch)
         self.context, output = self.model.context(), torch.empty_like(self.reference)
@@ -149,6 +175,8 @@ class Case:
             with self.recording_failure(contender):
                 self.check(contender)
         timers = {name: partial(milliseconds, replay) for name, (replay, _) in self.contenders.items()}
+        if self.vulkan_replay:
+            timers[VULKAN] = partial(host_milliseconds, self.vulkan_replay)
         self.result.rounds = interleave(timers, self.settings.rounds)
         if self.settings.launches and OURS in self.result.errors:
             with self.recording_failure("the table of launches"):
@@ -182,6 +210,14 @@ def milliseconds(replay: Callable[[], None]) -> float:
     end.record()
     end.synchronize()
     return float(start.elapsed_time(end)) / REPLAYS
+
+
+def host_milliseconds(run: Callable[[], None]) -> float:
+    run()
+    start = time.perf_counter()
+    for _ in range(REPLAYS):
+        run()
+    return (time.perf_counter() - start) * 1e3 / REPLAYS
 
 
 def serve(name: str, settings: Settings, parent: Connection) -> None:
@@ -218,7 +254,8 @@ def run_cases(cases: tuple[str, ...], settings: Settings) -> list[Result]:
 
 @click.command(help=__doc__)
 @click.argument("cases", nargs=-1)
-@click.option("--peers", default=",".join(PEERS), show_default=True, help="Separated by commas, or 'none'.")
+@click.option("--peers", default=",".join(PEERS), show_default=True, help="Also 'vulkan', or just 'none'.")
+@click.option("--slang", help="A folder with Slang's libraries, for 'vulkan' without the package.")
 @click.option("--target", default="cuda:sm_90a", show_default=True)
 @click.option("--dynamic", is_flag=True, help="Build for a range of shapes, with the case's as the typical one.")
 @click.option("--exporter", type=click.Choice(["dynamo", "legacy"]), default="dynamo", show_default=True)
@@ -232,8 +269,8 @@ def main(cases: tuple[str, ...], peers: str, options: str, folder: Path, json_fi
     for case in cases:
         parse_case(case)
     chosen = () if peers == "none" else tuple(peers.split(","))
-    if not set(chosen) <= set(PEERS):
-        raise click.BadParameter(f"the peers are {' and '.join(PEERS)}")
+    if not set(chosen) <= {*PEERS, VULKAN}:
+        raise click.BadParameter(f"the peers are {', '.join(PEERS)} and {VULKAN}")
     if not torch.cuda.is_available():
         raise click.UsageError("PyTorch finds no GPU")
     folder.mkdir(parents=True, exist_ok=True)

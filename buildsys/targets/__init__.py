@@ -7,7 +7,7 @@ from importlib import import_module
 from buildsys.errors import BuildError
 from buildsys.ir.target import Target
 
-FAMILIES = ("cpu", "cuda", "ascend")
+FAMILIES = ("cpu", "cuda", "vulkan", "ascend")
 
 
 def find_target(name: str) -> Target:

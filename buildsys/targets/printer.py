@@ -49,8 +49,8 @@ class Printer:
         helpers = {
             "quotient": f"(index_t)((u{signed})a / (u{signed})b)",
             "modulo": f"(index_t)((u{signed})a % (u{signed})b)",
-            "floor_quotient": "a / b - (a % b < 0 ? 1 : 0)",
-            "floor_modulo": "a % b + (a % b < 0 ? b : 0)",
+            "floor_quotient": f"a / b - ({self.remainder('a', 'b')} < 0 ? 1 : 0)",
+            "floor_modulo": "a - floor_quotient(a, b) * b",
             "lesser": "a < b ? a : b",
             "greater": "a > b ? a : b",
         }
@@ -237,10 +237,13 @@ class Printer:
         return {
             "abs": f"{a} < 0 ? -{a} : {a}" if signed else a,
             "div": f"{b} == 0 ? 0 : {f'{b} == -1 ? -{a} : ' if signed else ''}{a} / {b}",
-            "rem": f"{b} == 0{f' || {b} == -1' if signed else ''} ? 0 : {a} % {b}",
+            "rem": f"{b} == 0{f' || {b} == -1' if signed else ''} ? 0 : {self.remainder(a, b)}",
             "shift_left": f"{in_width} ? {a} << {b} : 0",
             "shift_right": f"{in_width} ? {a} >> {b} : {f'{a} >> {bits - 1}' if signed else 0}",
         }[operation]
+
+    def remainder(self, a: str, b: str) -> str:
+        return f"{a} % {b}"
 
     def condition(self, index: Index) -> str:
         """`index >= 0`, with the negative terms moved to the right."""

@@ -213,7 +213,7 @@ static buildsys_status ascend_wait(buildsys_context* context) {
   TRY(synchronise(context));
   int32_t status;
   TRY(ascend_copy(context->model, &status, BUILDSYS_HOST, context->device_status, BUILDSYS_DEVICE, sizeof status));
-  if (!status) return queue->copies_outputs ? copy_ports(context, &context->model->outputs) : BUILDSYS_OK;
+  if (!status) return queue->copies_outputs ? stage_ports(context, &context->model->outputs) : BUILDSYS_OK;
   queue->status = status;
   return clear_status(context);
 }
@@ -223,7 +223,7 @@ static buildsys_status ascend_submit(buildsys_context* context, const struct cal
   struct ascend_queue* queue = context->queue;
   // The copies are not on the stream, so what is on it must finish first.
   TRY(queue->running ? ascend_wait(context) : context->stream ? synchronise(context) : BUILDSYS_OK);
-  if (!call) TRY(copy_ports(context, &context->model->inputs));
+  if (!call) TRY(stage_ports(context, &context->model->inputs));
   queue->running = true;
   queue->copies_outputs = false;
   TRY(enter(device));

@@ -31,12 +31,12 @@ buildsys_status upload_weights(buildsys_model* model, void** memory) {
   return BUILDSYS_OK;
 }
 
-buildsys_status copy_ports(buildsys_context* context, const struct ports* ports) {
+buildsys_status stage_ports(buildsys_context* context, const struct ports* ports) {
   const buildsys_model* model = context->model;
   for (size_t i = 0; i < ports->count; i++) {
     const struct buffer_state* state = &context->buffers[ports->buffers[i]];
     const struct binding* caller = &state->binding;
-    if (!caller->bound || !state->bytes) continue;
+    if (!caller->bound || !state->bytes || caller->data == state->address) continue;
     TRY(ports == &model->inputs
             ? model->driver->copy(model, state->address, BUILDSYS_DEVICE, caller->data, caller->memory, state->bytes)
             : model->driver->copy(model, caller->data, caller->memory, state->address, BUILDSYS_DEVICE, state->bytes));

@@ -10,4 +10,4 @@ buildsys_status find_function(void* library, const char* vendor, const char* nam
 buildsys_status upload_weights(buildsys_model* model, void** memory);
 
 // Copies bound inputs into their room in the workspace, or outputs out of theirs.
-buildsys_status copy_ports(buildsys_context* context, const struct ports* ports);
+buildsys_status stage_ports(buildsys_context* context, const struct ports* ports);

@@ -4,7 +4,7 @@
 
 #include "runtime.h"
 
-static const struct driver* const drivers[] = {&cuda_driver, &ascend_driver, &cpu_driver};
+static const struct driver* const drivers[] = {&cuda_driver, &ascend_driver, &vulkan_driver, &cpu_driver};
 
 const char* buildsys_backend(size_t position) {
   return position < COUNT_OF(drivers) ? drivers[position]->family : NULL;

@@ -30,7 +30,7 @@ struct driver {
   buildsys_status (*wait)(buildsys_context* context);  // NULL if `submit` does all the work
 };
 
-extern const struct driver cpu_driver, cuda_driver, ascend_driver;
+extern const struct driver cpu_driver, cuda_driver, ascend_driver, vulkan_driver;
 
 // The inputs or the outputs.
 struct ports {

@@ -8,7 +8,8 @@ from typing import Any
 from buildsys.ir import block, tile
 from buildsys.ir.block import Buffer, Dispatch, Function, Kernel
 from buildsys.ir.dtypes import DType
-from buildsys.ir.symbolic import Expr, Index, bounds, compounds, from_terms, terms
+from buildsys.ir.indexing import unflatten
+from buildsys.ir.symbolic import Expr, Index, bounds, compounds, coordinate, from_terms, terms
 
 # Half of int32's range, which leaves templates room to step a tile past the end of an axis.
 _NARROW_LIMIT = 2**30
@@ -23,6 +24,13 @@ def parameter_buffers(program: tile.Program) -> tuple[Buffer, ...]:
 
 def reports_errors(program: tile.Program) -> bool:
     return any(isinstance(each, tile.Apply) and each.operation == "require" for each in program.operations)
+
+
+def task_origin(program: tile.Program, schedule: tile.Schedule) -> dict[str, Index]:
+    """`batch`, `first_row` and `first_column` of the tile that a template's variable `task` numbers."""
+    grid = [schedule.tiles_along(program, axis) for axis in tile.REGION_AXES["store"]]
+    batch, row, column = unflatten(coordinate("task", schedule.tasks(program)), grid)
+    return {"batch": batch, "first_row": row * schedule.tile["row"], "first_column": column * schedule.tile["column"]}
 
 
 def make_kernel(

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from buildsys.ir.block import Dispatch, Kernel
-from buildsys.ir.indexing import unflatten
-from buildsys.ir.symbolic import Symbol, bounds, coordinate, evaluate, round_up
+from buildsys.ir.symbolic import Symbol, bounds, evaluate, round_up
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
-from buildsys.passes.block.kernel import make_kernel
+from buildsys.passes.block.kernel import make_kernel, task_origin
 from buildsys.targets.cpu import machine
 
 _RUN = 16
@@ -39,17 +38,13 @@ class AttentionTemplate:
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         tile, tasks = schedule.tile, schedule.tasks(program)
-        batch, row_tile = unflatten(
-            coordinate("task", tasks), [schedule.tiles_along(program, a) for a in ("batch", "row")]
-        )
         offsets, scratch_bytes = _scratch(tile)
         values = {
             "tile_rows": tile["row"],
             "tile_keys": tile["key"],
             "padded_depth": tile["depth"],
             "padded_width": tile["column"],
-            "batch": batch,
-            "first_row": row_tile * tile["row"],
+            **task_origin(program, schedule),
             "offsets": offsets,
             "nan_rows_are_zero": program.nan_rows_are_zero,
         }

@@ -13,7 +13,7 @@ from buildsys.ir.symbolic import Expr, Index, Symbol, bounds, ceil_divide, coord
 from buildsys.ir.target import TileRequest, TilingError
 from buildsys.ir.tile import Kind, Load, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
-from buildsys.passes.block.kernel import make_kernel
+from buildsys.passes.block.kernel import make_kernel, task_origin
 from buildsys.targets.cpu import machine
 from buildsys.targets.cpu.machine import PANEL_COLUMNS, STRIP_ROWS
 
@@ -71,8 +71,6 @@ class GemmTemplate:
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         tile = schedule.tile
         tasks = schedule.tasks(program)
-        grid = [schedule.tiles_along(program, axis) for axis in ("batch", "row", "column")]
-        batch, row_tile, column_tile = unflatten(coordinate("task", tasks), grid)
         left, right = _direct_left(program), _direct_right(program)
         lanes, store_lanes = _depth_lanes(program), _store_lanes(program)
         hooks = [
@@ -84,9 +82,7 @@ class GemmTemplate:
             "tile_rows": tile["row"],
             "tile_columns": tile["column"],
             "tile_depth": tile["depth"],
-            "batch": batch,
-            "first_row": row_tile * tile["row"],
-            "first_column": column_tile * tile["column"],
+            **task_origin(program, schedule),
             "left": left,
             "right": right,
             "left_lanes": lanes,

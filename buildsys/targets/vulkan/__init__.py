@@ -1,0 +1,25 @@
+"""The Vulkan target: Slang kernels compiled to SPIR-V, for any vendor's GPU."""
+
+from __future__ import annotations
+
+from buildsys.errors import BuildError
+from buildsys.ir.dtypes import DType
+from buildsys.ir.target import Target
+from buildsys.targets.vulkan.backend import VulkanBackend
+from buildsys.targets.vulkan.templates import SHARED_BYTES, AttentionTemplate, GemmTemplate, VulkanGeneric
+
+
+def target(name: str) -> Target:
+    if name != "vulkan":
+        raise BuildError(f"there is no target '{name}'; one target, 'vulkan', serves every device")
+    return Target(
+        name,
+        memory={"shared": SHARED_BYTES},
+        operand_types=(DType.FLOAT32, DType.FLOAT16),
+        weight_panel=1,
+        weight_depth_multiple=8,
+        variants=2,
+        templates=(GemmTemplate(), AttentionTemplate(), VulkanGeneric("vulkan/shell.slang.j2", warp=128)),
+        backend=VulkanBackend(),
+        composed_functions=("erf", "tanh"),  # SPIR-V has no erf, and its tanh may overflow
+    )

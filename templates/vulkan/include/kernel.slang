@@ -1,0 +1,30 @@
+// What every Vulkan kernel includes.
+#define INFINITY asfloat(0x7F800000u)
+#define NAN asfloat(0x7FC00000u)
+
+typealias float16 = half;
+typealias bfloat16 = uint16_t;
+
+float widen_float16(float16 stored) { return (float)stored; }
+float16 narrow_float16(float value) { return (float16)value; }
+float widen_bfloat16(bfloat16 stored) { return asfloat((uint)stored << 16); }
+
+bfloat16 narrow_bfloat16(float value) {
+  let bits = asuint(value);
+  return (bfloat16)((isnan(value) ? bits | 0x400000u : bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16);
+}
+
+// SPIR-V's Round may take a half either way.
+T round_even<T : __BuiltinFloatingPointType>(T x) { return spirv_asm { result:$$T = OpExtInst glsl450 RoundEven $x }; }
+
+// Vulkan leaves each of these undefined outside its domain, where IEEE has an answer.
+float ieee_sqrt(float x) { return x < 0.0 ? NAN : sqrt(x); }
+float ieee_log(float x) { return x > 0.0 ? log(x) : x == 0.0 ? -INFINITY : NAN; }
+
+float ieee_pow(float x, float y) {
+  if (y == 0.0 || x == 1.0) return 1.0;
+  let size = x == 0.0 ? (y > 0.0 ? 0.0 : INFINITY) : pow(abs(x), y);
+  return x >= 0.0 ? size : floor(y) != y ? NAN : floor(y * 0.5) == y * 0.5 ? size : -size;
+}
+
+T ieee_rem<T : __BuiltinFloatingPointType>(T x, T y) { return isinf(y) && !isinf(x) ? x : x - y * trunc(x / y); }

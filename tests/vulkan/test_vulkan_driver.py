@@ -1,0 +1,88 @@
+from dataclasses import replace
+
+import buildsys_runtime
+import numpy as np
+import pytest
+
+from buildsys import BuildError
+from buildsys.bundle.writer import write_bundle
+from tests.cases import each
+from tests.support import Built, Case, assert_close
+
+DOUBLE = Case("(float[n] x) => (float[n] y) { y = Add(x, x) }", {}, each("n", 100, 35_000_000))
+
+
+def test_a_tensor_may_be_larger_than_a_binding_and_a_grid_longer_than_a_row():
+    x = np.arange(35_000_000, dtype=np.float32)  # 134 MiB, where lavapipe binds at most 128
+    with DOUBLE.build(arch="vulkan").load() as model:
+        np.testing.assert_array_equal(model.run({"x": x})["y"], x + x)
+
+
+def test_more_arguments_than_push_constants_hold():
+    names = [f"x{number}" for number in range(18)]
+    case = Case(
+        f"({', '.join(f'float[n] {name}' for name in names)}) => (float[n] y) {{ y = Sum({', '.join(names)}) }}",
+        {},
+        each("n", 9, 300),
+    )
+    built = case.build(arch="vulkan")
+    assert max(len(kernel.parameters) for kernel in built.executable.kernels.values()) > 16
+    case.check(built)
+
+
+def test_more_shapes_than_recordings_are_kept():
+    with DOUBLE.build(arch="vulkan").load() as model:
+        for size in [*range(20, 0, -1), *range(20)]:
+            inputs = DOUBLE.inputs({"n": size})
+            assert_close(model.run(inputs), {"y": inputs["x"] * 2})
+
+
+def test_device_arrays_are_used_in_place():
+    x = np.arange(100, dtype=np.float32)
+    with DOUBLE.build(arch="vulkan").load() as model:
+        source, result = buildsys_runtime.DeviceArray(model, x), buildsys_runtime.DeviceArray(model, x * 0)
+        with model.context() as context, source, result:
+            context.bind({"x": source}, {"y": result})
+            context.submit()
+            context.wait()
+            np.testing.assert_array_equal(result.numpy(), x * 2)
+
+
+def test_a_bad_index_is_an_error_of_that_run_alone():
+    case = Case("(int64[3] ids) => (float[3, 4] y) { y = Gather(table, ids) }", {"table": (5, 4)})
+    with case.build(arch="vulkan").load() as model:
+        with pytest.raises(buildsys_runtime.Error, match="out of range"):
+            model.run({"ids": np.array([0, 1 << 40, 2])})
+        assert_close(model.run(case.inputs({})), case.expected(case.inputs({})))
+
+
+@pytest.mark.parametrize("need", ["cooperativeMatrix", "maxComputeSharedMemorySize>=999999", "aFeatureOfTheFuture"])
+def test_a_device_is_refused_by_the_name_of_what_it_lacks(need):
+    executable = DOUBLE.build(arch="vulkan").executable
+    modules = tuple(replace(module, needs=(*module.needs, need)) for module in executable.modules)
+    with pytest.raises(buildsys_runtime.Error, match=f"it needs {need}, and the device is llvmpipe"):
+        Built(replace(executable, modules=modules)).load()
+
+
+def test_devices_are_chosen_by_index_and_software_only_on_request(tmp_path):
+    write_bundle(tmp_path / "both.bundle", [DOUBLE.build(arch=arch).executable for arch in ("vulkan", "cpu")])
+    with buildsys_runtime.load(tmp_path / "both.bundle") as model:
+        assert model.target == "cpu"
+    with pytest.raises(buildsys_runtime.Error, match="there is no Vulkan device 7"):
+        buildsys_runtime.load(tmp_path / "both.bundle", "vulkan", device=7)
+
+
+def test_the_pipeline_cache_is_kept_and_replaced_when_damaged(tmp_path, monkeypatch):
+    monkeypatch.setenv("BUILDSYS_PIPELINE_CACHE", str(tmp_path))
+    built = DOUBLE.build(arch="vulkan")
+    built.load().close()
+    (cache,) = tmp_path.iterdir()
+    sound = cache.read_bytes()
+    cache.write_bytes(bytes(len(sound) + 5))
+    built.load().close()
+    assert cache.read_bytes() == sound
+
+
+def test_a_function_that_spirv_lacks_is_refused():
+    with pytest.raises(BuildError, match="SPIR-V has no exp for float64"):
+        Case("(double[4] x) => (double[4] y) { y = Exp(x) }").build(arch="vulkan")
