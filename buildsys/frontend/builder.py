@@ -57,7 +57,7 @@ class Builder:
     def typical(self, index: Index) -> int:
         return int(symbolic.evaluate(index, self.typical_sizes()))
 
-    def measure(self, count: Scalar, most: Index = LARGEST_DIMENSION) -> Index:
+    def measure(self, count: Scalar, most: Index = LARGEST_DIMENSION, typical: int = TYPICAL_EXTENT) -> Index:
         """`count` as an extent. If it depends on data, the run stops to read it, and fails unless it is in 0..most."""
         count = scalar.cast(count, DType.INT64)
         if (known := exact_index(self.known.expand(count))) is not None:
@@ -68,7 +68,7 @@ class Builder:
         if count not in self._measures:
             name, high = self.fresh_name(f"{self.origin.name}:count"), min(symbolic.bounds(most)[1], LARGEST_DIMENSION)
             symbol = self._measures[count] = Symbol(name, 0, high)
-            self._typical_measures[symbol] = min(self.typical(most), TYPICAL_EXTENT)
+            self._typical_measures[symbol] = min(self.typical(most), typical)
             self.measured[symbol] = self.single(count)
         return self._measures[count]
 
@@ -186,7 +186,9 @@ class Builder:
         if not signed:
             return [self.measure(each) for each in self.scalars(value, role)]
         return [
-            self.measure(x) if scalar.as_index(x) is not None else self.measure(relu(x)) - self.measure(relu(-x))
+            self.measure(x)
+            if scalar.as_index(x) is not None
+            else self.measure(relu(x), typical=1) - self.measure(relu(-x), typical=0)
             for x in self.scalars(value, role)
         ]
 
@@ -227,21 +229,27 @@ class Builder:
         return tuple(self.agree(left, right, what) for left, right in zip(first, second, strict=True))
 
     def broadcast(self, *shapes: Shape) -> Shape:
-        """Only an extent that is 1 at every shape is stretched."""
+        """Only an extent that is never more than 1 is stretched."""
         result: list[Index] = [1] * max(map(len, shapes))
         for shape in shapes:
             for axis, extent in enumerate(shape, len(result) - len(shape)):
-                if extent != 1:
-                    result[axis] = (
-                        extent if result[axis] == 1 else self.agree(result[axis], extent, "broadcast extents")
-                    )
+                result[axis] = self._broadcast_extent(result[axis], extent)
         return tuple(result)
+
+    def _broadcast_extent(self, first: Index, second: Index) -> Index:
+        if first in (1, second) or second == 1:
+            return second if first == 1 else first
+        for small, other in ((first, second), (second, first)):
+            if _is_stretched(small):  # such as `x[-1:]`, which is empty if `x` is
+                self.require(small - symbolic.minimum(other, 1), f"the broadcast extent {small} must not be zero")
+                return other
+        return self.agree(first, second, "broadcast extents")
 
     def broadcast_to(self, value: Value, shape: Sequence[Index], what: str) -> None:
         """Requires that `broadcast_load` of `value` is right at every point of `shape`."""
         expect(len(value.shape) <= len(shape), f"{what} has too many axes")
         for extent, full in zip(reversed(value.shape), reversed(shape), strict=False):
-            if extent != 1:
+            if self._broadcast_extent(full, extent) != full:
                 self.agree(extent, full, f"the extents of {what} and its partner")
 
     def _value(self, dtype: DType, shape: Shape) -> Value:
@@ -270,7 +278,13 @@ def broadcast_load(value: Value, at: Sequence[Index]) -> Scalar:
 
 
 def broadcast_indices(shape: Shape, at: Sequence[Index]) -> Shape:
-    return tuple(0 if extent == 1 else index for extent, index in zip(shape, at[len(at) - len(shape) :], strict=True))
+    return tuple(
+        0 if _is_stretched(extent) else index for extent, index in zip(shape, at[len(at) - len(shape) :], strict=True)
+    )
+
+
+def _is_stretched(extent: Index) -> bool:
+    return extent != 0 and nonnegative(1 - extent)
 
 
 def choose(position: Index, choices: Sequence[Scalar]) -> Scalar:

@@ -61,6 +61,7 @@ EXAMPLES = {
     "slice backward": sliced(-2, FIRST, -3),
     "slice past the end": sliced(9, 2, -1),
     "slice by a dimension": unary("n = Shape(x) h = Div(n, two) m = Neg(h) y = Slice(x, m, n)", two=[2]),
+    "broadcast the last row": unary("r = Slice(x, s, e) y = Div(x, r)", "n,2", sizes=(0, 1, 7), s=[-1], e=[LAST]),
     "reshape with 0 and -1": unary("y = Reshape(x, s)", "n,4,6", s=[0, -1, 8]),
     "reshape across axes": unary("y = Reshape(x, s)", "n,4,6", s=[3, -1, 2]),
     "size by a product": unary("s = Shape(x) p = ReduceProd(s) y = Reshape(x, p)", "n,3"),

@@ -43,7 +43,7 @@ def sorted_positions(graph: Builder, x: Value, axis: int, count: Index, descendi
     runs = _sorted_runs(graph, rows, extent, run, count, precedes)
     while run != extent and bounds(run)[1] < bounds(extent)[1]:
         run *= 2
-        runs = _merged(graph, runs, extent, minimum(minimum(run, count), extent), precedes)
+        runs = _merged(graph, runs, ceil_divide(extent, run), minimum(run, count), precedes)
     shape = replaced(x.shape, axis, count)
     return graph.map(shape, lambda at: load(runs, (*replaced(at, axis), 0, at[axis])) - 1)
 
@@ -68,7 +68,7 @@ def _sorted_runs(graph: Builder, rows: Shape, extent: Index, run: Index, count: 
     return graph.reduce("add", (*rows, runs, minimum(run, count)), [run], holder)
 
 
-def _merged(graph: Builder, runs: Value, extent: Index, length: Index, precedes: Order) -> Value:
+def _merged(graph: Builder, runs: Value, count: Index, length: Index, precedes: Order) -> Value:
     """Each place of a merged run finds by itself how many of the places before it the first run fills."""
 
     def body(at: Shape) -> Scalar:
@@ -87,7 +87,7 @@ def _merged(graph: Builder, runs: Value, extent: Index, length: Index, precedes:
         a, b = entry(0, taken), entry(1, place - taken)
         return select(goes_first(a, b), a, b)
 
-    return graph.map((*runs.shape[:-2], ceil_divide(runs.shape[-2], 2), length), body)
+    return graph.map((*runs.shape[:-2], count, length), body)
 
 
 @operator("TopK")
