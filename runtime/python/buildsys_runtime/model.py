@@ -146,6 +146,7 @@ class Context(_Resource):
         self._inputs = {info.name: info for info in model.inputs}
         self._outputs = {info.name: info for info in model.outputs}
         self._device_index = model.device_index
+        self._has_default_stream = model.target.startswith("cuda")
         self._model = model._handle  # The context retains it.
         self._shapes_depend_on_data = bool(library().buildsys_shapes_depend_on_data(model._handle))
         self._launches: int = library().buildsys_launch_count(model._handle)
@@ -272,6 +273,8 @@ class Context(_Resource):
         for view in on_device:
             if view.device not in (None, self._device_index):
                 raise Error(f"an array is on device {view.device}, and the model on device {self._device_index}")
+        if not self._has_default_stream:
+            return stream
         if stream is not None:
             return stream or DEFAULT_STREAM
         streams = {DEFAULT_STREAM if view.device is not None else view.stream for view in on_device} - {None}
