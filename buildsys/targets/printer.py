@@ -41,12 +41,9 @@ class Printer:
     def pointer(self, buffer: Buffer) -> str:
         return f"{'' if buffer.written else 'const '}{self.stored_type(buffer.dtype)}*"
 
-    def prelude(self, kernel: Kernel) -> str:
-        """The kernel's index type, its argument block, and the arithmetic that printed indices use."""
-        signed, prefix = self.type(kernel.index_type), self.function_prefix
-        members = [f"{self.pointer(buffer)} {buffer.name};" for buffer in kernel.parameters]
-        members += [f"{self.type(DType.INT64)} {size.name};" for size in kernel.sizes]
-        helpers = {
+    def index_helpers(self, signed: str) -> dict[str, str]:
+        """The bodies of the functions of `a` and `b` that indices are printed with."""
+        return {
             "quotient": f"(index_t)((u{signed})a / (u{signed})b)",
             "modulo": f"(index_t)((u{signed})a % (u{signed})b)",
             "floor_quotient": f"a / b - ({self.remainder('a', 'b')} < 0 ? 1 : 0)",
@@ -54,6 +51,13 @@ class Printer:
             "lesser": "a < b ? a : b",
             "greater": "a > b ? a : b",
         }
+
+    def prelude(self, kernel: Kernel) -> str:
+        """The kernel's index type, its argument block, and the arithmetic that printed indices use."""
+        signed, prefix = self.type(kernel.index_type), self.function_prefix
+        members = [f"{self.pointer(buffer)} {buffer.name};" for buffer in kernel.parameters]
+        members += [f"{self.type(DType.INT64)} {size.name};" for size in kernel.sizes]
+        helpers = self.index_helpers(signed)
         lines = [f"typedef {signed} index_t;", *self.structure("Arguments", members), ""]
         lines += [
             f"{prefix} index_t {name}(index_t a, index_t b) {{ return {body}; }}" for name, body in helpers.items()

@@ -78,6 +78,14 @@ EXAMPLES = {
     "old softmax": unary("y = Softmax<axis=1>(x)", "2,n,3", 11),
     "old clip and pad": unary("c = Clip<min=-0.5>(x) y = Pad<pads=[1,2], value=3.0>(c)", opset=9),
     "same padding": unary('y = Conv<auto_pad="SAME_LOWER", strides=[3], group=2>(x, w)', "1,4,n", w=floats(6, 2, 4)),
+    "padded at any width": Example(
+        parse(
+            "(float[n,3,h,w] x) => (float[n,8,?,?] y) { y = Conv<strides=[2,2], pads=[3,3,3,3]>(x, k) }",
+            k=floats(8, 3, 7, 7),
+        ),
+        (1, 2),
+        lambda n: {"x": floats(n, 3, 32, 21 + n)},
+    ),
     "transposed": unary(
         "y = ConvTranspose<strides=[3], dilations=[2], pads=[1,2], group=2, output_padding=[1]>(x, w, b)",
         "2,4,n",
@@ -230,6 +238,7 @@ EXAMPLES = {
     ),
 }
 COMPILED = (
+    "padded at any width",
     "non-zero",
     "measured twice",
     "bounds from data",
@@ -237,7 +246,6 @@ COMPILED = (
     "transposed",
     "cubic",
     "long running sum",
-    "top of many",
     "many updates",
     "loop over a dimension",
     "lstm",

@@ -21,6 +21,13 @@ _OWN_FUNCTIONS = ("exp", "erf", "tanh")
 class CpuPrinter(Printer):
     function_prefix = "INLINE"
 
+    def index_helpers(self, signed: str) -> dict[str, str]:
+        return super().index_helpers(signed) | {
+            "quotient": f"(index_t)DIVIDE(u{signed}, a, b)",
+            "modulo": "a - quotient(a, b) * b",
+            "floor_quotient": "a < 0 ? ~quotient(~a, b) : quotient(a, b)",
+        }
+
     def loop(self, loop: block.For) -> list[str]:
         if loop.kind == "serial" or loop.count == 1:
             return super().loop(loop)

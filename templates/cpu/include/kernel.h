@@ -17,6 +17,13 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
+// In a masked lane, Clang's vectoriser divides by 1 instead, and may then take a vector's address from that lane. So it
+// is not shown a division by a variable.
+#define OPAQUE static __attribute__((const, noinline, unused))
+OPAQUE uint32_t divide_uint32_t(uint32_t a, uint32_t b) { return a / b; }
+OPAQUE uint64_t divide_uint64_t(uint64_t a, uint64_t b) { return a / b; }
+#define DIVIDE(type, a, b) (__builtin_constant_p(b) ? (type)(a) / (type)(b) : divide_##type((type)(a), (type)(b)))
+
 #define REINTERPRET(name, to, from) \
   INLINE to reinterpret_##name(from value) { return (union { from source; to result; }){value}.result; }
 REINTERPRET(uint32, uint32_t, float)
