@@ -46,7 +46,10 @@ def _echo_target(name: str, target: Mapping[str, Any], with_kernels: bool) -> No
     click.echo()
     click.echo(printable(f"{name}: {precision}, {target['launches']} launches of {len(target['kernels'])} kernels"))
     memory = f"{size(target['weight_bytes'])} of weights, {size(target['typical_arena_bytes'])} of working memory"
-    click.echo(printable(f"  {memory} at the typical shape; compiled by {target['toolchain']}"))
+    compiled = f"compiled by {target['toolchain']}"
+    if target["kernels"] and not target["modules"]:
+        compiled = "source only, since its compiler was not found: it runs only with --emulate"
+    click.echo(printable(f"  {memory} at the typical shape; {compiled}"))
     if with_kernels:
         echo_table(((each["name"], each["schedule"], _nodes(each["nodes"])) for each in target["kernels"]), indent=2)
 

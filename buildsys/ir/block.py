@@ -196,7 +196,7 @@ class Kernel:
     """All that a Jinja template needs.
 
     A kernel takes one block of 8-byte words: a pointer for each of `parameters`, then each of `sizes`; its tensor maps
-    follow as arguments of their own. The parameter named `status`, if there is one, is the last, and takes an error code.
+    follow as arguments of their own. The parameter named `status`, if there is one, is last and takes an error code.
     """
 
     name: str

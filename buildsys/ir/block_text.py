@@ -53,8 +53,8 @@ def _format_statement(statement: Statement) -> list[str]:
         case block.Barrier():
             return ["barrier"]
         case block_tiles.Instruction(name, operands, _, guard, pipe):
-            condition = f" if {_format(guard)}" if guard else ""
-            return [f"{pipe}: {name} {', '.join(map(_format_operand, operands))}{condition}"]
+            suffix = f" if {_format(guard)}" if guard else ""
+            return [f"{pipe}: {name} {', '.join(map(_format_operand, operands))}{suffix}"]
         case block_tiles.Place(tile, level, offset, copies):
             return [f"{tile.name}: {copies} x {tile.dtype}[{tile.rows}, {tile.columns}] in {level} at byte {offset}"]
         case block_tiles.SetFlag(source, destination, event) | block_tiles.WaitFlag(source, destination, event):

@@ -85,7 +85,7 @@ class Instruction(Statement):
 
 @dataclass(frozen=True)
 class Place(Statement):
-    """Gives a tile its bytes. With several `copies`, side by side, each turn of the loop over `counter` takes the next."""
+    """Gives a tile its bytes. Of several `copies`, each turn of the loop over `counter` takes the next."""
 
     tile: Tile
     level: str

@@ -35,7 +35,8 @@ class _Player:
     def play(self, body: Iterable[Statement]) -> None:
         for statement in body:
             if isinstance(statement, block.For):
-                for self.turns[statement.symbol] in range(min(_TURNS, statement.symbol.high + 1)):
+                for turn in range(min(_TURNS, statement.symbol.high + 1)):
+                    self.turns[statement.symbol] = turn
                     self.play(statement.body)
             elif isinstance(statement, block.If):
                 self.play(nested for each in bodies(statement) for nested in each)

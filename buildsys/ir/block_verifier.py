@@ -30,9 +30,10 @@ class _Scope:
 
 def verify_kernel(kernel: Kernel) -> None:
     for function in kernel.functions:
-        given = (*kernel.parameters, *kernel.sizes, *function.indices, *function.buffers)
+        names = {buffer.name for buffer in (*kernel.parameters, *function.buffers)}
+        names |= {symbol.name for symbol in (*kernel.sizes, *function.indices)}
         try:
-            _check(function.body, _Scope({each.name for each in given}, {"thread"}))
+            _check(function.body, _Scope(names, {"thread"}))
         except _FaultError as fault:
             raise VerifierError(f"internal error: {fault} in {function.name} of {format_kernel(kernel)}") from None
 

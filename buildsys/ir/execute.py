@@ -84,7 +84,7 @@ class Plan:
 
 @dataclass(frozen=True)
 class Module:
-    """A compiled file. For each kernel, the runtime takes the first module that has it and whose needs the device meets."""
+    """A compiled file. A kernel is taken from the first module that has it and whose needs the device meets."""
 
     file: str
     data: bytes = field(repr=False)

@@ -41,7 +41,7 @@ def verify_plan(plan: Plan) -> None:
 def _verify_arena(
     plan: Plan, sizes: Mapping[Symbol, int], users: dict[int, int], finished_before: dict[int, int]
 ) -> None:
-    """Takes the buffers in the order in which they are written. Each must come after every use of those it overwrites."""
+    """In the order in which they are written, each buffer must come after every use of those it overwrites."""
     arena = evaluate(plan.arena_bytes, sizes)
     occupants: list[tuple[int, int, int]] = []
     for number, finished in finished_before.items():

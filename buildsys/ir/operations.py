@@ -76,7 +76,7 @@ OPERATIONS = frozenset(_EXACT) | TRANSCENDENTAL | {"cast", "bitcast"}
 
 
 def compute(operation: str, operands: list[Array], dtype: DType) -> Array:
-    """Applies an operation. For `cast`, `dtype` may be a storage type: the result is rounded to it and widened again."""
+    """Applies an operation. For `cast`, `dtype` may be a storage type: the result is rounded to it, then widened."""
     with np.errstate(all="ignore"):
         if operation == "bitcast":
             return np.asarray(operands[0]).view(dtype.numpy)

@@ -1,6 +1,6 @@
 """The one integer expression type behind shapes, indices, grids and offsets.
 
-An `Index` is an `int` or a polynomial over atoms: symbols, floor quotients, remainders, minima and maxima. The operators
+An `Index` is an `int` or a polynomial over atoms: symbols, quotients, remainders, minima and maxima. The operators
 keep it canonical, so `==` on two indices means "equal at every shape". Divisors are never negative; a divisor of zero
 occurs only for empty tensors, and gives zero.
 """

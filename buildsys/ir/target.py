@@ -28,7 +28,7 @@ class TileRequest:
 
 
 class TilingError(BuildError):
-    """A template cannot meet a request. The message gives the arithmetic and, if there is one, the nearest legal value."""
+    """A template cannot meet a request. The message gives the arithmetic and any nearest legal value."""
 
 
 class Template(Protocol):

@@ -1,7 +1,7 @@
 """The Tensor level: a graph of a few primitives over whole tensors with symbolic shapes.
 
 Each node says what one element of its output is, as a scalar expression over `node.axes` (the output's coordinates) and
-`node.inner` (those it reduces over). A view, a gather and arithmetic are all a `Map`: they differ only in that expression.
+`node.inner` (those it reduces over). A view, a gather and arithmetic are all a `Map`, and differ only in that.
 """
 
 from __future__ import annotations

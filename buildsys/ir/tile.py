@@ -187,7 +187,7 @@ class Strided:
 
 @dataclass(frozen=True)
 class Window:
-    """Says that `left` is the patch matrix of a dense channels-last image: rows (image, *output), depth (*kernel, channel).
+    """`left` as the patch matrix of a dense channels-last image: rows (image, *output), depth (*kernel, channel).
 
     Each tuple has one entry a spatial axis, and `padding` is the one before the data.
     """

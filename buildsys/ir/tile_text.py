@@ -26,7 +26,7 @@ def format_group(group: Group) -> str:
 
 
 def format_program(program: Program) -> str:
-    lines = [program.kind]
+    lines: list[str] = [program.kind]
     if program.kind != "generic":
         lines[0] += f" in {program.operand_type}" + (f", weights in panels of {program.panel}" if program.panel else "")
         lines[0] += ", NaN rows are zero" if program.nan_rows_are_zero else ""

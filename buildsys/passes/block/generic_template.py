@@ -23,7 +23,7 @@ _WIDEST_TILE = 4096
 class GenericTemplate:
     """`file` is the launch shell, which calls `run_task(arguments, task, thread, shared)`. The defaults fit an H100.
 
-    With one thread to a core and no `vector_bytes` it describes a CPU. A `warp` of 1 exchanges through shared memory alone.
+    With one thread to a core and no `vector_bytes` it describes a CPU. A `warp` of 1 uses shared memory alone.
     """
 
     file: str

@@ -178,7 +178,7 @@ class _Matcher:
         return operand
 
     def _without_scale(self, operand: Scalar, product: Scalar) -> tuple[Scalar, Scalar]:
-        """Moves a factor that is the same for every element from an operand to the product, which leaves a plain tensor."""
+        """Moves a factor common to all elements from an operand to the product, which leaves a plain tensor."""
         operand = self._through_views(operand)
         mark = len(self.absorbed)
         scaled = self._step_back(operand)

@@ -116,7 +116,7 @@ def _operand_type(node: Contract | Attention, precision: DType | None, ranges: _
 
 
 def _with_operands_stored_as(node: Contract | Attention, rewriter: Rewriter, copies: dict[Value, Value]) -> Node:
-    """Gives a wide input a narrow copy. Fusion folds it back into the product where converting on the fly is cheaper."""
+    """Gives a wide input a narrow copy. Fusion folds it back into the product where that is cheaper."""
 
     def narrow(body: Scalar) -> Scalar:
         if body not in _operands(node) or not isinstance(body, Load) or is_constant(body) or len(node.inner) > 2:

@@ -71,7 +71,7 @@ def offset_of(load: Load) -> Index | None:
 
 
 def is_constant(expression: Scalar) -> bool:
-    """Whether it can be evaluated now: it reads only constants, and no dimension is in it or in its coordinates' extents."""
+    """Whether it can be evaluated now: it reads only constants, and depends on no dimension."""
     static = all(symbol.extent is not None and not isinstance(symbol.extent, Expr) for symbol in expression.symbols)
     return static and all(load.value.data is not None for load in scalar.loads(expression))
 

@@ -19,7 +19,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a node's coordinates lie in its group's. `rebase` moves the group to new ones first, for its first row reduction."""
+    """Where a node's coordinates lie in its group's. A first row reduction also gives the group new ones: `rebase`."""
 
     position: Shape
     rebase: Shape | None = None

@@ -1,7 +1,7 @@
 """The record of templates/ascend/cube.cpp.j2: matrix products, convolutions and attention's products.
 
 Each axis is cut into an inner run, along which every operand has one stride, and outer parts that become loops. So a
-convolution is an implicit product: a tile's rows lie along one line of the image, and each line of the filter is a step.
+convolution is an implicit product: a tile's rows lie along one line of the image, and each filter line is a step.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ class CubeTemplate:
         ]
         longest = max(bounds(stride)[1] for stride in strides)
         if longest > _LONGEST_STRIDE:
-            return f"a matrix's rows may lie {longest} elements apart, and its loads take {_LONGEST_STRIDE}; set a smaller `max` in `dims`"
+            return f"rows may be {longest} elements apart, and loads take {_LONGEST_STRIDE}; lower a `max` in `dims`"
         return None
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:

@@ -54,9 +54,8 @@ class AscendPrinter(Printer):
             case Place(tile, level, offset, copies, counter):
                 kind = "L1TransposedTile" if tile.transposed else _TILE_TYPES[level]
                 address = self.index(offset + counter % copies * tile.bytes if counter else offset)
-                return [
-                    f"const Place<{kind}<{self.stored_type(tile.dtype)}, {tile.rows}, {tile.columns}>> {tile.name}({address});"
-                ]
+                shape = f"{self.stored_type(tile.dtype)}, {tile.rows}, {tile.columns}"
+                return [f"const Place<{kind}<{shape}>> {tile.name}({address});"]
             case SetFlag(source, destination, event) | WaitFlag(source, destination, event):
                 verb = "set" if isinstance(statement, SetFlag) else "wait"
                 return [f"{verb}_flag(PIPE_{source}, PIPE_{destination}, event({self.index(event)}));"]

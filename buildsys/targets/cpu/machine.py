@@ -17,7 +17,7 @@ PRODUCTS_PER_MICROSECOND = 5e4
 
 @dataclass(frozen=True)
 class Level:
-    """One instruction set. A bundle holds every level of its architecture, and the runtime takes the first that fits."""
+    """One instruction set. A bundle holds every level of its architecture, and the runtime takes the best that fits."""
 
     name: str
     needs: tuple[str, ...]

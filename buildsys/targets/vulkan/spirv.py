@@ -33,7 +33,7 @@ _FEWEST_THREADS = 128
 
 
 def without_source(code: bytes) -> bytes:
-    """Drops the note that the source was Slang: it does nothing, and tools from before 2024 reject a language they do not know."""
+    """Drops the note that the source was Slang: it does nothing, and older tools reject a language they do not know."""
     return code[:_HEADER_BYTES] + b"".join(words for opcode, words in _instructions(code) if opcode != _OP_SOURCE)
 
 

@@ -1,4 +1,4 @@
-"""Block lowering for cores that compute on whole tiles. A template says what to compute; these passes say where and when."""
+"""For cores that compute on whole tiles: a template says what to compute, and these passes say where and when."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ class _Life:
         return spans[0][0], spans[-1][1]
 
     def passes_between_pipes(self) -> bool:
-        """Whether each turn of its loop fills it anew for another pipe, which a second copy would let go on meanwhile."""
+        """Whether each turn of its loop fills it anew for another pipe, so that a second copy lets them overlap."""
         home, pipes = self.home(), {use.pipe for _, use, _ in self.uses}
         written_here = all(loops == home for _, use, loops in self.uses if use.writes)
         return bool(home) and written_here and len(pipes) > 1 and SCALAR_PIPE not in pipes

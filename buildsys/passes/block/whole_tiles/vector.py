@@ -262,7 +262,7 @@ class VectorLowering:
     def _each_element(
         self, form: Form, roots: Sequence[tile.Operation]
     ) -> Iterator[tuple[Run, Callable[[TileView], Element]]]:
-        """Scalar loops over a form. What tile instructions can do of `roots` is done first, and read from their tiles."""
+        """Scalar loops over a form. What tile instructions can do of `roots` is done first, and read back."""
 
         def is_read_back(operation: tile.Operation) -> bool:
             is_arithmetic = isinstance(operation, tile.Apply) and operation.dtype is DType.FLOAT32
