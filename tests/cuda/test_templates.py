@@ -7,8 +7,9 @@ import pytest
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
 from tests.cases import CASES
-from tests.cuda.devices import AMPERE, build, source_of
+from tests.cuda.devices import AMPERE, HOPPER, build, source_of
 from tests.cuda.graphs import attention, convolution, dense
+from tests.support import Case
 
 LOWEST = -3.4028235e38
 
@@ -133,4 +134,16 @@ def test_plain_attention(masked, guarded):
 def test_bfloat16(case):
     built = build(case, DType.BFLOAT16)
     assert "typedef BFloat Operand" in source_of(built, "warpgroup")
+    case.check(built)
+
+
+@pytest.mark.parametrize(("arch", "template"), [(HOPPER, "warpgroup_attention"), (AMPERE, "warp_attention")])
+def test_a_causal_mask_skips_the_keys_that_it_hides(arch, template):
+    text = """(float[1, 2, rows, 32] q, float[1, 1, keys, 32] k, float[1, 1, keys, 32] v) => (float[1, 2, rows, 32] y) {
+        y = Attention<is_causal = 1>(q, k, v)
+    }"""
+    shapes = tuple({"rows": rows, "keys": keys} for rows, keys in ((131, 131), (1, 1), (64, 200), (150, 33)))
+    case = Case(text, {}, shapes, opset=23)
+    built = build(case, DType.FLOAT16, template, TileRequest(m=64, k=32), arch)
+    assert re.search(r"return \(lesser\(.*row \+ 1", source_of(built, template))
     case.check(built)

@@ -24,11 +24,13 @@ def target(name: str) -> Target:
     if chip is None:
         known = ", ".join(f"cuda:{architecture}" for architecture in CHIPS)
         raise BuildError(f"there is no target '{name}'; the CUDA targets are {known}")
+    gemm = WarpgroupGemm(chip) if chip.has_warpgroups else WarpGemm(chip)
+    attention = FlashAttention(chip, "warpgroup_attention" if chip.has_warpgroups else "warp_attention")
     templates: tuple[Template, ...] = (
-        WarpgroupGemm(chip) if chip.has_warpgroups else WarpGemm(chip),
-        FlashAttention(chip, "warpgroup_attention" if chip.has_warpgroups else "warp_attention"),
-        PlainGemm(chip),
-        PlainAttention(chip),
+        gemm,
+        attention,
+        PlainGemm(chip, gemm),
+        PlainAttention(chip, attention),
         GenericShell("cuda/generic.cu.jinja", cores=chip.cores),
     )
     return Target(

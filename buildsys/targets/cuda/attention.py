@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 
-from buildsys.ir import tile
 from buildsys.ir.block import Dispatch, Kernel
-from buildsys.ir.symbolic import Index, Symbol, bounds
+from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, maximum, substitute
 from buildsys.ir.target import TileRequest, TilingError
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
@@ -24,6 +23,7 @@ from buildsys.targets.cuda.operands import (
     plan_operand,
     slab_width,
 )
+from buildsys.targets.cuda.scores import plain_scale, without_causal_mask
 from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, choose, extents_at, grid, not_wasteful
 
 _DEEPEST_HEAD = 256
@@ -132,6 +132,8 @@ class FlashAttention:
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         shape, plan = _Shape.of(schedule), plan_operand if self.chip.has_warpgroups else plan_copied_operand
+        program, end = without_causal_mask(program)
+        is_causal = end != program.extent("key")
         operands = [
             plan(program, "query", shape.rows, shape.depth),
             plan(program, "key", shape.keys, shape.depth),
@@ -140,7 +142,10 @@ class FlashAttention:
         score_lanes, ahead = 2 if program.extent("key") % 2 == 0 else 1, score_biases(program)
         fetch_lanes = [score_lanes if varies_by_row(program, each) else 1 for each in ahead]
         biases, score_functions = lower_with_fetches(program, "score", score_lanes, ahead, fetch_lanes)
-        tasks, corner = grid(program, shape.rows, shape.columns)
+        tasks, (batch, row, column) = grid(program, shape.rows, shape.columns)
+        # Under a causal mask the last rows have the most keys, so their blocks start first.
+        row = (program.extent("row") - 1) // shape.rows * shape.rows - row if is_causal else row
+        any_row = coordinate("row", program.extent("row") + shape.rows)
         constants = {
             "THREADS": shape.threads,
             "TEAMS": shape.teams,
@@ -158,7 +163,7 @@ class FlashAttention:
             "VALUES_AT": shape.values_at,
             "BARRIERS_AT": shape.barriers_at,
             "SCORE_LANES": score_lanes,
-            "RAGGED_KEYS": program.extent("key") % shape.keys != 0,
+            "RAGGED_KEYS": is_causal or program.extent("key") % shape.keys != 0,
             "RAGGED_COLUMNS": program.extent("column") % shape.columns != 0,
             "NAN_IS_ZERO": program.nan_rows_are_zero,
         }
@@ -168,8 +173,9 @@ class FlashAttention:
             "operands": operands,
             **{each.name: each for each in operands},
             "biases": biases,
-            "scale": _plain_scale(program.regions["score"].result),
-            "corner": corner,
+            "scale": plain_scale(program.regions["score"].result),
+            "corner": (batch, row, column),
+            "visible_keys": maximum(0, substitute(end, {program.axes["row"].symbol: any_row})),
             "counts_registers": all(each.map for each in operands) and _is_light(program),
         }
         functions = [*operand_hooks(program, operands), *score_functions, lower_hook(program, "store", 4)]
@@ -193,18 +199,3 @@ def _padded(extent: Index) -> int:
 
 def _is_light(program: Program) -> bool:
     return is_light(program, "score") and is_light(program, "store")
-
-
-def _plain_scale(score: tile.Operation | None) -> float | None:
-    """The factor, if the score is nothing but the product times a moderate positive number."""
-    if isinstance(score, tile.Accumulator):
-        return 1.0
-    if not isinstance(score, tile.Apply) or score.operation not in ("mul", "div"):
-        return None
-    inner, number = score.operands
-    if score.operation == "mul" and isinstance(inner, tile.Splat):
-        inner, number = number, inner
-    scale = _plain_scale(inner)
-    if scale is None or not isinstance(number, tile.Splat) or not 1e-3 < number.value < 1e3:
-        return None
-    return scale * number.value if score.operation == "mul" else scale / number.value

@@ -22,7 +22,7 @@ from buildsys.targets.cuda.printer import MATH_FUNCTIONS, CudaPrinter
 from buildsys.targets.rendering import read_headers, render_kernel
 
 _OLDEST_RELEASE = (12, 3)
-_SERIALISED_PRODUCTS = r"wgmma\S* instructions are serialized"
+_SERIALISED_PRODUCTS = r"wgmma\S* instructions are serialized|warpgroup\.wait is injected"
 _IGNORED_REGISTER_COUNTS = r"'setmaxnreg' ignored"
 _SPILLS = r"\d{3,} bytes spill stores"  # a few words cost nothing measurable, and are no reason to refuse a model
 

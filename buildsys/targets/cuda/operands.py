@@ -122,7 +122,7 @@ def as_matrix(program: Program, region: str) -> Matrix | None:
     base = substitute(base, {batch.symbol: coordinate("batch", batch.extent)})
     aligned = inner_stride == 1 and stride % UNIT == 0 and base % UNIT == 0 and stride != 0 and nonnegative(stride)
     in_reach = bounds(program.parameters[load.parameter].size)[1] // UNIT <= _LARGEST_COORDINATE
-    has_elements = _never_empty(program, outer.extent) and _never_empty(program, inner.extent)
+    has_elements = all(_is_never_read_empty(program, axis) for axis in REGION_AXES[region][1:])
     if aligned and has_elements and (in_reach or isinstance(base, int) or _batch_stride(program, base)):
         return Matrix(load.parameter, base, stride)
     return None
@@ -281,9 +281,10 @@ def has_wide_indices(program: Program) -> bool:
     return any(bounds(parameter.size)[1] >= 2**29 for parameter in program.parameters)
 
 
-def _never_empty(program: Program, extent: Index) -> bool:
-    """A tensor map cannot be empty, but none is made for a launch of no tasks."""
-    return nonnegative(extent - 1) or any(nonnegative(extent - program.extent(axis)) for axis in ("row", "column"))
+def _is_never_read_empty(program: Program, axis: str) -> bool:
+    """An empty tensor has no map. Without rows, columns or keys nothing is read; without depth, one step still is."""
+    extent = program.extent(axis)
+    return axis != "depth" or any(nonnegative(extent - least) for least in (1, *map(program.extent, ("row", "column"))))
 
 
 def _batch_stride(program: Program, base: Index) -> tuple[Index, Index] | None:

@@ -1,4 +1,4 @@
-"""Products and attention in true float32, by multiply-add. They read through hooks, and so accept every program."""
+"""Products and attention in true float32, by multiply-add. They read through hooks, and so can run any program."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from itertools import product
 
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.symbolic import Symbol
-from buildsys.ir.target import TileRequest
+from buildsys.ir.target import Template, TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel
 from buildsys.targets.cuda.chips import Chip
 from buildsys.targets.cuda.operands import is_light
-from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, choose, extents_at, grid, not_wasteful
+from buildsys.targets.cuda.tiles import ceiling, check_inner, choose, extents_at, grid, not_wasteful
 
 # As in plain_tiles.cu.jinja.
 _DEPTH = 16
@@ -28,11 +28,13 @@ _COLUMNS = (64, 128)
 @dataclass(frozen=True)
 class _Plain:
     chip: Chip
+    faster: Template
     name: str
     kind: Kind
 
     def refusal(self, program: Program) -> str | None:
-        return None
+        """Else a tiling rule that only this template could meet would make a product a hundred times slower."""
+        return "it belongs on the tensor cores" if self.faster.refusal(program) is None else None
 
     def _tiles(self, program: Program, request: TileRequest, rows: tuple[int, ...]) -> list[tuple[int, int]]:
         check_inner(request, dict.fromkeys("mnk", (_LANES,)), f"a float32 thread works in runs of {_LANES}")
@@ -54,8 +56,7 @@ class _Plain:
         tasks = extent("batch") * ceiling(extent("row"), rows) * ceiling(extent("column"), columns)
         busy = _DEPTH * (rows * columns / 100 + (rows + columns) / 6)
         cycles = steps * max(ceiling(tasks, self.chip.cores) * busy, 600 + busy)
-        # Narrow operands are meant for tensor cores; these templates take only what those refuse.
-        return (2 + cycles / self.chip.cycles_per_microsecond) * (100 if program.operand_type in NARROW else 1)
+        return 2 + cycles / self.chip.cycles_per_microsecond
 
     def _kernel(self, program: Program, schedule: Schedule, name: str, more: Mapping[str, int]) -> Kernel:
         rows, columns = schedule.tile["row"], schedule.tile["column"]

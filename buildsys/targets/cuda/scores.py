@@ -1,0 +1,70 @@
+"""Finds the structure in an attention's score that a kernel can use: a causal mask, and a plain scale."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from buildsys.ir import tile
+from buildsys.ir.dtypes import DType
+from buildsys.ir.symbolic import Index, linear_in, minimum, nonnegative, symbols
+from buildsys.ir.tile import Program, Region
+
+_TRUE, _FALSE = tile.Splat(True, DType.BOOL), tile.Splat(False, DType.BOOL)
+
+
+def without_causal_mask(program: Program) -> tuple[Program, Index]:
+    """The program less a mask that gives minus infinity to all keys from some point on, and that point.
+
+    The point is over the row's symbol and never falls as the row rises. With no such mask, it is the number of keys.
+    A mask of the lowest finite float is not one: a row that is masked altogether then weighs every key.
+    """
+    region, key, row = program.regions["score"], program.axes["key"], program.axes["row"].symbol
+    for test in region.operations:
+        if not isinstance(test, tile.Iota) or test.type is not DType.BOOL:
+            continue
+        end = test.index + key.symbol + 1
+        line = linear_in(end, row)
+        is_causal = line and nonnegative(line[0]) and (symbols(line[0]) | symbols(line[1])) <= set(program.sizes)
+        if is_causal and _is(_assuming(region, test, _FALSE), -math.inf):
+            rest = Region(_assuming(region, test, _TRUE))
+            return replace(program, regions={**program.regions, "score": rest}), minimum(end, key.extent)
+    return program, key.extent
+
+
+def plain_scale(score: tile.Operation | None) -> float | None:
+    """The factor, if the score is nothing but the product times a moderate positive number."""
+    if isinstance(score, tile.Accumulator):
+        return 1.0
+    if not isinstance(score, tile.Apply) or score.operation not in ("mul", "div"):
+        return None
+    inner, number = score.operands
+    if score.operation == "mul" and isinstance(inner, tile.Splat):
+        inner, number = number, inner
+    scale = plain_scale(inner)
+    if scale is None or not isinstance(number, tile.Splat) or not 1e-3 < number.value < 1e3:
+        return None
+    return scale * number.value if score.operation == "mul" else scale / number.value
+
+
+def _is(operation: tile.Operation | None, value: float) -> bool:
+    return isinstance(operation, tile.Splat) and operation.value == value
+
+
+def _assuming(region: Region, test: tile.Operation, outcome: tile.Operation) -> tile.Operation | None:
+    done = {test: outcome}
+    for each in region.operations:
+        if isinstance(each, tile.Apply):
+            done[each] = _folded(each, tuple(done.get(operand, operand) for operand in each.operands))
+    return region.result and done.get(region.result, region.result)
+
+
+def _folded(apply: tile.Apply, operands: tuple[tile.Operation, ...]) -> tile.Operation:
+    if apply.operation == "select" and isinstance(operands[0], tile.Splat):
+        return operands[1 if operands[0].value else 2]
+    for number, other in (operands, operands[::-1]) if apply.operation in ("add", "and") else ():
+        if apply.operation == "add" and (_is(number, -math.inf) or _is(number, 0)):
+            return other if _is(number, 0) else number
+        if apply.operation == "and" and apply.type is DType.BOOL and isinstance(number, tile.Splat):
+            return other if number.value else number
+    return tile.Apply(apply.operation, operands, apply.type)
