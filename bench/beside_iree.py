@@ -1,0 +1,120 @@
+"""Times recipes' bundles beside IREE, on the CPU or on a Vulkan device, in fp32 at the recipe's typical shape.
+
+IREE is given the same ONNX file with that shape fixed, and the options that its documentation recommends.
+"""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import buildsys_runtime
+import click
+import iree.runtime
+import onnx
+import onnxruntime
+
+from bench import ROOT
+from bench.cpu import milliseconds
+from bench.method import OURS, Result, checked_error, interleave, report
+from buildsys import BuildError
+from buildsys.bundle.writer import write_bundle
+from buildsys.commands.samples import generate_sample
+from buildsys.frontend import fetch_model, import_model
+from buildsys.pipeline import compile_graph
+from buildsys.recipe.loader import load_recipe
+from buildsys.recipe.options import TargetOptions
+
+PEER = "iree"
+DRIVERS = {"cpu": "local-task", "vulkan": "vulkan"}
+FLAGS = {
+    "cpu": (
+        *("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"),
+        *("--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O3", "--iree-opt-data-tiling"),
+    ),
+    "vulkan": ("--iree-hal-target-device=vulkan", "--iree-opt-level=O3"),
+}
+
+
+def run_tool(*command: str | Path) -> None:
+    process = subprocess.run(
+        [Path(sys.executable).with_name(str(command[0])), *command[1:]], capture_output=True, text=True
+    )
+    if process.returncode:
+        raise RuntimeError(f"{command[0]} failed: {process.stderr[:600]}")
+
+
+def load_iree(model_file: Path, inputs: Mapping[str, Any], target: str, folder: Path) -> Callable[[], list[Any]]:
+    model = onnx.load(model_file)
+    for value in model.graph.input:
+        for axis, extent in zip(value.type.tensor_type.shape.dim, inputs[value.name].shape, strict=True):
+            axis.dim_value = extent
+    for value in model.graph.output:
+        value.type.tensor_type.ClearField("shape")
+    del model.graph.value_info[:]
+    onnx.save(onnx.shape_inference.infer_shapes(model, data_prop=True), folder / "fixed.onnx")
+    opset = max(17, *(each.version for each in model.opset_import if not each.domain))
+    run_tool("iree-import-onnx", folder / "fixed.onnx", f"--opset-version={opset}", "-o", folder / "model.mlir")
+    run_tool("iree-compile", folder / "model.mlir", *FLAGS[target], "-o", folder / "model.vmfb")
+    module = iree.runtime.load_vm_flatbuffer((folder / "model.vmfb").read_bytes(), driver=DRIVERS[target])
+    function = module[model.graph.name]
+
+    def run() -> list[Any]:
+        results = function(*(inputs[value.name] for value in model.graph.input))
+        return [each.to_host() for each in (results if isinstance(results, tuple | list) else [results])]
+
+    return run
+
+
+def measure(path: Path, target: str, threads: int, rounds: int) -> Result:
+    recipe = load_recipe(path)
+    model_file = fetch_model(recipe.model)
+    graph = import_model(model_file, recipe.interface)
+    sample = generate_sample(graph, dict(graph.dimensions))
+    expected = onnxruntime.InferenceSession(model_file).run(None, sample.inputs)
+    result = Result(f"{path.stem} ({sample.label})")
+
+    def load_ours(folder: Path) -> Callable[[], list[Any]]:
+        write_bundle(folder / "bundle", [compile_graph(graph, TargetOptions(target))])
+        model = buildsys_runtime.load(folder / "bundle", target, threads=threads)
+        result.launches = model.manifest["targets"][target]["launches"]
+        return lambda: list(model.run(sample.inputs).values())
+
+    timers = {}
+    for name, load in ((OURS, load_ours), (PEER, partial(load_iree, model_file, sample.inputs, target))):
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                run = load(Path(folder))
+            result.errors[name] = max(checked_error(*pair, 1e-4) for pair in zip(run(), expected, strict=True))
+            timers[name] = partial(milliseconds, run)
+        except (RuntimeError, ValueError) as error:
+            result.failures[name] = str(error)[:800]
+    result.rounds = interleave(timers, rounds)
+    return result
+
+
+@click.command(help=__doc__)
+@click.argument("recipes", type=Path, nargs=-1)
+@click.option("--target", type=click.Choice(list(DRIVERS)), default="cpu", show_default=True)
+@click.option("--threads", type=click.IntRange(1), default=len(os.sched_getaffinity(0)), show_default=True)
+@click.option("--rounds", type=click.IntRange(1), default=5, show_default=True)
+def main(recipes: tuple[Path, ...], target: str, threads: int, rounds: int) -> None:
+    iree.runtime.flags.parse_flags(f"--task_topology_group_count={threads}")
+    paths = recipes or (ROOT / "recipes" / "minilm.yaml", ROOT / "recipes" / "resnet50.yaml")
+    try:
+        results = [measure(path, target, threads, rounds) for path in paths]
+    except (BuildError, buildsys_runtime.Error) as error:
+        raise click.ClickException(str(error)) from None
+    title = f"{target}, {threads} threads, IREE {metadata.version('iree-base-compiler')}, median of {rounds} rounds"
+    sys.exit(0 if report(title, results, [PEER]) else 1)
+
+
+if __name__ == "__main__":
+    main()
