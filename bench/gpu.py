@@ -16,7 +16,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -35,6 +35,8 @@ from bench.method import OURS, Result, checked_error, interleave, report
 CASES = ("resnet50:1", "resnet50:64", "bert:1", "bert:32", "vit:1", "vit:64", "minilm:1", "gpt2:1")
 PEERS = ("eager", "compile")
 VULKAN = "vulkan"  # our own other GPU target, which can be timed as one more peer
+# Other builds of the case, which can be timed as peers too: by the cost model alone, and that for a range of shapes.
+BUILDS = ("untuned", "dynamic")
 REPLAYS = 20
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -50,6 +52,7 @@ class Settings:
     launches: bool
     folder: Path
     slang: str | None
+    tune: bool
 
 
 def parse_case(case: str) -> tuple[str, int, int]:
@@ -60,7 +63,7 @@ def parse_case(case: str) -> tuple[str, int, int]:
     return name, batch, tokens
 
 
-def build_bundle(case: str, settings: Settings, for_vulkan: bool = False) -> Path:
+def build_bundle(case: str, settings: Settings, contender: str = OURS) -> Path:
     name, batch, tokens = parse_case(case)
     model = settings.folder / f"{name}-{settings.exporter}.onnx"
     exported = model.with_suffix(".exported")
@@ -69,21 +72,27 @@ def build_bundle(case: str, settings: Settings, for_vulkan: bool = False) -> Pat
             modules.export(name, model, settings.exporter)
             exported.touch()
     sizes = {"batch": (batch, 64)} | ({"tokens": (tokens, 512)} if name in modules.TEXT_MODELS else {})
+    is_dynamic = settings.dynamic or contender == "dynamic"
     dims = {
-        dimension: {"min": 1, "max": max(size, most), "typical": size} if settings.dynamic else size
+        dimension: {"min": 1, "max": max(size, most), "typical": size} if is_dynamic else size
         for dimension, (size, most) in sizes.items()
     }
-    recipe = settings.folder / f"{case.replace(':', '-')}{'-vulkan' * for_vulkan}.yaml"
+    recipe = settings.folder / f"{case.replace(':', '-')}-{contender}.yaml"
     content = {"model": model.name, "dims": dims, "target": settings.target, "precision": "fp16"}
-    if for_vulkan:
+    if contender == VULKAN:
         content |= {"target": VULKAN} | ({"compiler": settings.slang} if settings.slang else {})
     recipe.write_text(yaml.safe_dump(content | settings.options))
+    recipe.with_suffix(".lock").unlink(missing_ok=True)
     bundle = recipe.with_suffix(".bundle")
-    command = [sys.executable, "-m", "buildsys", "build", str(recipe), "-o", str(bundle)]
+    run_command("build", recipe, "-o", bundle)
+    return bundle
+
+
+def run_command(*arguments: object) -> None:
+    command = [sys.executable, "-m", "buildsys", *map(str, arguments)]
     process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     if process.returncode:
         raise RuntimeError(process.stderr[-3000:])
-    return bundle
 
 
 class Case:
@@ -98,7 +107,7 @@ class Case:
         name, batch, tokens = parse_case(case)
         with ProcessPoolExecutor(1, SPAWN) as pool:
             building = pool.submit(build_bundle, case, settings)
-            for_vulkan = pool.submit(build_bundle, case, settings, True) if VULKAN in settings.peers else None
+            own = {p: pool.submit(build_bundle, case, settings, p) for p in settings.peers if p not in PEERS}
             module, self.input = modules.Module(name).cuda(), modules.make_input(name, batch, tokens).cuda()
             torch.backends.cudnn.allow_tf32 = False
             self.reference = module(self.input)
@@ -107,12 +116,14 @@ class Case:
             )
             for peer in settings.peers:
                 with self.recording_failure(peer):
-                    self.add_vulkan(for_vulkan.result()) if for_vulkan and peer == VULKAN else self.add_peer(
-                        peer, module
-                    )
+                    if peer == VULKAN:
+                        self.add_vulkan(own[peer].result())
+                    elif peer in BUILDS:
+                        self.contenders[peer] = self.bind(own[peer].result())
+                    else:
+                        self.add_peer(peer, module)
             with self.recording_failure(OURS):
                 self.bundle = building.result()
-                self.contenders[OURS] = self.bind(stitch=None)
         torch.cuda.synchronize()
 
     @contextmanager
@@ -154,12 +165,17 @@ class Case:
         self.result.errors[VULKAN] = checked_error(output.numpy(), self.reference.cpu().numpy(), 1e-2)
         self.vulkan_replay = replay
 
-    def bind(self, stitch: str | None) -> tuple[Callable[[], None], torch.Tensor]:
-        self.model = buildsys_runtime.load(self.bundle, "cuda", stitch=stitch)
+    def bind(self, bundle: Path, stitch: str | None = None) -> tuple[Callable[[], None], torch.Tensor]:
+        self.model = buildsys_runtime.load(bundle, "cuda", stitch=stitch)
         self.context, output = self.model.context(), torch.empty_like(self.reference)
         self.context.bind({"x": self.input}, {"y": output}, stream=self.stream.cuda_stream)
         self.result.launches = sum(map(bool, self.context.kernels()))
         return self.context.submit, output
+
+    def tune(self) -> None:
+        with self.recording_failure(OURS):
+            run_command("tune", self.bundle.with_suffix(".yaml"))
+            run_command("build", self.bundle.with_suffix(".yaml"), "-o", self.bundle)
 
     def check(self, contender: str) -> None:
         replay, output = self.contenders[contender]
@@ -171,6 +187,9 @@ class Case:
         self.result.errors[contender] = checked_error(output.cpu().numpy(), self.reference.cpu().numpy(), 1e-2)
 
     def measure(self) -> Result:
+        if OURS not in self.result.failures:
+            with self.recording_failure(OURS):
+                self.contenders[OURS] = self.bind(self.bundle)
         for contender in list(self.contenders):
             with self.recording_failure(contender):
                 self.check(contender)
@@ -185,7 +204,7 @@ class Case:
 
     def print_launches(self) -> None:
         """Kernels overlap in a graph, so these times come from a run that launches them one at a time."""
-        submit, _ = self.bind(stitch="off")
+        submit, _ = self.bind(self.bundle, stitch="off")
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             for _ in range(REPLAYS):
                 submit()
@@ -223,9 +242,23 @@ def host_milliseconds(run: Callable[[], None]) -> float:
 def serve(name: str, settings: Settings, parent: Connection) -> None:
     case = Case(name, settings)
     parent.send("ready")
-    parent.recv()
+    if parent.recv() == "tune":
+        case.tune()
+        parent.send("ready")
+        parent.recv()
     parent.send(case.measure())
     parent.recv()  # Tearing down now would disturb the next case.
+
+
+def tune_together(pipes: list[Connection]) -> None:
+    start = time.perf_counter()
+    for pipe in pipes:
+        with suppress(EOFError, OSError):
+            pipe.recv()
+            pipe.send("tune")
+    for pipe in pipes:
+        pipe.poll(None)
+    print(f"Tuned in {time.perf_counter() - start:.0f} s", flush=True)
 
 
 def run_cases(cases: tuple[str, ...], settings: Settings) -> list[Result]:
@@ -238,6 +271,8 @@ def run_cases(cases: tuple[str, ...], settings: Settings) -> list[Result]:
         workers[case] = process, ours
     for _, pipe in workers.values():
         pipe.poll(None)
+    if settings.tune:
+        tune_together([pipe for _, pipe in workers.values()])
     results = []
     for case, (_, pipe) in workers.items():
         try:
@@ -254,7 +289,8 @@ def run_cases(cases: tuple[str, ...], settings: Settings) -> list[Result]:
 
 @click.command(help=__doc__)
 @click.argument("cases", nargs=-1)
-@click.option("--peers", default=",".join(PEERS), show_default=True, help="Also 'vulkan', or just 'none'.")
+@click.option("--peers", default=",".join(PEERS), show_default=True, help="Also untuned, dynamic, vulkan; or none.")
+@click.option("--tune", is_flag=True, help="Run `buildsys tune` on each case first.")
 @click.option("--slang", help="A folder with Slang's libraries, for 'vulkan' without the package.")
 @click.option("--target", default="cuda:sm_90a", show_default=True)
 @click.option("--dynamic", is_flag=True, help="Build for a range of shapes, with the case's as the typical one.")
@@ -269,8 +305,8 @@ def main(cases: tuple[str, ...], peers: str, options: str, folder: Path, json_fi
     for case in cases:
         parse_case(case)
     chosen = () if peers == "none" else tuple(peers.split(","))
-    if not set(chosen) <= {*PEERS, VULKAN}:
-        raise click.BadParameter(f"the peers are {', '.join(PEERS)} and {VULKAN}")
+    if not set(chosen) <= {*PEERS, *BUILDS, VULKAN}:
+        raise click.BadParameter(f"the peers are {', '.join(PEERS + BUILDS)} and {VULKAN}")
     if not torch.cuda.is_available():
         raise click.UsageError("PyTorch finds no GPU")
     folder.mkdir(parents=True, exist_ok=True)

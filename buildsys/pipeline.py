@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -23,7 +24,7 @@ from buildsys.ir.target import Job
 from buildsys.ir.tensor import Graph
 from buildsys.progress import step
 from buildsys.recipe.loader import load_recipe
-from buildsys.recipe.lock import Pins, pinned_model
+from buildsys.recipe.lock import Pins, pinned_model, tuned_schedules
 from buildsys.recipe.model_file import newest_model
 from buildsys.recipe.options import HubFile, Recipe, TargetOptions
 from buildsys.targets import find_target
@@ -50,7 +51,7 @@ def build(
     if locked.pins and not frozen and not dump and stamp.holds(locked.pins):
         logging.getLogger("buildsys").info("Nothing changed since the last build")
         return path
-    source = Source(options, pinned_model(options.model, locked.pins), settings)
+    source = Source(options, pinned_model(options.model, locked.pins), settings, locked.pins)
     if path.resolve() in (each.resolve() for each in (options.path, locked.path, *map(Path, source.files))):
         raise BuildError(f"cannot write the bundle to {path}: that file is an input of the build")
     locked.check("inputs", source.inputs)
@@ -69,7 +70,7 @@ def update_lock(recipe: AnyPath, *, newest: bool = False) -> Path:
     options = load_recipe(Path(recipe))
     locked = Lock(options.path, frozen=False)
     model = newest_model(options.model) if newest else pinned_model(options.model, locked.pins)
-    source = Source(options, model, describe_settings(options))
+    source = Source(options, model, describe_settings(options), locked.pins)
     with open(os.devnull, "wb") as nowhere:
         locked.save(source.write(nowhere, source.compile(None)), required=True)
     return locked.path
@@ -78,10 +79,11 @@ def update_lock(recipe: AnyPath, *, newest: bool = False) -> Path:
 class Source:
     """A recipe with its model found and hashed."""
 
-    def __init__(self, recipe: Recipe, model: Path | HubFile, settings: Pins) -> None:
+    def __init__(self, recipe: Recipe, model: Path | HubFile, settings: Pins, locked: Pins | None) -> None:
         from buildsys.frontend import external_data, fetch_model
 
         self.recipe, self.path = recipe, fetch_model(model)
+        self.tuned = {"tuned": locked["tuned"]} if locked and "tuned" in locked else {}
         with step("Hashing the model"):
             self.files: Signatures = signatures([self.path])
             external = external_data(self.path)
@@ -93,14 +95,19 @@ class Source:
 
         with step("Reading the model"):
             graph = import_model(self.path, self.recipe.interface)
-        return [compile_graph(graph, options, dump_folder) for options in self.recipe.targets]
+        return [
+            compile_graph(
+                graph, replace(each, tuned=tuned_schedules(self.tuned, find_target(each.arch).name)), dump_folder
+            )
+            for each in self.recipe.targets
+        ]
 
     def write(self, file: BinaryIO, executables: Sequence[Executable]) -> Pins:
         with step("Writing the bundle"):
             sha256 = write_archive(file, executables, self.inputs)
         if signatures(self.files) != self.files:
             raise BuildError(f"the model {self.path} changed during the build; build again")
-        return {"inputs": self.inputs, "outputs": describe_outputs(executables, sha256)}
+        return {"inputs": self.inputs, "outputs": describe_outputs(executables, sha256)} | self.tuned
 
 
 def compile_graph(graph: Graph, options: TargetOptions, dump_folder: Path | None = None) -> Executable:

@@ -33,6 +33,12 @@ class Lock:
                 f"Nothing was written. To accept this, run `{self._command}` or build without --frozen."
             )
 
+    def save_winner(self, target: str, group: str, schedule: str) -> None:
+        assert self.pins is not None
+        self.pins.setdefault("tuned", {}).setdefault(target, {})[group] = schedule
+        with replacing(self.path) as file:
+            file.write(format_lock(self.pins).encode())
+
     def save(self, pins: Pins, *, required: bool) -> None:
         """Unless it is `required`, a folder that cannot be written to is no reason to fail a finished build."""
         if self.pins is None:

@@ -47,7 +47,8 @@ def read_lock(path: Path) -> Pins | None:
     sections = ("inputs", "outputs")
     if isinstance(pins, dict) and isinstance(pins.get("format"), int) and pins["format"] > LOCK_FORMAT:
         raise BuildError(f"{path} has format {pins['format']}, which needs a newer buildsys")
-    if not isinstance(pins, dict) or not all(isinstance(pins.get(section), dict) for section in sections):
+    is_whole = isinstance(pins, dict) and all(isinstance(pins.get(section), dict) for section in sections)
+    if not isinstance(pins, dict) or not is_whole or not _is_a_table_of_winners(pins.get("tuned", {})):
         raise BuildError(f"{path} is damaged or is not a lock file: restore it, or remove it to have a new one written")
     return pins
 
@@ -69,6 +70,11 @@ def pinned_model(model: Path | HubFile, pins: Pins | None) -> Path | HubFile:
     return (
         replace(model, revision=locked["commit"]) if asked == (model.repository, model.file, model.revision) else model
     )
+
+
+def tuned_schedules(pins: Pins | None, target: str) -> dict[str, str]:
+    """The winners that `buildsys tune` measured for a target, by group."""
+    return dict((pins or {}).get("tuned", {}).get(target, {}))
 
 
 def plain(value: Any) -> Any:
@@ -98,6 +104,13 @@ def differences(old: Any, new: Any, place: str = "") -> Iterator[str]:
 def listed(lines: list[str]) -> str:
     more = [f"and {len(lines) - _SHOWN_DIFFERENCES} more"] if len(lines) > _SHOWN_DIFFERENCES else []
     return "".join(f"\n  {line}" for line in lines[:_SHOWN_DIFFERENCES] + more)
+
+
+def _is_a_table_of_winners(tuned: Any) -> bool:
+    return isinstance(tuned, dict) and all(
+        isinstance(winners, dict) and all(isinstance(each, str) for each in winners.values())
+        for winners in tuned.values()
+    )
 
 
 def _brief(value: Any) -> str:

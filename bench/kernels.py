@@ -1,0 +1,112 @@
+"""Times single products and attentions beside cuBLAS and cuDNN, in fp16, each replayed as a CUDA graph."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import buildsys_runtime
+import click
+import onnx
+import onnx.parser
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from bench import ROOT
+from bench.gpu import milliseconds, run_command
+from bench.method import OURS, Result, checked_error, interleave, report
+
+# gemm:M:N:K, and attention or causal:BATCH:HEADS:TOKENS:WIDTH.
+CASES = (
+    *(f"gemm:{sizes}" for sizes in ("4096:4096:4096", "4096:2304:768", "4096:3072:768", "4096:768:3072")),
+    *("gemm:12608:3072:768", "attention:32:12:128:64", "attention:64:12:197:64", "causal:4:32:4096:128"),
+)
+VENDOR = "vendor"
+# A graph repeats its kernel, so that the cost of starting a graph is a small part of either time.
+REPEATS = 8
+
+
+def make_tensors(case: str) -> list[torch.Tensor]:
+    kind, *sizes = case.split(":")
+    shape, generator = tuple(map(int, sizes)), torch.Generator().manual_seed(0)
+    if kind == "gemm":
+        rows, columns, depth = shape
+        weights = torch.randn(columns, depth, generator=generator) / depth**0.5
+        return [weights.half(), torch.randn(rows, depth, generator=generator).half()]
+    return [torch.randn(shape, generator=generator).half() for _ in range(3)]
+
+
+def build(case: str, folder: Path, tune: bool) -> Path:
+    """A model of REPEATS such kernels, which differ in their last input alone."""
+    tensors, is_gemm = make_tensors(case), case.startswith("gemm")
+    shape = list(tensors[-1].shape)
+    result = [shape[0], tensors[0].shape[0]] if is_gemm else shape
+    names = [*([] if is_gemm else ["q", "k"]), *(f"x{i}" for i in range(REPEATS))]
+    call = "Gemm<transB = 1>({}, w)" if is_gemm else f"Attention<is_causal = {int('causal' in case)}>(q, k, {{}})"
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 10, opset_import: ["" : 23]> kernels ({", ".join(f"float16{shape} {n}" for n in names)})
+        => ({", ".join(f"float16{result} y{i}" for i in range(REPEATS))})
+        {{ {" ".join(f"y{i} = {call.format(f'x{i}')}" for i in range(REPEATS))} }}"""
+    )
+    if is_gemm:
+        model.graph.initializer.append(onnx.numpy_helper.from_array(tensors[0].numpy(), "w"))
+    recipe = folder / f"{case.replace(':', '-')}.yaml"
+    onnx.save(model, recipe.with_suffix(".onnx"))
+    recipe.write_text(f"{{model: {recipe.stem}.onnx, target: 'cuda:sm_90a', precision: fp16}}")
+    recipe.with_suffix(".lock").unlink(missing_ok=True)
+    if tune:
+        run_command("tune", recipe)
+    run_command("build", recipe, "-o", recipe.with_suffix(".bundle"))
+    return recipe.with_suffix(".bundle")
+
+
+def measure(case: str, bundle: Path, stream: torch.cuda.Stream) -> Result:
+    tensors = [tensor.cuda() for tensor in make_tensors(case)]
+    first, second, last = tensors[0], tensors[1], tensors[-1]
+    vendor: Callable[[], torch.Tensor] = partial(torch.nn.functional.linear, last, first)
+    inputs = {f"x{i}": last for i in range(REPEATS)}
+    if not case.startswith("gemm"):
+        attend = torch.nn.functional.scaled_dot_product_attention
+        vendor = partial(attend, first, second, last, is_causal="causal" in case)
+        inputs |= {"q": first, "k": second}
+    graph = torch.cuda.CUDAGraph()
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        vendor()
+        with torch.cuda.graph(graph, stream=stream):
+            expected = [vendor() for _ in range(REPEATS)]
+    graph.replay()
+    with buildsys_runtime.load(bundle, "cuda") as model, model.context() as context:
+        outputs = {f"y{i}": torch.empty(each.shape, dtype=each.dtype, device="cuda") for i, each in enumerate(expected)}
+        context.bind(inputs, outputs, stream=stream.cuda_stream)
+        for _ in range(3):
+            context.submit()
+        context.wait()
+        result = Result(case, sum(map(bool, context.kernels())))
+        result.errors[OURS] = checked_error(outputs["y0"].cpu().numpy(), expected[0].cpu().numpy(), 1e-2)
+        replays = {OURS: context.submit, VENDOR: graph.replay}
+        result.rounds = interleave({name: partial(milliseconds, each) for name, each in replays.items()}, 7)
+        context.wait()
+    return result
+
+
+@click.command(help=__doc__)
+@click.argument("cases", nargs=-1)
+@click.option("--tune", is_flag=True, help="Run `buildsys tune` on each case first.")
+@click.option("--folder", type=Path, default=ROOT / "build" / "bench", help="Keeps the models and bundles.")
+def main(cases: tuple[str, ...], tune: bool, folder: Path) -> None:
+    cases, folder = cases or CASES, folder.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(len(cases)) as pool:
+        bundles = list(pool.map(partial(build, folder=folder, tune=tune), cases))
+    stream = torch.cuda.Stream()
+    torch.cuda.set_stream(stream)
+    results = [measure(case, bundle, stream) for case, bundle in zip(cases, bundles, strict=True)]
+    title = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, fp16, {REPEATS} kernels a graph"
+    sys.exit(0 if report(title, results, [VENDOR]) else 1)
+
+
+if __name__ == "__main__":
+    main()

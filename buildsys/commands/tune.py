@@ -1,0 +1,21 @@
+"""`buildsys tune`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+
+@click.command("tune")
+@click.argument("recipe", type=Path)
+@click.option("--target", metavar="T", help="Tune only this target, or this family of targets.")
+@click.option("--budget", type=click.FloatRange(0), default=600, show_default=True, help="Seconds to spend, about.")
+@click.option("--candidates", type=click.IntRange(2, 256), default=12, show_default=True, help="To time for a group.")
+@click.option("--input", "sample", type=Path, metavar="IN.npz", help="Inputs of the typical shape, to time with.")
+@click.option("--again", is_flag=True, help="Also time the groups that the lock file has winners for.")
+def command(recipe: Path, target: str | None, budget: float, candidates: int, sample: Path | None, again: bool) -> None:
+    """Time each group's best schedules on this machine's device, and record the winners in the lock file."""
+    from buildsys.commands.tuning import Tuning
+
+    Tuning(recipe, budget, candidates, sample, again).run(target)

@@ -1,0 +1,123 @@
+"""Tunes a recipe's targets, a few groups at a time. Each winner is saved at once, so an interruption loses little."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import buildsys_runtime
+import click
+from filelock import FileLock
+
+from buildsys.bundle.cache import Cache
+from buildsys.bundle.jobs import parallel_jobs
+from buildsys.bundle.locking import Lock
+from buildsys.bundle.writer import write_bundle
+from buildsys.commands.comparison import coarsest_type, compare
+from buildsys.commands.samples import generate_sample, read_sample
+from buildsys.errors import BuildError
+from buildsys.frontend import fetch_model, import_model
+from buildsys.ir.operations import Array
+from buildsys.ir.symbolic import evaluate
+from buildsys.ir.tensor import Graph
+from buildsys.passes.dump import Dump
+from buildsys.passes.order import lower_to_tiles
+from buildsys.passes.tile.schedule import choose_schedules
+from buildsys.pipeline import update_lock
+from buildsys.progress import step
+from buildsys.recipe.loader import load_recipe
+from buildsys.recipe.lock import pinned_model, tuned_schedules
+from buildsys.recipe.options import TargetOptions
+from buildsys.targets import find_target
+from buildsys.tuning.search import Outcome, Search
+from buildsys.tuning.trial import Contest, build_trial, list_contests
+
+# The budget is checked between batches and between groups. A batch has this many kernels for each compiler job.
+_KERNELS_PER_JOB = 32
+
+
+class Tuning:
+    def __init__(self, recipe: Path, budget: float, candidates: int, sample: Path | None, again: bool) -> None:
+        self.recipe, self.candidates, self.sample, self.again = load_recipe(recipe), candidates, sample, again
+        self.deadline = time.monotonic() + budget
+
+    def run(self, wanted: str | None) -> None:
+        targets = self._targets(wanted)
+        if Lock(self.recipe.path, frozen=False).pins is None:
+            update_lock(self.recipe.path)
+        pins = Lock(self.recipe.path, frozen=False).pins
+        with step("Reading the model"):
+            graph = import_model(fetch_model(pinned_model(self.recipe.model, pins)), self.recipe.interface)
+        if graph.measured:
+            raise BuildError("a model whose shapes depend on its data cannot be tuned; give it tiling rules instead")
+        inputs = self._inputs(graph)
+        for options in targets:
+            name = find_target(options.arch).name
+            for outcome in self._tune(graph, replace(options, tuned=tuned_schedules(pins, name)), inputs):
+                Lock(self.recipe.path, frozen=False).save_winner(name, outcome.contest.key, str(outcome.winner))
+                click.echo(f"{name} {outcome.contest.key}: {outcome.winner}, {outcome.saved_microseconds:.1f} us saved")
+        update_lock(self.recipe.path)
+
+    def _targets(self, wanted: str | None) -> list[TargetOptions]:
+        """Those asked for that have a device here."""
+        named = {find_target(options.arch).name: options for options in self.recipe.targets}
+        asked = [name for name in named if wanted in (None, name, name.partition(":")[0])]
+        if not asked:
+            raise BuildError(f"the recipe has no target {wanted!r}; it has {', '.join(named)}")
+        devices = buildsys_runtime.devices()
+        missing = {name: why for name in asked if isinstance(why := devices[name.partition(":")[0]], str)}
+        if len(missing) == len(asked):
+            raise BuildError("; ".join(f"{name} cannot be tuned here: {why}" for name, why in missing.items()))
+        for name, why in missing.items():
+            click.echo(f"{name}: skipped, {why}")
+        return [named[name] for name in asked if name not in missing]
+
+    def _inputs(self, graph: Graph) -> dict[str, Array]:
+        if self.sample is None:
+            return generate_sample(graph, graph.dimensions).inputs
+        inputs = read_sample(self.sample).inputs
+        for value in graph.inputs:
+            typical = tuple(evaluate(extent, graph.dimensions) for extent in value.shape)
+            if value.name in inputs and inputs[value.name].shape != typical:
+                raise BuildError(f"{self.sample}: input {value.name!r} must have the typical shape, {list(typical)}")
+        return inputs
+
+    def _tune(self, graph: Graph, options: TargetOptions, inputs: dict[str, Array]) -> Iterator[Outcome]:
+        target, winners, decided = find_target(options.arch), dict(options.tuned), set[str]()
+        precision = coarsest_type(graph, options.precision)
+        tiles = lower_to_tiles(graph, target, options, Dump(None, target.name))
+        while True:
+            tiles = choose_schedules(tiles, target, options.tiling, winners)
+            waiting = [
+                contest
+                for contest in list_contests(tiles, target, options, self.candidates)
+                if contest.key not in decided and (self.again or winners.get(contest.key) != str(contest.candidates[0]))
+            ]
+            if not waiting or time.monotonic() >= self.deadline:
+                break
+            trial, contests = build_trial(tiles, target, options, _first_batch(waiting))
+            with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
+                write_bundle(Path(folder, "trial.bundle"), [trial])
+                with _turn_at_the_device(), buildsys_runtime.load(Path(folder, "trial.bundle"), target.name) as model:
+                    search = Search(model, inputs, contests, lambda a, b: compare(a, b, precision).agrees)
+                    for outcome in (search.decide(each) for each in contests if time.monotonic() < self.deadline):
+                        decided.add(outcome.contest.key)
+                        winners[outcome.contest.key] = str(outcome.winner)
+                        yield outcome
+                    del search  # and with it the device's memory, before the next turn begins
+        left = f"; the budget ran out with {len(waiting)} left, which the next run takes up" if waiting else ""
+        click.echo(f"{target.name}: tuned {len(decided)} groups{left}")
+
+
+def _first_batch(contests: list[Contest]) -> list[Contest]:
+    return contests[: max(1, _KERNELS_PER_JOB * parallel_jobs() // max(len(each.candidates) for each in contests))]
+
+
+def _turn_at_the_device() -> FileLock:
+    """Tunings that share a cache compile side by side, and time one at a time."""
+    folder = Cache.from_environment().folder
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / "tuning.lock")

@@ -1,0 +1,1 @@
+"""Finds each group's fastest schedule by timing candidates on a device."""

@@ -1,0 +1,97 @@
+"""Times a trial bundle's candidates, one group at a time, with the winners so far in place."""
+
+from __future__ import annotations
+
+import logging
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import buildsys_runtime
+import numpy as np
+
+from buildsys.ir.operations import Array
+from buildsys.ir.tile import Schedule
+from buildsys.tuning.trial import Contest
+
+_SAMPLE_SECONDS = 0.004
+_FINALISTS = 3
+_FINAL_ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Outcome:
+    contest: Contest
+    winner: Schedule
+    saved_microseconds: float  # in one run of the model, against the contest's first candidate
+
+
+class Search:
+    """`agrees` says whether a candidate's outputs are near enough to those of the schedules that a build would use."""
+
+    def __init__(
+        self,
+        model: buildsys_runtime.Model,
+        inputs: Mapping[str, Array],
+        contests: Sequence[Contest],
+        agrees: Callable[[Array, Array], bool],
+    ) -> None:
+        self.model, self.context, self.agrees = model, model.context(), agrees
+        self.choices = {contest.switch: 0 for contest in contests}
+        most = max((len(contest.candidates) for contest in contests), default=0)
+        self.switches = [self._on_device(np.zeros(length, np.uint8)) for length in range(1, most + 2)]
+        self.inputs = {name: self._on_device(array) for name, array in inputs.items()}
+        self.expected = self.context.run(self._arguments())
+        self.outputs = {name: self._on_device(array) for name, array in self.expected.items()}
+
+    def decide(self, contest: Contest) -> Outcome:
+        """Times each candidate once, and then the best few in turns with the first, which they must steadily beat."""
+        once = [self.microseconds(contest, number) for number in range(len(contest.candidates))]
+        ranked = sorted(range(1, len(once)), key=once.__getitem__)
+        finalists = list(islice((number for number in ranked if self._is_sound(contest, number)), _FINALISTS))
+        savings: dict[int, list[float]] = {number: [] for number in finalists}
+        for _ in range(_FINAL_ROUNDS if finalists else 0):
+            first = self.microseconds(contest, 0)
+            for number in finalists:
+                savings[number].append(first - self.microseconds(contest, number))
+        steady = {0: 0.0} | {number: statistics.median(each) for number, each in savings.items() if sorted(each)[1] > 0}
+        best = self.choices[contest.switch] = max(steady, key=steady.__getitem__)
+        saved = steady[best] * (len(contest.launches) if contest.is_timed_apart else 1)
+        return Outcome(contest, contest.candidates[best], saved)
+
+    def microseconds(self, contest: Contest, candidate: int) -> float:
+        self.choices[contest.switch] = candidate
+        self.context.bind(self._arguments(), self.outputs)
+        launch = contest.launches[len(contest.launches) // 2]
+        timed = range(max(0, launch - 1), launch + 1) if contest.is_timed_apart else (None,)
+        # The first runs capture the graph, and leave real inputs for a launch that is timed apart.
+        self._seconds((None,), 1 if contest.is_timed_apart else 3)
+        repeats = max(1, round(_SAMPLE_SECONDS / self._seconds(timed, 2)))
+        return self._seconds(timed, repeats) * 1e6
+
+    def _seconds(self, launches: Sequence[int | None], repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            for launch in launches:
+                self.context.submit(launch)
+        self.context.wait()
+        return (time.perf_counter() - start) / repeats
+
+    def _is_sound(self, contest: Contest, candidate: int) -> bool:
+        self.choices[contest.switch] = candidate
+        actual = self.context.run(self._arguments())
+        if all(self.agrees(actual[name], expected) for name, expected in self.expected.items()):
+            return True
+        schedule = contest.candidates[candidate]
+        logging.getLogger("buildsys").warning("warning: left out %s for %s: its results differ", schedule, contest.key)
+        return False
+
+    def _arguments(self) -> dict[str, Any]:
+        return self.inputs | {switch: self.switches[choice] for switch, choice in self.choices.items()}
+
+    def _on_device(self, array: Array) -> Any:
+        takes_device_arrays = not self.model.target.startswith("cpu")
+        return buildsys_runtime.DeviceArray(self.model, array) if takes_device_arrays else array.copy()

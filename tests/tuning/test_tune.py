@@ -1,0 +1,114 @@
+"""`buildsys tune`, on the CPU. Which candidate wins depends on the machine, so no test depends on that."""
+
+import buildsys_runtime
+import onnx
+import pytest
+import yaml
+from click.testing import CliRunner
+
+import buildsys
+from buildsys.commands.main import cli
+from buildsys.tuning.search import Search
+from tests.cases import each
+from tests.support import Case, assert_close
+
+CASE = Case(
+    "(float[rows, 96] x) => (float[rows, 160] y) { product = MatMul(x, w)  y = Softmax(product) }",
+    {"w": (96, 160)},
+    each("rows", 70, 3),
+)
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    onnx.save(CASE.model(), tmp_path / "net.onnx")
+    path = tmp_path / "net.yaml"
+    path.write_text("model: net.onnx\ndims: {rows: {min: 1, max: 500, typical: 70}}\n")
+    return path
+
+
+def tune(recipe, *flags):
+    return CliRunner().invoke(cli, ["tune", str(recipe), "--candidates", "3", *flags])
+
+
+def lock_of(recipe):
+    return yaml.safe_load(recipe.with_suffix(".lock").read_text())
+
+
+def winners(recipe):
+    return next(iter(lock_of(recipe).get("tuned", {"": {}}).values()))
+
+
+def built_schedules(recipe):
+    return set(next(iter(lock_of(recipe)["outputs"]["targets"].values()))["kernels"].values())
+
+
+def test_winners_reach_later_builds_and_outlive_new_weights(recipe, monkeypatch):
+    untuned = buildsys.build(recipe, recipe.with_suffix(".bundle")) and built_schedules(recipe)
+    monkeypatch.setattr(Search, "microseconds", lambda self, contest, candidate: 10.0 - candidate)
+    assert "tuned 2 groups" in tune(recipe).output
+    chosen = {text.partition(" ")[2] for text in winners(recipe).values()}
+    assert chosen == built_schedules(recipe) != untuned
+    with buildsys_runtime.load(buildsys.build(recipe, recipe.with_suffix(".bundle"), frozen=True)) as model:
+        for inputs in map(CASE.inputs, CASE.shapes):
+            assert_close(model.run(inputs), CASE.expected(inputs))
+
+    retrained = CASE.model()
+    weights = retrained.graph.initializer[0]
+    weights.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(weights), weights.name))
+    onnx.save(retrained, recipe.parent / "net.onnx")
+    buildsys.build(recipe, recipe.with_suffix(".bundle"))
+    assert built_schedules(recipe) == chosen
+    assert "tuned 0 groups" in tune(recipe).output
+
+
+def test_an_interrupted_run_keeps_its_winners_and_the_next_does_the_rest(recipe, monkeypatch):
+    decide = Search.decide
+
+    def once(self, contest):
+        monkeypatch.setattr(Search, "decide", interrupt)
+        return decide(self, contest)
+
+    def interrupt(self, contest):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Search, "decide", once)
+    assert tune(recipe).exit_code == 130
+    assert len(winners(recipe)) == 1
+    monkeypatch.setattr(Search, "decide", decide)
+    assert "tuned 1 groups" in tune(recipe).output
+    assert len(winners(recipe)) == 2
+
+
+def test_a_fast_candidate_with_other_results_never_wins(recipe, monkeypatch):
+    untuned = buildsys.build(recipe, recipe.with_suffix(".bundle")) and built_schedules(recipe)
+    run = buildsys_runtime.Context.run
+
+    def wrong_unless_first(self, inputs):
+        switched = any(len(array) > 1 for name, array in inputs.items() if name != "x")
+        return {name: array + switched for name, array in run(self, inputs).items()}
+
+    monkeypatch.setattr(buildsys_runtime.Context, "run", wrong_unless_first)
+    monkeypatch.setattr(Search, "microseconds", lambda self, contest, candidate: 10.0 - candidate)
+    assert tune(recipe).exit_code == 0
+    assert built_schedules(recipe) == untuned
+
+
+def test_it_keeps_to_the_budget(recipe):
+    assert "the budget ran out with 2 left" in tune(recipe, "--budget", "0").output
+    assert not winners(recipe)
+
+
+def test_a_winner_that_is_no_longer_legal_is_passed_over(recipe):
+    tune(recipe)
+    pins = lock_of(recipe)
+    pins["tuned"] = {name: dict.fromkeys(found, "gone row=7") for name, found in pins["tuned"].items()}
+    recipe.with_suffix(".lock").write_text(yaml.safe_dump(pins))
+    assert "tuned 2 groups" in tune(recipe).output
+
+
+def test_refusals(recipe):
+    assert "has no target 'cuda'" in tune(recipe, "--target", "cuda").output
+    buildsys.build(recipe, recipe.with_suffix(".bundle"))
+    recipe.with_suffix(".lock").write_text(yaml.safe_dump(lock_of(recipe) | {"tuned": ["x"]}))
+    assert "is damaged" in tune(recipe).output
