@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from buildsys.ir import tile
 from buildsys.ir.block import Buffer, Function
@@ -30,7 +31,7 @@ def epilogue_loads(program: Program) -> list[tile.Operation]:
     values = [store.value for store in program.regions["store"].stores]
     reached = postorder(values, lambda each: () if isinstance(each, tile.Reduce) else each.children)
     loads = (each for each in reached if isinstance(each, tile.Load) and column in each.axes and not each.gather)
-    return [*loads][:_MOST_FETCHES]
+    return list(islice(loads, _MOST_FETCHES))
 
 
 def score_biases(program: Program) -> list[tile.Operation]:
