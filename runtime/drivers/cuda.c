@@ -142,6 +142,24 @@ static buildsys_status cuda_copy(const buildsys_model* model, void* to, buildsys
   return cuda_leave(device, status ? status : CUDA(device, cuStreamSynchronize, device->copy_stream));
 }
 
+static buildsys_status cuda_import(const buildsys_model* model, void* host, size_t bytes, void** data) {
+  const struct cuda_device* device = model->device;
+  TRY(cuda_enter(device));
+  // Memory that is refused leaves the device unharmed.
+  if (CUDA(device, cuMemHostRegister_v2, host, bytes, CUDA_HOST_REGISTER_MAPPED))
+    return cuda_leave(device, BUILDSYS_INVALID_ARGUMENT);
+  buildsys_status status = CUDA(device, cuMemHostGetDevicePointer_v2, data, host, 0);
+  if (status) device->api.cuMemHostUnregister(host);
+  return cuda_leave(device, status);
+}
+
+static void cuda_unimport(const buildsys_model* model, void* host) {
+  const struct cuda_device* device = model->device;
+  if (cuda_enter(device)) return;
+  device->api.cuMemHostUnregister(host);
+  cuda_leave(device, BUILDSYS_OK);
+}
+
 const struct driver cuda_driver = {
     .family = "cuda",
     .describe = cuda_describe,
@@ -150,6 +168,8 @@ const struct driver cuda_driver = {
     .allocate = cuda_allocate,
     .deallocate = cuda_deallocate,
     .copy = cuda_copy,
+    .import = cuda_import,
+    .unimport = cuda_unimport,
     .create = cuda_create,
     .destroy = cuda_destroy,
     .submit = cuda_submit,

@@ -11,6 +11,7 @@ enum {
   CUDA_DEVICE_CAPABILITY_MINOR = 76,
   CUDA_FUNCTION_MAX_DYNAMIC_SHARED_BYTES = 8,
   CUDA_HOST_ALLOCATION_MAPPED = 2,
+  CUDA_HOST_REGISTER_MAPPED = 2,
   CUDA_STREAM_NON_BLOCKING = 1,
   CUDA_EVENT_WITHOUT_TIMING = 2,
   CUDA_CAPTURE_RELAXED = 2,
@@ -68,6 +69,9 @@ struct cuda_tensor_map {
   FUNCTION(cuMemFree_v2, void* address) \
   FUNCTION(cuMemHostAlloc, void** address, size_t bytes, unsigned flags) \
   FUNCTION(cuMemFreeHost, void* address) \
+  FUNCTION(cuMemHostRegister_v2, void* host, size_t bytes, unsigned flags) \
+  FUNCTION(cuMemHostUnregister, void* host) \
+  FUNCTION(cuMemHostGetDevicePointer_v2, void** address, void* host, unsigned flags) \
   FUNCTION(cuMemcpyAsync, void* to, const void* from, size_t bytes, void* stream) \
   FUNCTION(cuStreamCreate, void** stream, unsigned flags) \
   FUNCTION(cuStreamDestroy_v2, void* stream) \

@@ -134,6 +134,22 @@ void buildsys_deallocate(const buildsys_model* model, void* data);
 buildsys_status buildsys_copy(const buildsys_model* model, void* to, buildsys_memory to_memory, const void* from,
                               buildsys_memory from_memory, size_t bytes);
 
+typedef enum buildsys_access { BUILDSYS_READ = 1, BUILDSYS_WRITE = 2, BUILDSYS_READ_WRITE = 3 } buildsys_access;
+
+// Lets the host use device memory that no run is using, until `buildsys_unmap`. For a CPU model `host` is `data`.
+// Otherwise it is a copy, which is filled here if `access` reads, and written back whole by the unmap if it writes.
+buildsys_status buildsys_map(const buildsys_model* model, void* data, size_t bytes, buildsys_access access, void** host);
+
+// `host` is gone afterwards, even after a failure. NULL is allowed.
+buildsys_status buildsys_unmap(const buildsys_model* model, void* host);
+
+// Lets the device use the caller's host memory in place: `data` is its address there, to be bound as BUILDSYS_DEVICE,
+// or for a CPU model as BUILDSYS_HOST. CUDA pins it, which also lets `buildsys_submit` return before `host` is copied.
+// BUILDSYS_UNAVAILABLE on other targets. Imports may not overlap; end each before its memory or the model is freed.
+// Device memory from another library needs no import: bind it as it is.
+buildsys_status buildsys_import(const buildsys_model* model, void* host, size_t bytes, void** data);
+void buildsys_unimport(const buildsys_model* model, void* host);
+
 // ---- Running ----
 
 // A dense array in row-major order, aligned to the size of its elements.

@@ -227,19 +227,3 @@ buildsys_status buildsys_find_input(const buildsys_model* model, const char* nam
 buildsys_status buildsys_find_output(const buildsys_model* model, const char* name, size_t* position) {
   return find_port(&model->outputs, name, position);
 }
-
-buildsys_status buildsys_allocate(const buildsys_model* model, size_t bytes, void** data) {
-  *data = NULL;
-  return model->driver->allocate(model, bytes ? bytes : 1, data);
-}
-
-void buildsys_deallocate(const buildsys_model* model, void* data) {
-  if (data) model->driver->deallocate(model, data);
-}
-
-buildsys_status buildsys_copy(const buildsys_model* model, void* to, buildsys_memory to_memory, const void* from,
-                              buildsys_memory from_memory, size_t bytes) {
-  if (!bytes) return BUILDSYS_OK;
-  if (!to || !from) return fail(BUILDSYS_INVALID_ARGUMENT, "buildsys_copy was given NULL");
-  return model->driver->copy(model, to, to_memory, from, from_memory, bytes);
-}

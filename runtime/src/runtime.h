@@ -20,6 +20,8 @@ struct driver {
   void (*deallocate)(const buildsys_model* model, void* data);
   buildsys_status (*copy)(const buildsys_model* model, void* to, buildsys_memory to_memory, const void* from,
                           buildsys_memory from_memory, size_t bytes);
+  buildsys_status (*import)(const buildsys_model* model, void* host, size_t bytes, void** data);  // both may be NULL
+  void (*unimport)(const buildsys_model* model, void* host);
 
   // Sets the context's `queue` and `status`. `destroy` follows whenever `queue` was set, even after a failure.
   buildsys_status (*create)(buildsys_context* context);

@@ -1,15 +1,18 @@
 """The runtime's CUDA driver, with the emulator in place of NVIDIA's library."""
 
 import ctypes
+import mmap
 import subprocess
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import buildsys_runtime
 import numpy as np
 import pytest
 from buildsys_runtime import DeviceArray, Error
 from buildsys_runtime.compile import RUNTIME
+from buildsys_runtime.library import library
 
 from buildsys.bundle.jobs import run_jobs
 from buildsys.targets.cuda.emulator import build_emulator
@@ -104,12 +107,40 @@ def test_a_run_on_another_stream_waits_for_the_one_before(driver):
             np.testing.assert_array_equal(result["y"], TABLE[ids_of(9, seed)])
 
 
+@pytest.mark.parametrize(("access", "seen", "kept"), [(1, 5, 5), (2, None, 7), (3, 5, 7)])
+def test_mapped_memory_is_read_and_written_as_its_access_says(driver, access, seen, kept):
+    with driver.load() as model:
+        array, host = DeviceArray(model, np.full(100, 5)), ctypes.c_void_p()
+        library().buildsys_map(model._handle, array._handle, 800, access, host)
+        view = np.frombuffer((ctypes.c_int64 * 100).from_address(host.value), np.int64)
+        assert seen is None or (view == seen).all()
+        view[:] = 7
+        library().buildsys_unmap(model._handle, host)
+        assert (array.numpy() == kept).all()
+
+
+def test_kernels_write_imported_host_memory_in_place(driver):
+    y, address = np.frombuffer(mmap.mmap(-1, 1600), np.float32).reshape(50, 8), ctypes.c_void_p()
+    with driver.load(stitch="off") as model:
+        library().buildsys_import(model._handle, y.ctypes.data, y.nbytes, address)
+        interface = {"data": (address.value, False), "shape": y.shape, "typestr": y.dtype.str}
+        inputs = {"ids": DeviceArray(model, ids_of(50))}
+        driver.take("copies")
+        model.run(inputs, {"y": SimpleNamespace(__cuda_array_interface__=interface)})
+        assert driver.take("copies") == 0
+        np.testing.assert_array_equal(y, TABLE[ids_of(50)])
+        with pytest.raises(Error, match="already registered"):
+            library().buildsys_import(model._handle, y.ctypes.data, y.nbytes, address)
+        library().buildsys_unimport(model._handle, y.ctypes.data)
+
+
 SAME_AS_NVIDIA = {
     "CUDA_OUT_OF_MEMORY": "CUDA_ERROR_OUT_OF_MEMORY",
     "CUDA_DEVICE_CAPABILITY_MAJOR": "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
     "CUDA_DEVICE_CAPABILITY_MINOR": "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
     "CUDA_FUNCTION_MAX_DYNAMIC_SHARED_BYTES": "CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES",
     "CUDA_HOST_ALLOCATION_MAPPED": "CU_MEMHOSTALLOC_DEVICEMAP",
+    "CUDA_HOST_REGISTER_MAPPED": "CU_MEMHOSTREGISTER_DEVICEMAP",
     "CUDA_STREAM_NON_BLOCKING": "CU_STREAM_NON_BLOCKING",
     "CUDA_EVENT_WITHOUT_TIMING": "CU_EVENT_DISABLE_TIMING",
     "CUDA_CAPTURE_RELAXED": "CU_STREAM_CAPTURE_MODE_RELAXED",

@@ -137,6 +137,15 @@ EXPORT cuMemAlloc_v2(void** address, size_t bytes) { return allocate(address, by
 EXPORT cuMemHostAlloc(void** address, size_t bytes, unsigned) { return allocate(address, bytes); }
 EXPORT cuMemFree_v2(void* address) { return deallocate(address); }
 EXPORT cuMemFreeHost(void* address) { return deallocate(address); }
+EXPORT cuMemHostRegister_v2(const char* host, size_t bytes, unsigned) {
+  const std::lock_guard<std::mutex> lock(machine);
+  return allocations.emplace(host, bytes).second ? 0 : refuse(INVALID_VALUE, "that memory is already registered");
+}
+EXPORT cuMemHostUnregister(const char* host) {
+  const std::lock_guard<std::mutex> lock(machine);
+  return allocations.erase(host) ? 0 : refuse(INVALID_VALUE, "that memory is not registered");
+}
+EXPORT cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned) { return *address = host, 0; }
 EXPORT cuMemcpyAsync(void* to, const void* from, size_t bytes, void*) { return memmove(to, from, bytes), 0; }
 
 EXPORT cuStreamCreate(Stream** stream, unsigned) { return *stream = new Stream, 0; }
