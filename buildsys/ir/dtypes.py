@@ -34,7 +34,7 @@ class DType(Enum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        if hasattr(np, self.value):
+        if self.value in np.sctypeDict:
             return np.dtype(self.value)
         import ml_dtypes  # It takes a second to import, which a build with nothing to do cannot spare.
 
