@@ -113,6 +113,7 @@ class Source:
 def compile_graph(graph: Graph, options: TargetOptions, dump_folder: Path | None = None) -> Executable:
     from buildsys.passes.dump import Dump
     from buildsys.passes.order import lower
+    from buildsys.passes.tensor.rows import prove_independent_rows
 
     target = find_target(options.arch)
     dump = Dump(dump_folder, target.name)
@@ -138,6 +139,7 @@ def compile_graph(graph: Graph, options: TargetOptions, dump_folder: Path | None
         modules=compiled.modules,
         toolchain=compiled.toolchain,
         flags=tuple(flags),
+        batching=prove_independent_rows(graph),
         schedules={
             name: " ".join(f"{key}={value}" for key, value in (*schedule.tile.items(), *schedule.options.items()))
             for name, schedule in lowered.schedules.items()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from buildsys.bundle.archive import StoredFile
@@ -20,6 +20,13 @@ def describe_interface(plan: Plan) -> dict[str, Any]:
             if all(symbol != each.symbol for each in plan.measures)
         },
     }
+
+
+def describe_batching(executables: Sequence[Executable]) -> dict[str, Any]:
+    for executable in executables:
+        if executable.batching.dimension is None:
+            return {"independent_rows": False, "reason": executable.batching.reason}
+    return {"independent_rows": True, "dim": executables[0].batching.dimension}
 
 
 def describe_target(executable: Executable, folder: str, weights: Mapping[int, StoredFile]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from buildsys.bundle.archive import Archive, StoredFile
 from buildsys.bundle.atomic import replacing
-from buildsys.bundle.manifest import describe_interface, describe_target
+from buildsys.bundle.manifest import describe_batching, describe_interface, describe_target
 from buildsys.bundle.program import encode_program
 from buildsys.bundle.schema import FORMAT_VERSION, INDEX_FILE, MANIFEST_FILE, Tables
 from buildsys.errors import VerifierError
@@ -40,7 +40,7 @@ def write_archive(file: BinaryIO, executables: Sequence[Executable], provenance:
         program = archive.add(f"{folder}/program.bin", encode_program(executable, weights, modules))
         index.add("targets", name=executable.target, program=index.add("files", **asdict(program)))
         targets[executable.target] = describe_target(executable, folder, weights)
-    interface = describe_interface(executables[0].plan)
+    interface = describe_interface(executables[0].plan) | {"batching": describe_batching(executables)}
     manifest = {"format_version": FORMAT_VERSION, **interface, "targets": targets, "provenance": provenance}
     stored = archive.add(MANIFEST_FILE, json.dumps(manifest, indent=1).encode() + b"\n")
     index.add("bundles", manifest=index.add("files", **asdict(stored)))

@@ -93,6 +93,14 @@ class Module:
 
 
 @dataclass(frozen=True)
+class Batching:
+    """The dimension along which rows are proved independent; or None, and why."""
+
+    dimension: str | None = None
+    reason: str = "no proof was tried"
+
+
+@dataclass(frozen=True)
 class Executable:
     """One target's share of a bundle."""
 
@@ -106,3 +114,4 @@ class Executable:
     toolchain: str  # name and version
     flags: tuple[str, ...] = ()  # every option that the toolchain was given
     schedules: Mapping[str, str] = field(default_factory=dict)  # kernel -> its tile and options, in words
+    batching: Batching = field(default_factory=Batching)

@@ -1,0 +1,154 @@
+"""Proves that a batch's rows are independent, so that a server may run several requests as one.
+
+A value is either the same for every batch, or has one axis of `outer * batch * inner` places, of which row `r` owns
+those at `(o * batch + r) * inner + i`. A node is independent if an element of row `r` reads only elements of that row,
+and nothing else about it depends on `r` or on the batch's size. By induction, each row then gets what it would alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from buildsys.ir import scalar
+from buildsys.ir.execute import Batching
+from buildsys.ir.indexing import extent_of
+from buildsys.ir.scalar import Holds, Integer, Load, Scalar, Value
+from buildsys.ir.symbolic import Index, Symbol, coordinate, divide, substitute, symbols
+from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
+from buildsys.passes.tensor.rewriting import remove_dead_nodes, replace_loads
+
+# An expression that is still unproved at this size is given up.
+_MOST_PARTS = 400
+
+
+@dataclass(frozen=True)
+class _Layout:
+    axis: int
+    inner: Index
+
+
+def prove_independent_rows(graph: Graph) -> Batching:
+    reason = _interface_fault(graph)
+    if reason is None:
+        batch = graph.inputs[0].shape[0]
+        assert isinstance(batch, Symbol)
+        reason = _Proof(batch).fault_in(remove_dead_nodes(graph))
+        if reason is None:
+            return Batching(batch.name, "")
+    return Batching(None, reason)
+
+
+def _interface_fault(graph: Graph) -> str | None:
+    if graph.measured:
+        return "its shapes depend on its data"
+    batch = next((extent for value in graph.inputs[:1] for extent in value.shape[:1]), None)
+    if not isinstance(batch, Symbol):
+        return "its first input does not start with a dimension that varies"
+    if batch.low > 1:
+        return f"{batch} cannot be 1"
+    for name, value in (*((value.name, value) for value in graph.inputs), *graph.outputs.items()):
+        if value.shape[:1] != (batch,) or any(batch in symbols(extent) for extent in value.shape[1:]):
+            return f"'{name}' does not have {batch} as its first axis and nowhere else"
+    return None
+
+
+class _Proof:
+    def __init__(self, batch: Symbol) -> None:
+        # Where a row exists the batch is not empty, and knowing so undoes broadcasts.
+        self.batch, self.size = batch, Symbol(f"{batch.name} rows", 1, batch.high)
+        self.row = coordinate("row", self.size)
+        self.layouts: dict[Value, _Layout] = {}
+        # Maps that may yet prove harmless once their readers are known, such as a range that numbers the rows.
+        self.deferred: dict[Value, tuple[Map, Node | None]] = {}
+
+    def fault_in(self, graph: Graph) -> str | None:
+        self.layouts = dict.fromkeys(graph.inputs, _Layout(0, 1))
+        outputs = frozenset(graph.outputs.values())
+        for original in graph.nodes:
+            if type(original) not in (Map, Reduce, Contract, Attention):
+                return f"{_named(original)} is of a kind that the proof does not cover"
+            suspects = (self.deferred[value][1] for value in original.inputs if value in self.deferred)
+            suspect = next(filter(None, suspects), None)
+            node = self._with_deferred_inlined(original)
+            reads_rows = any(value in self.layouts for value in node.inputs)
+            may_wait = node.output not in outputs and len(scalar.walk(*node.bodies)) <= _MOST_PARTS
+            has_rows = any(self.batch in symbols(extent) for extent in node.output.shape)
+            if isinstance(node, Map) and may_wait and has_rows and not reads_rows:
+                self.deferred[node.output] = node, None
+            elif self._prove(node):
+                continue
+            elif isinstance(node, Map) and may_wait:
+                self.deferred[node.output] = node, suspect or (node if reads_rows else None)
+            else:
+                return f"{_named(suspect or node)} may mix rows, or depend on their number or order"
+        return None
+
+    def _with_deferred_inlined(self, node: Node) -> Node:
+        def inline(load: Load) -> Scalar:
+            if load.value not in self.deferred or load.position is None:
+                return load
+            return self.deferred[load.value][0].element(load.position)
+
+        # An index becomes known when its own load is inlined, which happens first.
+        return replace_loads(node, inline) if any(value in self.deferred for value in node.inputs) else node
+
+    def _prove(self, node: Node) -> bool:
+        """Records where the output's rows lie, if the node is independent."""
+        if not all(self._is_free(self._nonempty(extent)) for extent in node.inner_extents):
+            return False
+        extents = {axis: self._nonempty(extent) for axis, extent in enumerate(node.output.shape)}
+        varying = [axis for axis, extent in extents.items() if not self._is_free(extent)]
+        mapping: dict[Symbol, Index] = {self.batch: self.size}
+        for position, each in enumerate((*node.axes, *node.inner)):
+            if isinstance(each, Symbol) and self.batch in symbols(extent_of(each)):
+                mapping[each] = _counter(f"place{position}", self._nonempty(extent_of(each)))
+        if not varying:
+            return self._stays_in_row(node, mapping)
+        axis, place = varying[0], node.axes[varying[0]]
+        per_row, excess = divide(extents[axis], self.size)
+        if len(varying) > 1 or excess != 0 or not self._is_free(per_row) or not isinstance(place, Symbol):
+            return False
+        for outer, inner in dict.fromkeys(((1, per_row), (per_row, 1))):
+            mapping[place] = (_counter("outer", outer) * self.size + self.row) * inner + _counter("inner", inner)
+            if self._stays_in_row(node, mapping):
+                self.layouts[node.output] = _Layout(axis, inner)
+                return True
+        return False
+
+    def _stays_in_row(self, node: Node, mapping: dict[Symbol, Index]) -> bool:
+        parts = scalar.walk(*(scalar.substitute(body, mapping) for body in node.bodies))
+        return all(self._is_free(index) for part in parts for index in self._must_be_free(part))
+
+    def _must_be_free(self, part: Scalar) -> Iterator[Index]:
+        """Yields the row itself where the part cannot be independent at all."""
+        if isinstance(part, Integer | Holds):
+            yield part.index
+        if not isinstance(part, Load):
+            return
+        if part.value in self.deferred:
+            yield self.row
+        layout = self.layouts.get(part.value)
+        for axis, index in enumerate(part.indices):
+            if layout is None or axis != layout.axis:
+                yield 0 if isinstance(index, Scalar) else index
+            elif isinstance(index, Scalar):
+                yield self.row
+            else:
+                rest, inner = divide(index, layout.inner)
+                outer, row = divide(rest, self.size)
+                yield from (outer, inner) if row == self.row else (self.row,)
+
+    def _nonempty(self, index: Index) -> Index:
+        return substitute(index, {self.batch: self.size})
+
+    def _is_free(self, index: Index) -> bool:
+        return symbols(index).isdisjoint((self.row, self.size))
+
+
+def _counter(name: str, extent: Index) -> Index:
+    return 0 if extent == 1 else coordinate(name, extent)
+
+
+def _named(node: Node) -> str:
+    return f"node '{node.origins[0].name}' ({node.origins[0].operator})" if node.origins else f"'{node.output.name}'"
