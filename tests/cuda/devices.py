@@ -45,7 +45,8 @@ def build(case, precision=DType.FLOAT16, template=None, request=None, arch=HOPPE
         if template is None or target.template(template).kind != group.program.kind:
             return group
         schedules = candidate_schedules(group.program, target, request or TileRequest())
-        fitting = [each for each in schedules if each.template == template and options.items() <= each.options.items()]
+        own = [each for each in schedules if each.template == template]
+        fitting = [each for each in own if options.items() <= {**each.tile, **each.options}.items()]
         return replace(group, variants=(Variant(0, fitting[0]),))
 
     tiles = replace(tiles, groups=tuple(map(forced, tiles.groups)))

@@ -31,17 +31,21 @@ def test_common_cases(name, precision):
         (136, 192, TileRequest(m=128, n=128, buffers=2), {"alternate": 1, "multicast": 2}),
         (136, 200, TileRequest(m=256, n=64), {"persistent": 1, "alternate": 0, "multicast": 2}),
         (67, 64, TileRequest(m=64, n=64), {"alternate": 1}),
+        (136, 320, TileRequest(m=128, n=128), {"alternate": 1, "multicast": 2, "posts": 1}),
+        (72, 224, TileRequest(m=128, n=192), {"alternate": 0, "posts": 1}),
     ],
 )
 def test_warpgroup_gemm(depth, columns, tile, options):
-    case = dense(depth, columns, 65, 0, 1, 63, 64, 127, 129, 257)
+    case = dense(depth, columns, 65, 0, 1, 63, 64, 127, 129, 257, narrow="posts" in options)
     case.check(build(case, DType.FLOAT16, "warpgroup_gemm", tile, **options))
 
 
-@pytest.mark.parametrize("options", [{"alternate": 1}, {"alternate": 1, "multicast": 2}, {"alternate": 0}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"alternate": 1, "posts": 1}, {"alternate": 1, "multicast": 2}, {"alternate": 0, "posts": 1}], ids=str
+)
 def test_a_persistent_block_takes_tile_after_tile(options):
     """With 132 blocks, these rows give some of them three tiles and others two."""
-    case = dense(72, 64, 128 * 270 + 1)
+    case = dense(72, 64, 128 * 270 + 1, narrow="posts" in options)
     case.check(
         build(case, DType.FLOAT16, "warpgroup_gemm", TileRequest(m=128, n=64, buffers=3), persistent=1, **options)
     )
@@ -59,7 +63,7 @@ def test_a_persistent_block_takes_tile_after_tile(options):
         (convolution(8, (4, 5, 6), 16, (2, 3, 3), "pads = [0, 1, 1, 0, 1, 1]"), "load_patches"),
         (convolution(3, (23, 21), 32, (7, 7), "strides = [2, 2], pads = [3, 3, 3, 3]"), "load_patches"),
         (convolution(1, (9, 14), 16, (3, 3), "pads = [1, 1, 1, 1]"), "load_patches"),
-        (convolution(3, (24, 16), 32, (8, 8), "strides = [8, 8]"), "load_box"),
+        (convolution(3, (72, 64), 32, (8, 8), "strides = [8, 8]"), "load_box"),
         (convolution(8, (40, 9), 16, (10, 3), "strides = [9, 1]"), "fill_left"),
         (
             convolution(
@@ -101,6 +105,33 @@ def test_warpgroup_attention(depth, columns, tile, teams, masked, guarded):
 
 
 @pytest.mark.parametrize(
+    ("depth", "shapes", "tile", "masked"),
+    [
+        (64, ((2, 129, 193), (1, 1, 1), (1, 65, 64), (1, 0, 5)), TileRequest(m=128, k=64, buffers=2), LOWEST),
+        (16, ((135, 65, 70),), TileRequest(m=128, k=32, buffers=3), None),
+        (128, ((1, 131, 80),), TileRequest(m=128, k=80), float("-inf")),
+    ],
+    ids=["masked", "tile after tile", "one step"],
+)
+def test_streaming_attention(depth, shapes, tile, masked):
+    case = attention(depth, depth, shapes, masked, narrow=True)
+    case.check(build(case, DType.FLOAT16, "warpgroup_attention", tile, persistent=1))
+
+
+@pytest.mark.parametrize(
+    ("precision", "depth", "tile"),
+    [
+        (DType.FLOAT16, 1100, {"row": 1, "column": 8, "depth": 512}),
+        (DType.FLOAT16, 37, {"row": 2, "column": 2, "depth": 256}),
+        (DType.FLOAT32, 1100, {"row": 4, "column": 8, "depth": 512}),
+    ],
+)
+def test_gemv(precision, depth, tile):
+    case = dense(depth, 43, 1, 0, 3, 5)
+    case.check(build(case, precision, "gemv", **tile))
+
+
+@pytest.mark.parametrize(
     ("case", "template", "tile", "is_copied"),
     [
         (dense(200, 136, 129, 0, 1, 127), "warp_gemm", TileRequest(m=128, n=128, k=32), True),
@@ -137,13 +168,21 @@ def test_bfloat16(case):
     case.check(built)
 
 
-@pytest.mark.parametrize(("arch", "template"), [(HOPPER, "warpgroup_attention"), (AMPERE, "warp_attention")])
-def test_a_causal_mask_skips_the_keys_that_it_hides(arch, template):
-    text = """(float[1, 2, rows, 32] q, float[1, 1, keys, 32] k, float[1, 1, keys, 32] v) => (float[1, 2, rows, 32] y) {
+@pytest.mark.parametrize(
+    ("arch", "template", "rows", "persistent"),
+    [
+        (HOPPER, "warpgroup_attention", 64, 0),
+        (HOPPER, "warpgroup_attention", 128, 1),
+        (AMPERE, "warp_attention", 64, 0),
+    ],
+)
+def test_a_causal_mask_skips_the_keys_that_it_hides(arch, template, rows, persistent):
+    text = """(float16[1, 2, rows, 32] q, float16[1, 1, keys, 32] k, float16[1, 1, keys, 32] v)
+        => (float16[1, 2, rows, 32] y) {
         y = Attention<is_causal = 1>(q, k, v)
     }"""
     shapes = tuple({"rows": rows, "keys": keys} for rows, keys in ((131, 131), (1, 1), (64, 200), (150, 33)))
     case = Case(text, {}, shapes, opset=23)
-    built = build(case, DType.FLOAT16, template, TileRequest(m=64, k=32), arch)
+    built = build(case, DType.FLOAT16, template, TileRequest(m=rows, k=32), arch, persistent=persistent)
     assert re.search(r"return \(lesser\(.*row \+ 1", source_of(built, template))
     case.check(built)

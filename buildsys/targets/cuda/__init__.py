@@ -10,6 +10,7 @@ from buildsys.ir.target import Target, Template
 from buildsys.targets.cuda.attention import FlashAttention
 from buildsys.targets.cuda.backend import CudaBackend
 from buildsys.targets.cuda.chips import CHIPS
+from buildsys.targets.cuda.gemv import Gemv
 from buildsys.targets.cuda.generic import GenericShell
 from buildsys.targets.cuda.operands import UNIT
 from buildsys.targets.cuda.plain import PlainAttention, PlainGemm
@@ -29,6 +30,7 @@ def target(name: str) -> Target:
     templates: tuple[Template, ...] = (
         gemm,
         attention,
+        Gemv(chip),
         PlainGemm(chip, gemm),
         PlainAttention(chip, attention),
         GenericShell("cuda/generic.cu.jinja", cores=chip.cores),

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from buildsys.ir.block import Dispatch, Kernel
-from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, maximum, substitute
+from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, maximum, minimum, substitute
 from buildsys.ir.target import TileRequest, TilingError
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel
-from buildsys.targets.cuda.chips import KIB, Chip, register_limit
+from buildsys.targets.cuda.chips import KIB, WARPGROUP, Chip, register_limit
 from buildsys.targets.cuda.fetches import lower_with_fetches, score_biases, varies_by_row
 from buildsys.targets.cuda.operands import (
+    as_matrix,
     has_wide_indices,
     is_light,
     operand_hooks,
@@ -28,6 +29,7 @@ from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, choose, ex
 
 _DEEPEST_HEAD = 256
 _ROWS = (64, 128)
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 _MULTIPLES_OF_16 = range(16, 257, 16)
 
 
@@ -38,7 +40,8 @@ class _Shape:
     keys: int
     depth: int
     stages: int  # of keys and values, for each team
-    teams: int  # that share the queries and take turns at the keys
+    teams: int = 1  # that share the queries and take turns at the keys
+    persistent: int = 0  # 1 if there is one block a core, with a producer; else a block a tile
 
     @staticmethod
     def of(schedule: Schedule) -> _Shape:
@@ -46,11 +49,16 @@ class _Shape:
 
     def schedule(self, template: str) -> Schedule:
         tile = {"row": self.rows, "column": self.columns, "key": self.keys, "depth": self.depth}
-        return Schedule(template, tile, {"stages": self.stages, "teams": self.teams}, {"shared": self.shared_bytes})
+        options = {"stages": self.stages, "teams": self.teams, "persistent": self.persistent}
+        return Schedule(template, tile, options, {"shared": self.shared_bytes})
 
     @property
     def threads(self) -> int:
-        return 2 * self.rows * self.teams
+        return 2 * self.rows * self.teams + WARPGROUP * self.persistent
+
+    @property
+    def register_limit(self) -> int:
+        return _CONSUMER_REGISTERS if self.persistent else register_limit(self.threads, 1) - 8
 
     @property
     def values_at(self) -> int:
@@ -63,11 +71,12 @@ class _Shape:
     @property
     def barriers_at(self) -> int:
         merging = (self.teams - 1) * 2 * self.rows * (2 * self.columns + 16)
-        return 2 * self.rows * self.depth + max(self.teams * self.stages * self.stage_bytes, merging)
+        queries = (1 + self.persistent) * 2 * self.rows * self.depth
+        return queries + max(self.teams * self.stages * self.stage_bytes, merging)
 
     @property
     def shared_bytes(self) -> int:
-        return self.barriers_at + 8 + 16 * self.teams * self.stages
+        return self.barriers_at + (32 + 32 * self.stages if self.persistent else 8 + 16 * self.teams * self.stages)
 
 
 @dataclass(frozen=True)
@@ -92,13 +101,13 @@ class FlashAttention:
             shape.schedule(self.name)
             for shape in shapes
             if shape.shared_bytes <= self.chip.shared_limit()
-            and self._registers(program, shape) <= register_limit(shape.threads, 1) - 8
+            and self._registers(program, shape) <= shape.register_limit
         ]
         if not fitting:
             least = min(shapes, key=lambda shape: shape.shared_bytes)
             raise TilingError(
                 f"the tile needs {least.shared_bytes} bytes of shared memory and {self._registers(program, least)} "
-                f"registers a thread; there are {self.chip.shared_limit()} and {register_limit(least.threads, 1) - 8}"
+                f"registers a thread; there are {self.chip.shared_limit()} and {least.register_limit}"
             )
         return fitting
 
@@ -107,16 +116,20 @@ class FlashAttention:
         even_shares = {_padded(ceiling(most_keys, steps)) for steps in (1, 2, 3, 4)}
         usual_keys = not_wasteful(sorted({32, 64, 128} | {k for k in even_shares if k <= 256}), program.extent("key"))
         usual_columns = [min(128, _padded(program.extent("column")))]
+        can_stream = self.chip.has_warpgroups and all(as_matrix(program, each) for each in ("query", "key", "value"))
+        choose("buffers", request.buffers, range(1, 5), (), "there are 1 to 4 buffers")
         for rows, columns, keys in product(
             choose("m", request.m, _ROWS, not_wasteful(_ROWS, program.extent("row")), "a tile has 64 or 128 rows"),
             choose("n", request.n, _MULTIPLES_OF_16, usual_columns, "columns come in sixteens, up to 256"),
             choose("k", request.k, _MULTIPLES_OF_16, usual_keys, "keys come in sixteens, up to 256"),
         ):
             steps = max(1, ceiling(most_keys, keys))
+            tile = _Shape(rows, columns, keys, _padded(program.extent("depth")), request.buffers or 0)
             for teams in range(1, min(4, steps) + 1) if rows == 64 and self.chip.has_warpgroups else (1,):
-                usual_stages = [min(2, ceiling(steps, teams))]
-                for stages in choose("buffers", request.buffers, range(1, 5), usual_stages, "there are 1 to 4 buffers"):
-                    yield _Shape(rows, columns, keys, _padded(program.extent("depth")), stages, teams)
+                yield replace(tile, stages=tile.stages or min(2, ceiling(steps, teams)), teams=teams)
+            if rows == 128 and can_stream and tile.stages != 1:
+                rings = [replace(tile, stages=tile.stages or stages, persistent=1) for stages in (4, 3, 2)]
+                yield next((each for each in rings if each.shared_bytes <= self.chip.shared_limit()), rings[-1])
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         shape, extent = _Shape.of(schedule), extents_at(program, sizes)
@@ -125,6 +138,9 @@ class FlashAttention:
         # Cycles of one step: of the core's units, and from its start to its end in a team that is alone.
         multiplying = shape.rows * shape.keys * (shape.depth + shape.columns) / self.chip.products_per_cycle
         weighing = shape.rows * (shape.keys / 14 + shape.columns / 64)
+        if shape.persistent:
+            cycles = 2500 + on_core * (500 + steps * (100 + max(multiplying, weighing) * 1.25))
+            return 0.7 + cycles / self.chip.cycles_per_microsecond
         busy = steps * (weighing + 0.5 * multiplying) + shape.teams * shape.rows * 3
         latency = 2200 + ceiling(steps, shape.teams) * (350 + multiplying + 2 * weighing) + 250 * (shape.teams - 1)
         waves = on_core / min(max(on_core, 1), self._blocks_per_core(program, shape))
@@ -146,6 +162,7 @@ class FlashAttention:
         # Under a causal mask the last rows have the most keys, so their blocks start first.
         row = (program.extent("row") - 1) // shape.rows * shape.rows - row if is_causal else row
         any_row = coordinate("row", program.extent("row") + shape.rows)
+        last_keys = program.extent("key") % shape.keys
         constants = {
             "THREADS": shape.threads,
             "TEAMS": shape.teams,
@@ -163,10 +180,15 @@ class FlashAttention:
             "VALUES_AT": shape.values_at,
             "BARRIERS_AT": shape.barriers_at,
             "SCORE_LANES": score_lanes,
-            "RAGGED_KEYS": is_causal or program.extent("key") % shape.keys != 0,
+            "MANY_STEPS": bounds(program.extent("key"))[1] > shape.keys * shape.teams,
+            "RAGGED_ROWS": program.extent("row") % shape.rows != 0,
+            "RAGGED_KEYS": is_causal or last_keys != 0,
+            "ALWAYS_VISIBLE": 0 if is_causal else bounds(last_keys)[0],
             "RAGGED_COLUMNS": program.extent("column") % shape.columns != 0,
             "NAN_IS_ZERO": program.nan_rows_are_zero,
         }
+        if shape.persistent:
+            constants |= {"PRODUCER_REGISTERS": _PRODUCER_REGISTERS, "CONSUMER_REGISTERS": _CONSUMER_REGISTERS}
         values = {
             "constants": constants,
             "operand_type": program.operand_type,
@@ -174,14 +196,18 @@ class FlashAttention:
             **{each.name: each for each in operands},
             "biases": biases,
             "scale": plain_scale(program.regions["score"].result),
+            "tasks": tasks,
             "corner": (batch, row, column),
             "visible_keys": maximum(0, substitute(end, {program.axes["row"].symbol: any_row})),
             "counts_registers": all(each.map for each in operands) and _is_light(program),
         }
         functions = [*operand_hooks(program, operands), *score_functions, lower_hook(program, "store", 4)]
         maps = tuple(each.map for each in operands if each.map)
-        dispatch = Dispatch(tasks, shape.threads, shape.shared_bytes, 1, maps)
-        return make_kernel(program, name, f"cuda/{self.name}.cu.jinja", functions, dispatch, values)
+        blocks, file = (
+            (minimum(tasks, self.chip.cores), "streaming_attention") if shape.persistent else (tasks, self.name)
+        )
+        dispatch = Dispatch(blocks, shape.threads, shape.shared_bytes, 1, maps)
+        return make_kernel(program, name, f"cuda/{file}.cu.jinja", functions, dispatch, values)
 
     def _blocks_per_core(self, program: Program, shape: _Shape) -> int:
         return self.chip.blocks_per_core(shape.threads, self._registers(program, shape), shape.shared_bytes)
@@ -190,7 +216,11 @@ class FlashAttention:
         biases = sum(shape.keys // 2 if varies_by_row(program, each) else 8 for each in score_biases(program))
         working = (40 if _is_light(program) else 72) + 8 * has_wide_indices(program)
         addresses = 0 if self.chip.has_warpgroups else 32
-        return shape.keys // 2 + shape.keys // 8 + shape.columns // 2 + biases + working + addresses
+        # A streaming block holds one step's weights beside the next step's scores.
+        overlaps = shape.persistent and bounds(program.extent("key"))[1] > shape.keys
+        return (
+            shape.keys // 2 + shape.keys // (4 if overlaps else 8) + shape.columns // 2 + biases + working + addresses
+        )
 
 
 def _padded(extent: Index) -> int:

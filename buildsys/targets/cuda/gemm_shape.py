@@ -10,6 +10,7 @@ from buildsys.targets.cuda.chips import KIB, WARP, WARPGROUP
 from buildsys.targets.cuda.tiles import ceiling
 
 PRODUCT_ROWS = 64  # of one wgmma instruction
+BOX_ROWS, BOX_COLUMNS = 16, 64  # what a warp posts at a time
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class GemmShape:
     persistent: int = 0  # 1 if there is one block a core, which loops over tiles; else a block a tile
     split: int = 1  # blocks of a cluster that share a tile's depth
     multicast: int = 1  # blocks of a cluster that share the right operand
+    posts: int = 0  # 1 if results leave through shared memory and the copy engine
 
     @staticmethod
     def of(schedule: Schedule) -> GemmShape:
@@ -73,12 +75,14 @@ class GemmShape:
 
     @property
     def inbox_at(self) -> int:
+        """Or the outboxes: no shape has both."""
         return self.stages * self.stage_bytes
 
     @property
     def barriers_at(self) -> int:
         inbox = max(self.split * self.inbox_slots(lanes) * WARP * lanes * 4 for lanes in (2, 4, 8))
-        return self.inbox_at + (inbox if self.split > 1 else 0)
+        outboxes = 2 * self.consumers * WARPGROUP // WARP * 2 * BOX_ROWS * BOX_COLUMNS
+        return self.inbox_at + (inbox if self.split > 1 else outboxes * self.posts)
 
     @property
     def shared_bytes(self) -> int:

@@ -180,13 +180,23 @@ def padded_depth(program: Program, slab: int) -> Index:
     return product(patches.window.kernel) * round_up(patches.window.channels, slab)
 
 
-def most_pairs(program: Program, columns: int) -> int:
+def most_pairs(program: Program, columns: int, limit: int = 4) -> int:
     """How far the right operand's rows can be interleaved. A tensor map does it with three axes, and has no more."""
     matrix = as_matrix(program, "right")
     if matrix and not isinstance(matrix.base, int):
         return 1
-    fits = (p for p in (4, 2) if columns % (8 * p) == 0 and (not matrix or program.extent("column") % (8 * p) == 0))
-    return next(fits, 1)
+    fits = (p for p in (8, 4, 2) if columns % (8 * p) == 0 and (not matrix or program.extent("column") % (8 * p) == 0))
+    return min(limit, next(fits, 1))
+
+
+def result_operand(program: Program, rows: int, width: int) -> Operand | None:
+    """Boxes of the program's result, if it has just one and the copy engine can write that."""
+    store, *others = program.regions["store"].stores
+    load = tile.Load(store.parameter, program.parameters[store.parameter].dtype, store.offset, (), ())
+    read_back = replace(program, regions={"store": tile.Region(load)}, window=None)
+    if others or program.extent("column") % (2 * UNIT) != 0 or not as_matrix(read_back, "store"):
+        return None
+    return plan_operand(read_back, "store", rows, width)
 
 
 def plan_operand(program: Program, region: str, rows: int, width: int, pairs: int = 1, sharers: int = 1) -> Operand:
@@ -252,7 +262,7 @@ def as_runs(program: Program, region: str) -> Copied | None:
 
 def _through_hook(program: Program, operand: Operand) -> Operand:
     region, (_, outer, inner) = operand.name, REGION_AXES[operand.name]
-    along_inner = _runs_along(program, region, inner) or not _runs_along(program, region, outer)
+    along_inner = runs_along(program, region, inner) or not runs_along(program, region, outer)
     return replace(operand, runs_along_inner=along_inner, is_cheap=along_inner and is_light(program, region))
 
 
@@ -322,7 +332,7 @@ def _im2col(patches: Patches, rows: int, slab: int, row: Index) -> tuple[TensorM
     return tensor_map, (*first[::-1], image)
 
 
-def _runs_along(program: Program, region: str, axis: str) -> bool:
+def runs_along(program: Program, region: str, axis: str) -> bool:
     """Whether some load of the region moves by little as the axis takes its first step."""
     start: dict[Symbol, Index] = {each.symbol: 0 for each in program.axes.values()}
     loads = (each for each in program.regions[region].operations if isinstance(each, tile.Load))

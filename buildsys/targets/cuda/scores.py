@@ -23,12 +23,16 @@ def without_causal_mask(program: Program) -> tuple[Program, Index]:
     for test in region.operations:
         if not isinstance(test, tile.Iota) or test.type is not DType.BOOL:
             continue
-        end = test.index + key.symbol + 1
-        line = linear_in(end, row)
-        is_causal = line and nonnegative(line[0]) and (symbols(line[0]) | symbols(line[1])) <= set(program.sizes)
-        if is_causal and _is(_assuming(region, test, _FALSE), -math.inf):
-            rest = Region(_assuming(region, test, _TRUE))
-            return replace(program, regions={**program.regions, "score": rest}), minimum(end, key.extent)
+        # The test may hold for the keys that are seen, or for those that are hidden.
+        for end, seen, hidden in (
+            (test.index + key.symbol + 1, _TRUE, _FALSE),
+            (key.symbol - test.index, _FALSE, _TRUE),
+        ):
+            line = linear_in(end, row)
+            is_causal = line and nonnegative(line[0]) and (symbols(line[0]) | symbols(line[1])) <= set(program.sizes)
+            if is_causal and _is(_assuming(region, test, hidden), -math.inf):
+                rest = Region(_assuming(region, test, seen))
+                return replace(program, regions={**program.regions, "score": rest}), minimum(end, key.extent)
     return program, key.extent
 
 
@@ -62,6 +66,8 @@ def _assuming(region: Region, test: tile.Operation, outcome: tile.Operation) -> 
 def _folded(apply: tile.Apply, operands: tuple[tile.Operation, ...]) -> tile.Operation:
     if apply.operation == "select" and isinstance(operands[0], tile.Splat):
         return operands[1 if operands[0].value else 2]
+    if apply.operation == "cast" and apply.type.is_float and (_is(operands[0], 0) or _is(operands[0], -math.inf)):
+        return tile.Splat(0.0 if _is(operands[0], 0) else -math.inf, apply.dtype)
     for number, other in (operands, operands[::-1]) if apply.operation in ("add", "and") else ():
         if apply.operation == "add" and (_is(number, -math.inf) or _is(number, 0)):
             return other if _is(number, 0) else number

@@ -10,12 +10,12 @@ from buildsys.ir import tile
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate, evaluate, maximum, minimum
 from buildsys.ir.target import TileRequest, TilingError
-from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.ir.tile import Kind, Program, Region, Schedule
 from buildsys.passes.block.kernel import make_kernel
 from buildsys.targets.cuda.chips import WARP, WARPGROUP, Chip, register_limit
 from buildsys.targets.cuda.fetches import epilogue_loads, lower_with_fetches, pieces_ahead, varies_by_row
 from buildsys.targets.cuda.gemm_cost import Work, microseconds
-from buildsys.targets.cuda.gemm_shape import PRODUCT_ROWS, GemmShape
+from buildsys.targets.cuda.gemm_shape import BOX_COLUMNS, BOX_ROWS, PRODUCT_ROWS, GemmShape
 from buildsys.targets.cuda.generic import small_constants
 from buildsys.targets.cuda.operands import (
     as_matrix,
@@ -26,6 +26,7 @@ from buildsys.targets.cuda.operands import (
     operand_hooks,
     padded_depth,
     plan_operand,
+    result_operand,
     slab_width,
 )
 from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, choose, grid, not_wasteful, per_program
@@ -45,6 +46,7 @@ class _Facts:
     filled_left: bool
     filled_right: bool
     is_light: bool
+    can_post: bool
     working_registers: int  # that a consumer needs besides its sums and what it fetches ahead
     epilogue_operations: int
     epilogue_bytes: int
@@ -104,6 +106,7 @@ class WarpgroupGemm:
         for multicast in (1, 2) if can_share and not facts.fills else (1,):
             looping = replace(tile, consumers=2, persistent=1, multicast=multicast)
             ways += [replace(looping, alternate=1)] * (tile.rows <= 128) + [looping] * (tile.rows >= 128)
+        ways += [posting for way in ways if _can_post(program, posting := replace(way, posts=1))]
         for way in ways:
             if request.k is None and way.depth > 64 and (way.persistent or way.rows * way.columns > 8192):
                 continue
@@ -120,7 +123,7 @@ class WarpgroupGemm:
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         shape, facts = GemmShape.of(schedule), _facts(program)
-        pairs = most_pairs(program, shape.columns // shape.multicast)
+        pairs = _pairs(program, shape)
         left = plan_operand(program, "left", shape.rows, shape.depth)
         right = plan_operand(program, "right", shape.columns, shape.depth, pairs, shape.multicast)
         mapped = [each for each in (left, right) if each.map]
@@ -129,7 +132,11 @@ class WarpgroupGemm:
         if shape.split > 1:
             sharers, pieces = 1, ceiling(shape.inbox_slots(lanes), shape.tile_threads // WARP)
         loads = epilogue_loads(program)
-        fetches, epilogue = lower_with_fetches(program, "store", lanes, loads, [lanes] * len(loads))
+        result, finishing = None, program
+        if shape.posts:
+            result, value = result_operand(program, BOX_ROWS, BOX_COLUMNS), program.regions["store"].stores[0].value
+            finishing = replace(program, regions={**program.regions, "store": Region(value)})
+        fetches, epilogue = lower_with_fetches(finishing, "store", lanes, loads, [lanes] * len(loads))
         blocks_per_core = self._blocks_per_core(shape, facts)
         spare = _consumer_registers(shape, facts, blocks_per_core) - shape.sums - facts.working_registers
 
@@ -149,6 +156,7 @@ class WarpgroupGemm:
             "SPLIT": shape.split,
             "MULTICAST": shape.multicast,
             "CLUSTER": shape.cluster,
+            "POSTS": bool(shape.posts),
             "ROWS": shape.rows,
             "COLUMNS": shape.columns,
             "DEPTH": shape.depth,
@@ -159,7 +167,7 @@ class WarpgroupGemm:
             "LEFT_BYTES": shape.left_bytes,
             "MAPPED_BYTES": sum(each.bytes for each in mapped),
             "STAGE_BYTES": shape.stage_bytes,
-            "INBOX_AT": shape.inbox_at,
+            "OUTBOX_AT" if shape.posts else "INBOX_AT": shape.inbox_at,
             "BARRIERS_AT": shape.barriers_at,
             "PAIRS": pairs,
             "LANES": lanes,
@@ -174,6 +182,7 @@ class WarpgroupGemm:
             "operand_type": program.operand_type,
             "operands": [left, right],
             "right": right,
+            "result": result,
             "fetches": fetches,
             "small_constants": [each for each in small_constants(program) if not shape.persistent],
             "tasks": tasks,
@@ -185,7 +194,7 @@ class WarpgroupGemm:
             "counts_registers": facts.is_light and not facts.fills,
         }
         clusters = minimum(tasks, self.chip.cores // shape.cluster) if shape.persistent else tasks
-        maps = tuple(each.map for each in mapped if each.map)
+        maps = tuple(each.map for each in (*mapped, result) if each and each.map)
         dispatch = Dispatch(
             clusters * shape.cluster, shape.threads(facts.fills), shape.shared_bytes, shape.cluster, maps
         )
@@ -224,10 +233,22 @@ def _facts(program: Program) -> _Facts:
         filled_left=not (as_matrix(program, "left") or as_patches(program)),
         filled_right=not as_matrix(program, "right"),
         is_light=is_light(program, "store"),
+        can_post=result_operand(program, BOX_ROWS, BOX_COLUMNS) is not None,
         working_registers=(40 if is_light(program, "store") else 100) + 16 * has_wide_indices(program),
         epilogue_operations=sum(weights.get(o.operation, 1) for o in region.operations if isinstance(o, tile.Apply)),
         epilogue_bytes=sum(dtype.bytes for dtype in streams),
     )
+
+
+def _pairs(program: Program, shape: GemmShape) -> int:
+    """Four pairs make a whole store. With eight, a warp's writes to its outbox fall in different banks."""
+    return most_pairs(program, shape.columns // shape.multicast, 8 if shape.posts else 4)
+
+
+def _can_post(program: Program, shape: GemmShape) -> bool:
+    """Only a block that has further tiles gains by it. Each box must be finished before the next is begun."""
+    fits = shape.persistent and shape.columns % BOX_COLUMNS == 0 and _facts(program).can_post
+    return bool(fits) and _pairs(program, shape) >= (4 if shape.row_blocks == 1 else 8)
 
 
 def _usual_depth(program: Program) -> int:

@@ -1,5 +1,5 @@
-// Asynchronous copies into shared memory. Each spoils its destination at once and delivers as late as it may, so that
-// both a read that comes too early and a buffer that is refilled too early give NaN.
+// Asynchronous copies. Each delivers as late as it may, and one into shared memory spoils its destination at once, so
+// that both a read that comes too early and a buffer that is refilled too early give wrong results.
 #include <array>
 
 #include "state.h"
@@ -27,7 +27,7 @@ void advance(const MapContents& map, const Position& start, Position& at) {
   }
 }
 
-void copy_box(const MapContents& map, const Position& start, const Position& tap, uint8_t* to, uint32_t address) {
+void copy_box(const MapContents& map, const Position& start, const Position& tap, uint8_t* tile, uint32_t address, bool inward) {
   const int row_bytes = map.box[0] * map.element_bytes;
   const int64_t first = int64_t(start[0]) * map.element_bytes, end = int64_t(map.extents[0]) * map.element_bytes;
   const Span allocation = allocation_of(map.base);
@@ -40,23 +40,33 @@ void copy_box(const MapContents& map, const Position& start, const Position& tap
       source += int64_t(at[axis] + tap[axis]) * int64_t(map.strides[axis]);
     }
     for (int offset = 0; offset < row_bytes; offset += 16) {
-      uint8_t* unit = to + int(swizzled(address + row * row_bytes + offset, map.swizzle) - address);
+      uint8_t* unit = tile + int(swizzled(address + row * row_bytes + offset, map.swizzle) - address);
       const int64_t from = first + offset, valid = inside && from >= 0 ? std::min<int64_t>(16, end - from) : 0;
-      memset(unit, 0, 16);
+      if (inward) memset(unit, 0, 16);
       if (valid <= 0) continue;
       if (source + from + valid > allocation.end) fail("a tensor map reaches out of bounds");
-      memcpy(unit, source + from, valid);
+      inward ? memcpy(unit, source + from, valid) : memcpy(const_cast<char*>(source) + from, unit, valid);
     }
   }
+}
+
+MapContents opened(const TensorMap& opaque, int rank, const int* at, bool is_im2col) {
+  MapContents map;
+  memcpy(&map, &opaque, sizeof map);
+  if (rank != map.rank || is_im2col != bool(map.is_im2col)) fail("a copy does not fit its tensor map");
+  if (at[0] * map.element_bytes % 16) fail("a box starts at element %d, which is not on a 16-byte boundary", at[0]);
+  return map;
+}
+
+int bytes_of(const MapContents& map) { return rows_of(map) * map.box[0] * map.element_bytes; }
+uint8_t* box_in(Block& block, uint32_t address, const MapContents& map) {
+  return bytes_in(block, address, bytes_of(map), map.swizzle ? 8 * map.swizzle : 128);
 }
 
 }  // namespace
 
 void load_tensor(uint32_t to, uint32_t barrier, const TensorMap& opaque, int rank, const int* at, const int* tap, int blocks) {
-  MapContents map;
-  memcpy(&map, &opaque, sizeof map);
-  if (rank != map.rank || bool(tap) != bool(map.is_im2col)) fail("a copy does not fit its tensor map");
-  if (at[0] * map.element_bytes % 16) fail("a box starts at element %d, which is not on a 16-byte boundary", at[0]);
+  const MapContents map = opened(opaque, rank, at, tap);
   Position start{}, shift{};
   std::copy(at, at + rank, start.begin());
   for (int axis = 1; tap && axis < rank - 1; ++axis) {
@@ -64,14 +74,26 @@ void load_tensor(uint32_t to, uint32_t barrier, const TensorMap& opaque, int ran
     if (at[axis] < map.lower[axis - 1] || at[axis] >= int(map.extents[axis]) + map.upper[axis - 1])
       fail("patches start outside the corners of their tensor map");
   }
-  const int bytes = rows_of(map) * map.box[0] * map.element_bytes;
+  const int bytes = bytes_of(map);
   for (int target = blocks ? 0 : OWN_BLOCK; target == OWN_BLOCK || blocks >> target; ++target) {
     if (target != OWN_BLOCK && !(blocks >> target & 1)) continue;
     Block& block = block_of(target);
-    uint8_t* destination = bytes_in(block, to, bytes, map.swizzle ? 8 * map.swizzle : 128);
+    uint8_t* destination = box_in(block, to, map);
     memset(destination, 0xFF, bytes);
-    cluster.transfers.push_back({&block, barrier, bytes, [=] { copy_box(map, start, shift, destination, to); }});
+    cluster.transfers.push_back({&block, barrier, bytes, [=] { copy_box(map, start, shift, destination, to, true); }});
   }
+}
+
+void store_tensor(uint32_t from, const TensorMap& opaque, int rank, const int* at) {
+  const MapContents map = opened(opaque, rank, at, false);
+  Position start{};
+  std::copy(at, at + rank, start.begin());
+  uint8_t* source = box_in(*current->block, from, map);
+  current->stores.push_back([=] { copy_box(map, start, {}, source, from, false); });
+}
+
+void store_wait(int pending) {
+  for (auto& stores = current->stores; int(stores.size()) > pending; stores.erase(stores.begin())) stores.front()();
 }
 
 void send(int rank, uint32_t to, uint32_t barrier, const void* data, int bytes) {

@@ -33,6 +33,8 @@ void barrier_wait(uint32_t barrier, int parity);
 
 void send(int rank, uint32_t to, uint32_t barrier, const void* data, int bytes);
 void load_tensor(uint32_t to, uint32_t barrier, const TensorMap& map, int rank, const int* at, const int* tap, int blocks);
+void store_tensor(uint32_t from, const TensorMap& map, int rank, const int* at);
+void store_wait(int pending);
 void copy_async(uint32_t to, const void* from, bool valid);
 void copy_commit();
 void copy_wait(int pending);

@@ -67,6 +67,7 @@ DEVICE uint32_t shuffle_xor(uint32_t value, int distance) {
 }
 DEVICE uint32_t shuffle_from(uint32_t value, int lane) { return emulator::gather_warp({{value}})[lane % 32].words[0]; }
 DEVICE bool elect_one() { return emulator::gather_warp({}), thread_index() % 32 == 0; }
+DEVICE void sync_warp() { emulator::gather_warp({}); }
 DEVICE void sync_block() { emulator::meet(0, 0, true); }
 DEVICE void sync_threads(int name, int threads) { emulator::meet(name, threads, true); }
 DEVICE void arrive_threads(int name, int threads) { emulator::meet(name, threads, false); }
@@ -106,6 +107,10 @@ template <class Map, int RANK>
 DEVICE void multicast_box(uint32_t to, uint32_t barrier, const Map& map, const int (&at)[RANK], uint16_t blocks) {
   emulator::load_tensor(to, barrier, readable(map), RANK, at, nullptr, blocks);
 }
+template <int RANK> DEVICE void store_box(const TensorMap& map, const int (&at)[RANK], uint32_t from) {
+  emulator::store_tensor(from, readable(map), RANK, at);
+}
+template <int PENDING> DEVICE void store_wait() { emulator::store_wait(PENDING); }
 template <int RANK> DEVICE void prefetch_box(const TensorMap&, const int (&)[RANK]) {}
 template <class Map, int RANK>
 DEVICE void load_patches(uint32_t to, uint32_t barrier, const Map& map, const int (&at)[RANK], const int (&tap)[RANK - 2]) {

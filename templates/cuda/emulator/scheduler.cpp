@@ -33,6 +33,7 @@ std::string failure;
 void thread_body() {
   launch->entry->call(launch->arguments);
   if (!current->products.empty()) fail("it ended with products in flight");
+  if (!current->stores.empty()) fail("it ended with stores in flight");
   current->finished = true;
   --current->block->running;
   current->fiber.switch_to(scheduler);
@@ -60,6 +61,7 @@ void prepare(int first_block) {
       thread.watched = nullptr;
       thread.products.clear();
       thread.copies.clear();
+      thread.stores.clear();
       thread.product_groups = thread.copy_groups = 0;
       // Stacks that all began at one offset in their pages would share a few cache sets.
       const size_t number = &thread - threads.data();

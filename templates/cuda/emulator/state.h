@@ -42,6 +42,7 @@ struct Thread {
   uint32_t cluster_generation;
   std::vector<PendingProduct> products;
   std::vector<PendingCopy> copies;
+  std::vector<std::function<void()>> stores;
   int product_groups, copy_groups;
 };
 

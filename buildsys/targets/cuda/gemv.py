@@ -1,0 +1,82 @@
+"""The record of the product of very few rows, which is bound by memory and has no use for tensor cores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+
+from buildsys.ir import tile
+from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.symbolic import Symbol, bounds
+from buildsys.ir.target import TileRequest
+from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.passes.block.hooks import lower_hook
+from buildsys.passes.block.kernel import make_kernel
+from buildsys.targets.cuda.chips import WARP, Chip
+from buildsys.targets.cuda.operands import runs_along
+from buildsys.targets.cuda.tiles import ceiling, extents_at, grid, not_wasteful
+
+_FEW_ROWS = 16
+_ROWS = (1, 2, 4)
+_COLUMNS = (2, 4, 8)
+_THREADS = (32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class Gemv:
+    chip: Chip
+    name: str = "gemv"
+    kind: Kind = "contract"
+
+    def refusal(self, program: Program) -> str | None:
+        if bounds(program.extent("row"))[0] > _FEW_ROWS:
+            return f"it has more than {_FEW_ROWS} rows"
+        if program.window:
+            return "it is a convolution"
+        return None if runs_along(program, "right", "depth") else "its right operand does not run along the depth"
+
+    def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
+        """None for a rule that sizes a tile: those are the sizes of the matrix templates."""
+        if request != TileRequest(split_k=request.split_k):
+            return []
+        depths = not_wasteful([threads * _lanes(program) for threads in _THREADS], program.extent("depth"))
+        return [
+            Schedule(self.name, {"row": rows, "column": columns, "depth": depth}, {}, {"shared": 4 * max(_THREADS)})
+            for rows, columns, depth in product(not_wasteful(_ROWS, program.extent("row")), _COLUMNS, depths)
+        ]
+
+    def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
+        (rows, columns, depth), extent = schedule.tile.values(), extents_at(program, sizes)
+        tasks = extent("batch") * ceiling(extent("row"), rows) * ceiling(extent("column"), columns)
+        on_core, steps = ceiling(tasks, self.chip.cores), ceiling(extent("depth"), depth)
+        warps, lanes = depth // _lanes(program) // WARP, _lanes(program)
+        step = lanes * (rows * columns + rows + columns) + 30  # instructions of a warp
+        issuing = on_core * warps * (steps * step + 4 * rows * columns + 150) / 3
+        waves = ceiling(on_core, self.chip.blocks_per_core(warps * WARP, 8 * columns + rows * columns + 32, 0))
+        latency = waves * (600 + steps * (700 + step))
+        weights = extent("batch") * extent("column") * extent("depth") * program.operand_type.bytes
+        microseconds = 1 + max(weights / 2.7e6, max(issuing, latency) / self.chip.cycles_per_microsecond)
+        # Each tile of rows reads the weights again, which the tensor cores' templates are built to avoid.
+        return microseconds * max(1, extent("row") / _FEW_ROWS)
+
+    def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
+        (rows, columns, depth), lanes = schedule.tile.values(), _lanes(program)
+        tasks, corner = grid(program, rows, columns)
+        loads = [each for each in program.regions["right"].operations if isinstance(each, tile.Load)]
+        constants = {
+            "THREADS": depth // lanes,
+            "ROWS": rows,
+            "COLUMNS": columns,
+            "LANES": lanes,
+            "CONSTANT_WEIGHTS": all(program.parameters[each.parameter].constant for each in loads),
+        }
+        hooks = [lower_hook(program, region, lanes, dtype=program.operand_type) for region in ("left", "right")]
+        values = {"constants": constants, "operand_type": program.operand_type, "corner": corner}
+        dispatch = Dispatch(tasks, depth // lanes, schedule.footprint["shared"])
+        functions = [*hooks, lower_hook(program, "store", 1)]
+        return make_kernel(program, name, "cuda/gemv.cu.jinja", functions, dispatch, values)
+
+
+def _lanes(program: Program) -> int:
+    return 16 // program.operand_type.bytes
