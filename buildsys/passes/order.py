@@ -18,7 +18,7 @@ from buildsys.ir.tile import TileGraph
 from buildsys.ir.tile_text import format_tile_graph
 from buildsys.ir.tile_verifier import verify_tile_graph
 from buildsys.passes.dump import Dump
-from buildsys.passes.execute.arena import plan_arena
+from buildsys.passes.execute.arena import in_one_line, plan_arena
 from buildsys.passes.execute.plan import Lowered, kernel_name, list_launches, lower_kernels
 from buildsys.passes.tensor.attention import fuse_attention
 from buildsys.passes.tensor.functions import compose_functions
@@ -88,6 +88,8 @@ def lower(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> L
     for kernel in kernels.values():
         verify_kernel(kernel)
     plan = plan_arena(list_launches(tiles, kernels), reuse="reuse_memory" not in options.disabled_passes)
+    if "parallel_branches" in options.disabled_passes:
+        plan = in_one_line(plan)
     dump.stage("plan_arena", "execute", partial(format_plan, plan))
     verify_plan(plan)
     schedules = {kernel_name(group, each.schedule): each.schedule for group in tiles.groups for each in group.variants}

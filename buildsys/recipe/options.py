@@ -18,6 +18,7 @@ OPTIONAL_PASSES = (
     "fuse_attention",
     "choose_layouts",
     "reuse_memory",
+    "parallel_branches",
 )
 
 

@@ -15,6 +15,7 @@ enum {
   CUDA_STREAM_NON_BLOCKING = 1,
   CUDA_EVENT_WITHOUT_TIMING = 2,
   CUDA_CAPTURE_RELAXED = 2,
+  CUDA_SET_CAPTURE_DEPENDENCIES = 1,
   CUDA_LAUNCH_CLUSTER_DIMENSION = 4,
   CUDA_LAUNCH_PROGRAMMATIC_SERIALIZATION = 6,
   CUDA_MAP_UINT8 = 0,
@@ -81,6 +82,10 @@ struct cuda_tensor_map {
   FUNCTION(cuEventRecord, void* event, void* stream) \
   FUNCTION(cuEventDestroy_v2, void* event) \
   FUNCTION(cuStreamBeginCapture_v2, void* stream, int mode) \
+  FUNCTION(cuStreamGetCaptureInfo_v3, void* stream, int* status, uint64_t* id, void** graph, void* const** nodes, \
+           const void** edges, size_t* count) \
+  FUNCTION(cuStreamUpdateCaptureDependencies_v2, void* stream, void** nodes, const void* edges, size_t count, \
+           unsigned flags) \
   FUNCTION(cuStreamEndCapture, void* stream, void** graph) \
   FUNCTION(cuGraphInstantiateWithFlags, void** executable, void* graph, unsigned long long flags) \
   FUNCTION(cuGraphLaunch, void* executable, void* stream) \

@@ -26,6 +26,10 @@ buildsys_status cuda_check(const struct cuda_device* device, int result, const c
 buildsys_status cuda_enter(const struct cuda_device* device);
 buildsys_status cuda_leave(const struct cuda_device* device, buildsys_status status);
 
+// Calls `launch` for each call of the segment, on a stream that is capturing, and gives its node the plan's edges.
+buildsys_status cuda_capture_branches(buildsys_context* context, void* stream,
+                                      buildsys_status (*launch)(buildsys_context*, const struct call_record*));
+
 buildsys_status cuda_create(buildsys_context* context);
 void cuda_destroy(buildsys_context* context);
 buildsys_status cuda_submit(buildsys_context* context, const struct call_record* call);

@@ -129,9 +129,11 @@ static buildsys_status launch_on(buildsys_context* context, void* stream, const 
 // Captures on the context's own stream, because a caller's may be the default stream, which cannot capture.
 static buildsys_status capture(buildsys_context* context, void** executable) {
   const struct cuda_device* device = context->model->device;
-  const struct cuda_queue* queue = context->queue;
+  struct cuda_queue* queue = context->queue;
   TRY(CUDA(device, cuStreamBeginCapture_v2, queue->own_stream, CUDA_CAPTURE_RELAXED));
-  buildsys_status status = launch_on(context, queue->own_stream, NULL);
+  queue->launch_stream = queue->own_stream;
+  queue->overlaps = false;
+  buildsys_status status = cuda_capture_branches(context, queue->own_stream, launch);
   void* graph = NULL;
   int ended = device->api.cuStreamEndCapture(queue->own_stream, &graph);
   if (!status) status = cuda_check(device, ended, "cuStreamEndCapture");

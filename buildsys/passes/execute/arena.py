@@ -59,6 +59,12 @@ def plan_arena(plan: Plan, reuse: bool) -> Plan:
     return replace(plan, buffers=tuple(buffers), launches=tuple(launches), arena_bytes=offset)
 
 
+def in_one_line(plan: Plan) -> Plan:
+    """Makes each launch wait for the one before it, so that no two branches run side by side."""
+    launches = (replace(launch, after=(number - 1,) if number else ()) for number, launch in enumerate(plan.launches))
+    return replace(plan, launches=tuple(launches))
+
+
 def _best_fit(free: list[_Slot], size: int) -> _Slot | None:
     """The smallest slot that is large enough; or else the largest, which has least to grow."""
     return min(free, key=lambda slot: (slot.typical_bytes < size, abs(slot.typical_bytes - size)), default=None)

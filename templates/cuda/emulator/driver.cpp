@@ -1,10 +1,11 @@
-// The functions of NVIDIA's driver API that the runtime calls. Work is done when it is submitted, in order, and the
+// The functions of NVIDIA's driver API that the runtime calls. Work is done when it is submitted, and the
 // checks are those that the real driver's documentation states.
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "architecture.cuh"
 #include "state.h"
@@ -34,10 +35,14 @@ struct LaunchConfig {
 struct Call {
   Launch launch;
   std::vector<std::vector<TensorMap>> arguments;  // copies, in storage aligned for any of them
+  std::vector<void*> awaited;                     // nodes of its graph, each a position plus one
 };
 using Graph = std::vector<Call>;
 
-struct Stream { Graph* capturing = nullptr; };
+struct Stream {
+  Graph* capturing = nullptr;
+  std::vector<void*> awaited;  // by the next launch that it captures
+};
 
 const Entry* entries;
 std::mutex machine;  // there is one emulated device, and it does one thing at a time
@@ -73,6 +78,15 @@ int execute(Call& call) {
   const std::lock_guard<std::mutex> lock(machine);
   const std::string failure = run(launch);
   return failure.empty() ? 0 : refuse(LAUNCH_FAILED, failure);
+}
+
+// Runs a node, after those that it waits for and no others.
+int execute_node(Graph& graph, std::vector<bool>& done, size_t position) {
+  if (done[position]) return 0;
+  done[position] = true;
+  for (void* node : graph[position].awaited)
+    if (const int result = execute_node(graph, done, uint64_t(node) - 1)) return result;
+  return execute(graph[position]);
 }
 
 // The default streams are the handles 0, 1 and 2.
@@ -156,14 +170,22 @@ EXPORT cuEventCreate(void** event, unsigned) { return *event = &machine, 0; }
 EXPORT cuEventRecord(void*, void*) { return 0; }
 EXPORT cuEventDestroy_v2(void*) { return 0; }
 
-EXPORT cuStreamBeginCapture_v2(Stream* stream, int) { return stream->capturing = new Graph, 0; }
+EXPORT cuStreamBeginCapture_v2(Stream* stream, int) { return *stream = {new Graph, {}}, 0; }
+EXPORT cuStreamGetCaptureInfo_v3(Stream* stream, int*, uint64_t*, void**, void* const** nodes, const void**, size_t* count) {
+  return *nodes = stream->awaited.data(), *count = stream->awaited.size(), 0;
+}
+EXPORT cuStreamUpdateCaptureDependencies_v2(Stream* stream, void** nodes, const void*, size_t count, unsigned) {
+  return stream->awaited.assign(nodes, nodes + count), 0;
+}
 EXPORT cuStreamEndCapture(Stream* stream, Graph** graph) { return *graph = stream->capturing, stream->capturing = nullptr, 0; }
 EXPORT cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) { return *executable = new Graph(*graph), 0; }
 EXPORT cuGraphDestroy(Graph* graph) { return delete graph, 0; }
 EXPORT cuGraphExecDestroy(Graph* executable) { return delete executable, 0; }
+// Later nodes run as early as their edges allow, so that a missing edge shows.
 EXPORT cuGraphLaunch(Graph* executable, void*) {
-  for (Call& call : *executable)
-    if (const int result = execute(call)) return result;
+  std::vector<bool> done(executable->size());
+  for (size_t position = done.size(); position--;)
+    if (const int result = execute_node(*executable, done, position)) return result;
   return 0;
 }
 
@@ -174,13 +196,16 @@ EXPORT cuLaunchKernelEx(const LaunchConfig* config, const Entry* entry, void** a
   const unsigned blocks = config->grid[0], threads = config->block[0];
   if (!blocks || cluster - 1 > 7 || blocks % cluster || threads - 1 > 1023 || config->shared_bytes > MOST_SHARED_BYTES)
     return refuse(INVALID_VALUE, "the launch's grid, cluster, threads or shared memory is illegal");
-  Call call = {{entry, int(blocks), int(threads), int(cluster), int(config->shared_bytes), nullptr}, {}};
+  Call call = {{entry, int(blocks), int(threads), int(cluster), int(config->shared_bytes), nullptr}, {}, {}};
   for (int i = 0; i < entry->count; ++i) {
     call.arguments.emplace_back((entry->sizes[i] + sizeof(TensorMap) - 1) / sizeof(TensorMap));
     memcpy(call.arguments.back().data(), arguments[i], entry->sizes[i]);
   }
   Graph* graph = capture_of(config->stream);
-  return graph ? graph->push_back(std::move(call)), 0 : execute(call);
+  if (!graph) return execute(call);
+  call.awaited = std::exchange(((Stream*)config->stream)->awaited, {(void*)(graph->size() + 1)});
+  graph->push_back(std::move(call));
+  return 0;
 }
 
 EXPORT cuTensorMapEncodeTiled(TensorMap* opaque, int dtype, uint32_t rank, void* address, const uint64_t* extents,
