@@ -5,6 +5,7 @@ Each case is judged by ONNX's own comparison, with the case's tolerances, in a p
 
 from __future__ import annotations
 
+import json
 import multiprocessing
 import os
 import re
@@ -165,15 +166,20 @@ def write_table(table: str, target: str) -> None:
 @click.command(help=__doc__)
 @click.option("--target", default="cpu", help=f"A recipe's target, or `{FRONT_END}` to check the front end alone.")
 @click.option("--emulate", is_flag=True, help="Run accelerator kernels on the host.")
-@click.option("--only", default="", metavar="REGEX", help="Run the cases whose names match.")
+@click.option("--only", default="", metavar="REGEX", help="Run the cases whose names match, even if they are logged.")
 @click.option("--jobs", default=len(os.sched_getaffinity(0)), help="Processes to run cases in.")
+@click.option("--log", type=Path, metavar="FILE", help="Record each outcome here, and skip the cases that it has.")
 @click.option("--write", is_flag=True, help="Put the results in docs/operators.md.")
-def main(target: str, emulate: bool, only: str, jobs: int, write: bool) -> None:
+def main(target: str, emulate: bool, only: str, jobs: int, log: Path | None, write: bool) -> None:
     if write and only:
         raise click.UsageError("--write needs every case; leave out --only")
-    outcomes = {}
-    for name, outcome in run_cases([name for name in numeric_cases() if re.search(only, name)], target, emulate, jobs):
+    logged = map(json.loads, log.read_text().splitlines() if log and log.exists() else ())
+    outcomes = {name: Outcome(*outcome) for name, *outcome in logged}
+    names = [name for name in numeric_cases() if (re.search(only, name) if only else name not in outcomes)]
+    for name, outcome in run_cases(names, target, emulate, jobs):
         outcomes[name] = outcome
+        with open(log or os.devnull, "a") as file:
+            print(json.dumps([name, *outcome]), file=file)
         if outcome.status not in PASSING:
             detail = "as expected" if is_excused(name) else " ".join(outcome.detail.split())[:400]
             click.echo(f"{outcome.status}: {name}: {detail}")
