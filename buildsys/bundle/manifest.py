@@ -16,8 +16,7 @@ def describe_interface(plan: Plan) -> dict[str, Any]:
         "outputs": _tensors(plan, "output"),
         "dims": {
             symbol.name: {"min": symbol.low, "max": symbol.high, "typical": typical}
-            for symbol, typical in plan.dimensions.items()
-            if all(symbol != each.symbol for each in plan.measures)
+            for symbol, typical in plan.input_dimensions.items()
         },
     }
 

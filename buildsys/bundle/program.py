@@ -11,7 +11,7 @@ from buildsys.bundle.schema import DTYPES, LARGEST, NONE, SMALLEST, Row, Tables
 from buildsys.errors import BuildError, VerifierError
 from buildsys.ir.block import TensorMap
 from buildsys.ir.execute import Call, Executable, Plan
-from buildsys.ir.symbolic import Compound, Expr, Index, Symbol
+from buildsys.ir.symbolic import Compound, Expr, Index, Symbol, bounds
 
 _OPERATIONS = {"//": "divide", "%": "remainder", "min": "minimum", "max": "maximum"}
 
@@ -32,18 +32,49 @@ def encode_program(executable: Executable, weights: Mapping[int, StoredFile], mo
             axes=tables.extend("axes", ({"extent": expression(each), "label": str(each)} for each in buffer.shape)),
             offset=expression(buffer.offset),
             file=tables.add("files", **asdict(weights[position])) if position in weights else NONE,
+            slot=expression(buffer.slot),
         )
     kernels = _add_kernels(tables, executable, modules)
-    steps: list[Row] = []
-    for number, launch in enumerate(plan.launches):
+    for launch in plan.launches:
         calls = tables.extend("calls", (_call(tables, expression, call, kernels[call.kernel]) for call in launch.calls))
         after = tables.extend("edges", ({"launch": earlier} for earlier in launch.after))
-        steps.append({"kind": "launch", "row": tables.add("launches", name=launch.group, calls=calls, after=after)})
-        measured = (each.symbol for each in plan.measures if each.launch == number)
-        steps += [{"kind": "measure", "row": list(plan.dimensions).index(symbol)} for symbol in measured]
-    arena_bytes = expression(plan.arena_bytes)
-    tables.add("programs", stitch=executable.stitch, arena_bytes=arena_bytes, steps=tables.extend("steps", steps))
+        tables.add("launches", name=launch.group, calls=calls, after=after)
+    tables.add(
+        "programs",
+        stitch=executable.stitch,
+        arena_bytes=expression(plan.arena_bytes),
+        steps=tables.extend("steps", _steps(tables, expression, plan)),
+        slots=max((bounds(buffer.slot)[1] + 1 for buffer in plan.buffers if buffer.place == "loop"), default=0),
+    )
     return tables.to_bytes()
+
+
+def _steps(tables: Tables, expression: _Expressions, plan: Plan) -> list[Row]:
+    dimensions = {symbol: row for row, symbol in enumerate(plan.dimensions)}
+    steps: list[Row] = []
+    heads, ends = {}, {}
+    for number in range(len(plan.launches)):
+        for row, loop in enumerate(plan.loops):
+            if loop.launches.start == number:
+                heads[row] = len(steps)
+                steps += [{"kind": "measure", "row": dimensions[symbol]} for symbol in loop.measured]
+                steps.append({"kind": "test", "row": row})
+        steps.append({"kind": "launch", "row": number})
+        steps += [{"kind": "measure", "row": dimensions[m.symbol]} for m in plan.measures if m.launch == number]
+        for row in reversed(range(len(plan.loops))):
+            if plan.loops[row].launches[-1] == number:
+                ends[row] = len(steps)
+                steps.append({"kind": "again", "row": row})
+    for row, loop in enumerate(plan.loops):
+        tables.add(
+            "loops",
+            counter=dimensions[loop.counter],
+            condition=expression(loop.condition),
+            head=heads[row],
+            end=ends[row],
+            ends_segments=int(loop.ends_segments),
+        )
+    return steps
 
 
 class _Expressions:
@@ -90,6 +121,9 @@ def _add_dimensions(tables: Tables, plan: Plan) -> None:
     sources: dict[Index, Mapping[str, int]] = {
         each.symbol: {"buffer": each.buffer, "axis": 0} for each in plan.measures
     }
+    for loop in plan.loops:
+        sources[loop.counter] = {"buffer": NONE, "axis": 0}
+        sources |= {symbol: {"buffer": buffer, "axis": 0} for symbol, buffer in loop.measured.items()}
     for position, buffer in enumerate(plan.buffers):
         for axis, extent in enumerate(buffer.shape if buffer.place == "input" else ()):
             sources.setdefault(extent, {"buffer": position, "axis": axis})

@@ -38,8 +38,8 @@ DTYPES = {
 
 ENUMERATIONS = {
     "operation": ("constant", "dimension", "add", "multiply", "divide", "remainder", "minimum", "maximum"),
-    "place": ("input", "output", "weight", "arena", "status"),
-    "step": ("launch", "measure"),
+    "place": ("input", "output", "weight", "arena", "status", "loop"),
+    "step": ("launch", "measure", "test", "again"),
     "stitch": ("off", "graph", "persistent"),
     "map": ("tiled", "im2col"),
 }
@@ -103,6 +103,7 @@ TABLES = {
         stitch=_one_of("stitch"),
         arena_bytes=_EXPRESSION,
         steps=_rows("steps"),
+        slots=_integer(0, _INT32_MAX),
     ),
     "expressions": _table(
         "expression",
@@ -113,12 +114,12 @@ TABLES = {
     ),
     "dimensions": _table(
         "dimension",
-        "Takes its value from axis `axis` of the input `buffer`; or, at a measure step, from the int64 in `buffer`.",
+        "Is axis `axis` of the input `buffer`; or is measured from the int64 in `buffer`; or counts a loop.",
         name=_TEXT,
         low=_integer(),
         high=_integer(),
         typical=_integer(),
-        buffer=_row("buffers"),
+        buffer=_row("buffers", optional=True),
         axis=_integer(),
     ),
     "requirements": _table(
@@ -126,13 +127,14 @@ TABLES = {
     ),
     "buffers": _table(
         "buffer",
-        "`offset` is into the arena, in bytes; `file` holds a weight.",
+        "`offset` is in bytes, into the arena or a loop's `slot`; `file` holds a weight.",
         name=_TEXT,
         dtype=_integer(1, max(DTYPES.values())),
         place=_one_of("place"),
         axes=_rows("axes"),
         offset=_EXPRESSION,
         file=_row("files", optional=True),
+        slot=_EXPRESSION,
     ),
     "axes": _table("axis", "`label` spells the extent for people.", extent=_EXPRESSION, label=_TEXT),
     "modules": _table(
@@ -141,7 +143,9 @@ TABLES = {
     "needs": _table("need", "A feature, named as its driver knows it.", name=_TEXT),
     "kernels": _table("kernel", "Is taken from the first source that fits.", name=_TEXT, sources=_rows("sources")),
     "sources": _table("source", "A module that has a kernel.", module=_row("modules")),
-    "steps": _table("step", "`row` is a launch, or a dimension to measure.", kind=_one_of("step"), row=_integer()),
+    "steps": _table(
+        "step", "`row` is a launch, a dimension to measure, or a loop.", kind=_one_of("step"), row=_integer()
+    ),
     "launches": _table(
         "launch",
         "Makes the first call whose guard is at least zero.",
@@ -184,6 +188,15 @@ TABLES = {
         step=_integer(1, _INT32_MAX),
         lower_corner=_integer(-_INT32_MAX, _INT32_MAX),
         upper_corner=_integer(-_INT32_MAX, _INT32_MAX),
+    ),
+    "loops": _table(
+        "loop",
+        "Its test step goes past `end` if `condition` is negative. The again step there counts, and goes to `head`.",
+        counter=_row("dimensions"),
+        condition=_EXPRESSION,
+        head=_row("steps"),
+        end=_row("steps"),
+        ends_segments=_integer(0, 1),
     ),
 }
 

@@ -13,10 +13,8 @@ from buildsys.commands.comparison import compare
 from buildsys.commands.opening import open_bundle
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
-from buildsys.ir.scalar import Value
 from buildsys.ir.tensor import Graph
 from buildsys.ir.tensor_evaluator import evaluate_graph, evaluate_values
-from buildsys.ir.tile import Group
 from buildsys.passes.dump import Dump
 from buildsys.passes.execute.plan import list_launches
 from buildsys.passes.order import lower_to_tiles
@@ -41,11 +39,11 @@ def diagnose(
 
     if not agrees(evaluate_graph(graph, inputs)):
         return "the model as imported differs, so no kernel is at fault; cut it short with `outputs` to find the node"
-    if graph.measured:
-        return "kernels cannot be checked one by one in a model whose shapes depend on data"
+    if graph.measured or graph.loops:
+        return "kernels cannot be checked one by one in a model with loops, or whose shapes depend on data"
     tiles = lower_to_tiles(graph, find_target(options.arch), options, Dump(None, ""))
     executable = compile_graph(graph, options)
-    names = {value: str(n) for n, value in enumerate(value for group in tiles.groups for value in _written(group))}
+    names = {value: str(n) for n, value in enumerate(value for group in tiles.groups for value in group.written)}
     exposed = replace(tiles, source=replace(tiles.source, outputs={name: value for value, name in names.items()}))
     plan = list_launches(exposed, dict(executable.kernels))
     in_order = tuple(replace(launch, after=(n - 1,) * (n > 0)) for n, launch in enumerate(plan.launches))
@@ -56,7 +54,7 @@ def diagnose(
     for number, group in enumerate(tiles.groups):
         nodes = ", ".join(origin.name for origin in group.origins[:_SHOWN_NODES])
         place = f"launch {number} ({group.id}; nodes {nodes}{', ...' * (len(group.origins) > _SHOWN_NODES)})"
-        for value in _written(group):
+        for value in group.written:
             actual = stored[names[value]]
             if not (verdict := compare(actual, defined[value], precision)).agrees:
                 return f"the first kernel that differs is {place}: {verdict.text}"
@@ -65,7 +63,3 @@ def diagnose(
     if agrees({name: stored[names[value]] for name, value in tiles.source.outputs.items()}):
         return "a fresh build matches when no memory is reused: the bundle is out of date, or reuse is at fault"
     return "every kernel does what it is meant to; try a finer `precision`, or switching off `passes`"
-
-
-def _written(group: Group) -> list[Value]:
-    return [value for value, each in zip(group.arguments, group.program.parameters, strict=True) if each.written]

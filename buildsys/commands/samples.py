@@ -39,7 +39,7 @@ def read_sample(path: Path) -> Sample:
 
 def generate_samples(graph: Graph) -> list[Sample]:
     """The typical shape, then an odd one, then a small one."""
-    typical = {symbol: size for symbol, size in graph.dimensions.items() if symbol not in graph.measured}
+    typical = graph.input_dimensions
     odd = {symbol: 3 if size < 3 else size * 2 // 7 | 1 for symbol, size in typical.items()}
     small = {symbol: 2 if size < 3 else min(size, 5) for symbol, size in typical.items()}
     found = [sizes for wanted in (typical, odd, small) if (sizes := nearest_valid_sizes(graph, wanted)) is not None]

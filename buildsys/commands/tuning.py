@@ -51,8 +51,8 @@ class Tuning:
         pins = Lock(self.recipe.path, frozen=False).pins
         with step("Reading the model"):
             graph = import_model(fetch_model(pinned_model(self.recipe.model, pins)), self.recipe.interface)
-        if graph.measured:
-            raise BuildError("a model whose shapes depend on its data cannot be tuned; give it tiling rules instead")
+        if graph.measured or graph.loops:
+            raise BuildError("a model with loops, or with shapes from its data, cannot be tuned; give it tiling rules")
         inputs = self._inputs(graph)
         for options in targets:
             name = find_target(options.arch).name

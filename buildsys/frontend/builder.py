@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -17,11 +17,29 @@ from buildsys.ir import scalar, symbolic
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import coordinates, flatten, unflatten
 from buildsys.ir.operations import Array
-from buildsys.ir.scalar import Apply, Scalar, Value, load
+from buildsys.ir.scalar import Scalar, Value, load
 from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, Shape, Symbol, nonnegative
-from buildsys.ir.tensor import Contract, Map, Node, Origin, Reduce, Requirement
+from buildsys.ir.tensor import Contract, Loop, Map, Node, Origin, Reduce, Requirement
 
-_ALWAYS = scalar.literal(True, DType.BOOL)
+
+@dataclass
+class Region:
+    """What has been built of the model's graph, or of a body that may be repeated, skipped or thrown away."""
+
+    nodes: list[Node] = field(default_factory=list)
+    requirements: dict[Index, Requirement] = field(default_factory=dict)
+    measured: dict[Symbol, Value] = field(default_factory=dict)
+    loops: list[Loop] = field(default_factory=list)
+    # These two also hold what the regions around it have.
+    measures: dict[Scalar, Symbol] = field(default_factory=dict)
+    selections: dict[Value, Value] = field(default_factory=dict)  # by mask, so that all that it selects has one extent
+
+    @property
+    def symbols(self) -> frozenset[Symbol]:
+        return frozenset(self.measured).union(*(loop.symbols for loop in self.loops))
+
+    def equates(self, first: Index, second: Index) -> bool:
+        return all(nonnegative(side) or side in self.requirements for side in (first - second, second - first))
 
 
 class Builder:
@@ -29,27 +47,38 @@ class Builder:
 
     def __init__(self, dimensions: Dimensions) -> None:
         self.dimensions = dimensions
-        self.nodes: list[Node] = []
-        self.requirements: dict[Index, Requirement] = {r.condition: r for r in dimensions.range_requirements()}
+        self.region = self._outermost = Region(requirements={r.condition: r for r in dimensions.range_requirements()})
         self.known = Knowledge()
         self.narrow_types: dict[Value, str] = {}
         self.origin = Origin("", "")
         self._names: dict[str, int] = {}
-        self._condition = _ALWAYS
-        self.measured: dict[Symbol, Value] = {}
         self.measured_operands: list[Value] = []  # the shapes, counts and bounds that come from data
-        self.selections: dict[Value, Value] = {}  # by mask, so that all that it selects has one extent
-        self._measures: dict[Scalar, Symbol] = {}
         self._typical_measures: dict[Symbol, int] = {}
 
+    def new_region(self) -> Region:
+        return Region(measures=dict(self.region.measures), selections=dict(self.region.selections))
+
     @contextmanager
-    def only_where(self, condition: Scalar) -> Iterator[None]:
-        """What is built inside is always computed, but may raise errors only where `condition` holds."""
-        outer, self._condition = self._condition, scalar.apply("and", self._condition, condition)
+    def inside(self, region: Region) -> Iterator[None]:
+        outer, self.region = self.region, region
         try:
             yield
         finally:
-            self._condition = outer
+            self.region = outer
+
+    def adopt(self, region: Region, waived: Index = -1) -> None:
+        """Runs a region unconditionally, here. Its requirements do not apply where `waived >= 0`."""
+        self.region.nodes += region.nodes
+        self.region.measured |= region.measured
+        self.region.loops += region.loops
+        for each in region.requirements.values():
+            self._require(each.condition if waived == -1 else symbolic.maximum(each.condition, waived), each.message)
+
+    def new_symbol(self, role: str, high: int, typical: int) -> Symbol:
+        """A dimension that is set during the run."""
+        symbol = Symbol(self.fresh_name(f"{self.origin.name}:{role}"), 0, high)
+        self._typical_measures[symbol] = min(max(typical, 0), high)
+        return symbol
 
     def typical_sizes(self) -> dict[Symbol, int]:
         return self.dimensions.typical() | self._typical_measures
@@ -64,13 +93,11 @@ class Builder:
             return known
         if (array := self.known.array(self.single(count))) is not None:
             return int(array)
-        count = scalar.select(self._condition, count, 0)
-        if count not in self._measures:
-            name, high = self.fresh_name(f"{self.origin.name}:count"), min(symbolic.bounds(most)[1], LARGEST_DIMENSION)
-            symbol = self._measures[count] = Symbol(name, 0, high)
-            self._typical_measures[symbol] = min(self.typical(most), typical)
-            self.measured[symbol] = self.single(count)
-        return self._measures[count]
+        if count not in self.region.measures:
+            high = min(symbolic.bounds(most)[1], LARGEST_DIMENSION)
+            symbol = self.region.measures[count] = self.new_symbol("count", high, min(self.typical(most), typical))
+            self.region.measured[symbol] = self.single(count)
+        return self.region.measures[count]
 
     def fresh_name(self, stem: str) -> str:
         name = stem
@@ -82,9 +109,8 @@ class Builder:
 
     def name_result(self, value: Value, name: str) -> Value:
         """Gives the newest value the name that the model has for it."""
-        node = self.nodes[-1]
+        node = self.region.nodes.pop()
         assert node.output is value
-        self.nodes.pop()
         return self.typed(self._add(replace(node, output=replace(value, name=self.fresh_name(name)))), self.type(value))
 
     def type(self, value: Value) -> ElementType:
@@ -204,21 +230,23 @@ class Builder:
 
     def require(self, condition: Index, message: str) -> None:
         """Makes the runtime refuse the shapes where `condition < 0`."""
-        applies = exact_index(self._condition)
-        self._require(condition if applies in (None, 1) else symbolic.minimum(condition, 0) * (applies or 0), message)
+        self._require(condition, f"node {self.origin.name!r}: {message}")
 
     def _require(self, condition: Index, message: str) -> None:
-        if not nonnegative(condition) and condition not in self.requirements:
-            expect(not nonnegative(-1 - condition), message)
-            self.dimensions.learn_nonnegative(condition, message)
-            self.requirements[condition] = Requirement(condition, f"node {self.origin.name!r}: {message}")
+        if not nonnegative(condition) and condition not in self.region.requirements:
+            # What a body needs says nothing of the model's dimensions, since it may never run.
+            if self.region is self._outermost:
+                reason = message.removeprefix(f"node {self.origin.name!r}: ")
+                expect(not nonnegative(-1 - condition), reason)
+                self.dimensions.learn_nonnegative(condition, reason)
+            self.region.requirements[condition] = Requirement(condition, message)
 
     def agree(self, first: Index, second: Index, what: str) -> Index:
         """Requires two extents to be equal, and returns the simpler."""
         if first == second:
             return first
         message = f"{what} must be equal, but are {first} and {second}"
-        if self._condition is _ALWAYS:
+        if self.region is self._outermost:
             self.dimensions.learn_zero(first - second)
         self.require(first - second, message)
         self.require(second - first, message)
@@ -256,19 +284,11 @@ class Builder:
         for extent in shape:
             if isinstance(extent, int) and extent < 0:
                 raise Refusal(f"the shape {list(shape)} has a negative extent")
-            self._require(extent, f"the extent {extent} must not be negative")
+            self.require(extent, f"the extent {extent} must not be negative")
         return Value(self.fresh_name(self.origin.name), dtype, shape)
 
     def _add(self, node: Node) -> Value:
-        def excuse(part: Scalar) -> Scalar:
-            if not isinstance(part, Apply) or part.operation != "require":
-                return part
-            value, is_valid = part.operands
-            return scalar.require(value, scalar.apply("or", is_valid, scalar.apply("not", self._condition)))
-
-        if self._condition is not _ALWAYS:
-            node = node.with_bodies(lambda body: scalar.rewrite(body, excuse))
-        self.nodes.append(node)
+        self.region.nodes.append(node)
         self.known.add(node)
         return node.output
 

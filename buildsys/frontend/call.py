@@ -33,6 +33,7 @@ class Call:
     operands: list[Operand]
     attributes: dict[str, Any]
     wanted: list[bool]  # for each output
+    sees_sequences: bool = False  # whether it or one of its subgraphs reads any
     read: set[str] = field(default_factory=set)
 
     def __getitem__(self, position: int) -> Value:
@@ -92,6 +93,12 @@ class Call:
     def axes(self, graph: Builder, position: int, rank: int) -> list[int] | None:
         found = self.fixed_integers(graph, "axes", position)
         return None if found is None else [normal_axis(axis, rank) for axis in found]
+
+
+def tensor(operand: Operand) -> Value:
+    if not isinstance(operand, Value):
+        raise Refusal("a sequence or an empty optional cannot depend on what is unknown when the model is built")
+    return operand
 
 
 def normal_axis(axis: int, rank: int) -> int:

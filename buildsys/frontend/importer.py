@@ -91,16 +91,18 @@ class _Importer:
         for name, value in zip(output_names, results, strict=True):
             if not isinstance(value, Value):
                 raise BuildError(f"the model's output {name!r} is not a tensor; only tensors are supported as outputs")
-            if graph.measured or value not in graph.known.producers or value in outputs.values():
+            if graph.region.symbols or value not in graph.known.producers or value in outputs.values():
                 graph.origin = Origin(name, "Identity")
                 value = graph.view(value, value.shape, lambda at: at)
             outputs[name] = value
-        requirements = tuple(graph.requirements.values())
+        requirements = tuple(graph.region.requirements.values())
         ends = [*((value.name, value) for value in inputs), *outputs.items()]
         narrow = {name: graph.narrow_types[value] for name, value in ends if value in graph.narrow_types}
-        return Graph(
-            tuple(inputs), outputs, tuple(graph.nodes), graph.typical_sizes(), requirements, narrow, graph.measured
-        )
+        region = graph.region
+        in_use = {*graph.dimensions.typical(), *region.symbols}
+        sizes = {symbol: size for symbol, size in graph.typical_sizes().items() if symbol in in_use}
+        nodes, loops = tuple(region.nodes), tuple(region.loops)
+        return Graph(tuple(inputs), outputs, nodes, sizes, requirements, narrow, region.measured, loops)
 
     def _graph(self, proto: GraphProto, scope: _Scope, outputs: Sequence[str]) -> list[Operand]:
         nodes = _needed_nodes(proto.node, outputs)
@@ -144,7 +146,7 @@ class _Importer:
             raise _Skipped
         node = _with_arguments(node, scope.arguments)
         operands = [_look_up(scope.values, name) for name in node.input]
-        first_new = len(self.graph.nodes)
+        first_new = len(self.graph.region.nodes)
         if function is None:
             results = self._operator(node, schema, operands, scope)
         else:
@@ -170,6 +172,7 @@ class _Importer:
             expect(operator.narrow or not isinstance(element, str), f"it cannot compute in {element}")
         attributes = {each.name: self._attribute(each, scope) for each in (*defaults, *node.attribute)}
         call = Call(node.op_type, opset, operands, attributes, [bool(name) for name in node.output])
+        call.sees_sequences = any(isinstance(scope.values.get(name), TensorList) for name in _reads(node))
         results = operator.implementation(self.graph, call)
         unread = [each.name for each in node.attribute if each.name not in call.read and each not in defaults]
         expect(not unread, f"the attribute {', '.join(unread)} is not supported")
@@ -180,7 +183,7 @@ class _Importer:
             if name:
                 expect(position < len(results), f"its output {position} is not supported")
                 result = results[position]
-                is_newest = len(self.graph.nodes) > first_new and self.graph.nodes[-1].output is result
+                is_newest = len(self.graph.region.nodes) > first_new and self.graph.region.nodes[-1].output is result
                 if isinstance(result, Value) and is_newest and len(node.output) == 1:
                     result = self.graph.name_result(result, scope.prefix + name)
                 scope.values[name] = result

@@ -37,6 +37,7 @@ class Source(IntEnum):
 class Knowledge:
     def __init__(self) -> None:
         self.producers: dict[Value, Node] = {}
+        self._hidden: dict[Value, Value] = {}
         self._sources: dict[Value, Source] = {}
         self._arrays: dict[Value, Array] = {}
         self._definitions: dict[Load, Scalar | None] = {}
@@ -50,6 +51,10 @@ class Knowledge:
             moving = any(symbol.extent is None for body in node.bodies for symbol in body.symbols)
             source = Source.DIMENSIONS if moving or static_shape(extents) is None else source
         self._sources[node.output] = source
+
+    def hide(self, value: Value, source: Value) -> None:
+        """Notes that a loop makes `value` from `source`. Nothing is known of its elements."""
+        self._hidden[value] = source
 
     def source(self, value: Value) -> Source:
         return Source.CONSTANTS if value.data is not None else self._sources.get(value, Source.DATA)
@@ -93,13 +98,15 @@ class Knowledge:
     def inputs_behind(self, values: Iterable[Value]) -> list[str]:
         def operands(value: Value) -> list[Value]:
             reads = self.producers[value].inputs if value in self.producers else ()
+            reads += (self._hidden[value],) if value in self._hidden else ()
             return [operand for operand in reads if self.source(operand) is Source.DATA]
 
-        return sorted(found.name for found in postorder(values, operands) if found not in self.producers)
+        found = postorder(values, operands)
+        return sorted(value.name for value in found if value not in self.producers and value not in self._hidden)
 
     def not_known(self, value: Value, role: str) -> Refusal:
         inputs = self.inputs_behind([value])
-        cause = f"the values of input {', '.join(map(repr, inputs))}" if inputs else "the dimensions"
+        cause = f"the values of input {', '.join(map(repr, inputs))}" if inputs else "the dimensions or a loop"
         return NeedsConstant(f"{role} must be known when the model is built, not from {cause}", frozenset(inputs))
 
     def _fold(self, value: Value) -> Array:

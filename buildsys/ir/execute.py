@@ -12,21 +12,25 @@ from buildsys.ir.operations import Array
 from buildsys.ir.symbolic import Index, Shape, Symbol, product
 from buildsys.ir.tensor import Requirement
 
-Place: TypeAlias = Literal["input", "output", "weight", "arena", "status"]
+Place: TypeAlias = Literal["input", "output", "weight", "arena", "status", "loop"]
 
 ALIGNMENT = 256  # of every buffer that a kernel is given, in bytes
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """Memory that kernels are given. `status` is one int32 that is zero before a run and an error code after it."""
+    """Memory that kernels are given. `status` is one int32 that is zero before a run and an error code after it.
+
+    What outlives an iteration of a loop lies in a `slot`: memory that grows as needed and keeps its contents.
+    """
 
     name: str
     dtype: DType
     shape: Shape
     place: Place
-    offset: Index = 0  # in the arena, in bytes
+    offset: Index = 0  # in the arena or the slot, in bytes
     data: Array | None = field(default=None, repr=False, compare=False)  # of a weight
+    slot: Index = 0
 
     @property
     def bytes(self) -> Index:
@@ -66,12 +70,27 @@ class Measure:
 
 
 @dataclass(frozen=True)
+class Loop:
+    """Repeats `launches` while `condition >= 0`. Nothing overlaps its start, its end or the end of an iteration.
+
+    Before each test, the symbols in `measured` are read from their buffers. Unless it `ends_segments`, no size changes
+    with `counter`, and all its iterations are started at once.
+    """
+
+    launches: range
+    counter: Symbol
+    condition: Index
+    measured: Mapping[Symbol, int]
+    ends_segments: bool
+
+
+@dataclass(frozen=True)
 class Plan:
     """Inputs and outputs are the buffers with those places, in order.
 
     Each dimension is bound from the first input axis that is exactly that symbol, and checked against its range. Every
     other input axis is then checked against its expression, and every requirement. The rest of the dimensions come from
-    `measures`; no buffer moves when one of them becomes known, and outputs are written after the last.
+    `measures` and `loops`; no live buffer moves when one of them changes, and outputs are written after the last.
     """
 
     dimensions: Mapping[Symbol, int]
@@ -80,6 +99,29 @@ class Plan:
     launches: tuple[Launch, ...]
     arena_bytes: Index = 0
     measures: tuple[Measure, ...] = ()
+    loops: tuple[Loop, ...] = ()  # each before those within it
+
+    @property
+    def input_dimensions(self) -> dict[Symbol, int]:
+        axes = {extent for buffer in self.buffers if buffer.place == "input" for extent in buffer.shape}
+        return {symbol: typical for symbol, typical in self.dimensions.items() if symbol in axes}
+
+    def unknown_at(self, launch: int) -> frozenset[Symbol]:
+        """The dimensions that are set after the launch at that position."""
+        later = [loop for loop in self.loops if loop.launches.start > launch]
+        measured = (each.symbol for each in self.measures if each.launch >= launch)
+        return frozenset(measured).union(*((loop.counter, *loop.measured) for loop in later))
+
+    def users(self) -> dict[int, list[int]]:
+        """By buffer, its writer and then the launches that need it. A loop needs what it captures up to its end."""
+        found: dict[int, list[int]] = {}
+        for number, launch in enumerate(self.launches):
+            for buffer in launch.writes:
+                found[buffer] = [number]
+            around = [loop.launches for loop in self.loops if number in loop.launches]
+            for buffer in found.keys() & launch.reads:
+                found[buffer] += [number, *(span[-1] for span in around if found[buffer][0] not in span)]
+        return found
 
 
 @dataclass(frozen=True)

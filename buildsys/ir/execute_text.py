@@ -11,6 +11,7 @@ def format_plan(plan: Plan) -> str:
     lines.append(f"arena: {plan.arena_bytes} bytes")
     for number, buffer in enumerate(plan.buffers):
         place = f"arena + {buffer.offset}" if buffer.place == "arena" else buffer.place
+        place += f" slot {buffer.slot} + {buffer.offset}" if buffer.place == "loop" else ""
         lines.append(f"buffer {number}: {buffer.dtype}{list(buffer.shape)} in {place}  # {buffer.name}")
     for number, launch in enumerate(plan.launches):
         lines.append(f"launch {number}: {list(launch.reads)} -> {list(launch.writes)}, after {list(launch.after)}")
@@ -18,4 +19,8 @@ def format_plan(plan: Plan) -> str:
             condition = f"if {call.guard} >= 0: " if call.guard != 0 else ""
             lines.append(f"    {condition}{call.kernel} x {call.dispatch.blocks}")
         lines += [f"measure {each.symbol} = buffer {each.buffer}" for each in plan.measures if each.launch == number]
+    for loop in plan.loops:
+        heads = "".join(f", measuring {symbol} = buffer {buffer}" for symbol, buffer in loop.measured.items())
+        span = f"{loop.launches.start}..{loop.launches[-1]}"
+        lines.append(f"repeat launches {span} over {loop.counter} while {loop.condition} >= 0{heads}")
     return "\n".join(lines) + "\n"

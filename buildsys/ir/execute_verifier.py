@@ -11,7 +11,7 @@ from buildsys.ir.symbolic import Symbol, evaluate, symbols
 
 def verify_plan(plan: Plan) -> None:
     ancestors: list[int] = []  # a bit for each launch that has finished before this one starts
-    users: dict[int, int] = {}
+    users = {buffer: sum(1 << each for each in set(launches)) for buffer, launches in plan.users().items()}
     writers: dict[int, int] = {}
     for number, launch in enumerate(plan.launches):
         finished = 0
@@ -26,12 +26,15 @@ def verify_plan(plan: Plan) -> None:
                 raise VerifierError(
                     f"internal error: launch {number} reads buffer {buffer} with no edge from its writer"
                 )
-        unknown = {each.symbol for each in plan.measures if each.launch >= number}
+        unknown = plan.unknown_at(number)
         for buffer in (*launch.reads, *launch.writes):
             place = plan.buffers[buffer]
-            if unknown and (place.place == "output" or unknown & (symbols(place.offset) | symbols(place.bytes))):
+            if (
+                unknown
+                and place.place != "loop"
+                and (place.place == "output" or unknown & (symbols(place.offset) | symbols(place.bytes)))
+            ):
                 raise VerifierError(f"internal error: launch {number} uses buffer {buffer} before it has its place")
-            users[buffer] = users.get(buffer, 0) | 1 << number
         writers |= dict.fromkeys(launch.writes, number)
     odd = {symbol: min(max(symbol.low, 3 * typical + 1), symbol.high) for symbol, typical in plan.dimensions.items()}
     for sizes in (plan.dimensions, odd):

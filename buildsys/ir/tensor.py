@@ -6,7 +6,7 @@ Each node says what one element of its output is, as a scalar expression over `n
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, Self
@@ -56,6 +56,12 @@ class Node:
     @cached_property
     def inputs(self) -> tuple[Value, ...]:
         return tuple(dict.fromkeys(load.value for load in self.loads))
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        """Those of its expressions, and of the shapes that it reads and writes."""
+        extents = (*self.inner_extents, *(extent for value in (self.output, *self.inputs) for extent in value.shape))
+        return frozenset().union(*(body.symbols for body in self.bodies), *map(symbols, extents))
 
     def with_bodies(self, change: Callable[[Scalar], Scalar]) -> Self:
         changed = {name: change(getattr(self, name)) for name in self.body_fields}
@@ -175,12 +181,54 @@ class Requirement:
 
 
 @dataclass(frozen=True)
+class Carry:
+    """A loop's state. `initial` and `next` are results that no node reads, of the outer graph and of the body."""
+
+    initial: Value
+    current: Value  # an input of the body
+    next: Value
+    final: Value  # what the outer graph reads
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Runs `body` while `condition >= 0`, with `counter` counting from 0. A branch is a loop of at most one iteration.
+
+    To a pass, the operands are results of the outer graph and what the loop gives are inputs of it, while the body is a
+    graph of its own. Before each test of the condition, every one of `measured` is read from a carried int64 scalar.
+    Afterwards the loop's symbols keep their last values, or their lowest if they never had one.
+    """
+
+    origin: Origin
+    counter: Symbol
+    condition: Index
+    trips: Index  # how many iterations there were, once it has ended
+    body: Graph
+    operands: tuple[Value, ...]  # the initial state, what the body captures, and the scalars measured before it
+    carries: tuple[Carry, ...]
+    # For an output of the body, the tensor [trips, aligned size] that has each iteration's value at the start of a row.
+    collected: Mapping[Value, Value]
+    measured: Mapping[Symbol, Value]
+
+    @cached_property
+    def results(self) -> frozenset[Value]:
+        return frozenset((*(carry.final for carry in self.carries), *self.collected.values()))
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        """The dimensions that it sets."""
+        inner = (symbol for loop in self.body.loops for symbol in loop.symbols)
+        return frozenset((self.counter, *self.measured, *self.body.measured, *inner))
+
+
+@dataclass(frozen=True)
 class Graph:
     """Nodes in an order in which they can run.
 
     Each of `dimensions` is the whole extent of some input axis, or is `measured`: read back, during the run, from an
     int64 scalar that a node computes before any uses the symbol. Its value here is the typical one, which affects only
-    speed. Each result is produced by a node of its own, and no output comes before a measured scalar.
+    speed. Each result is produced by a node of its own, and no output comes before a measured scalar or a loop.
+    The other dimensions are set by `loops`, which run in order, each when its operands are ready.
     """
 
     inputs: tuple[Value, ...]
@@ -191,6 +239,18 @@ class Graph:
     # By name, the true type (`float8_e4m3fn`, `int4`) of each uint8 input or output that holds such bit patterns.
     narrow_types: Mapping[str, str] = field(default_factory=dict)
     measured: Mapping[Symbol, Value] = field(default_factory=dict)
+    loops: tuple[Loop, ...] = ()
+
+    @property
+    def input_dimensions(self) -> dict[Symbol, int]:
+        axes = {extent for value in self.inputs for extent in value.shape}
+        return {symbol: typical for symbol, typical in self.dimensions.items() if symbol in axes}
+
+    def nested(self) -> Iterator[Graph]:
+        """This graph and the body of every loop in it."""
+        yield self
+        for loop in self.loops:
+            yield from loop.body.nested()
 
     @cached_property
     def producers(self) -> dict[Value, Node]:
@@ -206,17 +266,30 @@ class Graph:
 
     @cached_property
     def results(self) -> frozenset[Value]:
-        return frozenset((*self.outputs.values(), *self.measured.values()))
+        operands = (value for loop in self.loops for value in loop.operands if value in self.producers)
+        return frozenset((*self.outputs.values(), *self.measured.values(), *operands))
 
     def measures_before(self, node: Node) -> list[Value]:
         """The measured scalars that must have been read back before `node` runs."""
         if not self.measured or node.output in self.outputs.values():
             return list(self.measured.values())
-        used = frozenset().union(
-            *(body.symbols for body in node.bodies),
-            *map(symbols, (*node.inner_extents, *(n for value in (node.output, *node.inputs) for n in value.shape))),
+        return [value for symbol, value in self.measured.items() if symbol in node.symbols]
+
+    def loops_before(self, node: Node) -> tuple[Loop, ...]:
+        """The loops that must have ended before `node` runs."""
+        if not self.loops or node.output in self.outputs.values():
+            return self.loops
+        needed = (
+            position + 1
+            for position, loop in enumerate(self.loops)
+            if not (loop.results.isdisjoint(node.inputs) and loop.symbols.isdisjoint(node.symbols))
         )
-        return [value for symbol, value in self.measured.items() if symbol in used]
+        return self.loops[: max(needed, default=0)]
+
+    def awaited_by(self, node: Node) -> list[Value]:
+        """The results that the runtime must be handed, to measure or to loop over, before `node` runs."""
+        operands = (value for loop in self.loops_before(node) for value in loop.operands if value in self.producers)
+        return [*self.measures_before(node), *operands]
 
     def sole_consumer(self, value: Value) -> Node | None:
         """The one node that needs `value`, if the caller does not need it too."""

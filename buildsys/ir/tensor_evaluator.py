@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from buildsys.ir.indexing import bounds_conditions, extent_of, strides_of
 from buildsys.ir.operations import Array, compute, identity_of
 from buildsys.ir.scalar import Apply, Holds, Integer, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import Shape, Symbol
-from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
+from buildsys.ir.tensor import Attention, Contract, Graph, Loop, Map, Node, Reduce
 
 _REDUCERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
 
@@ -31,6 +32,11 @@ def evaluate_values(graph: Graph, inputs: Mapping[str, Array]) -> dict[Value, Ar
         for extent, actual in zip(value.shape, array.shape, strict=True)
         if isinstance(extent, Symbol)
     }
+    _run_graph(graph, arrays, sizes)
+    return arrays
+
+
+def _run_graph(graph: Graph, arrays: dict[Value, Array], sizes: dict[Symbol, int]) -> None:
     measured = {value: symbol for symbol, value in graph.measured.items()}
 
     def check_requirements() -> None:
@@ -39,14 +45,45 @@ def evaluate_values(graph: Graph, inputs: Mapping[str, Array]) -> dict[Value, Ar
                 raise ValueError(each.message)
 
     check_requirements()
+    ended = 0
     for node in graph.nodes:
+        for loop in graph.loops_before(node)[ended:]:
+            _run_loop(loop, arrays, sizes)
+            check_requirements()
+            ended += 1
         arrays[node.output] = evaluate_node(node, arrays, sizes)
         if symbol := measured.get(node.output):
-            sizes[symbol] = int(arrays[node.output])
-            if not symbol.low <= sizes[symbol] <= symbol.high:
-                raise ValueError(f"the data makes the extent {symbol} {sizes[symbol]}")
+            sizes[symbol] = _measure(symbol, arrays[node.output])
             check_requirements()
-    return arrays
+
+
+def _run_loop(loop: Loop, arrays: dict[Value, Array], sizes: dict[Symbol, int]) -> None:
+    state = [arrays[carry.initial] for carry in loop.carries]
+    history: dict[Value, list[Array]] = {row: [] for row in loop.collected}
+    latest = {symbol: symbol.low for symbol in loop.symbols}
+    for counter in itertools.count():
+        arrays |= {carry.current: array for carry, array in zip(loop.carries, state, strict=True)}
+        head = {symbol: _measure(symbol, arrays[value]) for symbol, value in loop.measured.items()}
+        head[loop.counter] = counter
+        if symbolic.evaluate(loop.condition, sizes | head) < 0:
+            break
+        latest = sizes | head
+        _run_graph(loop.body, arrays, latest)
+        state = [arrays[carry.next] for carry in loop.carries]
+        for row, earlier in history.items():
+            earlier.append(arrays[row].reshape(-1))
+    sizes |= latest | head
+    arrays |= {carry.final: array for carry, array in zip(loop.carries, state, strict=True)}
+    for row, rows in loop.collected.items():
+        arrays[rows] = np.zeros([max(0, symbolic.evaluate(extent, sizes)) for extent in rows.shape], rows.dtype.numpy)
+        for position, array in enumerate(history[row]):
+            arrays[rows][position, : array.size] = array
+
+
+def _measure(symbol: Symbol, array: Array) -> int:
+    if not symbol.low <= int(array) <= symbol.high:
+        raise ValueError(f"the data makes the extent {symbol} {int(array)}")
+    return int(array)
 
 
 def evaluate_node(node: Node, arrays: Mapping[Value, Array], sizes: Mapping[Symbol, int]) -> Array:

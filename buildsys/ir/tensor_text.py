@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from textwrap import indent
 
 from buildsys.ir import scalar
 from buildsys.ir.indexing import extent_of
 from buildsys.ir.scalar import Apply, Holds, Integer, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import Symbol
-from buildsys.ir.tensor import Graph, Node, Reduce
+from buildsys.ir.tensor import Graph, Loop, Node, Reduce
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "less": "<", "less_equal": "<=", "equal": "==", "and": "&"}
 
@@ -17,13 +18,32 @@ def format_graph(graph: Graph) -> str:
     lines = [
         f"dimension {symbol}: {symbol.low}..{symbol.high}, typically {n}" for symbol, n in graph.dimensions.items()
     ]
-    lines += [f"require {requirement.condition} >= 0" for requirement in graph.requirements]
+    return "\n".join([*lines, *_format_contents(graph)]) + "\n"
+
+
+def _format_contents(graph: Graph) -> list[str]:
+    lines = [f"require {requirement.condition} >= 0" for requirement in graph.requirements]
     lines += [f"input {format_value(value)}" for value in graph.inputs]
     lines += [f"constant {format_value(value)}" for value in graph.consumers if value.data is not None]
-    lines += [format_node(node) for node in graph.nodes]
+    ended = 0
+    for node in graph.nodes:
+        due = graph.loops_before(node)[ended:]
+        lines += [*map(_format_loop, due), format_node(node)]
+        ended += len(due)
     lines += [f"measure {symbol} = %{value.name}" for symbol, value in graph.measured.items()]
     lines += [f"output {name} = %{value.name}" for name, value in graph.outputs.items()]
-    return "\n".join(lines) + "\n"
+    return lines
+
+
+def _format_loop(loop: Loop) -> str:
+    lines = [
+        f"carry %{each.current.name} from %{each.initial.name}, then %{each.next.name}, into {format_value(each.final)}"
+        for each in loop.carries
+    ]
+    lines += [f"collect %{row.name} into {format_value(rows)}" for row, rows in loop.collected.items()]
+    lines += [f"measure first {symbol} = %{value.name}" for symbol, value in loop.measured.items()]
+    body = indent("\n".join([*lines, *_format_contents(loop.body)]), "    ")
+    return f"loop over {loop.counter} while {loop.condition} >= 0  # {loop.origin.name}\n{body}"
 
 
 def format_value(value: Value) -> str:

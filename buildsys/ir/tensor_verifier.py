@@ -10,7 +10,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import COMBINERS, OPERATIONS, TRANSCENDENTAL
 from buildsys.ir.scalar import Apply, Value
 from buildsys.ir.symbolic import Symbol
-from buildsys.ir.tensor import Graph, Node, Reduce
+from buildsys.ir.tensor import Graph, Loop, Node, Reduce
 from buildsys.ir.tensor_text import format_node
 
 _FLOAT_ONLY = TRANSCENDENTAL | {"sqrt", "floor", "ceil", "round", "is_nan"}
@@ -20,7 +20,12 @@ _NEVER_FLOAT = {"not", "and", "or", "xor", "shift_left", "shift_right"}
 def verify_graph(graph: Graph, trusted: Set[Node] = frozenset()) -> None:
     """`trusted` nodes have passed before, so only their place in the graph is checked."""
     defined = set(graph.inputs)
+    ended = 0
     for node in graph.nodes:
+        for loop in graph.loops_before(node)[ended:]:
+            _verify_loop(loop, graph, defined, trusted)
+            defined |= loop.results
+            ended += 1
         if not defined.issuperset(graph.measures_before(node)):
             raise VerifierError(f"a dimension is used before it is measured in\n{format_node(node)}")
         if (
@@ -33,8 +38,17 @@ def verify_graph(graph: Graph, trusted: Set[Node] = frozenset()) -> None:
         for fault in _faults(node, defined, graph.dimensions.keys()):
             raise VerifierError(f"{fault} in\n{format_node(node)}")
         defined.add(node.output)
-    if len(graph.results) != len(graph.outputs) + len(graph.measured) or not graph.results <= graph.producers.keys():
+    results = [*graph.outputs.values(), *graph.measured.values()]
+    if len(set(results)) != len(results) or not graph.producers.keys() >= set(results):
         raise VerifierError("each output needs a node of its own")
+
+
+def _verify_loop(loop: Loop, graph: Graph, defined: Set[Value], trusted: Set[Node]) -> None:
+    if not defined >= set(loop.operands):
+        raise VerifierError(f"the loop '{loop.origin.name}' is needed before its operands are defined")
+    if any(graph.consumers[carry.initial] for carry in loop.carries):
+        raise VerifierError(f"a node reads the initial state that the loop '{loop.origin.name}' overwrites")
+    verify_graph(loop.body, trusted)
 
 
 def _faults(node: Node, defined: Set[Value], dimensions: Set[Symbol]) -> Iterator[str]:

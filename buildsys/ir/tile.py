@@ -16,7 +16,7 @@ from buildsys.ir.indexing import coordinates, coordinates_in, extent_of, flatten
 from buildsys.ir.interning import Interned, postorder
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, ceil_divide, product, substitute
-from buildsys.ir.tensor import Graph, Origin
+from buildsys.ir.tensor import Graph, Loop, Origin
 
 Kind: TypeAlias = Literal["generic", "contract", "attention"]
 
@@ -298,6 +298,18 @@ class Group:
     refusals: tuple[str, ...] = ()  # why its first node did not join the group before it
     variants: tuple[Variant, ...] = ()
 
+    @property
+    def written(self) -> list[Value]:
+        return [value for value, each in zip(self.arguments, self.program.parameters, strict=True) if each.written]
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """The groups at the positions `span` are the body of `loop`."""
+
+    loop: Loop
+    span: range
+
 
 @dataclass(frozen=True)
 class TileGraph:
@@ -305,6 +317,7 @@ class TileGraph:
 
     source: Graph
     groups: tuple[Group, ...]
+    loops: tuple[Repeated, ...] = ()  # each before those within it
 
 
 def walk(roots: Iterable[Operation]) -> list[Operation]:

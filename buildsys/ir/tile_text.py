@@ -9,6 +9,7 @@ from buildsys.ir.tile import Accumulator, Apply, Group, Iota, Load, Operation, P
 def format_tile_graph(graph: TileGraph) -> str:
     programs = {group.id: group.program for group in graph.groups}
     sections = [*map(format_group, graph.groups), *(f"{id} = {format_program(each)}" for id, each in programs.items())]
+    sections += [f"groups {each.span.start}..{each.span[-1]} repeat over {each.loop.counter}" for each in graph.loops]
     return "\n\n".join(sections) + "\n"
 
 

@@ -17,6 +17,8 @@ _LARGEST_ENUMERATED = 1 << 20
 
 def verify_tile_graph(graph: TileGraph, memory: Mapping[str, int]) -> None:
     written = set(graph.source.inputs)
+    for loop in (each.loop for each in graph.loops):
+        written |= {*loop.results, *(carry.current for carry in loop.carries)}
     checked: set[str] = set()
     for group in graph.groups:
         faults = list(_schedule_faults(group, memory))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from buildsys.errors import VerifierError
@@ -31,6 +32,7 @@ from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_
 from buildsys.passes.tensor.split_depth import split_depth
 from buildsys.passes.tensor.weights import fold_scales, merge_contractions, pack_weights
 from buildsys.passes.tile.fuse import fuse
+from buildsys.passes.tile.loops import fuse_with_loops
 from buildsys.passes.tile.schedule import choose_schedules
 from buildsys.recipe.options import TargetOptions
 
@@ -64,16 +66,21 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
     return [(name, run) for name, run in passes if wanted.get(name, True) and name not in options.disabled_passes]
 
 
+def _everywhere(run: Callable[[Graph], Graph], graph: Graph) -> Graph:
+    loops = tuple(replace(loop, body=_everywhere(run, loop.body)) for loop in graph.loops)
+    return run(replace(graph, loops=loops) if loops else graph)
+
+
 def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
     dump.stage("imported", "tensor", partial(format_graph, graph))
     for name, run in tensor_passes(target, options):
-        graph, before = run(graph), graph
+        graph, before = _everywhere(run, graph), graph
         dump.stage(name, "tensor", partial(format_graph, graph))
         try:
-            verify_graph(graph, trusted=frozenset(before.nodes if name != "dead_code" else ()))
+            verify_graph(graph, {node for each in before.nested() for node in each.nodes if name != "dead_code"})
         except VerifierError as error:
             raise VerifierError(f"internal error after the pass {name}: {error}") from None
-    tiles = fuse(graph, options.fusion.depth, target.fuses_into_anchors)
+    tiles = fuse_with_loops(graph, lambda each: fuse(each, options.fusion.depth, target.fuses_into_anchors))
     dump.stage("fuse", "tile", partial(format_tile_graph, tiles))
     tiles = choose_schedules(tiles, target, options.tiling, options.tuned)
     dump.stage("choose_schedules", "tile", partial(format_tile_graph, tiles))

@@ -13,7 +13,7 @@
 
 struct shape {
   uint64_t last_used;  // 0 for a free slot
-  int64_t* dimensions;
+  int64_t segment, *dimensions;
   void *staged_graph, *direct_graph;
   void** direct_pointers;  // by port: what `direct_graph` works on
   void** latest_pointers;  // by port: what the latest run was given
@@ -133,7 +133,9 @@ static buildsys_status capture(buildsys_context* context, void** executable) {
   TRY(CUDA(device, cuStreamBeginCapture_v2, queue->own_stream, CUDA_CAPTURE_RELAXED));
   queue->launch_stream = queue->own_stream;
   queue->overlaps = false;
-  buildsys_status status = cuda_capture_branches(context, queue->own_stream, launch);
+  // The plan's edges do not order a loop's iterations.
+  buildsys_status status = context->model->program.loops.count ? run_steps(context, launch)
+                                                               : cuda_capture_branches(context, queue->own_stream, launch);
   void* graph = NULL;
   int ended = device->api.cuStreamEndCapture(queue->own_stream, &graph);
   if (!status) status = cuda_check(device, ended, "cuStreamEndCapture");
@@ -165,11 +167,14 @@ static struct shape* find_shape(buildsys_context* context) {
   }
   struct shape* oldest = queue->shapes;
   for (struct shape* shape = queue->shapes; shape < queue->shapes + CACHED_SHAPES; shape++) {
-    if (shape->last_used && !memcmp(shape->dimensions, context->dimensions, key_bytes)) return shape;
+    if (shape->last_used && shape->segment == context->segment &&
+        !memcmp(shape->dimensions, context->dimensions, key_bytes))
+      return shape;
     if (shape->last_used < oldest->last_used) oldest = shape;
   }
   drop_shape(context->model->device, oldest);
   memcpy(oldest->dimensions, context->dimensions, key_bytes);
+  oldest->segment = context->segment;
   return oldest;
 }
 
@@ -239,7 +244,7 @@ static buildsys_status submit(buildsys_context* context, const struct call_recor
   queue->busy_stream = stream;
   if (only) return launch_on(context, stream, only);
   bool any_pointers = collect_pointers(context);
-  if (context->model->stitch == STITCH_OFF) place_ports(context, true);
+  if (context->model->stitch == STITCH_OFF || context->in_loop) place_ports(context, true);
   else TRY(choose_graph(context, any_pointers, &graph));
   TRY(copy_ports(context, &context->model->inputs, stream));
   TRY(graph ? CUDA(device, cuGraphLaunch, graph, stream) : launch_on(context, stream, NULL));

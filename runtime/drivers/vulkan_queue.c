@@ -81,13 +81,19 @@ static void dispatch(buildsys_context* context, void* buffer, const struct call_
                             (uint32_t)((groups + GROUPS_IN_A_ROW - 1) / GROUPS_IN_A_ROW), 1);
 }
 
-// Launches run side by side until one has an edge from any since the last barrier.
-static void dispatch_all(buildsys_context* context, void* buffer) {
+// Launches run side by side until a loop's step comes, or one has an edge from any since the last barrier.
+static buildsys_status dispatch_all(buildsys_context* context, void* buffer) {
   const struct tables* program = &context->model->program;
   int64_t first_unfinished = 0;
   bool must_wait = false, has_work = false;
-  FOR_SPAN(step, program->steps, program->programs.rows->steps) {
-    if (step->kind != STEP_LAUNCH) continue;
+  for (int64_t position = context->segment; position < context->segment_end;) {
+    const struct step_record* step = step_at(context->model, position);
+    if (step->kind != STEP_LAUNCH) {
+      TRY(take_loop_step(context, &position));
+      must_wait = true;
+      continue;
+    }
+    position++;
     // A launch with nothing to do still passes its edges on.
     FOR_SPAN(edge, program->edges, program->launches.rows[step->row].after) must_wait |= edge->launch >= first_unfinished;
     if (!context->calls[step->row]) continue;
@@ -98,6 +104,7 @@ static void dispatch_all(buildsys_context* context, void* buffer) {
     dispatch(context, buffer, context->calls[step->row]);
     has_work = true;
   }
+  return BUILDSYS_OK;
 }
 
 // Kernels work on the caller's device memory where they can.
@@ -119,6 +126,7 @@ static buildsys_status find_recording(buildsys_context* context, const struct ca
   uint64_t *key = queue->keys + CACHED_SHAPES * queue->key_words, *next = key;
   *next++ = context->workspace_generation;
   *next++ = (uintptr_t)call;
+  *next++ = (uint64_t)context->segment;
   next = place_ports(context, &model->outputs, place_ports(context, &model->inputs, next));
   memcpy(next, context->dimensions, (size_t)model->program.dimensions.count * sizeof *next);
   size_t key_bytes = queue->key_words * sizeof *key, slot = 0, oldest = 0;
@@ -129,8 +137,10 @@ static buildsys_status find_recording(buildsys_context* context, const struct ca
   if (slot == CACHED_SHAPES) {
     queue->last_used[slot = oldest] = 0;
     TRY(vulkan_begin(model->device, queue->buffers[slot]));
-    call ? dispatch(context, queue->buffers[slot], call) : dispatch_all(context, queue->buffers[slot]);
+    if (call) dispatch(context, queue->buffers[slot], call);
+    buildsys_status status = call ? BUILDSYS_OK : dispatch_all(context, queue->buffers[slot]);
     TRY(vulkan_end(model->device, queue->buffers[slot]));
+    TRY(status);
     memcpy(queue->keys + slot * queue->key_words, key, key_bytes);
   }
   queue->last_used[slot] = ++queue->runs;
@@ -164,7 +174,7 @@ buildsys_status vulkan_create(buildsys_context* context) {
   struct vulkan_queue* queue;
   ALLOCATE(queue, 1);
   context->queue = queue;
-  queue->key_words = 2 + model->inputs.count + model->outputs.count + (size_t)model->program.dimensions.count;
+  queue->key_words = 3 + model->inputs.count + model->outputs.count + (size_t)model->program.dimensions.count;
   ALLOCATE(queue->keys, (CACHED_SHAPES + 1) * queue->key_words);
   size_t longest = 0;
   FOR_ROWS(call, model->program.calls) longest = words_of(call) > longest ? words_of(call) : longest;

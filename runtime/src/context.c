@@ -19,6 +19,7 @@ static buildsys_status fill_context(buildsys_context* context) {
   ALLOCATE(context->extents, program->axes.count);
   ALLOCATE(context->buffers, program->buffers.count);
   ALLOCATE(context->calls, program->launches.count);
+  ALLOCATE(context->slots, program->programs.rows->slots);
   return context->model->driver->create(context);
 }
 
@@ -39,6 +40,9 @@ void buildsys_context_free(buildsys_context* context) {
   if (!context) return;
   if (context->queue) context->model->driver->destroy(context);
   buildsys_deallocate(context->model, context->workspace);
+  for (int64_t i = 0; context->slots && i < context->model->program.programs.rows->slots; i++)
+    buildsys_deallocate(context->model, context->slots[i].data);
+  free(context->slots);
   free(context->arguments);
   free(context->dimensions);
   free(context->values);
@@ -185,7 +189,8 @@ buildsys_status buildsys_submit(buildsys_context* context) {
   rewind_segments(context);
   for (;;) {
     TRY(prepare(context));
-    TRY(context->model->driver->submit(context, NULL));
+    if (context->in_last_segment || context->segment < context->segment_end)
+      TRY(context->model->driver->submit(context, NULL));
     if (context->in_last_segment) return BUILDSYS_OK;
     TRY(finish_segment(context));
   }
@@ -232,14 +237,14 @@ uint64_t* fill_arguments(buildsys_context* context, const struct call_record* ca
 
 buildsys_status run_steps(buildsys_context* context,
                           buildsys_status (*launch)(buildsys_context* context, const struct call_record* call)) {
-  const struct tables* program = &context->model->program;
-  FOR_SPAN(step, program->steps, program->programs.rows->steps) {
-    switch (step->kind) {
-      case STEP_MEASURE: break;
-      case STEP_LAUNCH:
-        if (context->calls[step->row]) TRY(launch(context, context->calls[step->row]));
-        break;
+  for (int64_t position = context->segment; position < context->segment_end;) {
+    const struct step_record* step = step_at(context->model, position);
+    if (step->kind != STEP_LAUNCH) {
+      TRY(take_loop_step(context, &position));
+      continue;
     }
+    if (context->calls[step->row]) TRY(launch(context, context->calls[step->row]));
+    position++;
   }
   return BUILDSYS_OK;
 }

@@ -25,11 +25,14 @@ enum {
   PLACE_WEIGHT,
   PLACE_ARENA,
   PLACE_STATUS,
+  PLACE_LOOP,
 };
 
 enum {
   STEP_LAUNCH,
   STEP_MEASURE,
+  STEP_TEST,
+  STEP_AGAIN,
 };
 
 enum {
@@ -70,6 +73,7 @@ struct program_record {
   int64_t stitch;  // STITCH_*
   int64_t arena_bytes;  // expressions
   struct span steps;  // steps
+  int64_t slots;
 };
 
 // `left` is a constant's value or a dimension's row; otherwise both operands are earlier expressions.
@@ -79,7 +83,7 @@ struct expression_record {
   int64_t right;
 };
 
-// Takes its value from axis `axis` of the input `buffer`; or, at a measure step, from the int64 in `buffer`.
+// Is axis `axis` of the input `buffer`; or is measured from the int64 in `buffer`; or counts a loop.
 struct dimension_record {
   int64_t name;  // text
   int64_t low;
@@ -95,7 +99,7 @@ struct requirement_record {
   int64_t message;  // text
 };
 
-// `offset` is into the arena, in bytes; `file` holds a weight.
+// `offset` is in bytes, into the arena or a loop's `slot`; `file` holds a weight.
 struct buffer_record {
   int64_t name;  // text
   int64_t dtype;
@@ -103,6 +107,7 @@ struct buffer_record {
   struct span axes;  // axes
   int64_t offset;  // expressions
   int64_t file;  // files
+  int64_t slot;  // expressions
 };
 
 // `label` spells the extent for people.
@@ -133,7 +138,7 @@ struct source_record {
   int64_t module;  // modules
 };
 
-// `row` is a launch, or a dimension to measure.
+// `row` is a launch, a dimension to measure, or a loop.
 struct step_record {
   int64_t kind;  // STEP_*
   int64_t row;
@@ -194,6 +199,15 @@ struct map_axis_record {
   int64_t upper_corner;
 };
 
+// Its test step goes past `end` if `condition` is negative. The again step there counts, and goes to `head`.
+struct loop_record {
+  int64_t counter;  // dimensions
+  int64_t condition;  // expressions
+  int64_t head;  // steps
+  int64_t end;  // steps
+  int64_t ends_segments;
+};
+
 // TABLE(name, record type, the rule of each field)
 #define FOR_EACH_TABLE(TABLE) \
   TABLE(text, char,) \
@@ -209,7 +223,8 @@ struct map_axis_record {
   TABLE(programs, struct program_record, \
     INTEGER(stitch, 0, 2) \
     REFERENCE(arena_bytes, expressions, 0) \
-    SPAN(steps, steps)) \
+    SPAN(steps, steps) \
+    INTEGER(slots, 0, 2147483647)) \
   TABLE(expressions, struct expression_record, \
     INTEGER(operation, 0, 7) \
     INTEGER(left, INT64_MIN, INT64_MAX) \
@@ -219,7 +234,7 @@ struct map_axis_record {
     INTEGER(low, 0, INT64_MAX) \
     INTEGER(high, 0, INT64_MAX) \
     INTEGER(typical, 0, INT64_MAX) \
-    REFERENCE(buffer, buffers, 0) \
+    REFERENCE(buffer, buffers, -1) \
     INTEGER(axis, 0, INT64_MAX)) \
   TABLE(requirements, struct requirement_record, \
     REFERENCE(condition, expressions, 0) \
@@ -227,10 +242,11 @@ struct map_axis_record {
   TABLE(buffers, struct buffer_record, \
     REFERENCE(name, text, 0) \
     INTEGER(dtype, 1, 16) \
-    INTEGER(place, 0, 4) \
+    INTEGER(place, 0, 5) \
     SPAN(axes, axes) \
     REFERENCE(offset, expressions, 0) \
-    REFERENCE(file, files, -1)) \
+    REFERENCE(file, files, -1) \
+    REFERENCE(slot, expressions, 0)) \
   TABLE(axes, struct axis_record, \
     REFERENCE(extent, expressions, 0) \
     REFERENCE(label, text, 0)) \
@@ -245,7 +261,7 @@ struct map_axis_record {
   TABLE(sources, struct source_record, \
     REFERENCE(module, modules, 0)) \
   TABLE(steps, struct step_record, \
-    INTEGER(kind, 0, 1) \
+    INTEGER(kind, 0, 3) \
     INTEGER(row, 0, INT64_MAX)) \
   TABLE(launches, struct launch_record, \
     REFERENCE(name, text, 0) \
@@ -280,4 +296,10 @@ struct map_axis_record {
     INTEGER(box, 0, 2147483647) \
     INTEGER(step, 1, 2147483647) \
     INTEGER(lower_corner, -2147483647, 2147483647) \
-    INTEGER(upper_corner, -2147483647, 2147483647))
+    INTEGER(upper_corner, -2147483647, 2147483647)) \
+  TABLE(loops, struct loop_record, \
+    REFERENCE(counter, dimensions, 0) \
+    REFERENCE(condition, expressions, 0) \
+    REFERENCE(head, steps, 0) \
+    REFERENCE(end, steps, 0) \
+    INTEGER(ends_segments, 0, 1))

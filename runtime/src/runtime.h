@@ -73,20 +73,28 @@ struct buffer_state {
   void* address;  // what kernels are given
 };
 
+// Device memory that a loop keeps from one iteration to the next.
+struct slot {
+  char* data;
+  size_t bytes;
+};
+
 struct buildsys_context {
   buildsys_model* model;
   bool shapes_ready, bindings_checked, in_last_segment;
-  int64_t segment;                   // the step at which the segment that is laid out starts
+  bool in_loop;                      // whether the segment is part of an iteration, and so not worth recording
+  int64_t segment, segment_end;      // the steps that are laid out
   int64_t* dimensions;               // -1 until measured
   bool* unknown;                     // by expression: whether it waits for a dimension to be measured
   int64_t* values;                   // by expression
   int64_t* extents;                  // by axis
   struct buffer_state* buffers;      // by buffer
   const struct call_record** calls;  // by launch; NULL where there is nothing to do
+  struct slot* slots;
   uint64_t* arguments;               // room for the longest argument block
   char* workspace;                   // on the device: the arena, then room for inputs and outputs
   size_t workspace_bytes;
-  uint64_t workspace_generation;  // changes when the workspace moves
+  uint64_t workspace_generation;  // changes when the workspace or a slot moves
   void* stream;
   void* queue;               // the driver's own state
   volatile int32_t* status;  // host memory that kernels can write; zero unless one of them failed
@@ -103,15 +111,27 @@ buildsys_status read_weight(const buildsys_model* model, const struct buffer_rec
 // Checks the bound inputs' shapes, evaluates every expression, chooses calls and makes room in the workspace.
 buildsys_status prepare_shapes(buildsys_context* context);
 
+// After a loop's counter has changed: evaluates the expressions, and finds the loops' buffers, anew.
+buildsys_status follow_counters(buildsys_context* context);
+
+// Checks the requirements whose dimensions are known.
+buildsys_status check_requirements(const buildsys_context* context);
+
 // A program that measures nothing is one segment. `finish_segment` waits, measures, and moves on to the next.
 void begin_segment(buildsys_context* context);
 void keep_calls_of_segment(buildsys_context* context);
 buildsys_status finish_segment(buildsys_context* context);
 void rewind_segments(buildsys_context* context);
 
+// The step at `position`, or NULL past the last.
+const struct step_record* step_at(const buildsys_model* model, int64_t position);
+
+// Takes the test or again step at `*position`, and moves that to the step that follows.
+buildsys_status take_loop_step(buildsys_context* context, int64_t* position);
+
 // Fills the context's argument block from the buffers' addresses.
 uint64_t* fill_arguments(buildsys_context* context, const struct call_record* call);
 
-// Goes through the program's steps, and hands each call to `launch`.
+// Goes through the segment's steps, and hands each call to `launch`.
 buildsys_status run_steps(buildsys_context* context,
                           buildsys_status (*launch)(buildsys_context* context, const struct call_record* call));

@@ -22,8 +22,9 @@ static buildsys_status bind_dimensions(buildsys_context* context) {
     if (!context->buffers[inputs->buffers[i]].binding.bound)
       return fail(BUILDSYS_INVALID_INPUT, "input '%s' is missing", inputs->info[i].name);
   FOR_ROWS(dimension, program->dimensions) {
-    if (is_measured(program, dimension - program->dimensions.rows)) {
-      if (!context->segment) context->dimensions[dimension - program->dimensions.rows] = -1;
+    bool is_counter = dimension->buffer == NO_ROW;
+    if (is_counter || is_measured(program, dimension - program->dimensions.rows)) {
+      if (!context->segment) context->dimensions[dimension - program->dimensions.rows] = is_counter ? 0 : -1;
       continue;
     }
     const struct buffer_record* input = &program->buffers.rows[dimension->buffer];
@@ -77,7 +78,7 @@ static buildsys_status wrong_extent(const buildsys_context* context, const struc
   const struct expression_record* extent = &program->expressions.rows[record->extent];
   char label[MESSAGE_BYTES] = "", source[MESSAGE_BYTES] = "";
   if (extent->operation != OPERATION_CONSTANT) append(label, "", " (%s)", text_at(program, record->label));
-  if (extent->operation == OPERATION_DIMENSION) {
+  if (extent->operation == OPERATION_DIMENSION && program->dimensions.rows[extent->left].buffer != NO_ROW) {
     const struct dimension_record* dimension = &program->dimensions.rows[extent->left];
     append(source, "", ", as axis %" PRId64 " of input '%s' is", dimension->axis,
            text_at(program, program->buffers.rows[dimension->buffer].name));
@@ -96,6 +97,11 @@ static buildsys_status check_inputs(const buildsys_context* context) {
         return wrong_extent(context, buffer, axis);
     }
   }
+  return check_requirements(context);
+}
+
+buildsys_status check_requirements(const buildsys_context* context) {
+  const struct tables* program = &context->model->program;
   FOR_ROWS(requirement, program->requirements)
     if (context->values[requirement->condition] < 0) return refuse(context, text_at(program, requirement->message));
   return BUILDSYS_OK;
@@ -143,6 +149,9 @@ static buildsys_status lay_out_workspace(buildsys_context* context, size_t* tota
     if (buffer->place == PLACE_ARENA) {
       state->offset = (size_t)context->values[buffer->offset];
       fits = state->offset <= arena_bytes && state->bytes <= arena_bytes - state->offset;
+    } else if (buffer->place == PLACE_LOOP) {
+      state->offset = (size_t)context->values[buffer->offset];
+      fits = state->offset <= MOST_BYTES;
     } else if (buffer->place == PLACE_WEIGHT) {
       fits = state->bytes == (size_t)program->files.rows[buffer->file].bytes;
     } else if (buffer->place == PLACE_STATUS) {
@@ -159,28 +168,47 @@ static buildsys_status lay_out_workspace(buildsys_context* context, size_t* tota
   return BUILDSYS_OK;
 }
 
-// It grows by half at least, so that slowly growing shapes move it seldom.
-static buildsys_status grow_workspace(buildsys_context* context, size_t needed) {
+// Memory grows by half at least, so that slowly growing shapes move it seldom.
+static buildsys_status grow(buildsys_context* context, char** data, size_t* capacity, size_t needed, bool keeps) {
   const buildsys_model* model = context->model;
-  if (context->workspace && needed <= context->workspace_bytes) return BUILDSYS_OK;
+  if (*data && needed <= *capacity) return BUILDSYS_OK;
   if (model->driver->wait) TRY(model->driver->wait(context));
-  size_t bytes = context->workspace_bytes + context->workspace_bytes / 2;
+  size_t bytes = *capacity + *capacity / 2;
   context->workspace_generation++;
-  if (!context->segment) {  // Otherwise it holds what earlier segments computed.
-    buildsys_deallocate(model, context->workspace);
-    context->workspace = NULL;
-    context->workspace_bytes = 0;
+  if (!keeps) {
+    buildsys_deallocate(model, *data);
+    *data = NULL;
+    *capacity = 0;
   }
-  void* workspace = NULL;
-  if (bytes <= needed || buildsys_allocate(model, bytes, &workspace))
-    TRY(buildsys_allocate(model, bytes = needed, &workspace));
+  void* grown = NULL;
+  if (bytes <= needed || buildsys_allocate(model, bytes, &grown)) TRY(buildsys_allocate(model, bytes = needed, &grown));
   buildsys_memory memory = model->driver->uses_host_memory ? BUILDSYS_HOST : BUILDSYS_DEVICE;
-  buildsys_status status =
-      buildsys_copy(model, workspace, memory, context->workspace, memory, context->workspace_bytes);
-  buildsys_deallocate(model, context->workspace);
-  context->workspace = workspace;
-  context->workspace_bytes = bytes;
+  buildsys_status status = buildsys_copy(model, grown, memory, *data, memory, *capacity);
+  buildsys_deallocate(model, *data);
+  *data = grown;
+  *capacity = bytes;
   return status;
+}
+
+static buildsys_status place_in_slots(buildsys_context* context, bool grows) {
+  const struct tables* program = &context->model->program;
+  if (!program->loops.count) return BUILDSYS_OK;
+  FOR_ROWS(buffer, program->buffers) {
+    if (buffer->place != PLACE_LOOP) continue;
+    int64_t number = context->values[buffer->slot];
+    if (number < 0 || number >= program->programs.rows->slots)
+      return fail(BUILDSYS_INVALID_BUNDLE, "the buffer '%s' has no slot", text_at(program, buffer->name));
+    struct buffer_state* state = &context->buffers[buffer - program->buffers.rows];
+    struct slot* slot = &context->slots[number];
+    if (grows) TRY(grow(context, &slot->data, &slot->bytes, align_up(state->offset + state->bytes), context->segment));
+    state->address = (void*)((uintptr_t)slot->data + (uintptr_t)context->values[buffer->offset]);
+  }
+  return grows ? place_in_slots(context, false) : BUILDSYS_OK;  // Growing moves what was placed before.
+}
+
+buildsys_status follow_counters(buildsys_context* context) {
+  TRY(evaluate(context));
+  return place_in_slots(context, false);
 }
 
 static buildsys_status choose_calls(buildsys_context* context) {
@@ -189,10 +217,10 @@ static buildsys_status choose_calls(buildsys_context* context) {
     const struct call_record* chosen = NULL;
     FOR_SPAN(call, program->calls, launch->calls)
       if (!chosen && context->values[call->guard] >= 0) chosen = call;
-    if (!chosen || context->values[chosen->blocks] < 0)
+    if (!chosen)
       return fail(BUILDSYS_INVALID_BUNDLE, "the launch '%s' has no call for these shapes",
                   text_at(program, launch->name));
-    context->calls[launch - program->launches.rows] = context->values[chosen->blocks] ? chosen : NULL;
+    context->calls[launch - program->launches.rows] = context->values[chosen->blocks] > 0 ? chosen : NULL;
   }
   return BUILDSYS_OK;
 }
@@ -207,7 +235,7 @@ buildsys_status prepare_shapes(buildsys_context* context) {
   TRY(lay_out_workspace(context, &workspace_bytes));
   TRY(choose_calls(context));
   keep_calls_of_segment(context);
-  TRY(grow_workspace(context, workspace_bytes));
+  TRY(grow(context, &context->workspace, &context->workspace_bytes, workspace_bytes, context->segment));
   const buildsys_model* model = context->model;
   for (int64_t i = 0; i < model->program.buffers.count; i++) {
     int64_t place = model->program.buffers.rows[i].place;
@@ -215,6 +243,7 @@ buildsys_status prepare_shapes(buildsys_context* context) {
                                   : place == PLACE_STATUS ? (context->device_status ? context->device_status : (void*)context->status)
                                                           : context->workspace + context->buffers[i].offset;
   }
+  TRY(place_in_slots(context, true));
   context->shapes_ready = true;
   return BUILDSYS_OK;
 }

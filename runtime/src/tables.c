@@ -116,7 +116,24 @@ static bool operands_exist(const struct tables* tables, const struct expression_
 }
 
 bool is_measured(const struct tables* tables, int64_t dimension) {
-  return tables->buffers.rows[tables->dimensions.rows[dimension].buffer].place == PLACE_ARENA;
+  int64_t buffer = tables->dimensions.rows[dimension].buffer;
+  return buffer != NO_ROW && tables->buffers.rows[buffer].place != PLACE_INPUT;
+}
+
+// A loop is its measure steps, its test, its body and its again step. Only one that ends segments may measure.
+static bool is_whole(const struct tables* tables, const struct loop_record* loop) {
+  const struct step_record *step = tables->steps.rows + loop->head, *end = tables->steps.rows + loop->end;
+  int64_t row = loop - tables->loops.rows;
+  while (step < end && step->kind == STEP_MEASURE && loop->ends_segments) step++;
+  if (step >= end || step->kind != STEP_TEST || step->row != row || end->kind != STEP_AGAIN || end->row != row)
+    return false;
+  for (; step < end && !loop->ends_segments; step++)
+    if (ends_segment(tables, step)) return false;
+  return tables->dimensions.rows[loop->counter].buffer == NO_ROW;
+}
+
+bool ends_segment(const struct tables* tables, const struct step_record* step) {
+  return step->kind == STEP_MEASURE || (step->kind != STEP_LAUNCH && tables->loops.rows[step->row].ends_segments);
 }
 
 buildsys_status tables_check_program(const struct tables* tables) {
@@ -124,8 +141,10 @@ buildsys_status tables_check_program(const struct tables* tables) {
   FOR_ROWS(expression, tables->expressions)
     if (!operands_exist(tables, expression)) return invalid("an expression has no operand");
   FOR_ROWS(dimension, tables->dimensions) {
+    if (dimension->buffer == NO_ROW) continue;
     const struct buffer_record* input = &tables->buffers.rows[dimension->buffer];
-    if (input->place == PLACE_ARENA && !input->axes.count && input->dtype == BUILDSYS_INT64) continue;
+    bool is_computed = input->place == PLACE_ARENA || input->place == PLACE_LOOP;
+    if (is_computed && !input->axes.count && input->dtype == BUILDSYS_INT64) continue;
     if (input->place != PLACE_INPUT || dimension->axis >= input->axes.count) return invalid("a dimension has no axis");
   }
   int64_t next_axis = 0;
@@ -139,7 +158,13 @@ buildsys_status tables_check_program(const struct tables* tables) {
     if (step->kind == STEP_LAUNCH && step->row >= tables->launches.count) return invalid("a step has no launch");
     if (step->kind == STEP_MEASURE && (step->row >= tables->dimensions.count || !is_measured(tables, step->row)))
       return invalid("a step has nothing to measure");
+    if ((step->kind == STEP_TEST || step->kind == STEP_AGAIN) && step->row >= tables->loops.count)
+      return invalid("a step has no loop");
   }
+  struct span steps = tables->programs.rows->steps;
+  FOR_ROWS(loop, tables->loops)
+    if (loop->head < steps.first || loop->end >= steps.first + steps.count || !is_whole(tables, loop))
+      return invalid("a loop lacks a step");
   FOR_ROWS(launch, tables->launches)
     FOR_SPAN(edge, tables->edges, launch->after)
       if (edge->launch >= launch - tables->launches.rows) return invalid("a launch waits for a later one");

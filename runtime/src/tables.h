@@ -35,3 +35,6 @@ buildsys_status tables_read_file(const struct tables* tables, int64_t file, stru
 
 // Whether a dimension is read from data during the run, and not from an input's shape.
 bool is_measured(const struct tables* tables, int64_t dimension);
+
+// Whether the host must wait for the device at this step, and lay memory out anew after it.
+bool ends_segment(const struct tables* tables, const struct step_record* step);

@@ -256,7 +256,7 @@ def check(example, make_runner):
     graph = imported(example.model, n=(0, max(example.sizes), example.sizes[0]))
     run = make_runner(graph)
     for size in example.sizes:
-        sizes = dict.fromkeys(graph.dimensions.keys() - graph.measured.keys(), size)
+        sizes = dict.fromkeys(graph.input_dimensions, size)
         inputs = example.inputs(size) if example.inputs else generate_sample(graph, sizes, seed=size).inputs
         assert_close(run(inputs), onnx_runtime(example.model, inputs), note=f"at n = {size}")
 

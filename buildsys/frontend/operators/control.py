@@ -1,8 +1,4 @@
-"""If, Loop and Scan, as straight-line code.
-
-What is known at build time is resolved there. Otherwise both sides of a choice are computed and one is selected, and a
-loop is unrolled to its largest trip count, with the iterations past the actual one changing nothing.
-"""
+"""If, Loop and Scan. What is known when the model is built is resolved then; the rest are steps of the plan."""
 
 from __future__ import annotations
 
@@ -10,110 +6,123 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from buildsys.frontend.builder import Builder, replaced
-from buildsys.frontend.call import Call, Operand, Subgraph, TensorList, normal_axis, operator
-from buildsys.frontend.knowledge import exact_index
+from buildsys.frontend import loops
+from buildsys.frontend.builder import Builder, Region, replaced
+from buildsys.frontend.call import Call, Operand, TensorList, normal_axis, operator, tensor
+from buildsys.frontend.knowledge import Source, exact_index
+from buildsys.frontend.loops import TRUE, Iteration, Step
 from buildsys.frontend.operators.generators import only_element
-from buildsys.frontend.operators.movement import section, stack, take
-from buildsys.frontend.refusal import Refusal, expect
-from buildsys.ir.dtypes import DType
-from buildsys.ir.scalar import Literal, Scalar, Value, apply, cast, holds, integer, is_literal, literal, load, select
-from buildsys.ir.symbolic import Index, bounds, maximum
+from buildsys.frontend.operators.movement import stack, take
+from buildsys.frontend.refusal import expect
+from buildsys.ir.scalar import Apply, Literal, Scalar, Value, apply, holds, integer, is_literal, load, select, walk
+from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, maximum, nonnegative
+from buildsys.ir.tensor import Map
 
-MOST_ITERATIONS = 1024
-
-
-def iterations(count: Index) -> range:
-    """At least one, which shows the types and shapes of what an iteration gives."""
-    if bounds(count)[1] > MOST_ITERATIONS:
-        advice = "" if isinstance(count, int) else "; give the dimension a `max` under `dims` in the recipe"
-        raise Refusal(f"it is unrolled, so it may run at most {MOST_ITERATIONS} steps, not {count}{advice}")
-    return range(max(1, bounds(count)[1]))
+# Sequences exist only while the model is built, so a loop over them is unrolled however long it is.
+_LONGEST_SEQUENCE = 1024
+# A branch of so few maps costs less to compute in vain than to skip.
+_CHEAP_MAPS = 4
 
 
-def _tensor(operand: Operand) -> Value:
-    if not isinstance(operand, Value):
-        raise Refusal("its subgraph gives a sequence or nothing where a tensor is needed")
-    return operand
+def repeat(
+    graph: Builder, count: Index, state: Sequence[Operand], step: Step, starts: Scalar = TRUE, unrolls: bool = False
+) -> list[Operand]:
+    """The final state, and then the iterations' rows, each stacked along a new first axis."""
+    if count == 0 or is_literal(starts, False):
+        with graph.inside(graph.new_region()):
+            rows = step(0, state).rows
+        shapes = [(0, *(extent if isinstance(extent, int) else 0 for extent in row.shape)) for row in rows]
+        empty = [graph.constant(np.zeros(shape, row.dtype.numpy)) for row, shape in zip(rows, shapes, strict=True)]
+        return [*state, *(graph.typed(new, graph.type(row)) for new, row in zip(empty, rows, strict=True))]
+    most = min(count, _LONGEST_SEQUENCE) if isinstance(count, int) and is_literal(starts, True) else 0
+    if iterations := loops.unroll(graph, most if unrolls or most <= loops.UNROLLED_STEPS else 0, state, step):
+        has_ended = len(iterations) == count or is_literal(iterations[-1].goes_on, False)
+        expect(has_ended, f"a loop over sequences may run at most {_LONGEST_SEQUENCE} steps")
+        columns = zip(*(each.rows for each in iterations), strict=True)
+        return [*iterations[-1].state, *(stack(graph, column, 0) for column in columns)]
+    return list(loops.loop(graph, count, list(map(tensor, state)), step, starts))
 
 
 def _truth(graph: Builder, condition: Operand) -> Scalar:
-    element = only_element(_tensor(condition))
+    element = only_element(tensor(condition))
     expanded = graph.known.expand(element)
     return element if exact_index(expanded) is None else expanded
 
 
-def _choose(graph: Builder, condition: Scalar, first: Operand, second: Operand) -> Operand:
-    if isinstance(condition, Literal) or first is second:
-        return second if is_literal(condition, False) else first
-    if isinstance(first, TensorList) and isinstance(second, TensorList) and len(first.items) == len(second.items):
-        pairs = zip(first.items, second.items, strict=True)
-        return TensorList(tuple(_tensor(_choose(graph, condition, *pair)) for pair in pairs))
-    if not isinstance(first, Value) or not isinstance(second, Value):
-        raise Refusal("a sequence's length would depend on a condition that is not known when the model is built")
-    a, b = first, second
+def _is_harmless(graph: Builder, region: Region) -> bool:
+    """Whether it is cheap, and cannot fail on data that it is not meant for."""
+    on_data = [node for node in region.nodes if graph.known.source(node.output) is Source.DATA]
+    parts = walk(*(body for node in region.nodes for body in node.bodies))
+    return (
+        not region.symbols
+        and all(isinstance(node, Map) for node in on_data)
+        and sum(not (isinstance(node, Map) and node.is_view) for node in on_data) <= _CHEAP_MAPS
+        and all(nonnegative(extent) for node in region.nodes for extent in node.output.shape)
+        and not any(isinstance(part, Apply) and part.operation == "require" for part in parts)
+    )
+
+
+def _flattened(operands: Sequence[Operand]) -> list[Value]:
+    return [item for each in operands if each for item in (each.items if isinstance(each, TensorList) else [each])]
+
+
+def _side(graph: Builder, region: Region, results: list[Value], condition: Scalar) -> list[Value]:
+    """What a branch gives, which means nothing unless `condition` holds."""
+    if _is_harmless(graph, region):
+        graph.adopt(region, -graph.measure(condition, 1) if region.requirements else -1)
+        return results
+    return [take(graph, rows, 0, 0) for rows in loops.once(graph, region, graph.measure(condition, 1), results)]
+
+
+def _choose(graph: Builder, condition: Scalar, a: Value, b: Value) -> Value:
     expect(graph.type(a) == graph.type(b), f"it gives {graph.type(a)} on one path and {graph.type(b)} on another")
     expect(len(a.shape) == len(b.shape), f"it gives rank {len(a.shape)} on one path and {len(b.shape)} on another")
-    extents = (select(condition, integer(x), integer(y)) for x, y in zip(a.shape, b.shape, strict=True))
-    shape = [maximum(graph.measure(extent), 0) for extent in extents]
+    pairs = zip(a.shape, b.shape, strict=True)
+    shape = [x if x == y else maximum(y + graph.measure(condition, 1) * (x - y), 0) for x, y in pairs]
     return graph.typed(graph.map(shape, lambda at: select(condition, load(a, at), load(b, at)), a.dtype), graph.type(a))
-
-
-def _run(graph: Builder, body: Subgraph, operands: Sequence[Operand], condition: Scalar) -> list[Operand]:
-    with graph.only_where(condition):
-        return body(operands)
 
 
 @operator("If")
 def branch(graph: Builder, call: Call) -> list[Operand]:
-    condition, then, otherwise = _truth(graph, call[0]), call.need("then_branch"), call.need("else_branch")
+    condition, bodies = _truth(graph, call[0]), (call.need("then_branch"), call.need("else_branch"))
     if isinstance(condition, Literal):
-        return list((then if condition.value else otherwise)([]))
-    pairs = list(
-        zip(_run(graph, then, [], condition), _run(graph, otherwise, [], apply("not", condition)), strict=True)
-    )
-    chosen = exact_index(condition)
-    ranks_differ = any(isinstance(a, Value) and isinstance(b, Value) and len(a.shape) != len(b.shape) for a, b in pairs)
-    if chosen is not None and ranks_differ:
+        return list(bodies[not condition.value]([]))
+    regions, sides = (graph.new_region(), graph.new_region()), []
+    for region, body in zip(regions, bodies, strict=True):
+        with graph.inside(region):
+            sides.append(body([]))
+    forms = [[(type(each), [len(x.shape) for x in _flattened([each])]) for each in side] for side in sides]
+    if forms[0] != forms[1] and (chosen := exact_index(condition)) is not None:
         # Ranks are static, so only the branch that the typical shape takes can be served.
         takes_then = graph.typical(chosen)
         graph.require(chosen - 1 if takes_then else -chosen, "the branch that this shape takes gives another rank")
-        return [pair[0 if takes_then else 1] for pair in pairs]
-    return [_choose(graph, condition, *pair) for pair in pairs]
-
-
-def _collect(graph: Builder, rows: Sequence[Sequence[Operand]], position: int, axis: int, count: Index) -> Value:
-    parts = [_tensor(row[position]) for row in rows]
-    axis = normal_axis(axis, len(parts[0].shape) + 1)
-    return section(graph, stack(graph, parts, axis), axis, 0, count)
+        return list(bodies[not takes_then]([]))
+    expect(forms[0] == forms[1], "its branches give different ranks, or sequences of different lengths")
+    if not all(_is_harmless(graph, region) for region in regions):
+        condition = holds(graph.measure(condition, 1) - 1)  # One round trip serves both branches.
+    first = _side(graph, regions[0], _flattened(sides[0]), condition)
+    second = _side(graph, regions[1], _flattened(sides[1]), apply("not", condition))
+    values = (_choose(graph, condition, a, b) for a, b in zip(first, second, strict=True))
+    return [
+        TensorList(tuple(next(values) for _ in each.items)) if isinstance(each, TensorList) else each and next(values)
+        for each in sides[0]
+    ]
 
 
 @operator("Loop", narrow=True)
 def loop(graph: Builder, call: Call) -> list[Operand]:
     body, limit, start, state = call.need("body"), call.optional(0), call.optional(1), call.operands[2:]
-    count = None if limit is None else maximum(graph.known_integers(limit, "the trip count")[0], 0)
-    is_endless = count is None or (isinstance(count, int) and count > MOST_ITERATIONS)
-    going = literal(True, DType.BOOL) if start is None else _truth(graph, start)
-    rows: list[list[Operand]] = []
-    steps = integer(0)
-    for step in iterations(MOST_ITERATIONS if count is None or is_endless else count):
-        active = going if count is None else apply("and", going, holds(count - 1 - step))
-        if rows and is_literal(active, False):
-            break
-        expect(isinstance(going, Literal) or not is_endless, f"it needs a trip count of at most {MOST_ITERATIONS}")
-        counter = graph.constant(np.int64(step))
-        again, *results = _run(graph, body, [counter, graph.constant(True), *state], active)
-        rows.append(results[len(state) :])
-        state = [_choose(graph, active, new, old) for new, old in zip(results, state, strict=False)]
-        steps = steps + cast(going, DType.INT64)
-        if start is not None:
-            going = _truth(graph, graph.single(apply("and", going, _truth(graph, again))))
-    else:
-        expect(not is_endless or is_literal(going, False), f"it runs more than {MOST_ITERATIONS} steps")
-    if not any(call.wanted[len(state) :]):
-        return state
-    length = graph.measure(steps if count is None else apply("min", steps, integer(count)), len(rows))
-    return [*state, *(_collect(graph, rows, position, 0, length) for position in range(len(rows[0])))]
+    count: Index = LARGEST_DIMENSION
+    if limit is not None:
+        (asked,) = graph.scalars(limit, "the trip count")
+        count = graph.measure(apply("max", apply("min", asked, LARGEST_DIMENSION), 0))
+
+    def step(position: Index, before: Sequence[Operand]) -> Iteration:
+        again, *results = body([graph.single(integer(position)), graph.constant(True), *before])
+        goes_on = TRUE if start is None and limit is not None else _truth(graph, again)
+        return Iteration(results[: len(state)], list(map(tensor, results[len(state) :])), goes_on)
+
+    return repeat(graph, count, state, step, TRUE if start is None else _truth(graph, start), call.sees_sequences)
 
 
 def _flip(graph: Builder, x: Value, axis: int, backward: int) -> Value:
@@ -130,28 +139,31 @@ def _scan(graph: Builder, call: Call, operands: Sequence[Value], directions: str
     count = sources[0].shape[axes[0]]
     for x, axis in zip(sources, axes, strict=True):
         count = graph.agree(count, x.shape[axis], "the lengths of the scanned inputs")
-    rows = []
-    for step in iterations(count):
-        active = holds(count - 1 - step)
-        slices = [take(graph, x, axis, step) for x, axis in zip(sources, axes, strict=True)]
-        results = _run(graph, body, [*state, *slices], active)
-        rows.append(results[len(state) :])
-        state = [_choose(graph, active, new, old) for new, old in zip(results, state, strict=False)]
-    outputs, zeros = list(map(_tensor, state)), [0] * len(rows[0])
-    layouts = zip(call.get("scan_output_axes") or zeros, call.get("scan_output_directions") or zeros, strict=True)
-    for position, (axis, backward) in enumerate(layouts):
-        collected = _collect(graph, rows, position, axis, count)
-        outputs.append(_flip(graph, collected, axis % len(collected.shape), backward))
+
+    def step(position: Index, before: Sequence[Operand]) -> Iteration:
+        results = body([*before, *(take(graph, x, axis, position) for x, axis in zip(sources, axes, strict=True))])
+        return Iteration(results[: len(state)], list(map(tensor, results[len(state) :])))
+
+    results = list(map(tensor, repeat(graph, count, state, step)))
+    outputs, collected = results[: len(state)], results[len(state) :]
+    zeros = [0] * len(collected)
+    layouts = (call.get("scan_output_axes") or zeros, call.get("scan_output_directions") or zeros)
+    for rows, axis, backward in zip(collected, *layouts, strict=True):
+        order = list(range(1, len(rows.shape)))
+        order.insert(normal_axis(axis, len(rows.shape)), 0)
+        outputs.append(graph.transpose(_flip(graph, rows, 0, backward), order))
     return outputs
 
 
 @operator("Scan", narrow=True)
-def scan(graph: Builder, call: Call) -> list[Value]:
+def scan(graph: Builder, call: Call) -> Sequence[Operand]:
     if call.opset >= 9:
         return _scan(graph, call, call.values, "scan_input_directions")
     # Opset 8 has a batch axis in front of everything.
     expect(call.optional(0) is None, "sequence_lens is not supported")
     operands = [call[position] for position in range(1, len(call.operands))]
-    batch = operands[0].shape[0]
-    rows = [_scan(graph, call, [take(graph, x, 0, row) for x in operands], "directions") for row in iterations(batch)]
-    return [_collect(graph, rows, position, 0, batch) for position in range(len(rows[0]))]
+
+    def step(row: Index, _: Sequence[Operand]) -> Iteration:
+        return Iteration((), _scan(graph, call, [take(graph, x, 0, row) for x in operands], "directions"))
+
+    return repeat(graph, operands[0].shape[0], (), step)

@@ -28,9 +28,7 @@ def _mix(bits: Scalar) -> Scalar:
 def _uniform(graph: Builder, call: Call, shape: Shape, dtype: DType, stream: int = 0) -> Value:
     """Strictly between 0 and 1. Without a seed, the node's name and place in the graph stand in for one."""
     seed = call.get("seed")
-    key = zlib.crc32(
-        f"{graph.origin.name}:{len(graph.nodes)}".encode() if seed is None else struct.pack("<d", seed), stream
-    )
+    key = zlib.crc32(graph.fresh_name(graph.origin.name).encode() if seed is None else struct.pack("<d", seed), stream)
 
     def body(at: Shape) -> Scalar:
         bits = _mix(apply("xor", _mix(cast(integer(flatten(at, shape)), DType.UINT32) + 0x9E3779B9), key))

@@ -1,13 +1,14 @@
-"""RNN, GRU and LSTM. The inputs of all steps are multiplied at once; the recurrence is unrolled."""
+"""RNN, GRU and LSTM. The inputs of all steps are multiplied at once; the recurrence is a loop."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from buildsys.frontend.builder import Builder
-from buildsys.frontend.call import Call, operator
-from buildsys.frontend.operators.control import iterations
+from buildsys.frontend.call import Call, Operand, operator, tensor
+from buildsys.frontend.loops import TRUE, Iteration
+from buildsys.frontend.operators.control import repeat
 from buildsys.frontend.operators.elementwise import ACTIVATIONS, clamp
 from buildsys.frontend.operators.movement import stack, take
 from buildsys.frontend.refusal import expect
@@ -137,8 +138,18 @@ def _run(cell: _Cell, x: Value, state: list[Value], backward: bool) -> list[Valu
     def in_running_order(at: Shape) -> tuple[Index | Scalar, ...]:
         return (length(at[1]) - 1 - integer(at[0]), *at[1:]) if backward else at
 
-    def kept(step: int, new: Value, old: Value) -> Value:
-        return graph.map(new.shape, lambda at: select(apply("less", step, length(at[0])), load(new, at), load(old, at)))
+    def kept(step: Index, new: Value, old: Value) -> Value:
+        def element(at: Shape) -> Scalar:
+            is_running = TRUE if lengths is None else apply("less", integer(step), length(at[0]))
+            return select(is_running, load(new, at), load(old, at))
+
+        return graph.map(new.shape, element, old.dtype)
+
+    def advance(step: Index, before: Sequence[Operand]) -> Iteration:
+        previous = list(map(tensor, before))
+        updated = cell.step(take(graph, projected, 0, step), previous)
+        updated = [kept(step, new, old) for new, old in zip(updated, previous, strict=True)]
+        return Iteration(updated, updated[:1])
 
     def unless_empty(final: Value) -> Value:
         return graph.map(final.shape, lambda at: select(apply("less", 0, length(at[0])), load(final, at), 0), x.dtype)
@@ -148,12 +159,9 @@ def _run(cell: _Cell, x: Value, state: list[Value], backward: bool) -> list[Valu
         x.shape[2:],
         lambda at, inner: (load(x, (*at[:2], *inner)), load(weights, (cell.direction, at[2], *inner))),
     )
-    projected, history = graph.view(projected, projected.shape, in_running_order), []
-    for step in iterations(steps):
-        updated = cell.step(take(graph, projected, 0, step), state)
-        state = [kept(step, new, old) for new, old in zip(updated, state, strict=True)]
-        history.append(state[0])
-    stacked = stack(graph, history, 0)
+    projected = graph.view(projected, projected.shape, in_running_order)
+    state = [graph.convert(each, x.dtype.arithmetic) for each in state]
+    *state, stacked = map(tensor, repeat(graph, steps, state, advance))
 
     def output(at: Shape) -> Scalar:
         return select(apply("less", integer(at[0]), length(at[1])), load(stacked, in_running_order(at)), 0)

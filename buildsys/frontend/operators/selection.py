@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 from buildsys.frontend.builder import Builder, replaced
-from buildsys.frontend.call import Call, operator
+from buildsys.frontend.call import Call, Operand, operator, tensor
 from buildsys.frontend.knowledge import Source
-from buildsys.frontend.operators.control import iterations
+from buildsys.frontend.loops import Iteration, loop
 from buildsys.frontend.operators.generators import only_element, only_integer
 from buildsys.frontend.operators.movement import stack
 from buildsys.frontend.operators.reductions import is_nan, position_of_extreme
@@ -24,7 +25,7 @@ from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, Shape, bounds, maximu
 
 def true_positions(graph: Builder, mask: Value) -> Value:
     """The row-major offsets of the elements that are not zero."""
-    if mask not in graph.selections:
+    if mask not in graph.region.selections:
         size = mask.size
         graph.require(LARGEST_DIMENSION - size, f"it can select among at most {LARGEST_DIMENSION} elements")
         ones = graph.elementwise(lambda x: cast(cast(x, DType.BOOL), DType.INT32), graph.reshape(mask, [size]))
@@ -37,8 +38,8 @@ def true_positions(graph: Builder, mask: Value) -> Value:
             most = min(bounds(size)[1], LARGEST_DIMENSION)
             return last_where(is_before, integer(-1), integer(size - 1), most) + 1
 
-        graph.selections[mask] = graph.map([graph.measure(load(counts, [size - 1]), size)], position)
-    return graph.selections[mask]
+        graph.region.selections[mask] = graph.map([graph.measure(load(counts, [size - 1]), size)], position)
+    return graph.region.selections[mask]
 
 
 def _coordinate(offset: Scalar, shape: Shape, axis: int) -> Scalar:
@@ -144,7 +145,7 @@ def _overlap(boxes: Value, batch: Index, first: Scalar, second: Scalar, is_centr
 
 @operator("NonMaxSuppression")
 def non_max_suppression(graph: Builder, call: Call) -> Value:
-    """Unrolled: each round takes every class's best box and strikes out those that overlap it."""
+    """Each round takes every class's best box and strikes out those that overlap it."""
     boxes, scores, is_centred = call[0], call[1], call.get("center_point_box")
     most, overlap, least = call.optional(2), call.optional(3), call.optional(4)
     expect(len(scores.shape) == 3, "the scores must have 3 axes")
@@ -156,12 +157,13 @@ def non_max_suppression(graph: Builder, call: Call) -> Value:
     def eligible(score: Scalar) -> Scalar:
         return select(apply("less", only_element(least) if least else -math.inf, score), score, -math.inf)
 
-    def take_best(left: Value, number: int) -> tuple[Value, Value]:
+    def take_best(number: Index, state: Sequence[Operand]) -> Iteration:
+        left = tensor(state[0])
         best = position_of_extreme(graph, left, [2], "max", last=False, keep=False)
 
         def taken(at: Shape) -> Scalar:
             exists = apply("less", -math.inf, load(left, (*at, load(best, at))))
-            is_wanted = apply("less", number, only_element(most) if most else integer(0))
+            is_wanted = apply("less", integer(number), only_element(most) if most else integer(0))
             return select(apply("and", exists, is_wanted), load(best, at) + 1, 0)
 
         def surviving(at: Shape) -> Scalar:
@@ -170,13 +172,11 @@ def non_max_suppression(graph: Builder, call: Call) -> Value:
             is_near = apply("less", limit, _overlap(boxes, at[0], box, chosen, is_centred))
             return select(apply("or", is_near, apply("equal", box, chosen)), -math.inf, load(left, at))
 
-        return graph.map(best.shape, taken), graph.map(left.shape, surviving)
+        winners = graph.map(best.shape, taken)
+        last = graph.reduce("max", (), winners.shape, lambda at, inner: load(winners, inner))
+        return Iteration([graph.map(left.shape, surviving)], [winners], apply("less", 0, load(last, ())))
 
-    left, winners = graph.elementwise(eligible, scores), []
-    for number in iterations(rounds):
-        winner, left = take_best(left, number)
-        winners.append(winner)
-    table = stack(graph, winners, 2)
+    table = graph.transpose(loop(graph, rounds, [graph.elementwise(eligible, scores)], take_best)[1], [1, 2, 0])
     offsets, flat = true_positions(graph, table), graph.reshape(table, [table.size])
     columns = [graph.elementwise(partial(_coordinate, shape=table.shape, axis=axis), offsets) for axis in (0, 1)]
     return stack(graph, [*columns, graph.elementwise(lambda offset: load(flat, [offset]) - 1, offsets)], 1)

@@ -14,18 +14,17 @@ from buildsys.ir.symbolic import Index, Symbol, evaluate, maximum, round_up, sym
 
 @dataclass(eq=False)
 class _Slot:
-    unknown: frozenset[Symbol]  # what was yet to be measured when it was opened; growing with that would move others
+    unknown: frozenset[Symbol]  # what was yet to be set when it was opened; growing with that would move others
     bytes: Index = 0
     typical_bytes: int = 0
     tenants: list[int] = field(default_factory=list)
 
 
 def plan_arena(plan: Plan, reuse: bool) -> Plan:
-    users: dict[int, list[int]] = {}
-    for number, launch in enumerate(plan.launches):
-        for buffer in (*launch.writes, *launch.reads):
-            if plan.buffers[buffer].place in ("arena", "output"):
-                users.setdefault(buffer, []).append(number)
+    users = plan.users()
+    ending: dict[int, list[int]] = {}
+    for buffer, numbers in users.items():
+        ending.setdefault(max(numbers), []).append(buffer)
     slots: list[_Slot] = []
     free: list[_Slot] = []
     homes: dict[int, _Slot] = {}
@@ -41,14 +40,12 @@ def plan_arena(plan: Plan, reuse: bool) -> Plan:
                 free.remove(slot)
                 after.update(users[slot.tenants[-1]])
             else:
-                slots.append(slot := _Slot(frozenset(each.symbol for each in plan.measures if each.launch >= number)))
+                slots.append(slot := _Slot(plan.unknown_at(number)))
             slot.bytes, slot.typical_bytes = maximum(slot.bytes, size), max(slot.typical_bytes, typical)
             slot.tenants.append(buffer)
             homes[buffer] = slot
         if reuse:
-            free += [
-                homes[each] for each in (*launch.reads, *launch.writes) if each in homes and users[each][-1] == number
-            ]
+            free += [homes[each] for each in ending.get(number, ()) if each in homes]
         launches.append(replace(launch, after=tuple(sorted(after))))
     buffers = list(plan.buffers)
     offset: Index = 0

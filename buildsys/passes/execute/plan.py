@@ -13,6 +13,7 @@ from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, substitute
 from buildsys.ir.target import Target
 from buildsys.ir.tile import Group, Schedule, TileGraph
+from buildsys.passes.execute.loops import loop_buffers, with_loops
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
     status = len(buffers)
     if any(block.STATUS in kernel.parameters for kernel in kernels.values()):
         buffers.append(Buffer(block.STATUS.name, block.STATUS.dtype, (1,), "status"))
+    for value, buffer in loop_buffers(graph.loops):
+        numbers[value] = len(buffers)
+        buffers.append(buffer)
 
     def number(value: Value) -> int:
         if value not in numbers:
@@ -69,8 +73,10 @@ def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
         reads = tuple(n for n in arguments if n not in writes)
         launches.append(Launch(group.id, tuple(origin.name for origin in group.origins), tuple(calls), reads, writes))
     writers = {buffer: position for position, launch in enumerate(launches) for buffer in launch.writes}
-    measures = (Measure(symbol, numbers[value], writers[numbers[value]]) for symbol, value in source.measured.items())
-    return Plan(source.dimensions, source.requirements, tuple(buffers), tuple(launches), measures=tuple(measures))
+    measured = (pair for each in source.nested() for pair in each.measured.items())
+    measures = tuple(Measure(symbol, numbers[value], writers[numbers[value]]) for symbol, value in measured)
+    plan = Plan(source.dimensions, source.requirements, tuple(buffers), tuple(launches), measures=measures)
+    return with_loops(plan, graph.loops, numbers)
 
 
 def _bound(dispatch: Dispatch, sizes: dict[Symbol, Index]) -> Dispatch:

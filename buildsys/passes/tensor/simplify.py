@@ -56,7 +56,11 @@ def fold_constants(graph: Graph) -> Graph:
 def common_subexpressions(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
     seen: dict[tuple[object, ...], Value] = {}
+    overwritten = {carry.initial for loop in graph.loops for carry in loop.carries}
     for node in map(rewriter.updated, graph.nodes):
+        if node.output in overwritten:
+            rewriter.nodes.append(node)
+            continue
         meaning = (getattr(node, field.name) for field in fields(node) if field.name not in ("output", "origins"))
         first = seen.setdefault((type(node), node.output.dtype, node.output.shape, *meaning), node.output)
         if first is node.output or node.output in graph.results:

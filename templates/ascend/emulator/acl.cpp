@@ -87,9 +87,12 @@ EXPORT int aclrtMemcpy(void* to, size_t capacity, const void* from, size_t bytes
   uint32_t *target = writers_of(to, bytes), *source = writers_of(from, bytes);
   if (bytes > capacity || kind != (target ? TO_DEVICE : 0) + (source ? TO_HOST : 0))
     return fail(INVALID_ARGUMENT, "the copy is out of bounds, or not of the kind that it claims");
-  for (size_t i = 0; source && i < bytes; ++i)
-    if (!source[i]) return fail(INVALID_ARGUMENT, "the copy reads unwritten bytes of global memory");
-  if (target) std::fill_n(target, bytes, 1);
+  // Within the device, unwritten bytes may move with the rest, and stay unwritten.
+  for (size_t i = 0; i < bytes; ++i) {
+    const bool is_written = !source || source[i];
+    if (target) target[i] = is_written;
+    else if (!is_written) return fail(INVALID_ARGUMENT, "the copy reads unwritten bytes of global memory");
+  }
   return memmove(to, from, bytes), 0;
 }
 
