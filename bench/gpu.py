@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import multiprocessing
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -31,6 +32,7 @@ from filelock import FileLock
 
 from bench import ROOT, modules
 from bench.method import OURS, Result, checked_error, interleave, report
+from buildsys.tuning.devices import turn_at_the_device
 
 CASES = ("resnet50:1", "resnet50:64", "bert:1", "bert:32", "vit:1", "vit:64", "minilm:1", "gpt2:1")
 PEERS = ("eager", "compile")
@@ -53,6 +55,8 @@ class Settings:
     folder: Path
     slang: str | None
     tune: bool
+    tuning: str
+    replays: int
 
 
 def parse_case(case: str) -> tuple[str, int, int]:
@@ -105,9 +109,10 @@ class Case:
         torch.cuda.set_stream(self.stream)
         torch.set_grad_enabled(False)
         name, batch, tokens = parse_case(case)
-        with ProcessPoolExecutor(1, SPAWN) as pool:
+        with ProcessPoolExecutor(2, SPAWN) as pool:
             building = pool.submit(build_bundle, case, settings)
-            own = {p: pool.submit(build_bundle, case, settings, p) for p in settings.peers if p not in PEERS}
+            own = {p: pool.submit(build_bundle, case, settings, p) for p in settings.peers if p in ("dynamic", VULKAN)}
+            own["untuned"] = building
             module, self.input = modules.Module(name).cuda(), modules.make_input(name, batch, tokens).cuda()
             torch.backends.cudnn.allow_tf32 = False
             self.reference = module(self.input)
@@ -174,8 +179,9 @@ class Case:
 
     def tune(self) -> None:
         with self.recording_failure(OURS):
-            run_command("tune", self.bundle.with_suffix(".yaml"))
-            run_command("build", self.bundle.with_suffix(".yaml"), "-o", self.bundle)
+            recipe, self.bundle = self.bundle.with_suffix(".yaml"), self.bundle.with_suffix(".tuned.bundle")
+            run_command("tune", recipe, *shlex.split(self.settings.tuning))
+            run_command("build", recipe, "-o", self.bundle)
 
     def check(self, contender: str) -> None:
         replay, output = self.contenders[contender]
@@ -185,6 +191,17 @@ class Case:
         if contender == OURS:
             self.context.wait()
         self.result.errors[contender] = checked_error(output.cpu().numpy(), self.reference.cpu().numpy(), 1e-2)
+
+    def check_replays(self) -> None:
+        replay, output = self.contenders[OURS]
+        first, changed = output.view(torch.int16).clone(), torch.zeros((), dtype=torch.int64, device="cuda")
+        for _ in range(self.settings.replays):
+            output.fill_(torch.nan)
+            replay()
+            changed += (output.view(torch.int16) != first).any()
+        if changed.item():
+            raise ValueError(f"{changed.item()} of {self.settings.replays} replays gave other bits than the first")
+        print(f"{self.result.case}: {self.settings.replays} replays gave identical bits", flush=True)
 
     def measure(self) -> Result:
         if OURS not in self.result.failures:
@@ -197,6 +214,9 @@ class Case:
         if self.vulkan_replay:
             timers[VULKAN] = partial(host_milliseconds, self.vulkan_replay)
         self.result.rounds = interleave(timers, self.settings.rounds)
+        if self.settings.replays and OURS in self.result.errors:
+            with self.recording_failure("the replays"):
+                self.check_replays()
         if self.settings.launches and OURS in self.result.errors:
             with self.recording_failure("the table of launches"):
                 self.print_launches()
@@ -246,7 +266,8 @@ def serve(name: str, settings: Settings, parent: Connection) -> None:
         case.tune()
         parent.send("ready")
         parent.recv()
-    parent.send(case.measure())
+    with turn_at_the_device():
+        parent.send(case.measure())
     parent.recv()  # Tearing down now would disturb the next case.
 
 
@@ -291,6 +312,8 @@ def run_cases(cases: tuple[str, ...], settings: Settings) -> list[Result]:
 @click.argument("cases", nargs=-1)
 @click.option("--peers", default=",".join(PEERS), show_default=True, help="Also untuned, dynamic, vulkan; or none.")
 @click.option("--tune", is_flag=True, help="Run `buildsys tune` on each case first.")
+@click.option("--tuning", default="", help="More flags for `buildsys tune`.")
+@click.option("--replays", type=click.IntRange(0), default=0, help="Check that this many runs give identical bits.")
 @click.option("--slang", help="A folder with Slang's libraries, for 'vulkan' without the package.")
 @click.option("--target", default="cuda:sm_90a", show_default=True)
 @click.option("--dynamic", is_flag=True, help="Build for a range of shapes, with the case's as the typical one.")

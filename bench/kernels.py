@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,18 +14,20 @@ import click
 import onnx
 import onnx.parser
 import torch
+import yaml
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench import ROOT
 from bench.gpu import milliseconds, run_command
 from bench.method import OURS, Result, checked_error, interleave, report
+from buildsys.tuning.devices import turn_at_the_device
 
 # gemm:M:N:K, and attention or causal:BATCH:HEADS:TOKENS:WIDTH.
 CASES = (
     *(f"gemm:{sizes}" for sizes in ("4096:4096:4096", "4096:2304:768", "4096:3072:768", "4096:768:3072")),
     *("gemm:12608:3072:768", "attention:32:12:128:64", "attention:64:12:197:64", "causal:4:32:4096:128"),
 )
-VENDOR = "vendor"
+VENDOR, UNTUNED = "vendor", "untuned"
 # A graph repeats its kernel, so that the cost of starting a graph is a small part of either time.
 REPEATS = 8
 
@@ -39,7 +42,7 @@ def make_tensors(case: str) -> list[torch.Tensor]:
     return [torch.randn(shape, generator=generator).half() for _ in range(3)]
 
 
-def build(case: str, folder: Path, tune: bool) -> Path:
+def build(case: str, folder: Path, tuning: str | None) -> dict[str, Path]:
     """A model of REPEATS such kernels, which differ in their last input alone."""
     tensors, is_gemm = make_tensors(case), case.startswith("gemm")
     shape = list(tensors[-1].shape)
@@ -55,15 +58,22 @@ def build(case: str, folder: Path, tune: bool) -> Path:
         model.graph.initializer.append(onnx.numpy_helper.from_array(tensors[0].numpy(), "w"))
     recipe = folder / f"{case.replace(':', '-')}.yaml"
     onnx.save(model, recipe.with_suffix(".onnx"))
-    recipe.write_text(f"{{model: {recipe.stem}.onnx, target: 'cuda:sm_90a', precision: fp16}}")
+    # One kernel after another, as the vendor's run.
+    in_turn = {"passes": {"parallel_branches": False}, "fusion": {"breadth": False}}
+    recipe.write_text(
+        yaml.safe_dump({"model": f"{recipe.stem}.onnx", "target": "cuda:sm_90a", "precision": "fp16", **in_turn})
+    )
     recipe.with_suffix(".lock").unlink(missing_ok=True)
-    if tune:
-        run_command("tune", recipe)
-    run_command("build", recipe, "-o", recipe.with_suffix(".bundle"))
-    return recipe.with_suffix(".bundle")
+    untuned, tuned = recipe.with_suffix(".bundle"), recipe.with_suffix(".tuned.bundle")
+    run_command("build", recipe, "-o", untuned)
+    if tuning is None:
+        return {OURS: untuned}
+    run_command("tune", recipe, *shlex.split(tuning))
+    run_command("build", recipe, "-o", tuned)
+    return {OURS: tuned, UNTUNED: untuned}
 
 
-def measure(case: str, bundle: Path, stream: torch.cuda.Stream) -> Result:
+def measure(case: str, bundles: dict[str, Path], stream: torch.cuda.Stream) -> Result:
     tensors = [tensor.cuda() for tensor in make_tensors(case)]
     first, second, last = tensors[0], tensors[1], tensors[-1]
     vendor: Callable[[], torch.Tensor] = partial(torch.nn.functional.linear, last, first)
@@ -78,34 +88,37 @@ def measure(case: str, bundle: Path, stream: torch.cuda.Stream) -> Result:
         with torch.cuda.graph(graph, stream=stream):
             expected = [vendor() for _ in range(REPEATS)]
     graph.replay()
-    with buildsys_runtime.load(bundle, "cuda") as model, model.context() as context:
+    result, replays = Result(case), {VENDOR: graph.replay}
+    for contender, bundle in bundles.items():
+        context = buildsys_runtime.load(bundle, "cuda").context()
         outputs = {f"y{i}": torch.empty(each.shape, dtype=each.dtype, device="cuda") for i, each in enumerate(expected)}
         context.bind(inputs, outputs, stream=stream.cuda_stream)
         for _ in range(3):
             context.submit()
         context.wait()
-        result = Result(case, sum(map(bool, context.kernels())))
-        result.errors[OURS] = checked_error(outputs["y0"].cpu().numpy(), expected[0].cpu().numpy(), 1e-2)
-        replays = {OURS: context.submit, VENDOR: graph.replay}
-        result.rounds = interleave({name: partial(milliseconds, each) for name, each in replays.items()}, 7)
-        context.wait()
+        result.launches = sum(map(bool, context.kernels()))
+        result.errors[contender] = checked_error(outputs["y0"].cpu().numpy(), expected[0].cpu().numpy(), 1e-2)
+        replays[contender] = context.submit
+    result.rounds = interleave({name: partial(milliseconds, each) for name, each in replays.items()}, 7)
     return result
 
 
 @click.command(help=__doc__)
 @click.argument("cases", nargs=-1)
 @click.option("--tune", is_flag=True, help="Run `buildsys tune` on each case first.")
+@click.option("--tuning", default="", help="More flags for `buildsys tune`.")
 @click.option("--folder", type=Path, default=ROOT / "build" / "bench", help="Keeps the models and bundles.")
-def main(cases: tuple[str, ...], tune: bool, folder: Path) -> None:
+def main(cases: tuple[str, ...], tune: bool, tuning: str, folder: Path) -> None:
     cases, folder = cases or CASES, folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(len(cases)) as pool:
-        bundles = list(pool.map(partial(build, folder=folder, tune=tune), cases))
-    stream = torch.cuda.Stream()
-    torch.cuda.set_stream(stream)
-    results = [measure(case, bundle, stream) for case, bundle in zip(cases, bundles, strict=True)]
+        bundles = list(pool.map(partial(build, folder=folder, tuning=tuning if tune else None), cases))
+    with turn_at_the_device():
+        stream = torch.cuda.Stream()
+        torch.cuda.set_stream(stream)
+        results = [measure(case, each, stream) for case, each in zip(cases, bundles, strict=True)]
     title = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, fp16, {REPEATS} kernels a graph"
-    sys.exit(0 if report(title, results, [VENDOR]) else 1)
+    sys.exit(0 if report(title, results, [VENDOR, *[UNTUNED] * tune]) else 1)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,11 @@ import click
 @click.option("--candidates", type=click.IntRange(2, 256), default=12, show_default=True, help="To time for a group.")
 @click.option("--input", "sample", type=Path, metavar="IN.npz", help="Inputs of the typical shape, to time with.")
 @click.option("--again", is_flag=True, help="Also time the groups that the lock file has winners for.")
-def command(recipe: Path, target: str | None, budget: float, candidates: int, sample: Path | None, again: bool) -> None:
+@click.option("--verbose", is_flag=True, help="Also print each candidate's time.")
+def command(
+    recipe: Path, target: str | None, budget: float, candidates: int, sample: Path | None, again: bool, verbose: bool
+) -> None:
     """Time each group's best schedules on this machine's device, and record the winners in the lock file."""
     from buildsys.commands.tuning import Tuning
 
-    Tuning(recipe, budget, candidates, sample, again).run(target)
+    Tuning(recipe, budget, candidates, sample, again).run(target, verbose)

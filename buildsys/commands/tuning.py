@@ -10,9 +10,7 @@ from pathlib import Path
 
 import buildsys_runtime
 import click
-from filelock import FileLock
 
-from buildsys.bundle.cache import Cache
 from buildsys.bundle.jobs import parallel_jobs
 from buildsys.bundle.locking import Lock
 from buildsys.bundle.writer import write_bundle
@@ -32,6 +30,7 @@ from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.lock import pinned_model, tuned_schedules
 from buildsys.recipe.options import TargetOptions
 from buildsys.targets import find_target
+from buildsys.tuning.devices import device_of, has_events, turn_at_the_device
 from buildsys.tuning.search import Outcome, Search
 from buildsys.tuning.trial import Contest, build_trial, list_contests
 
@@ -44,7 +43,7 @@ class Tuning:
         self.recipe, self.candidates, self.sample, self.again = load_recipe(recipe), candidates, sample, again
         self.deadline = time.monotonic() + budget
 
-    def run(self, wanted: str | None) -> None:
+    def run(self, wanted: str | None, verbose: bool) -> None:
         targets = self._targets(wanted)
         if Lock(self.recipe.path, frozen=False).pins is None:
             update_lock(self.recipe.path)
@@ -56,9 +55,11 @@ class Tuning:
         inputs = self._inputs(graph)
         for options in targets:
             name = find_target(options.arch).name
+            if name.startswith("cuda") and not has_events():
+                click.echo(f"{name}: timing by the host's clock; with buildsys[pycuda], short kernels are timed better")
             for outcome in self._tune(graph, replace(options, tuned=tuned_schedules(pins, name)), inputs):
                 Lock(self.recipe.path, frozen=False).save_winner(name, outcome.contest.key, str(outcome.winner))
-                click.echo(f"{name} {outcome.contest.key}: {outcome.winner}, {outcome.saved_microseconds:.1f} us saved")
+                _report(name, outcome, verbose)
         update_lock(self.recipe.path)
 
     def _targets(self, wanted: str | None) -> list[TargetOptions]:
@@ -101,23 +102,27 @@ class Tuning:
             trial, contests = build_trial(tiles, target, options, _first_batch(waiting))
             with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
                 write_bundle(Path(folder, "trial.bundle"), [trial])
-                with _turn_at_the_device(), buildsys_runtime.load(Path(folder, "trial.bundle"), target.name) as model:
-                    search = Search(model, inputs, contests, lambda a, b: compare(a, b, precision).agrees)
+                with (
+                    turn_at_the_device(),
+                    buildsys_runtime.load(Path(folder, "trial.bundle"), target.name) as model,
+                    device_of(model) as device,
+                ):
+                    search = Search(device, inputs, contests, lambda a, b: compare(a, b, precision).agrees)
                     for outcome in (search.decide(each) for each in contests if time.monotonic() < self.deadline):
                         decided.add(outcome.contest.key)
                         winners[outcome.contest.key] = str(outcome.winner)
                         yield outcome
-                    del search  # and with it the device's memory, before the next turn begins
+                    del search, device  # and with them the device's memory, before the next turn begins
         left = f"; the budget ran out with {len(waiting)} left, which the next run takes up" if waiting else ""
         click.echo(f"{target.name}: tuned {len(decided)} groups{left}")
 
 
+def _report(target: str, outcome: Outcome, verbose: bool) -> None:
+    click.echo(f"{target} {outcome.contest.key}: {outcome.winner}, {outcome.saved_microseconds:.1f} us saved")
+    if verbose:
+        for schedule, microseconds in zip(outcome.contest.candidates, outcome.microseconds, strict=True):
+            click.echo(f"{microseconds:12.1f} us with {schedule}")
+
+
 def _first_batch(contests: list[Contest]) -> list[Contest]:
     return contests[: max(1, _KERNELS_PER_JOB * parallel_jobs() // max(len(each.candidates) for each in contests))]
-
-
-def _turn_at_the_device() -> FileLock:
-    """Tunings that share a cache compile side by side, and time one at a time."""
-    folder = Cache.from_environment().folder
-    folder.mkdir(parents=True, exist_ok=True)
-    return FileLock(folder / "tuning.lock")

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import logging
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-import buildsys_runtime
 import numpy as np
 
 from buildsys.ir.operations import Array
 from buildsys.ir.tile import Schedule
+from buildsys.tuning.devices import Device
 from buildsys.tuning.trial import Contest
 
-_SAMPLE_SECONDS = 0.004
+_SAMPLE_SECONDS = 0.002
 _FINALISTS = 3
 _FINAL_ROUNDS = 5
 
@@ -27,6 +26,7 @@ class Outcome:
     contest: Contest
     winner: Schedule
     saved_microseconds: float  # in one run of the model, against the contest's first candidate
+    microseconds: Sequence[float]  # of each candidate's first timing, which includes other launches
 
 
 class Search:
@@ -34,18 +34,18 @@ class Search:
 
     def __init__(
         self,
-        model: buildsys_runtime.Model,
+        device: Device,
         inputs: Mapping[str, Array],
         contests: Sequence[Contest],
         agrees: Callable[[Array, Array], bool],
     ) -> None:
-        self.model, self.context, self.agrees = model, model.context(), agrees
+        self.device, self.context, self.agrees = device, device.model.context(), agrees
         self.choices = {contest.switch: 0 for contest in contests}
         most = max((len(contest.candidates) for contest in contests), default=0)
-        self.switches = [self._on_device(np.zeros(length, np.uint8)) for length in range(1, most + 2)]
-        self.inputs = {name: self._on_device(array) for name, array in inputs.items()}
-        self.expected = self.context.run(self._arguments())
-        self.outputs = {name: self._on_device(array) for name, array in self.expected.items()}
+        self.switches = [device.put(np.zeros(length, np.uint8)) for length in range(1, most + 2)]
+        self.inputs = {name: device.put(array) for name, array in inputs.items()}
+        self.expected = self.context.run(self._arguments(), stream=self.device.stream)
+        self.outputs = {name: device.put(array) for name, array in self.expected.items()}
 
     def decide(self, contest: Contest) -> Outcome:
         """Times each candidate once, and then the best few in turns with the first, which they must steadily beat."""
@@ -60,29 +60,31 @@ class Search:
         steady = {0: 0.0} | {number: statistics.median(each) for number, each in savings.items() if sorted(each)[1] > 0}
         best = self.choices[contest.switch] = max(steady, key=steady.__getitem__)
         saved = steady[best] * (len(contest.launches) if contest.is_timed_apart else 1)
-        return Outcome(contest, contest.candidates[best], saved)
+        return Outcome(contest, contest.candidates[best], saved, once)
 
     def microseconds(self, contest: Contest, candidate: int) -> float:
         self.choices[contest.switch] = candidate
-        self.context.bind(self._arguments(), self.outputs)
+        self.context.bind(self._arguments(), self.outputs, stream=self.device.stream)
         launch = contest.launches[len(contest.launches) // 2]
         timed = range(max(0, launch - 1), launch + 1) if contest.is_timed_apart else (None,)
-        # The first runs capture the graph, and leave real inputs for a launch that is timed apart.
-        self._seconds((None,), 1 if contest.is_timed_apart else 3)
+        # The first runs capture the graph.
+        for _ in range(0 if contest.is_timed_apart else 2):
+            self.context.submit()
         repeats = max(1, round(_SAMPLE_SECONDS / self._seconds(timed, 2)))
         return self._seconds(timed, repeats) * 1e6
 
     def _seconds(self, launches: Sequence[int | None], repeats: int) -> float:
-        start = time.perf_counter()
-        for _ in range(repeats):
-            for launch in launches:
-                self.context.submit(launch)
-        self.context.wait()
-        return (time.perf_counter() - start) / repeats
+        def submit() -> None:
+            for _ in range(repeats):
+                for launch in launches:
+                    self.context.submit(launch)
+
+        self.context.submit()  # It leaves real inputs for a launch that is timed apart, and lets the host get ahead.
+        return self.device.seconds(self.context, submit) / repeats
 
     def _is_sound(self, contest: Contest, candidate: int) -> bool:
         self.choices[contest.switch] = candidate
-        actual = self.context.run(self._arguments())
+        actual = self.context.run(self._arguments(), stream=self.device.stream)
         if all(self.agrees(actual[name], expected) for name, expected in self.expected.items()):
             return True
         schedule = contest.candidates[candidate]
@@ -91,7 +93,3 @@ class Search:
 
     def _arguments(self) -> dict[str, Any]:
         return self.inputs | {switch: self.switches[choice] for switch, choice in self.choices.items()}
-
-    def _on_device(self, array: Array) -> Any:
-        takes_device_arrays = not self.model.target.startswith("cpu")
-        return buildsys_runtime.DeviceArray(self.model, array) if takes_device_arrays else array.copy()

@@ -84,7 +84,7 @@ def test_a_fast_candidate_with_other_results_never_wins(recipe, monkeypatch):
     untuned = buildsys.build(recipe, recipe.with_suffix(".bundle")) and built_schedules(recipe)
     run = buildsys_runtime.Context.run
 
-    def wrong_unless_first(self, inputs):
+    def wrong_unless_first(self, inputs, stream):
         switched = any(len(array) > 1 for name, array in inputs.items() if name != "x")
         return {name: array + switched for name, array in run(self, inputs).items()}
 
