@@ -140,18 +140,9 @@ class Case:
             self.contenders.pop(contender, None)
 
     def add_peer(self, peer: str, module: Any) -> None:
-        from torch._inductor import config
-
-        config.freezing = True
-        torch.backends.cudnn.benchmark = True
         function = torch.compile(module) if peer == "compile" else module
-        for _ in range(3):
-            function(self.input)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=self.stream):
-            output = function(self.input)
         self.alive.append(function)
-        self.contenders[peer] = graph.replay, output
+        self.contenders[peer] = capture(partial(function, self.input), self.stream)
 
     def add_vulkan(self, bundle: Path) -> None:
         """Its tensors stay on the device too. Each replay is waited for, so its time includes that round trip."""
@@ -219,25 +210,40 @@ class Case:
                 self.check_replays()
         if self.settings.launches and OURS in self.result.errors:
             with self.recording_failure("the table of launches"):
-                self.print_launches()
+                self.bind(self.bundle, stitch="off")
+                print_launches(self.result.case, self.model, self.context)
         return self.result
 
-    def print_launches(self) -> None:
-        """Kernels overlap in a graph, so these times come from a run that launches them one at a time."""
-        submit, _ = self.bind(self.bundle, stitch="off")
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            for _ in range(REPLAYS):
-                submit()
-            self.context.wait()
-        times = defaultdict(list)
-        for event in profile.events():
-            times[event.name].append(event.device_time)
-        print(f"\n{self.result.case}: total us, launches, us each, kernel, first node")
-        kernels = self.model.manifest["targets"][self.model.target]["kernels"]
-        for kernel in sorted(kernels, key=lambda kernel: -sum(times[kernel["name"]])):
-            if each := times[kernel["name"]]:
-                numbers = f"{sum(each) / REPLAYS:8.1f} {len(each) / REPLAYS:3.0f} {sum(each) / len(each):7.1f}"
-                print(numbers, kernel["name"], *kernel["nodes"][:1], flush=True)
+
+def capture(function: Callable[[], torch.Tensor], stream: torch.cuda.Stream) -> tuple[Callable[[], None], torch.Tensor]:
+    """Warms a PyTorch function up, which compiles it if it is to be. Returns its graph's replay, and its output."""
+    from torch._inductor import config
+
+    config.freezing = True
+    torch.backends.cudnn.benchmark = True
+    for _ in range(3):
+        function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        output = function()
+    return graph.replay, output
+
+
+def print_launches(case: str, model: buildsys_runtime.Model, context: buildsys_runtime.Context) -> None:
+    """Kernels overlap in a graph, so the model must have been loaded to launch them one at a time."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(REPLAYS):
+            context.submit()
+        context.wait()
+    times = defaultdict(list)
+    for event in profile.events():
+        times[event.name].append(event.device_time)
+    print(f"\n{case}: total us, launches, us each, kernel, first node")
+    kernels = model.manifest["targets"][model.target]["kernels"]
+    for kernel in sorted(kernels, key=lambda kernel: -sum(times[kernel["name"]])):
+        if each := times[kernel["name"]]:
+            numbers = f"{sum(each) / REPLAYS:8.1f} {len(each) / REPLAYS:3.0f} {sum(each) / len(each):7.1f}"
+            print(numbers, kernel["name"], *kernel["nodes"][:1], flush=True)
 
 
 def milliseconds(replay: Callable[[], None]) -> float:
