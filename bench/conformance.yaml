@@ -7,5 +7,3 @@ test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True: >
 test_dft_inverse(_opset19)?: The expected values hold rounding noise of 2e-7 where the result is 0, and 1e-7 is allowed.
 test_attention_4d_causal_fp16(_expanded)?: >
   The expected values are rounded to float16 after each step, and the tolerance is less than two float16 steps.
-test_geglu(_approximate_none)?(_expanded)?: >
-  A fault of the cpu target: its erf is 3e-7 off near -1, where 1 + erf cancels, and 0.1% of the difference is allowed.

@@ -1,4 +1,4 @@
-"""Builds the functions that a target lacks from those it has."""
+"""Builds the functions that a target lacks from those it has, as minimax fits."""
 
 from __future__ import annotations
 
@@ -32,25 +32,19 @@ def _clamped(x: Scalar, limit: float) -> Scalar:
     return apply("min", apply("max", x, -limit), limit)
 
 
-def _saturating(limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Callable[[Scalar], Scalar]:
-    """An odd function that is 1 from `limit` on, as a minimax ratio of polynomials."""
-
-    def function(x: Scalar) -> Scalar:
-        x = _clamped(x, limit)
-        return _clamped(x * _polynomial(x * x, numerator) / _polynomial(x * x, denominator), 1)
-
-    return function
+def _erf(x: Scalar) -> Scalar:
+    """From 1 on it is fitted as 1 - erfc, so that little is lost where a GELU adds 1 to a value near -1."""
+    size = apply("min", apply("abs", x), 4)
+    inner = _polynomial(x * x, (1.1283791, -0.37612325, 0.1128018, -0.026711298, 0.0049175355, -0.00056313514))
+    log_erfc = _polynomial(size - 1, (-1.8496058, -2.6389437, -0.8433832, -0.04051096, 0.008397262, -0.0009036744))
+    return scalar.select(apply("less", size, 1), x * inner, (1 - apply("exp", log_erfc)) * _clamped(x, 1))
 
 
-_RECIPES: dict[str, Callable[..., Scalar]] = {
-    "erf": _saturating(
-        3.9,
-        (1.1283791, 0.18966733, 0.05266815, 0.0037383682, 0.0002850628, 2.0664706e-06),
-        (1.0, 0.5014211, 0.11381917, 0.014914321, 0.0011573817, 3.8270024e-05),
-    ),
-    "tanh": _saturating(
-        9.0,
-        (1.0, 0.13381028, 0.0034955908, 2.0609124e-05, 1.3354714e-08),
-        (1.0, 0.46714345, 0.025876993, 0.0003285639, 7.776581e-07),
-    ),
-}
+def _tanh(x: Scalar) -> Scalar:
+    x = _clamped(x, 9)
+    numerator = _polynomial(x * x, (1.0, 0.13381028, 0.0034955908, 2.0609124e-05, 1.3354714e-08))
+    denominator = _polynomial(x * x, (1.0, 0.46714345, 0.025876993, 0.0003285639, 7.776581e-07))
+    return _clamped(x * numerator / denominator, 1)
+
+
+_RECIPES: dict[str, Callable[..., Scalar]] = {"erf": _erf, "tanh": _tanh}

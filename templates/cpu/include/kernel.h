@@ -66,16 +66,20 @@ INLINE float16 narrow_float16(float value) {
 }
 #endif
 
-// The three below have no branch and no call, so lane loops vectorise through them. Each is a minimax fit, within
+// The functions below have no branch and no call, so lane loops vectorise through them. Each is a minimax fit, within
 // three units in the last place.
+
+// e^x / 2^n, for the nearest whole n.
+INLINE float exp_fraction(float x, float n) {
+  const float r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts; the first product is exact
+  return 1.0f + r + r * r * (0.5f + r * (0.16666517f + r * (0.04166626f + r * (0.008369157f + r * 0.0013946454f))));
+}
 
 // A result below the smallest normal float is zero.
 INLINE float vector_exp(float x) {
   const float bounded = x < -87.33f ? -87.33f : x > 89.0f ? 89.0f : x;
   const float shifted = bounded * 1.44269504f + 0x1.8p23f;  // leaves the nearest integer in the low bits
-  const float n = shifted - 0x1.8p23f;
-  const float r = bounded - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts; the first product is exact
-  const float series = 1.0f + r + r * r * (0.5f + r * (0.16666517f + r * (0.04166626f + r * (0.008369157f + r * 0.0013946454f))));
+  const float n = shifted - 0x1.8p23f, series = exp_fraction(bounded, n);
   // 2^128 is no float, so a positive power is applied as 2^(n-1) and 2.
   const float power = reinterpret_float32((reinterpret_uint32(shifted) + (n > 0 ? 126 : 127)) << 23);
   return x < -87.33f ? 0.0f : (n > 0 ? series + series : series) * power;
@@ -83,11 +87,14 @@ INLINE float vector_exp(float x) {
 
 INLINE float within_one(float y) { return y > 1.0f ? 1.0f : y < -1.0f ? -1.0f : y; }
 
+// From 1 on it is fitted as 1 - erfc, so that little is lost where a GELU adds 1 to a value near -1.
 INLINE float vector_erf(float x) {
-  const float s = x * x;
-  const float p = 1.1283791f + s * (0.18966733f + s * (0.05266815f + s * (0.0037383682f + s * (0.0002850628f + s * 2.0664706e-06f))));
-  const float q = 1.0f + s * (0.5014211f + s * (0.11381917f + s * (0.014914321f + s * (0.0011573817f + s * 3.8270024e-05f))));
-  return within_one(s > 3.9f * 3.9f ? x : x * p / q);
+  const float s = x * x, size = __builtin_fabsf(x), t = (size < 4.0f ? size : 4.0f) - 1.0f;
+  const float inner = 1.1283791f + s * (-0.37612325f + s * (0.1128018f + s * (-0.026711298f + s * (0.0049175355f - s * 0.00056313514f))));
+  const float log_erfc = -1.8496058f + t * (-2.6389437f + t * (-0.8433832f + t * (-0.04051096f + t * (0.008397262f - t * 0.0009036744f))));
+  const float shifted = log_erfc * 1.44269504f + 0x1.8p23f;
+  const float erfc = exp_fraction(log_erfc, shifted - 0x1.8p23f) * reinterpret_float32((reinterpret_uint32(shifted) + 127) << 23);
+  return size >= 1.0f ? __builtin_copysignf(1.0f - erfc, x) : x * inner;
 }
 
 INLINE float vector_tanh(float x) {
