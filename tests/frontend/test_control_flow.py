@@ -141,8 +141,8 @@ def test_on_the_cpu(name):
     assert bool(plan.measures or any(loop.ends_segments for loop in plan.loops)) == example.waits
 
 
-@pytest.mark.parametrize("name", ["nested counts", "growing state"])
-@pytest.mark.parametrize("arch", ["vulkan", "cuda:sm_90a", "ascend:a2"])
+@pytest.mark.parametrize("name", ["lstm of any length", "growing state"])
+@pytest.mark.parametrize("arch", ["cuda:sm_90a", "ascend:a2"])
 def test_on_accelerators(name, arch):
     EXAMPLES[name].check(EXAMPLES[name].build(arch).load().run)
 

@@ -2,11 +2,18 @@
 
 import subprocess
 
+import numpy as np
 import pytest
 
+from buildsys.frontend import import_model
 from buildsys.ir.dtypes import DType
+from buildsys.pipeline import compile_graph
+from buildsys.recipe.options import TargetOptions
 from tests.cases import CASES
+from tests.compiler import test_functions
 from tests.compiler.test_random_graphs import SEEDS, random_case
+from tests.frontend.test_control_flow import EXAMPLES
+from tests.support import Built, Case
 
 
 def build_validated(case, **options):
@@ -45,3 +52,25 @@ def test_narrow_precisions(name, precision):
 def test_random_graph(seed):
     case = random_case(seed)
     case.check(build_validated(case))
+
+
+@pytest.mark.parametrize("name", ["matmul_with_epilogue", "attention_masked_by_the_lowest_float"])
+def test_unbounded_dimensions_and_so_64_bit_indices(name):
+    executable = compile_graph(import_model(CASES[name].model()), TargetOptions("vulkan"))
+    assert any(kernel.index_type is DType.INT64 for kernel in executable.kernels.values())
+    CASES[name].check(Built(executable))
+
+
+def test_widened_integers_compare_with_constants():
+    text = "(int32[9] x) => (bool[9] y) { wide = Cast<to=7>(x)  y = Less(wide, limit) }"
+    case = Case(text, {"limit": np.array(4)}, integers_below=9)
+    case.check(build_validated(case))
+
+
+def test_erf():
+    test_functions.test_erf_is_accurate_near_zero_and_near_one("vulkan")
+
+
+@pytest.mark.parametrize("name", ["lstm of any length", "growing state"])
+def test_loops(name):
+    EXAMPLES[name].check(EXAMPLES[name].build("vulkan").load().run)

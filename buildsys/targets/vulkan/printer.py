@@ -46,6 +46,17 @@ class SlangPrinter(Printer):
                 return [f"{kind} {variable.name} = ({kind})({self.expression(value)});"]
         return super().statement(statement)
 
+    def expression(self, expression: block.Expression) -> str:
+        text = super().expression(expression)
+        return (
+            f"to_int64({text})" if isinstance(expression, block.Integer) and expression.dtype is DType.INT64 else text
+        )
+
+    def cast(self, operand: str, source: DType, dtype: DType) -> str:
+        if source is DType.INT32 and dtype in (DType.INT64, DType.UINT64):
+            operand = f"to_int64({operand})"
+        return super().cast(operand, source, dtype)
+
     def unroll_hint(self) -> str:
         return "[ForceUnroll]"
 

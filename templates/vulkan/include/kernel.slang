@@ -14,6 +14,11 @@ bfloat16 narrow_bfloat16(float value) {
   return (bfloat16)((isnan(value) ? bits | 0x400000u : bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16);
 }
 
+// Mesa 22.3 miscompiles the comparison of a sign-extended int with a 64-bit constant. So no kernel extends one plainly,
+// and what a template adds to an index is an `index_t` too.
+int64_t to_int64(int value) { return (int64_t)((uint)value ^ 0x80000000u) - 0x80000000ll; }
+int64_t to_int64(int64_t value) { return value; }
+
 // SPIR-V's Round may take a half either way.
 T round_even<T : __BuiltinFloatingPointType>(T x) { return spirv_asm { result:$$T = OpExtInst glsl450 RoundEven $x }; }
 
