@@ -14,6 +14,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,7 +43,8 @@ FRONT_END = "evaluator"
 
 _RANDOM = re.compile(r"Bernoulli|Multinomial|Random.*")
 _CONTAINERS = re.compile(r"(?!Reverse).*Sequence.*|Optional.*")
-_BATCH = 16
+_BATCH = 8
+_left_open: list[PreparedModel] = []
 
 
 class Outcome(NamedTuple):
@@ -66,10 +68,20 @@ def numeric_cases() -> dict[str, TestCase]:
         return {case.name: case for case in collect_testcases() if _is_numeric(case)}
 
 
-def is_excused(name: str) -> bool:
-    return any(
-        re.fullmatch(pattern, name) for pattern in yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
-    )
+@cache
+def _excuses() -> Any:
+    return yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
+
+
+def is_excused(name: str, outcome: Outcome, target: str) -> bool:
+    """A case is excused for one status only, and never for a crash."""
+    sections = (_excuses().get(key, {}) for key in ("every target", target.partition(":")[0]))
+    return any(re.fullmatch(pattern, name) for section in sections for pattern in section.get(outcome.status, ()))
+
+
+def unexpected(outcomes: Mapping[str, Outcome], target: str) -> dict[str, Outcome]:
+    failed = ((name, each) for name, each in outcomes.items() if each.status not in PASSING)
+    return {name: each for name, each in failed if not is_excused(name, each, target)}
 
 
 def _is_numeric(case: Any) -> bool:
@@ -90,7 +102,15 @@ def _is_numeric(case: Any) -> bool:
 
 
 def run_case(case: Any, target: str, emulate: bool = False) -> Outcome:
-    prepared = _Evaluated(case.model) if target == FRONT_END else PreparedModel(case.model, target, emulate)
+    with closing(_prepare(case, target, emulate)) as prepared:
+        return _judge(case, prepared)
+
+
+def _prepare(case: Any, target: str, emulate: bool) -> PreparedModel:
+    return _Evaluated(case.model) if target == FRONT_END else PreparedModel(case.model, target, emulate)
+
+
+def _judge(case: Any, prepared: PreparedModel) -> Outcome:
     try:
         for inputs, expected in case.data_sets:
             outputs = prepared.run(list(inputs))
@@ -103,13 +123,20 @@ def run_case(case: Any, target: str, emulate: bool = False) -> Outcome:
     except Exception as error:
         is_refusal = type(error) is BuildError and "while making" not in str(error)
         return Outcome("refused" if is_refusal else "crashed", f"{type(error).__name__}: {error}")
-    finally:
-        prepared.close()
     return Outcome(PASSING[bool(prepared.bound)])
 
 
 def _run_batch(names: Sequence[str], target: str, emulate: bool) -> list[Outcome]:
-    return [run_case(numeric_cases()[name], target, emulate) for name in names]
+    """A GPU's context takes longer to make than a case to run, so one model is left open. A crash may spoil it."""
+    outcomes = []
+    for case in map(numeric_cases().__getitem__, names):
+        _left_open.append(_prepare(case, target, emulate))
+        outcomes.append(_judge(case, _left_open[-1]))
+        if outcomes[-1].status == "refused":
+            _left_open.pop().close()
+        while len(_left_open) > (outcomes[-1].status != "crashed"):
+            _left_open.pop(0).close()
+    return outcomes
 
 
 def run_cases(names: Sequence[str], target: str, emulate: bool, jobs: int) -> Iterator[tuple[str, Outcome]]:
@@ -150,6 +177,8 @@ def support_table(outcomes: Mapping[str, Outcome], target: str) -> str:
             complete.append(operator + "*" * (PASSING[1] in found))
         else:
             lines.append(f"| {operator} | {found.total()} | " + " | ".join(str(found[s]) for s in STATUSES) + " |")
+    if target != "cpu":
+        return "\n".join(lines)
     listed = ", ".join(complete).replace("*", "\\*")
     return "\n".join(
         [*lines, "", "Every case of these operators passes; a star marks those where some need constants:", "", listed]
@@ -181,14 +210,14 @@ def main(target: str, emulate: bool, only: str, jobs: int, log: Path | None, wri
         with open(log or os.devnull, "a") as file:
             print(json.dumps([name, *outcome]), file=file)
         if outcome.status not in PASSING:
-            detail = "as expected" if is_excused(name) else " ".join(outcome.detail.split())[:400]
+            detail = "as expected" if is_excused(name, outcome, target) else " ".join(outcome.detail.split())[:400]
             click.echo(f"{outcome.status}: {name}: {detail}")
     label = f"{target} (emulated)" if emulate else target
     table = support_table(outcomes, label)
     click.echo(table.partition("\n")[0])
     if write:
         write_table(table, label)
-    raise SystemExit(any(each.status not in PASSING and not is_excused(name) for name, each in outcomes.items()))
+    raise SystemExit(bool(unexpected(outcomes, target)))
 
 
 if __name__ == "__main__":

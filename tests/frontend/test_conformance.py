@@ -4,7 +4,7 @@ import zlib
 
 import pytest
 
-from bench.conformance import FRONT_END, PASSING, is_excused, numeric_cases, run_case
+from bench.conformance import FRONT_END, numeric_cases, run_case, unexpected
 
 
 @pytest.mark.parametrize(("target", "one_in"), [(FRONT_END, 2), ("cpu", 61)])
@@ -12,4 +12,4 @@ def test_node_cases_pass(target, one_in):
     names = [name for name in numeric_cases() if zlib.crc32(name.encode()) % one_in == 0]
     outcomes = {name: run_case(numeric_cases()[name], target) for name in names}
     assert len(outcomes) > 20
-    assert {name: each for name, each in outcomes.items() if each.status not in PASSING and not is_excused(name)} == {}
+    assert unexpected(outcomes, target) == {}

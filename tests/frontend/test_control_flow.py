@@ -11,6 +11,7 @@ from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.ir.tensor_text import format_graph
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import TargetOptions
+from tests.cuda.devices import OnBestDevice
 from tests.frontend.models import floats, imported, onnx_runtime, parse
 from tests.support import Built, assert_close
 
@@ -144,7 +145,9 @@ def test_on_the_cpu(name):
 @pytest.mark.parametrize("name", ["lstm of any length", "growing state"])
 @pytest.mark.parametrize("arch", ["cuda:sm_90a", "ascend:a2"])
 def test_on_accelerators(name, arch):
-    EXAMPLES[name].check(EXAMPLES[name].build(arch).load().run)
+    executable = EXAMPLES[name].build(arch).executable
+    built = OnBestDevice(executable) if arch.startswith("cuda") else Built(executable)
+    EXAMPLES[name].check(built.load().run)
 
 
 def test_a_failure_within_a_loop_is_named_and_harms_no_later_run():
