@@ -117,7 +117,7 @@ class Case:
             torch.backends.cudnn.allow_tf32 = False
             self.reference = module(self.input)
             module = module.half().to(
-                memory_format=torch.channels_last if name == "resnet50" else torch.preserve_format
+                memory_format=torch.channels_last if name in modules.CONVOLUTIONAL_MODELS else torch.preserve_format
             )
             for peer in settings.peers:
                 with self.recording_failure(peer):

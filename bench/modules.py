@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 
-def _resnet50() -> Any:
+def _torchvision(name: str) -> Any:
     import torchvision
 
-    return torchvision.models.resnet50()
+    return torchvision.models.get_model(name)
 
 
 def _vit() -> Any:
@@ -34,7 +35,11 @@ def _gpt2() -> Any:
     return transformers.GPT2Model(transformers.GPT2Config(use_cache=False))
 
 
-IMAGE_MODELS: dict[str, Callable[[], Any]] = {"resnet50": _resnet50, "vit": _vit}
+CONVOLUTIONAL_MODELS = {"resnet50": "resnet50", "resnext50": "resnext50_32x4d", "mobilenet": "mobilenet_v2"}
+IMAGE_MODELS: dict[str, Callable[[], Any]] = {
+    "vit": _vit,
+    **{name: partial(_torchvision, theirs) for name, theirs in CONVOLUTIONAL_MODELS.items()},
+}
 TEXT_MODELS: dict[str, Callable[[], Any]] = {
     "bert": _bert,
     "minilm": lambda: _bert(hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536),

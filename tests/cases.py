@@ -149,6 +149,14 @@ CASES = {
         {"w0": (16, 16, 3, 2), "b0": (16,), "w1": (16, 1, 3, 3), "w2": (24, 8, 2, 2)},
         each("height", 9, 14),
     ),
+    "grouped_convolutions": Case(
+        """(float[batch, 8, 7, 6] x) => (float[batch, 48, 4, 6] y) {
+            wide = Conv(x, w0)  narrow = Conv<group = 16, pads = [1, 1, 1, 1]>(wide, w1, b1)  active = Relu(narrow)
+            y = Conv<group = 2, pads = [1, 1, 1, 1], strides = [2, 1]>(active, w2)
+        }""",
+        {"w0": (64, 8, 1, 1), "w1": (64, 4, 3, 3), "b1": (64,), "w2": (48, 32, 3, 3)},
+        each("batch", 2, 1),
+    ),
     "residual_network": RESIDUAL_NETWORK,
     "attention_masked_by_the_lowest_float": encoder_layer(2, 32, np.finfo(np.float32).min, [(2, 16), (1, 1), (3, 67)]),
     "attention_masked_by_infinity": encoder_layer(2, 24, -np.inf, [(3, 13), (1, 261)]),

@@ -189,7 +189,8 @@ class Strided:
 class Window:
     """`left` as the patch matrix of a dense channels-last image: rows (image, *output), depth (*kernel, channel).
 
-    Each tuple has one entry a spatial axis, and `padding` is the one before the data.
+    Each tuple has one entry a spatial axis, and `padding` is the one before the data. A pixel holds `channels` for
+    each group of a grouped convolution, and the program's batch counts the groups.
     """
 
     parameter: int

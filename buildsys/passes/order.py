@@ -23,6 +23,7 @@ from buildsys.passes.execute.arena import in_one_line, plan_arena
 from buildsys.passes.execute.plan import Lowered, kernel_name, list_launches, lower_kernels
 from buildsys.passes.tensor.attention import fuse_attention
 from buildsys.passes.tensor.functions import compose_functions
+from buildsys.passes.tensor.groups import split_groups
 from buildsys.passes.tensor.images import stage_images
 from buildsys.passes.tensor.isolate import isolate_contractions
 from buildsys.passes.tensor.layouts import choose_layouts
@@ -49,6 +50,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("merge_contractions", merge_contractions),
         ("inline_views", inline_views),
         ("choose_layouts", choose_layouts),
+        ("split_groups", partial(split_groups, target=target, precision=options.precision)),
         ("demote", demote),
         ("choose_precision", partial(choose_precision, target=target, precision=options.precision)),
         ("stage_images", partial(stage_images, target=target)),

@@ -15,12 +15,12 @@ def dense(depth, columns, *rows, narrow=False):
     return Case(text, {"w": (depth, columns), "b": (columns,)}, each("rows", *rows))
 
 
-def convolution(channels, image, filters, kernel, attributes, shapes=({"batch": 1}, {"batch": 3})):
+def convolution(channels, image, filters, kernel, attributes, shapes=({"batch": 1}, {"batch": 3}), groups=1):
     unknown = ", ?" * len(image)
     text = f"""(float[batch, {channels}, {", ".join(map(str, image))}] x) => (float[batch, {filters}{unknown}] y) {{
-        convolved = Conv<{attributes}>(x, w, b)  y = Relu(convolved)
+        convolved = Conv<{attributes}, group = {groups}>(x, w, b)  y = Relu(convolved)
     }}"""
-    return Case(text, {"w": (filters, channels, *kernel), "b": (filters,)}, shapes)
+    return Case(text, {"w": (filters, channels // groups, *kernel), "b": (filters,)}, shapes)
 
 
 def attention(depth, columns, shapes, masked=-np.inf, guarded=True, narrow=False):

@@ -65,6 +65,8 @@ def test_a_persistent_block_takes_tile_after_tile(options):
         (convolution(1, (9, 14), 16, (3, 3), "pads = [1, 1, 1, 1]"), "load_patches"),
         (convolution(3, (72, 64), 32, (8, 8), "strides = [8, 8]"), "load_box"),
         (convolution(8, (40, 9), 16, (10, 3), "strides = [9, 1]"), "fill_left"),
+        (convolution(96, (9, 7), 64, (3, 3), "pads = [1, 1, 1, 1]", groups=2), "load_patches"),
+        (convolution(128, (9, 7), 96, (3, 3), "strides = [2, 1]", groups=16), "load_patches"),
         (
             convolution(
                 16,
@@ -77,7 +79,7 @@ def test_a_persistent_block_takes_tile_after_tile(options):
             "left",
         ),
     ],
-    ids=["plain", "strided", "line", "volume", "stem", "grey", "patches", "long stride", "any size"],
+    ids=["plain", "strided", "line", "volume", "stem", "grey", "patches", "far", "groups", "merged groups", "any size"],
 )
 def test_convolution(case, copy):
     built = build(case)

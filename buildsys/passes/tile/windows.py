@@ -14,13 +14,14 @@ from buildsys.passes.tensor.rewriting import only_symbols
 
 def find_window(node: Contract, parameters: Mapping[Value, int], rename: Callable[[Index], Index]) -> Window | None:
     image, (batch, rows, _) = node.left, node.roles
-    if not isinstance(image, Load) or image.position is None or batch or len(node.inner) < 2:
+    if not isinstance(image, Load) or image.position is None or len(batch) > 1 or len(node.inner) < 2:
         return None
     shape, position = image.value.shape, image.position
-    channels = shape[-1]
+    channels, group = node.extents[-1], batch[0] if batch else 0
     if len(shape) != len(node.inner) + 1 or not isinstance(channels, int):
         return None
-    if position[-1] != node.inner[-1] or extent_of(position[-1]) != channels or extent_of(position[0]) != shape[0]:
+    is_whole = channels * extent_of(group) == shape[-1] and extent_of(position[0]) == shape[0]
+    if position[-1] != group * channels + node.inner[-1] or not is_whole or group == position[0] != 0:
         return None
     outputs: list[Index] = []
     taps: list[Index] = []

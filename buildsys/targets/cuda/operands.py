@@ -31,6 +31,7 @@ UNIT = 8  # narrow floats in 16 bytes, which is how addresses and strides must b
 _LARGEST_COORDINATE = 2**31 - 1
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by the number of spatial axes; a tap has as many
 _LARGEST_STEP = 8
+_NARROWEST_SLAB = 16
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Patches:
     """A convolution's left operand. `strides` and `corners` are the im2col map's, innermost axis first."""
 
     window: Window
+    groups: Index
     strides: Shape
     corners: tuple[tuple[int, int], ...]
 
@@ -134,9 +136,13 @@ def as_patches(program: Program) -> Patches | None:
     window = program.window
     if window is None or as_matrix(program, "left") or len(window.kernel) not in _CORNER_BITS:
         return None
-    extents = (window.channels, *window.input[::-1], window.images)
+    groups = program.extent("batch")
+    if groups != 1 and window.channels % _NARROWEST_SLAB:
+        return None
+    extents = (window.channels * groups, *window.input[::-1], window.images)
     strides = [product(extents[:axis]) for axis in range(1, len(extents))]
-    if _has_unbroken_rows(window) and window.channels < 64 and window.channels * window.kernel[-1] % UNIT == 0:
+    has_short_taps = groups == 1 and window.channels < 64 and window.channels * window.kernel[-1] % UNIT == 0
+    if has_short_taps and _has_unbroken_rows(window):
         # A row of taps is contiguous, so it counts as the channels of one wide pixel, and those pixels overlap.
         strides[0] *= window.strides[-1]
         window = replace(
@@ -150,7 +156,7 @@ def as_patches(program: Program) -> Patches | None:
     corners = [pair for axis in reversed(range(len(window.kernel))) if (pair := _corners(window, axis))]
     if aligned and len(corners) == len(window.kernel):
         is_narrow = program.parameters[window.parameter].dtype is program.operand_type
-        return Patches(window, tuple(strides), tuple(corners)) if is_narrow else None
+        return Patches(window, groups, tuple(strides), tuple(corners)) if is_narrow else None
     return None
 
 
@@ -180,10 +186,19 @@ def padded_depth(program: Program, slab: int) -> Index:
     return product(patches.window.kernel) * round_up(patches.window.channels, slab)
 
 
+def can_step_by(program: Program, depth: int) -> bool:
+    """Past a tap's last channel the copy engine reads zeros, unless the next group's channels lie there."""
+    patches, slab = as_patches(program), slab_width(depth)
+    if patches is None:
+        return True
+    stays_in_group = patches.groups == 1 or patches.window.channels % slab == 0
+    return stays_in_group and (depth == slab or padded_depth(program, slab) % depth == 0)
+
+
 def most_pairs(program: Program, columns: int, limit: int = 4) -> int:
     """How far the right operand's rows can be interleaved. A tensor map does it with three axes, and has no more."""
     matrix = as_matrix(program, "right")
-    if matrix and not isinstance(matrix.base, int):
+    if matrix and not isinstance(matrix.base, int) and not _is_stacked(program, matrix, program.extent("column")):
         return 1
     fits = (p for p in (8, 4, 2) if columns % (8 * p) == 0 and (not matrix or program.extent("column") % (8 * p) == 0))
     return min(limit, next(fits, 1))
@@ -214,6 +229,7 @@ def plan_operand(program: Program, region: str, rows: int, width: int, pairs: in
         tensor_map, at = _im2col(patches, rows, slab, coordinate("outer", outer_extent))
         taps = zip(unflatten(tap, patches.window.kernel), patches.window.dilations, strict=True)
         offsets = tuple(index * dilation for index, dilation in taps)[::-1]
+        channel += patches.window.channels * coordinate("batch", patches.groups) if patches.groups != 1 else 0
         return Operand(*common, tensor_map, program.parameters[tensor_map.parameter].constant, (channel, *at), offsets)
     if matrix := as_matrix(program, region):
         base, axes = _box_axes(program, matrix, outer_extent, outer, rows // sharers, pairs)
@@ -303,13 +319,20 @@ def _batch_stride(program: Program, base: Index) -> tuple[Index, Index] | None:
     return (affine[0][0], affine[1]) if affine and affine[0][0] != 0 and nonnegative(affine[0][0]) else None
 
 
+def _is_stacked(program: Program, matrix: Matrix, rows: Index) -> bool:
+    """Whether each batch's rows follow those of the one before, as in one tall matrix."""
+    return _batch_stride(program, matrix.base) == (rows * matrix.stride, 0)
+
+
 def _box_axes(
     program: Program, matrix: Matrix, extent: Index, outer: Index, rows: int, pairs: int
 ) -> tuple[Index, list[tuple[Index, Index, int, Index]]]:
     """A tensor map's base, and (extent, stride, box, coordinate) for each axis after the first."""
     base, stride = matrix.base, matrix.stride
     if pairs > 1:
-        group = 8 * pairs
+        group, batches = 8 * pairs, program.extent("batch")
+        if _is_stacked(program, matrix, extent):
+            base, outer, extent = 0, coordinate("batch", batches) * extent + outer, batches * extent
         within: list[tuple[Index, Index, int, Index]]
         within = [(2, stride, 2, 0), (4, stride * 2 * pairs, 4, 0), (pairs, stride * 2, pairs, 0)]
         return base, [*within, (extent // group, stride * group, rows // group, outer // group)]
@@ -324,7 +347,7 @@ def _box_axes(
 
 def _im2col(patches: Patches, rows: int, slab: int, row: Index) -> tuple[TensorMap, Shape]:
     window, strides, corners = patches.window, patches.strides, patches.corners
-    extents = (window.channels, *window.input[::-1], window.images)
+    extents = (window.channels * patches.groups, *window.input[::-1], window.images)
     image, *pixel = unflatten(row, (window.images, *window.output))
     first = [index * step - before for index, step, before in zip(pixel, window.strides, window.padding, strict=True)]
     steps = (1, *window.strides[::-1], 1)

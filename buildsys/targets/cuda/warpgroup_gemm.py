@@ -20,6 +20,7 @@ from buildsys.targets.cuda.generic import small_constants
 from buildsys.targets.cuda.operands import (
     as_matrix,
     as_patches,
+    can_step_by,
     has_wide_indices,
     is_light,
     most_pairs,
@@ -72,7 +73,7 @@ class WarpgroupGemm:
             not_wasteful(_ROWS, program.extent("row")),
             not_wasteful(_USUAL_COLUMNS, program.extent("column")),
         )
-        depths = [each for each in _DEPTHS if each <= 64 or not as_patches(program) or _is_whole(program, each)]
+        depths = [each for each in _DEPTHS if can_step_by(program, each)]
         # Deeper steps halve the barriers that a short, narrow tile waits at.
         deeper = [128] if 128 in depths and _usual_depth(program) == 64 and bounds(_steps(program, 128))[0] > 1 else []
         usual_depths = [_usual_depth(program), *deeper]
@@ -254,11 +255,8 @@ def _can_post(program: Program, shape: GemmShape) -> bool:
 def _usual_depth(program: Program) -> int:
     patches = as_patches(program)
     run = patches.window.channels if patches else bounds(program.extent("depth"))[1]
-    return min((64, 32, 16), key=lambda depth: ceiling(run, depth) * (depth + 16))
-
-
-def _is_whole(program: Program, depth: int) -> bool:
-    return padded_depth(program, slab_width(depth)) % depth == 0
+    depths = (each for each in (64, 32, 16) if can_step_by(program, each))
+    return min(depths, key=lambda depth: ceiling(run, depth) * (depth + 16))
 
 
 def _steps(program: Program, depth: int) -> Index:
