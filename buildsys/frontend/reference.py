@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import logging
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,7 @@ def _apply(interface: Interface, model: ModelProto) -> None:
 
 
 def _onnx_runtime(path: Path, edited: ModelProto | None) -> tuple[str, Any]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Otherwise it reports on the user's models to its makers.
     onnxruntime = importlib.import_module("onnxruntime")  # optional
 
     options = onnxruntime.SessionOptions()
