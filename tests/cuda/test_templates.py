@@ -107,17 +107,17 @@ def test_warpgroup_attention(depth, columns, tile, teams, masked, guarded):
 
 
 @pytest.mark.parametrize(
-    ("depth", "shapes", "tile", "masked"),
+    ("depth", "shapes", "tile", "masked", "alternate"),
     [
-        (64, ((2, 129, 193), (1, 1, 1), (1, 65, 64), (1, 0, 5)), TileRequest(m=128, k=64, buffers=2), LOWEST),
-        (16, ((135, 65, 70),), TileRequest(m=128, k=32, buffers=3), None),
-        (128, ((1, 131, 80),), TileRequest(m=128, k=80), float("-inf")),
+        (64, ((2, 129, 193), (1, 1, 1), (1, 65, 64), (1, 0, 5)), TileRequest(m=128, k=64, buffers=2), LOWEST, 0),
+        (16, ((135, 65, 70),), TileRequest(m=128, k=32, buffers=3), None, 1),
+        (128, ((1, 131, 80),), TileRequest(m=128, k=80), float("-inf"), 0),
     ],
     ids=["masked", "tile after tile", "one step"],
 )
-def test_streaming_attention(depth, shapes, tile, masked):
+def test_streaming_attention(depth, shapes, tile, masked, alternate):
     case = attention(depth, depth, shapes, masked, narrow=True)
-    case.check(build(case, DType.FLOAT16, "warpgroup_attention", tile, persistent=1))
+    case.check(build(case, DType.FLOAT16, "warpgroup_attention", tile, persistent=1, alternate=alternate))
 
 
 @pytest.mark.parametrize(
