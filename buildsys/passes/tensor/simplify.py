@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import fields
+from functools import partial
 
 from buildsys.errors import BuildError
 from buildsys.ir import scalar
@@ -47,9 +48,13 @@ def fold_constants(graph: Graph) -> Graph:
             rewriter.nodes.append(node)
             continue
         try:
-            rewriter.redirect(node.output, scalar.constant(node.output.name, evaluate_node(node, {}, {}).copy()))
+            table = scalar.constant(node.output.name, evaluate_node(node, {}, {}).copy())
         except RequirementError:
             raise BuildError(f"node '{node.origins[0].name}' has a constant index that is out of range") from None
+        rewriter.redirect(node.output, table)
+        if table.dtype is DType.BOOL and table.data is not None and not table.data.any():
+            # A mask that selects nothing, as ONNX's Attention has for rows that see no key. Outside it is false too.
+            rewriter.redirects[node.output] = partial(_false_or_load, table)
     return rewriter.finish()
 
 
@@ -96,6 +101,11 @@ def _with_views_inlined(node: Node, views: dict[Value, Map]) -> Node:
         return load if offset is None or strides_of(offset, node.axes + node.inner) is None else element
 
     return replace_loads(node, inline)
+
+
+def _false_or_load(table: Value, load: Load) -> Scalar:
+    """A gather stays, for the sake of its check of the indices."""
+    return scalar.load(table, load.indices) if load.position is None else scalar.literal(False, DType.BOOL)
 
 
 def _is_index_arithmetic(node: Map) -> bool:
