@@ -15,7 +15,8 @@ class BuildWithLibrary(build_py):
     def run(self):
         super().run()
         if not self.editable_mode:  # A checkout compiles the library whenever its sources change.
-            COMPILE["compile_library"](Path(self.build_lib, "buildsys_runtime", COMPILE["LIBRARY"]), ["-s"])
+            for name in COMPILE["LIBRARIES"]:
+                COMPILE["compile_library"](Path(self.build_lib, "buildsys_runtime", name), ["-s"])
 
 
 class NativeDistribution(Distribution):

@@ -1,4 +1,4 @@
-"""Compiles the C library: into the package when a wheel is made, and on demand in a source checkout.
+"""Compiles the C libraries: into the package when a wheel is made, and on demand in a source checkout.
 
 It imports only the standard library, because `setup.py` runs it before anything is installed.
 """
@@ -15,7 +15,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-LIBRARY = "libbuildsys_runtime.so"
+LIBRARY, TRITON_BACKEND = "libbuildsys_runtime.so", "libtriton_buildsys.so"
+LIBRARIES: dict[str, tuple[str, ...]] = {LIBRARY: (), TRITON_BACKEND: ("triton",)}  # the folders that each one adds
+_FOLDERS = ("include", "src", "drivers")
 RUNTIME = Path(__file__).resolve().parents[2]
 FLAGS = ("-std=c11", "-D_GNU_SOURCE", "-O2", "-fPIC", "-fvisibility=hidden", "-pthread")
 WARNINGS = ("-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Werror")
@@ -26,23 +28,27 @@ def check_system() -> None:
         raise OSError(f"buildsys runs only on Linux, not on {sys.platform}: use WSL 2 or a container")
 
 
-def find_library() -> Path:
+def find_library(name: str = LIBRARY) -> Path:
+    """`name` is one of `LIBRARIES`."""
     check_system()
-    installed = Path(__file__).with_name(LIBRARY)
+    installed = Path(__file__).with_name(name)
     if installed.exists():
         return installed
     digest = hashlib.sha256(repr((FLAGS, platform.machine(), platform.libc_ver())).encode())
-    for source in _sources("*.[ch]"):
+    for source in _sources("*.[ch]", (*_FOLDERS, *LIBRARIES[name])):
         digest.update(source.read_bytes())
     # A folder for each state of the sources, filled by a rename, so processes that share a checkout cannot collide.
-    built = RUNTIME / "build" / digest.hexdigest()[:16] / LIBRARY
+    built = RUNTIME / "build" / digest.hexdigest()[:16] / name
     if not built.exists():
         compile_library(built)
     return built
 
 
 def compile_library(path: Path, flags: Sequence[str] = ()) -> None:
-    compile_with_runtime(path, ["-shared", f"-Wl,-soname,{LIBRARY}", *flags])
+    """The file's name tells which library it is."""
+    # Bound to itself, so that two versions can live in one process.
+    linking = ["-shared", f"-Wl,-soname,{path.name},-Bsymbolic"]
+    compile_with_runtime(path, [*map(str, _sources("*.c", LIBRARIES[path.name])), *linking, *flags])
 
 
 def compile_with_runtime(path: Path, arguments: Sequence[str]) -> None:
@@ -63,5 +69,5 @@ def compile_with_runtime(path: Path, arguments: Sequence[str]) -> None:
         output.replace(path)
 
 
-def _sources(pattern: str) -> list[Path]:
-    return sorted(path for folder in ("include", "src", "drivers") for path in (RUNTIME / folder).glob(pattern))
+def _sources(pattern: str, folders: Sequence[str] = _FOLDERS) -> list[Path]:
+    return sorted(path for folder in folders for path in (RUNTIME / folder).glob(pattern))

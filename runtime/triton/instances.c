@@ -1,0 +1,229 @@
+// Loads a model version and its instances. Instances on one device share one copy of the weights.
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "../drivers/cpu_pool.h"
+#include "backend.h"
+#include "json.h"
+
+#define DEFAULT_FILE "model.bundle"
+
+struct loaded {
+  struct loaded* next;
+  int32_t place;  // the GPU that Triton gave its instances, or -1
+  int32_t device;
+  buildsys_model* model;
+};
+
+struct version {
+  triton_message* message;  // owns `config`
+  struct json config;
+  char path[PATH_MAX];
+  pthread_mutex_t lock;
+  struct loaded* loaded;
+};
+
+// The text of a parameter, or NULL if the configuration has none of that name.
+static const char* text_parameter(struct json config, const char* key, char text[PATH_MAX]) {
+  struct json value = json_member(json_member(json_member(config, "parameters"), key), "string_value");
+  return json_text(value, text, PATH_MAX) ? text : NULL;
+}
+
+static buildsys_status number_parameter(struct json config, const char* key, int64_t most, int64_t* number) {
+  char text[PATH_MAX], *end;
+  if (!text_parameter(config, key, text)) return BUILDSYS_OK;
+  errno = 0;
+  *number = strtoll(text, &end, 10);
+  if (!errno && end != text && !*end && *number >= 0 && *number <= most) return BUILDSYS_OK;
+  return fail(BUILDSYS_INVALID_ARGUMENT, "the parameter %s is '%s', but must be a number from 0 to %" PRId64, key, text,
+              most);
+}
+
+// The instances divide the cores among them, because threads that outnumber the cores wait for each other.
+static int64_t threads_of_an_instance(struct json config) {
+  struct json groups = json_member(config, "instance_group");
+  int64_t instances = 0;
+  char count[16];
+  for (size_t i = 0; json_text(json_member(json_item(groups, i), "count"), count, sizeof count); i++)
+    instances += atoi(count);
+  int64_t threads = pool_default_threads() / (instances > 0 ? instances : 1);
+  return threads ? threads : 1;
+}
+
+static bool is_cuda(const char* target) { return !strncmp(target, "cuda", strlen("cuda")); }
+
+// With no target asked for, an instance on a GPU prefers CUDA, and any other instance prefers anything else.
+static buildsys_status load_preferred(const char* path, buildsys_load_options options, struct loaded* loaded) {
+  const char* family;
+  for (size_t i = 0; !options.target && (family = buildsys_backend(i)); i++) {
+    if (is_cuda(family) && loaded->place < 0) continue;
+    buildsys_load_options narrowed = options;
+    narrowed.target = family;
+    buildsys_status status = load_preferred(path, narrowed, loaded);
+    if (status != BUILDSYS_UNAVAILABLE) return status;
+  }
+  if (loaded->place >= 0 && (!options.target || is_cuda(options.target))) options.device = loaded->place;
+  loaded->device = options.device;
+  return buildsys_load(path, &options, &loaded->model);
+}
+
+static buildsys_status load(const struct version* version, struct loaded* loaded) {
+  struct json config = version->config;
+  int64_t threads = threads_of_an_instance(config), device = 0;
+  TRY(number_parameter(config, "threads", 1024, &threads));
+  TRY(number_parameter(config, "device", 1023, &device));
+  char texts[5][PATH_MAX];
+  buildsys_load_options options = {
+      .size = sizeof options,
+      .threads = (int32_t)threads,
+      .device = (int32_t)device,
+      .target = text_parameter(config, "target", texts[0]),
+      .sha256 = text_parameter(config, "sha256", texts[1]),
+      .cpu_level = text_parameter(config, "cpu_level", texts[2]),
+      .stitch = text_parameter(config, "stitch", texts[3]),
+      .driver_library = text_parameter(config, "driver_library", texts[4]),
+  };
+  return load_preferred(version->path, options, loaded);
+}
+
+static buildsys_status share_or_load(struct version* version, int32_t place, struct loaded** found) {
+  for (*found = version->loaded; *found; *found = (*found)->next)
+    if ((*found)->place == place) return BUILDSYS_OK;
+  ALLOCATE(*found, 1);
+  **found = (struct loaded){.next = version->loaded, .place = place};
+  buildsys_status status = load(version, *found);
+  if (status) free(*found);
+  else version->loaded = *found;
+  return status;
+}
+
+// A version that does not fit the configuration fails to load, so the one before it goes on serving.
+static buildsys_status check_names(struct json config, const buildsys_model* model) {
+  char name[PATH_MAX];
+  size_t position, i;
+  for (i = 0; json_text(json_member(json_item(json_member(config, "output"), i), "name"), name, sizeof name); i++)
+    TRY(buildsys_find_output(model, name, &position));
+  for (i = 0; json_text(json_member(json_item(json_member(config, "input"), i), "name"), name, sizeof name); i++)
+    TRY(buildsys_find_input(model, name, &position));
+  if (i == buildsys_input_count(model)) return BUILDSYS_OK;
+  return fail(BUILDSYS_INVALID_ARGUMENT, "the configuration lists %zu inputs, but the bundle takes %zu", i,
+              buildsys_input_count(model));
+}
+
+static buildsys_status read_manifest(struct instance* instance) {
+  size_t bytes;
+  const char* text = buildsys_model_manifest(instance->model, &bytes);
+  struct json manifest = {text, text + bytes}, state = json_member(manifest, "state");
+  instance->independent_rows = json_is(json_member(json_member(manifest, "batching"), "independent_rows"), "true");
+  if (json_is(state, "") || json_is(state, "{}") || json_is(state, "[]")) return BUILDSYS_OK;
+  return fail(BUILDSYS_INVALID_ARGUMENT, "the bundle keeps state between runs, which would pass from client to client");
+}
+
+static buildsys_status open_instance(struct instance* instance) {
+  triton_model* model;
+  void* state;
+  const char* name;
+  int kind;
+  int32_t place;
+  TRITON(TRITONBACKEND_ModelInstanceModel(instance->handle, &model));
+  TRITON(TRITONBACKEND_ModelInstanceName(instance->handle, &name));
+  TRITON(TRITONBACKEND_ModelInstanceKind(instance->handle, &kind));
+  TRITON(TRITONBACKEND_ModelInstanceDeviceId(instance->handle, &place));
+  TRITON(TRITONBACKEND_ModelState(model, &state));
+  struct version* version = state;
+  struct loaded* loaded;
+  pthread_mutex_lock(&version->lock);
+  buildsys_status status = share_or_load(version, kind == TRITON_KIND_GPU ? place : -1, &loaded);
+  pthread_mutex_unlock(&version->lock);
+  TRY(status);
+  instance->model = loaded->model;
+  instance->gpu = is_cuda(buildsys_model_target(loaded->model)) ? loaded->device : -1;
+  TRY(check_names(version->config, instance->model));
+  TRY(read_manifest(instance));
+  int64_t most_bytes = 0;
+  TRY(number_parameter(version->config, "max_request_bytes", INT64_MAX, &most_bytes));
+  instance->most_request_bytes = (uint64_t)most_bytes;
+  ALLOCATE(instance->staging, buildsys_input_count(instance->model));
+  TRY(buildsys_context_create(instance->model, &instance->context));
+  char report[MESSAGE_BYTES];
+  snprintf(report, sizeof report, "%s runs %s on %s", name, buildsys_model_target(instance->model),
+           buildsys_model_device(instance->model));
+  log_failure(TRITONSERVER_LogMessage(TRITON_LOG_INFO, __FILE__, __LINE__, report));
+  return from_triton(TRITONBACKEND_ModelInstanceSetState(instance->handle, instance));
+}
+
+static void close_instance(struct instance* instance) {
+  if (!instance) return;
+  buildsys_context_free(instance->context);
+  for (size_t i = 0; instance->staging && i < buildsys_input_count(instance->model); i++) {
+    free(instance->staging[i][BUILDSYS_HOST].data);
+    buildsys_deallocate(instance->model, instance->staging[i][BUILDSYS_DEVICE].data);
+  }
+  free(instance->staging);
+  free(instance);
+}
+
+static buildsys_status open_version(triton_model* model, struct version* version) {
+  const char *folder, *text;
+  int artifact_kind;
+  uint64_t number;
+  size_t bytes;
+  TRITON(TRITONBACKEND_ModelRepository(model, &artifact_kind, &folder));
+  TRITON(TRITONBACKEND_ModelVersion(model, &number));
+  TRITON(TRITONBACKEND_ModelConfig(model, TRITON_CONFIG_VERSION, &version->message));
+  TRITON(TRITONSERVER_MessageSerializeToJson(version->message, &text, &bytes));
+  version->config = (struct json){text, text + bytes};
+  char file[NAME_MAX + 1];
+  bool named = json_text(json_member(version->config, "default_model_filename"), file, sizeof file) && *file;
+  if (snprintf(version->path, PATH_MAX, "%s/%" PRIu64 "/%s", folder, number, named ? file : DEFAULT_FILE) >= PATH_MAX)
+    return fail(BUILDSYS_INVALID_ARGUMENT, "the path of the model's folder is too long");
+  return from_triton(TRITONBACKEND_ModelSetState(model, version));
+}
+
+static void close_version(struct version* version) {
+  if (!version) return;
+  for (struct loaded* loaded; (loaded = version->loaded); free(loaded)) {
+    version->loaded = loaded->next;
+    buildsys_model_free(loaded->model);
+  }
+  if (version->message) log_failure(TRITONSERVER_MessageDelete(version->message));
+  pthread_mutex_destroy(&version->lock);
+  free(version);
+}
+
+triton_error* TRITONBACKEND_ModelInitialize(triton_model* model) {
+  struct version* version = calloc(1, sizeof *version);
+  if (!version) return to_triton(fail_memory());
+  pthread_mutex_init(&version->lock, NULL);
+  triton_error* error = to_triton(open_version(model, version));
+  if (error) close_version(version);
+  return error;
+}
+
+triton_error* TRITONBACKEND_ModelFinalize(triton_model* model) {
+  void* version = NULL;
+  triton_error* error = TRITONBACKEND_ModelState(model, &version);
+  close_version(version);
+  return error;
+}
+
+triton_error* TRITONBACKEND_ModelInstanceInitialize(triton_instance* handle) {
+  struct instance* instance = calloc(1, sizeof *instance);
+  if (!instance) return to_triton(fail_memory());
+  instance->handle = handle;
+  triton_error* error = to_triton(open_instance(instance));
+  if (error) close_instance(instance);
+  return error;
+}
+
+triton_error* TRITONBACKEND_ModelInstanceFinalize(triton_instance* handle) {
+  void* instance = NULL;
+  triton_error* error = TRITONBACKEND_ModelInstanceState(handle, &instance);
+  close_instance(instance);
+  return error;
+}
