@@ -13,7 +13,21 @@ from buildsys import __version__
 from buildsys.errors import BuildError, CheckFailed, VerifierError
 from buildsys.system import require_linux
 
-COMMANDS = ("init", "build", "verify", "run", "inspect", "bench", "tune", "diff", "lock", "cache", "doctor")
+COMMANDS = (
+    "init",
+    "build",
+    "verify",
+    "run",
+    "inspect",
+    "deploy",
+    "serve",
+    "bench",
+    "tune",
+    "diff",
+    "lock",
+    "cache",
+    "doctor",
+)
 CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 

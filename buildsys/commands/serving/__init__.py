@@ -1,0 +1,1 @@
+"""What `deploy` and `serve` do for Triton and Ray."""

@@ -1,0 +1,116 @@
+"""Makes a model's `config.pbtxt` from a manifest, keeping whatever its user wrote there."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from buildsys_runtime.protocol import DATATYPES, served_shape
+
+from buildsys.commands.serving.text_proto import Field, messages, parse, quote, scalar
+from buildsys.errors import BuildError
+
+BACKEND = "buildsys"
+DEFAULT_QUEUE = 256
+_LIMIT_NOTE = re.compile(r"[ \t]*# the bundle allows (\d+)")
+_MADE_KEYS = ("name", "data_type", "dims", "reshape", "allow_ragged_batch")
+
+
+def batch_limit(manifest: Mapping[str, Any]) -> tuple[int, str]:
+    """The most rows that Triton may gather; or 0, and why."""
+    batching = manifest.get("batching", {"independent_rows": False, "reason": "the bundle records no proof"})
+    if not batching["independent_rows"]:
+        return 0, batching["reason"]
+    for tensor in (*manifest["inputs"], *manifest["outputs"]):
+        if len(tensor["shape"]) < 2:
+            return 0, f"'{tensor['name']}' has no axis but the batch, and Triton batches only tensors with more"
+    return min(target["dims"][batching["dim"]]["max"] for target in manifest["targets"].values()), ""
+
+
+def scheduling(queue: int) -> str:
+    return f"dynamic_batching {{ default_queue_policy {{ max_queue_size: {queue} }} }}"
+
+
+def parameter(key: str, value: object) -> str:
+    return f"parameters {{ key: {quote(key)} value {{ string_value: {quote(str(value))} }} }}"
+
+
+def read_parameter(config: str, key: str) -> str | None:
+    entries = (entry for entry in messages(parse(config), "parameters") if scalar(entry, "key") == key)
+    return next((scalar(value, "string_value") for entry in entries for value in messages(entry, "value")), None)
+
+
+def update_config(config: str, manifest: Mapping[str, Any], target: str | None) -> str:
+    """`config` is empty for a new model. Raises `ValueError` if it cannot be parsed."""
+    fields = parse(config)
+    other = scalar(fields, "platform") or scalar(fields, "backend")
+    if other not in (None, "", BACKEND):
+        raise BuildError(f"that model runs on {other}, whose versions would stop working: choose another --name")
+    config = _replace(config, "backend", f"backend: {quote(BACKEND)}")
+    config, batched = _with_batch_size(config, batch_limit(manifest)[0])
+    for kind in ("input", "output"):
+        config = _replace(config, kind, _tensors(config, kind, manifest[f"{kind}s"], batched))
+    if not other and not any(field.name in ("dynamic_batching", "sequence_batching") for field in fields):
+        config = _replace(config, "dynamic_batching", scheduling(DEFAULT_QUEUE))
+    return config if target is None else _with_parameter(config, "target", target)
+
+
+def _with_batch_size(config: str, limit: int) -> tuple[str, bool]:
+    """The size follows the bundle's limit until the user lowers it, which the note beside it tells."""
+    size = limit
+    fields = parse(config)
+    for field in fields:
+        if field.name == "max_batch_size":
+            if not field.scalar.isdecimal():
+                raise ValueError(f"max_batch_size is {field.scalar!r}, but must be a number")
+            note = _LIMIT_NOTE.match(config, field.end)
+            if not note or int(note[1]) != int(field.scalar):
+                size = min(limit, int(field.scalar))
+            if note:
+                config = config[: note.start()] + config[note.end() :]
+            break
+    config = _replace(config, "max_batch_size", f"max_batch_size: {size}")
+    end = next(field.end for field in parse(config) if field.name == "max_batch_size")
+    line_break = "" if re.match(r"[ \t]*(#|\r?\n|\Z)", config[end:]) else "\n"
+    return f"{config[:end]}  # the bundle allows {limit}{line_break}{config[end:]}", size > 0
+
+
+def _tensors(config: str, kind: str, tensors: list[dict[str, Any]], batched: bool) -> str:
+    existing = {scalar(message, "name"): message for message in messages(parse(config), kind)}
+    lines = []
+    for tensor in tensors:
+        parts = [
+            f"name: {quote(tensor['name'])}",
+            f"data_type: TYPE_{DATATYPES[tensor['dtype']]}",
+            f"dims: {served_shape(tensor['shape'])[batched:]}",
+        ]
+        if batched and kind == "input":  # Triton then hands over every waiting request, and the backend sorts them.
+            parts.append("allow_ragged_batch: true")
+        kept = (field for field in existing.get(tensor["name"], ()) if field.name not in _MADE_KEYS)
+        lines.append(f"  {{ {' '.join((*parts, *(_text(config, field) for field in kept)))} }}")
+    return f"{kind} [\n" + ",\n".join(lines) + "\n]"
+
+
+def _with_parameter(config: str, key: str, value: str) -> str:
+    for entry in messages(parse(config), "parameters"):
+        if scalar(entry, "key") == key:
+            made = f"key: {quote(key)} value {{ string_value: {quote(value)} }}"
+            return config[: entry[0].start] + made + config[entry[-1].end :]
+    return _append(config, parameter(key, value))
+
+
+def _replace(config: str, name: str, text: str) -> str:
+    """Puts `text` where the field first stands, or at the end, and removes its other occurrences."""
+    found = [field for field in parse(config) if field.name == name]
+    for field in reversed(found):
+        config = config[: field.start] + (text if field is found[0] else "") + config[field.end :]
+    return config if found else _append(config, text)
+
+
+def _append(config: str, text: str) -> str:
+    return config + ("\n" if config and not config.endswith("\n") else "") + text + "\n"
+
+
+def _text(config: str, field: Field) -> str:
+    return config[field.start : field.end]
