@@ -1,0 +1,11 @@
+from pathlib import Path
+
+import pytest
+
+from tests.project.conftest import cli as cli
+from tests.serving.served import LOOKUP, build
+
+
+@pytest.fixture(scope="session")
+def lookup(tmp_path_factory) -> Path:
+    return build(LOOKUP, tmp_path_factory.mktemp("bundles") / "lookup.bundle")

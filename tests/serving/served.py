@@ -1,0 +1,128 @@
+"""The models that the servers' tests use, and what both servers must do alike."""
+
+import json
+import shutil
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from bench.traffic import Client, Traffic
+from tests.support import Case, assert_close
+
+LOOKUP = Case(
+    """(int64[batch, seq] ids, float[batch, seq, 1] gain) => (float[batch, seq, 8] y, float[batch, 1, 8] pooled) {
+         rows = Gather(table, ids)
+         scaled = Mul(rows, gain)
+         y = MatMul(scaled, w)
+         pooled = ReduceMax(y, one)
+       }""",
+    {"table": (50, 4), "w": (4, 8), "one": np.array([1])},
+    ({"batch": 1, "seq": 3}, {"batch": 24, "seq": 2000}),
+    integers_below=50,
+)
+CENTRED = Case(
+    "(float[n, 4] x) => (float[n, 4] y) { m = ReduceMean(x, zero)  y = Sub(x, m) }",
+    {"zero": np.array([0])},
+    ({"n": 8},),
+)
+# A scalar each way, a Boolean, and a shape that depends on data.
+ODD = Case(
+    """(float[n] x, float limit) => (int64[1, m] places, bool[n] above, float total) {
+         above = Greater(x, limit)
+         places = NonZero(above)
+         total = ReduceSum<keepdims=0>(x)
+       }""",
+    shapes=({"n": 8},),
+)
+
+
+def build(case, path, **options):
+    built = case.build(**options)
+    shutil.copy(built.path, path)
+    return path
+
+
+def lookup_inputs(batch, seq):
+    random = np.random.default_rng([batch, seq])
+    return {"ids": random.integers(0, 50, (batch, seq)), "gain": random.standard_normal((batch, seq, 1), np.float32)}
+
+
+def lookup_traffic():
+    good = [lookup_inputs(batch, seq) for batch in (1, 2, 3, 7) for seq in (1, 5, 33)]
+    shared = lookup_inputs(2, 5)  # These share a batch with good requests, and fail only when it runs.
+    bad = [
+        (shared | {"ids": np.full((2, 5), 50)}, "out of range"),
+        (shared | {"ids": np.full((2, 5), -(2**40))}, "out of range"),
+        (shared | {"ids": shared["ids"].astype(np.int32)}, "INT64"),
+        (shared | {"gain": shared["gain"][:, :4]}, "seq"),
+        (lookup_inputs(1, 2001), "2000"),
+        (lookup_inputs(25, 1), "24"),
+        ({"ids": shared["ids"]}, "gain"),
+    ]
+    return Traffic("lookup", [(inputs, LOOKUP.expected(inputs)) for inputs in good], bad)
+
+
+def check_traffic(server, ways, requests):
+    traffic = lookup_traffic()
+    traffic.run(server, ways, lambda: traffic.answers >= requests)
+    assert not traffic.faults
+    assert traffic.answers >= requests and traffic.refusals
+
+
+def check_metadata(server):
+    with closing(Client(server)) as client:
+        assert client.inner.is_server_live() and client.inner.is_server_ready()
+        assert client.inner.is_model_ready("lookup") and client.inner.is_model_ready("lookup", "1")
+        assert not client.inner.is_model_ready("absent") and not client.inner.is_model_ready("lookup", "2")
+        assert "binary_tensor_data" in client.inner.get_server_metadata()["extensions"]
+        metadata = client.inner.get_model_metadata("lookup")
+        assert metadata["inputs"][0] == {"name": "ids", "datatype": "INT64", "shape": [-1, -1]}
+        assert metadata["outputs"][1] == {"name": "pooled", "datatype": "FP32", "shape": [-1, 1, 8]}
+        inputs = lookup_inputs(2, 9)
+        outputs = client.infer("lookup", inputs, ["pooled"], request_compression_algorithm="gzip")[0]
+        assert_close(outputs, {"pooled": LOOKUP.expected(inputs)["pooled"]})
+
+
+def check_malformed_requests(server, statuses):
+    ids = {"name": "ids", "datatype": "INT64", "shape": [1, 2], "data": [[3, 4]]}
+    gain = {"name": "gain", "datatype": "FP32", "shape": [1, 2, 1], "data": [1, 0.5]}
+    changes = (
+        {"data": [1]},
+        {"data": [1, 2, 3]},
+        {"data": ["1", "2"]},
+        {"data": [1.5, 2]},
+        {"data": [2**70, 2]},
+        {"shape": [1, -2]},
+        {"shape": [2]},
+        {"shape": "wide"},
+        {"name": "other"},
+        {"datatype": "TEXT"},
+        {"parameters": {"binary_data_size": 16}},
+    )
+    bodies = [{"inputs": [ids | change, gain]} for change in changes]
+    bodies += [{}, {"inputs": []}, {"inputs": [ids, gain], "outputs": [{"name": "other"}]}]
+    for body in (b"{", *(json.dumps(body).encode() for body in bodies)):
+        status, answer = server.request("/v2/models/lookup/infer", body)
+        assert status in statuses and json.loads(answer)["error"], (body, status, answer)
+    good = json.dumps({"id": "café", "inputs": [ids, gain]}).encode()
+    assert server.request("/v2/models/absent/infer", good)[0] in (400, 404)
+    status, answer = server.request("/v2/models/lookup/infer", good)
+    assert status == 200 and json.loads(answer)["id"] == "café"
+    assert {output["name"] for output in json.loads(answer)["outputs"]} == {"y", "pooled"}
+
+
+def check_request_limit(server):
+    """For a server with a limit of 1 MiB."""
+    with closing(Client(server)) as client, pytest.raises(Exception, match=r"\[4(00|13)\].*1048576"):
+        client.infer("lookup", lookup_inputs(1, 100_000), ["y"])
+
+
+def check_odd_interface(server, ways):
+    x = np.array([3, -1, 2, 0.5], np.float32)
+    for way in ways:
+        with closing(Client(server, way)) as client:
+            for limit in np.array([[1], [9]], np.float32):
+                expected = ODD.expected({"x": x, "limit": limit.reshape(())})
+                outputs = client.infer("odd", {"x": x, "limit": limit}, list(expected))[0]
+                assert_close(outputs, expected | {"total": expected["total"].reshape(1)})

@@ -1,0 +1,150 @@
+"""`buildsys deploy`, and what `serve` refuses before it starts anything."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from google.protobuf import text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from bench.servers import HOST, free_ports
+from buildsys.bundle.reader import read_manifest
+from buildsys.commands.serving import repository
+from buildsys.commands.serving.triton_config import update_config
+from tests.serving.served import CENTRED, build
+
+SETTINGS = """# Ours, with a "quote and a { brace
+instance_group [{ count: 2, kind: KIND_CPU }]  # two
+dynamic_batching < max_queue_delay_microseconds: 100 >
+parameters: [{ key: 'note' value: { string_value: "input { # é " "\\" }" } }]
+"""
+
+
+def parsed(config):
+    """Triton's own schema is the judge of what a config says."""
+    return text_format.Parse(config, ModelConfig())
+
+
+def with_limit(manifest, rows):
+    manifest = json.loads(json.dumps(manifest))
+    manifest["targets"]["cpu"]["dims"]["batch"]["max"] = rows
+    return manifest
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_versions_are_added_and_the_users_settings_stay(lookup, tmp_path, cli):
+    assert "version 1 of lookup" in cli("deploy", lookup, "--triton", tmp_path)
+    path = tmp_path / "lookup" / "config.pbtxt"
+    config = parsed(path.read_text())
+    assert (config.backend, config.max_batch_size, list(config.input[1].dims)) == ("buildsys", 24, [-1, 1])
+    assert config.dynamic_batching.default_queue_policy.max_queue_size == 256
+    edited = path.read_text().replace('name: "y"', 'name: "y" label_filename: "labels.txt"')
+    path.write_text(SETTINGS + edited[: edited.index("dynamic_batching")].replace("size: 24", "size: 8"))
+    path.chmod(0o640)
+    (tmp_path / "lookup" / "7").mkdir()
+    assert "version 8" in cli("deploy", lookup, "--triton", tmp_path, "--target", "cpu")
+    text, config = path.read_text(), parsed(path.read_text())
+    assert text.startswith(SETTINGS) and path.stat().st_mode & 0o777 == 0o640
+    assert (config.max_batch_size, config.output[0].label_filename) == (8, "labels.txt")
+    for flags in ((), ("--target", "cpu")):
+        cli("deploy", lookup, "--triton", tmp_path, *flags)
+        assert path.read_text() == text and config.parameters["target"].string_value == "cpu"
+    assert {each.name for each in path.parent.iterdir()} == {"config.pbtxt", "1", "7", "8", "9", "10"}
+    assert (path.parent / "8" / "model.bundle").read_bytes() == lookup.read_bytes()
+
+
+def test_the_batch_size_follows_the_bundle_until_the_user_lowers_it(lookup):
+    manifest, config = read_manifest(lookup), ""
+    for limit in (24, 64, 4):
+        config = update_config(config, with_limit(manifest, limit), None)
+        assert parsed(config).max_batch_size == limit
+    config = update_config(config, manifest | {"batching": {"independent_rows": False, "reason": "mixed"}}, None)
+    assert (parsed(config).max_batch_size, list(parsed(config).input[0].dims)) == (0, [-1, -1])
+    config = update_config(config, manifest, None).replace("size: 24", "size: 0")
+    assert parsed(update_config(config, with_limit(manifest, 64), None)).max_batch_size == 0
+
+
+def test_a_tensors_name_stays_text(lookup):
+    manifest, name = read_manifest(lookup), 'a" } ] backend: "python" #\n\\é'
+    manifest["inputs"][0]["name"] = name
+    config = update_config("", manifest, None)
+    assert parsed(config).input[0].name == name and update_config(config, manifest, None) == config
+
+
+def test_a_model_that_cannot_be_batched_says_why(tmp_path, cli):
+    printed = cli("deploy", build(CENTRED, tmp_path / "centred.bundle"), "--triton", tmp_path / "models")
+    assert "will not be batched" in printed and "ReduceMean" in printed
+
+
+def test_deployments_at_once_each_get_a_version(lookup, tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        versions = pool.map(lambda _: repository.add_version(lookup, tmp_path / "net", None), range(8))
+    assert sorted(versions) == list(range(1, 9))
+
+
+def test_a_deployment_that_is_killed_leaves_no_version(lookup, tmp_path, cli):
+    cli("deploy", lookup, "--triton", tmp_path)
+    script = "import os, shutil; shutil.copyfileobj = lambda *_: os._exit(9); import buildsys.__main__"
+    assert subprocess.run([sys.executable, "-c", script, "deploy", lookup, "--triton", tmp_path]).returncode == 9
+    assert "version 2" in cli("deploy", lookup, "--triton", tmp_path)
+    assert {each.name for each in (tmp_path / "lookup").iterdir()} == {"config.pbtxt", "1", "2"}
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "cause"),
+    [
+        ('platform: "onnxruntime_onnx"', (), "runs on onnxruntime_onnx"),
+        ("\ninstance_group [{ count: 2 ]", (), "config.pbtxt: line 2: expected"),
+        ("max_batch_size: many", (), "must be a number"),
+        ('parameters { key: "target" value { string_value: "vulkan" } }', (), "no target 'vulkan'"),
+        ("", ("--target", "cuda"), "no target 'cuda'"),
+        ("", ("--name", "../outside"), "cannot be called"),
+    ],
+)
+def test_a_refused_deployment_changes_nothing(lookup, tmp_path, cli, config, flags, cause):
+    (tmp_path / "models" / "lookup").mkdir(parents=True)
+    (tmp_path / "models" / "lookup" / "config.pbtxt").write_text(config)
+    before = snapshot(tmp_path)
+    assert cause in cli("deploy", lookup, "--triton", tmp_path / "models", *flags, status=2)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_damaged_bundle_is_not_deployed(lookup, tmp_path, cli):
+    data = bytearray(lookup.read_bytes())
+    with zipfile.ZipFile(lookup) as archive:
+        data[data.index(archive.read("targets/cpu/program.bin")) + 100] ^= 1
+    (tmp_path / "net.bundle").write_bytes(data)
+    assert "damaged" in cli("deploy", tmp_path / "net.bundle", "--triton", tmp_path / "models", status=2)
+    assert not (tmp_path / "models").exists()
+
+
+def test_a_bundle_with_state_is_refused(lookup, tmp_path, cli):
+    shutil.unpack_archive(lookup, tmp_path / "net", "zip")
+    (tmp_path / "net" / "manifest.json").write_text(json.dumps(read_manifest(lookup) | {"state": {"y": "gain"}}))
+    for command in (("deploy", "--triton", tmp_path / "models"), ("serve",)):
+        assert "keeps state" in cli(*command, tmp_path / "net", status=2)
+
+
+def test_serve_names_a_port_in_use(lookup, cli):
+    with socket.create_server((HOST, 0)) as taken:
+        (http, metrics), grpc = free_ports(2), taken.getsockname()[1]
+        printed = cli("serve", lookup, "--port", http, "--grpc-port", grpc, "--metrics-port", metrics, status=2)
+    assert f"{grpc} (--grpc-port)" in printed
+
+
+def test_serve_never_starts_a_ray_cluster(lookup, cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)  # Should a check fail, Ray still cannot start.
+    for words in ("local", "", "head"):
+        assert "running cluster" in cli("serve", lookup, "--ray", words, status=2)
+    with socket.socket() as silent:
+        silent.bind((HOST, 0))
+        assert "no Ray cluster answers" in cli("serve", lookup, "--ray", f"{HOST}:{silent.getsockname()[1]}", status=2)
+    assert "`serve` extra" in cli("serve", lookup, "--ray", "auto", status=2)

@@ -1,0 +1,164 @@
+"""The backend, `deploy` and `serve`, in the real Triton server."""
+
+import json
+import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tritonclient.utils import shared_memory
+
+from bench.servers import Server, wait_until
+from bench.traffic import Client
+from buildsys.bundle.jobs import run_jobs
+from buildsys.bundle.reader import read_sources
+from buildsys.commands.serving.repository import add_version
+from buildsys.commands.serving.triton_config import parameter
+from buildsys.targets.cuda.emulator import build_emulator
+from tests.serving import served
+from tests.serving.served import CENTRED, LOOKUP, ODD, build, lookup_inputs, lookup_traffic
+from tests.support import assert_close
+
+WAYS = ("binary", "grpc", "json")
+# Triton waits for this many rows, so which requests it hands over together does not depend on timing.
+FULL_BATCHES = "max_batch_size: 8 dynamic_batching { max_queue_delay_microseconds: 60000000 }"
+
+
+def statistics(server, model):
+    return json.loads(server.request(f"/v2/models/{model}/stats")[1])["model_stats"][0]
+
+
+def send_together(server, model, requests, outputs):
+    """Each request's outputs, or its error."""
+
+    def send(inputs):
+        with closing(Client(server)) as client:
+            try:
+                return client.infer(model, inputs, outputs)[0]
+            except Exception as error:
+                return error
+
+    with ThreadPoolExecutor(len(requests)) as pool:
+        return list(pool.map(send, requests))
+
+
+def test_serve_answers_many_clients_and_ends_cleanly(lookup):
+    with Server.of_bundle(lookup, "--replicas", 2, "--max-request-mib", 1) as server:
+        assert "1.0 MiB a request" in server.log and "up to 24 rows" in server.log
+        served.check_metadata(server)
+        served.check_malformed_requests(server, (400, 500))  # Triton's own JSON parser reports with 500.
+        served.check_request_limit(server)
+        served.check_traffic(server, WAYS, 800)
+        assert re.search(rb'nv_inference_request_success\{model="lookup".*\} \d\d\d', server.request("/metrics")[1])
+        for port in (server.http, server.grpc, server.metrics):  # One that listened everywhere would hold this too.
+            socket.create_server(("127.0.0.2", port)).close()
+        (triton,) = server.children()
+        repository = re.search(r"repository=([^\0]+)", Path(f"/proc/{triton}/cmdline").read_text())[1]
+        assert server.stop() == 0 and not Path(f"/proc/{triton}").exists() and not Path(repository).exists()
+
+
+@pytest.fixture(scope="module")
+def triton(lookup, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("triton")
+    repository, centred = folder / "models", build(CENTRED, folder / "centred.bundle")
+    add_version(lookup, repository / "lookup", None)
+    add_version(lookup, repository / "full", None, FULL_BATCHES)
+    add_version(
+        lookup,
+        repository / "bounded",
+        None,
+        FULL_BATCHES.replace("60000000", "2000000 default_queue_policy { max_queue_size: 2 }"),
+    )
+    add_version(lookup, repository / "misconfigured", None, parameter("threads", "many"))
+    add_version(build(ODD, folder / "odd.bundle"), repository / "odd", None)
+    add_version(centred, repository / "centred", None)
+    add_version(centred, repository / "forced", None)
+    ports = " ".join(
+        f'{kind} {{ name: "{name}" data_type: TYPE_FP32 dims: 4 }}' for kind, name in (("input", "x"), ("output", "y"))
+    )
+    (repository / "forced" / "config.pbtxt").write_text(f'backend: "buildsys" {ports} {FULL_BATCHES}')
+    on_cuda = build(LOOKUP, folder / "cuda.bundle", arch="cuda:sm_90a")
+    (folder / "émulateur.so").write_bytes(build_emulator(read_sources(on_cuda, "cuda:sm_90a"), run_jobs))
+    emulated = (
+        f"{FULL_BATCHES} instance_group {{ kind: KIND_CPU }} {parameter('driver_library', folder / 'émulateur.so')}"
+    )
+    add_version(on_cuda, repository / "emulated", "cuda", emulated)
+    with Server.of_repository(repository) as server:
+        server.repository = repository
+        yield server
+
+
+def test_a_deployed_model_is_served_as_its_config_says(triton, lookup):
+    """One test, so that the server starts once however the tests are spread over processes."""
+    served.check_odd_interface(triton, WAYS)
+    assert "the parameter threads is 'many'" in triton.log and "emulated_0_0 runs cuda:sm_90a on" in triton.log
+    for model in ("full", "emulated"):
+        requests_of_one_shape_run_as_one_and_a_bad_one_fails_alone(triton, model)
+    rows_that_are_not_proved_independent_never_share_a_run(triton)
+    a_full_queue_turns_requests_away(triton)
+    shared_memory_works_at_any_alignment(triton)
+    a_new_version_goes_live_with_no_failed_request(triton, lookup)
+
+
+def requests_of_one_shape_run_as_one_and_a_bad_one_fails_alone(triton, model):
+    requests = [lookup_inputs(*shape) for shape in ((1, 5), (1, 6), (2, 5), (3, 5), (1, 6))]
+    for inputs, outputs in zip(requests, send_together(triton, model, requests, ["y", "pooled"]), strict=True):
+        assert_close(outputs, LOOKUP.expected(inputs))
+    assert {each["batch_size"] for each in statistics(triton, model)["batch_stats"]} == {6, 2}
+    requests[2]["ids"][1, 4] = 50
+    results = send_together(triton, model, requests, ["y", "pooled"])
+    assert re.search(r"\[400\].*out of range", str(results.pop(2)))
+    for inputs, outputs in zip(requests[:2] + requests[3:], results, strict=True):
+        assert_close(outputs, LOOKUP.expected(inputs))
+
+
+def rows_that_are_not_proved_independent_never_share_a_run(triton):
+    requests = [{"x": np.random.default_rng(seed).standard_normal((2, 4), np.float32)} for seed in range(4)]
+    for model in ("centred", "forced"):
+        for inputs, outputs in zip(requests, send_together(triton, model, requests, ["y"]), strict=True):
+            assert_close(outputs, CENTRED.expected(inputs))
+
+
+def a_full_queue_turns_requests_away(triton):
+    results = send_together(triton, "bounded", [lookup_inputs(1, 5)] * 6, ["y"])
+    refused = [str(result) for result in results if isinstance(result, Exception)]
+    assert 0 < len(refused) <= 4 and all(re.search(r"\[503\].*queue size", each) for each in refused)
+
+
+def shared_memory_works_at_any_alignment(triton):
+    inputs, key = lookup_inputs(2, 5), f"/buildsys-test-{triton.http}"
+    expected, region = LOOKUP.expected(inputs)["y"], shared_memory.create_shared_memory_region("region", key, 4096)
+    try:
+        with closing(Client(triton)) as client:
+            client.inner.register_system_shared_memory("region", key, 4096)
+            for offset in (0, 3):
+                shared_memory.set_shared_memory_region(region, [inputs["ids"]], offset)
+                ids = client.api.InferInput("ids", [2, 5], "INT64").set_shared_memory("region", 80, offset)
+                gain = client.api.InferInput("gain", [2, 5, 1], "FP32").set_data_from_numpy(inputs["gain"])
+                y = client.api.InferRequestedOutput("y")
+                y.set_shared_memory("region", expected.nbytes, 1024 * (offset + 1) // 2 + offset)
+                client.inner.infer("lookup", [ids, gain], outputs=[y])
+                got = shared_memory.get_contents_as_numpy(
+                    region, np.float32, expected.shape, 1024 * (offset + 1) // 2 + offset
+                )
+                assert_close({"y": got.copy()}, {"y": expected})
+                del got
+    finally:
+        shared_memory.destroy_shared_memory_region(region)
+
+
+def a_new_version_goes_live_with_no_failed_request(triton, lookup):
+    traffic, folder = lookup_traffic(), triton.repository / "lookup"
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(traffic.run, triton, WAYS, lambda: traffic.versions["2"] > 100 or bool(traffic.faults))
+        try:
+            wait_until(lambda: traffic.answers > 50, "the first version's answers")
+            assert add_version(lookup, folder, "cpu") == 2  # The target changes the config too.
+            running.result(120)
+        except BaseException:
+            traffic.faults.append("the test ended")
+            raise
+    assert not traffic.faults and traffic.versions.keys() == {"1", "2"}
