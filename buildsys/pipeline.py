@@ -131,7 +131,7 @@ def compile_graph(graph: Graph, options: TargetOptions, dump_folder: Path | None
     compiled = target.backend.compile(kernels, sources, options.compiler, run_and_record)
     return Executable(
         target=target.name,
-        precision=str(options.precision or "model"),
+        precision=str(options.coarsest_precision or "model"),
         stitch=options.stitch,
         plan=lowered.plan,
         kernels=lowered.kernels,
@@ -140,8 +140,5 @@ def compile_graph(graph: Graph, options: TargetOptions, dump_folder: Path | None
         toolchain=compiled.toolchain,
         flags=tuple(flags),
         batching=prove_independent_rows(graph),
-        schedules={
-            name: " ".join(f"{key}={value}" for key, value in (*schedule.tile.items(), *schedule.options.items()))
-            for name, schedule in lowered.schedules.items()
-        },
+        schedules={name: schedule.settings for name, schedule in lowered.schedules.items()},
     )

@@ -1,3 +1,28 @@
 import os
+import shutil
+from pathlib import Path
+
+import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it when it is imported.
+
+PACKAGES = "mesa-vulkan-drivers libvulkan1 vulkan-validationlayers spirv-tools"
+SHARE = Path("/usr/share/vulkan")
+
+
+@pytest.fixture
+def vulkan_device(monkeypatch, capfd):
+    """Lavapipe under the validation layer, which fails the test if it speaks; or the GPU, with BUILDSYS_TEST_GPU."""
+    if os.environ.get("BUILDSYS_TEST_GPU"):
+        yield
+        return
+    driver = next(SHARE.glob("icd.d/lvp_icd*.json"), None)
+    layer = SHARE / "explicit_layer.d/VkLayer_khronos_validation.json"
+    if not (driver and layer.exists() and shutil.which("spirv-val")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the Vulkan tests need: apt-get install {PACKAGES}")
+    monkeypatch.setenv("VK_ICD_FILENAMES", str(driver))
+    monkeypatch.setenv("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
+    monkeypatch.setenv("VK_LAYER_ENABLES", "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT")
+    yield
+    printed = "".join(capfd.readouterr())
+    assert "Validation Error" not in printed and "Validation Warning" not in printed, printed

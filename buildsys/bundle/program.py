@@ -157,6 +157,7 @@ def _call(tables: Tables, expression: _Expressions, call: Call, kernel: int) -> 
         "shared_bytes": dispatch.shared_bytes,
         "cluster": dispatch.cluster,
         "tensor_maps": tables.extend("tensor_maps", maps),
+        "siblings": dispatch.members - 1,
     }
 
 

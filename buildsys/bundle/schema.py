@@ -156,7 +156,7 @@ TABLES = {
     "edges": _table("edge", "An earlier launch that must have finished.", launch=_row("launches")),
     "calls": _table(
         "call",
-        "Its argument block is the address of each of `pointers`, then each of `sizes`.",
+        "A member's argument block is the addresses of its share of `pointers`, then each of `sizes`.",
         guard=_EXPRESSION,
         kernel=_row("kernels"),
         pointers=_rows("pointers"),
@@ -166,6 +166,7 @@ TABLES = {
         shared_bytes=_integer(0, _INT32_MAX),
         cluster=_integer(1, _INT32_MAX),
         tensor_maps=_rows("tensor_maps"),
+        siblings=_integer(0, 63),
     ),
     "pointers": _table("pointer", "A buffer that a call is given.", buffer=_row("buffers")),
     "sizes": _table("size", "An integer that a call is given.", value=_EXPRESSION),

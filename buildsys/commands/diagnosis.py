@@ -51,7 +51,7 @@ def diagnose(
     with open_bundle(folder / "exposed.bundle", emulate=emulate) as model:
         stored = model.run(inputs)
     defined = evaluate_values(tiles.source, inputs)
-    for number, group in enumerate(tiles.groups):
+    for number, group in ((n, each) for n, launch in enumerate(tiles.groups) for each in launch.members):
         nodes = ", ".join(origin.name for origin in group.origins[:_SHOWN_NODES])
         place = f"launch {number} ({group.id}; nodes {nodes}{', ...' * (len(group.origins) > _SHOWN_NODES)})"
         for value in group.written:

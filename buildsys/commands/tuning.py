@@ -22,7 +22,7 @@ from buildsys.ir.operations import Array
 from buildsys.ir.symbolic import evaluate
 from buildsys.ir.tensor import Graph
 from buildsys.passes.dump import Dump
-from buildsys.passes.order import lower_to_tiles
+from buildsys.passes.order import bound_options, lower_to_tiles
 from buildsys.passes.tile.schedule import choose_schedules
 from buildsys.pipeline import update_lock
 from buildsys.progress import step
@@ -88,8 +88,9 @@ class Tuning:
 
     def _tune(self, graph: Graph, options: TargetOptions, inputs: dict[str, Array]) -> Iterator[Outcome]:
         target, winners, decided = find_target(options.arch), dict(options.tuned), set[str]()
-        precision = coarsest_type(graph, options.precision)
+        precision = coarsest_type(graph, options.coarsest_precision)
         tiles = lower_to_tiles(graph, target, options, Dump(None, target.name))
+        options = bound_options(graph, target, options)
         while True:
             tiles = choose_schedules(tiles, target, options.tiling, winners)
             waiting = [

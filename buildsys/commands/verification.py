@@ -81,7 +81,7 @@ class Verification:
             return None
         with model, step(f"Running on {name}"):
             results = [self._run(model, sample) for sample in self.samples]
-        precision = coarsest_type(self.graph, options.precision)
+        precision = coarsest_type(self.graph, options.coarsest_precision)
         agreed = self._report(f"{name}, emulated" if emulated else name, precision, results)
         if not all(agreed):
             first = agreed.index(False)

@@ -189,6 +189,7 @@ class Dispatch:
     shared_bytes: int = 0
     cluster: int = 1
     tensor_maps: tuple[TensorMap, ...] = ()
+    members: int = 1  # each has `blocks` blocks, and a block of arguments and tensor maps of its own
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ def format_kernel(kernel: Kernel) -> str:
     dispatch = kernel.dispatch
     lines = [f"template {kernel.template}, {kernel.index_type} indices"]
     lines.append(f"{dispatch.blocks} blocks of {dispatch.threads} threads, {dispatch.shared_bytes} shared bytes")
+    lines += [f"for each of {dispatch.members} members"] * (dispatch.members > 1)
     lines += [*map(_format_buffer, kernel.parameters), *map(str, dispatch.tensor_maps)]
     lines += [f"{name} = {value}" for name, value in kernel.values.items()]
     for function in kernel.functions:

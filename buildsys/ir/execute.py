@@ -39,7 +39,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Call:
-    """One variant of a launch. A call of zero blocks is skipped."""
+    """One variant of a launch. A call of zero blocks is skipped. `buffers` are those of each member in turn."""
 
     guard: Index
     kernel: str

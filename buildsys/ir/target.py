@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, TypeAlias
 
 from buildsys.errors import BuildError
 from buildsys.ir.block import Kernel
@@ -25,10 +25,32 @@ class TileRequest:
     inner: Mapping[str, int] = field(default_factory=dict)  # for each of m, n and k that was given as [inner, outer]
     split_k: int | None = None
     buffers: int | None = None
+    l1_reuse: int | None = None  # as `Schedule.reuse`
+
+    def overridden_by(self, other: TileRequest) -> TileRequest:
+        given: dict[str, Any] = {name: value for name, value in vars(other).items() if value}
+        given["inner"] = {key: size for key, size in self.inner.items() if key not in given} | dict(other.inner)
+        return replace(self, **given)
 
 
 class TilingError(BuildError):
     """A template cannot meet a request. The message gives the arithmetic and any nearest legal value."""
+
+
+def choose(key: str, wanted: int | None, legal: Sequence[int], usual: Sequence[int], what: str) -> Sequence[int]:
+    """The values to try for one key of a tiling rule: the one asked for, else the usual ones."""
+    if wanted is None:
+        return usual
+    if wanted not in legal:
+        nearest = min(legal, key=lambda value: abs(value - wanted))
+        raise TilingError(f"{key} is {wanted}, but {what}; the nearest legal value is {nearest}")
+    return [wanted]
+
+
+def require_multiple(key: str, wanted: int | None, unit: int) -> None:
+    if wanted and wanted % unit:
+        nearest = max(1, round(wanted / unit)) * unit
+        raise TilingError(f"{key} is {wanted}, but must be a multiple of {unit}; the nearest is {nearest}")
 
 
 class Template(Protocol):
@@ -104,6 +126,10 @@ class Target:
     composed_functions: tuple[str, ...] = ()  # the operations that it lacks, and builds from others
     # For operand types that a copy engine gathers: the aligned run of elements that it needs.
     copied_run: Mapping[DType, int] = field(default_factory=dict)
+
+    @property
+    def has_attention(self) -> bool:
+        return any(template.kind == "attention" for template in self.templates)
 
     def template(self, name: str) -> Template:
         return next(template for template in self.templates if template.name == name)

@@ -222,6 +222,18 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Cuts:
+    """The model's nodes that the recipe keeps apart from what comes `before` them, and from what comes `after`."""
+
+    before: frozenset[Origin] = frozenset()
+    after: frozenset[Origin] = frozenset()
+
+    def separate(self, producer: Node, consumer: Node) -> bool:
+        ends, starts = self.after.intersection(producer.origins), self.before.intersection(consumer.origins)
+        return not (ends.issubset(consumer.origins) and starts.issubset(producer.origins))
+
+
+@dataclass(frozen=True)
 class Graph:
     """Nodes in an order in which they can run.
 
@@ -240,6 +252,7 @@ class Graph:
     narrow_types: Mapping[str, str] = field(default_factory=dict)
     measured: Mapping[Symbol, Value] = field(default_factory=dict)
     loops: tuple[Loop, ...] = ()
+    cuts: Cuts = Cuts()
 
     @property
     def input_dimensions(self) -> dict[Symbol, int]:
@@ -292,6 +305,12 @@ class Graph:
         return [*self.measures_before(node), *operands]
 
     def sole_consumer(self, value: Value) -> Node | None:
-        """The one node that needs `value`, if the caller does not need it too."""
+        """The one node that needs `value`, if the caller does not need it too and no cut lies between them."""
         consumers = self.consumers[value]
-        return consumers[0] if len(consumers) == 1 and value not in self.results else None
+        if len(consumers) != 1 or value in self.results:
+            return None
+        return (
+            None
+            if value in self.producers and self.cuts.separate(self.producers[value], consumers[0])
+            else consumers[0]
+        )

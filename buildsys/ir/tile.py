@@ -7,7 +7,7 @@ target may compute it with tile instructions or break it into lanes.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, TypeAlias
 
@@ -259,17 +259,23 @@ class Program:
 class Schedule:
     """One way to run a program: a template, the tile's extent on each axis (1 if absent), and the template's options.
 
-    `footprint` is the bytes that one task holds at each memory level.
+    `footprint` is the bytes that one task holds at each memory level. With `reuse`, that many tiles of columns run back
+    to back on each tile of rows before any further columns begin.
     """
 
     template: str
     tile: Mapping[str, int]
     options: Mapping[str, int] = field(default_factory=dict)
     footprint: Mapping[str, int] = field(default_factory=dict)
+    reuse: int | None = None
+
+    @property
+    def settings(self) -> str:
+        pairs = (*self.tile.items(), *self.options.items(), *([("reuse", self.reuse)] if self.reuse else []))
+        return " ".join(f"{key}={value}" for key, value in pairs)
 
     def __str__(self) -> str:
-        settings = (*self.tile.items(), *self.options.items())
-        return " ".join((self.template, *(f"{key}={value}" for key, value in settings)))
+        return f"{self.template} {self.settings}"
 
     def tiles_along(self, program: Program, axis: str) -> Index:
         return ceil_divide(program.extent(axis), self.tile[axis]) if axis in self.tile else program.extent(axis)
@@ -298,10 +304,16 @@ class Group:
     origins: tuple[Origin, ...]
     refusals: tuple[str, ...] = ()  # why its first node did not join the group before it
     variants: tuple[Variant, ...] = ()
+    siblings: tuple[Group, ...] = ()  # independent groups with the same program, which run in the same launch
+
+    @property
+    def members(self) -> tuple[Group, ...]:
+        return (replace(self, siblings=()), *self.siblings) if self.siblings else (self,)
 
     @property
     def written(self) -> list[Value]:
-        return [value for value, each in zip(self.arguments, self.program.parameters, strict=True) if each.written]
+        pairs = (pair for each in self.members for pair in zip(each.arguments, self.program.parameters, strict=True))
+        return [value for value, parameter in pairs if parameter.written]
 
 
 @dataclass(frozen=True)

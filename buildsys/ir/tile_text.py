@@ -14,15 +14,17 @@ def format_tile_graph(graph: TileGraph) -> str:
 
 
 def format_group(group: Group) -> str:
-    arguments = [*(f"%{value.name}" for value in group.arguments), *map(str, group.dimensions)]
-    lines = [f"{group.id}({', '.join(arguments)})", f"    nodes: {', '.join(origin.name for origin in group.origins)}"]
-    lines += [f"    not fused further back: {reason}" for reason in group.refusals]
+    lines: list[str] = []
+    for each in group.members:
+        arguments = [*(f"%{value.name}" for value in each.arguments), *map(str, each.dimensions)]
+        lines.append(f"{'beside ' * bool(lines)}{each.id}({', '.join(arguments)})")
+        lines.append(f"    nodes: {', '.join(origin.name for origin in each.origins)}")
+        lines += [f"    not fused further back: {reason}" for reason in each.refusals]
     for variant in group.variants:
         schedule = variant.schedule
-        settings = [f"{name}={value}" for name, value in (*schedule.tile.items(), *schedule.options.items())]
-        settings += [f"{level}:{size}B" for level, size in schedule.footprint.items()]
+        sizes = "".join(f" {level}:{size}B" for level, size in schedule.footprint.items())
         condition = f"if {variant.guard} >= 0" if variant.guard != 0 else "use"
-        lines.append(f"    {condition}: {schedule.template} {' '.join(settings)}")
+        lines.append(f"    {condition}: {schedule}{sizes}")
     return "\n".join(lines)
 
 

@@ -25,12 +25,15 @@ def verify_tile_graph(graph: TileGraph, memory: Mapping[str, int]) -> None:
         if group.id not in checked:
             checked.add(group.id)
             faults += _program_faults(group.program)
-        for value, parameter in zip(group.arguments, group.program.parameters, strict=True):
-            if parameter.written == (value in written or value.data is not None):
-                faults.append(
-                    f"%{value.name} is {'written twice' if parameter.written else 'read before it is written'}"
-                )
-            written.add(value)
+        for member in group.members:
+            for value, parameter in zip(member.arguments, group.program.parameters, strict=True):
+                if parameter.written == (value in written or value.data is not None):
+                    faults.append(
+                        f"%{value.name} is {'written twice' if parameter.written else 'read before it is written'}"
+                    )
+            if (member.id, member.dimensions) != (group.id, group.dimensions):
+                faults.append("groups of different structure share a launch")
+        written.update(group.written)
         if faults:
             raise VerifierError(f"internal error: {faults[0]} in {group.id} = {format_program(group.program)}")
     for name, value in graph.source.outputs.items():

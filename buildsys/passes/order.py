@@ -21,7 +21,9 @@ from buildsys.ir.tile_verifier import verify_tile_graph
 from buildsys.passes.dump import Dump
 from buildsys.passes.execute.arena import in_one_line, plan_arena
 from buildsys.passes.execute.plan import Lowered, kernel_name, list_launches, lower_kernels
+from buildsys.passes.rules import bind_rules, fuses_in_depth, mark_cuts
 from buildsys.passes.tensor.attention import fuse_attention
+from buildsys.passes.tensor.convolutions import choose_algorithms
 from buildsys.passes.tensor.functions import compose_functions
 from buildsys.passes.tensor.groups import split_groups
 from buildsys.passes.tensor.images import stage_images
@@ -32,6 +34,7 @@ from buildsys.passes.tensor.rewriting import remove_dead_nodes
 from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
 from buildsys.passes.tensor.split_depth import split_depth
 from buildsys.passes.tensor.weights import fold_scales, merge_contractions, pack_weights
+from buildsys.passes.tile.breadth import fuse_breadth
 from buildsys.passes.tile.fuse import fuse
 from buildsys.passes.tile.loops import fuse_with_loops
 from buildsys.passes.tile.schedule import choose_schedules
@@ -41,6 +44,7 @@ from buildsys.recipe.options import TargetOptions
 def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Callable[[Graph], Graph]]]:
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("dead_code", remove_dead_nodes),
+        ("mark_cuts", partial(mark_cuts, fusion=options.fusion)),
         ("inline_views", inline_views),
         ("fold_constants", fold_constants),
         ("inline_views", inline_views),
@@ -50,9 +54,10 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("merge_contractions", merge_contractions),
         ("inline_views", inline_views),
         ("choose_layouts", choose_layouts),
+        ("choose_algorithms", partial(choose_algorithms, rules=options.tiling)),
         ("split_groups", partial(split_groups, target=target, precision=options.precision)),
         ("demote", demote),
-        ("choose_precision", partial(choose_precision, target=target, precision=options.precision)),
+        ("choose_precision", partial(choose_precision, target=target, precision_of=options.precision_of)),
         ("stage_images", partial(stage_images, target=target)),
         ("split_depth", partial(split_depth, rules=options.tiling)),
         ("demote", demote),
@@ -61,7 +66,9 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("pack_weights", partial(pack_weights, target=target)),
     ]
     wanted = {
-        "fuse_attention": any(template.kind == "attention" for template in target.templates),
+        "fuse_attention": target.has_attention,
+        "mark_cuts": bool(options.fusion.rules or options.fusion.boundaries),
+        "choose_algorithms": any(rule.algorithm for rule in options.tiling),
         "isolate_contractions": not target.fuses_into_anchors,
         "compose_functions": bool(target.composed_functions),
     }
@@ -73,7 +80,7 @@ def _everywhere(run: Callable[[Graph], Graph], graph: Graph) -> Graph:
     return run(replace(graph, loops=loops) if loops else graph)
 
 
-def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
+def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
     dump.stage("imported", "tensor", partial(format_graph, graph))
     for name, run in tensor_passes(target, options):
         graph, before = _everywhere(run, graph), graph
@@ -82,10 +89,21 @@ def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: D
             verify_graph(graph, {node for each in before.nested() for node in each.nodes if name != "dead_code"})
         except VerifierError as error:
             raise VerifierError(f"internal error after the pass {name}: {error}") from None
-    tiles = fuse_with_loops(graph, lambda each: fuse(each, options.fusion.depth, target.fuses_into_anchors))
+    tiles = fuse_with_loops(graph, lambda each: fuse(each, fuses_in_depth(options.fusion), target.fuses_into_anchors))
     dump.stage("fuse", "tile", partial(format_tile_graph, tiles))
-    tiles = choose_schedules(tiles, target, options.tiling, options.tuned)
+    return tiles
+
+
+def bound_options(graph: Graph, target: Target, options: TargetOptions) -> TargetOptions:
+    return bind_rules(graph, target, options, lambda others: _form_groups(graph, target, others, Dump(None, "")))
+
+
+def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
+    options = bound_options(graph, target, options)
+    tiles = choose_schedules(_form_groups(graph, target, options, dump), target, options.tiling, options.tuned)
     dump.stage("choose_schedules", "tile", partial(format_tile_graph, tiles))
+    tiles = fuse_breadth(tiles, lambda group: options.fusion.allows("breadth", group.origins))
+    dump.stage("fuse_breadth", "tile", partial(format_tile_graph, tiles))
     verify_tile_graph(tiles, target.memory)
     return tiles
 

@@ -86,7 +86,8 @@ def _overlay(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 def _target_options(fields: dict[str, Any]) -> TargetOptions:
     return TargetOptions(
         arch=fields["arch"],
-        precision=fields.get("precision"),
+        precision=fields.get("precision", {}).get("default"),
+        precision_rules=fields.get("precision", {}).get("rules", ()),
         tiling=fields.get("tiling", ()),
         fusion=Fusion(**fields.get("fusion", {})),
         stitch=fields.get("stitch", {}).get("mode", TargetOptions.stitch),

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Literal
 
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
@@ -39,22 +40,54 @@ class Dimension:
 
 
 @dataclass(frozen=True)
-class TilingRule:
+class Rule:
+    """`match` is a glob over the model's node names, an operator type, or a group's id.
+
+    Once a build has worked out which `nodes` a rule means, it matches just those.
+    """
+
     match: str
-    request: TileRequest
-    place: str = field(default="", compare=False)  # file:line:column, for messages
+    place: str = field(default="", compare=False, kw_only=True)  # file:line:column, for messages
+    nodes: frozenset[Origin] | None = field(default=None, compare=False, kw_only=True)
 
     def matches(self, origins: Iterable[Origin], group_id: str = "") -> bool:
-        """`match` is a glob over the model's node names, an operator type, or a group's id."""
+        if self.nodes is not None:
+            return not self.nodes.isdisjoint(origins)
         return self.match == group_id or any(
             self.match in (origin.operator, origin.name) or fnmatchcase(origin.name, self.match) for origin in origins
         )
 
 
 @dataclass(frozen=True)
+class TilingRule(Rule):
+    """For attention, the request's `m` counts queries and its `k` keys."""
+
+    request: TileRequest
+    section: Literal["conv", "attention"] | None = None  # if the rule is for those alone
+    algorithm: str | None = None  # of a convolution
+
+
+@dataclass(frozen=True)
+class FusionRule(Rule):
+    depth: bool | None = None
+    breadth: bool | None = None
+
+
+@dataclass(frozen=True)
+class PrecisionRule(Rule):
+    precision: DType | None
+
+
+@dataclass(frozen=True)
 class Fusion:
     depth: bool = True
     breadth: bool = True
+    rules: tuple[FusionRule, ...] = ()
+    boundaries: tuple[Rule, ...] = ()  # each may also name a tensor
+
+    def allows(self, direction: Literal["depth", "breadth"], origins: Collection[Origin], group_id: str = "") -> bool:
+        settings = (getattr(rule, direction) for rule in reversed(self.rules) if rule.matches(origins, group_id))
+        return next(bool(each) for each in (*settings, getattr(self, direction)) if each is not None)
 
 
 @dataclass(frozen=True)
@@ -69,6 +102,16 @@ class TargetOptions:
     disabled_passes: frozenset[str] = frozenset()
     compiler: str | None = None  # a system compiler's command, in place of the pinned one
     tuned: Mapping[str, str] = field(default_factory=dict, compare=False)  # from the lock file, not the recipe
+    precision_rules: tuple[PrecisionRule, ...] = ()
+
+    def precision_of(self, origins: Collection[Origin]) -> DType | None:
+        pinned = (rule.precision for rule in reversed(self.precision_rules) if rule.matches(origins))
+        return next(pinned, self.precision)
+
+    @property
+    def coarsest_precision(self) -> DType | None:
+        used = {self.precision, *(rule.precision for rule in self.precision_rules)}
+        return next((each for each in (DType.BFLOAT16, DType.FLOAT16) if each in used), self.precision)
 
 
 @dataclass(frozen=True)

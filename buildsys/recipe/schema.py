@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from buildsys.ir.dtypes import DType
@@ -22,7 +24,7 @@ from buildsys.recipe.kinds import (
     Text,
     Then,
 )
-from buildsys.recipe.options import OPTIONAL_PASSES, Dimension, HubFile, TilingRule
+from buildsys.recipe.options import OPTIONAL_PASSES, Dimension, FusionRule, HubFile, PrecisionRule, Rule, TilingRule
 
 _CUDA = [f"cuda:sm_{number}" for number in ("80", "86", "89", "90a", "100", "120")]
 ARCHITECTURES = ["cpu", "cpu:aarch64", *_CUDA, "vulkan", "ascend:a2", "ascend:a3", "ascend:a5"]
@@ -61,15 +63,40 @@ def _two_levels(sizes: tuple[int, int], place: Place) -> tuple[int, int]:
     return sizes
 
 
-def _tiling_rule(fields: dict[str, Any], place: Place) -> TilingRule:
-    match, cube = fields.pop("match"), fields.pop("cube", {})
-    if not cube and not fields:
-        raise place.error("a tiling rule needs cube, vec, split_k or buffers")
-    if "split_k" in cube and "split_k" in fields:
+def _cube_request(sizes: dict[str, Any], shared: dict[str, Any]) -> TileRequest:
+    inner = {key: size[0] for key, size in sizes.items() if isinstance(size, tuple)}
+    outer = {key: size[1] if isinstance(size, tuple) else size for key, size in sizes.items()}
+    return TileRequest(inner=inner, **outer, **shared)
+
+
+def _tiling_rules(fields: dict[str, Any], place: Place) -> list[TilingRule]:
+    """A rule for each section, with the keys that stand beside the sections."""
+    rule = partial(TilingRule, fields.pop("match"), place=str(place))
+    vec, cube, conv, attention = (fields.pop(section, None) for section in ("vec", "cube", "conv", "attention"))
+    if not (vec or cube or conv or attention or fields):
+        raise place.error("a tiling rule needs vec, cube, conv, attention, split_k, buffers or l1_reuse")
+    if "split_k" in fields and any("split_k" in section for section in (cube, conv) if section):
         raise place.error("split_k is given twice")
-    inner = {key: size[0] for key, size in cube.items() if isinstance(size, tuple)}
-    outer = {key: size[1] if isinstance(size, tuple) else size for key, size in cube.items()}
-    return TilingRule(match, TileRequest(inner=inner, **outer, **fields), str(place))
+    rules = []
+    if cube or (not conv and (fields.keys() - {"buffers"} or not (vec or attention))):
+        rules.append(rule(_cube_request(cube or {}, fields)))
+    if conv:
+        algorithm = conv.pop("algorithm", None)
+        if algorithm == "direct" and (conv or fields):
+            raise place.error("a direct convolution has no matrix product; size its tile with vec")
+        rules.append(rule(_cube_request(conv, fields), "conv", algorithm))
+    if attention:
+        request = TileRequest(m=attention.get("queries"), k=attention.get("keys"), buffers=fields.get("buffers"))
+        rules.append(rule(request, "attention"))
+    if vec:
+        rules.append(rule(TileRequest(vec=vec, buffers=None if rules else fields.get("buffers"))))
+    return rules
+
+
+def _fusion_rule(fields: dict[str, Any], place: Place) -> FusionRule:
+    if fields.keys() == {"match"}:
+        raise place.error("a fusion rule needs depth or breadth")
+    return FusionRule(**fields, place=str(place))
 
 
 _HUB_FILE = Record(
@@ -98,28 +125,59 @@ _CUBE = Record(
         "split_k": _SPLIT_K,
     }
 )
+_ALGORITHM = Choice({name: name for name in ("implicit", "im2col", "direct", "winograd")}, {"gemm": "implicit"})
+_CONV = Record({**_CUBE.keys, "algorithm": Key(_ALGORITHM, "How the convolution is computed.")})
+_ATTENTION = Record(
+    {"queries": Key(Integer(), "Queries in one task."), "keys": Key(Integer(), "Keys in one step of a task.")}
+)
+_MATCH = Key(Text(), "A glob over the model's node names, an operator type, or a group's id.", True)
 _TILING_RULE = Record(
     {
-        "match": Key(Text(), "A glob over the model's node names, an operator type, or a group's id.", True),
-        "cube": Key(_CUBE, "The tile of a matrix product."),
+        "match": _MATCH,
         "vec": Key(ListOf(Integer(), 2), "The [rows, columns] of a tile with no matrix product."),
+        "cube": Key(_CUBE, "The tile of a matrix product."),
+        "conv": Key(_CONV, "The algorithm of a convolution, and its tile of pixels (m) and filters (n)."),
+        "attention": Key(_ATTENTION, "The tile of attention."),
         "split_k": _SPLIT_K,
         "buffers": Key(Integer(), "How many tiles of the operands are in flight."),
+        "l1_reuse": Key(Integer(), "How many tiles of columns run back to back on one tile of rows."),
     }
 )
+_TILING = Then(ListOf(Then(_TILING_RULE, _tiling_rules)), lambda lists, _: tuple(chain.from_iterable(lists)))
+_DIRECTIONS = {
+    "depth": Key(Boolean(), "Whether an operator joins the kernel of its producer or consumer."),
+    "breadth": Key(Boolean(), "Whether independent groups of one structure share a launch."),
+}
 _FUSION = Record(
     {
-        "depth": Key(Boolean(), "Whether an operator joins the kernel of its producer or consumer."),
-        "breadth": Key(Boolean(), "Whether independent operators share a launch."),
+        **_DIRECTIONS,
+        "rules": Key(ListOf(Then(Record({"match": _MATCH, **_DIRECTIONS}), _fusion_rule)), "The same for some nodes."),
+        "boundaries": Key(
+            ListOf(Then(Text(), lambda match, place: Rule(match, place=str(place)))),
+            "Tensors, or the results of matched nodes, that are stored and that nothing is fused across.",
+        ),
+    }
+)
+_PRECISION_RULE = Record({"match": _MATCH, "precision": Key(_PRECISION, "Of the matched nodes.", True)})
+_PRECISIONS = Record(
+    {
+        "default": Key(_PRECISION, "Of the nodes that no rule matches."),
+        "rules": Key(
+            ListOf(Then(_PRECISION_RULE, lambda fields, place: PrecisionRule(**fields, place=str(place)))),
+            "Pins the precision of some nodes.",
+        ),
     }
 )
 _STITCH = Record({"mode": Key(_STITCH_MODE, "One launch a kernel (off), or one replayed graph.")})
 _PASSES = Record({name: Key(Boolean(), f"Whether the pass {name} runs.") for name in OPTIONAL_PASSES})
 
 TARGET_KEYS = {
-    "precision": Key(_PRECISION, "Of the computation. Inputs and outputs keep the model's types."),
-    "tiling": Key(ListOf(Then(_TILING_RULE, _tiling_rule)), "Tile sizes for the groups that a rule matches."),
-    "fusion": Key(Either(Then(Boolean(), lambda on, _: dict.fromkeys(_FUSION.keys, on)), _FUSION), "What is fused."),
+    "precision": Key(
+        Either(Then(_PRECISION, lambda precision, _: {"default": precision}), _PRECISIONS),
+        "Of the computation. Inputs and outputs keep the model's types.",
+    ),
+    "tiling": Key(_TILING, "Tile sizes for the groups that a rule matches."),
+    "fusion": Key(Either(Then(Boolean(), lambda on, _: dict.fromkeys(_DIRECTIONS, on)), _FUSION), "What is fused."),
     "stitch": Key(Either(Then(_STITCH_MODE, lambda mode, _: {"mode": mode}), _STITCH), "How kernels are launched."),
     "passes": Key(_PASSES, "Switches optional passes."),
     "compiler": Key(Text(), "A system compiler's command, in place of the pinned compiler."),

@@ -195,9 +195,9 @@ static void* stream_of(const buildsys_context* context) {
 
 static buildsys_status launch(buildsys_context* context, const struct call_record* call) {
   const struct ascend_device* device = context->model->device;
-  uint64_t* words = fill_arguments(context, call);
-  return ACL(device, aclrtLaunchKernelWithHostArgs, device->kernels[call->kernel], (uint32_t)context->values[call->blocks],
-             stream_of(context), NULL, words, (size_t)(call->pointers.count + call->sizes.count) * sizeof *words, NULL, 0);
+  uint32_t blocks = (uint32_t)(context->values[call->blocks] * members_of(call));
+  return ACL(device, aclrtLaunchKernelWithHostArgs, device->kernels[call->kernel], blocks, stream_of(context), NULL,
+             fill_arguments(context, call), words_of(call) * sizeof(uint64_t), NULL, 0);
 }
 
 static buildsys_status synchronise(const buildsys_context* context) {

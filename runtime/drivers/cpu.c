@@ -191,7 +191,8 @@ static void cpu_destroy(buildsys_context* context) {
 static buildsys_status launch(buildsys_context* context, const struct call_record* call) {
   const struct cpu_device* device = context->model->device;
   const struct cpu_queue* queue = context->queue;
-  pool_run(queue->pool, device->kernels[call->kernel], fill_arguments(context, call), context->values[call->blocks]);
+  pool_run(queue->pool, device->kernels[call->kernel], fill_arguments(context, call),
+           context->values[call->blocks] * members_of(call));
   return BUILDSYS_OK;
 }
 

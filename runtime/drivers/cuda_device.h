@@ -4,7 +4,7 @@
 #include "cuda_api.h"
 #include "runtime.h"
 
-#define MOST_TENSOR_MAPS 30  // 4 KB of parameters hold no more
+#define MOST_TENSOR_MAPS 64  // of all the members of a call
 #define MOST_MAP_AXES 5
 
 struct cuda_device {

@@ -89,7 +89,7 @@ static buildsys_status launch_kernel(buildsys_context* context, const struct cal
   void* parameters[1 + MOST_TENSOR_MAPS] = {fill_arguments(context, call)};
   for (int64_t i = 0; i < call->tensor_maps.count; i++) {
     TRY(encode_map(context, &context->model->program.tensor_maps.rows[call->tensor_maps.first + i], &maps[i]));
-    parameters[1 + i] = &maps[i];
+    if (i % members_of(call) == 0) parameters[1 + i / members_of(call)] = &maps[i];
   }
 
   struct cuda_launch_attribute attributes[2];
@@ -101,7 +101,7 @@ static buildsys_status launch_kernel(buildsys_context* context, const struct cal
     attributes[count++] = (struct cuda_launch_attribute){CUDA_LAUNCH_PROGRAMMATIC_SERIALIZATION, {1}};
   queue->overlaps = device->major >= 9 && context->model->stitch != STITCH_OFF;
   struct cuda_launch_config config = {
-      .grid = {(unsigned)blocks, 1, 1},
+      .grid = {(unsigned)blocks, (unsigned)members_of(call), 1},
       .block = {(unsigned)call->threads, 1, 1},
       .shared_bytes = (unsigned)call->shared_bytes,
       .stream = queue->launch_stream,

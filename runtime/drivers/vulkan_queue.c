@@ -61,8 +61,6 @@ buildsys_status vulkan_finish(const struct vulkan_device* device, const struct v
   return VULKAN(device, vkResetFences, device->handle, 1, &commands->fence);
 }
 
-static size_t words_of(const struct call_record* call) { return (size_t)(call->pointers.count + call->sizes.count); }
-
 static void dispatch(buildsys_context* context, void* buffer, const struct call_record* call) {
   const struct vulkan_device* device = context->model->device;
   const struct vulkan_memory* table = &((struct vulkan_queue*)context->queue)->long_arguments;
@@ -78,7 +76,7 @@ static void dispatch(buildsys_context* context, void* buffer, const struct call_
   device->api.vkCmdBindPipeline(buffer, VK_BIND_COMPUTE, device->pipelines[call->kernel]);
   device->api.vkCmdPushConstants(buffer, device->layout, VK_SHADER_COMPUTE, 0, (uint32_t)(count * sizeof *words), words);
   device->api.vkCmdDispatch(buffer, (uint32_t)(groups < GROUPS_IN_A_ROW ? groups : GROUPS_IN_A_ROW),
-                            (uint32_t)((groups + GROUPS_IN_A_ROW - 1) / GROUPS_IN_A_ROW), 1);
+                            (uint32_t)((groups + GROUPS_IN_A_ROW - 1) / GROUPS_IN_A_ROW), (uint32_t)members_of(call));
 }
 
 // Launches run side by side until a loop's step comes, or one has an edge from any since the last barrier.

@@ -9,9 +9,9 @@ enum { STATUS_BAD_INDEX = 1 };
 
 static buildsys_status fill_context(buildsys_context* context) {
   const struct tables* program = &context->model->program;
-  int64_t words = 0;
+  size_t words = 0;
   FOR_ROWS(call, program->calls)
-    if (words < call->pointers.count + call->sizes.count) words = call->pointers.count + call->sizes.count;
+    if (words < words_of(call)) words = words_of(call);
   ALLOCATE(context->arguments, words);
   ALLOCATE(context->dimensions, program->dimensions.count);
   ALLOCATE(context->values, program->expressions.count);
@@ -230,8 +230,11 @@ buildsys_status buildsys_submit_launch(buildsys_context* context, size_t positio
 uint64_t* fill_arguments(buildsys_context* context, const struct call_record* call) {
   const struct tables* program = &context->model->program;
   uint64_t* word = context->arguments;
-  FOR_SPAN(pointer, program->pointers, call->pointers) *word++ = (uintptr_t)context->buffers[pointer->buffer].address;
-  FOR_SPAN(size, program->sizes, call->sizes) *word++ = (uint64_t)context->values[size->value];
+  struct span own = {call->pointers.first, call->pointers.count / members_of(call)};
+  for (int64_t member = 0; member < members_of(call); member++, own.first += own.count) {
+    FOR_SPAN(pointer, program->pointers, own) *word++ = (uintptr_t)context->buffers[pointer->buffer].address;
+    FOR_SPAN(size, program->sizes, call->sizes) *word++ = (uint64_t)context->values[size->value];
+  }
   return context->arguments;
 }
 

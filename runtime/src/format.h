@@ -156,7 +156,7 @@ struct edge_record {
   int64_t launch;  // launches
 };
 
-// Its argument block is the address of each of `pointers`, then each of `sizes`.
+// A member's argument block is the addresses of its share of `pointers`, then each of `sizes`.
 struct call_record {
   int64_t guard;  // expressions
   int64_t kernel;  // kernels
@@ -167,6 +167,7 @@ struct call_record {
   int64_t shared_bytes;
   int64_t cluster;
   struct span tensor_maps;  // tensor_maps
+  int64_t siblings;
 };
 
 // A buffer that a call is given.
@@ -278,7 +279,8 @@ struct loop_record {
     INTEGER(threads, 1, 2147483647) \
     INTEGER(shared_bytes, 0, 2147483647) \
     INTEGER(cluster, 1, 2147483647) \
-    SPAN(tensor_maps, tensor_maps)) \
+    SPAN(tensor_maps, tensor_maps) \
+    INTEGER(siblings, 0, 63)) \
   TABLE(pointers, struct pointer_record, \
     REFERENCE(buffer, buffers, 0)) \
   TABLE(sizes, struct size_record, \

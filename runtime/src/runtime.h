@@ -129,7 +129,13 @@ const struct step_record* step_at(const buildsys_model* model, int64_t position)
 // Takes the test or again step at `*position`, and moves that to the step that follows.
 buildsys_status take_loop_step(buildsys_context* context, int64_t* position);
 
-// Fills the context's argument block from the buffers' addresses.
+// A call runs its kernel for each of its members, which have `blocks` blocks each.
+static inline int64_t members_of(const struct call_record* call) { return call->siblings + 1; }
+static inline size_t words_of(const struct call_record* call) {
+  return (size_t)(call->pointers.count + members_of(call) * call->sizes.count);
+}
+
+// Fills the context's argument block, of `words_of(call)` words, from the buffers' addresses.
 uint64_t* fill_arguments(buildsys_context* context, const struct call_record* call);
 
 // Goes through the segment's steps, and hands each call to `launch`.

@@ -217,7 +217,7 @@ static buildsys_status choose_calls(buildsys_context* context) {
     const struct call_record* chosen = NULL;
     FOR_SPAN(call, program->calls, launch->calls)
       if (!chosen && context->values[call->guard] >= 0) chosen = call;
-    if (!chosen)
+    if (!chosen || context->values[chosen->blocks] > (int64_t)MOST_BYTES)
       return fail(BUILDSYS_INVALID_BUNDLE, "the launch '%s' has no call for these shapes",
                   text_at(program, launch->name));
     context->calls[launch - program->launches.rows] = context->values[chosen->blocks] > 0 ? chosen : NULL;

@@ -165,6 +165,9 @@ buildsys_status tables_check_program(const struct tables* tables) {
   FOR_ROWS(loop, tables->loops)
     if (loop->head < steps.first || loop->end >= steps.first + steps.count || !is_whole(tables, loop))
       return invalid("a loop lacks a step");
+  FOR_ROWS(call, tables->calls)
+    if (call->pointers.count % (call->siblings + 1) || call->tensor_maps.count % (call->siblings + 1))
+      return invalid("a call's members differ");
   FOR_ROWS(launch, tables->launches)
     FOR_SPAN(edge, tables->edges, launch->after)
       if (edge->launch >= launch - tables->launches.rows) return invalid("a launch waits for a later one");

@@ -100,7 +100,10 @@ def test_a_tiling_rule_changes_the_kernels_and_keeps_the_answer(arch, name, matc
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
-        (TilingRule("Conv", TileRequest(m=8), "r.yaml:3:5"), "r.yaml:3:5: the tiling rule 'Conv' matches no group"),
+        (
+            TilingRule("Conv", TileRequest(m=8), place="r.yaml:3:5"),
+            "r.yaml:3:5: the tiling rule 'Conv' matches no group",
+        ),
         (TilingRule("MatMul", TileRequest(n=100)), "n is 100, but must be a multiple of 64; the nearest is 128"),
         (TilingRule("MatMul", TileRequest(split_k=5000)), "sums only 2100 terms"),
     ],

@@ -10,7 +10,7 @@ from buildsys.ir import tile
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.indexing import extent_of, strides_of
 from buildsys.ir.symbolic import Symbol, bounds, evaluate
-from buildsys.ir.target import TileRequest, TilingError
+from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.generic import TaskBuilder, row_reductions, task_count
 from buildsys.passes.block.kernel import make_kernel
@@ -43,9 +43,11 @@ class GenericTemplate:
         reduces = bool(row_reductions(program))
         if request.vec:
             rows, columns = request.vec
+            choose("buffers", request.buffers, (1,), (), "this target computes such a tile as it loads it")
             if reduces and columns < longest:
                 raise TilingError(
-                    f"the group reduces rows of up to {longest} elements, so its tile cannot be {columns} wide"
+                    f"the group reduces rows of up to {longest} elements, so its tile cannot be {columns} wide; "
+                    f"the nearest legal value is [{rows}, {longest}]"
                 )
             return [self._requested(program, rows, columns)]
         lanes = self._lanes(program)

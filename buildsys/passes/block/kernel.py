@@ -9,7 +9,21 @@ from buildsys.ir import block, tile
 from buildsys.ir.block import Buffer, Dispatch, Function, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import unflatten
-from buildsys.ir.symbolic import Expr, Index, bounds, compounds, coordinate, from_terms, terms
+from buildsys.ir.symbolic import (
+    Expr,
+    Index,
+    Shape,
+    bounds,
+    compounds,
+    coordinate,
+    divide,
+    from_terms,
+    maximum,
+    minimum,
+    nonnegative,
+    product,
+    terms,
+)
 
 # Half of int32's range, which leaves templates room to step a tile past the end of an axis.
 _NARROW_LIMIT = 2**30
@@ -26,10 +40,22 @@ def reports_errors(program: tile.Program) -> bool:
     return any(isinstance(each, tile.Apply) and each.operation == "require" for each in program.operations)
 
 
+def locate_task(grid: Shape, band: int | None) -> Shape:
+    """Where in a grid of (batch, row, column) tiles `task` is. Bands of that many columns are finished one by one."""
+    task = coordinate("task", product(grid))
+    batches, rows, columns = grid
+    if band is None or nonnegative(band - columns):
+        return unflatten(task, grid)
+    batch, within_batch = unflatten(task, (batches, rows * columns))
+    passed, within_band = divide(within_batch, rows * band)
+    row, column = divide(within_band, maximum(minimum(band, columns - passed * band), 1))
+    return batch, row, passed * band + column
+
+
 def task_origin(program: tile.Program, schedule: tile.Schedule) -> dict[str, Index]:
     """`batch`, `first_row` and `first_column` of the tile that a template's variable `task` numbers."""
-    grid = [schedule.tiles_along(program, axis) for axis in tile.REGION_AXES["store"]]
-    batch, row, column = unflatten(coordinate("task", schedule.tasks(program)), grid)
+    grid = tuple(schedule.tiles_along(program, axis) for axis in tile.REGION_AXES["store"])
+    batch, row, column = locate_task(grid, schedule.reuse)
     return {"batch": batch, "first_row": row * schedule.tile["row"], "first_column": column * schedule.tile["column"]}
 
 

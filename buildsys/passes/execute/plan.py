@@ -25,7 +25,9 @@ class Lowered:
 
 def kernel_name(group: Group, schedule: Schedule) -> str:
     """Equal programs with equal schedules share a kernel."""
-    identity = repr((group.id, sorted(schedule.tile.items()), sorted(schedule.options.items())))
+    identity = repr(
+        (group.id, sorted(schedule.tile.items()), sorted(schedule.options.items()), schedule.reuse, len(group.siblings))
+    )
     return f"{schedule.template}_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
 
 
@@ -35,7 +37,8 @@ def lower_kernels(graph: TileGraph, target: Target) -> dict[str, Kernel]:
         for variant in group.variants:
             name = kernel_name(group, variant.schedule)
             if name not in kernels:
-                kernels[name] = target.template(variant.schedule.template).lower(group.program, variant.schedule, name)
+                kernel = target.template(variant.schedule.template).lower(group.program, variant.schedule, name)
+                kernels[name] = replace(kernel, dispatch=replace(kernel.dispatch, members=len(group.members)))
     return kernels
 
 
@@ -61,17 +64,19 @@ def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
 
     launches = []
     for group in graph.groups:
-        arguments = tuple(map(number, group.arguments))
+        members = [tuple(map(number, each.arguments)) for each in group.members]
         sizes = bind(group.program.sizes, group.dimensions)
         calls = []
         for variant in group.variants:
             kernel = kernels[kernel_name(group, variant.schedule)]
-            given = (*arguments, status) if block.STATUS in kernel.parameters else arguments
+            last = (status,) if block.STATUS in kernel.parameters else ()
+            given = tuple(buffer for arguments in members for buffer in (*arguments, *last))
             guard = substitute(variant.guard, sizes)
-            calls.append(Call(guard, kernel.name, given, group.dimensions, _bound(kernel.dispatch, sizes)))
-        writes = tuple(n for n, parameter in zip(arguments, group.program.parameters, strict=True) if parameter.written)
-        reads = tuple(n for n in arguments if n not in writes)
-        launches.append(Launch(group.id, tuple(origin.name for origin in group.origins), tuple(calls), reads, writes))
+            calls.append(Call(guard, kernel.name, given, group.dimensions, _bound(kernel, sizes)))
+        writes = tuple(map(number, group.written))
+        reads = tuple(dict.fromkeys(n for arguments in members for n in arguments if n not in writes))
+        nodes = tuple(origin.name for each in group.members for origin in each.origins)
+        launches.append(Launch(group.id, nodes, tuple(calls), reads, writes))
     writers = {buffer: position for position, launch in enumerate(launches) for buffer in launch.writes}
     measured = (pair for each in source.nested() for pair in each.measured.items())
     measures = tuple(Measure(symbol, numbers[value], writers[numbers[value]]) for symbol, value in measured)
@@ -79,12 +84,21 @@ def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
     return with_loops(plan, graph.loops, numbers)
 
 
-def _bound(dispatch: Dispatch, sizes: dict[Symbol, Index]) -> Dispatch:
+def _bound(kernel: Kernel, sizes: dict[Symbol, Index]) -> Dispatch:
+    dispatch = kernel.dispatch
+
     def each(indices: Shape) -> Shape:
         return tuple(substitute(index, sizes) for index in indices)
 
     maps = tuple(
-        replace(old, base=substitute(old.base, sizes), extents=each(old.extents), strides=each(old.strides))
+        replace(
+            old,
+            parameter=member * len(kernel.parameters) + old.parameter,
+            base=substitute(old.base, sizes),
+            extents=each(old.extents),
+            strides=each(old.strides),
+        )
         for old in dispatch.tensor_maps
+        for member in range(dispatch.members)
     )
     return replace(dispatch, blocks=substitute(dispatch.blocks, sizes), tensor_maps=maps)

@@ -44,7 +44,7 @@ class _Matcher:
     """Works back from the product with V. Every expression is in that product's coordinates."""
 
     def __init__(self, graph: Graph, last: Contract) -> None:
-        self.producers, self.last = graph.producers, last
+        self.producers, self.cuts, self.last = graph.producers, graph.cuts, last
         self.absorbed: list[Node] = [last]
         self.is_empty_row: Scalar | None = None
 
@@ -72,6 +72,8 @@ class _Matcher:
                 continue
             origins = joined_origins(reversed(self.absorbed))
             operands = (query, key, self._through_views(last.right), score)
+            edges = ((each, node) for node in self.absorbed for each in self.absorbed if each.output in node.inputs)
+            _expect(not any(self.cuts.separate(*edge) for edge in edges))
             return Attention(last.output, origins, last.extents[0], first.extents[0], *operands, nan_rows_are_zero)
         raise _NoMatchError
 

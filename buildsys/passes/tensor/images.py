@@ -15,6 +15,7 @@ from buildsys.ir.scalar import Load, Value
 from buildsys.ir.symbolic import Index, Shape, round_up, substitute
 from buildsys.ir.target import Target
 from buildsys.ir.tensor import Contract, Graph, Map, Node
+from buildsys.passes.tensor.convolutions import as_patch_matrix
 from buildsys.passes.tensor.rewriting import Rewriter, is_constant, static_extents
 
 
@@ -42,7 +43,7 @@ def _staged(node: Contract, run: int) -> list[Node]:
     if len(lines) != len(spatial) or math.prod(extents) != math.prod(line[2] for line in lines) * shape[channel]:
         return [node]
     if all(stride >= taps for _, _, taps, stride, _ in lines) and math.prod(extents) % run == 0:
-        return _as_patch_matrix(node, image)
+        return as_patch_matrix(node, node.operand_type)  # Patches that do not overlap are no larger than the image.
     return _as_padded_image(node, image, channel, lines, run)
 
 
@@ -56,14 +57,6 @@ def _line(index: Index, rows: Shape, inner: Shape) -> tuple[Index, Index, int, i
     if not isinstance(stride, int) or not isinstance(dilation, int) or min(stride, dilation) < 0:
         return None
     return output, tap, taps, stride or taps, dilation or 1
-
-
-def _as_patch_matrix(node: Contract, image: Load) -> list[Node]:
-    """Patches that do not overlap are no larger than the image, so the convolution becomes a plain product."""
-    axes = (*node.roles[1], *node.inner)
-    patches = Value(f"{image.value.name}.patches", node.operand_type, tuple(map(extent_of, axes)))
-    copy = Map(patches, node.origins, scalar.substitute(image, bind(axes, coordinates(patches.shape))))
-    return [copy, replace(node, left=scalar.load(patches, axes))]
 
 
 def _as_padded_image(

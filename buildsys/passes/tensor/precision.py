@@ -7,6 +7,7 @@ their range.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import ml_dtypes
@@ -18,29 +19,38 @@ from buildsys.ir.indexing import coordinates
 from buildsys.ir.scalar import Apply, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import bounds
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
+from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Origin, Reduce
 from buildsys.passes.tensor.rewriting import Rewriter, is_constant
 
+_NARROW = (DType.FLOAT16, DType.BFLOAT16)
 _SMALLEST_NARROWED_TABLE = 1 << 15
 
 
-def choose_precision(graph: Graph, target: Target, precision: DType | None) -> Graph:
-    """`precision` is the recipe's; without one, every tensor keeps the type that the model gives it."""
+def choose_precision(graph: Graph, target: Target, precision_of: Callable[[Sequence[Origin]], DType | None]) -> Graph:
+    """`precision_of` gives the recipe's choice for a node. Without one, it keeps the types that the model gives it."""
     rewriter = Rewriter(graph)
-    ranges = _Ranges(precision or DType.FLOAT32)
-    narrowed = _activations(graph, ranges) if precision in (DType.FLOAT16, DType.BFLOAT16) else set()
+    wanted = {node: precision_of(node.origins) for node in graph.nodes}
+    ranges = {dtype: _Ranges(dtype) for dtype in (DType.FLOAT32, *_NARROW)}
+    narrowed: dict[Value, DType] = {}
+    for dtype in (each for each in _NARROW if each in wanted.values()):
+        for value in _activations(graph, ranges[dtype]):
+            # A node that is pinned to a wider type is spared the rounding of its inputs too.
+            users = [*graph.consumers[value], *([graph.producers[value]] if value in graph.producers else [])]
+            if all(wanted[user] is dtype for user in users):
+                narrowed[value] = dtype
     for value in graph.consumers:
         if value.data is not None and value in narrowed:
-            rewriter.redirect(value, scalar.constant(value.name, value.data.astype(ranges.dtype.numpy)))
-    copies: dict[Value, Value] = {}
-    for node in map(rewriter.updated, graph.nodes):
+            rewriter.redirect(value, scalar.constant(value.name, value.data.astype(narrowed[value].numpy)))
+    copies: dict[tuple[Value, DType], Value] = {}
+    for original, precision in wanted.items():
+        node = rewriter.updated(original)
         if isinstance(node, Contract | Attention):
-            operand_type = _operand_type(node, precision, ranges)
+            operand_type = _operand_type(node, precision, ranges[precision or DType.FLOAT32])
             if operand_type in target.operand_types:
                 node = _with_operands_stored_as(replace(node, operand_type=operand_type), rewriter, copies)
         old = node.output
         if precision and old.dtype.arithmetic is DType.FLOAT32 and old not in graph.results:
-            dtype = precision if old in narrowed else DType.FLOAT32
+            dtype = narrowed.get(old, DType.FLOAT32)
             if dtype is not old.dtype:
                 node = replace(node, output=replace(old, dtype=dtype))
                 rewriter.redirect(old, node.output)
@@ -115,7 +125,9 @@ def _operand_type(node: Contract | Attention, precision: DType | None, ranges: _
     return stored.pop() if len(stored) == 1 and stored <= {node.output.dtype} else DType.FLOAT32
 
 
-def _with_operands_stored_as(node: Contract | Attention, rewriter: Rewriter, copies: dict[Value, Value]) -> Node:
+def _with_operands_stored_as(
+    node: Contract | Attention, rewriter: Rewriter, copies: dict[tuple[Value, DType], Value]
+) -> Node:
     """Gives a wide input a narrow copy. Fusion folds it back into the product where that is cheaper."""
 
     def narrow(body: Scalar) -> Scalar:
@@ -124,9 +136,9 @@ def _with_operands_stored_as(node: Contract | Attention, rewriter: Rewriter, cop
         source = body.value
         if source.dtype is node.operand_type or node.operand_type is DType.FLOAT32:
             return body
-        if source not in copies:
-            copies[source] = Value(f"{source.name}.{node.operand_type}", node.operand_type, source.shape)
-            rewriter.nodes.append(Map(copies[source], node.origins, scalar.load(source, coordinates(source.shape))))
-        return scalar.load(copies[source], body.indices)
+        if (key := (source, node.operand_type)) not in copies:
+            copies[key] = Value(f"{source.name}.{node.operand_type}", node.operand_type, source.shape)
+            rewriter.nodes.append(Map(copies[key], node.origins, scalar.load(source, coordinates(source.shape))))
+        return scalar.load(copies[key], body.indices)
 
     return node.with_bodies(narrow)

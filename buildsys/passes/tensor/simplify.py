@@ -35,7 +35,8 @@ def inline_views(graph: Graph) -> Graph:
     for node in graph.nodes:
         if any(value in views for value in node.inputs):
             node = _with_views_inlined(node, views)
-        if isinstance(node, Map) and (node.is_view or _is_index_arithmetic(node)):
+        is_kept = not graph.cuts.after.isdisjoint(node.origins)
+        if isinstance(node, Map) and (node.is_view or _is_index_arithmetic(node)) and not is_kept:
             views[node.output] = node
         rewriter.nodes.append(node)
     return rewriter.finish()

@@ -36,7 +36,8 @@ def fold_scales(graph: Graph) -> Graph:
             continue
         last, dtype = chain[-1].output, node.output.dtype.arithmetic
         weights = tabulate(f"{last.name}.weights", node.right * scale, node.axes + node.inner, dtype)
-        product = replace(node, output=replace(node.output, name=f"{last.name}.product"), right=weights)
+        output = replace(node.output, name=f"{last.name}.product")
+        product = replace(node, output=output, origins=joined_origins((node, *chain)), right=weights)
         biased = scalar.load(product.output, node.axes) + tabulate(f"{last.name}.bias", shift, node.axes, dtype)
         replacements[last] = [product, Map(last, joined_origins(chain), biased)]
     rewriter.nodes = [new for node in graph.nodes for new in replacements.get(node.output, [node])]
@@ -52,7 +53,8 @@ def merge_contractions(graph: Graph) -> Graph:
             last = chain[-1] if chain else node
             follower = graph.sole_consumer(last.output)
             loses_epilogue = isinstance(follower, Map) and follower.output.size == last.output.size
-            if scalar.is_literal(scale, 1) and not loses_epilogue and last.output not in graph.results:
+            is_kept = last.output in graph.results or not graph.cuts.after.isdisjoint(last.origins)
+            if scalar.is_literal(scale, 1) and not loses_epilogue and not is_kept:
                 key = (node.left, node.extents, node.output.shape[:-1], node.output.dtype)
                 families.setdefault(key, []).append((node, last, shift))
     before: dict[Node, list[Node]] = {}

@@ -53,7 +53,11 @@ class _Fuser:
     def _resolve(self, node: Node, value: Value) -> Node:
         producer = self.waiting[value][0]
         is_legal = self.into_anchors or not isinstance(node, Contract)
-        if not is_legal or not profit.should_inline(self.graph, producer, node):
+        if (
+            not is_legal
+            or self.graph.cuts.separate(producer, node)
+            or not profit.should_inline(self.graph, producer, node)
+        ):
             self._open(*self.waiting.pop(value))
             return node
         inlined = replace_loads(
@@ -64,6 +68,8 @@ class _Fuser:
     def _judge(self, draft: Draft, node: Node) -> Placement | Refusal:
         if not self.depth:
             return Refusal("the recipe turns depth fusion off")
+        if any(member.output in node.inputs and self.graph.cuts.separate(member, node) for member in draft.positions):
+            return Refusal("a fusion rule or a boundary of the recipe keeps them apart")
         if draft.anchor and not self.into_anchors:
             return Refusal("the target's matrix unit can only write to global memory")
         if any(self.homes[value].number >= draft.number for value in self.graph.awaited_by(node)):

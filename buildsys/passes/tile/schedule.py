@@ -22,9 +22,11 @@ def choose_schedules(
     graph: TileGraph, target: Target, rules: Sequence[TilingRule], tuned: Mapping[str, str] | None = None
 ) -> TileGraph:
     """`tuned` names measured winners by `tuning_key`. One that is no longer a candidate is passed over."""
+    rules = [rule for rule in rules if rule.request != TileRequest()]
     for rule in rules:
         if not any(_applies(rule, group) for group in graph.groups):
             kind = "without a matrix product" if rule.request.vec else "with a matrix product"
+            kind = "with attention" if rule.section == "attention" else kind
             raise BuildError(f"{rule.place}: the tiling rule '{rule.match}' matches no group {kind}")
     chosen: dict[tuple[object, ...], tuple[Variant, ...]] = {}
     groups = []
@@ -37,7 +39,10 @@ def choose_schedules(
             try:
                 candidates = candidate_schedules(group.program, target, request)
                 winner = (tuned or {}).get(tuning_key(group, graph))
-                chosen[key] = _variants(group.program, candidates, target, typical, winner)
+                variants = _variants(group.program, candidates, target, typical, winner)
+                chosen[key] = tuple(
+                    replace(each, schedule=replace(each.schedule, reuse=request.l1_reuse)) for each in variants
+                )
             except TilingError as error:
                 place = (
                     f"{ruling.place}: the tiling rule '{ruling.match}' does not fit"
@@ -50,7 +55,12 @@ def choose_schedules(
 
 
 def ruling_of(group: Group, rules: Sequence[TilingRule]) -> TilingRule | None:
-    return next((rule for rule in reversed(rules) if _applies(rule, group)), None)
+    """The last rule that sizes the group, with the keys that only earlier ones give."""
+    ruling = None
+    for rule in rules:
+        if rule.request != TileRequest() and _applies(rule, group):
+            ruling = replace(rule, request=ruling.request.overridden_by(rule.request)) if ruling else rule
+    return ruling
 
 
 def typical_sizes(group: Group, graph: TileGraph) -> dict[Symbol, int]:
@@ -63,9 +73,8 @@ def tuning_key(group: Group, graph: TileGraph) -> str:
 
 
 def _applies(rule: TilingRule, group: Group) -> bool:
-    return group.program.kind == ("generic" if rule.request.vec else "contract") and rule.matches(
-        group.origins, group.id
-    )
+    kind = "generic" if rule.request.vec else "attention" if rule.section == "attention" else "contract"
+    return group.program.kind == kind and any(rule.matches(each.origins, group.id) for each in group.members)
 
 
 def candidate_schedules(program: Program, target: Target, request: TileRequest) -> list[Schedule]:

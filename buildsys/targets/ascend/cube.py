@@ -27,7 +27,7 @@ from buildsys.ir.symbolic import (
     product,
     substitute,
 )
-from buildsys.ir.target import TileRequest, TilingError
+from buildsys.ir.target import TileRequest, TilingError, choose, require_multiple
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.kernel import parameter_buffers
 from buildsys.passes.block.whole_tiles.blocks import named
@@ -78,9 +78,11 @@ class CubeTemplate:
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
         matrices = _matrices(program)
         for name, size in (("m", request.m), ("n", request.n), ("k", request.k), ("inner k", request.inner.get("k"))):
-            if size and size % _FRACTAL:
-                nearest = max(1, round(size / _FRACTAL)) * _FRACTAL
-                raise TilingError(f"{name} is {size}, but must be a multiple of {_FRACTAL}; the nearest is {nearest}")
+            require_multiple(name, size, _FRACTAL)
+        for key, whole in (("m", request.m), ("n", request.n)):
+            choose(
+                f"the inner {key}", request.inner.get(key), (whole or 0,), (), "L0 takes a tile's whole side at once"
+            )
 
         def fitted(axis: str, largest: int) -> int:
             return min(largest, -(-max(1, bounds(matrices.extent(axis))[1]) // _FRACTAL) * _FRACTAL)
@@ -93,9 +95,14 @@ class CubeTemplate:
             raise TilingError(
                 f"k is {depth}, but must be 1 to {_MOST_STEPS} times its inner {step}; the nearest is {nearest}"
             )
-        schedule = Schedule(
-            self.name, {"row": rows, "column": columns, "depth": depth}, {"step": step, "buffers": request.buffers or 2}
-        )
+        whole = bounds(matrices.extent("depth") * (matrices.outer["depth"].extent or 0))[1]
+        if (request.l1_reuse or 1) > 1 and (whole > depth or matrices.outer["depth"].extent != 1):
+            raise TilingError(
+                f"l1_reuse is {request.l1_reuse}, but a tile stays in L1 only if its k of {depth} spans the depth "
+                f"of {whole} in one run; the nearest legal value is 1"
+            )
+        options = {"step": step, "buffers": request.buffers or 2}
+        schedule = Schedule(self.name, {"row": rows, "column": columns, "depth": depth}, options, {}, request.l1_reuse)
         return [first_that_fits([schedule], partial(_work, program), self.chip)]
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
@@ -130,7 +137,7 @@ def _work(program: Program, schedule: Schedule) -> Work:
     tiles = {axis: ceil_divide(matrices.extent(axis), size[axis]) for axis in _AXES}
     outer_extents = {name: symbol.extent or 0 for name, symbol in matrices.outer.items()}
     steps = outer_extents["depth"] * tiles["depth"]
-    together = _REUSING_TILES if steps == 1 and tiles["column"] != 1 else 1
+    together = (schedule.reuse or _REUSING_TILES) if steps == 1 and tiles["column"] != 1 else 1
     grid = [
         *(outer_extents[name] for name in ("batch", "row", "column")),
         tiles["row"],

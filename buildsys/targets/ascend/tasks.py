@@ -38,8 +38,10 @@ def first_that_fits(schedules: Iterable[Schedule], work: Callable[[Schedule], Wo
         if not overfull:
             return replace(schedule, footprint=needed)
         level, tile = overfull[0], " x ".join(map(str, schedule.tile.values()))
+        room, buffers = chip.machine.levels[level].bytes, schedule.options["buffers"]
         problem = (
-            f"a tile of {tile} needs {needed[level]} bytes of {level}, which has {chip.machine.levels[level].bytes}"
+            f"a tile of {tile} with {buffers} buffers needs {needed[level]} bytes of {level}, which has {room}; "
+            f"the nearest legal tile is {-(-needed[level] // room)} times smaller"
         )
     raise TilingError(problem)
 

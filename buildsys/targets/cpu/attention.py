@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.symbolic import Symbol, bounds, evaluate, round_up
-from buildsys.ir.target import TileRequest
+from buildsys.ir.target import TileRequest, choose, require_multiple
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, task_origin
@@ -26,8 +26,12 @@ class AttentionTemplate:
         return None
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
-        whole = {"column": _padded(program, "column"), "key": _TILE_KEYS, "depth": _padded(program, "depth")}
-        tiles = [{"row": rows, **whole} for rows in (36, 72, 132, 264)]
+        require_multiple("keys", request.k, machine.PANEL_COLUMNS)
+        choose("buffers", request.buffers, (1,), (), "keys are gathered into one buffer")
+        keys = request.k or _TILE_KEYS
+        whole = {"column": _padded(program, "column"), "key": keys, "depth": _padded(program, "depth")}
+        tiles = [{"row": rows, **whole} for rows in ([request.m] if request.m else (36, 72, 132, 264))]
+        machine.require_scratch(_scratch(tiles[0])[1])
         return [Schedule(self.name, tile, footprint={"scratch": _scratch(tile)[1]}) for tile in tiles]
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:

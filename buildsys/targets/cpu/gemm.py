@@ -10,7 +10,7 @@ from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten, unflatten
 from buildsys.ir.symbolic import Expr, Index, Symbol, bounds, ceil_divide, coordinate, evaluate, product, terms, total
-from buildsys.ir.target import TileRequest, TilingError
+from buildsys.ir.target import TileRequest, choose, require_multiple
 from buildsys.ir.tile import Kind, Load, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, task_origin
@@ -40,22 +40,22 @@ class GemmTemplate:
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
         lanes = _depth_lanes(program)
-        for name, size, unit in (("n", request.n, PANEL_COLUMNS), ("k", request.k, lanes)):
-            if size and size % unit:
-                nearest = max(1, round(size / unit)) * unit
-                raise TilingError(f"{name} is {size}, but must be a multiple of {unit}; the nearest is {nearest}")
-        if request.buffers not in (None, 1):
-            raise TilingError(f"buffers is {request.buffers}, but a CPU's caches do the buffering; the nearest is 1")
+        require_multiple("n", request.n, PANEL_COLUMNS)
+        require_multiple("k", request.k, lanes)
+        choose("the inner m", request.inner.get("m"), range(1, STRIP_ROWS + 1), (), "the registers hold up to 6 rows")
+        choose("the inner n", request.inner.get("n"), (16, 32, 64), (), "the registers hold 16, 32 or 64 columns")
+        if not _direct_right(program):
+            choose("buffers", request.buffers, (1,), (), "an operand that has to be gathered has one buffer")
+        choose("buffers", request.buffers, range(1, 9), (), "at most 8 panels are fetched at a time")
+        options = {f"inner_{key}": size for key, size in sorted(request.inner.items())}
+        options |= {"buffers": request.buffers} if request.buffers else {}
         depth = max(1, bounds(program.extent("depth"))[1])
         steps = request.k or math.ceil(depth / math.ceil(depth / _DEEPEST_TILE) / lanes) * lanes
         heights = [request.m] if request.m else _even_heights(program.extent("row"))
         widths = [request.n] if request.n else [PANEL_COLUMNS * count for count in (1, 2, 4)]
         tiles = [{"row": rows, "column": columns, "depth": steps} for rows in heights for columns in widths]
-        found = [Schedule(self.name, tile, footprint={"scratch": _scratch(program, tile)[1]}) for tile in tiles]
-        if (needed := found[0].footprint["scratch"]) > machine.SCRATCH_BYTES:
-            raise TilingError(
-                f"the tile needs {needed} bytes of scratch memory, and a thread has {machine.SCRATCH_BYTES}"
-            )
+        found = [Schedule(self.name, tile, options, {"scratch": _scratch(program, tile)[1]}) for tile in tiles]
+        machine.require_scratch(found[0].footprint["scratch"])
         return [each for each in found if each.footprint["scratch"] <= machine.SCRATCH_BYTES]
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
@@ -95,6 +95,10 @@ class GemmTemplate:
             # With constant steps, the divisions that find a window's taps fold away.
             "unroll_packing": isinstance(depth, int) and depth <= min(tile["depth"], _MOST_UNROLLED_RUNS * lanes),
             "next_panel": depth * PANEL_COLUMNS if program.panel else None,
+            "panels_ahead": schedule.options.get("buffers", 2 if program.panel else 1) - 1,
+            "inner_rows": schedule.options.get("inner_m", STRIP_ROWS),
+            "inner_columns": schedule.options.get("inner_n", PANEL_COLUMNS),
+            "inner_depth": schedule.options.get("inner_k", tile["depth"]),
         }
         functions = [*hooks, lower_hook(program, "store", store_lanes, 0)]
         return make_kernel(program, name, "cpu/gemm.c.j2", functions, Dispatch(tasks, 1, scratch_bytes), values)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from buildsys.ir.target import TilingError
+
 # As in multiply.h.
 STRIP_ROWS = 6
 PANEL_COLUMNS = 64
@@ -41,6 +43,15 @@ ARCHITECTURES = {
     ),
     "cpu:aarch64": Architecture("aarch64", (Level("neon", (), ("-march=armv8-a",)),)),
 }
+
+
+def require_scratch(needed: int) -> None:
+    if needed > SCRATCH_BYTES:
+        factor = -(-needed // SCRATCH_BYTES)
+        raise TilingError(
+            f"the tile needs {needed} bytes of scratch memory, and a thread has {SCRATCH_BYTES}; "
+            f"the nearest legal tile is {factor} times smaller"
+        )
 
 
 def lay_out(floats: Mapping[str, int]) -> tuple[dict[str, int], int]:

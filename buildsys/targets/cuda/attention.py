@@ -9,7 +9,7 @@ from itertools import product
 
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, maximum, minimum, substitute
-from buildsys.ir.target import TileRequest, TilingError
+from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel
@@ -25,7 +25,7 @@ from buildsys.targets.cuda.operands import (
     slab_width,
 )
 from buildsys.targets.cuda.scores import plain_scale, without_causal_mask
-from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, choose, extents_at, grid, not_wasteful
+from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, extents_at, grid, not_wasteful
 
 _DEEPEST_HEAD = 256
 _ROWS = (64, 128)

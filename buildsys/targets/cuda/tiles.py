@@ -7,24 +7,14 @@ from functools import wraps
 from typing import TypeVar
 
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import unflatten
-from buildsys.ir.symbolic import Index, Shape, Symbol, bounds, ceil_divide, coordinate, evaluate, product
-from buildsys.ir.target import TileRequest, TilingError
+from buildsys.ir.symbolic import Index, Shape, Symbol, bounds, ceil_divide, evaluate, product
+from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Program
+from buildsys.passes.block.kernel import locate_task
 
 NARROW = (DType.FLOAT16, DType.BFLOAT16)
 
 _Result = TypeVar("_Result")
-
-
-def choose(key: str, wanted: int | None, legal: Sequence[int], usual: Sequence[int], what: str) -> Sequence[int]:
-    """The values to try for one key of a tiling rule: the one asked for, else the usual ones."""
-    if wanted is None:
-        return usual
-    if wanted not in legal:
-        nearest = min(legal, key=lambda value: abs(value - wanted))
-        raise TilingError(f"{key} is {wanted}, but {what}; the nearest legal value is {nearest}")
-    return [wanted]
 
 
 def check_inner(request: TileRequest, legal: Mapping[str, Sequence[int]], what: str) -> None:
@@ -40,10 +30,10 @@ def not_wasteful(sizes: Sequence[int], extent: Index) -> list[int]:
     return [size for size in sizes if size <= enough]
 
 
-def grid(program: Program, rows: int, columns: int) -> tuple[Index, Shape]:
+def grid(program: Program, rows: int, columns: int, reuse: int | None = None) -> tuple[Index, Shape]:
     """How many tasks there are, and the (batch, row, column) at which the one numbered `task` begins."""
     shape = (program.extent("batch"), *map(ceil_divide, map(program.extent, ("row", "column")), (rows, columns)))
-    batch, row, column = unflatten(coordinate("task", product(shape)), shape)
+    batch, row, column = locate_task(shape, reuse)
     return product(shape), (batch, row * rows, column * columns)
 
 

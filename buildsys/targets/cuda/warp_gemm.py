@@ -8,13 +8,13 @@ from itertools import product
 
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.symbolic import Symbol
-from buildsys.ir.target import TileRequest, TilingError
+from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.kernel import make_kernel
 from buildsys.targets.cuda.chips import WARP, Chip
 from buildsys.targets.cuda.fetches import epilogue_loads, lower_with_fetches, pieces_ahead
 from buildsys.targets.cuda.operands import UNIT, operand_hooks, plan_copied_operand
-from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, choose, extents_at, grid, not_wasteful
+from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, extents_at, grid, not_wasteful
 
 _SIDES = (32, 64, 128)
 _DEPTHS = (32, 64)
@@ -76,7 +76,7 @@ class WarpGemm:
         fetches, epilogue = lower_with_fetches(program, "store", UNIT, loads, [UNIT] * len(loads))
         warp_rows, warp_columns = _warp_tile(rows, columns)
         pieces, sharers = warp_rows * warp_columns // (WARP * UNIT), warp_rows // 8
-        tasks, corner = grid(program, rows, columns)
+        tasks, corner = grid(program, rows, columns, schedule.reuse)
         constants = {
             "THREADS": _threads(rows, columns),
             "ROWS": rows,

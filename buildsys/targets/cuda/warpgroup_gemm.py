@@ -9,7 +9,7 @@ from itertools import product
 from buildsys.ir import tile
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate, evaluate, maximum, minimum
-from buildsys.ir.target import TileRequest, TilingError
+from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Region, Schedule
 from buildsys.passes.block.kernel import make_kernel
 from buildsys.targets.cuda.chips import WARP, WARPGROUP, Chip, register_limit
@@ -30,7 +30,7 @@ from buildsys.targets.cuda.operands import (
     result_operand,
     slab_width,
 )
-from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, choose, grid, not_wasteful, per_program
+from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, grid, not_wasteful, per_program
 
 _ROWS = (64, 128, 256)
 _USUAL_COLUMNS = (16, 32, 48, 64, 96, 128, 192, 256)
@@ -141,7 +141,7 @@ class WarpgroupGemm:
         blocks_per_core = self._blocks_per_core(shape, facts)
         spare = _consumer_registers(shape, facts, blocks_per_core) - shape.sums - facts.working_registers
 
-        tasks, (batch, row, column) = grid(program, shape.rows * shape.multicast, shape.columns)
+        tasks, (batch, row, column) = grid(program, shape.rows * shape.multicast, shape.columns, schedule.reuse)
         steps, rank = _steps(program, shape.depth), coordinate("rank", shape.cluster)
         part: Index = rank if shape.split > 1 else 0
         first_step = part * steps // shape.split

@@ -10,7 +10,7 @@ from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import TRANSCENDENTAL
 from buildsys.ir.symbolic import Symbol, bounds, evaluate
-from buildsys.ir.target import TileRequest, TilingError
+from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.generic_template import GenericTemplate
 from buildsys.passes.block.hooks import lower_hook
@@ -20,6 +20,9 @@ from buildsys.passes.block.kernel import make_kernel, task_origin
 SHARED_BYTES = 32 << 10
 _CORES = 128
 _GEMM_SIDES = (64, 128)
+_GEMM_DEPTHS = (16, 32, 64)
+_PLAIN_DEPTH, _COOPERATIVE_DEPTH = 16, 32
+_ATTENTION_SIDES = (32, 16, 8)
 
 
 def _missing_function(program: Program) -> str | None:
@@ -42,18 +45,29 @@ class GemmTemplate:
         return _missing_function(program)
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
-        for name, size in (("m", request.m), ("n", request.n)):
-            if size not in (None, *_GEMM_SIDES):
-                nearest = min(_GEMM_SIDES, key=lambda side: abs(side - (size or 0)))
-                raise TilingError(f"{name} is {size}, but must be 64 or 128; the nearest is {nearest}")
-        for name, size, fixed in (("k", request.k, 32), ("buffers", request.buffers, 1)):
-            if size not in (None, fixed):
-                raise TilingError(f"{name} is {size}, but this target has only {fixed}")
-        return [
-            Schedule(self.name, {"row": rows, "column": columns}, footprint={"shared": (rows + columns) * 16 * 4})
-            for rows in ([request.m] if request.m else _GEMM_SIDES)
-            for columns in ([request.n] if request.n else _GEMM_SIDES)
+        for key, size in request.inner.items():
+            choose(f"the inner {key}", size, (16,), (), "a cooperative matrix is 16 x 16")
+        choose("k", request.k, _GEMM_DEPTHS, (), f"a tile's depth is one of {_GEMM_DEPTHS}")
+        depth, buffers = request.k or _PLAIN_DEPTH, request.buffers or 1
+        options = {"buffers": buffers, "cooperative_depth": request.k or _COOPERATIVE_DEPTH}
+        found = [
+            Schedule(
+                self.name,
+                {"row": rows, "column": columns, "depth": depth},
+                options,
+                {"shared": buffers * (rows + columns) * depth * 4},
+            )
+            for rows in choose("m", request.m, _GEMM_SIDES, _GEMM_SIDES, "a side is 64 or 128")
+            for columns in choose("n", request.n, _GEMM_SIDES, _GEMM_SIDES, "a side is 64 or 128")
         ]
+        if (needed := found[0].footprint["shared"]) > SHARED_BYTES:
+            rows, columns, _ = found[0].tile.values()
+            most = SHARED_BYTES // (4 * (rows + columns))
+            raise TilingError(
+                f"{buffers} buffers of ({rows} + {columns}) x {depth} floats are {needed} bytes, and shared memory "
+                f"has {SHARED_BYTES}; the nearest legal k times buffers is {most // 16 * 16}"
+            )
+        return [each for each in found if each.footprint["shared"] <= SHARED_BYTES]
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         rows, columns = schedule.tile["row"], schedule.tile["column"]
@@ -66,13 +80,16 @@ class GemmTemplate:
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         rows, columns = schedule.tile["row"], schedule.tile["column"]
         cooperative = program.operand_type is DType.FLOAT16
+        line_bytes = schedule.options["buffers"] * (2 * schedule.options["cooperative_depth"] + 16)
         values = {
             **task_origin(program, schedule),
+            **schedule.options,
+            "tile_depth": schedule.tile["depth"],
             "tile_rows": rows,
             "tile_columns": columns,
             "operand_type": program.operand_type,
             "cooperative": cooperative,
-            "cooperative_shared_bytes": (rows + columns) * 5 * 16 + 8 * 16 * 9 * 16 if cooperative else 0,
+            "cooperative_shared_bytes": (rows + columns) * line_bytes + 8 * 16 * 9 * 16 if cooperative else 0,
         }
         hooks = [lower_hook(program, side, 8, dtype=program.operand_type) for side in ("left", "right")]
         dispatch = Dispatch(schedule.tasks(program), 256, schedule.footprint["shared"])
@@ -90,11 +107,21 @@ class AttentionTemplate:
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
         depth, width = _runs(program, "depth"), _runs(program, "column")
-        footprints = {side: side * ((2 * depth + 2 + width) * 16 + (side + 1) * 4) + 128 * 4 for side in (32, 16, 8)}
-        side = next(side for side, size in footprints.items() if size <= SHARED_BYTES)
-        return [
-            Schedule(self.name, {"row": side, "key": side, "column": width * 4}, footprint={"shared": footprints[side]})
-        ]
+        choose("buffers", request.buffers, (1,), (), "keys have one buffer")
+        footprints = {
+            (rows, keys): (rows * (depth + 1) + keys * (depth + 1 + width)) * 16 + rows * (keys + 1) * 4 + 128 * 4
+            for rows in choose("queries", request.m, _ATTENTION_SIDES, _ATTENTION_SIDES, "a tile has 8, 16 or 32")
+            for keys in choose("keys", request.k, (64, *_ATTENTION_SIDES), _ATTENTION_SIDES, "a step has 8 to 64")
+        }
+        fitting = [sides for sides, size in footprints.items() if size <= SHARED_BYTES]
+        if not fitting:
+            raise TilingError(
+                f"the tile needs {min(footprints.values())} bytes, and shared memory has {SHARED_BYTES}; "
+                "the nearest legal tile has half the queries or keys"
+            )
+        rows, keys = max(fitting, key=lambda sides: (min(sides), sides))
+        tile = {"row": rows, "key": keys, "column": width * 4}
+        return [Schedule(self.name, tile, footprint={"shared": footprints[rows, keys]})]
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         waves = math.ceil(evaluate(schedule.tasks(program), sizes) / _CORES)
@@ -103,7 +130,8 @@ class AttentionTemplate:
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         values = {
             **task_origin(program, schedule),
-            "tile": schedule.tile["row"],
+            "tile_rows": schedule.tile["row"],
+            "tile_keys": schedule.tile["key"],
             "depth_runs": _runs(program, "depth"),
             "width_runs": _runs(program, "column"),
             "nan_rows_are_zero": program.nan_rows_are_zero,

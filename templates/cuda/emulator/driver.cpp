@@ -196,7 +196,7 @@ EXPORT cuLaunchKernelEx(const LaunchConfig* config, const Entry* entry, void** a
   const unsigned blocks = config->grid[0], threads = config->block[0];
   if (!blocks || cluster - 1 > 7 || blocks % cluster || threads - 1 > 1023 || config->shared_bytes > MOST_SHARED_BYTES)
     return refuse(INVALID_VALUE, "the launch's grid, cluster, threads or shared memory is illegal");
-  Call call = {{entry, int(blocks), int(threads), int(cluster), int(config->shared_bytes), nullptr}, {}, {}};
+  Call call = {{entry, int(blocks), int(config->grid[1]), int(threads), int(cluster), int(config->shared_bytes), nullptr}, {}, {}};
   for (int i = 0; i < entry->count; ++i) {
     call.arguments.emplace_back((entry->sizes[i] + sizeof(TensorMap) - 1) / sizeof(TensorMap));
     memcpy(call.arguments.back().data(), arguments[i], entry->sizes[i]);

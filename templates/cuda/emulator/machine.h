@@ -4,7 +4,7 @@
 
 namespace emulator {
 
-struct Place { int thread, block, blocks; uint64_t launch; };
+struct Place { int thread, block, blocks, member; uint64_t launch; int64_t ticks; };
 extern Place here;
 
 // Ends the launch with a message that names the kernel, the block and the thread.

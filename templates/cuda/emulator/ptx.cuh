@@ -2,7 +2,8 @@
 #pragma once
 #include "machine.h"
 
-#define DEVICE static inline
+#define MEMBER inline
+#define DEVICE static MEMBER
 #define KERNEL(threads, blocks_per_core) static void
 #define GRID_CONSTANT const
 
@@ -41,6 +42,10 @@ DEVICE void prefetch_line(const void*) {}
 DEVICE int thread_index() { return emulator::here.thread; }
 DEVICE int block_index() { return emulator::here.block; }
 DEVICE int block_count() { return emulator::here.blocks; }
+DEVICE int member_index() { return emulator::here.member; }
+DEVICE int core_index() { return 0; }  // Blocks run one cluster after another.
+DEVICE int64_t nanoseconds() { return ++emulator::here.ticks; }
+DEVICE void raise_to(int64_t* place, int64_t value) { *place = *place < value ? value : *place; }
 using emulator::shared_memory;
 DEVICE uint32_t shared_base() { return emulator::SHARED_BASE; }
 

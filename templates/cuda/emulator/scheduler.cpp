@@ -150,10 +150,12 @@ std::string run(const Launch& what) {
     cluster.blocks.resize(what.cluster);
     here.blocks = what.blocks;
     ++here.launch;
-    for (int first = 0; first < what.blocks; first += what.cluster) {
-      prepare(first);
-      while (run_threads(first / what.cluster % 2) || land_transfers()) {}
-      check_end();
+    for (here.member = 0; here.member < what.members; ++here.member) {
+      for (int first = 0; first < what.blocks; first += what.cluster) {
+        prepare(first);
+        while (run_threads(first / what.cluster % 2) || land_transfers()) {}
+        check_end();
+      }
     }
   } catch (const Failure& failed) {
     return failed.message;

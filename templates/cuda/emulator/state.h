@@ -110,7 +110,7 @@ static_assert(sizeof(MapContents) <= sizeof(TensorMap));
 
 struct Launch {
   const Entry* entry;
-  int blocks, threads, cluster, shared_size;
+  int blocks, members, threads, cluster, shared_size;
   void* const* arguments;
 };
 // Returns what went wrong, or nothing.

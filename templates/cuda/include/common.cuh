@@ -19,6 +19,26 @@ template <class T> DEVICE T exchange(T value, int distance) {
   return both.value;
 }
 
+// `buildsys profile` compiles a bundle's kernels again with TRACED. Each block then notes where and when it ran.
+#ifdef TRACED
+struct BlockTime { int64_t launch, lane, start, end; };  // as buildsys_task
+struct BlockTimer {
+  BlockTime* const& times;
+  MEMBER BlockTime* own() const { return times + member_index() * block_count() + block_index(); }
+  MEMBER BlockTimer(BlockTime* const& times) : times(times) {
+    if (times && thread_index() == 0) own()->lane = core_index(), own()->start = nanoseconds();
+  }
+  MEMBER ~BlockTimer() {
+    if (times && thread_index() % 32 == 0) raise_to(&own()->end, nanoseconds());
+  }
+};
+#define TRACE_PARAMETER , BlockTime* GRID_CONSTANT times
+#define TRACE_BLOCK const BlockTimer timer(times)
+#else
+#define TRACE_PARAMETER
+#define TRACE_BLOCK
+#endif
+
 // The first lane's value, which the compiler then knows to be the whole warp's.
 DEVICE int uniform(int value) { return shuffle_from(value, 0); }
 
