@@ -87,7 +87,7 @@ def test_every_key_is_read_however_the_file_was_saved(load, encoding, line_end):
         ("target: cpu\ntargets: [cpu]", "not both"),
         ("targets: [{arch: cpu, dims: {}}]", "2:23: dims is the same for all targets"),
         ("tiling: [{match: */MatMul}]", "needs quotes"),
-        ("tiling: [{match: Add}]", "needs cube, vec"),
+        ("tiling: [{match: Add}]", "needs vec, cube"),
         ("tiling: [{match: Add, cube: {k: [24, 64]}}]", "multiple of the inner 24"),
         ("passes: {dead_code: false}", "unknown key 'dead_code' in passes"),
         ("outputs: !!python/name:os.system", "means nothing in a recipe"),
