@@ -41,7 +41,7 @@ class Server:
     def __init__(self, command: Sequence[object], ports: Sequence[int]) -> None:
         self.http, self.grpc, self.metrics = ports
         self._log = Path(tempfile.mkdtemp(), "log")
-        paths = os.pathsep.join(map(str, (ROOT, ROOT / "runtime" / "python")))
+        paths = os.pathsep.join(filter(None, (str(ROOT), str(ROOT / "runtime" / "python"), os.getenv("PYTHONPATH"))))
         with self._log.open("w") as log:
             options = {"stdout": log, "stderr": log, "env": os.environ | {"PYTHONPATH": paths}}
             self.process = subprocess.Popen(list(map(str, command)), **options)
