@@ -3,63 +3,106 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from buildsys.bundle.writer import write_bundle
-from buildsys.commands.comparison import compare
+from buildsys.commands.comparison import coarsest_type, compare
+from buildsys.commands.isolation import run_in_isolation
 from buildsys.commands.opening import open_bundle
+from buildsys.frontend.importer import import_with_tensors
+from buildsys.frontend.reference import Reference
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
-from buildsys.ir.tensor import Graph
+from buildsys.ir.scalar import Value
+from buildsys.ir.tensor import Origin
 from buildsys.ir.tensor_evaluator import evaluate_graph, evaluate_values
 from buildsys.passes.dump import Dump
-from buildsys.passes.execute.plan import list_launches
 from buildsys.passes.order import lower_to_tiles
 from buildsys.pipeline import compile_graph
-from buildsys.recipe.options import TargetOptions
+from buildsys.recipe.options import Interface, TargetOptions
 from buildsys.targets import find_target
 
 _SHOWN_NODES = 8
 
 
-def diagnose(
-    graph: Graph,
-    options: TargetOptions,
-    inputs: Mapping[str, Array],
-    expected: Mapping[str, Array],
-    precision: DType,
-    emulate: bool,
-    folder: Path,
-) -> str:
-    def agrees(results: Mapping[str, Array]) -> bool:
-        return all(compare(results[name], wanted, precision).agrees for name, wanted in expected.items())
+@dataclass(frozen=True)
+class Cause:
+    text: str
+    nodes: tuple[Origin, ...] = ()
 
-    if not agrees(evaluate_graph(graph, inputs)):
-        return "the model as imported differs, so no kernel is at fault; cut it short with `outputs` to find the node"
-    if graph.measured or graph.loops:
-        return "kernels cannot be checked one by one in a model with loops, or whose shapes depend on data"
-    tiles = lower_to_tiles(graph, find_target(options.arch), options, Dump(None, ""))
-    executable = compile_graph(graph, options)
-    names = {value: str(n) for n, value in enumerate(value for group in tiles.groups for value in group.written)}
-    exposed = replace(tiles, source=replace(tiles.source, outputs={name: value for value, name in names.items()}))
-    plan = list_launches(exposed, dict(executable.kernels))
-    in_order = tuple(replace(launch, after=(n - 1,) * (n > 0)) for n, launch in enumerate(plan.launches))
-    write_bundle(folder / "exposed.bundle", [replace(executable, plan=replace(plan, launches=in_order))])
-    with open_bundle(folder / "exposed.bundle", emulate=emulate) as model:
-        stored = model.run(inputs)
-    defined = evaluate_values(tiles.source, inputs)
-    for number, group in ((n, each) for n, launch in enumerate(tiles.groups) for each in launch.members):
-        nodes = ", ".join(origin.name for origin in group.origins[:_SHOWN_NODES])
-        place = f"launch {number} ({group.id}; nodes {nodes}{', ...' * (len(group.origins) > _SHOWN_NODES)})"
-        for value in group.written:
-            actual = stored[names[value]]
-            if not (verdict := compare(actual, defined[value], precision)).agrees:
-                return f"the first kernel that differs is {place}: {verdict.text}"
-            if value.dtype is DType.FLOAT16 and (np.isposinf(actual) | np.isnan(actual)).any():
-                return f"fp16 first overflows in {place}; try precision bf16 or fp32"
-    if agrees({name: stored[names[value]] for name, value in tiles.source.outputs.items()}):
-        return "a fresh build matches when no memory is reused: the bundle is out of date, or reuse is at fault"
-    return "every kernel does what it is meant to; try a finer `precision`, or switching off `passes`"
+
+class Diagnosis:
+    """One model on one input. `folder` takes temporary files."""
+
+    def __init__(
+        self,
+        model: Path,
+        interface: Interface,
+        options: TargetOptions,
+        inputs: Mapping[str, Array],
+        emulate: bool,
+        folder: Path,
+    ) -> None:
+        self.model, self.interface, self.options = model, interface, options
+        self.inputs, self.emulate, self.folder = inputs, emulate, folder
+        self.graph, self.tensors = import_with_tensors(model, interface)
+        self.precision = coarsest_type(self.graph, options.coarsest_precision)
+
+    @cached_property
+    def arrays(self) -> dict[Value, Array]:
+        """Every tensor of the model as imported."""
+        constants = {value: value.data for value in self.tensors.values() if value.data is not None}
+        return constants | evaluate_values(self.graph, self.inputs)
+
+    @cached_property
+    def expected(self) -> dict[str, Array]:
+        return Reference(self.model, self.interface).run(self.inputs)
+
+    def agrees(self, results: Mapping[str, Array]) -> bool:
+        return all(compare(results[name], wanted, self.precision).agrees for name, wanted in self.expected.items())
+
+    def fresh_build_agrees(self) -> bool:
+        write_bundle(self.folder / "fresh.bundle", [compile_graph(self.graph, self.options)])
+        with open_bundle(self.folder / "fresh.bundle", emulate=self.emulate) as model:
+            return self.agrees(model.run(self.inputs))
+
+    def cause(self) -> Cause:
+        if not self.agrees({name: self.arrays[value] for name, value in self.graph.outputs.items()}):
+            return self._first_node()
+        if self.fresh_build_agrees():
+            return Cause("a fresh build matches, so the bundle is out of date")
+        tiles = lower_to_tiles(self.graph, find_target(self.options.arch), self.options, Dump(None, ""))
+        executable = compile_graph(self.graph, self.options)
+        for each in run_in_isolation(tiles, executable, self.inputs, self.emulate, self.folder / "apart.bundle"):
+            origins = each.group.origins
+            nodes = ", ".join(origin.name for origin in origins[:_SHOWN_NODES]) + ", ..." * (
+                len(origins) > _SHOWN_NODES
+            )
+            place = f"launch {each.launch} ({each.group.id}; nodes {nodes})"
+            # Minus infinity is what a mask's lowest float becomes, and is meant.
+            if each.defined.dtype == np.float16 and (np.isposinf(each.defined) | np.isnan(each.defined)).any():
+                return Cause(f"fp16 first overflows in {place}; try precision bf16 or fp32", origins)
+            if not (verdict := compare(each.actual, each.defined, self.precision)).agrees:
+                return Cause(f"the first kernel that differs is {place}: {verdict.text}", origins)
+        if not self.agrees(evaluate_graph(tiles.source, self.inputs)):
+            return Cause("every kernel does what it is meant to; try a finer `precision`, or switching off `passes`")
+        return Cause("each kernel is right alone, so rounding errors add up, or the pass `reuse_memory` is at fault")
+
+    def _first_node(self) -> Cause:
+        """Compares every tensor that the model names."""
+        graph = self.graph
+        plain = {name: x for name, x in self.tensors.items() if x in graph.producers and x.dtype is not DType.BFLOAT16}
+        wanted = Reference(self.model, replace(self.interface, outputs=tuple(plain))).run(self.inputs)
+        largest = 0.0
+        for name, value in plain.items():
+            verdict = compare(self.arrays[value], wanted[name], self.precision)
+            if not verdict.agrees:
+                origin = graph.producers[value].origins[-1]
+                text = f"no kernel is at fault: the model as imported first differs at node {origin.name}"
+                return Cause(f"{text} ({origin.operator}): {verdict.text}, after at most {largest:.1e}", (origin,))
+            largest = max(largest, verdict.error)
+        return Cause("no kernel is at fault: the model as imported differs")

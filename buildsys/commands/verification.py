@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -14,8 +15,9 @@ from buildsys.bundle.locking import Lock
 from buildsys.bundle.reader import matching_targets, read_manifest
 from buildsys.bundle.writer import write_bundle
 from buildsys.commands.comparison import coarsest_type, compare
-from buildsys.commands.diagnosis import diagnose
+from buildsys.commands.diagnosis import Diagnosis
 from buildsys.commands.opening import has_emulator, open_bundle
+from buildsys.commands.reproducer import files_in, write_reproducer
 from buildsys.commands.samples import Sample, generate_samples, read_sample
 from buildsys.commands.text import echo_table, printable
 from buildsys.errors import BuildError, CheckFailed
@@ -26,16 +28,19 @@ from buildsys.ir.operations import Array
 from buildsys.pipeline import compile_graph
 from buildsys.progress import step
 from buildsys.recipe.loader import load_recipe, sample_files
-from buildsys.recipe.lock import pinned_model
+from buildsys.recipe.lock import pinned_model, tuned_schedules
 from buildsys.recipe.options import TargetOptions
 from buildsys.targets import find_target
 
 
 class Verification:
-    def __init__(self, recipe: Path, inputs: Sequence[Path], emulate: bool) -> None:
-        self.recipe, self.emulate = load_recipe(recipe), emulate
+    def __init__(self, recipe: Path, inputs: Sequence[Path], emulate: bool, reproducer: Path | None = None) -> None:
+        self.recipe, self.emulate, self.reproducer = load_recipe(recipe), emulate, reproducer
+        if reproducer and (taken := files_in(reproducer)):
+            raise BuildError(f"{taken[0]} exists; give --reproducer another folder")
         given = [read_sample(path) for path in inputs or sample_files(self.recipe)]
-        self.model = fetch_model(pinned_model(self.recipe.model, Lock(recipe, frozen=False).pins))
+        self.pins = Lock(recipe, frozen=False).pins
+        self.model = fetch_model(pinned_model(self.recipe.model, self.pins))
         with step("Reading the model"):
             self.graph = import_model(self.model, self.recipe.interface)
         self.samples, self.is_generated = given or generate_samples(self.graph), not given
@@ -64,6 +69,7 @@ class Verification:
 
     def _check_target(self, name: str, options: TargetOptions, bundle: Path | None, folder: Path) -> bool | None:
         emulated = self.emulate and has_emulator(name)
+        options = replace(options, tuned=tuned_schedules(self.pins, name))
         try:
             devices = buildsys_runtime.devices().get(name.partition(":")[0], [])
             if isinstance(devices, str) and not emulated:
@@ -84,12 +90,18 @@ class Verification:
         precision = coarsest_type(self.graph, options.coarsest_precision)
         agreed = self._report(f"{name}, emulated" if emulated else name, precision, results)
         if not all(agreed):
-            first = agreed.index(False)
-            with step("Looking for the cause"):
-                inputs, expected = self.samples[first].inputs, self.expected[first]
-                cause = diagnose(self.graph, options, inputs, expected, precision, emulated, folder)
-            click.echo(f"  {printable(cause)}")
+            inputs = self.samples[agreed.index(False)].inputs
+            self._explain(Diagnosis(self.model, self.recipe.interface, options, inputs, emulated, folder))
         return all(agreed)
+
+    def _explain(self, diagnosis: Diagnosis) -> None:
+        with step("Looking for the cause"):
+            cause = diagnosis.cause()
+        click.echo(f"  {printable(cause.text)}")
+        if self.reproducer and cause.nodes and not files_in(self.reproducer):
+            with step("Writing a reproducer"):
+                outcome = write_reproducer(diagnosis, cause, self.reproducer)
+            click.echo(f"  {printable(outcome)}")
 
     def _run(self, model: buildsys_runtime.Model, sample: Sample) -> dict[str, Array]:
         try:

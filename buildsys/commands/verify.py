@@ -13,8 +13,18 @@ import click
 @click.option("--input", "inputs", type=Path, multiple=True, metavar="IN.npz", help="Use in place of the samples.")
 @click.option("--emulate", is_flag=True, help="Run accelerator kernels on the host.")
 @click.option("--bundle", type=Path, metavar="FILE", help="Check this bundle rather than a fresh build.")
-def command(recipe: Path, target: str | None, inputs: tuple[Path, ...], emulate: bool, bundle: Path | None) -> None:
+@click.option(
+    "--reproducer", type=Path, metavar="DIR", help="If results differ, write a small model here that does too."
+)
+def command(
+    recipe: Path,
+    target: str | None,
+    inputs: tuple[Path, ...],
+    emulate: bool,
+    bundle: Path | None,
+    reproducer: Path | None,
+) -> None:
     """Compare a recipe's bundle with a reference that runs the original model."""
     from buildsys.commands.verification import Verification
 
-    Verification(recipe, inputs, emulate).check(target, bundle)
+    Verification(recipe, inputs, emulate, reproducer).check(target, bundle)

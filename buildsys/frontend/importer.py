@@ -20,7 +20,7 @@ from buildsys.frontend.builder import Builder
 from buildsys.frontend.call import OPERATORS, Call, Operand, TensorList
 from buildsys.frontend.dimensions import Dimensions, Restart
 from buildsys.frontend.element_types import storage_of
-from buildsys.frontend.model_reader import TensorReader, all_nodes, read_model, subgraphs
+from buildsys.frontend.model_reader import TensorReader, node_name, read_model, tensors_read
 from buildsys.frontend.refusal import Refusal, UnsupportedModel, expect
 from buildsys.frontend.signature import DeclaredInput, declared_inputs, output_names
 from buildsys.ir.interning import postorder
@@ -35,7 +35,13 @@ _OUTSIDE_OPSETS = ("LayerNormalization", "SimplifiedLayerNormalization")
 
 def import_model(model: str | PathLike[str] | ModelProto, interface: Interface | None = None) -> Graph:
     """Raises `BuildError`; its subclass `UnsupportedModel` lists every node that cannot be built."""
-    interface = interface or Interface()
+    return import_with_tensors(model, interface or Interface())[0]
+
+
+def import_with_tensors(
+    model: str | PathLike[str] | ModelProto, interface: Interface
+) -> tuple[Graph, dict[str, Value]]:
+    """Also gives the tensors of the outermost graph by the model's names, in order; but none of a narrow type."""
     path = None
     if not isinstance(model, ModelProto):
         path = Path(model)
@@ -70,7 +76,7 @@ class _Importer:
         self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self.refusals: dict[str, Exception] = {}
 
-    def run(self, declared: Mapping[str, DeclaredInput], output_names: list[str]) -> Graph:
+    def run(self, declared: Mapping[str, DeclaredInput], output_names: list[str]) -> tuple[Graph, dict[str, Value]]:
         graph, scope = self.graph, _Scope(_opsets(self.model.opset_import))
         opset = scope.opsets.get("", schemas.NEWEST_OPSET)
         if opset > schemas.NEWEST_OPSET:
@@ -102,11 +108,12 @@ class _Importer:
         in_use = {*graph.dimensions.typical(), *region.symbols}
         sizes = {symbol: size for symbol, size in graph.typical_sizes().items() if symbol in in_use}
         nodes, loops = tuple(region.nodes), tuple(region.loops)
-        return Graph(tuple(inputs), outputs, nodes, sizes, requirements, narrow, region.measured, loops)
+        named = {name: x for name, x in scope.values.items() if isinstance(x, Value) and x not in graph.narrow_types}
+        return Graph(tuple(inputs), outputs, nodes, sizes, requirements, narrow, region.measured, loops), named
 
     def _graph(self, proto: GraphProto, scope: _Scope, outputs: Sequence[str]) -> list[Operand]:
         nodes = _needed_nodes(proto.node, outputs)
-        used = {*outputs, *(name for node in nodes for name in _reads(node))}
+        used = {*outputs, *(name for node in nodes for name in tensors_read(node))}
         stored: list[tuple[str, Any]] = [(tensor.name, tensor) for tensor in proto.initializer]
         for name, tensor in stored + [(sparse.values.name, sparse) for sparse in proto.sparse_initializer]:
             if name in used and name not in scope.values.maps[0]:
@@ -120,10 +127,10 @@ class _Importer:
         expect(scope.depth < _DEEPEST_NESTING, f"functions and subgraphs nest more than {_DEEPEST_NESTING} deep")
         outer, lost = self.graph.origin, set[str]()
         for node in nodes:
-            name = scope.prefix + (node.name or next(filter(None, node.output), ""))
+            name = scope.prefix + node_name(node)
             self.graph.origin = scope.origin or Origin(name, node.op_type)
             try:
-                self._node(node, scope, skip=bool(lost) and not lost.isdisjoint(_reads(node)))
+                self._node(node, scope, skip=bool(lost) and not lost.isdisjoint(tensors_read(node)))
                 continue
             except _Skipped:
                 pass
@@ -172,7 +179,7 @@ class _Importer:
             expect(operator.narrow or not isinstance(element, str), f"it cannot compute in {element}")
         attributes = {each.name: self._attribute(each, scope) for each in (*defaults, *node.attribute)}
         call = Call(node.op_type, opset, operands, attributes, [bool(name) for name in node.output])
-        call.sees_sequences = any(isinstance(scope.values.get(name), TensorList) for name in _reads(node))
+        call.sees_sequences = any(isinstance(scope.values.get(name), TensorList) for name in tensors_read(node))
         results = operator.implementation(self.graph, call)
         unread = [each.name for each in node.attribute if each.name not in call.read and each not in defaults]
         expect(not unread, f"the attribute {', '.join(unread)} is not supported")
@@ -269,18 +276,11 @@ def _as_refusal(error: Exception) -> Refusal:
     return refusal
 
 
-def _reads(node: NodeProto) -> list[str]:
-    """With all that its subgraphs read."""
-    nested = list(all_nodes([node]))
-    returned = [info.name for each in nested for graph in subgraphs(each) for info in graph.output]
-    return [name for each in nested for name in each.input if name] + returned
-
-
 def _needed_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
     """The nodes that `outputs` depend on, in the file's order as far as that is one in which they can run."""
     nodes = list(nodes)
     producers = {name: position for position, node in enumerate(nodes) for name in node.output if name}
-    before = [[producers[name] for name in _reads(node) if name in producers] for node in nodes]
+    before = [[producers[name] for name in tensors_read(node) if name in producers] for node in nodes]
     needed = postorder([producers[name] for name in outputs if name in producers], before.__getitem__)
     return [nodes[position] for position in postorder(sorted(needed), before.__getitem__)]
 

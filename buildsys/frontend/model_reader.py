@@ -46,14 +46,37 @@ def all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
             yield from all_nodes(graph.node)
 
 
+def node_name(node: NodeProto) -> str:
+    return str(node.name or next(filter(None, node.output), ""))
+
+
+def tensors_read(node: NodeProto) -> list[str]:
+    """With all that its subgraphs read."""
+    nested = list(all_nodes([node]))
+    returned = [info.name for each in nested for graph in subgraphs(each) for info in graph.output]
+    return [name for each in nested for name in each.input if name] + returned
+
+
 def external_files(model: ModelProto) -> list[str]:
     """The files that hold the model's external data, relative to its folder."""
+    entries = (entry for tensor in _stored_tensors(model) for entry in tensor.external_data)
+    return sorted({entry.value for entry in entries if entry.key == "location"})
+
+
+def load_external_tensors(model: ModelProto, path: Path) -> None:
+    """Brings the data that lies beside `path` into the model."""
+    reader = TensorReader(path)
+    for tensor in _stored_tensors(model):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            tensor.CopyFrom(numpy_helper.from_array(reader.read(tensor), tensor.name))
+
+
+def _stored_tensors(model: ModelProto) -> list[TensorProto]:
     nodes = list(all_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]))
     graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
     tensors = [tensor for graph in graphs for tensor in graph.initializer]
     tensors += [part for graph in graphs for s in graph.sparse_initializer for part in (s.values, s.indices)]
-    tensors += [attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t")]
-    return sorted({entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"})
+    return tensors + [attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t")]
 
 
 class TensorReader:

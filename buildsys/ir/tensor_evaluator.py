@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from buildsys.ir.scalar import Apply, Holds, Integer, Literal, Load, Scalar, Val
 from buildsys.ir.symbolic import Shape, Symbol
 from buildsys.ir.tensor import Attention, Contract, Graph, Loop, Map, Node, Reduce
 
+# Is shown each graph or body whenever it has run, with all values so far and the dimensions' sizes.
+Observer: TypeAlias = Callable[[Graph, Mapping[Value, Array], Mapping[Symbol, int]], None]
+
 _REDUCERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
 
 
@@ -23,7 +26,7 @@ def evaluate_graph(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array
     return {name: arrays[value] for name, value in graph.outputs.items()}
 
 
-def evaluate_values(graph: Graph, inputs: Mapping[str, Array]) -> dict[Value, Array]:
+def evaluate_values(graph: Graph, inputs: Mapping[str, Array], observe: Observer | None = None) -> dict[Value, Array]:
     """Every value that the graph computes. Raises ValueError for shapes that break one of its requirements."""
     arrays = {value: np.asarray(inputs[value.name]) for value in graph.inputs}
     sizes = {
@@ -32,11 +35,11 @@ def evaluate_values(graph: Graph, inputs: Mapping[str, Array]) -> dict[Value, Ar
         for extent, actual in zip(value.shape, array.shape, strict=True)
         if isinstance(extent, Symbol)
     }
-    _run_graph(graph, arrays, sizes)
+    _run_graph(graph, arrays, sizes, observe)
     return arrays
 
 
-def _run_graph(graph: Graph, arrays: dict[Value, Array], sizes: dict[Symbol, int]) -> None:
+def _run_graph(graph: Graph, arrays: dict[Value, Array], sizes: dict[Symbol, int], observe: Observer | None) -> None:
     measured = {value: symbol for symbol, value in graph.measured.items()}
 
     def check_requirements() -> None:
@@ -48,16 +51,18 @@ def _run_graph(graph: Graph, arrays: dict[Value, Array], sizes: dict[Symbol, int
     ended = 0
     for node in graph.nodes:
         for loop in graph.loops_before(node)[ended:]:
-            _run_loop(loop, arrays, sizes)
+            _run_loop(loop, arrays, sizes, observe)
             check_requirements()
             ended += 1
         arrays[node.output] = evaluate_node(node, arrays, sizes)
         if symbol := measured.get(node.output):
             sizes[symbol] = _measure(symbol, arrays[node.output])
             check_requirements()
+    if observe:
+        observe(graph, arrays, sizes)
 
 
-def _run_loop(loop: Loop, arrays: dict[Value, Array], sizes: dict[Symbol, int]) -> None:
+def _run_loop(loop: Loop, arrays: dict[Value, Array], sizes: dict[Symbol, int], observe: Observer | None) -> None:
     state = [arrays[carry.initial] for carry in loop.carries]
     history: dict[Value, list[Array]] = {row: [] for row in loop.collected}
     latest = {symbol: symbol.low for symbol in loop.symbols}
@@ -68,7 +73,7 @@ def _run_loop(loop: Loop, arrays: dict[Value, Array], sizes: dict[Symbol, int]) 
         if symbolic.evaluate(loop.condition, sizes | head) < 0:
             break
         latest = sizes | head
-        _run_graph(loop.body, arrays, latest)
+        _run_graph(loop.body, arrays, latest, observe)
         state = [arrays[carry.next] for carry in loop.carries]
         for row, earlier in history.items():
             earlier.append(arrays[row].reshape(-1))

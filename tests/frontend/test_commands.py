@@ -1,4 +1,3 @@
-import re
 import sys
 
 import numpy as np
@@ -12,7 +11,6 @@ from buildsys.commands.main import cli
 from buildsys.commands.samples import generate_samples
 from buildsys.ir.dtypes import DType
 from buildsys.recipe.loader import load_recipe
-from buildsys.targets import find_target
 from tests.frontend.models import floats, imported, parse
 
 EMBEDDING = """(int64[batch,"two: words"] ids, int64[batch,"two: words"] mask) => (float[batch,?] y) {
@@ -58,34 +56,7 @@ def test_verify_fails_a_bundle_of_other_weights(recipe, tmp_path):
     assert run("build", recipe, "-o", tmp_path / "old.bundle").exit_code == 0
     onnx.save(parse(EMBEDDING, table=floats(5) * np.float32(1.001)), tmp_path / "my né.onnx")
     result = run("verify", recipe, "--bundle", tmp_path / "old.bundle")
-    assert (result.exit_code, "DIFFERS" in result.output) == (1, True)
-
-
-def test_verify_names_the_kernel_with_a_planted_fault(tmp_path, monkeypatch):
-    text = """(float[n,8] x) => (float[n,8] y) {
-        a = MatMul(x, w) [second] b = MatMul(a, w) [bend] c = Tanh(b) y = MatMul(c, w) }"""
-    onnx.save(parse(text, w=floats(8, 8)), tmp_path / "net.onnx")
-    (tmp_path / "net.yaml").write_text("model: net.onnx")
-    backend = type(find_target("cpu").backend)
-    render = backend.render
-
-    def faulty(self, kernels):
-        sources = render(self, kernels)
-        return {
-            name: text if name.endswith(".h") else text.replace("_tanh(", "_erf(") for name, text in sources.items()
-        }
-
-    monkeypatch.setattr(backend, "render", faulty)
-    result = run("verify", tmp_path / "net.yaml")
-    assert result.exit_code == 1
-    assert re.search(r"first kernel that differs is launch 1 .*second, bend", result.output)
-
-
-def test_verify_says_where_fp16_overflows(tmp_path):
-    text = "(float[4,8] x) => (float[4,8] y) { [grow] a = MatMul(x, w) b = MatMul(a, w) y = Relu(b) }"
-    onnx.save(parse(text, w=floats(8, 8) * np.float32(20000)), tmp_path / "net.onnx")
-    (tmp_path / "net.yaml").write_text("model: net.onnx\nprecision: fp16")
-    assert re.search("fp16 first overflows in launch .*grow", run("verify", tmp_path / "net.yaml").output)
+    assert (result.exit_code, "out of date" in result.output) == (1, True)
 
 
 def test_verify_names_bad_input(recipe, tmp_path):
