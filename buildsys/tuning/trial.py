@@ -83,7 +83,7 @@ def build_trial(
             candidates=tuple(
                 each
                 for number, each in enumerate(contest.candidates)
-                if number == 0 or kernel_name(contest.group, each) not in broken
+                if number == 0 or all(kernel_name(tiles.groups[n], each) not in broken for n in contest.launches)
             ),
         )
         for contest in contests
