@@ -14,6 +14,7 @@ def describe_interface(plan: Plan) -> dict[str, Any]:
     return {
         "inputs": _tensors(plan, "input"),
         "outputs": _tensors(plan, "output"),
+        "state": _tensors(plan, "past"),
         "dims": {
             symbol.name: {"min": symbol.low, "max": symbol.high, "typical": typical}
             for symbol, typical in plan.input_dimensions.items()
@@ -63,12 +64,14 @@ def describe_target(executable: Executable, folder: str, weights: Mapping[int, S
 
 
 def _tensors(plan: Plan, place: Place) -> list[dict[str, Any]]:
+    """Typical shapes are those of a context's first run."""
+    sizes = {**plan.dimensions, **{symbol: symbol.low for symbol in plan.carried}}
     return [
         {
             "name": buffer.name,
             "dtype": buffer.dtype.value,
             "shape": [str(extent) if isinstance(extent, Expr) else int(extent) for extent in buffer.shape],
-            "typical_shape": [int(evaluate(extent, plan.dimensions)) for extent in buffer.shape],
+            "typical_shape": [int(evaluate(extent, sizes)) for extent in buffer.shape],
         }
         for buffer in plan.buffers
         if buffer.place == place

@@ -10,7 +10,7 @@ from buildsys.bundle.archive import StoredFile
 from buildsys.bundle.schema import DTYPES, LARGEST, NONE, SMALLEST, Row, Tables
 from buildsys.errors import BuildError, VerifierError
 from buildsys.ir.block import TensorMap
-from buildsys.ir.execute import Call, Executable, Plan
+from buildsys.ir.execute import IN_SLOTS, Call, Executable, Plan
 from buildsys.ir.symbolic import Compound, Expr, Index, Symbol, bounds
 
 _OPERATIONS = {"//": "divide", "%": "remainder", "min": "minimum", "max": "maximum"}
@@ -21,6 +21,8 @@ def encode_program(executable: Executable, weights: Mapping[int, StoredFile], mo
     plan, tables = executable.plan, Tables()
     expression = _Expressions(tables, list(plan.dimensions))
     _add_dimensions(tables, plan)
+    for symbol, following in plan.carried.items():
+        tables.add("carries", dimension=list(plan.dimensions).index(symbol), next=expression(following))
     for requirement in plan.requirements:
         tables.add("requirements", condition=expression(requirement.condition), message=requirement.message)
     for position, buffer in enumerate(plan.buffers):
@@ -44,7 +46,7 @@ def encode_program(executable: Executable, weights: Mapping[int, StoredFile], mo
         stitch=executable.stitch,
         arena_bytes=expression(plan.arena_bytes),
         steps=tables.extend("steps", _steps(tables, expression, plan)),
-        slots=max((bounds(buffer.slot)[1] + 1 for buffer in plan.buffers if buffer.place == "loop"), default=0),
+        slots=max((bounds(buffer.slot)[1] + 1 for buffer in plan.buffers if buffer.place in IN_SLOTS), default=0),
     )
     return tables.to_bytes()
 
@@ -121,6 +123,7 @@ def _add_dimensions(tables: Tables, plan: Plan) -> None:
     sources: dict[Index, Mapping[str, int]] = {
         each.symbol: {"buffer": each.buffer, "axis": 0} for each in plan.measures
     }
+    sources |= {symbol: {"buffer": NONE, "axis": 0} for symbol in plan.carried}
     for loop in plan.loops:
         sources[loop.counter] = {"buffer": NONE, "axis": 0}
         sources |= {symbol: {"buffer": buffer, "axis": 0} for symbol, buffer in loop.measured.items()}

@@ -38,7 +38,7 @@ DTYPES = {
 
 ENUMERATIONS = {
     "operation": ("constant", "dimension", "add", "multiply", "divide", "remainder", "minimum", "maximum"),
-    "place": ("input", "output", "weight", "arena", "status", "loop"),
+    "place": ("input", "output", "weight", "arena", "status", "loop", "past", "present"),
     "step": ("launch", "measure", "test", "again"),
     "stitch": ("off", "graph", "persistent"),
     "map": ("tiled", "im2col"),
@@ -96,7 +96,13 @@ TABLES = {
         "file", "An entry of the bundle, with its CRC-32.", name=_TEXT, bytes=_integer(), checksum=_integer()
     ),
     "bundles": _table("bundle", "The index has one row of this.", manifest=_row("files")),
-    "targets": _table("target", "The index has a row for each target.", name=_TEXT, program=_row("files")),
+    "targets": _table(
+        "target",
+        "The index has a row for each target of each entry point.",
+        name=_TEXT,
+        program=_row("files"),
+        entry=_integer(),
+    ),
     "programs": _table(
         "program",
         "A target's program has one row of this.",
@@ -114,7 +120,7 @@ TABLES = {
     ),
     "dimensions": _table(
         "dimension",
-        "Is axis `axis` of the input `buffer`; or is measured from the int64 in `buffer`; or counts a loop.",
+        "Is axis `axis` of the input `buffer`; or is measured from the int64 in `buffer`; or counts; or is carried.",
         name=_TEXT,
         low=_integer(),
         high=_integer(),
@@ -127,7 +133,7 @@ TABLES = {
     ),
     "buffers": _table(
         "buffer",
-        "`offset` is in bytes, into the arena or a loop's `slot`; `file` holds a weight.",
+        "`offset` is in bytes, into the arena or a `slot`; `file` holds a weight.",
         name=_TEXT,
         dtype=_integer(1, max(DTYPES.values())),
         place=_one_of("place"),
@@ -199,6 +205,13 @@ TABLES = {
         end=_row("steps"),
         ends_segments=_integer(0, 1),
     ),
+    "carries": _table(
+        "carry",
+        "A dimension of the state. It starts at its lowest value, and after each run takes that of `next`.",
+        dimension=_row("dimensions"),
+        next=_EXPRESSION,
+    ),
+    "entries": _table("entry", "The index has a row for each entry point, if they have names.", name=_TEXT),
 }
 
 Span: TypeAlias = tuple[int, int]

@@ -38,7 +38,7 @@ def write_archive(file: BinaryIO, executables: Sequence[Executable], provenance:
         for name in sorted(executable.sources):
             archive.add(f"{folder}/sources/{name}", executable.sources[name].encode())
         program = archive.add(f"{folder}/program.bin", encode_program(executable, weights, modules))
-        index.add("targets", name=executable.target, program=index.add("files", **asdict(program)))
+        index.add("targets", name=executable.target, program=index.add("files", **asdict(program)), entry=0)
         targets[executable.target] = describe_target(executable, folder, weights)
     interface = describe_interface(executables[0].plan) | {"batching": describe_batching(executables)}
     manifest = {"format_version": FORMAT_VERSION, **interface, "targets": targets, "provenance": provenance}

@@ -52,6 +52,7 @@ class Tuning:
             graph = import_model(fetch_model(pinned_model(self.recipe.model, pins)), self.recipe.interface)
         if graph.measured or graph.loops:
             raise BuildError("a model with loops, or with shapes from its data, cannot be tuned; give it tiling rules")
+        graph = replace(graph, feedback={})  # Timing repeats one run, which state would make another each time.
         inputs = self._inputs(graph)
         for options in targets:
             name = find_target(options.arch).name

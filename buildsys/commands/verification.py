@@ -19,6 +19,7 @@ from buildsys.commands.diagnosis import Diagnosis
 from buildsys.commands.opening import has_emulator, open_bundle
 from buildsys.commands.reproducer import files_in, write_reproducer
 from buildsys.commands.samples import Sample, generate_samples, read_sample
+from buildsys.commands.sequences import run_in_sequence
 from buildsys.commands.text import echo_table, printable
 from buildsys.errors import BuildError, CheckFailed
 from buildsys.frontend import fetch_model, import_model
@@ -43,13 +44,17 @@ class Verification:
         self.model = fetch_model(pinned_model(self.recipe.model, self.pins))
         with step("Reading the model"):
             self.graph = import_model(self.model, self.recipe.interface)
-        self.samples, self.is_generated = given or generate_samples(self.graph), not given
+        self.given, self.is_generated = given, not given
 
     @cached_property
-    def expected(self) -> list[dict[str, Array]]:
+    def references(self) -> list[tuple[Sample, dict[str, Array]]]:
         with step("Running the reference"):
-            reference = Reference(self.model, self.recipe.interface)
-            results = [reference.run(sample.inputs) for sample in self.samples]
+            outputs = tuple(self.graph.outputs) if self.recipe.interface.outputs else ()
+            reference = Reference(self.model, replace(self.recipe.interface, outputs=outputs))
+            if self.graph.feedback:
+                results = list(run_in_sequence(self.graph, self.given, reference.run))
+            else:
+                results = [(each, reference.run(each.inputs)) for each in self.given or generate_samples(self.graph)]
         source = "generated inputs (the recipe has no samples)" if self.is_generated else "the given inputs"
         click.echo(f"Comparing with {reference.name} on {source}")
         return results
@@ -85,13 +90,17 @@ class Verification:
             hint = "; --emulate runs its kernels on the host" if has_emulator(name) else ""
             click.echo(printable(f"{name}: not checked ({error}){hint}"))
             return None
-        with model, step(f"Running on {name}"):
-            results = [self._run(model, sample) for sample in self.samples]
+        with model:
+            samples = [sample for sample, _ in self.references]
+            with step(f"Running on {name}"):
+                results = [self._run(model, sample) for sample in samples]
         precision = coarsest_type(self.graph, options.coarsest_precision)
         agreed = self._report(f"{name}, emulated" if emulated else name, precision, results)
         if not all(agreed):
-            inputs = self.samples[agreed.index(False)].inputs
-            self._explain(Diagnosis(self.model, self.recipe.interface, options, inputs, emulated, folder))
+            stateless = replace(self.recipe.interface, state={})
+            self._explain(
+                Diagnosis(self.model, stateless, options, samples[agreed.index(False)].inputs, emulated, folder)
+            )
         return all(agreed)
 
     def _explain(self, diagnosis: Diagnosis) -> None:
@@ -105,7 +114,9 @@ class Verification:
 
     def _run(self, model: buildsys_runtime.Model, sample: Sample) -> dict[str, Array]:
         try:
-            return model.run(sample.inputs)
+            return model.run(
+                {name: each for name, each in sample.inputs.items() if name not in self.graph.feedback.values()}
+            )
         except buildsys_runtime.Error as error:
             advice = "; the generated inputs do not suit this model, so give it `samples`" if self.is_generated else ""
             raise BuildError(f"{sample.label}: {error}{advice}") from None
@@ -113,7 +124,7 @@ class Verification:
     def _report(self, title: str, precision: DType, results: list[dict[str, Array]]) -> list[bool]:
         """A line for each sample, with the output that is furthest off."""
         rows, agreed = [], []
-        for sample, actual, expected in zip(self.samples, results, self.expected, strict=True):
+        for (sample, expected), actual in zip(self.references, results, strict=True):
             if actual.keys() != expected.keys():
                 raise BuildError(f"the bundle's outputs are {', '.join(actual)}; it was not built from this recipe")
             verdicts = {name: compare(actual[name], expected[name], precision) for name in expected}

@@ -20,6 +20,7 @@ from buildsys.frontend.builder import Builder
 from buildsys.frontend.call import OPERATORS, Call, Operand, TensorList
 from buildsys.frontend.dimensions import Dimensions, Restart
 from buildsys.frontend.element_types import storage_of
+from buildsys.frontend.feedback import pair_state
 from buildsys.frontend.model_reader import TensorReader, node_name, read_model, tensors_read
 from buildsys.frontend.refusal import Refusal, UnsupportedModel, expect
 from buildsys.frontend.signature import DeclaredInput, declared_inputs, output_names
@@ -47,11 +48,15 @@ def import_with_tensors(
         path = Path(model)
         model = read_model(path)
     inputs, outputs = declared_inputs(model.graph, interface), output_names(model.graph, interface)
+    feedback = pair_state(
+        interface.state, dict.fromkeys((*outputs, *(each.name for each in model.graph.output))), inputs
+    )
+    outputs = list(dict.fromkeys((*outputs, *feedback)))
     dimensions = Dimensions({name: declared.shape for name, declared in inputs.items()}, interface)
     tensors = TensorReader(path)
     while True:
         try:
-            return _Importer(model, tensors, Builder(dimensions)).run(inputs, outputs)
+            return replace(_Importer(model, tensors, Builder(dimensions)).run(inputs, outputs), feedback=feedback)
         except Restart:
             continue
 

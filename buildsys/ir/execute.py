@@ -12,7 +12,8 @@ from buildsys.ir.operations import Array
 from buildsys.ir.symbolic import Index, Shape, Symbol, product
 from buildsys.ir.tensor import Requirement
 
-Place: TypeAlias = Literal["input", "output", "weight", "arena", "status", "loop"]
+Place: TypeAlias = Literal["input", "output", "weight", "arena", "status", "loop", "past", "present"]
+IN_SLOTS = ("loop", "past", "present")
 
 ALIGNMENT = 256  # of every buffer that a kernel is given, in bytes
 
@@ -21,7 +22,8 @@ ALIGNMENT = 256  # of every buffer that a kernel is given, in bytes
 class Buffer:
     """Memory that kernels are given. `status` is one int32 that is zero before a run and an error code after it.
 
-    What outlives an iteration of a loop lies in a `slot`: memory that grows as needed and keeps its contents.
+    What outlives an iteration of a loop, or a run, lies in a `slot`: memory that grows as needed and keeps its
+    contents. The `past` of a context's first run is zeros.
     """
 
     name: str
@@ -100,6 +102,7 @@ class Plan:
     arena_bytes: Index = 0
     measures: tuple[Measure, ...] = ()
     loops: tuple[Loop, ...] = ()  # each before those within it
+    carried: Mapping[Symbol, Index] = field(default_factory=dict)  # as `tensor.State.dimensions`
 
     @property
     def input_dimensions(self) -> dict[Symbol, int]:

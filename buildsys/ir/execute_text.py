@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from buildsys.ir.execute import Plan
+from buildsys.ir.execute import IN_SLOTS, Plan
 
 
 def format_plan(plan: Plan) -> str:
     lines = [f"dimension {symbol}: {symbol.low}..{symbol.high}" for symbol in plan.dimensions]
     lines += [f"require {each.condition} >= 0  # {each.message}" for each in plan.requirements]
+    lines += [f"next run's {symbol}: {following}" for symbol, following in plan.carried.items()]
     lines.append(f"arena: {plan.arena_bytes} bytes")
     for number, buffer in enumerate(plan.buffers):
         place = f"arena + {buffer.offset}" if buffer.place == "arena" else buffer.place
-        place += f" slot {buffer.slot} + {buffer.offset}" if buffer.place == "loop" else ""
+        place += f" slot {buffer.slot} + {buffer.offset}" if buffer.place in IN_SLOTS else ""
         lines.append(f"buffer {number}: {buffer.dtype}{list(buffer.shape)} in {place}  # {buffer.name}")
     for number, launch in enumerate(plan.launches):
         lines.append(f"launch {number}: {list(launch.reads)} -> {list(launch.writes)}, after {list(launch.after)}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from buildsys.errors import VerifierError
-from buildsys.ir.execute import ALIGNMENT, Plan
+from buildsys.ir.execute import ALIGNMENT, IN_SLOTS, Plan
 from buildsys.ir.symbolic import Symbol, evaluate, symbols
 
 
@@ -31,7 +31,7 @@ def verify_plan(plan: Plan) -> None:
             place = plan.buffers[buffer]
             if (
                 unknown
-                and place.place != "loop"
+                and place.place not in IN_SLOTS
                 and (place.place == "output" or unknown & (symbols(place.offset) | symbols(place.bytes)))
             ):
                 raise VerifierError(f"internal error: launch {number} uses buffer {buffer} before it has its place")

@@ -222,6 +222,33 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Kept:
+    """A tensor that stays on the device. To a pass, `past` and `whole` are inputs and `written` is an output.
+
+    Without `whole`, `written` is the next run's `past`. With it, `whole` is: `past` and then `written`, in one place.
+    """
+
+    past: Value
+    written: Value
+    whole: Value | None = None
+
+
+TURN = Symbol("state:turn", 0, 1)  # alternates from run to run
+
+
+@dataclass(frozen=True)
+class State:
+    """Each of `dimensions` starts at its lowest value, and is given with its value in the next run."""
+
+    tensors: tuple[Kept, ...] = ()
+    dimensions: Mapping[Symbol, Index] = field(default_factory=dict)
+
+    @cached_property
+    def completed_by(self) -> dict[Value, Value]:
+        return {each.whole: each.written for each in self.tensors if each.whole}
+
+
+@dataclass(frozen=True)
 class Cuts:
     """The model's nodes that the recipe keeps apart from what comes `before` them, and from what comes `after`."""
 
@@ -253,6 +280,8 @@ class Graph:
     measured: Mapping[Symbol, Value] = field(default_factory=dict)
     loops: tuple[Loop, ...] = ()
     cuts: Cuts = Cuts()
+    feedback: Mapping[str, str] = field(default_factory=dict)  # output -> input; a pass makes `state` of it
+    state: State = State()
 
     @property
     def input_dimensions(self) -> dict[Symbol, int]:
@@ -300,9 +329,10 @@ class Graph:
         return self.loops[: max(needed, default=0)]
 
     def awaited_by(self, node: Node) -> list[Value]:
-        """The results that the runtime must be handed, to measure or to loop over, before `node` runs."""
+        """The results that must be stored before `node` runs: to be measured, looped over, or read as state."""
         operands = (value for loop in self.loops_before(node) for value in loop.operands if value in self.producers)
-        return [*self.measures_before(node), *operands]
+        added = (self.state.completed_by[value] for value in node.inputs if value in self.state.completed_by)
+        return [*self.measures_before(node), *operands, *added]
 
     def sole_consumer(self, value: Value) -> Node | None:
         """The one node that needs `value`, if the caller does not need it too and no cut lies between them."""

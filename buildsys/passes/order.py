@@ -33,6 +33,7 @@ from buildsys.passes.tensor.precision import choose_precision
 from buildsys.passes.tensor.rewriting import remove_dead_nodes
 from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
 from buildsys.passes.tensor.split_depth import split_depth
+from buildsys.passes.tensor.state import keep_state
 from buildsys.passes.tensor.weights import fold_scales, merge_contractions, pack_weights
 from buildsys.passes.tile.breadth import fuse_breadth
 from buildsys.passes.tile.fuse import fuse
@@ -49,6 +50,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("fold_constants", fold_constants),
         ("inline_views", inline_views),
         ("common_subexpressions", common_subexpressions),
+        ("keep_state", partial(keep_state, precision_of=options.precision_of)),
         ("fuse_attention", fuse_attention),
         ("fold_scales", fold_scales),
         ("merge_contractions", merge_contractions),

@@ -22,7 +22,9 @@ def load_recipe(path: str | PathLike[str]) -> Recipe:
     if "model" not in fields:
         raise Place(path).error("the recipe needs the key 'model'")
     targets = tuple(_target_options(_overlay(fields, own)) for own in fields.get("targets", [{"arch": "cpu"}]))
-    interface = Interface(fields.get("inputs", {}), fields.get("outputs", ()), fields.get("dims", {}))
+    interface = Interface(
+        fields.get("inputs", {}), fields.get("outputs", ()), fields.get("dims", {}), fields.get("state", {})
+    )
     return Recipe(path, fields["model"], interface, fields.get("samples", ()), targets)
 
 

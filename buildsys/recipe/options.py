@@ -121,6 +121,7 @@ class Interface:
     inputs: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)
     outputs: tuple[str, ...] = ()
     dims: Mapping[str, Dimension] = field(default_factory=dict)
+    state: Mapping[str, str] = field(default_factory=dict)  # a pattern of outputs -> the inputs that they become
 
 
 @dataclass(frozen=True)

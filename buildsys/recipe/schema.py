@@ -187,14 +187,14 @@ _MODEL_KEYS = {
     "inputs": Key(MappingOf(ListOf(Extent())), "Shapes that name or fix the axes of inputs."),
     "outputs": Key(ListOf(Text()), "The tensors to return. The rest of the graph is cut away."),
     "dims": Key(MappingOf(Then(Either(Integer(0), _RANGE), _dimension)), "A fixed extent or a range, by dimension."),
+    "state": Key(MappingOf(Text()), "Outputs that stay on the device as the next run's inputs; * is a wildcard."),
     "samples": Key(ListOf(FilePath()), "Inputs for checks and benchmarks: .npz files, or globs."),
 }
-_NOT_YET = {"state": "is not supported yet; pass the state as ordinary inputs and outputs"}
 _TARGET = Either(
     Then(ARCHITECTURE, lambda arch, _: {"arch": arch}),
     Record(
         {"arch": Key(ARCHITECTURE, "The target.", True), **TARGET_KEYS},
-        dict.fromkeys(_MODEL_KEYS, "is the same for all targets; move it to the top level") | _NOT_YET,
+        dict.fromkeys(_MODEL_KEYS, "is the same for all targets; move it to the top level"),
     ),
 )
 EXTENDS = ListOf(FilePath())
@@ -206,7 +206,6 @@ RECIPE = Record(
         **TARGET_KEYS,
         "extends": Key(EXTENDS, "Recipes whose settings this one starts from."),
     },
-    _NOT_YET,
 )
 
 

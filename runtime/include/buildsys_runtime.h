@@ -187,6 +187,11 @@ buildsys_status buildsys_get_output(buildsys_context* context, size_t position, 
 // if the caller's memory turns out to be too small.
 int buildsys_shapes_depend_on_data(const buildsys_model* model);
 
+// Nonzero if the recipe has `state`. Those tensors are neither inputs nor outputs: each context keeps its own on the
+// device, starting empty or zero, and each submitted run moves them on. A run that fails leaves them as they were, unless
+// several were submitted without a wait; then they are reset, as by `buildsys_context_reset`.
+int buildsys_has_state(const buildsys_model* model);
+
 // Later work goes to this stream of the caller's, which must live until that work has been waited for. NULL, as at
 // first, is the context's own stream, which is ordered with no other. For CUDA it is a CUstream; the default stream is
 // CU_STREAM_LEGACY. A CPU context has no stream and ignores it.

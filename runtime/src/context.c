@@ -20,6 +20,7 @@ static buildsys_status fill_context(buildsys_context* context) {
   ALLOCATE(context->buffers, program->buffers.count);
   ALLOCATE(context->calls, program->launches.count);
   ALLOCATE(context->slots, program->programs.rows->slots);
+  ALLOCATE(context->state.dimensions, 2 * program->carries.count);
   return context->model->driver->create(context);
 }
 
@@ -43,6 +44,7 @@ void buildsys_context_free(buildsys_context* context) {
   for (int64_t i = 0; context->slots && i < context->model->program.programs.rows->slots; i++)
     buildsys_deallocate(context->model, context->slots[i].data);
   free(context->slots);
+  free(context->state.dimensions);
   free(context->arguments);
   free(context->dimensions);
   free(context->values);
@@ -59,6 +61,7 @@ buildsys_status buildsys_context_reset(buildsys_context* context) {
   memset(context->buffers, 0, (size_t)context->model->program.buffers.count * sizeof *context->buffers);
   context->shapes_ready = context->bindings_checked = false;
   rewind_segments(context);
+  forget_state(context);
   context->stream = NULL;
   *context->status = 0;
   return BUILDSYS_OK;
@@ -103,6 +106,7 @@ buildsys_status buildsys_set_input(buildsys_context* context, size_t position, c
   TRY(check_position("input", position, inputs->count));
   int64_t buffer = inputs->buffers[position];
   rewind_segments(context);
+  catch_up_with_state(context);
   bool shapes_were_ready = context->shapes_ready;
   context->shapes_ready = context->bindings_checked = context->buffers[buffer].binding.bound = false;
   TRY(check_type_and_rank(&inputs->info[position], tensor));
@@ -187,16 +191,20 @@ static buildsys_status prepare(buildsys_context* context) {
 
 buildsys_status buildsys_submit(buildsys_context* context) {
   rewind_segments(context);
+  catch_up_with_state(context);
   for (;;) {
     TRY(prepare(context));
+    if (buildsys_has_state(context->model)) TRY(zero_first_state(context));
     if (context->in_last_segment || context->segment < context->segment_end)
       TRY(context->model->driver->submit(context, NULL));
-    if (context->in_last_segment) return BUILDSYS_OK;
+    if (context->in_last_segment) break;
     TRY(finish_segment(context));
   }
+  advance_state(context);
+  return BUILDSYS_OK;
 }
 
-buildsys_status buildsys_wait(buildsys_context* context) {
+static buildsys_status wait_for_runs(buildsys_context* context) {
   if (context->model->driver->wait) TRY(context->model->driver->wait(context));
   int32_t code = *context->status;
   if (!code) return BUILDSYS_OK;
@@ -204,6 +212,8 @@ buildsys_status buildsys_wait(buildsys_context* context) {
   if (code == STATUS_BAD_INDEX) return fail(BUILDSYS_INVALID_INPUT, "an index taken from the data is out of range");
   return fail(BUILDSYS_INVALID_INPUT, "a kernel refused the data, with code %d", code);
 }
+
+buildsys_status buildsys_wait(buildsys_context* context) { return settle_state(context, wait_for_runs(context)); }
 
 buildsys_status buildsys_run(buildsys_context* context) {
   buildsys_status status = buildsys_submit(context);

@@ -26,6 +26,8 @@ enum {
   PLACE_ARENA,
   PLACE_STATUS,
   PLACE_LOOP,
+  PLACE_PAST,
+  PLACE_PRESENT,
 };
 
 enum {
@@ -62,10 +64,11 @@ struct bundle_record {
   int64_t manifest;  // files
 };
 
-// The index has a row for each target.
+// The index has a row for each target of each entry point.
 struct target_record {
   int64_t name;  // text
   int64_t program;  // files
+  int64_t entry;
 };
 
 // A target's program has one row of this.
@@ -83,7 +86,7 @@ struct expression_record {
   int64_t right;
 };
 
-// Is axis `axis` of the input `buffer`; or is measured from the int64 in `buffer`; or counts a loop.
+// Is axis `axis` of the input `buffer`; or is measured from the int64 in `buffer`; or counts; or is carried.
 struct dimension_record {
   int64_t name;  // text
   int64_t low;
@@ -99,7 +102,7 @@ struct requirement_record {
   int64_t message;  // text
 };
 
-// `offset` is in bytes, into the arena or a loop's `slot`; `file` holds a weight.
+// `offset` is in bytes, into the arena or a `slot`; `file` holds a weight.
 struct buffer_record {
   int64_t name;  // text
   int64_t dtype;
@@ -209,6 +212,17 @@ struct loop_record {
   int64_t ends_segments;
 };
 
+// A dimension of the state. It starts at its lowest value, and after each run takes that of `next`.
+struct carry_record {
+  int64_t dimension;  // dimensions
+  int64_t next;  // expressions
+};
+
+// The index has a row for each entry point, if they have names.
+struct entry_record {
+  int64_t name;  // text
+};
+
 // TABLE(name, record type, the rule of each field)
 #define FOR_EACH_TABLE(TABLE) \
   TABLE(text, char,) \
@@ -220,7 +234,8 @@ struct loop_record {
     REFERENCE(manifest, files, 0)) \
   TABLE(targets, struct target_record, \
     REFERENCE(name, text, 0) \
-    REFERENCE(program, files, 0)) \
+    REFERENCE(program, files, 0) \
+    INTEGER(entry, 0, INT64_MAX)) \
   TABLE(programs, struct program_record, \
     INTEGER(stitch, 0, 2) \
     REFERENCE(arena_bytes, expressions, 0) \
@@ -243,7 +258,7 @@ struct loop_record {
   TABLE(buffers, struct buffer_record, \
     REFERENCE(name, text, 0) \
     INTEGER(dtype, 1, 16) \
-    INTEGER(place, 0, 5) \
+    INTEGER(place, 0, 7) \
     SPAN(axes, axes) \
     REFERENCE(offset, expressions, 0) \
     REFERENCE(file, files, -1) \
@@ -304,4 +319,9 @@ struct loop_record {
     REFERENCE(condition, expressions, 0) \
     REFERENCE(head, steps, 0) \
     REFERENCE(end, steps, 0) \
-    INTEGER(ends_segments, 0, 1))
+    INTEGER(ends_segments, 0, 1)) \
+  TABLE(carries, struct carry_record, \
+    REFERENCE(dimension, dimensions, 0) \
+    REFERENCE(next, expressions, 0)) \
+  TABLE(entries, struct entry_record, \
+    REFERENCE(name, text, 0))

@@ -73,10 +73,16 @@ struct buffer_state {
   void* address;  // what kernels are given
 };
 
-// Device memory that a loop keeps from one iteration to the next.
+// Device memory that is kept from one iteration of a loop, or from one run, to the next.
 struct slot {
   char* data;
   size_t bytes;
+};
+
+struct carried_state {
+  uint64_t runs, unwaited;  // since the context was reset; and those of them that may yet fail
+  bool has_moved;           // whether the shapes are still those of an earlier run
+  int64_t* dimensions;
 };
 
 struct buildsys_context {
@@ -91,6 +97,7 @@ struct buildsys_context {
   struct buffer_state* buffers;      // by buffer
   const struct call_record** calls;  // by launch; NULL where there is nothing to do
   struct slot* slots;
+  struct carried_state state;
   uint64_t* arguments;               // room for the longest argument block
   char* workspace;                   // on the device: the arena, then room for inputs and outputs
   size_t workspace_bytes;
@@ -122,6 +129,15 @@ void begin_segment(buildsys_context* context);
 void keep_calls_of_segment(buildsys_context* context);
 buildsys_status finish_segment(buildsys_context* context);
 void rewind_segments(buildsys_context* context);
+
+// A run binds the state's dimensions and zeroes it if it is the first. Submitting it advances the state, and waiting for
+// it settles that by its outcome. The next run catches up before it uses any shape.
+void bind_carried_dimensions(buildsys_context* context);
+buildsys_status zero_first_state(buildsys_context* context);
+void advance_state(buildsys_context* context);
+buildsys_status settle_state(buildsys_context* context, buildsys_status outcome);
+void catch_up_with_state(buildsys_context* context);
+void forget_state(buildsys_context* context);
 
 // The step at `position`, or NULL past the last.
 const struct step_record* step_at(const buildsys_model* model, int64_t position);

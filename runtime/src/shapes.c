@@ -36,6 +36,7 @@ static buildsys_status bind_dimensions(buildsys_context* context) {
                   dimension->low, dimension->high);
     context->dimensions[dimension - program->dimensions.rows] = extent;
   }
+  bind_carried_dimensions(context);
   return BUILDSYS_OK;
 }
 
@@ -134,6 +135,10 @@ static buildsys_status measure_arena(buildsys_context* context, size_t* arena_by
   return BUILDSYS_OK;
 }
 
+static bool is_in_slot(const struct buffer_record* buffer) {
+  return buffer->place == PLACE_LOOP || buffer->place == PLACE_PAST || buffer->place == PLACE_PRESENT;
+}
+
 static buildsys_status lay_out_workspace(buildsys_context* context, size_t* total) {
   const struct tables* program = &context->model->program;
   size_t arena_bytes;
@@ -149,7 +154,7 @@ static buildsys_status lay_out_workspace(buildsys_context* context, size_t* tota
     if (buffer->place == PLACE_ARENA) {
       state->offset = (size_t)context->values[buffer->offset];
       fits = state->offset <= arena_bytes && state->bytes <= arena_bytes - state->offset;
-    } else if (buffer->place == PLACE_LOOP) {
+    } else if (is_in_slot(buffer)) {
       state->offset = (size_t)context->values[buffer->offset];
       fits = state->offset <= MOST_BYTES;
     } else if (buffer->place == PLACE_WEIGHT) {
@@ -192,15 +197,16 @@ static buildsys_status grow(buildsys_context* context, char** data, size_t* capa
 
 static buildsys_status place_in_slots(buildsys_context* context, bool grows) {
   const struct tables* program = &context->model->program;
-  if (!program->loops.count) return BUILDSYS_OK;
+  if (!program->programs.rows->slots) return BUILDSYS_OK;
   FOR_ROWS(buffer, program->buffers) {
-    if (buffer->place != PLACE_LOOP) continue;
+    if (!is_in_slot(buffer)) continue;
     int64_t number = context->values[buffer->slot];
     if (number < 0 || number >= program->programs.rows->slots)
       return fail(BUILDSYS_INVALID_BUNDLE, "the buffer '%s' has no slot", text_at(program, buffer->name));
     struct buffer_state* state = &context->buffers[buffer - program->buffers.rows];
     struct slot* slot = &context->slots[number];
-    if (grows) TRY(grow(context, &slot->data, &slot->bytes, align_up(state->offset + state->bytes), context->segment));
+    bool keeps = context->segment || buffer->place != PLACE_LOOP;
+    if (grows) TRY(grow(context, &slot->data, &slot->bytes, align_up(state->offset + state->bytes), keeps));
     state->address = (void*)((uintptr_t)slot->data + (uintptr_t)context->values[buffer->offset]);
   }
   return grows ? place_in_slots(context, false) : BUILDSYS_OK;  // Growing moves what was placed before.

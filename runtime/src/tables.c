@@ -165,6 +165,8 @@ buildsys_status tables_check_program(const struct tables* tables) {
   FOR_ROWS(loop, tables->loops)
     if (loop->head < steps.first || loop->end >= steps.first + steps.count || !is_whole(tables, loop))
       return invalid("a loop lacks a step");
+  FOR_ROWS(carry, tables->carries)
+    if (tables->dimensions.rows[carry->dimension].buffer != NO_ROW) return invalid("a carried dimension has an axis");
   FOR_ROWS(call, tables->calls)
     if (call->pointers.count % (call->siblings + 1) || call->tensor_maps.count % (call->siblings + 1))
       return invalid("a call's members differ");

@@ -74,7 +74,7 @@ def test_every_key_is_read_however_the_file_was_saved(load, encoding, line_end):
         ("precision: fp61", "2:12: precision must be one of .*did you mean"),
         ("precision: int8", "2:12: .*int8 is not supported yet"),
         ("stitch: {mode: persistent}", "2:16: .*not supported yet"),
-        ("state: {a: b}", "2:1: state is not supported yet"),
+        ("state: [a]", "2:8: state must be a mapping"),
         ("model: other.onnx", "2:1: duplicate key 'model'.*line 1"),
         ("dims:\n\tn: 3", "3:1: .*tab"),
         ("dims:\n\u00a0\u00a0n: 3", "3:1: .*no-break space"),

@@ -10,10 +10,11 @@ from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.execute import Buffer, Call, Launch, Measure, Plan
 from buildsys.ir.indexing import bind
 from buildsys.ir.scalar import Value
-from buildsys.ir.symbolic import Index, Shape, Symbol, substitute
+from buildsys.ir.symbolic import Index, Shape, Symbol, bounds, substitute
 from buildsys.ir.target import Target
 from buildsys.ir.tile import Group, Schedule, TileGraph
 from buildsys.passes.execute.loops import loop_buffers, with_loops
+from buildsys.passes.execute.state import state_buffers
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,17 @@ def lower_kernels(graph: TileGraph, target: Target) -> dict[str, Kernel]:
 
 def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
     source = graph.source
-    buffers = [Buffer(value.name, value.dtype, value.shape, "input") for value in source.inputs]
-    buffers += [Buffer(name, value.dtype, value.shape, "output") for name, value in source.outputs.items()]
-    numbers = {value: number for number, value in enumerate((*source.inputs, *source.outputs.values()))}
+    in_slots = dict(loop_buffers(graph.loops))
+    first_free = max((bounds(buffer.slot)[1] + 1 for buffer in in_slots.values()), default=0)
+    in_slots |= state_buffers(source.state, first_free)
+    ports = {value: Buffer(value.name, value.dtype, value.shape, "input") for value in source.inputs}
+    ports |= {value: Buffer(name, value.dtype, value.shape, "output") for name, value in source.outputs.items()}
+    numbers = {value: number for number, value in enumerate(value for value in ports if value not in in_slots)}
+    buffers = [ports[value] for value in numbers]
     status = len(buffers)
     if any(block.STATUS in kernel.parameters for kernel in kernels.values()):
         buffers.append(Buffer(block.STATUS.name, block.STATUS.dtype, (1,), "status"))
-    for value, buffer in loop_buffers(graph.loops):
+    for value, buffer in in_slots.items():
         numbers[value] = len(buffers)
         buffers.append(buffer)
 
@@ -74,14 +79,15 @@ def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
             guard = substitute(variant.guard, sizes)
             calls.append(Call(guard, kernel.name, given, group.dimensions, _bound(kernel, sizes)))
         writes = tuple(map(number, group.written))
-        reads = tuple(dict.fromkeys(n for arguments in members for n in arguments if n not in writes))
+        added = [number(source.state.completed_by.get(v, v)) for each in group.members for v in each.arguments]
+        reads = tuple(dict.fromkeys(n for arguments in (*members, added) for n in arguments if n not in writes))
         nodes = tuple(origin.name for each in group.members for origin in each.origins)
         launches.append(Launch(group.id, nodes, tuple(calls), reads, writes))
     writers = {buffer: position for position, launch in enumerate(launches) for buffer in launch.writes}
     measured = (pair for each in source.nested() for pair in each.measured.items())
     measures = tuple(Measure(symbol, numbers[value], writers[numbers[value]]) for symbol, value in measured)
     plan = Plan(source.dimensions, source.requirements, tuple(buffers), tuple(launches), measures=measures)
-    return with_loops(plan, graph.loops, numbers)
+    return with_loops(replace(plan, carried=source.state.dimensions), graph.loops, numbers)
 
 
 def _bound(kernel: Kernel, sizes: dict[Symbol, Index]) -> Dispatch:

@@ -40,6 +40,8 @@ def prove_independent_rows(graph: Graph) -> Batching:
 
 
 def _interface_fault(graph: Graph) -> str | None:
+    if graph.feedback:
+        return "it keeps state from one run to the next"
     if graph.measured:
         return "its shapes depend on its data"
     batch = next((extent for value in graph.inputs[:1] for extent in value.shape[:1]), None)

@@ -19,6 +19,7 @@ def fuse_breadth(graph: TileGraph, is_allowed: Callable[[Group], bool]) -> TileG
     """Each group joins the first launch of its kind that comes after all that it reads."""
     measured = {value for each in graph.source.nested() for value in each.measured.values()}
     loop_ends = {end for each in graph.loops for end in (each.span.start, each.span.stop)}
+    completed_by = graph.source.state.completed_by
     launches: list[list[Group]] = []
     by_kind: dict[tuple[object, ...], list[int]] = {}
     written_in: dict[Value, int] = {}
@@ -31,7 +32,7 @@ def fuse_breadth(graph: TileGraph, is_allowed: Callable[[Group], bool]) -> TileG
         size = sum(evaluate(value.size, graph.source.dimensions) * value.dtype.bytes for value in group.written)
         may_share = not measures and size <= _MOST_BYTES and is_allowed(group)
         open_launches = by_kind.setdefault((group.id, group.dimensions, str(group.variants)), []) if may_share else []
-        ready = max((written_in.get(value, -1) for value in group.arguments), default=-1)
+        ready = max((written_in.get(completed_by.get(value, value), -1) for value in group.arguments), default=-1)
         number = len(launches)
         for earlier in reversed(open_launches):
             if earlier <= ready:

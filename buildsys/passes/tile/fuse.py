@@ -73,7 +73,7 @@ class _Fuser:
         if draft.anchor and not self.into_anchors:
             return Refusal("the target's matrix unit can only write to global memory")
         if any(self.homes[value].number >= draft.number for value in self.graph.awaited_by(node)):
-            return Refusal("it must wait for a loop, or for an extent that is read from data")
+            return Refusal("it must wait for a loop, for the state, or for an extent that is read from data")
         placement = draft.place(node)
         if isinstance(placement, Refusal):
             return placement

@@ -99,6 +99,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "submit": (Status, c_void_p),
     "wait": (Status, c_void_p),
     "shapes_depend_on_data": (ctypes.c_int, c_void_p),
+    "has_state": (ctypes.c_int, c_void_p),
     "launch_count": (c_size_t, c_void_p),
     "launch_kernel": (Status, c_void_p, c_size_t, POINTER(c_char_p)),
     "submit_launch": (Status, c_void_p, c_size_t),

@@ -7,8 +7,10 @@ import itertools
 import json
 import math
 import os
+import threading
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Self
@@ -104,7 +106,10 @@ class Model(_Resource):
         self.device_index = device_index
         self.inputs = _describe(library().buildsys_input_info, handle)
         self.outputs = _describe(library().buildsys_output_info, handle)
+        self.has_state = bool(library().buildsys_has_state(handle))
         self._idle: list[Context] = []
+        # With state there is one sequence of runs, so threads take turns at one context.
+        self._turn: AbstractContextManager[object] = threading.Lock() if self.has_state else nullcontext()
 
     def __repr__(self) -> str:
         return f"<buildsys_runtime.Model for {self.target} on {self.device}>"
@@ -122,14 +127,21 @@ class Model(_Resource):
         self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None, *, stream: int | None = None
     ) -> dict[str, Any]:
         """As `Context.run`, on a context that no other thread is using."""
-        try:
-            context = self._idle.pop()
-        except IndexError:
-            context = self.context()
-        try:
-            return context.run(inputs, outputs, stream=stream)
-        finally:
-            self._idle.append(context)
+        with self._turn:
+            try:
+                context = self._idle.pop()
+            except IndexError:
+                context = self.context()
+            try:
+                return context.run(inputs, outputs, stream=stream)
+            finally:
+                self._idle.append(context)
+
+    def reset(self) -> None:
+        """Forgets the state that `run` keeps. A context's is its own."""
+        with self._turn:
+            for context in self._idle if self.has_state else ():
+                context.reset()
 
     def close(self) -> None:
         self._idle.clear()
@@ -149,6 +161,7 @@ class Context(_Resource):
         self._has_default_stream = model.target.startswith("cuda")
         self._model = model._handle  # The context retains it.
         self._shapes_depend_on_data = bool(library().buildsys_shapes_depend_on_data(model._handle))
+        self._has_state = model.has_state
         self._launches: int = library().buildsys_launch_count(model._handle)
         self._bound: list[View] | None = None
         self._in_use: list[list[View]] = []  # by runs that were submitted and not waited for
@@ -181,6 +194,7 @@ class Context(_Resource):
         that they name, or else to the default stream.
         """
         self._bound = None
+        self._refuse_a_hidden_run()
         outputs = outputs or {}
         _check_names("output", outputs, self._outputs)
         views = self._bind_inputs(inputs, stream)
@@ -203,6 +217,7 @@ class Context(_Resource):
     def output_shapes(self, inputs: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
         """The shape that each output has for these inputs. It runs only a model whose shapes depend on data."""
         self._bound = None
+        self._refuse_a_hidden_run()
         self._bind_inputs(inputs, None)
         return {name: self._output_shape(position) for position, name in enumerate(self._outputs)}
 
@@ -235,6 +250,10 @@ class Context(_Resource):
         self._bound = None
         library().buildsys_context_reset(self._handle)
         self._in_use.clear()
+
+    def _refuse_a_hidden_run(self) -> None:
+        if self._shapes_depend_on_data and self._has_state:
+            raise Error("only a run tells this model's output shapes, and it would move the state on: use run(inputs)")
 
     def _bind_inputs(self, inputs: Mapping[str, Any], stream: int | None) -> list[View]:
         _check_names("input", inputs, self._inputs)
