@@ -56,7 +56,8 @@ def import_with_tensors(
     tensors = TensorReader(path)
     while True:
         try:
-            return replace(_Importer(model, tensors, Builder(dimensions)).run(inputs, outputs), feedback=feedback)
+            graph, named = _Importer(model, tensors, Builder(dimensions)).run(inputs, outputs)
+            return replace(graph, feedback=feedback), named
         except Restart:
             continue
 
