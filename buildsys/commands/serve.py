@@ -14,7 +14,7 @@ from buildsys.commands.opening import load_options
 from buildsys.commands.serving import ray_cluster, triton_server
 from buildsys.commands.serving.options import ServeOptions
 from buildsys.commands.serving.repository import read_servable
-from buildsys.commands.serving.triton_config import DEFAULT_QUEUE
+from buildsys.commands.serving.triton_config import DEFAULT_QUEUE, IDLE_SECONDS
 from buildsys.commands.text import echo_table, size
 from buildsys.errors import BuildError
 
@@ -37,10 +37,15 @@ def command(bundle: Path, name: str | None, cluster: str | None, max_request_mib
     """Serve a bundle over the Open Inference Protocol, until interrupted."""
     options = ServeOptions(bundle, bundle.stem if name is None else name, request_bytes=max_request_mib << 20, **flags)
     manifest = read_servable(bundle, options.name, options.target)
-    starting = triton_server.serving(options) if cluster is None else ray_cluster.serving(options, manifest, cluster)
+    if cluster is None:
+        starting = triton_server.serving(options, manifest)
+    else:
+        starting = ray_cluster.serving(options, manifest, cluster)
     with _stopped_by_signals(), starting as server, suppress(KeyboardInterrupt):
-        limits = f"{size(options.request_bytes)} a request, {options.queue} waiting"
-        echo_table([*server.facts.items(), ("limits", limits)])
+        queue = f"{options.queue} waiting"
+        if manifest.get("state"):
+            queue = f"{options.replicas or 1} sequences at once, each idle for at most {IDLE_SECONDS} s"
+        echo_table([*server.facts.items(), ("limits", f"{size(options.request_bytes)} a request, {queue}")])
         click.echo(f"Serving {options.name}; Ctrl-C stops it")
         raise BuildError(server.wait())
 

@@ -115,13 +115,20 @@ static buildsys_status check_names(struct json config, const buildsys_model* mod
               buildsys_input_count(model));
 }
 
-static buildsys_status read_manifest(struct instance* instance) {
+static bool has_independent_rows(const buildsys_model* model) {
   size_t bytes;
-  const char* text = buildsys_model_manifest(instance->model, &bytes);
-  struct json manifest = {text, text + bytes}, state = json_member(manifest, "state");
-  instance->independent_rows = json_is(json_member(json_member(manifest, "batching"), "independent_rows"), "true");
-  if (json_is(state, "") || json_is(state, "{}") || json_is(state, "[]")) return BUILDSYS_OK;
-  return fail(BUILDSYS_INVALID_ARGUMENT, "the bundle keeps state between runs, which would pass from client to client");
+  const char* text = buildsys_model_manifest(model, &bytes);
+  return json_is(json_member(json_member((struct json){text, text + bytes}, "batching"), "independent_rows"), "true");
+}
+
+// The state is in the instance's one context, so Triton must give the instance one sequence at a time.
+static buildsys_status check_sequences(struct json config) {
+  struct json sequences = json_member(config, "sequence_batching");
+  if (!json_is(sequences, "") && json_is(json_member(sequences, "oldest"), "") &&
+      json_is(json_member(config, "max_batch_size"), "0"))
+    return BUILDSYS_OK;
+  return fail(BUILDSYS_INVALID_ARGUMENT,
+              "the bundle keeps state between runs, so it needs direct sequence_batching and a max_batch_size of 0");
 }
 
 static buildsys_status open_instance(struct instance* instance) {
@@ -144,7 +151,8 @@ static buildsys_status open_instance(struct instance* instance) {
   instance->model = loaded->model;
   instance->gpu = is_cuda(buildsys_model_target(loaded->model)) ? loaded->device : -1;
   TRY(check_names(version->config, instance->model));
-  TRY(read_manifest(instance));
+  if (buildsys_has_state(instance->model)) TRY(check_sequences(version->config));
+  else instance->independent_rows = has_independent_rows(instance->model);
   int64_t most_bytes = 0;
   TRY(number_parameter(version->config, "max_request_bytes", INT64_MAX, &most_bytes));
   instance->most_request_bytes = (uint64_t)most_bytes;

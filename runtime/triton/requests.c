@@ -113,6 +113,11 @@ static buildsys_status read_input(const struct instance* instance, triton_reques
 }
 
 static buildsys_status read_request(const struct instance* instance, struct job* job) {
+  uint32_t flags;
+  TRITON(TRITONBACKEND_RequestFlags(job->request, &flags));
+  // Before anything can fail, since the sequence goes on even if its first request does.
+  if (flags & TRITON_SEQUENCE_START && buildsys_has_state(instance->model))
+    TRY(buildsys_context_reset(instance->context));
   uint64_t bytes = 0;
   for (size_t i = 0; i < buildsys_input_count(instance->model); i++) {
     struct input* input = &job->inputs[i];

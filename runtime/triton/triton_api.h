@@ -19,7 +19,7 @@ enum { TRITON_ERROR_INTERNAL = 1, TRITON_ERROR_INVALID_ARGUMENT = 3, TRITON_ERRO
 enum { TRITON_MEMORY_CPU = 0, TRITON_MEMORY_GPU = 2 };
 enum { TRITON_KIND_GPU = 2 };
 enum { TRITON_LOG_INFO = 0, TRITON_LOG_ERROR = 2 };
-enum { TRITON_CONFIG_VERSION = 1, TRITON_RELEASE_ALL = 1, TRITON_RESPONSE_FINAL = 1 };
+enum { TRITON_CONFIG_VERSION = 1, TRITON_RELEASE_ALL = 1, TRITON_RESPONSE_FINAL = 1, TRITON_SEQUENCE_START = 1 };
 enum {
   TRITON_BOOL = 1,
   TRITON_UINT8,
@@ -64,6 +64,7 @@ triton_error* TRITONBACKEND_ModelInstanceReportBatchStatistics(triton_instance* 
                                                                uint64_t start_ns, uint64_t run_start_ns,
                                                                uint64_t run_end_ns, uint64_t end_ns);
 
+triton_error* TRITONBACKEND_RequestFlags(triton_request* request, uint32_t* flags);
 triton_error* TRITONBACKEND_RequestInput(triton_request* request, const char* name, triton_input** input);
 triton_error* TRITONBACKEND_RequestOutputCount(triton_request* request, uint32_t* count);
 triton_error* TRITONBACKEND_RequestOutputName(triton_request* request, uint32_t position, const char** name);

@@ -8,6 +8,10 @@ import numpy as np
 import pytest
 
 from bench.traffic import Client, Traffic
+from buildsys.bundle.writer import write_bundle
+from buildsys.frontend import import_model
+from buildsys.pipeline import compile_graph
+from buildsys.recipe.options import Interface, TargetOptions
 from tests.support import Case, assert_close
 
 LOOKUP = Case(
@@ -35,6 +39,18 @@ ODD = Case(
        }""",
     shapes=({"n": 8},),
 )
+COUNTER = Case(
+    """(float[1, 2] x, float[1, 2] past) => (float[1, 2] y, float[1, 2] present) {
+         present = Add(past, x)
+         y = Neg(present)
+       }"""
+)
+
+
+def build_with_state(path):
+    graph = import_model(COUNTER.model(), Interface(state={"present": "past"}))
+    write_bundle(path, [compile_graph(graph, TargetOptions())])
+    return path
 
 
 def build(case, path, **options):

@@ -13,10 +13,10 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from bench.servers import HOST, free_ports
-from buildsys.bundle.reader import read_manifest
+from buildsys.bundle.reader import read_checksums, read_manifest
 from buildsys.commands.serving import repository
 from buildsys.commands.serving.triton_config import update_config
-from tests.serving.served import CENTRED, build
+from tests.serving.served import CENTRED, build, build_with_state
 
 SETTINGS = """# Ours, with a "quote and a { brace
 instance_group [{ count: 2, kind: KIND_CPU }]  # two
@@ -126,11 +126,18 @@ def test_a_damaged_bundle_is_not_deployed(lookup, tmp_path, cli):
     assert not (tmp_path / "models").exists()
 
 
-def test_a_bundle_with_state_is_refused(lookup, tmp_path, cli):
+def test_a_bundle_with_state_is_refused_where_clients_would_share_it(lookup, tmp_path, cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    counter = build_with_state(tmp_path / "counter.bundle")
+    cli("deploy", lookup, "--triton", tmp_path)
+    assert "keeps state" in cli("deploy", counter, "--triton", tmp_path, "--name", "lookup", status=2)
+    assert "keeps state" in cli("serve", counter, "--ray", "auto", status=2)
+
+
+def test_an_unpacked_bundle_is_deployed_whole(lookup, tmp_path, cli):
     shutil.unpack_archive(lookup, tmp_path / "net", "zip")
-    (tmp_path / "net" / "manifest.json").write_text(json.dumps(read_manifest(lookup) | {"state": {"y": "gain"}}))
-    for command in (("deploy", "--triton", tmp_path / "models"), ("serve",)):
-        assert "keeps state" in cli(*command, tmp_path / "net", status=2)
+    cli("deploy", tmp_path / "net", "--triton", tmp_path / "models")
+    assert read_checksums(tmp_path / "models" / "net" / "1" / "model.bundle") == read_checksums(lookup)
 
 
 def test_serve_names_a_port_in_use(lookup, cli):

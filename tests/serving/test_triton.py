@@ -74,6 +74,11 @@ def triton(lookup, tmp_path_factory):
     )
     add_version(lookup, repository / "misconfigured", None, parameter("threads", "many"))
     add_version(build(ODD, folder / "odd.bundle"), repository / "odd", None)
+    counter = served.build_with_state(folder / "counter.bundle")
+    add_version(counter, repository / "counter", None, "instance_group { count: 2 kind: KIND_CPU }")
+    add_version(
+        counter, repository / "interleaved", None, "sequence_batching { oldest { max_candidate_sequences: 2 } }"
+    )
     add_version(centred, repository / "centred", None)
     add_version(centred, repository / "forced", None)
     ports = " ".join(
@@ -98,6 +103,7 @@ def test_a_deployed_model_is_served_as_its_config_says(triton, lookup):
     for model in ("full", "emulated"):
         requests_of_one_shape_run_as_one_and_a_bad_one_fails_alone(triton, model)
     rows_that_are_not_proved_independent_never_share_a_run(triton)
+    each_sequence_has_its_own_state(triton)
     a_full_queue_turns_requests_away(triton)
     shared_memory_works_at_any_alignment(triton)
     a_new_version_goes_live_with_no_failed_request(triton, lookup)
@@ -120,6 +126,26 @@ def rows_that_are_not_proved_independent_never_share_a_run(triton):
     for model in ("centred", "forced"):
         for inputs, outputs in zip(requests, send_together(triton, model, requests, ["y"]), strict=True):
             assert_close(outputs, CENTRED.expected(inputs))
+
+
+def each_sequence_has_its_own_state(triton):
+    def count(sequence):
+        with closing(Client(triton, WAYS[sequence % 3])) as client:
+
+            def add(width, **flags):
+                x = np.full((1, width), sequence, np.float32)
+                return -client.infer("counter", {"x": x}, ["y"], sequence_id=sequence, **flags)[0]["y"][0, 0] / sequence
+
+            with pytest.raises(Exception, match="START"):
+                add(2)
+            first = add(2, sequence_start=True)
+            with pytest.raises(Exception, match="shape"):
+                add(3)
+            return first, add(2), add(2, sequence_end=True)
+
+    with ThreadPoolExecutor(6) as pool:  # More sequences than instances.
+        assert list(pool.map(count, range(1, 7))) == [(1, 2, 3)] * 6
+    assert "needs direct sequence_batching" in triton.log and triton.request("/v2/models/interleaved/ready")[0] != 200
 
 
 def a_full_queue_turns_requests_away(triton):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,13 @@ class ServeOptions:
 class Server:
     facts: dict[str, str]
     wait: Callable[[], str]  # returns only if the server ends by itself, with the reason
+
+
+def why_not_batched(manifest: Mapping[str, Any]) -> str | None:
+    if manifest.get("state"):
+        return "it keeps state, so each instance serves one sequence at a time"
+    batching = manifest.get("batching", {})
+    return None if batching.get("independent_rows") else batching.get("reason", "the bundle records no proof")
 
 
 def address(host: str, port: int) -> str:

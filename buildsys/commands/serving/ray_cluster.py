@@ -19,7 +19,7 @@ import buildsys_runtime
 from buildsys_runtime.compile import find_library
 
 from buildsys.bundle.reader import matching_targets, read_checksums
-from buildsys.commands.serving.options import ServeOptions, Server, address
+from buildsys.commands.serving.options import ServeOptions, Server, address, why_not_batched
 from buildsys.errors import BuildError
 
 # Each model is an application of its own. One more answers for the server as a whole, while any of them is there.
@@ -33,6 +33,11 @@ def serving(options: ServeOptions, manifest: Mapping[str, Any], cluster: str) ->
     for flag in ("grpc_port", "metrics_port", "device"):
         if getattr(options, flag):
             raise BuildError(f"--{flag.replace('_', '-')} is for Triton, and cannot go with --ray")
+    if manifest.get("state"):
+        raise BuildError(
+            f"{options.bundle} keeps state between runs, and Ray sends each request to any replica: "
+            "serve it without --ray, or build it without `state`"
+        )
     if options.bundle.is_dir():
         raise BuildError(f"--ray sends the bundle's file to the cluster, and {options.bundle} is a folder")
     read_checksums(options.bundle)
@@ -53,7 +58,7 @@ def serving(options: ServeOptions, manifest: Mapping[str, Any], cluster: str) ->
             facts = {
                 "runs": f"{handle.describe.remote().result()}, in {replicas} replicas",
                 "HTTP": f"http://{address(options.host, options.port)}/v2/models/{options.name} on each of their nodes",
-                "batching": _batching(manifest),
+                "batching": f"off: {reason}" if (reason := why_not_batched(manifest)) else "on",
             }
             yield Server(facts, lambda: _wait_while_deployed(name))
         finally:
@@ -150,11 +155,6 @@ def _deploy(ray: Any, options: ServeOptions, resources: dict[str, int], replicas
         reports = [each.message for each in application.deployments.values()] if application else []
         cause = next(filter(None, reports), str(error)).strip().splitlines()[-1]  # the end of a traceback
         raise BuildError(f"the replicas did not start: {cause}") from error
-
-
-def _batching(manifest: Mapping[str, Any]) -> str:
-    batching = manifest.get("batching", {})
-    return "on" if batching.get("independent_rows") else f"off: {batching.get('reason', 'the bundle records no proof')}"
 
 
 def _wait_while_deployed(name: str) -> str:

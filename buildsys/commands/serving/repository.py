@@ -29,11 +29,6 @@ def read_servable(bundle: Path, name: str, target: str | None) -> dict[str, Any]
     manifest = read_manifest(bundle)
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise BuildError(f"a model cannot be called {name!r}: give --name, of letters, digits, '_', '.' and '-'")
-    if manifest.get("state"):
-        raise BuildError(
-            f"{bundle} keeps state between runs, which a server would pass from one client to the next: "
-            "build it without `state`, so that each client sends its own"
-        )
     matching_targets(manifest, target)
     return manifest
 

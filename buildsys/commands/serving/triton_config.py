@@ -8,27 +8,30 @@ from typing import Any
 
 from buildsys_runtime.protocol import DATATYPES, served_shape
 
+from buildsys.commands.serving.options import why_not_batched
 from buildsys.commands.serving.text_proto import Field, messages, parse, quote, scalar
 from buildsys.errors import BuildError
 
 BACKEND = "buildsys"
 DEFAULT_QUEUE = 256
+IDLE_SECONDS = 60  # after which a sequence loses its instance and its state
 _LIMIT_NOTE = re.compile(r"[ \t]*# the bundle allows (\d+)")
 _MADE_KEYS = ("name", "data_type", "dims", "reshape", "allow_ragged_batch")
 
 
 def batch_limit(manifest: Mapping[str, Any]) -> tuple[int, str]:
     """The most rows that Triton may gather; or 0, and why."""
-    batching = manifest.get("batching", {"independent_rows": False, "reason": "the bundle records no proof"})
-    if not batching["independent_rows"]:
-        return 0, batching["reason"]
+    if reason := why_not_batched(manifest):
+        return 0, reason
     for tensor in (*manifest["inputs"], *manifest["outputs"]):
         if len(tensor["shape"]) < 2:
             return 0, f"'{tensor['name']}' has no axis but the batch, and Triton batches only tensors with more"
-    return min(target["dims"][batching["dim"]]["max"] for target in manifest["targets"].values()), ""
+    return min(target["dims"][manifest["batching"]["dim"]]["max"] for target in manifest["targets"].values()), ""
 
 
-def scheduling(queue: int) -> str:
+def scheduling(manifest: Mapping[str, Any], queue: int) -> str:
+    if manifest.get("state"):
+        return f"sequence_batching {{ max_sequence_idle_microseconds: {IDLE_SECONDS * 10**6} }}"
     return f"dynamic_batching {{ default_queue_policy {{ max_queue_size: {queue} }} }}"
 
 
@@ -51,8 +54,11 @@ def update_config(config: str, manifest: Mapping[str, Any], target: str | None) 
     config, batched = _with_batch_size(config, batch_limit(manifest)[0])
     for kind in ("input", "output"):
         config = _replace(config, kind, _tensors(config, kind, manifest[f"{kind}s"], batched))
-    if not other and not any(field.name in ("dynamic_batching", "sequence_batching") for field in fields):
-        config = _replace(config, "dynamic_batching", scheduling(DEFAULT_QUEUE))
+    scheduler = next((field.name for field in fields if field.name in ("dynamic_batching", "sequence_batching")), None)
+    if manifest.get("state") and scheduler == "dynamic_batching":
+        raise BuildError("the bundle keeps state between runs, and needs sequences: remove dynamic_batching")
+    if not scheduler and (not other or manifest.get("state")):
+        config = _append(config, scheduling(manifest, DEFAULT_QUEUE))
     return config if target is None else _with_parameter(config, "target", target)
 
 

@@ -11,9 +11,10 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 import buildsys_runtime
 
@@ -30,10 +31,11 @@ _LOCAL_APIS = "shared-memory,model-repository,trace,logging"
 
 
 @contextmanager
-def serving(options: ServeOptions) -> Iterator[Server]:
+def serving(options: ServeOptions, manifest: Mapping[str, Any]) -> Iterator[Server]:
     """Yields once the model is ready. On leaving, requests in flight finish."""
     with buildsys_runtime.load(options.bundle, options.target, device=options.device, threads=options.threads) as model:
-        target, device, (rows, reason) = model.target, model.device, batch_limit(model.manifest)
+        target, device = model.target, model.device
+    rows, reason = batch_limit(manifest)
     ports = {
         "http": options.port,
         "grpc": options.grpc_port or options.port + 1,
@@ -42,7 +44,7 @@ def serving(options: ServeOptions) -> Iterator[Server]:
     host = _claimable_host(options.host, ports)
     program = find_tritonserver()
     with tempfile.TemporaryDirectory(prefix="buildsys-") as repository:
-        add_version(options.bundle, Path(repository, options.name), target, _config(options, target))
+        add_version(options.bundle, Path(repository, options.name), target, _config(options, manifest, target))
         command = [str(program), f"--model-repository={repository}", *_flags(program, host, ports, options)]
         if not target.startswith("cuda"):
             command += ["--pinned-memory-pool-byte-size=0", "--allow-gpu-metrics=false"]
@@ -67,10 +69,10 @@ def serving(options: ServeOptions) -> Iterator[Server]:
                 process.wait()
 
 
-def _config(options: ServeOptions, target: str) -> str:
+def _config(options: ServeOptions, manifest: Mapping[str, Any], target: str) -> str:
     place = f"kind: KIND_GPU gpus: [{options.device}]" if target.startswith("cuda") else "kind: KIND_CPU"
     parameters = {"device": options.device, "threads": options.threads, "max_request_bytes": options.request_bytes}
-    lines = [scheduling(options.queue), f"instance_group {{ count: {options.replicas or 1} {place} }}"]
+    lines = [scheduling(manifest, options.queue), f"instance_group {{ count: {options.replicas or 1} {place} }}"]
     return "\n".join([*lines, *(parameter(key, value) for key, value in parameters.items() if value)])
 
 
