@@ -31,6 +31,9 @@ def command(bundle: Path, as_json: bool, kernels: bool) -> None:
     rows += [
         ("dim", name, f"{d['min']} to {d['max']}, typically {d['typical']}") for name, d in manifest["dims"].items()
     ]
+    if batching := manifest.get("batching"):
+        proof = f"independent along {batching['dim']}" if batching["independent_rows"] else "not proved independent"
+        rows.append(("rows", "", ": ".join(filter(None, (proof, batching.get("reason"))))))
     echo_table(rows)
     for name, target in manifest["targets"].items():
         _echo_target(name, target, kernels)

@@ -56,7 +56,8 @@ def test_a_wheel_made_from_a_git_url_builds_and_runs(tmp_path):
 
     assert templates(site / "buildsys" / "templates") == templates(source / "templates")
     project = Project(tmp_path / "project", SCALE)
-    for arguments in ("build net.yaml", "run build/net.bundle --input in.npz --output out.npz"):
+    uses = ("run build/net.bundle --input in.npz --output out.npz", "deploy build/net.bundle --triton models")
+    for arguments in ("build net.yaml", *uses):
         run_installed(site, project.folder, site / "bin" / "buildsys", *arguments.split())
     assert_close(dict(np.load(project.folder / "out.npz")), SCALE.expected(project.inputs))
     buildsys.build(project.recipe, tmp_path / "from the checkout.bundle", frozen=True)

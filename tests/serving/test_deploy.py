@@ -82,6 +82,7 @@ def test_a_tensors_name_stays_text(lookup):
 def test_a_model_that_cannot_be_batched_says_why(tmp_path, cli):
     printed = cli("deploy", build(CENTRED, tmp_path / "centred.bundle"), "--triton", tmp_path / "models")
     assert "will not be batched" in printed and "ReduceMean" in printed
+    assert "not proved independent: node" in cli("inspect", tmp_path / "centred.bundle")
 
 
 def test_deployments_at_once_each_get_a_version(lookup, tmp_path):
