@@ -388,7 +388,7 @@ def _split_multiples(index: Index, divisor: Index) -> tuple[Index, Index]:
 
 
 def _common_factors(index: Index, divisor: Index) -> list[Index]:
-    """The proper factors that `divisor` shares with a term of `index`, largest first."""
+    """The proper factors that `divisor` shares with a term of `index`, largest first. None is ever negative."""
     factors: dict[Index, None] = {}
     for atoms, factor in terms(index).items():
         if not atoms:
@@ -396,5 +396,8 @@ def _common_factors(index: Index, divisor: Index) -> list[Index]:
         for divisor_atoms, divisor_factor in terms(divisor).items():
             factor = math.gcd(factor, divisor_factor)
             atoms = tuple(atom for atom in dict.fromkeys(atoms) if atom in divisor_atoms)
-        factors[from_terms({atoms: factor})] = None
+        for signed in (from_terms({atoms: factor}), from_terms({atoms: -factor})):
+            if nonnegative(signed) or nonnegative(_split_multiples(divisor, signed)[0] - 1):
+                factors[signed] = None
+                break
     return sorted((factor for factor in factors if factor not in (1, divisor)), key=lambda factor: -bounds(factor)[1])

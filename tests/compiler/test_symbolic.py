@@ -4,7 +4,7 @@ import itertools
 import operator
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from buildsys.ir.indexing import bounds_conditions, coordinates, flatten, invert, unflatten
@@ -20,9 +20,12 @@ POINTS = [
 SYMBOLIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "min": minimum, "max": maximum}
 SYMBOLIC |= {"//": operator.floordiv, "%": operator.mod}
 PLAIN = SYMBOLIC | {"min": min, "max": max}
-DIVISORS = st.sampled_from([2, 3, 4, 8, 12, N, M, ("*", N, 4), ("*", N, M), ("+", N, M)])
+# Positive extents whose only atom is negative, as rounding up makes them, or has either sign.
+HALF_UP, SHRUNK = ("*", ("//", ("*", N, -1), 2), -1), ("+", ("min", ("-", N, 3), M), 3)
+EXTENTS = st.sampled_from([2, 3, 4, 8, 12, N, M, ("+", N, M), HALF_UP, SHRUNK])
+DIVISORS = EXTENTS | st.tuples(st.just("*"), EXTENTS, EXTENTS)
 TREES = st.recursive(
-    st.integers(-9, 13) | st.sampled_from([N, M, ROW, LANE]),
+    st.integers(-9, 13) | st.sampled_from([N, M, ROW, LANE, HALF_UP, SHRUNK]),
     lambda inner: (
         st.tuples(st.sampled_from(["+", "+", "-", "*", "min", "max"]), inner, inner)
         | st.tuples(st.sampled_from(["//", "%"]), inner, DIVISORS)
@@ -39,6 +42,7 @@ def fold(tree, operators, point):
 
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(TREES)
+@example(("//", ("*", ROW, HALF_UP), ("*", HALF_UP, HALF_UP)))
 def test_simplifying_keeps_the_value_and_claims_are_true(tree):
     index = fold(tree, SYMBOLIC, {})
     values = [fold(tree, PLAIN, point) for point in POINTS]
