@@ -51,6 +51,7 @@ class Builder:
         self.known = Knowledge()
         self.narrow_types: dict[Value, str] = {}
         self.origin = Origin("", "")
+        self.iterations: list[Index] = []  # the number of the current one, in each loop around what is being built
         self._names: dict[str, int] = {}
         self.measured_operands: list[Value] = []  # the shapes, counts and bounds that come from data
         self._typical_measures: dict[Symbol, int] = {}

@@ -51,7 +51,7 @@ def unroll(graph: Builder, count: int, state: Sequence[Operand], step: Step) -> 
     iterations: list[Iteration] = []
     with graph.inside(region := graph.new_region()):
         for position in range(count):
-            iterations.append(last := step(position, iterations[-1].state if iterations else state))
+            iterations.append(last := _take(graph, step, position, iterations[-1].state if iterations else state))
             if not isinstance(last.goes_on, Literal) and position + 1 < count:
                 return None
             if scalar.is_literal(last.goes_on, False):
@@ -71,7 +71,7 @@ def loop(graph: Builder, count: Index, state: Sequence[Value], step: Step, start
         body.region = graph.new_region()
         with graph.inside(body.region):
             current = [body.placeholder(value, shape) for value, shape in zip(state, shapes, strict=True)]
-            iteration = step(position, current)
+            iteration = _take(graph, step, position, current)
         updated = [_like(graph, new, old) for new, old in zip(iteration.state, current, strict=True)]
         changing = [
             (number, axis)
@@ -106,6 +106,14 @@ def once(graph: Builder, region: Region, count: Index, results: Sequence[Value])
     collected = [body.collect(value, tuple(maximum(extent, 0) for extent in value.shape)) for value in results]
     body.close()
     return [read() for read in collected]
+
+
+def _take(graph: Builder, step: Step, position: Index, state: Sequence[Operand]) -> Iteration:
+    graph.iterations.append(position)
+    try:
+        return step(position, state)
+    finally:
+        graph.iterations.pop()
 
 
 def _like(graph: Builder, new: Operand, old: Value) -> Value:

@@ -188,3 +188,11 @@ def test_short_fixed_loops_and_loops_over_sequences_are_unrolled():
         imported(parse(text.replace("float[2] x", "float[2] x, int64 m"), yes=True))
     lstm = EXAMPLES["lstm of any length"].model()
     assert [len(imported(lstm, n=(n, n)).loops) for n in (8, 9)] == [0, 2]
+
+
+@pytest.mark.parametrize("steps", [3, 30])
+def test_each_iteration_draws_other_random_numbers(steps):
+    text = f"""(float[4] x) => (float[?,4] y) {{ y = Loop(m, yes) <body = b {HEAD}) => (bool d, float[4] v) {{
+        d = Identity(c)  v = RandomUniformLike<seed=1.0>(x) }}> }}"""
+    drawn = evaluate_graph(imported(parse(text, m=steps, yes=True)), {"x": floats(4)})["y"]
+    assert len(np.unique(drawn)) == 4 * steps

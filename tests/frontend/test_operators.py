@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
@@ -54,6 +55,39 @@ def quantized(body, shape="n,4", **initializers):
     return unary(wrapped, shape, s=np.float32(0.0213), t=np.float32(0.0377), z=np.uint8(120), **initializers)
 
 
+def scaled_by_the_run(attributes, opset=19):
+    """As exporters resize to a fixed size where an operator takes only scales."""
+    body = f"""shape = Shape(x) sizes = Cast<to=1>(shape) last = Gather(sizes, two) ratio = Div(wanted, last)
+        s = Concat<axis=0>(ones, ratio) y = Resize<{attributes}>({"x, s" if opset < 11 else 'x, "", s'})"""
+    return unary(body, "1,2,n", opset, (4, 7, 12, 1), two=[2], wanted=np.float32([9]), ones=np.float32([1, 1]))
+
+
+def grouped_queries(attributes, operands="q, k, k"):
+    """A first prompt, then a step and a chunk on caches that are not full, and whose rows differ in length."""
+    text = f"""(float[b,n,64] q, float[b,n,32] k, float[b,2,p,16] past, int32[b] lasts, int32[1] total) =>
+        (float[b,n,64] y, float[b,2,?,16] keys, float[b,2,?,16] values) {{ packed = Concat<axis=2>(q, k, k)
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads=4, kv_num_heads=2 {attributes}>(
+            {operands}, past, past, lasts, total{", cosines, sines" * ("do_rotary" in attributes)}) }}"""
+    runs = {5: (0, [4, 4]), 1: (6, [6, 3]), 3: (9, [6])}
+
+    def inputs(n):
+        past, lasts = runs[n]
+        arrays = {
+            "q": floats(len(lasts), n, 64),
+            "k": floats(len(lasts), n, 32),
+            "past": floats(len(lasts), 2, past, 16),
+        }
+        return arrays | {"lasts": np.int32(lasts), "total": np.int32([max(lasts) + 1])}
+
+    return Example(parse(text, cosines=floats(12, 8), sines=floats(8, 12).T / 2), tuple(runs), inputs)
+
+
+def rotary(shape, attributes, positions):
+    text = f"""(float[{shape}] x, int64[{positions}] at) => (float[{shape}] y) {{
+        y = com.microsoft.RotaryEmbedding<{attributes}>(x, at, cosines, sines) }}"""
+    return Example(parse(text, cosines=floats(20, 2), sines=floats(2, 20).T / 2))
+
+
 BYTES = integers(100, 4, 6, dtype=np.int8) - np.int8(50)
 EXAMPLES = {
     "slice to the end": sliced(3, LAST, 2),
@@ -101,6 +135,10 @@ EXAMPLES = {
     "cubic": resized('mode="cubic", exclude_outside=1', 0.75),
     "antialiased": resized('mode="linear", antialias=1', 0.5),
     "old resize": resized('mode="linear"', 2, 10),
+    "old resize by computed scales": scaled_by_the_run('mode="nearest"', 10),
+    "linear by computed scales": scaled_by_the_run(
+        'mode="linear", coordinate_transformation_mode="pytorch_half_pixel"'
+    ),
     "long running sum": unary("y = CumSum<reverse=1, exclusive=1>(x, a)", sizes=(1, 33, 1100), a=np.int64(0)),
     "einsum of three": unary('y = Einsum<equation="...i,ij,jk->k...">(x, a, b)', "n,2", a=floats(2, 3), b=floats(3, 4)),
     "top of a few": unary("r = Round(x) v, i = TopK(r, k) y = Cast<to=1>(i)", "2,n", sizes=(3, 50), k=[3]),
@@ -215,6 +253,46 @@ EXAMPLES = {
             b=floats(24),
         )
     ),
+    "grouped queries": grouped_queries(", do_rotary=1"),
+    "packed queries in a window": grouped_queries(", local_window_size=3, softcap=2.0, scale=0.5", 'packed, "", ""'),
+    "rotary": rotary("2,n,8", "interleaved=0", "2,n"),
+    "rotary in part": rotary("2,3,n,6", "interleaved=1, rotary_embedding_dim=4, num_heads=3", "1"),
+    "packed embedding": Example(
+        parse(
+            """(int64[2,n] ids) => (float[2,n,48] y) {
+            y = com.microsoft.GatherBlockQuantized<block_size=16, bits=4>(w, ids, s, z) }""",
+            w=integers(256, 5, 24, dtype=np.uint8),
+            s=floats(5, 3),
+            z=integers(256, 5, 2, dtype=np.uint8),
+        )
+    ),
+    "embedding of 4-bit integers": Example(
+        parse(
+            """(int64[n] ids) => (float[n,32] y) {
+            y = com.microsoft.GatherBlockQuantized<block_size=16>(w, ids, s) }""",
+            21,
+            w=(integers(16, 5, 32) - 8).astype(ml_dtypes.int4),
+            s=floats(5, 2),
+        )
+    ),
+    "quantised lstm": unary(
+        """y = com.microsoft.DynamicQuantizeLSTM<hidden_size=3>(x, w, r, b, "", "", "", "", s, z, t, o)""",
+        "n,1,2",
+        w=BYTES.reshape(1, 2, 12),
+        r=integers(100, 1, 3, 12, dtype=np.int8),
+        b=floats(1, 24),
+        s=abs(floats(1, 12)) / 50,
+        z=np.zeros((1, 12), np.int8),
+        t=np.float32([0.01]),
+        o=np.int8([0]),
+    ),
+    "quantised choice": unary(
+        """c = Less(x, s) q = QuantizeLinear(x, s, z) r = com.microsoft.QLinearWhere(c, q, s, z, q, t, z, t, z)
+        y = DequantizeLinear(r, t, z)""",
+        s=np.float32(0.0213),
+        t=np.float32(0.0377),
+        z=np.uint8(120),
+    ),
     "dynamic quantisation": unary("y = com.microsoft.DynamicQuantizeMatMul(x, w, s)", "n,4", w=BYTES, s=floats(6)),
     "integers to floats": unary(
         "q, s, z = DynamicQuantizeLinear(x) y = com.microsoft.MatMulIntegerToFloat(q, w, s, t, z)",
@@ -245,6 +323,8 @@ COMPILED = (
     "boxes",
     "transposed",
     "cubic",
+    "linear by computed scales",
+    "grouped queries",
     "long running sum",
     "many updates",
     "loop over a dimension",

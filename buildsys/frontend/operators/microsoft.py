@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,10 +22,11 @@ from buildsys.frontend.operators.quantization import (
     quantize_dynamically,
     rescale,
 )
+from buildsys.frontend.operators.recurrent import recurrent
 from buildsys.frontend.operators.reductions import mean_over, reduce_over, softmax, softmax_axes
 from buildsys.frontend.refusal import expect
 from buildsys.ir.dtypes import DType
-from buildsys.ir.scalar import Scalar, Value, apply, cast, integer, literal, load
+from buildsys.ir.scalar import Scalar, Value, apply, cast, integer, literal, load, select
 from buildsys.ir.symbolic import Index, Shape, ceil_divide
 
 _FUSED_ACTIVATIONS: dict[str, Callable[..., Scalar]] = {
@@ -154,6 +155,13 @@ def quantized_gemm(graph: Builder, call: Call) -> Value:
     return quantize(graph, scaled, call[7], call[8], call[8].dtype) if call.optional(7) else scaled
 
 
+def unpack(value: Value, row: Sequence[Index | Scalar], position: Index, bits: int) -> Scalar:
+    """One of the fields that fill the bytes of a row, lowest bits first."""
+    byte, shift = load(value, (*row, position // (8 // bits))), position % (8 // bits) * bits
+    field = apply("shift_right", cast(byte, DType.INT32), cast(integer(shift), DType.INT32))
+    return cast(apply("and", field, 2**bits - 1), DType.FLOAT32)
+
+
 @microsoft("MatMulNBits")
 def matmul_packed(graph: Builder, call: Call) -> Value:
     x, depth, columns, block = call[0], call.need("K"), call.need("N"), call.need("block_size")
@@ -165,22 +173,15 @@ def matmul_packed(graph: Builder, call: Call) -> Value:
         graph.agree(value.size, columns * width, f"the size of {value.name!r} and that for K, N and block_size")
         return graph.reshape(value, (columns, width))
 
-    def unpack(value: Value, column: Index, position: Index) -> Scalar:
-        byte, shift = load(value, (column, position // (8 // bits))), position % (8 // bits) * bits
-        field = apply(
-            "and", apply("shift_right", cast(byte, DType.INT32), cast(integer(shift), DType.INT32)), 2**bits - 1
-        )
-        return cast(field, DType.FLOAT32)
-
     packed, scales = by_column(call[1], blocks * block * bits // 8), by_column(call[2], blocks)
     zeros = zeros and by_column(zeros, blocks if zeros.dtype.is_float else ceil_divide(blocks * bits, 8))
 
     def weight(at: Shape) -> Scalar:
         where = (at[1], at[0] // block)
-        zero = (
-            2 ** (bits - 1) if zeros is None else load(zeros, where) if zeros.dtype.is_float else unpack(zeros, *where)
-        )
-        return (unpack(packed, at[1], at[0]) - zero) * load(scales, where)
+        zero: Scalar | int = 2 ** (bits - 1)
+        if zeros is not None:
+            zero = load(zeros, where) if zeros.dtype.is_float else unpack(zeros, at[1:], where[1], bits)
+        return (unpack(packed, at[1:], at[0], bits) - zero) * load(scales, where)
 
     return plus(
         graph, matrix_product(graph, x, graph.map((depth, columns), weight, x.dtype), x.dtype), call.optional(5)
@@ -217,3 +218,25 @@ def quantized_unary(graph: Builder, call: Call) -> Value:
 def quantized_concat(graph: Builder, call: Call) -> Value:
     parts = [_real(graph, call, position) for position in range(2, len(call.operands), 3)]
     return quantize(graph, concatenate(graph, parts, call.axis(len(parts[0].shape))), call[0], call[1], call[1].dtype)
+
+
+@microsoft("QLinearWhere")
+def quantized_where(graph: Builder, call: Call) -> Value:
+    chosen = graph.elementwise(select, call[0], _real(graph, call, 1), _real(graph, call, 4))
+    return quantize(graph, chosen, call[7], call[8], call[1].dtype)
+
+
+@microsoft("DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(graph: Builder, call: Call) -> list[Value]:
+    """The weights are [direction, input, gate]. Whatever multiplies them is rounded to 8 bits first."""
+
+    def weights(position: int, first: int) -> Value:
+        scale, zero = (graph.reshape(x, (x.shape[0], 1, x.size // x.shape[0])) for x in (call[first], call[first + 1]))
+        return graph.transpose(dequantize(graph, call[position], scale, zero), [0, 2, 1])
+
+    def rounded(x: Value) -> Value:
+        quantized, scale, zero = quantize_dynamically(graph, x)
+        return dequantize(graph, quantized, scale, zero)
+
+    plain = replace(call, operator="LSTM", operands=[call[0], weights(1, 8), weights(2, 10), *call.operands[3:8]])
+    return recurrent(graph, plain, rounded)

@@ -14,15 +14,21 @@ from buildsys.frontend.operators.reductions import softmax
 from buildsys.frontend.refusal import expect
 from buildsys.ir.dtypes import DType
 from buildsys.ir.scalar import Scalar, Value, apply, cast, holds, integer, load, select
-from buildsys.ir.symbolic import Shape
+from buildsys.ir.symbolic import Index, Shape, nonnegative
 
 
-def _split_heads(graph: Builder, call: Call, x: Value) -> Value:
+def split_heads(graph: Builder, x: Value, heads: Index) -> Value:
     """[batch, position, heads * width] becomes [batch, head, position, width]."""
-    heads = call.need("num_heads")
-    expect(len(x.shape) == 3 and heads > 0, "packed inputs are not supported, and num_heads must be positive")
+    expect(
+        len(x.shape) == 3 and nonnegative(heads - 1), "packed inputs are not supported, and num_heads must be positive"
+    )
     graph.agree(x.shape[2] // heads * heads, x.shape[2], "the width and a multiple of num_heads")
     return graph.transpose(graph.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), [0, 2, 1, 3])
+
+
+def join_heads(graph: Builder, x: Value) -> Value:
+    batch, heads, positions, width = x.shape
+    return graph.reshape(graph.transpose(x, [0, 2, 1, 3]), (batch, positions, heads * width))
 
 
 def _is_visible(graph: Builder, mask: Value, shape: Shape, at: Shape) -> Scalar:
@@ -51,8 +57,7 @@ def _attend(
         return select(holds(at[2] + key.shape[2] - query.shape[2] - at[3]), score, -math.inf) if is_causal else score
 
     mixed = matrix_product(graph, softmax(graph, graph.map(scores.shape, masked), [3]), value, query.dtype)
-    batch, heads, queries, width = mixed.shape
-    return graph.reshape(graph.transpose(mixed, [0, 2, 1, 3]), (batch, queries, heads * width))
+    return join_heads(graph, mixed)
 
 
 @microsoft("Attention", "QAttention")
@@ -68,7 +73,9 @@ def attention(graph: Builder, call: Call) -> list[Value]:
         mask, past, bias = call.optional(5), call.optional(8), None
     projected = plus(graph, projected, call.optional(2))
     widths = call.get("qkv_hidden_sizes") or [projected.shape[-1] // 3] * 3
-    query, key, value = (_split_heads(graph, call, part) for part in split(graph, projected, 2, widths))
+    query, key, value = (
+        split_heads(graph, part, call.need("num_heads")) for part in split(graph, projected, 2, widths)
+    )
     if past is not None:
         key, value = (concatenate(graph, [take(graph, past, 0, n), new], 2) for n, new in enumerate((key, value)))
     present = [stack(graph, [key, value], 0)] if call.wants(1) else []
@@ -77,14 +84,14 @@ def attention(graph: Builder, call: Call) -> list[Value]:
 
 @microsoft("MultiHeadAttention")
 def multi_head_attention(graph: Builder, call: Call) -> list[Value]:
-    parts, bias = [call[0], call[1], call[2]], call.optional(3)
+    parts, bias, heads = [call[0], call[1], call[2]], call.optional(3), call.need("num_heads")
     expect(not any(call.operands[8:]), "a shared cache is not supported")
     if bias is not None:
         expect(all(len(part.shape) == 3 for part in parts), "a bias is supported only with inputs of 3 axes")
         biases = split(graph, bias, 0, [part.shape[2] for part in parts])
         parts = [plus(graph, *pair) for pair in zip(parts, biases, strict=True)]
-    key, value = (part if len(part.shape) == 4 else _split_heads(graph, call, part) for part in parts[1:])
+    key, value = (part if len(part.shape) == 4 else split_heads(graph, part, heads) for part in parts[1:])
     if call.optional(6) is not None:
         key, value = concatenate(graph, [call[6], key], 2), concatenate(graph, [call[7], value], 2)
-    query = _split_heads(graph, call, parts[0])
+    query = split_heads(graph, parts[0], heads)
     return [_attend(graph, call, query, key, value, call.optional(4), call.optional(5)), key, value]

@@ -1,4 +1,4 @@
-"""Random operators. Each element is a hash of the seed and its position, so every run gives the same numbers."""
+"""Random operators. Each element is a hash of the seed, its position and its loops' steps, so runs repeat."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from buildsys.frontend.operators.scans import scan
 from buildsys.frontend.refusal import expect
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten
-from buildsys.ir.scalar import Scalar, Value, apply, cast, integer, load
+from buildsys.ir.scalar import Scalar, Value, apply, cast, integer, literal, load
 from buildsys.ir.symbolic import Shape
 
 
@@ -31,7 +31,9 @@ def _uniform(graph: Builder, call: Call, shape: Shape, dtype: DType, stream: int
     key = zlib.crc32(graph.fresh_name(graph.origin.name).encode() if seed is None else struct.pack("<d", seed), stream)
 
     def body(at: Shape) -> Scalar:
-        bits = _mix(apply("xor", _mix(cast(integer(flatten(at, shape)), DType.UINT32) + 0x9E3779B9), key))
+        bits = literal(key, DType.UINT32)
+        for place in (*graph.iterations, flatten(at, shape)):
+            bits = _mix(apply("xor", _mix(cast(integer(place), DType.UINT32) + 0x9E3779B9), bits))
         return (cast(apply("shift_right", bits, 9), dtype.arithmetic) + 0.5) * 2**-23
 
     return graph.map(shape, body)

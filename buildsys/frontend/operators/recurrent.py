@@ -57,6 +57,7 @@ class _Cell:
     direction: int
     activations: list[Activation]
     hidden: Index
+    rounded: Callable[[Value], Value]  # what becomes of a tensor before it is multiplied by weights
 
     def parameter(self, position: int, gate: int, unit: Index) -> Scalar:
         """From the bias or the peepholes."""
@@ -73,7 +74,7 @@ class _Cell:
 
     def recur(self, state: Value, first: int, gates: int) -> Callable[[Shape, int], Scalar]:
         """The products of the state with the recurrent weights of some gates, with their bias."""
-        weights, offset = self.call[2], first * self.hidden
+        state, weights, offset = self.rounded(state), self.call[2], first * self.hidden
         products = self.graph.contract(
             (state.shape[0], gates * self.hidden),
             [self.hidden],
@@ -154,10 +155,11 @@ def _run(cell: _Cell, x: Value, state: list[Value], backward: bool) -> list[Valu
     def unless_empty(final: Value) -> Value:
         return graph.map(final.shape, lambda at: select(apply("less", 0, length(at[0])), load(final, at), 0), x.dtype)
 
+    operand = cell.rounded(x)
     projected = graph.contract(
         (*x.shape[:2], weights.shape[1]),
         x.shape[2:],
-        lambda at, inner: (load(x, (*at[:2], *inner)), load(weights, (cell.direction, at[2], *inner))),
+        lambda at, inner: (load(operand, (*at[:2], *inner)), load(weights, (cell.direction, at[2], *inner))),
     )
     projected = graph.view(projected, projected.shape, in_running_order)
     state = [graph.convert(each, x.dtype.arithmetic) for each in state]
@@ -170,7 +172,7 @@ def _run(cell: _Cell, x: Value, state: list[Value], backward: bool) -> list[Valu
 
 
 @operator(*_GATES)
-def recurrent(graph: Builder, call: Call) -> list[Value]:
+def recurrent(graph: Builder, call: Call, rounded: Callable[[Value], Value] = lambda x: x) -> list[Value]:
     order = call.choice("direction", "forward", "reverse", "bidirectional")
     directions, gates, batch_first = 1 + (order == "bidirectional"), _GATES[call.operator], call.get("layout")
     call.accept("clip", "input_forget", "linear_before_reset")  # the cell reads them
@@ -199,9 +201,8 @@ def recurrent(graph: Builder, call: Call) -> list[Value]:
     zeros, runs = graph.map((batch, hidden), lambda at: literal(0, x.dtype)), []
     for direction, activations in enumerate(_activations(call, directions)):
         state = [zeros if start is None else take(graph, start, 0, direction) for start in starts]
-        runs.append(
-            _run(_Cell(graph, call, direction, activations, hidden), x, state, direction == 1 or order == "reverse")
-        )
+        cell = _Cell(graph, call, direction, activations, hidden, rounded)
+        runs.append(_run(cell, x, state, direction == 1 or order == "reverse"))
     outputs, *finals = zip(*runs, strict=True)
     every = stack(graph, outputs, 1)
     every = graph.transpose(every, [2, 0, 1, 3]) if batch_first else every

@@ -13,8 +13,9 @@ from buildsys.frontend.operators.casts import round_and_saturate
 from buildsys.frontend.operators.elementwise import clamp
 from buildsys.frontend.refusal import Refusal, expect
 from buildsys.ir.dtypes import DType
-from buildsys.ir.scalar import Scalar, Value, apply, cast, integer, literal, load, select
-from buildsys.ir.symbolic import Index, Shape, ceil_divide, divide, maximum, minimum, product
+from buildsys.ir.scalar import Literal, Load, Scalar, Value, apply, cast, integer, literal, load, require, select
+from buildsys.ir.symbolic import Index, Shape, ceil_divide, divide, maximum, minimum, nonnegative, product
+from buildsys.ir.tensor import Map
 
 _TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"),
@@ -25,12 +26,16 @@ _MOST_UNROLLED_TAPS = 4
 
 @dataclass(frozen=True)
 class _Axis:
-    """The scale is `top / bottom`. Positions are kept as exact ratios, so that no tie depends on rounding."""
+    """The scale is `top / bottom`. Positions are kept as exact ratios, so that no tie depends on rounding.
+
+    Only a `scale` that is computed during the run is a float, and so are the positions that follow from it.
+    """
 
     old: Index
     new: Index
     top: Index
     bottom: Index
+    scale: Scalar | None = None
 
     def source(self, transform: str, at: Index) -> tuple[Index, Index]:
         several = minimum(maximum(self.new - 1, 0), 1)
@@ -48,6 +53,17 @@ class _Axis:
                 return half_pixel * several, 2 * self.top
         return half_pixel, 2 * self.top
 
+    def scaled_source(self, transform: str, at: Index, scale: Scalar) -> Scalar:
+        place, old, new = (number(each, scale.dtype) for each in (at, self.old, self.new))
+        half_pixel = (place + 0.5) / scale - 0.5
+        return {
+            "asymmetric": place / scale,
+            "align_corners": place * (old - 1) / apply("max", new - 1, 1),
+            "tf_half_pixel_for_nn": (place + 0.5) / scale,
+            "half_pixel_symmetric": half_pixel + (old - new / scale) * 0.5,
+            "pytorch_half_pixel": select(apply("less", 1, new), half_pixel, 0),
+        }.get(transform, half_pixel)
+
 
 def cubic_weight(distance: Scalar, a: float) -> Scalar:
     near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
@@ -62,16 +78,46 @@ def _simplest_ratio(scale: float) -> Fraction:
     return simple if abs(simple - scale) <= scale * 2**-24 else Fraction(scale).limit_denominator(2**24)
 
 
+def _scaled_axis(graph: Builder, old: Index, scale: float | Scalar) -> _Axis:
+    if not isinstance(scale, Scalar):
+        top, bottom = _simplest_ratio(scale).as_integer_ratio()
+        return _Axis(old, old * top // bottom, top, bottom)
+    scale = require(scale, apply("less", 0, scale))
+    count = apply("min", number(old, scale.dtype) * scale, 2.0**32)
+    new = graph.measure(select(apply("less", 0, count), count, 0), typical=graph.typical(old))
+    return _Axis(old, new, new, old, scale)
+
+
+def _scales(graph: Builder, call: Call, given: Value) -> list[float | Scalar]:
+    elements = graph.known.elements(given)
+    if elements is None or call.get("antialias"):  # which takes as many taps as the scale asks for
+        return list(graph.array(given, "scales").reshape(-1).tolist())
+    flat = graph.reshape(given, [given.size])
+    found = [_constant_part(graph, flat, position) for position in range(len(elements))]
+    return [load(flat, [position]) if each is None else each for position, each in enumerate(found)]
+
+
+def _constant_part(graph: Builder, value: Value, position: int) -> float | None:
+    """Follows an element back through concatenations, where only its neighbours may vary."""
+    element = load(value, [position])
+    while isinstance(element, Load) and element.position is not None:
+        node = graph.known.producers.get(element.value)
+        if not isinstance(node, Map):
+            break
+        element = node.element(element.position)
+    element = graph.known.expand(element)
+    return float(element.value) if isinstance(element, Literal) else None
+
+
 def _resized_axes(graph: Builder, call: Call) -> dict[int, _Axis]:
     shape, is_old = call[0].shape, call.operator == "Upsample" or call.opset < 11
     axes = call.axes(graph, 4, len(shape)) or list(range(len(shape)))
     policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     given, sizes, scales = call.optional(1 if is_old else 2), call.optional(3), call.get("scales")
     if sizes is None or sizes.size == 0:
-        scales = scales if given is None else graph.array(given, "scales").reshape(-1).tolist()
+        scales = scales if given is None else _scales(graph, call, given)
         expect(len(scales or ()) == len(axes), "it needs a scale or a size for each axis")
-        ratios = [_simplest_ratio(scale).as_integer_ratio() for scale in scales]
-        return {a: _Axis(shape[a], shape[a] * top // low, top, low) for a, (top, low) in zip(axes, ratios, strict=True)}
+        return {axis: _scaled_axis(graph, shape[axis], scale) for axis, scale in zip(axes, scales, strict=True)}
     extents = graph.integers(sizes, "sizes")
     expect(len(extents) == len(axes), "it needs a scale or a size for each axis")
     if policy == "stretch":
@@ -104,8 +150,11 @@ class _Resizer:
 
     def position(self, axis: _Axis, order: int, at: Index) -> tuple[Scalar, Scalar]:
         """The source position's whole part and fraction."""
-        if self.region is not None:
-            position = clamp(self.cropped(axis, order, at), -1, number(axis.old, self.working))
+        source = self.cropped(axis, order, at) if self.region else None
+        if source is None and axis.scale is not None:
+            source = cast(axis.scaled_source(self.transform, at, axis.scale), self.working)
+        if source is not None:
+            position = clamp(source, -1, number(axis.old, self.working))
             return cast(apply("floor", position), DType.INT64), position - apply("floor", position)
         top, bottom = axis.source(self.transform, at)
         whole, rest = divide(top, bottom)
@@ -114,10 +163,12 @@ class _Resizer:
     def nearest(self, axis: _Axis, order: int, at: Index) -> Scalar:
         rounding = self.rounding
         if self.is_old:
-            rounding = "ceil" if self.graph.typical(axis.top - axis.bottom) < 0 else "floor"
-        if self.region is not None:
+            rounding = "floor" if nonnegative(axis.top - axis.bottom) else "ceil"
+        if self.region is not None or axis.scale is not None:
             whole, fraction = self.position(axis, order, at)
-            threshold = {"floor": 1, "ceil": 0}.get(rounding, 0.5)
+            threshold: Scalar | float = {"floor": 1, "ceil": 0}.get(rounding, 0.5)
+            if self.is_old and axis.scale is not None:
+                threshold = cast(apply("less_equal", 1, axis.scale), self.working)
             rises = apply("less_equal" if rounding == "round_prefer_ceil" else "less", threshold, fraction)
             return clamp(whole + cast(rises, DType.INT64), 0, integer(axis.old - 1))
         top, bottom = axis.source(self.transform, at)
@@ -167,7 +218,7 @@ def resize(graph: Builder, call: Call) -> Value:
     if resizer.region is not None and resizer.region.shape != (2 * len(axes),):
         raise Refusal("roi must have a start and an end for each axis")
     for order, (position, axis) in enumerate(axes.items()):
-        if resizer.region is not None or axis.top != axis.bottom:
+        if resizer.region is not None or axis.scale is not None or axis.top != axis.bottom:
             x = (resizer.pick if resizer.mode == "nearest" else resizer.interpolate)(x, position, axis, order)
 
     def finish(at: Shape) -> Scalar:

@@ -1,0 +1,170 @@
+"""The operators that ONNX Runtime's optimiser and model builder put in decoders."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from buildsys.frontend.builder import Builder, broadcast_load, number, replaced
+from buildsys.frontend.call import Call, normal_axis, operator
+from buildsys.frontend.operators.casts import widen
+from buildsys.frontend.operators.gathers import checked_index
+from buildsys.frontend.operators.generators import only_element, only_integer
+from buildsys.frontend.operators.linear import matrix_product
+from buildsys.frontend.operators.microsoft import microsoft, unpack
+from buildsys.frontend.operators.microsoft_attention import join_heads, split_heads
+from buildsys.frontend.operators.movement import split
+from buildsys.frontend.operators.reductions import softmax
+from buildsys.frontend.refusal import Refusal, expect
+from buildsys.ir.dtypes import DType
+from buildsys.ir.scalar import Scalar, Value, apply, cast, holds, integer, load, require, select
+from buildsys.ir.symbolic import Index, Shape, ceil_divide, divide, maximum
+
+Position = Callable[[Index, Index], Scalar]  # of a row's token
+
+
+def _rotate(graph: Builder, x: Value, position: Position, cosines: Value, sines: Value, interleaved: bool) -> Value:
+    """`x` is [batch, head, token, width]. The tables have a column for each pair that turns."""
+    expect(len(cosines.shape) == 2, "the tables of cosines and sines must be matrices")
+    rows, pairs = graph.agree_shapes(cosines.shape, sines.shape, "the extents of the cosines and the sines")
+    graph.require(x.shape[3] - 2 * pairs, "the tables of cosines and sines must not be wider than half a head")
+
+    def checked(at: Shape) -> Scalar:
+        row = position(*at)
+        return require(row, apply("and", apply("less_equal", 0, row), apply("less", row, integer(rows))))
+
+    places = graph.map((x.shape[0], x.shape[2]), checked)
+
+    def turned(at: Shape) -> Scalar:
+        side, pair = divide(at[3], 2)[::-1] if interleaved else divide(at[3], pairs)
+        partner = load(x, (*at[:3], at[3] + (1 - 2 * side) * (1 if interleaved else pairs)))
+        cosine, sine = (load(table, (load(places, (at[0], at[2])), pair)) for table in (cosines, sines))
+        result = load(x, at) * cosine + select(holds(-side), -partner, partner) * sine
+        return select(holds(2 * pairs - 1 - at[3]), result, load(x, at))
+
+    return graph.map(x.shape, turned, x.dtype)
+
+
+def _given_positions(graph: Builder, ids: Value, x: Value) -> Position:
+    """A single number is the first token's."""
+    if len(ids.shape) < 2:
+        return lambda row, token: only_element(ids) + integer(token)
+    graph.agree_shapes(ids.shape, (x.shape[0], x.shape[2]), "the extents of the positions and the tokens")
+    return lambda row, token: load(ids, (row, token))
+
+
+@microsoft("RotaryEmbedding")
+def rotary_embedding(graph: Builder, call: Call) -> Value:
+    x, turning = call[0], 2 * call[2].shape[-1]
+    call.choice("is_packed_batching", 0)
+    call.choice("scale", 1.0)
+    heads, declared = call.get("num_heads"), call.get("rotary_embedding_dim")
+    if len(x.shape) == 3:
+        x = split_heads(graph, x, heads or divide(x.shape[2], turning)[0])
+    expect(len(x.shape) == 4, "the input must have 3 or 4 axes")
+    graph.agree(declared or x.shape[3], turning, "the width that turns and twice that of the tables")
+    x = _rotate(graph, x, _given_positions(graph, call[1], x), call[2], call[3], call.get("interleaved"))
+    return join_heads(graph, x) if len(call[0].shape) == 3 else x
+
+
+def _cached_counts(graph: Builder, lasts: Value, tokens: Index, past: Index, total: Index) -> Value:
+    """How many tokens of each row came before these. A first prompt may be padded on the right, and has none."""
+
+    def count(at: Shape) -> Scalar:
+        cached = select(holds(tokens - total), 0, cast(load(lasts, at), DType.INT64) + integer(1 - tokens))
+        fits = apply("and", apply("less_equal", cached, integer(past)), apply("less_equal", 0, cached))
+        return require(cached, apply("and", fits, apply("less_equal", cached, integer(maximum(past, total) - tokens))))
+
+    return graph.map(lasts.shape, count)
+
+
+def _appended(graph: Builder, past: Value | None, new: Value, cached: Value, length: Index) -> Value:
+    if past is not None:
+        graph.agree_shapes(replaced(past.shape, 2), replaced(new.shape, 2), "the extents of the cache and the tokens")
+
+    def element(at: Shape) -> Scalar:
+        token = integer(at[2]) - load(cached, at[:1])
+        fresh = load(new, replaced(at, 2, token))
+        return fresh if past is None else select(apply("less", token, 0), load(past, at), fresh)
+
+    return graph.map(replaced(new.shape, 2, length), element, new.dtype)
+
+
+@microsoft("GroupQueryAttention")
+def group_query_attention(graph: Builder, call: Call) -> list[Value]:
+    heads, shared, past, bias = call.need("num_heads"), call.need("kv_num_heads"), call.optional(3), call.optional(10)
+    expect(heads > 0 and shared > 0 and heads % shared == 0, "num_heads must be a multiple of kv_num_heads")
+    expect(not any(call.operands[11:]), "sinks, a quantised cache, norms and query lengths are not supported")
+    expect(call.get("smooth_softmax") != 1, "smooth_softmax is not supported")
+    call.choice("qk_output", 0)
+    call.choice("causal", 1)
+    counts = [heads, shared, shared]
+    if call.optional(1) is None:
+        query, key, value = split(graph, split_heads(graph, call[0], sum(counts)), 1, counts)
+    else:
+        query, key, value = (split_heads(graph, call[n], count) for n, count in enumerate(counts))
+    tokens = graph.agree(query.shape[2], key.shape[2], "the numbers of queries and of new keys")
+    total, capacity = only_integer(graph, call[6], "total_sequence_length"), past.shape[2] if past else 0
+    graph.agree(call[5].size, query.shape[0], "the number of lengths and the batch")
+    cached = _cached_counts(graph, graph.reshape(call[5], query.shape[:1]), tokens, capacity, total)
+
+    def position(row: Index, token: Index) -> Scalar:
+        return load(cached, [row]) + integer(token)
+
+    interleaved = call.get("rotary_interleaved")
+    if call.get("do_rotary"):
+        turns = _given_positions(graph, call[9], query) if call.optional(9) else position
+        query, key = (_rotate(graph, each, turns, call[7], call[8], interleaved) for each in (query, key))
+    present = [
+        _appended(graph, call.optional(n), x, cached, maximum(capacity, total)) for n, x in ((3, key), (4, value))
+    ]
+    key, value = (
+        graph.view(x, replaced(x.shape, 1, heads), lambda at: replaced(at, 1, at[1] // (heads // shared)))
+        for x in present
+    )
+    scores = matrix_product(graph, query, graph.transpose(key, [0, 1, 3, 2]))
+    scale = call.get("scale") or 1 / apply("sqrt", number(query.shape[3], scores.dtype))
+    cap, window = call.get("softcap"), call.get("local_window_size", -1)
+    if bias is not None:
+        graph.broadcast_to(bias, scores.shape, "the attention bias")
+
+    def masked(at: Shape) -> Scalar:
+        score, distance = load(scores, at) * scale, position(at[0], at[2]) - integer(at[3])
+        score = apply("tanh", score / cap) * cap if cap else score
+        is_seen = apply("less_equal", 0, distance)
+        is_seen = apply("and", is_seen, apply("less", distance, window)) if window >= 0 else is_seen
+        return select(is_seen, score + (broadcast_load(bias, at) if bias else 0), -math.inf)
+
+    weights = softmax(graph, graph.map(scores.shape, masked), [3])
+    return [join_heads(graph, matrix_product(graph, weights, value, query.dtype)), *present]
+
+
+@operator("com.microsoft.GatherBlockQuantized", narrow=True)
+def gather_block_quantized(graph: Builder, call: Call) -> Value:
+    table, indices, scales, zeros = call[0], call[1], call[2], call.optional(3)
+    rank, block, bits = len(table.shape), call.get("block_size", 128), call.choice("bits", 4, 2, 8)
+    axis, along = (normal_axis(call.get(*each), rank) for each in (("gather_axis", 0), ("quantize_axis", 1)))
+    is_packed = graph.type(table) is DType.UINT8
+    if not (is_packed or graph.type(table) in ("int4", "uint4")) or block < 1:
+        raise Refusal("only uint8, int4 and uint4 data in blocks is supported")
+    expect(not is_packed or along == rank - 1 != axis, "uint8 data must be quantised along its last axis")
+    shape = replaced(table.shape, along, table.shape[along] * (8 // bits if is_packed else 1))
+    blocks = replaced(shape, along, ceil_divide(shape[along], block))
+    graph.agree_shapes(scales.shape, blocks, "the extents of the scales and of the blocks")
+    if zeros is not None:
+        packed = replaced(blocks, along, ceil_divide(blocks[along] * bits, 8)) if is_packed else blocks
+        graph.agree_shapes(zeros.shape, packed, "the extents of the zero points and of the blocks")
+    table, zeros, end = widen(graph, table), zeros and widen(graph, zeros), axis + len(indices.shape)
+
+    def read(value: Value, at: tuple[Any, ...]) -> Scalar:
+        return unpack(value, at[:-1], at[-1], bits) if is_packed else cast(load(value, at), DType.FLOAT32)
+
+    def element(at: Shape) -> Scalar:
+        source = (*at[:axis], checked_index(graph, indices, at[axis:end], shape[axis]), *at[end:])
+        within = source[along]
+        where = replaced(source, along, within / block if isinstance(within, Scalar) else within // block)
+        zero = read(zeros, where) if zeros else 2 ** (bits - 1) * is_packed
+        return (read(table, source) - zero) * load(scales, where)
+
+    return graph.map(replaced(shape, axis, *indices.shape), element, scales.dtype)
