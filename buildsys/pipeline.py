@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -26,7 +27,7 @@ from buildsys.progress import step
 from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.lock import Pins, pinned_model, tuned_schedules
 from buildsys.recipe.model_file import newest_model
-from buildsys.recipe.options import HubFile, Recipe, TargetOptions
+from buildsys.recipe.options import Recipe, TargetOptions
 from buildsys.targets import find_target
 
 AnyPath: TypeAlias = str | os.PathLike[str]
@@ -51,7 +52,7 @@ def build(
     if locked.pins and not frozen and not dump and stamp.holds(locked.pins):
         logging.getLogger("buildsys").info("Nothing changed since the last build")
         return path
-    source = Source(options, pinned_model(options.model, locked.pins), settings, locked.pins)
+    source = Source(options, settings, locked.pins)
     if path.resolve() in (each.resolve() for each in (options.path, locked.path, *map(Path, source.files))):
         raise BuildError(f"cannot write the bundle to {path}: that file is an input of the build")
     locked.check("inputs", source.inputs)
@@ -69,50 +70,62 @@ def update_lock(recipe: AnyPath, *, newest: bool = False) -> Path:
     """Brings a recipe's lock file up to date, and keeps no bundle. `newest` also asks the hub for its latest commit."""
     options = load_recipe(Path(recipe))
     locked = Lock(options.path, frozen=False)
-    model = newest_model(options.model) if newest else pinned_model(options.model, locked.pins)
-    source = Source(options, model, describe_settings(options), locked.pins)
+    source = Source(options, describe_settings(options), locked.pins, newest)
     with open(os.devnull, "wb") as nowhere:
         locked.save(source.write(nowhere, source.compile(None)), required=True)
     return locked.path
 
 
 class Source:
-    """A recipe with its model found and hashed."""
+    """A recipe with its models found and hashed."""
 
-    def __init__(self, recipe: Recipe, model: Path | HubFile, settings: Pins, locked: Pins | None) -> None:
+    def __init__(self, recipe: Recipe, settings: Pins, locked: Pins | None, newest: bool = False) -> None:
         from buildsys.frontend import external_data, fetch_model
 
-        self.recipe, self.path = recipe, fetch_model(model)
+        self.recipe, self.inputs = recipe, deepcopy(settings)
         self.tuned = {"tuned": locked["tuned"]} if locked and "tuned" in locked else {}
-        with step("Hashing the model"):
-            self.files: Signatures = signatures([self.path])
-            external = external_data(self.path)
-            self.files |= signatures(self.path.parent / name for name in external)
-            self.inputs = settings | {"model": describe_model(recipe.model, self.path, external)}
+        self.paths: dict[str, Path] = {}
+        self.files: Signatures = {}
+        for entry in recipe.entries:
+            model = newest_model(entry.model) if newest else pinned_model(entry.model, locked, entry.name)
+            path = self.paths[entry.name] = fetch_model(model)
+            with step("Hashing the model"):
+                self.files |= signatures([path])
+                external = external_data(path)
+                self.files |= signatures(path.parent / name for name in external)
+                pins = describe_model(entry.model, path, external)
+            self.inputs.setdefault("model", deepcopy(pins))
+            if entry.name:
+                self.inputs["entries"][entry.name]["model"] = pins
 
     def compile(self, dump_folder: Path | None) -> list[Executable]:
+        return [each for entry in self.recipe.entries for each in self._compile_entry(entry, dump_folder)]
+
+    def _compile_entry(self, entry: Recipe, dump_folder: Path | None) -> Iterator[Executable]:
         from buildsys.frontend import import_model
 
-        with step("Reading the model"):
-            graph = import_model(self.path, self.recipe.interface)
-        return [
-            compile_graph(
-                graph, replace(each, tuned=tuned_schedules(self.tuned, find_target(each.arch).name)), dump_folder
-            )
-            for each in self.recipe.targets
-        ]
+        try:
+            with step("Reading the model"):
+                graph = import_model(self.paths[entry.name], entry.interface)
+            for options in entry.targets:
+                tuned = replace(options, tuned=tuned_schedules(self.tuned, find_target(options.arch).name))
+                yield replace(compile_graph(graph, tuned, dump_folder and dump_folder / entry.name), entry=entry.name)
+        except BuildError as error:
+            error.args = (f"in the entry '{entry.name}': {error}",) if entry.name else error.args
+            raise
 
     def write(self, file: BinaryIO, executables: Sequence[Executable]) -> Pins:
         with step("Writing the bundle"):
             sha256 = write_archive(file, executables, self.inputs)
         if signatures(self.files) != self.files:
-            raise BuildError(f"the model {self.path} changed during the build; build again")
+            raise BuildError("the model changed during the build; build again")
         return {"inputs": self.inputs, "outputs": describe_outputs(executables, sha256)} | self.tuned
 
 
 def compile_graph(graph: Graph, options: TargetOptions, dump_folder: Path | None = None) -> Executable:
     from buildsys.passes.dump import Dump
     from buildsys.passes.order import lower
+    from buildsys.passes.report import describe
     from buildsys.passes.tensor.rows import prove_independent_rows
 
     target = find_target(options.arch)
@@ -139,6 +152,7 @@ def compile_graph(graph: Graph, options: TargetOptions, dump_folder: Path | None
         modules=compiled.modules,
         toolchain=compiled.toolchain,
         flags=tuple(flags),
+        report=describe(lowered, target),
         batching=prove_independent_rows(graph),
         schedules={name: schedule.settings for name, schedule in lowered.schedules.items()},
     )

@@ -1,8 +1,11 @@
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
+
+from buildsys.commands.main import main
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it when it is imported.
 
@@ -26,3 +29,19 @@ def vulkan_device(monkeypatch, capfd):
     yield
     printed = "".join(capfd.readouterr())
     assert "Validation Error" not in printed and "Validation Warning" not in printed, printed
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd):
+    """Runs the command in this process, checks its exit status, and returns all that it printed."""
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["buildsys", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        printed = capfd.readouterr()
+        assert exit.value.code == status, printed
+        assert status != 2 or printed.err
+        return printed.out + printed.err
+
+    return run

@@ -41,6 +41,7 @@ def encode_program(executable: Executable, weights: Mapping[int, StoredFile], mo
         calls = tables.extend("calls", (_call(tables, expression, call, kernels[call.kernel]) for call in launch.calls))
         after = tables.extend("edges", ({"launch": earlier} for earlier in launch.after))
         tables.add("launches", name=launch.group, calls=calls, after=after)
+        tables.add("works", operations=expression(launch.work.operations), bytes=expression(launch.work.bytes))
     tables.add(
         "programs",
         stitch=executable.stitch,

@@ -18,7 +18,12 @@ from buildsys.targets.rendering import templates_folder
 
 
 def describe_settings(recipe: Recipe) -> Pins:
-    """Every input of a build except the model."""
+    """Every input of a build except the models."""
+    entries = {each.name: _describe_entry(each) for each in recipe.entries if each.name}
+    return {"buildsys": __version__, **_describe_entry(recipe), **({"entries": entries} if entries else {})}
+
+
+def _describe_entry(recipe: Recipe) -> Pins:
     targets = {}
     for options in recipe.targets:
         target = find_target(options.arch)
@@ -29,7 +34,7 @@ def describe_settings(recipe: Recipe) -> Pins:
             "templates": digest_of_folder(templates, (path for path in templates.rglob("*") if _ships(path)))[:16],
             "toolchain": target.backend.toolchain(options.compiler),
         }
-    return {"buildsys": __version__, "interface": plain(recipe.interface), "targets": targets}
+    return {"interface": plain(recipe.interface), "targets": targets}
 
 
 def describe_model(asked: Path | HubFile, path: Path, external: Sequence[str]) -> Pins:
@@ -44,7 +49,9 @@ def describe_model(asked: Path | HubFile, path: Path, external: Sequence[str]) -
 
 
 def describe_outputs(executables: Sequence[Executable], bundle_sha256: str) -> Pins:
-    targets = {each.target: {"flags": " ".join(each.flags), "kernels": dict(each.schedules)} for each in executables}
+    targets: Pins = {}
+    for each in executables:
+        targets.setdefault(each.target, {"flags": " ".join(each.flags), "kernels": {}})["kernels"] |= each.schedules
     return {"bundle": {"sha256": bundle_sha256}, "targets": targets}
 
 

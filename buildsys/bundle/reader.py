@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from buildsys.bundle.schema import FORMAT_VERSION, MANIFEST_FILE
+from buildsys.bundle.schema import FORMAT_VERSION, MANIFEST_FILE, REPORT_FILE
 from buildsys.errors import BuildError
 
 _MANIFEST_KEYS = {"format_version", "inputs", "outputs", "dims", "targets", "provenance"}
@@ -27,9 +27,19 @@ def read_manifest(bundle: Path) -> dict[str, Any]:
 
 
 def read_sources(bundle: Path, target: str) -> dict[str, str]:
-    folder = read_manifest(bundle)["targets"][target]["folder"]
+    """Those of every entry point. Files of one name are equal, since a kernel is named by its content."""
+    manifest = read_manifest(bundle)
+    folders = {each["targets"][target]["folder"] for each in (manifest, *manifest.get("entries", {}).values())}
     with _opened(bundle) as root:
-        return {name: file.read_bytes().decode() for name, file in _files(root / f"{folder}/sources/")}
+        files = (pair for folder in sorted(folders) for pair in _files(root / f"{folder}/sources/"))
+        return {name: file.read_bytes().decode() for name, file in files}
+
+
+def read_report(bundle: Path, target: str, entry: str | None) -> dict[str, Any]:
+    manifest = read_manifest(bundle)
+    folder = manifest.get("entries", {}).get(entry, manifest)["targets"][target]["folder"]
+    with _opened(bundle) as root:
+        return dict(json.loads((root / f"{folder}/{REPORT_FILE}").read_bytes()))
 
 
 def read_checksums(bundle: Path) -> dict[str, str]:

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 MAGIC = b"BUILDSYS"
 INDEX_FILE = "index.bin"
 MANIFEST_FILE = "manifest.json"
+REPORT_FILE = "report.json"
 NONE = -1
 SMALLEST, LARGEST = -(2**63), 2**63 - 1
 
@@ -210,6 +211,12 @@ TABLES = {
         "A dimension of the state. It starts at its lowest value, and after each run takes that of `next`.",
         dimension=_row("dimensions"),
         next=_EXPRESSION,
+    ),
+    "works": _table(
+        "work",
+        "For profilers: the least that each launch computes and moves.",
+        operations=_EXPRESSION,
+        bytes=_EXPRESSION,
     ),
     "entries": _table("entry", "The index has a row for each entry point, if they have names.", name=_TEXT),
 }

@@ -41,7 +41,7 @@ class Stamp:
     @staticmethod
     def of(recipe: Recipe, settings: Pins, bundle: Path) -> Stamp:
         package = Path(buildsys.__file__).parent
-        model = recipe.model.absolute() if isinstance(recipe.model, Path) else recipe.model
+        model = [each.model.absolute() if isinstance(each.model, Path) else each.model for each in recipe.entries]
         versions = map(metadata.version, _LIBRARIES)
         compiler = digest_of_folder(package, package.rglob("*.py"))
         return Stamp(key_of("stamp", str(bundle.absolute()), str(model), json.dumps(settings), compiler, *versions))

@@ -15,7 +15,7 @@ from buildsys.bundle.archive import Archive, StoredFile
 from buildsys.bundle.atomic import replacing
 from buildsys.bundle.manifest import describe_batching, describe_interface, describe_target
 from buildsys.bundle.program import encode_program
-from buildsys.bundle.schema import FORMAT_VERSION, INDEX_FILE, MANIFEST_FILE, Tables
+from buildsys.bundle.schema import FORMAT_VERSION, INDEX_FILE, MANIFEST_FILE, REPORT_FILE, Tables
 from buildsys.errors import VerifierError
 from buildsys.ir.execute import ALIGNMENT, Buffer, Executable
 
@@ -29,19 +29,27 @@ def write_bundle(path: Path, executables: Sequence[Executable], provenance: Mapp
 def write_archive(file: BinaryIO, executables: Sequence[Executable], provenance: Mapping[str, Any]) -> str:
     """Returns the SHA-256 of what it wrote."""
     archive, index = Archive(file), Tables()
-    targets = {}
+    entries: dict[str, dict[str, Any]] = {}
     for executable in executables:
-        folder = "targets/" + executable.target.replace(":", "-")
+        if executable.entry not in entries:
+            siblings = [each for each in executables if each.entry == executable.entry]
+            interface = describe_interface(executable.plan) | {"batching": describe_batching(siblings)}
+            entries[executable.entry] = interface | {"targets": {}}
+        number = list(entries).index(executable.entry)
+        folder = f"entries/{executable.entry}/" * (number > 0) + "targets/" + executable.target.replace(":", "-")
+        archive.add(f"{folder}/{REPORT_FILE}", json.dumps(executable.report, separators=(",", ":")).encode())
         buffers = enumerate(executable.plan.buffers)
         weights = {position: _add_weight(archive, buffer) for position, buffer in buffers if buffer.place == "weight"}
         modules = [archive.add(f"{folder}/modules/{each.file}", each.data, ALIGNMENT) for each in executable.modules]
         for name in sorted(executable.sources):
             archive.add(f"{folder}/sources/{name}", executable.sources[name].encode())
         program = archive.add(f"{folder}/program.bin", encode_program(executable, weights, modules))
-        index.add("targets", name=executable.target, program=index.add("files", **asdict(program)), entry=0)
-        targets[executable.target] = describe_target(executable, folder, weights)
-    interface = describe_interface(executables[0].plan) | {"batching": describe_batching(executables)}
-    manifest = {"format_version": FORMAT_VERSION, **interface, "targets": targets, "provenance": provenance}
+        index.add("targets", name=executable.target, program=index.add("files", **asdict(program)), entry=number)
+        entries[executable.entry]["targets"][executable.target] = describe_target(executable, folder, weights)
+    named = {name: each for name, each in entries.items() if name}
+    index.extend("entries", ({"name": name} for name in named))
+    manifest = {"format_version": FORMAT_VERSION, **entries[executables[0].entry], "provenance": provenance}
+    manifest |= {"entries": named} if named else {}
     stored = archive.add(MANIFEST_FILE, json.dumps(manifest, indent=1).encode() + b"\n")
     index.add("bundles", manifest=index.add("files", **asdict(stored)))
     archive.add(INDEX_FILE, index.to_bytes())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +23,7 @@ from buildsys.ir.tensor_evaluator import evaluate_graph, evaluate_values
 from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower_to_tiles
 from buildsys.pipeline import compile_graph
-from buildsys.recipe.options import Interface, TargetOptions
+from buildsys.recipe.options import CustomOperator, Interface, TargetOptions
 from buildsys.targets import find_target
 
 _SHOWN_NODES = 8
@@ -70,10 +70,16 @@ class Diagnosis:
         with open_bundle(self.folder / "fresh.bundle", emulate=self.emulate) as model:
             return self.agrees(model.run(self.inputs))
 
-    def cause(self) -> Cause:
+    def cause(self, left_out: Sequence[CustomOperator] = ()) -> Cause:
+        """`left_out` are the recipe's own templates, which this model was imported without."""
         if not self.agrees({name: self.arrays[value] for name, value in self.graph.outputs.items()}):
             return self._first_node()
         if self.fresh_build_agrees():
+            for rule in left_out:
+                interface = replace(self.interface, operators=(rule,))
+                other = Diagnosis(self.model, interface, self.options, self.inputs, self.emulate, self.folder)
+                if not other.fresh_build_agrees():
+                    return Cause(f"the template of the operator rule '{rule.match}' ({rule.place}) is at fault")
             return Cause("a fresh build matches, so the bundle is out of date")
         tiles = lower_to_tiles(self.graph, find_target(self.options.arch), self.options, Dump(None, ""))
         executable = compile_graph(self.graph, self.options)

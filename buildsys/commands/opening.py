@@ -21,7 +21,7 @@ _EMULATORS = {"cuda": "buildsys.targets.cuda.emulator", "ascend": "buildsys.targ
 
 
 def open_bundle(
-    bundle: Path, target: str | None = None, *, emulate: bool = False, **options: Any
+    bundle: Path, target: str | None = None, *, emulate: bool = False, traced: bool = False, **options: Any
 ) -> buildsys_runtime.Model:
     """`options` are those of `buildsys_runtime.load`. `emulate` takes the first target that has an emulator."""
     if not emulate:
@@ -35,7 +35,11 @@ def open_bundle(
     emulator = importlib.import_module(_EMULATORS[name.partition(":")[0]])
     with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
         library = Path(folder, "emulator.so")
-        library.write_bytes(emulator.build_emulator(read_sources(bundle, name), run_jobs))
+        sources = {
+            file: "#define TRACED\n" * (traced and file.endswith(".cu")) + text
+            for file, text in read_sources(bundle, name).items()
+        }
+        library.write_bytes(emulator.build_emulator(sources, run_jobs))
         return buildsys_runtime.load(bundle, name, driver_library=library, **options)
 
 

@@ -19,18 +19,21 @@ from buildsys.commands.text import echo_table
 @click.argument("bundle", type=Path)
 @click.option("-i", "--input", "input_file", type=Path, required=True, metavar="IN.npz", help="The inputs, by name.")
 @click.option("-o", "--output", "output_file", type=Path, metavar="OUT.npz", help="Where the outputs go.")
+@click.option("--entry", metavar="NAME", help="Which entry point.  [default: the first]")
 @load_options
 @click.option("--emulate", is_flag=True, help="Run an accelerator's kernels on the host.")
-def command(bundle: Path, input_file: Path, output_file: Path | None, emulate: bool, **options: Any) -> None:
+def command(
+    bundle: Path, input_file: Path, output_file: Path | None, entry: str | None, emulate: bool, **options: Any
+) -> None:
     """Run a bundle on the arrays in a file, and list its outputs."""
     inputs = read_sample(input_file).inputs
     with open_bundle(bundle, emulate=emulate, **options) as model:
-        outputs = model.run(with_model_types(inputs, model))
+        outputs = model.run(with_model_types(inputs, model.entry(entry)), entry=entry)
     if output_file:
         # `numpy.savez` takes the names as keywords, so an output could not be called `file`.
         with replacing(output_file) as file, zipfile.ZipFile(file, "w") as archive:
             for name, array in outputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                    np.lib.format.write_array(entry, array, allow_pickle=False)
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
     click.echo(f"Ran {model.target} on {model.device}")
     echo_table(((name, f"{array.dtype} {list(array.shape)}") for name, array in outputs.items()), indent=2)

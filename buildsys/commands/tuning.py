@@ -26,9 +26,8 @@ from buildsys.passes.order import bound_options, lower_to_tiles
 from buildsys.passes.tile.schedule import choose_schedules
 from buildsys.pipeline import update_lock
 from buildsys.progress import step
-from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.lock import pinned_model, tuned_schedules
-from buildsys.recipe.options import TargetOptions
+from buildsys.recipe.options import Recipe, TargetOptions
 from buildsys.targets import find_target
 from buildsys.tuning.devices import device_of, has_events, turn_at_the_device
 from buildsys.tuning.search import Outcome, Search
@@ -39,8 +38,8 @@ _KERNELS_PER_JOB = 32
 
 
 class Tuning:
-    def __init__(self, recipe: Path, budget: float, candidates: int, sample: Path | None, again: bool) -> None:
-        self.recipe, self.candidates, self.sample, self.again = load_recipe(recipe), candidates, sample, again
+    def __init__(self, recipe: Recipe, budget: float, candidates: int, sample: Path | None, again: bool) -> None:
+        self.recipe, self.candidates, self.sample, self.again = recipe, candidates, sample, again
         self.deadline = time.monotonic() + budget
 
     def run(self, wanted: str | None, verbose: bool) -> None:
@@ -49,7 +48,9 @@ class Tuning:
             update_lock(self.recipe.path)
         pins = Lock(self.recipe.path, frozen=False).pins
         with step("Reading the model"):
-            graph = import_model(fetch_model(pinned_model(self.recipe.model, pins)), self.recipe.interface)
+            graph = import_model(
+                fetch_model(pinned_model(self.recipe.model, pins, self.recipe.name)), self.recipe.interface
+            )
         if graph.measured or graph.loops:
             raise BuildError("a model with loops, or with shapes from its data, cannot be tuned; give it tiling rules")
         graph = replace(graph, feedback={})  # Timing repeats one run, which state would make another each time.

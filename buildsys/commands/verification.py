@@ -28,20 +28,20 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
 from buildsys.pipeline import compile_graph
 from buildsys.progress import step
-from buildsys.recipe.loader import load_recipe, sample_files
+from buildsys.recipe.loader import sample_files
 from buildsys.recipe.lock import pinned_model, tuned_schedules
-from buildsys.recipe.options import TargetOptions
+from buildsys.recipe.options import Recipe, TargetOptions
 from buildsys.targets import find_target
 
 
 class Verification:
-    def __init__(self, recipe: Path, inputs: Sequence[Path], emulate: bool, reproducer: Path | None = None) -> None:
-        self.recipe, self.emulate, self.reproducer = load_recipe(recipe), emulate, reproducer
+    def __init__(self, recipe: Recipe, inputs: Sequence[Path], emulate: bool, reproducer: Path | None = None) -> None:
+        self.recipe, self.emulate, self.reproducer = recipe, emulate, reproducer
         if reproducer and (taken := files_in(reproducer)):
             raise BuildError(f"{taken[0]} exists; give --reproducer another folder")
         given = [read_sample(path) for path in inputs or sample_files(self.recipe)]
-        self.pins = Lock(recipe, frozen=False).pins
-        self.model = fetch_model(pinned_model(self.recipe.model, self.pins))
+        self.pins = Lock(recipe.path, frozen=False).pins
+        self.model = fetch_model(pinned_model(recipe.model, self.pins, recipe.name))
         with step("Reading the model"):
             self.graph = import_model(self.model, self.recipe.interface)
         self.given, self.is_generated = given, not given
@@ -83,21 +83,32 @@ class Verification:
                 bundle = folder / "verify.bundle"
                 write_bundle(bundle, [compile_graph(self.graph, options)])
             matching_targets(read_manifest(bundle), name)
-            model = open_bundle(bundle, name, emulate=emulated)
+            whole = open_bundle(bundle, name, emulate=emulated)
+            model = whole.entry(self.recipe.name if whole.entries else None)
         except buildsys_runtime.Error as error:
             if error.status != buildsys_runtime.Status.UNAVAILABLE:
                 raise
             hint = "; --emulate runs its kernels on the host" if has_emulator(name) else ""
             click.echo(printable(f"{name}: not checked ({error}){hint}"))
             return None
-        with model:
-            samples = [sample for sample, _ in self.references]
+        with whole:
+            try:
+                samples = [sample for sample, _ in self.references]
+            except BuildError as error:
+                if not self.recipe.interface.operators:
+                    raise
+                for sample in self.given or generate_samples(self.graph)[: 1 if not self.graph.feedback else 0]:
+                    self._run(model, sample)
+                click.echo(
+                    printable(f"{name}: ran, but was not compared, since its operators have no reference ({error})")
+                )
+                return True
             with step(f"Running on {name}"):
                 results = [self._run(model, sample) for sample in samples]
         precision = coarsest_type(self.graph, options.coarsest_precision)
         agreed = self._report(f"{name}, emulated" if emulated else name, precision, results)
         if not all(agreed):
-            stateless = replace(self.recipe.interface, state={})
+            stateless = replace(self.recipe.interface, state={}, operators=())
             self._explain(
                 Diagnosis(self.model, stateless, options, samples[agreed.index(False)].inputs, emulated, folder)
             )
@@ -105,7 +116,7 @@ class Verification:
 
     def _explain(self, diagnosis: Diagnosis) -> None:
         with step("Looking for the cause"):
-            cause = diagnosis.cause()
+            cause = diagnosis.cause(self.recipe.interface.operators)
         click.echo(f"  {printable(cause.text)}")
         if self.reproducer and cause.nodes and not files_in(self.reproducer):
             with step("Writing a reproducer"):

@@ -11,6 +11,7 @@ import click
 @click.argument("recipe", type=Path)
 @click.option("--target", metavar="T", help="Check only this target, or this family of targets.")
 @click.option("--input", "inputs", type=Path, multiple=True, metavar="IN.npz", help="Use in place of the samples.")
+@click.option("--entry", metavar="NAME", help="Check only this entry point.")
 @click.option("--emulate", is_flag=True, help="Run accelerator kernels on the host.")
 @click.option("--bundle", type=Path, metavar="FILE", help="Check this bundle rather than a fresh build.")
 @click.option(
@@ -20,11 +21,15 @@ def command(
     recipe: Path,
     target: str | None,
     inputs: tuple[Path, ...],
+    entry: str | None,
     emulate: bool,
     bundle: Path | None,
     reproducer: Path | None,
 ) -> None:
     """Compare a recipe's bundle with a reference that runs the original model."""
+    from buildsys.commands.entries import chosen_entries
     from buildsys.commands.verification import Verification
+    from buildsys.recipe.loader import load_recipe
 
-    Verification(recipe, inputs, emulate, reproducer).check(target, bundle)
+    for each in chosen_entries(load_recipe(recipe), entry, bool(inputs)):
+        Verification(each, inputs, emulate, reproducer).check(target, bundle)

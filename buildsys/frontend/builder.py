@@ -19,7 +19,7 @@ from buildsys.ir.indexing import coordinates, flatten, unflatten
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Scalar, Value, load
 from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, Shape, Symbol, nonnegative
-from buildsys.ir.tensor import Contract, Loop, Map, Node, Origin, Reduce, Requirement
+from buildsys.ir.tensor import Contract, Custom, Loop, Map, Node, Origin, Reduce, Requirement, UserKernel
 
 
 @dataclass
@@ -163,6 +163,9 @@ class Builder:
         left, right = operands(coordinates(shape), coordinates(extents, "k"))
         output = self._value(dtype or left.dtype, shape)
         return self._add(Contract(output, (self.origin,), extents, left, right, left.dtype))
+
+    def custom(self, dtype: DType, shape: Shape, operands: tuple[Value, ...], kernel: UserKernel) -> Value:
+        return self._add(Custom(self._value(dtype, shape), (self.origin,), operands, kernel))
 
     def view(self, value: Value, shape: Iterable[Index], source: Callable[[Shape], Iterable[Index | Scalar]]) -> Value:
         return self.typed(self.map(shape, lambda at: load(value, source(at)), value.dtype), self.type(value))

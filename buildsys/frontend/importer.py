@@ -18,6 +18,7 @@ from buildsys.frontend import operators as _registered  # noqa: F401
 from buildsys.frontend import schemas
 from buildsys.frontend.builder import Builder
 from buildsys.frontend.call import OPERATORS, Call, Operand, TensorList
+from buildsys.frontend.custom import import_custom
 from buildsys.frontend.dimensions import Dimensions, Restart
 from buildsys.frontend.element_types import storage_of
 from buildsys.frontend.feedback import pair_state
@@ -27,7 +28,7 @@ from buildsys.frontend.signature import DeclaredInput, declared_inputs, output_n
 from buildsys.ir.interning import postorder
 from buildsys.ir.scalar import Value
 from buildsys.ir.tensor import Graph, Origin
-from buildsys.recipe.options import Interface
+from buildsys.recipe.options import CustomOperator, Interface
 
 _DEEPEST_NESTING = 48
 # ONNX Runtime's optimiser puts these in ONNX's domain at any opset.
@@ -56,7 +57,10 @@ def import_with_tensors(
     tensors = TensorReader(path)
     while True:
         try:
-            graph, named = _Importer(model, tensors, Builder(dimensions)).run(inputs, outputs)
+            importer = _Importer(model, tensors, Builder(dimensions), interface.operators)
+            graph, named = importer.run(inputs, outputs)
+            for rule in importer.unused_rules:
+                raise BuildError(f"{rule.place}: the operator rule '{rule.match}' matches no node")
             return replace(graph, feedback=feedback), named
         except Restart:
             continue
@@ -77,7 +81,10 @@ class _Scope:
 
 
 class _Importer:
-    def __init__(self, model: ModelProto, tensors: TensorReader, graph: Builder) -> None:
+    def __init__(
+        self, model: ModelProto, tensors: TensorReader, graph: Builder, rules: Sequence[CustomOperator]
+    ) -> None:
+        self.rules, self.unused_rules = rules, list(rules)
         self.model, self.tensors, self.graph = model, tensors, graph
         self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self.refusals: dict[str, Exception] = {}
@@ -154,13 +161,21 @@ class _Importer:
     def _node(self, node: NodeProto, scope: _Scope, skip: bool) -> None:
         """With `skip`, only whether the operator exists is checked."""
         function = self.functions.get((node.domain, node.op_type, node.overload))
-        schema = _definition(node, scope.opsets) if function is None else None
+        names = [self.graph.origin, Origin(self.graph.origin.name, _qualified_name(node))]
+        rule = next((each for each in reversed(self.rules) if not scope.origin and each.matches(names)), None)
+        schema = _definition(node, scope.opsets) if function is None and rule is None else None
         if skip:
             raise _Skipped
         node = _with_arguments(node, scope.arguments)
         operands = [_look_up(scope.values, name) for name in node.input]
         first_new = len(self.graph.region.nodes)
-        if function is None:
+        if rule is not None:
+            self.unused_rules = [each for each in self.unused_rules if each is not rule]
+            schema = schemas.find_schema(_domain(node.domain), node.op_type, scope.opsets.get(_domain(node.domain), 1))
+            defaults = function.attribute_proto if function else _defaults(schema)
+            attributes = {each.name: self._attribute(each, scope) for each in (*defaults, *node.attribute)}
+            results = import_custom(self.graph, rule, operands, attributes, [bool(name) for name in node.output])
+        elif function is None:
             results = self._operator(node, schema, operands, scope)
         else:
             results = self._function(function, node, operands, function.attribute_proto, scope)
@@ -171,10 +186,9 @@ class _Importer:
     ) -> list[Operand]:
         operator, opset = OPERATORS.get(_qualified_name(node)), scope.opsets.get(_domain(node.domain), 1)
         types = [self.graph.type(each) if isinstance(each, Value) else None for each in operands]
-        defaults = []
+        defaults = _defaults(schema)
         if schema is not None:
             schemas.check_node(schema, node, types)
-            defaults = [each.default_value for each in schema.attributes.values() if each.default_value.name]
         if operator is None:
             described = [(self.graph.type(x), x.shape) if isinstance(x, Value) else None for x in operands]
             body = schema and schemas.function_body(schema, node, opset, described)
@@ -255,6 +269,10 @@ def _definition(node: NodeProto, opsets: Mapping[str, int]) -> OpSchema | None:
         unchanged = schema and newer and schema.since_version == newer.since_version
         expect(unchanged, f"opset {opset} is older than {schemas.OLDEST_OPSET}, the oldest that is supported")
     return schema
+
+
+def _defaults(schema: OpSchema | None) -> list[AttributeProto]:
+    return [each.default_value for each in schema.attributes.values() if each.default_value.name] if schema else []
 
 
 def _domain(name: str) -> str:

@@ -18,7 +18,7 @@ from buildsys.ir.interning import postorder
 from buildsys.ir.operations import Array, RequirementError, identity_of
 from buildsys.ir.scalar import Apply, Integer, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape
-from buildsys.ir.tensor import Map, Node, Reduce
+from buildsys.ir.tensor import Custom, Map, Node, Reduce
 from buildsys.ir.tensor_evaluator import evaluate_node
 
 _MOST_ELEMENTS = 1024
@@ -46,6 +46,7 @@ class Knowledge:
     def add(self, node: Node) -> None:
         self.producers[node.output] = node
         source = max(map(self.source, node.inputs), default=Source.CONSTANTS)
+        source = Source.DATA if isinstance(node, Custom) else source
         if source is Source.CONSTANTS:
             extents = (*node.output.shape, *node.inner_extents)
             moving = any(symbol.extent is None for body in node.bodies for symbol in body.symbols)

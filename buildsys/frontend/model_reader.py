@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.parser
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, numpy_helper
 
@@ -15,6 +16,8 @@ from buildsys.errors import BuildError
 from buildsys.frontend.element_types import element_type, numpy_type
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
+
+TEXT_SUFFIX = ".onnxtxt"
 
 
 def read_model(path: Path) -> ModelProto:
@@ -27,7 +30,12 @@ def read_model(path: Path) -> ModelProto:
     if content.startswith(b"version https://git-lfs"):
         raise BuildError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
     try:
-        model = onnx.load_model_from_string(content)
+        is_text = path.suffix == TEXT_SUFFIX
+        model = (
+            onnx.parser.parse_model(content.decode("utf-8-sig")) if is_text else onnx.load_model_from_string(content)
+        )
+    except (onnx.parser.ParseError, UnicodeError) as error:
+        raise BuildError(f"{path} is not in ONNX's text format: {error}") from None
     except DecodeError:
         raise BuildError(f"{path} is not an ONNX model, or it is damaged or cut short") from None
     if not model.HasField("graph"):

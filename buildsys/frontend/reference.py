@@ -14,7 +14,7 @@ import onnx
 from onnx import ModelProto, ValueInfoProto
 
 from buildsys.errors import BuildError
-from buildsys.frontend.model_reader import read_model
+from buildsys.frontend.model_reader import TEXT_SUFFIX, read_model
 from buildsys.frontend.signature import output_names
 from buildsys.ir.operations import Array
 from buildsys.recipe.options import Interface
@@ -28,7 +28,8 @@ class Reference:
         self._outputs = output_names(model.graph, interface)
         _apply(interface, model)
         try:
-            self.name, self._session = _onnx_runtime(path, model if interface.inputs or interface.outputs else None)
+            differs = interface.inputs or interface.outputs or path.suffix == TEXT_SUFFIX
+            self.name, self._session = _onnx_runtime(path, model if differs else None)
         # ONNX Runtime's errors share no base class.
         except Exception as error:
             if not isinstance(error, ImportError):

@@ -154,6 +154,14 @@ class Barrier(Statement):
 
 
 @dataclass(frozen=True)
+class Verbatim(Statement):
+    """What a recipe's own template rendered, and the sizes that it may use."""
+
+    text: str
+    sizes: Shape
+
+
+@dataclass(frozen=True)
 class Function:
     """`name(arguments, *indices, *buffers)`, where `arguments` holds the kernel's pointers and sizes."""
 

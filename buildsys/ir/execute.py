@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.dtypes import DType
@@ -51,6 +51,12 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Work:
+    operations: Index = 0
+    bytes: Index = 0
+
+
+@dataclass(frozen=True)
 class Launch:
     """Makes the first of `calls` whose guard is at least zero; the last one's always is."""
 
@@ -60,6 +66,7 @@ class Launch:
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     after: tuple[int, ...] = ()  # earlier launches that must have finished
+    work: Work = Work()
 
 
 @dataclass(frozen=True)
@@ -159,4 +166,6 @@ class Executable:
     toolchain: str  # name and version
     flags: tuple[str, ...] = ()  # every option that the toolchain was given
     schedules: Mapping[str, str] = field(default_factory=dict)  # kernel -> its tile and options, in words
+    report: Mapping[str, Any] = field(default_factory=dict)  # what `buildsys explain` shows
+    entry: str = ""  # the entry point's name, if the recipe gives it one
     batching: Batching = field(default_factory=Batching)

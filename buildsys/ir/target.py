@@ -123,6 +123,7 @@ class Target:
     templates: tuple[Template, ...]
     backend: Backend
     fuses_into_anchors: bool = True  # if not, its matrix unit reads and writes nothing but strided tensors
+    has_cost_model: bool = True  # if not, its templates' costs only rank schedules
     composed_functions: tuple[str, ...] = ()  # the operations that it lacks, and builds from others
     # For operand types that a copy engine gathers: the aligned run of elements that it needs.
     copied_run: Mapping[DType, int] = field(default_factory=dict)

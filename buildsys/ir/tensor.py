@@ -173,6 +173,34 @@ class Attention(Node):
 
 
 @dataclass(frozen=True)
+class UserTemplate:
+    sha256: str
+    name: str = field(compare=False)  # its file, for messages
+    text: str = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class UserKernel:
+    templates: Mapping[str, UserTemplate]  # by family of targets
+    attributes: Mapping[str, object]
+    output: int  # which of the operator's outputs it computes
+
+
+@dataclass(frozen=True, eq=False)
+class Custom(Node):
+    """A kernel that the recipe brings. Its operands and output are results, so passes leave their type and layout."""
+
+    operands: tuple[Value, ...]
+    kernel: UserKernel
+
+    body_fields = ()
+
+    @cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(self.operands))
+
+
+@dataclass(frozen=True)
 class Requirement:
     """A fact about the dimensions that the graph relies on. The runtime refuses shapes where `condition < 0`."""
 
@@ -309,7 +337,14 @@ class Graph:
     @cached_property
     def results(self) -> frozenset[Value]:
         operands = (value for loop in self.loops for value in loop.operands if value in self.producers)
-        return frozenset((*self.outputs.values(), *self.measured.values(), *operands))
+        custom = (
+            v
+            for node in self.nodes
+            if isinstance(node, Custom)
+            for v in (node.output, *node.inputs)
+            if v in self.producers
+        )
+        return frozenset((*self.outputs.values(), *self.measured.values(), *operands, *custom))
 
     def measures_before(self, node: Node) -> list[Value]:
         """The measured scalars that must have been read back before `node` runs."""

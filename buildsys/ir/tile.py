@@ -16,9 +16,9 @@ from buildsys.ir.indexing import coordinates, coordinates_in, extent_of, flatten
 from buildsys.ir.interning import Interned, postorder
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, ceil_divide, product, substitute
-from buildsys.ir.tensor import Graph, Loop, Origin
+from buildsys.ir.tensor import Graph, Loop, Node, Origin, UserKernel
 
-Kind: TypeAlias = Literal["generic", "contract", "attention"]
+Kind: TypeAlias = Literal["generic", "contract", "attention", "custom"]
 
 # The axes of each region. The last is the one along which a template asks for a run of elements.
 REGION_AXES = {
@@ -205,6 +205,12 @@ class Window:
 
 
 @dataclass(frozen=True)
+class CustomCall:
+    kernel: UserKernel
+    tensors: tuple[tuple[int, Shape], ...]  # the parameter and shape of each input, then of the output
+
+
+@dataclass(frozen=True)
 class Program:
     """What a group computes, free of the model's names: groups of one structure have equal programs.
 
@@ -213,6 +219,7 @@ class Program:
     | generic   | row, column                    | store                            |
     | contract  | batch, row, column, depth      | left, right, store               |
     | attention | batch, row, column, key, depth | query, key, value, score, store  |
+    | custom    | none                           | none                             |
     """
 
     kind: Kind
@@ -224,6 +231,7 @@ class Program:
     panel: int | None = None  # as in `tensor.Contract`
     window: Window | None = None
     nan_rows_are_zero: bool = False
+    custom: CustomCall | None = None
 
     def extent(self, axis: str) -> Index:
         return self.axes[axis].extent
@@ -305,6 +313,8 @@ class Group:
     refusals: tuple[str, ...] = ()  # why its first node did not join the group before it
     variants: tuple[Variant, ...] = ()
     siblings: tuple[Group, ...] = ()  # independent groups with the same program, which run in the same launch
+    nodes: tuple[Node, ...] = ()
+    refused: Value | None = None  # what it reads of the group that `refusals` is about
 
     @property
     def members(self) -> tuple[Group, ...]:

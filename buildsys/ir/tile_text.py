@@ -30,7 +30,7 @@ def format_group(group: Group) -> str:
 
 def format_program(program: Program) -> str:
     lines: list[str] = [program.kind]
-    if program.kind != "generic":
+    if program.kind in ("contract", "attention"):
         lines[0] += f" in {program.operand_type}" + (f", weights in panels of {program.panel}" if program.panel else "")
         lines[0] += ", NaN rows are zero" if program.nan_rows_are_zero else ""
     lines += [f"    {size}: {size.low}..{size.high}" for size in program.sizes]
@@ -39,6 +39,11 @@ def format_program(program: Program) -> str:
         lines.append(f"    tensor{number}: {access} {each.dtype}[{each.size}]")
     lines += [f"    axis {name}: {' x '.join(map(str, axis.parts)) or 1}" for name, axis in program.axes.items()]
     lines += [f"    {program.window}"] if program.window else []
+    if program.custom:
+        kernel = program.custom.kernel
+        lines += [f"    tensor{number} as {list(shape)}" for number, shape in program.custom.tensors]
+        lines += [f"    {family}: {each.sha256}" for family, each in sorted(kernel.templates.items())]
+        lines.append(f"    output {kernel.output}, attributes {dict(kernel.attributes)}")
     for name, region in program.regions.items():
         lines += [f"    {name}:", *(f"        {line}" for line in _format_region(region))]
     return "\n".join(lines)

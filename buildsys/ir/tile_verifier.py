@@ -22,7 +22,7 @@ def verify_tile_graph(graph: TileGraph, memory: Mapping[str, int]) -> None:
     checked: set[str] = set()
     for group in graph.groups:
         faults = list(_schedule_faults(group, memory))
-        if group.id not in checked:
+        if group.id not in checked and not group.program.custom:
             checked.add(group.id)
             faults += _program_faults(group.program)
         for member in group.members:

@@ -122,4 +122,4 @@ def lower(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> L
     dump.stage("plan_arena", "execute", partial(format_plan, plan))
     verify_plan(plan)
     schedules = {kernel_name(group, each.schedule): each.schedule for group in tiles.groups for each in group.variants}
-    return Lowered(plan, kernels, schedules)
+    return Lowered(plan, kernels, schedules, tiles)

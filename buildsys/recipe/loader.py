@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,20 @@ def load_recipe(path: str | PathLike[str]) -> Recipe:
     """Raises `BuildError`, whose message starts with the file, line and column at fault."""
     path = Path(path)
     fields = _read_settings(path, (), [])
+    first, *others = (_entry(path, fields, name, own) for name, own in fields.get("entries", {"": {}}).items())
+    return replace(first, others=tuple(others))
+
+
+def _entry(path: Path, shared: dict[str, Any], name: str, own: dict[str, Any]) -> Recipe:
+    fields = _overlay(shared, own)
     if "model" not in fields:
-        raise Place(path).error("the recipe needs the key 'model'")
-    targets = tuple(_target_options(_overlay(fields, own)) for own in fields.get("targets", [{"arch": "cpu"}]))
+        raise Place(path).error(f"{f'the entry {name!r}' if name else 'the recipe'} needs the key 'model'")
+    listed = shared.get("targets", [{"arch": "cpu"}])
+    targets = tuple(_target_options(_overlay(_overlay(shared, target), own)) for target in listed)
     interface = Interface(
-        fields.get("inputs", {}), fields.get("outputs", ()), fields.get("dims", {}), fields.get("state", {})
+        **{key: fields[key] for key in ("inputs", "outputs", "dims", "state", "operators") if key in fields}
     )
-    return Recipe(path, fields["model"], interface, fields.get("samples", ()), targets)
+    return Recipe(path, fields["model"], interface, fields.get("samples", ()), targets, name)
 
 
 def sample_files(recipe: Recipe) -> list[Path]:

@@ -57,9 +57,11 @@ def format_lock(pins: Pins) -> str:
     return _HEADING + yaml.safe_dump({"format": LOCK_FORMAT, **pins}, allow_unicode=True, width=1 << 30)
 
 
-def pinned_model(model: Path | HubFile, pins: Pins | None) -> Path | HubFile:
+def pinned_model(model: Path | HubFile, pins: Pins | None, entry: str = "") -> Path | HubFile:
     """A hub file at the commit that the lock names, as long as the recipe asks for what it asked for then."""
-    locked = pins and pins["inputs"].get("model")
+    locked: Any = pins
+    for key in ("inputs", *(("entries", entry) if entry else ()), "model"):
+        locked = locked.get(key) if isinstance(locked, dict) else None
     if (
         not isinstance(model, HubFile)
         or not isinstance(locked, dict)

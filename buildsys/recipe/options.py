@@ -10,7 +10,7 @@ from typing import Literal
 
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
-from buildsys.ir.tensor import Origin
+from buildsys.ir.tensor import Origin, UserTemplate
 
 OPTIONAL_PASSES = (
     "common_subexpressions",
@@ -115,6 +115,18 @@ class TargetOptions:
 
 
 @dataclass(frozen=True)
+class OutputRule:
+    shape: str | tuple[str, ...] = "inputs[0].shape"  # an expression for the whole shape, or one for each extent
+    dtype: DType | None = None  # None is the first input's
+
+
+@dataclass(frozen=True)
+class CustomOperator(Rule):
+    templates: Mapping[str, UserTemplate]  # by family of targets
+    outputs: tuple[OutputRule, ...] = (OutputRule(),)
+
+
+@dataclass(frozen=True)
 class Interface:
     """What the recipe says of the model's inputs, outputs and dimensions."""
 
@@ -122,12 +134,21 @@ class Interface:
     outputs: tuple[str, ...] = ()
     dims: Mapping[str, Dimension] = field(default_factory=dict)
     state: Mapping[str, str] = field(default_factory=dict)  # a pattern of outputs -> the inputs that they become
+    operators: tuple[CustomOperator, ...] = ()
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """A recipe with `entries` is its first entry point, and has the `others` as recipes of their own."""
+
     path: Path
     model: Path | HubFile
     interface: Interface = Interface()
     samples: tuple[Path, ...] = ()
     targets: tuple[TargetOptions, ...] = (TargetOptions(),)
+    name: str = ""
+    others: tuple[Recipe, ...] = ()
+
+    @property
+    def entries(self) -> tuple[Recipe, ...]:
+        return (self, *self.others)

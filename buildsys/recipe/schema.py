@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import codecs
+import hashlib
 import json
+import re
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
+from buildsys.ir.tensor import UserTemplate
 from buildsys.recipe.document import Place
 from buildsys.recipe.kinds import (
     Boolean,
@@ -24,8 +29,19 @@ from buildsys.recipe.kinds import (
     Text,
     Then,
 )
-from buildsys.recipe.options import OPTIONAL_PASSES, Dimension, FusionRule, HubFile, PrecisionRule, Rule, TilingRule
+from buildsys.recipe.options import (
+    OPTIONAL_PASSES,
+    CustomOperator,
+    Dimension,
+    FusionRule,
+    HubFile,
+    OutputRule,
+    PrecisionRule,
+    Rule,
+    TilingRule,
+)
 
+_MOST_TEMPLATE_BYTES = 256 << 10
 _CUDA = [f"cuda:sm_{number}" for number in ("80", "86", "89", "90a", "100", "120")]
 ARCHITECTURES = ["cpu", "cpu:aarch64", *_CUDA, "vulkan", "ascend:a2", "ascend:a3", "ascend:a5"]
 
@@ -99,6 +115,26 @@ def _fusion_rule(fields: dict[str, Any], place: Place) -> FusionRule:
     return FusionRule(**fields, place=str(place))
 
 
+def _user_template(path: Path, place: Place) -> UserTemplate:
+    try:
+        with path.open("rb") as file:
+            data = file.read(_MOST_TEMPLATE_BYTES + 1)
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_wide else "utf-8-sig").replace("\r\n", "\n")
+    except (OSError, UnicodeError) as error:
+        raise place.error(f"cannot read the template {path}: {getattr(error, 'strerror', error)}") from None
+    if len(data) > _MOST_TEMPLATE_BYTES:
+        raise place.error(f"the template {path} has more than {_MOST_TEMPLATE_BYTES} bytes")
+    return UserTemplate(hashlib.sha256(text.encode()).hexdigest(), str(path), text)
+
+
+def _entries(entries: dict[str, Any], place: Place) -> dict[str, Any]:
+    for name in entries or [""]:
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+            raise place.error(f"an entry point needs a name of letters, digits, _ and -, but has {name!r}")
+    return entries
+
+
 _HUB_FILE = Record(
     {
         "hub": Key(
@@ -168,6 +204,24 @@ _PRECISIONS = Record(
         ),
     }
 )
+_OUTPUT_RULE = Record(
+    {
+        "shape": Key(Either(Text(), ListOf(Text())), "An expression of inputs and attributes, or one for each extent."),
+        "dtype": Key(Choice({str(each): each for each in DType}), "By default, the first input's."),
+    }
+)
+_TEMPLATE = Then(FilePath(), _user_template)
+_OPERATOR = Record(
+    {
+        "match": Key(Text(), "An operator type, with its domain if it has one, or a glob over node names.", True),
+        "outputs": Key(ListOf(Then(_OUTPUT_RULE, lambda fields, _: OutputRule(**fields))), "The shape rule."),
+        "templates": Key(
+            Record({name: Key(_TEMPLATE, "A Jinja file.") for name in ("cpu", "cuda", "vulkan", "ascend")}),
+            "The body of one task, for each family of targets.",
+            True,
+        ),
+    }
+)
 _STITCH = Record({"mode": Key(_STITCH_MODE, "One launch a kernel (off), or one replayed graph.")})
 _PASSES = Record({name: Key(Boolean(), f"Whether the pass {name} runs.") for name in OPTIONAL_PASSES})
 
@@ -188,6 +242,10 @@ _MODEL_KEYS = {
     "outputs": Key(ListOf(Text()), "The tensors to return. The rest of the graph is cut away."),
     "dims": Key(MappingOf(Then(Either(Integer(0), _RANGE), _dimension)), "A fixed extent or a range, by dimension."),
     "state": Key(MappingOf(Text()), "Outputs that stay on the device as the next run's inputs; * is a wildcard."),
+    "operators": Key(
+        ListOf(Then(_OPERATOR, lambda fields, place: CustomOperator(**fields, place=str(place)))),
+        "Nodes that run the recipe's own templates.",
+    ),
     "samples": Key(ListOf(FilePath()), "Inputs for checks and benchmarks: .npz files, or globs."),
 }
 _TARGET = Either(
@@ -204,6 +262,10 @@ RECIPE = Record(
         "targets": Key(ListOf(_TARGET), "What to build for. A mapping sets options for that target alone."),
         "target": Key(ListOf(_TARGET), "The same as targets."),
         **TARGET_KEYS,
+        "entries": Key(
+            Then(MappingOf(Record(_MODEL_KEYS | TARGET_KEYS)), _entries),
+            "Entry points that share one bundle's weights, each with its own keys.",
+        ),
         "extends": Key(EXTENDS, "Recipes whose settings this one starts from."),
     },
 )

@@ -114,6 +114,8 @@ class Printer:
                 return self.copy(statement)
             case block.Exchange():
                 return self.exchange(statement)
+            case block.Verbatim(text):
+                return text.splitlines()
             case block.Barrier():
                 return self.barrier()
         raise NotImplementedError(type(statement).__name__)

@@ -195,6 +195,10 @@ static void* stream_of(const buildsys_context* context) {
 
 static buildsys_status launch(buildsys_context* context, const struct call_record* call) {
   const struct ascend_device* device = context->model->device;
+  void (*model_pipes)(void* tasks, size_t capacity, size_t* claimed, int64_t launch);
+  struct trace* trace = &context->trace;
+  if (trace->tasks && !find_function(device->library, "CANN", "buildsys_model_pipes", &model_pipes))
+    model_pipes(trace->tasks, trace->capacity, &trace->claimed, launch_of(context, call));
   uint32_t blocks = (uint32_t)(context->values[call->blocks] * members_of(call));
   return ACL(device, aclrtLaunchKernelWithHostArgs, device->kernels[call->kernel], blocks, stream_of(context), NULL,
              fill_arguments(context, call), words_of(call) * sizeof(uint64_t), NULL, 0);
@@ -234,6 +238,7 @@ static buildsys_status ascend_submit(buildsys_context* context, const struct cal
 
 const struct driver ascend_driver = {
     .family = "ascend",
+    .shares_addresses = true,
     .describe = ascend_describe,
     .open = ascend_open,
     .close = ascend_close,

@@ -188,11 +188,28 @@ static void cpu_destroy(buildsys_context* context) {
   free(queue);
 }
 
+struct timed_call {
+  cpu_kernel* kernel;
+  const void* arguments;
+  const struct pool* pool;
+  buildsys_task* tasks;
+  int64_t launch;
+};
+
+static void run_timed(const void* argument, int64_t task, void* scratch) {
+  const struct timed_call* call = argument;
+  int64_t start = pool_nanoseconds();
+  call->kernel(call->arguments, task, scratch);
+  call->tasks[task] = (buildsys_task){call->launch, pool_thread_of(call->pool, scratch), start, pool_nanoseconds()};
+}
+
 static buildsys_status launch(buildsys_context* context, const struct call_record* call) {
   const struct cpu_device* device = context->model->device;
   const struct cpu_queue* queue = context->queue;
-  pool_run(queue->pool, device->kernels[call->kernel], fill_arguments(context, call),
-           context->values[call->blocks] * members_of(call));
+  struct timed_call timed = {device->kernels[call->kernel], fill_arguments(context, call), queue->pool, NULL, 0};
+  int64_t tasks = context->values[call->blocks] * members_of(call);
+  if ((timed.tasks = claim_tasks(context, call, &timed.launch))) pool_run(queue->pool, run_timed, &timed, tasks);
+  else pool_run(queue->pool, timed.kernel, timed.arguments, tasks);
   return BUILDSYS_OK;
 }
 

@@ -50,7 +50,7 @@ static void relax(void) {
 #endif
 }
 
-static int64_t nanoseconds(void) {
+int64_t pool_nanoseconds(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return now.tv_sec * 1000000000 + now.tv_nsec;
@@ -81,13 +81,13 @@ static void work(struct worker* self) {
 }
 
 static uint32_t await_generation(struct pool* pool, uint32_t seen) {
-  int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
+  int64_t deadline = pool_nanoseconds() + SPIN_NANOSECONDS;
   for (unsigned spins = 1;; spins++) {
     uint32_t generation = atomic_load(&pool->generation);
     if (generation != seen) return generation;
     if (spins % SPINS_BETWEEN_CHECKS) {
       relax();
-    } else if (nanoseconds() < deadline) {
+    } else if (pool_nanoseconds() < deadline) {
       sched_yield();
     } else {
       atomic_fetch_add(&pool->sleepers, 1);
@@ -134,6 +134,12 @@ void pool_run(struct pool* pool, cpu_kernel* kernel, const void* arguments, int6
     }
     pool->first_task += (int64_t)count;
   }
+}
+
+int pool_thread_of(const struct pool* pool, const void* scratch) {
+  int thread = 0;
+  while (pool->workers[thread].scratch != scratch) thread++;
+  return thread;
 }
 
 static void* zeroed_lines(size_t bytes) {

@@ -14,5 +14,9 @@ int pool_default_threads(void);
 buildsys_status pool_create(int threads, size_t scratch_bytes, struct pool** pool);
 void pool_free(struct pool* pool);
 
+// Which thread, counting the caller as 0, has this scratch memory.
+int pool_thread_of(const struct pool* pool, const void* scratch);
+int64_t pool_nanoseconds(void);
+
 // Returns when every task is done. The caller works too.
 void pool_run(struct pool* pool, cpu_kernel* kernel, const void* arguments, int64_t tasks);

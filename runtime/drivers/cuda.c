@@ -66,7 +66,9 @@ static buildsys_status load_kernel(const buildsys_model* model, struct cuda_devi
   TRY(choose_module(model, kernel, meets, &module));
   if (!device->modules[module]) {
     struct bytes cubin;
-    TRY(tables_read_file(program, program->modules.rows[module].file, model->archive, &cubin));
+    int64_t file = program->modules.rows[module].file;
+    if (device->other_modules) TRY(archive_read(device->other_modules, text_at(program, program->files.rows[file].name), &cubin));
+    else TRY(tables_read_file(program, file, model->archive, &cubin));
     TRY(CUDA(device, cuModuleLoadData, &device->modules[module], cubin.data));
   }
   TRY(CUDA(device, cuModuleGetFunction, &device->kernels[row], device->modules[module],
@@ -99,6 +101,7 @@ static buildsys_status cuda_open(buildsys_model* model, const buildsys_load_opti
   ALLOCATE(device, 1);
   model->device = device;
   TRY(find_device(device, options->driver_library, options->device, model->device_name, sizeof model->device_name));
+  if (options->module_folder) TRY(archive_open(options->module_folder, NULL, &device->other_modules));
   TRY(CUDA(device, cuDevicePrimaryCtxRetain, &device->context, device->handle));
   TRY(cuda_enter(device));
   return cuda_leave(device, load_program(model, device));
@@ -115,6 +118,7 @@ static void cuda_close(buildsys_model* model) {
   }
   if (device->context) device->api.cuDevicePrimaryCtxRelease_v2(device->handle);
   if (device->library) dlclose(device->library);
+  archive_close(device->other_modules);
   free(device->modules);
   free(device->kernels);
   free(device);
@@ -162,6 +166,7 @@ static void cuda_unimport(const buildsys_model* model, void* host) {
 
 const struct driver cuda_driver = {
     .family = "cuda",
+    .shares_addresses = true,
     .describe = cuda_describe,
     .open = cuda_open,
     .close = cuda_close,

@@ -8,6 +8,7 @@
 #define MOST_MAP_AXES 5
 
 struct cuda_device {
+  struct archive* other_modules;  // in place of the bundle's, or NULL
   void* library;
   struct cuda_api api;
   int handle, major, minor;

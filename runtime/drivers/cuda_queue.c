@@ -86,11 +86,15 @@ static buildsys_status launch_kernel(buildsys_context* context, const struct cal
   if (blocks > INT32_MAX) return fail(BUILDSYS_INVALID_INPUT, "these shapes need more blocks than a grid can have");
 
   struct cuda_tensor_map maps[MOST_TENSOR_MAPS];
-  void* parameters[1 + MOST_TENSOR_MAPS] = {fill_arguments(context, call)};
+  void* parameters[2 + MOST_TENSOR_MAPS] = {fill_arguments(context, call)};
   for (int64_t i = 0; i < call->tensor_maps.count; i++) {
     TRY(encode_map(context, &context->model->program.tensor_maps.rows[call->tensor_maps.first + i], &maps[i]));
     if (i % members_of(call) == 0) parameters[1 + i / members_of(call)] = &maps[i];
   }
+  // Only a kernel that was compiled with TRACED has this last parameter.
+  struct { buildsys_task* tasks; int64_t launch; } trace = {0};
+  trace.tasks = claim_tasks(context, call, &trace.launch);
+  parameters[1 + call->tensor_maps.count / members_of(call)] = &trace;
 
   struct cuda_launch_attribute attributes[2];
   unsigned count = 0;

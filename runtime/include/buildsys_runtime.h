@@ -88,6 +88,7 @@ typedef struct buildsys_load_options {
   const char* cpu_level;       // the best code that may be used: "avx512", "avx2" or "baseline"
   const char* stitch;          // "off" launches one kernel at a time, "graph" all at once. NULL: as the recipe said
   const char* driver_library;  // opened in place of the vendor's library; for emulators
+  const char* module_folder;   // CUDA modules are read from here, unchecked, in place of the bundle's; for profilers
 } buildsys_load_options;
 
 // `path` is a bundle or a folder that one was unpacked into; `options` may be NULL. The files are mapped: while the
@@ -97,6 +98,15 @@ buildsys_status buildsys_load(const char* path, const buildsys_load_options* opt
 // Copies the bytes, so the caller may free them at once.
 buildsys_status buildsys_load_memory(const void* data, size_t bytes, const buildsys_load_options* options,
                                      buildsys_model** model);
+
+// A bundle may have several entry points, such as an encoder and a decoder. Loading gives the first; its name is "" if
+// the recipe gave none. NULL past the last.
+const char* buildsys_entry_name(const buildsys_model* model, size_t position);
+
+// Loads another entry point, for the same target, as a model of its own. Pass the options that `model` was loaded with.
+// Weights that both use are in memory once, except on Vulkan. Two such calls on one bundle may not overlap.
+buildsys_status buildsys_load_entry(buildsys_model* model, const char* name, const buildsys_load_options* options,
+                                    buildsys_model** entry);
 
 // A model is counted: it lives until it has been freed once for its load and once for each retain, and its contexts
 // have been freed too. Freeing NULL is allowed.
@@ -212,6 +222,19 @@ buildsys_status buildsys_wait(buildsys_context* context);
 size_t buildsys_launch_count(const buildsys_model* model);
 buildsys_status buildsys_launch_kernel(buildsys_context* context, size_t position, const char** kernel);
 buildsys_status buildsys_submit_launch(buildsys_context* context, size_t position);
+
+// The least that a launch must do at the bound shapes: the operations of its matrix products, and the bytes it moves.
+buildsys_status buildsys_launch_work(buildsys_context* context, size_t position, int64_t* operations, int64_t* bytes);
+
+// One task of a launch, in nanoseconds of the device's clock. `lane` is a CPU thread, a CUDA multiprocessor, or a pipe of
+// the Ascend emulator, whose times are modelled.
+typedef struct buildsys_task {
+  int64_t launch, lane, start, end;
+} buildsys_task;
+
+// Runs, and records every task. A `count` above `capacity` is the room that it would need. CUDA kernels record only if
+// they were compiled with TRACED, and Vulkan and Ascend devices record nothing. The context stays slower afterwards.
+buildsys_status buildsys_trace(buildsys_context* context, buildsys_task* tasks, size_t capacity, size_t* count);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -43,6 +43,7 @@ void buildsys_context_free(buildsys_context* context) {
   buildsys_deallocate(context->model, context->workspace);
   for (int64_t i = 0; context->slots && i < context->model->program.programs.rows->slots; i++)
     buildsys_deallocate(context->model, context->slots[i].data);
+  buildsys_deallocate(context->model, context->trace.tasks);
   free(context->slots);
   free(context->state.dimensions);
   free(context->arguments);
@@ -192,6 +193,7 @@ static buildsys_status prepare(buildsys_context* context) {
 buildsys_status buildsys_submit(buildsys_context* context) {
   rewind_segments(context);
   catch_up_with_state(context);
+  context->trace.claimed = 0;
   for (;;) {
     TRY(prepare(context));
     if (buildsys_has_state(context->model)) TRY(zero_first_state(context));

@@ -218,6 +218,12 @@ struct carry_record {
   int64_t next;  // expressions
 };
 
+// For profilers: the least that each launch computes and moves.
+struct work_record {
+  int64_t operations;  // expressions
+  int64_t bytes;  // expressions
+};
+
 // The index has a row for each entry point, if they have names.
 struct entry_record {
   int64_t name;  // text
@@ -323,5 +329,8 @@ struct entry_record {
   TABLE(carries, struct carry_record, \
     REFERENCE(dimension, dimensions, 0) \
     REFERENCE(next, expressions, 0)) \
+  TABLE(works, struct work_record, \
+    REFERENCE(operations, expressions, 0) \
+    REFERENCE(bytes, expressions, 0)) \
   TABLE(entries, struct entry_record, \
     REFERENCE(name, text, 0))

@@ -63,6 +63,7 @@ static buildsys_status open_best_target(buildsys_model* model, const buildsys_lo
   for (size_t i = 0; i < COUNT_OF(drivers); i++) {
     FOR_ROWS(target, model->index.targets) {
       const char* name = text_at(&model->index, target->name);
+      if (target->entry != model->entry) continue;
       if (!is_named(name, drivers[i]->family) || (options->target && !is_named(name, options->target))) continue;
       model->target = name;
       model->driver = drivers[i];
@@ -75,6 +76,7 @@ static buildsys_status open_best_target(buildsys_model* model, const buildsys_lo
   if (*reasons) return fail(BUILDSYS_UNAVAILABLE, "%s", reasons);
   bool present = !options->target;
   FOR_ROWS(target, model->index.targets) {
+    if (target->entry != model->entry) continue;
     append(names, ", ", "%s", text_at(&model->index, target->name));
     present = present || is_named(text_at(&model->index, target->name), options->target);
   }
@@ -118,7 +120,9 @@ static buildsys_status open_model(buildsys_model* model, const char* path, struc
                                   const buildsys_load_options* given) {
   buildsys_load_options options;
   TRY(read_options(given, &options));
-  TRY(path ? archive_open(path, options.sha256, &model->archive) : archive_copy(zip, options.sha256, &model->archive));
+  if (model->first) options.target = model->first->target;
+  else TRY(path ? archive_open(path, options.sha256, &model->archive) : archive_copy(zip, options.sha256, &model->archive));
+  model->device_number = options.device;
   struct bytes index;
   TRY(archive_read(model->archive, INDEX_FILE, &index));
   TRY(tables_read(index, &model->index));
@@ -150,6 +154,32 @@ buildsys_status buildsys_load_memory(const void* data, size_t bytes, const build
   return load(NULL, (struct bytes){data, bytes}, options, model);
 }
 
+const char* buildsys_entry_name(const buildsys_model* model, size_t position) {
+  if (position < (size_t)model->index.entries.count) return text_at(&model->index, model->index.entries.rows[position].name);
+  return position ? NULL : "";
+}
+
+buildsys_status buildsys_load_entry(buildsys_model* model, const char* name, const buildsys_load_options* options,
+                                    buildsys_model** entry) {
+  if (!model || !name || !entry) return fail(BUILDSYS_INVALID_ARGUMENT, "buildsys_load_entry was given NULL");
+  *entry = NULL;
+  char names[MESSAGE_BYTES] = "";
+  size_t position = 0;
+  for (const char* known; (known = buildsys_entry_name(model, position)) && strcmp(known, name); position++)
+    append(names, ", ", "'%s'", known);
+  if (!buildsys_entry_name(model, position))
+    return fail(BUILDSYS_INVALID_ARGUMENT, "the bundle has no entry point '%s'; it has %s", name, names);
+  ALLOCATE(*entry, 1);
+  atomic_init(&(*entry)->references, 1);
+  buildsys_model_retain(model);
+  (*entry)->first = model, (*entry)->archive = model->archive, (*entry)->entry = (int64_t)position;
+  buildsys_status status = open_model(*entry, NULL, (struct bytes){0}, options);
+  if (!status) return BUILDSYS_OK;
+  buildsys_model_free(*entry);
+  *entry = NULL;
+  return fail(status, "cannot load the entry point '%s': %s", name, buildsys_error_message());
+}
+
 void buildsys_model_retain(buildsys_model* model) { atomic_fetch_add(&model->references, 1); }
 
 void buildsys_model_free(buildsys_model* model) {
@@ -162,7 +192,8 @@ void buildsys_model_free(buildsys_model* model) {
   free(model->fixed_extents);
   free(model->labels);
   tables_free(&model->index);
-  archive_close(model->archive);
+  if (model->first) buildsys_model_free(model->first);
+  else archive_close(model->archive);
   free(model);
 }
 

@@ -8,6 +8,7 @@
 
 struct driver {
   const char* family;
+  bool shares_addresses;  // Two models on one device can use each other's memory.
   bool uses_host_memory;  // Kernels are given the caller's host pointers, so inputs need no room in the workspace.
   buildsys_status (*describe)(int32_t device, char* text, size_t capacity);
 
@@ -44,7 +45,9 @@ struct ports {
 
 struct buildsys_model {
   atomic_size_t references;
+  buildsys_model* first;  // the entry point that this one was loaded from, and shares its archive with; or NULL
   struct archive* archive;
+  int64_t entry;
   struct tables index, program;
   struct bytes manifest;
   const char* target;
@@ -54,6 +57,7 @@ struct buildsys_model {
   const char** labels;     // by axis
   const struct driver* driver;
   void* device;
+  int32_t device_number;
   char device_name[256];
   const void** weights;  // by buffer, on the device
 };
@@ -79,6 +83,11 @@ struct slot {
   size_t bytes;
 };
 
+struct trace {
+  buildsys_task* tasks;  // on the device
+  size_t capacity, claimed;
+};
+
 struct carried_state {
   uint64_t runs, unwaited;  // since the context was reset; and those of them that may yet fail
   bool has_moved;           // whether the shapes are still those of an earlier run
@@ -98,6 +107,7 @@ struct buildsys_context {
   const struct call_record** calls;  // by launch; NULL where there is nothing to do
   struct slot* slots;
   struct carried_state state;
+  struct trace trace;
   uint64_t* arguments;               // room for the longest argument block
   char* workspace;                   // on the device: the arena, then room for inputs and outputs
   size_t workspace_bytes;
@@ -138,6 +148,10 @@ void advance_state(buildsys_context* context);
 buildsys_status settle_state(buildsys_context* context, buildsys_status outcome);
 void catch_up_with_state(buildsys_context* context);
 void forget_state(buildsys_context* context);
+
+// Room for a record of each of a call's blocks, and the launch's position; or NULL, unless the context is traced.
+buildsys_task* claim_tasks(buildsys_context* context, const struct call_record* call, int64_t* launch);
+int64_t launch_of(const buildsys_context* context, const struct call_record* call);
 
 // The step at `position`, or NULL past the last.
 const struct step_record* step_at(const buildsys_model* model, int64_t position);

@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import pytest
 
-from buildsys.commands.main import main
 from tests.support import Case
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -68,19 +67,3 @@ def project(tmp_path, monkeypatch):
     project = Project(tmp_path / "café project")
     monkeypatch.chdir(project.folder)
     return project
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    """Runs the command in this process, checks its exit status, and returns all that it printed."""
-
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["buildsys", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit:
-            main()
-        printed = capsys.readouterr()
-        assert exit.value.code == status, printed
-        assert status != 2 or printed.err
-        return printed.out + printed.err
-
-    return run

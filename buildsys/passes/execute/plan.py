@@ -15,6 +15,7 @@ from buildsys.ir.target import Target
 from buildsys.ir.tile import Group, Schedule, TileGraph
 from buildsys.passes.execute.loops import loop_buffers, with_loops
 from buildsys.passes.execute.state import state_buffers
+from buildsys.passes.execute.work import work_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Lowered:
     plan: Plan
     kernels: dict[str, Kernel]
     schedules: dict[str, Schedule]  # by kernel
+    tiles: TileGraph
 
 
 def kernel_name(group: Group, schedule: Schedule) -> str:
@@ -82,7 +84,7 @@ def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
         added = [number(source.state.completed_by.get(v, v)) for each in group.members for v in each.arguments]
         reads = tuple(dict.fromkeys(n for arguments in (*members, added) for n in arguments if n not in writes))
         nodes = tuple(origin.name for each in group.members for origin in each.origins)
-        launches.append(Launch(group.id, nodes, tuple(calls), reads, writes))
+        launches.append(Launch(group.id, nodes, tuple(calls), reads, writes, work=work_of(group)))
     writers = {buffer: position for position, launch in enumerate(launches) for buffer in launch.writes}
     measured = (pair for each in source.nested() for pair in each.measured.items())
     measures = tuple(Measure(symbol, numbers[value], writers[numbers[value]]) for symbol, value in measured)

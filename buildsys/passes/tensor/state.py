@@ -15,7 +15,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Symbol, maximum, minimum, product
-from buildsys.ir.tensor import TURN, Graph, Kept, Map, Node, Origin, Requirement, State
+from buildsys.ir.tensor import TURN, Custom, Graph, Kept, Map, Node, Origin, Requirement, State
 from buildsys.passes.tensor.rewriting import Rewriter
 
 # Kernels are handed the new part by its own address, which their vector accesses need aligned.
@@ -40,7 +40,8 @@ def keep_state(graph: Graph, precision_of: Callable[[Sequence[Origin]], DType | 
         assert isinstance(joining, Map)
         stored, adding, whole = _as_append(joining, past, axis, dtype)
         twins = [node for node in graph.consumers[past] if isinstance(node, Map) and node.body is joining.body]
-        if any(node.output in graph.results and node.output is not outputs[name] for node in twins):
+        is_needed_as_it_is = any(node.output in graph.results and node.output is not outputs[name] for node in twins)
+        if is_needed_as_it_is or any(isinstance(n, Custom) for v in (past, outputs[name]) for n in graph.consumers[v]):
             kept.append(Kept(past, outputs[name]))
             continue
         replacements |= {node: [] for node in twins} | {twins[0]: [adding]}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from buildsys.ir.indexing import bind, coordinates_in, extent_of, flatten, invert
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, product, substitute
-from buildsys.ir.tensor import Attention, Contract, Node, Reduce
+from buildsys.ir.tensor import Attention, Contract, Custom, Node, Reduce
 from buildsys.passes.tensor.rewriting import offset_of, only_symbols, safe_position
 
 
@@ -39,6 +39,7 @@ class Draft:
         self.offsets: dict[Value, Index] = {}  # the element of each member's output that a point computes
         self.inputs: dict[Value, Index | None] = {}  # the element that a point reads, where that is one to one
         self.refusals: list[str] = []
+        self.refused: Value | None = None
         self.add(root, Placement(self.space))
 
     @property
@@ -61,6 +62,8 @@ class Draft:
         self.positions[node] = placement.position
         self.offsets[node.output] = flatten(placement.position[: len(node.axes)], node.output.shape)
         own = (node.axes + node.inner)[: len(placement.position)]
+        if isinstance(node, Custom):
+            self.inputs |= dict.fromkeys(node.inputs)
         for load in node.loads:
             if load.value not in self.offsets and self.inputs.get(load.value) is None:
                 offset = offset_of(load)
@@ -69,6 +72,8 @@ class Draft:
 
     def place(self, node: Node) -> Placement | Refusal:
         """Legality alone: whether `node` reads, of each member, just the element that the same point computes."""
+        if isinstance(node, Custom) or isinstance(self.root, Custom):
+            return Refusal("a template of the recipe's own runs by itself")
         if isinstance(node, Contract | Attention):
             return Refusal("a group has one matrix product or attention, and it comes first")
         if isinstance(node, Reduce) and self.anchor:

@@ -83,4 +83,5 @@ class _Fuser:
         draft = self.homes[node.output] = Draft(node, len(self.drafts), profit.reduces_rows(node))
         if refusal:
             draft.refusals.append(refusal.reason)
+            draft.refused = max(self.homes.keys() & node.inputs, key=lambda value: self.homes[value].number)
         self.drafts.append(draft)

@@ -11,7 +11,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, bounds_conditions, extent_of, flatten, row_major_strides, strides_of, unflatten
 from buildsys.ir.scalar import Scalar, Value
 from buildsys.ir.symbolic import Expr, Index, Shape, Symbol, coordinate, nonnegative, product, substitute, symbols
-from buildsys.ir.tensor import Attention, Contract, Graph, Node, Reduce
+from buildsys.ir.tensor import Attention, Contract, Custom, Graph, Node, Reduce
 from buildsys.ir.tile_text import format_program
 from buildsys.passes.tensor.rewriting import joined_origins, only_symbols
 from buildsys.passes.tile.draft import Draft
@@ -31,18 +31,27 @@ def finish_group(draft: Draft, stored: Set[Value], graph: Graph) -> tile.Group:
     for roles in _ways_to_flatten(draft):
         writer = _ProgramWriter(draft, roles, dimensions)
         program = writer.program(stored)
-        if _is_affine_along_columns(program):
+        if program.custom or _is_affine_along_columns(program):
             break
     digest = hashlib.sha256(format_program(program).encode()).hexdigest()[:10]
     origins = joined_origins(draft.positions)
     return tile.Group(
-        f"{program.kind}_{digest}", program, tuple(writer.arguments), dimensions, origins, tuple(draft.refusals)
+        f"{program.kind}_{digest}",
+        program,
+        tuple(writer.arguments),
+        dimensions,
+        origins,
+        tuple(draft.refusals),
+        nodes=tuple(draft.positions),
+        refused=draft.refused,
     )
 
 
 def _ways_to_flatten(draft: Draft) -> list[dict[str, Shape]]:
     """Which of the draft's coordinates make up each of the program's axes; best first."""
     anchor = draft.anchor
+    if isinstance(draft.root, Custom):
+        return [{}]
     if isinstance(anchor, Contract):
         return [dict(zip(("batch", "row", "column", "depth"), (*anchor.roles, anchor.inner), strict=True))]
     if isinstance(anchor, Attention):
@@ -75,6 +84,8 @@ class _ProgramWriter:
         self.windows = 0
 
     def program(self, stored: Set[Value]) -> tile.Program:
+        if isinstance(self.draft.root, Custom):
+            return self._custom(self.draft.root)
         anchor = self.draft.anchor
         regions: dict[str, tile.Region] = {}
         if anchor:
@@ -103,6 +114,15 @@ class _ProgramWriter:
                 program, kind="contract", operand_type=anchor.operand_type, panel=anchor.panel, window=window
             )
         return program
+
+    def _custom(self, node: Custom) -> tile.Program:
+        tensors = tuple((self._parameter(x), tuple(map(self._renamed, x.shape))) for x in (*node.operands, node.output))
+        parameters = tuple(
+            tile.Parameter(value.dtype, self._renamed(value.size), value is node.output, value.data is not None)
+            for value in self.arguments
+        )
+        call = tile.CustomCall(node.kernel, tensors)
+        return tile.Program("custom", parameters, tuple(self.sizes.values()), {}, {}, custom=call)
 
     def _renamed(self, index: Index) -> Index:
         return substitute(index, self.sizes)

@@ -8,7 +8,9 @@ from buildsys.ir.target import Target
 from buildsys.targets.ascend.backend import AscendBackend
 from buildsys.targets.ascend.chips import CHIPS
 from buildsys.targets.ascend.cube import CubeTemplate
+from buildsys.targets.ascend.printer import AscendPrinter
 from buildsys.targets.ascend.vector import VectorTemplate
+from buildsys.targets.custom import CustomTemplate
 
 
 def target(name: str) -> Target:
@@ -17,6 +19,13 @@ def target(name: str) -> Target:
         raise BuildError(
             f"there is no target '{name}'; the Ascend targets are {', '.join(f'ascend:{each}' for each in CHIPS)}"
         )
+    custom = CustomTemplate(
+        "ascend",
+        "ascend/vector.cpp.j2",
+        lambda _: AscendPrinter(),
+        values=lambda _: {"chip": chip.name},
+        is_whole_core=True,
+    )
     return Target(
         name,
         memory={level: each.bytes for level, each in chip.machine.levels.items()},
@@ -24,8 +33,9 @@ def target(name: str) -> Target:
         weight_panel=1,
         weight_depth_multiple=16,
         variants=1,
-        templates=(CubeTemplate(chip), VectorTemplate(chip)),
+        templates=(CubeTemplate(chip), VectorTemplate(chip), custom),
         backend=AscendBackend(chip),
         fuses_into_anchors=False,
+        has_cost_model=False,
         composed_functions=("erf", "tanh"),
     )

@@ -8,8 +8,9 @@ from buildsys.ir.target import Target
 from buildsys.passes.block.generic_template import GenericTemplate
 from buildsys.targets.cpu import machine
 from buildsys.targets.cpu.attention import AttentionTemplate
-from buildsys.targets.cpu.backend import CpuBackend
+from buildsys.targets.cpu.backend import CpuBackend, CpuPrinter
 from buildsys.targets.cpu.gemm import GemmTemplate
+from buildsys.targets.custom import CustomTemplate
 
 
 def target(name: str) -> Target:
@@ -30,6 +31,11 @@ def target(name: str) -> Target:
         weight_panel=machine.PANEL_COLUMNS,
         weight_depth_multiple=1,
         variants=1,
-        templates=(generic, GemmTemplate(), AttentionTemplate()),
+        templates=(
+            generic,
+            GemmTemplate(),
+            AttentionTemplate(),
+            CustomTemplate("cpu", generic.file, lambda _: CpuPrinter(), 1, machine.SCRATCH_BYTES // 4),
+        ),
         backend=CpuBackend(machine.ARCHITECTURES[name]),
     )

@@ -14,9 +14,11 @@ from buildsys.targets.cuda.gemv import Gemv
 from buildsys.targets.cuda.generic import GenericShell
 from buildsys.targets.cuda.operands import UNIT
 from buildsys.targets.cuda.plain import PlainAttention, PlainGemm
+from buildsys.targets.cuda.printer import CudaPrinter
 from buildsys.targets.cuda.tiles import NARROW
 from buildsys.targets.cuda.warp_gemm import WarpGemm
 from buildsys.targets.cuda.warpgroup_gemm import WarpgroupGemm
+from buildsys.targets.custom import CustomTemplate
 
 
 @cache
@@ -34,6 +36,14 @@ def target(name: str) -> Target:
         PlainGemm(chip, gemm),
         PlainAttention(chip, attention),
         GenericShell("cuda/generic.cu.jinja", cores=chip.cores),
+        CustomTemplate(
+            "cuda",
+            "cuda/generic.cu.jinja",
+            CudaPrinter,
+            1024,
+            chip.shared_limit() // 4,
+            lambda threads: {"constants": {"THREADS": threads}, "small_constants": ()},
+        ),
     )
     return Target(
         name,

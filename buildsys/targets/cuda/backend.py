@@ -7,7 +7,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -44,6 +44,25 @@ class CudaBackend:
     def compile(
         self, kernels: Sequence[Kernel], sources: Mapping[str, str], compiler: str | None, run: RunJobs
     ) -> Compiled:
+        def forbidden(kernel: Kernel) -> tuple[str, ...]:
+            # Where the template counted on every register, a spill is a fault in its count.
+            spills = [_SPILLS] if kernel.values.get("counts_registers") else []
+            return (_SERIALISED_PRODUCTS, _IGNORED_REGISTER_COUNTS, *spills)
+
+        jobs = [replace(self._job(f"{each.name}.cu", sources, compiler), forbidden=forbidden(each)) for each in kernels]
+        modules = (
+            Module(f"{kernel.name}.cubin", cubin, (kernel.name,), (self.architecture,))
+            for kernel, cubin in zip(kernels, run(jobs), strict=True)
+        )
+        return Compiled(self.toolchain(compiler), tuple(modules))
+
+    def compile_traced(self, sources: Mapping[str, str], run: RunJobs) -> dict[str, bytes]:
+        """A bundle's kernels again, by their modules' names, with each block noting where and when it ran."""
+        files = [name for name in sources if name.endswith(".cu")]
+        cubins = run([self._job(name, sources, None, "-DTRACED") for name in files])
+        return {f"{name}bin": cubin for name, cubin in zip(files, cubins, strict=True)}
+
+    def _job(self, file: str, sources: Mapping[str, str], compiler: str | None, *flags: str) -> Job:
         program, toolchain = find_nvcc(compiler)
         headers = {name: text for name, text in sources.items() if name.endswith(".cuh")}
         arguments = (
@@ -56,27 +75,7 @@ class CudaBackend:
             "-o",
             "kernel.cubin",
         )
-        jobs = [
-            Job(
-                toolchain,
-                program,
-                (*arguments, f"{kernel.name}.cu"),
-                {f"{kernel.name}.cu": sources[f"{kernel.name}.cu"], **headers},
-                "kernel.cubin",
-                # Where the template counted on every register, a spill is a fault in its count.
-                forbidden=(
-                    _SERIALISED_PRODUCTS,
-                    _IGNORED_REGISTER_COUNTS,
-                    *([_SPILLS] if kernel.values.get("counts_registers") else []),
-                ),
-            )
-            for kernel in kernels
-        ]
-        modules = (
-            Module(f"{kernel.name}.cubin", cubin, (kernel.name,), (self.architecture,))
-            for kernel, cubin in zip(kernels, run(jobs), strict=True)
-        )
-        return Compiled(toolchain, tuple(modules))
+        return Job(toolchain, program, (*arguments, *flags, file), {file: sources[file], **headers}, "kernel.cubin")
 
 
 @cache

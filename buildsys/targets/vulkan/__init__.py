@@ -5,7 +5,9 @@ from __future__ import annotations
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import Target
+from buildsys.targets.custom import CustomTemplate
 from buildsys.targets.vulkan.backend import VulkanBackend
+from buildsys.targets.vulkan.printer import SlangPrinter
 from buildsys.targets.vulkan.templates import SHARED_BYTES, AttentionTemplate, GemmTemplate, VulkanGeneric
 
 
@@ -19,7 +21,12 @@ def target(name: str) -> Target:
         weight_panel=1,
         weight_depth_multiple=8,
         variants=2,
-        templates=(GemmTemplate(), AttentionTemplate(), VulkanGeneric("vulkan/shell.slang.j2", warp=128)),
+        templates=(
+            GemmTemplate(),
+            AttentionTemplate(),
+            VulkanGeneric("vulkan/shell.slang.j2", warp=128),
+            CustomTemplate("vulkan", "vulkan/shell.slang.j2", lambda _: SlangPrinter(), 256),
+        ),
         backend=VulkanBackend(),
         composed_functions=("erf", "tanh"),  # SPIR-V has no erf, and its tanh may overflow
     )

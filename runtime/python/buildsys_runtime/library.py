@@ -41,6 +41,7 @@ class LoadOptions(ctypes.Structure):
         ("cpu_level", c_char_p),
         ("stitch", c_char_p),
         ("driver_library", c_char_p),
+        ("module_folder", c_char_p),
     )
 
 
@@ -74,6 +75,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "describe_device": (Status, c_char_p, c_int32, c_char_p, c_size_t),
     "load": (Status, c_char_p, POINTER(LoadOptions), POINTER(c_void_p)),
     "load_memory": (Status, c_char_p, c_size_t, POINTER(LoadOptions), POINTER(c_void_p)),
+    "entry_name": (c_char_p, c_void_p, c_size_t),
+    "load_entry": (Status, c_void_p, c_char_p, POINTER(LoadOptions), POINTER(c_void_p)),
     "model_retain": (None, c_void_p),
     "model_free": (None, c_void_p),
     "model_target": (c_char_p, c_void_p),
@@ -103,6 +106,8 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "launch_count": (c_size_t, c_void_p),
     "launch_kernel": (Status, c_void_p, c_size_t, POINTER(c_char_p)),
     "submit_launch": (Status, c_void_p, c_size_t),
+    "launch_work": (Status, c_void_p, c_size_t, POINTER(c_int64), POINTER(c_int64)),
+    "trace": (Status, c_void_p, c_void_p, c_size_t, POINTER(c_size_t)),
 }
 
 

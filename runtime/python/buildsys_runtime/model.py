@@ -38,6 +38,7 @@ def load(
     cpu_level: str | None = None,
     stitch: str | None = None,
     driver_library: str | os.PathLike[str] | None = None,
+    module_folder: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Loads a bundle from its path, the folder it was unpacked into, or its bytes. Raises `Error`.
 
@@ -45,15 +46,23 @@ def load(
     and give `sha256` to accept only the one that a lock file names. `buildsys_runtime.h` describes every option.
     """
     options = LoadOptions(size=ctypes.sizeof(LoadOptions), device=device, threads=threads or 0)
-    texts = dict(target=target, sha256=sha256, cpu_level=cpu_level, stitch=stitch, driver_library=driver_library)
-    for name, value in texts.items():
+    texts = dict(target=target, sha256=sha256, cpu_level=cpu_level, stitch=stitch)
+    for name, value in (texts | dict(driver_library=driver_library, module_folder=module_folder)).items():
         setattr(options, name, None if value is None else os.fsencode(value))
     handle = ctypes.c_void_p()
     if isinstance(bundle, bytes):
         library().buildsys_load_memory(bundle, len(bundle), options, handle)
     else:
         library().buildsys_load(os.fsencode(bundle), options, handle)
-    return Model(handle, device)
+    first, *others = itertools.takewhile(
+        lambda name: name is not None, (library().buildsys_entry_name(handle, n) for n in itertools.count())
+    )
+    model = Model(handle, device, text(first))
+    for name in others:  # Each is loaded from the one before, and so shares weights with all of them.
+        earlier, handle = handle, ctypes.c_void_p()
+        library().buildsys_load_entry(earlier, name, options, handle)
+        model._others[text(name)] = Model(handle, device, text(name))
+    return model
 
 
 def devices() -> dict[str, list[str] | str]:
@@ -97,10 +106,12 @@ class _Resource:
 
 
 class Model(_Resource):
-    """A loaded bundle, which any number of threads may run at once."""
+    """A loaded bundle, which any number of threads may run at once. It is its own first entry point."""
 
-    def __init__(self, handle: ctypes.c_void_p, device_index: int) -> None:
+    def __init__(self, handle: ctypes.c_void_p, device_index: int, entry_name: str = "") -> None:
         super().__init__(handle, library().buildsys_model_free)
+        self.entry_name = entry_name
+        self._others: dict[str, Model] = {}
         self.target = text(library().buildsys_model_target(handle))
         self.device = text(library().buildsys_model_device(handle))
         self.device_index = device_index
@@ -120,13 +131,35 @@ class Model(_Resource):
         address = library().buildsys_model_manifest(self._handle, size)
         return dict(json.loads(ctypes.string_at(address, size.value)))
 
+    @property
+    def entries(self) -> tuple[str, ...]:
+        """The names of the bundle's entry points; none unless the recipe has `entries`."""
+        return (self.entry_name, *self._others) if self.entry_name else ()
+
+    def entry(self, name: str | None) -> Model:
+        """The entry point with that name, with inputs and outputs of its own."""
+        if name in (None, self.entry_name):
+            return self
+        if name not in self._others:
+            raise Error(
+                f"the bundle has no entry point {name!r}; it has {', '.join(map(repr, self.entries)) or 'none'}"
+            )
+        return self._others[name]
+
     def context(self) -> Context:
         return Context(self)
 
     def run(
-        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None, *, stream: int | None = None
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None = None,
+        *,
+        stream: int | None = None,
+        entry: str | None = None,
     ) -> dict[str, Any]:
         """As `Context.run`, on a context that no other thread is using."""
+        if (model := self.entry(entry)) is not self:
+            return model.run(inputs, outputs, stream=stream)
         with self._turn:
             try:
                 context = self._idle.pop()
@@ -142,9 +175,13 @@ class Model(_Resource):
         with self._turn:
             for context in self._idle if self.has_state else ():
                 context.reset()
+        for other in self._others.values():
+            other.reset()
 
     def close(self) -> None:
         self._idle.clear()
+        for other in self._others.values():
+            other.close()
         super().close()
 
 
@@ -162,14 +199,27 @@ class Context(_Resource):
         self._model = model._handle  # The context retains it.
         self._shapes_depend_on_data = bool(library().buildsys_shapes_depend_on_data(model._handle))
         self._has_state = model.has_state
+        self._entry_name, self._other_models = model.entry_name, model._others
+        self._others: dict[str, Context] = {}
         self._launches: int = library().buildsys_launch_count(model._handle)
         self._bound: list[View] | None = None
         self._in_use: list[list[View]] = []  # by runs that were submitted and not waited for
 
     def run(
-        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None, *, stream: int | None = None
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None = None,
+        *,
+        stream: int | None = None,
+        entry: str | None = None,
     ) -> dict[str, Any]:
-        """Runs the model and returns every output by name. The arguments are those of `bind`."""
+        """Runs an entry point, the first by default, and returns every output by name. The rest is as for `bind`."""
+        if entry is not None and entry != self._entry_name:
+            if entry not in self._other_models:
+                raise Error(f"the bundle has no entry point {entry!r}")
+            if entry not in self._others:
+                self._others[entry] = self._other_models[entry].context()
+            return self._others[entry].run(inputs, outputs, stream=stream)
         if self._shapes_depend_on_data and not outputs:
             self._bound = None
             self._bind_inputs(inputs, stream)
@@ -245,11 +295,31 @@ class Context(_Resource):
             names.append(text(name.value) if name.value else None)
         return names
 
+    def work(self, launch: int) -> tuple[int, int]:
+        """The operations of a launch's matrix products, and the bytes that it must move, at the latest shapes."""
+        operations, moved = ctypes.c_int64(), ctypes.c_int64()
+        library().buildsys_launch_work(self._handle, launch, operations, moved)
+        return operations.value, moved.value
+
+    def trace(self, capacity: int) -> tuple[Array, int]:
+        """Runs what is bound. Returns a row of launch, lane, start and end for each task, and the room they need."""
+        if self._bound is None:
+            raise Error("nothing is bound: call bind() before trace()")
+        tasks, count = np.empty((capacity, 4), np.int64), ctypes.c_size_t()
+        library().buildsys_trace(self._handle, tasks.ctypes.data, capacity, count)
+        return tasks[: count.value], count.value
+
     def reset(self) -> None:
         """Waits, then forgets the bindings and whatever earlier runs left behind."""
         self._bound = None
         library().buildsys_context_reset(self._handle)
         self._in_use.clear()
+        for other in self._others.values():
+            other.reset()
+
+    def close(self) -> None:
+        self._others.clear()
+        super().close()
 
     def _refuse_a_hidden_run(self) -> None:
         if self._shapes_depend_on_data and self._has_state:

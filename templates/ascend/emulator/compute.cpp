@@ -136,6 +136,7 @@ void extract(const View& to, const View& from, int first_row, int first_column) 
 
 void multiply(const View& sums, const View& left, const View& right, bool accumulate) {
   issue(M, "TMATMUL");
+  spend(M, left.rows * left.columns * right.columns * left.element_bytes / 8192.0);
   check_view(sums, L0C), check_view(left, L0A), check_view(right, L0B);
   expect(sums.type == FLOAT32 && left.type == right.type && left.type != INTEGER, "the chip lacks this type here");
   expect(sums.height == left.height && left.width == right.height && right.width == sums.width, "its tiles' shapes differ");

@@ -108,6 +108,7 @@ void start_core(Chip chip, int number) {
 
 void finish_core() {
   core.instruction = "exit";
+  stop_timeline();
   for (int source = 0; source < PIPES; ++source)
     for (int destination = 0; destination < PIPES; ++destination)
       for (int event = 0; event < EVENTS; ++event)
@@ -122,6 +123,7 @@ void issue(Pipe pipe, const char* instruction) {
   if (runs_in_order(pipe)) core.finished[pipe][pipe] = core.issued[pipe];
   core.pipe = pipe, core.instruction = instruction;
   ++core.issued[pipe];
+  spend_on_start(pipe);
   std::fill_n(core.checked, (int)LEVELS, -1);
 }
 
@@ -131,6 +133,7 @@ void set_flag(Pipe source, Pipe destination, int event) {
   if (flag.raised || flag.lowered > core.finished[source][destination])
     fault("the flag %d from %s to %s may be set twice with no wait between", event, PIPE_NAMES[source], PIPE_NAMES[destination]);
   flag.raised = true;
+  time_set(source, destination, event);
   flag.finished = core.finished[source];
   flag.finished[source] = core.issued[source];
 }
@@ -140,13 +143,14 @@ void wait_flag(Pipe source, Pipe destination, int event) {
   Flag& flag = flag_of(source, destination, event);
   if (!flag.raised) fault("nothing sets the flag %d from %s to %s", event, PIPE_NAMES[source], PIPE_NAMES[destination]);
   flag.raised = false;
+  time_wait(source, destination, event);
   flag.lowered = ++core.issued[destination];
   for (int pipe = 0; pipe < PIPES; ++pipe)
     core.finished[destination][pipe] = std::max(core.finished[destination][pipe], flag.finished[pipe]);
 }
 
 void barrier(Pipe pipe) {
-  if (pipe == ALL) return (void)std::fill_n(core.finished, (int)PIPES, core.issued);
+  if (pipe == ALL) return std::fill_n(core.finished, (int)PIPES, core.issued), time_barrier();
   core.instruction = "pipe_barrier";
   if (runs_in_order(pipe)) fault("this chip has no barrier for %s alone", PIPE_NAMES[pipe]);
   core.finished[pipe][pipe] = core.issued[pipe];
@@ -175,6 +179,7 @@ char* touch(const View& view, int64_t row, int64_t column, int64_t count, bool w
     order(view.level, view.address, end_of(view), writes);
   }
   track(view.level, start, end, writes, true);
+  spend_on_bytes(core.pipe, end - start);
   return core.bytes[view.level].data() + start;
 }
 

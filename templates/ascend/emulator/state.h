@@ -26,6 +26,15 @@ void check_view(const View& view, Level level);
 char* touch(const View& view, int64_t row, int64_t column, int64_t count, bool writes);
 void scribble(const View& scratch);
 
+// The model of time, for `buildsys profile`.
+void spend(Pipe pipe, double cycles);
+void spend_on_start(Pipe pipe);
+void spend_on_bytes(Pipe pipe, int64_t bytes);
+void time_set(Pipe source, Pipe destination, int event);
+void time_wait(Pipe source, Pipe destination, int event);
+void time_barrier();
+void stop_timeline();
+
 // Checks and records an access to global memory.
 void touch_global(const void* address, size_t bytes, bool writes);
 

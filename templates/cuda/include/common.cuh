@@ -22,18 +22,19 @@ template <class T> DEVICE T exchange(T value, int distance) {
 // `buildsys profile` compiles a bundle's kernels again with TRACED. Each block then notes where and when it ran.
 #ifdef TRACED
 struct BlockTime { int64_t launch, lane, start, end; };  // as buildsys_task
+struct Trace { BlockTime* times; int64_t launch; };
 struct BlockTimer {
-  BlockTime* const& times;
-  MEMBER BlockTime* own() const { return times + member_index() * block_count() + block_index(); }
-  MEMBER BlockTimer(BlockTime* const& times) : times(times) {
-    if (times && thread_index() == 0) own()->lane = core_index(), own()->start = nanoseconds();
+  const Trace& trace;
+  MEMBER BlockTime* own() const { return trace.times + member_index() * block_count() + block_index(); }
+  MEMBER BlockTimer(const Trace& trace) : trace(trace) {
+    if (trace.times && thread_index() == 0) own()->launch = trace.launch, own()->lane = core_index(), own()->start = nanoseconds();
   }
   MEMBER ~BlockTimer() {
-    if (times && thread_index() % 32 == 0) raise_to(&own()->end, nanoseconds());
+    if (trace.times && thread_index() % 32 == 0) raise_to(&own()->end, nanoseconds());
   }
 };
-#define TRACE_PARAMETER , BlockTime* GRID_CONSTANT times
-#define TRACE_BLOCK const BlockTimer timer(times)
+#define TRACE_PARAMETER , GRID_CONSTANT Trace trace
+#define TRACE_BLOCK const BlockTimer timer(trace)
 #else
 #define TRACE_PARAMETER
 #define TRACE_BLOCK

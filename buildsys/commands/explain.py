@@ -1,0 +1,80 @@
+"""`buildsys explain`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from buildsys.bundle.locking import Lock
+from buildsys.commands.page import View, write_page
+from buildsys.commands.text import echo_table, printable, size
+from buildsys.errors import BuildError
+from buildsys.frontend import fetch_model, import_model
+from buildsys.passes.dump import Dump
+from buildsys.passes.order import lower
+from buildsys.passes.report import describe
+from buildsys.progress import step
+from buildsys.recipe.loader import load_recipe
+from buildsys.recipe.lock import pinned_model, tuned_schedules
+from buildsys.targets import find_target
+
+
+@click.command("explain")
+@click.argument("recipe", type=Path)
+@click.option("--target", metavar="T", help="Only this target, or this family of targets.")
+@click.option("--html", type=Path, metavar="FILE", help="Write a page with the graph, the arena and every kernel's IR.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(recipe: Path, target: str | None, html: Path | None, as_json: bool) -> None:
+    """Show each group's nodes, template, tiles, precision and cost, and why it was not fused with its neighbours."""
+    views = list(_views(recipe, target))
+    if html:
+        write_page(html, recipe.name, views)
+        click.echo(printable(f"Wrote {html}"), err=as_json)
+    if as_json:
+        click.echo(json.dumps({view.title: view.report["launches"] for view in views}, indent=2))
+    for view in () if html or as_json else views:
+        click.echo(printable(f"{view.title}: {view.summary}"))
+        for number, launch in enumerate(view.report["launches"]):
+            _echo_launch(number, launch)
+        click.echo()
+
+
+def _views(path: Path, wanted: str | None) -> Iterator[View]:
+    """Nothing is compiled, so no toolchain is needed."""
+    recipe, pins = load_recipe(path), Lock(path, frozen=False).pins
+    names = [find_target(each.arch).name for each in recipe.targets]
+    if not (asked := [name for name in names if wanted in (None, name, name.partition(":")[0])]):
+        raise BuildError(f"the recipe has no target {wanted!r}; it has {', '.join(names)}")
+    for entry in recipe.entries:
+        with step("Reading the model"):
+            graph = import_model(fetch_model(pinned_model(entry.model, pins, entry.name)), entry.interface)
+        for options in entry.targets:
+            if (target := find_target(options.arch)).name not in asked:
+                continue
+            with step(f"Lowering for {target.name}"):
+                options = replace(options, tuned=tuned_schedules(pins, target.name))
+                lowered = lower(graph, target, options, Dump(None, ""))
+                report, sources = describe(lowered, target), target.backend.render(list(lowered.kernels.values()))
+            arena = max((each["offset"] + each["bytes"] for each in report["arena"]), default=0)
+            shape = ", ".join(f"{name}={extent}" for name, extent in report["dims"].items())
+            summary = f"{len(report['launches'])} launches, stitch {options.stitch}, {size(arena)} of working memory"
+            yield View(f"{entry.name} {target.name}".strip(), summary + f" at {shape}" * bool(shape), report, sources)
+
+
+def _echo_launch(number: int, launch: Mapping[str, Any]) -> None:
+    members = f", {launch['members']} side by side" if launch["members"] > 1 else ""
+    click.echo(f"\n{number}  {launch['group']}{members}")
+    on_chip = ", ".join(f"{count} bytes of {level}" for level, count in launch["on_chip_bytes"].items())
+    rows = [("nodes", ", ".join(launch["nodes"])), ("template", f"{launch['template']} {launch['tiles']}")]
+    rows += [("other shapes", each) for each in launch["other_shapes"]]
+    rows += [("precision", launch["precision"]), ("on chip", on_chip or "registers only")]
+    rows.append(
+        ("cost", "not modelled" if launch["microseconds"] is None else f"{launch['microseconds']:g} us, modelled")
+    )
+    rows += [("not fused", f"with {each['launch']}: {each['reason']}") for each in launch["not_fused"]]
+    echo_table(rows, indent=3)

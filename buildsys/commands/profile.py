@@ -1,0 +1,78 @@
+"""`buildsys profile`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from buildsys.bundle.reader import read_report, read_sources
+from buildsys.commands.opening import load_options
+from buildsys.commands.page import View, write_page
+from buildsys.commands.profiling.limits import measure_limits
+from buildsys.commands.profiling.measuring import Profile, open_traced, profile_runs
+from buildsys.commands.profiling.perfetto import write_trace
+from buildsys.commands.runs import Runs, input_options
+from buildsys.commands.text import echo_table, printable
+
+_WIDTH = 96
+
+
+@click.command("profile")
+@click.argument("bundle", type=Path)
+@input_options
+@load_options
+@click.option("--emulate", is_flag=True, help="Run an accelerator's kernels on the host; Ascend's pipes are modelled.")
+@click.option("--seconds", type=click.FloatRange(0), default=1.0, show_default=True, help="How long to measure.")
+@click.option("--html", type=Path, metavar="FILE", help="Write a page with the swimlanes and every kernel's IR.")
+@click.option("--trace", type=Path, metavar="FILE", help="Write the swimlanes as JSON for Perfetto.")
+def command(
+    bundle: Path,
+    input_files: tuple[Path, ...],
+    dims: tuple[str, ...],
+    entry: str | None,
+    emulate: bool,
+    seconds: float,
+    html: Path | None,
+    trace: Path | None,
+    **options: Any,
+) -> None:
+    """Time each kernel within a whole run, against the device's limits, and show what ran where."""
+    with open_traced(bundle, emulate, **options) as whole:
+        model = whole.entry(entry)
+        runs = Runs(model, input_files, dims)
+        profile = profile_runs(runs, 0 if emulate else seconds, emulate)
+        target, device = model.target, model.device
+        precision = whole.manifest["targets"][target]["precision"]
+    if not emulate:
+        profile.hold_against(measure_limits(target, precision, options))
+    report = read_report(bundle, target, entry)
+    click.echo(printable(f"{target} on {device}\n{runs.label}".replace("\n", "; ")))
+    click.echo(profile.summary + "\n")
+    _echo_kernels(profile, report["launches"])
+    _echo_lanes(profile)
+    if html:
+        summary = f"{device}; {runs.label}. {profile.summary}"
+        view = View(target, summary, report, read_sources(bundle, target), profile.for_page())
+        write_page(html, bundle.name, [view])
+    if trace:
+        write_trace(trace, profile, report["launches"], f"{target} on {device}")
+
+
+def _echo_kernels(profile: Profile, launches: list[dict[str, Any]]) -> None:
+    rows: list[tuple[object, ...]] = [("us", "of run", "launches", "of limit", "kernel", "group", "first node")]
+    total = sum(each.microseconds for each in profile.launches.values()) or 1
+    for kernel, (numbers, summed) in profile.by_kernel().items():
+        first = launches[numbers[0]]
+        times = (f"{summed.microseconds:9.1f}", f"{summed.microseconds / total:6.1%}", f"{len(numbers):8}")
+        rows.append((*times, profile.share(summed), kernel, first["group"], "".join(first["nodes"][:1])))
+    echo_table(rows)
+
+
+def _echo_lanes(profile: Profile) -> None:
+    """A character for each slice of the run, darker where the lanes were busier."""
+    click.echo(f"\n{profile.method}")
+    echo_table(
+        (name, "|" + "".join(" .:=#"[round(4 * each)] for each in busy) + "|") for name, busy in profile.busy(_WIDTH)
+    )

@@ -1,0 +1,32 @@
+"""How much a launch must compute and move at the least, for a profiler to hold its time against."""
+
+from __future__ import annotations
+
+from buildsys.ir import tile
+from buildsys.ir.execute import Work
+from buildsys.ir.indexing import bind, extent_of
+from buildsys.ir.symbolic import Index, minimum, product, substitute, total
+
+
+def work_of(group: tile.Group) -> Work:
+    program, members = group.program, len(group.members)
+    sizes = bind(program.sizes, group.dimensions)
+    traffic = total(_touched(program, number) * each.dtype.bytes for number, each in enumerate(program.parameters))
+    return Work(substitute(_operations(program), sizes) * members, substitute(traffic, sizes) * members)
+
+
+def _operations(program: tile.Program) -> Index:
+    """Those of matrix products, two to a multiply-add. All else is bound by memory."""
+    if program.kind == "contract":
+        return 2 * product(map(program.extent, ("batch", "row", "column", "depth")))
+    if program.kind == "attention":
+        scores = product(map(program.extent, ("batch", "row", "key")))
+        return 2 * scores * (program.extent("depth") + program.extent("column"))
+    return 0
+
+
+def _touched(program: tile.Program, parameter: int) -> Index:
+    """A gather or a slice reads only as many elements as it has points."""
+    size = program.parameters[parameter].size
+    loads = [each for each in program.operations if isinstance(each, tile.Load) and each.parameter == parameter]
+    return minimum(size, total(product(map(extent_of, load.axes)) for load in loads)) if loads else size

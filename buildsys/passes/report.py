@@ -1,0 +1,79 @@
+"""Describes a lowered graph for people: what `buildsys explain` prints, and what its page and the profile's show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from buildsys.ir.block_text import format_kernel
+from buildsys.ir.execute import Plan
+from buildsys.ir.scalar import Value
+from buildsys.ir.symbolic import evaluate
+from buildsys.ir.target import Target
+from buildsys.ir.tensor_text import format_node
+from buildsys.ir.tile import Group, TileGraph
+from buildsys.ir.tile_text import format_program
+from buildsys.passes.execute.plan import Lowered, kernel_name
+from buildsys.passes.tile.schedule import typical_sizes
+
+
+def describe(lowered: Lowered, target: Target) -> dict[str, Any]:
+    """Sizes and costs are those of the typical shape."""
+    tiles = lowered.tiles
+    writers = {value: number for number, group in enumerate(tiles.groups) for value in group.written}
+    writers |= {whole: writers[added] for whole, added in tiles.source.state.completed_by.items()}
+    structures = {group.id: group for group in reversed(tiles.groups)}
+    costs: dict[tuple[object, ...], float] = {}
+    return {
+        "dims": {symbol.name: size for symbol, size in tiles.source.dimensions.items()},
+        "launches": [_launch(group, tiles, target, writers, costs) for group in tiles.groups],
+        "arena": list(_arena(lowered.plan)),
+        "groups": {
+            id: {"tensor": "\n".join(map(format_node, group.nodes)), "tile": format_program(group.program)}
+            for id, group in sorted(structures.items())
+        },
+        "blocks": {name: format_kernel(kernel) for name, kernel in lowered.kernels.items()},
+    }
+
+
+def _launch(
+    group: Group, tiles: TileGraph, target: Target, writers: Mapping[Value, int], costs: dict[tuple[object, ...], float]
+) -> dict[str, Any]:
+    program, sizes = group.program, typical_sizes(group, tiles)
+    schedule = next(each.schedule for each in group.variants if evaluate(each.guard, sizes) >= 0)
+    if (key := (kernel := kernel_name(group, schedule), *sizes.values())) not in costs:
+        costs[key] = target.template(schedule.template).cost(program, schedule, sizes) * len(group.members)
+    stored = dict.fromkeys(str(each.dtype) for each in program.parameters if each.written)
+    multiplies = program.kind in ("contract", "attention")
+    return {
+        "group": group.id,
+        "members": len(group.members),
+        "nodes": list(dict.fromkeys(origin.name for each in group.members for origin in each.origins)),
+        "kernel": kernel,
+        "template": schedule.template,
+        "tiles": schedule.settings,
+        "other_shapes": list(dict.fromkeys(str(each.schedule) for each in group.variants if each.schedule != schedule)),
+        "precision": f"multiplies {program.operand_type}, " * multiplies + f"stores {' and '.join(stored)}",
+        "on_chip_bytes": dict(schedule.footprint),
+        # Rounded, since the last digits of a logarithm may differ between hosts and the bundle's bytes may not.
+        "microseconds": float(f"{costs[key]:.3g}") if target.has_cost_model and program.kind != "custom" else None,
+        "not_fused": list(_refusals(group, writers)),
+    }
+
+
+def _refusals(group: Group, writers: Mapping[Value, int]) -> Iterator[dict[str, Any]]:
+    """For each launch that it reads from, why it is not part of that one."""
+    reasons: dict[int, str] = {}
+    for member in group.members:
+        if member.refused and member.refused in writers:
+            reasons[writers[member.refused]] = member.refusals[0]
+        for value in set(member.arguments).difference(member.written) & writers.keys():
+            reasons.setdefault(writers[value], "it also needs a later group, and could join only that")
+    return ({"launch": number, "reason": reason} for number, reason in sorted(reasons.items()))
+
+
+def _arena(plan: Plan) -> Iterator[dict[str, Any]]:
+    for number, users in plan.users().items():
+        if (buffer := plan.buffers[number]).place == "arena":
+            offset, size = (int(evaluate(each, plan.dimensions)) for each in (buffer.offset, buffer.bytes))
+            yield {"name": buffer.name, "offset": offset, "bytes": size, "first": users[0], "last": max(users)}
