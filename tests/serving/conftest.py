@@ -2,7 +2,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.project.conftest import cli as cli
 from tests.serving.served import LOOKUP, build
 
 
