@@ -47,6 +47,12 @@ struct cuda_launch_config {
   unsigned attribute_count;
 };
 
+struct cuda_node_parameters {
+  void* function;
+  unsigned grid[3], block[3], shared_bytes;
+  void **parameters, **extra, *kernel, *context;
+};
+
 struct cuda_tensor_map {
   _Alignas(128) uint64_t opaque[16];
 };
@@ -88,6 +94,7 @@ struct cuda_tensor_map {
            unsigned flags) \
   FUNCTION(cuStreamEndCapture, void* stream, void** graph) \
   FUNCTION(cuGraphInstantiateWithFlags, void** executable, void* graph, unsigned long long flags) \
+  FUNCTION(cuGraphExecKernelNodeSetParams_v2, void* executable, void* node, const struct cuda_node_parameters* given) \
   FUNCTION(cuGraphLaunch, void* executable, void* stream) \
   FUNCTION(cuGraphExecDestroy, void* executable) \
   FUNCTION(cuGraphDestroy, void* graph) \

@@ -27,9 +27,22 @@ buildsys_status cuda_check(const struct cuda_device* device, int result, const c
 buildsys_status cuda_enter(const struct cuda_device* device);
 buildsys_status cuda_leave(const struct cuda_device* device, buildsys_status status);
 
-// Calls `launch` for each call of the segment, on a stream that is capturing, and gives its node the plan's edges.
-buildsys_status cuda_capture_branches(buildsys_context* context, void* stream,
-                                      buildsys_status (*launch)(buildsys_context*, const struct call_record*));
+// All but `executable` are kept only for a graph that is to be updated.
+struct cuda_graph {
+  void *executable, *source, *updated_node;
+  struct cuda_node* nodes;  // by launch
+  uint64_t* arguments;      // `words` for each launch
+  size_t words;
+};
+
+// When capturing, it launches the call on the stream. When updating, it makes it that of the graph's `updated_node`.
+typedef buildsys_status cuda_launcher(buildsys_context* context, const struct call_record* call);
+
+bool cuda_updates_graphs(const buildsys_model* model);
+buildsys_status cuda_capture(buildsys_context* context, struct cuda_graph* graph, void* stream, cuda_launcher* launch);
+bool cuda_graph_fits(const buildsys_context* context, const struct cuda_graph* graph);
+buildsys_status cuda_update(buildsys_context* context, struct cuda_graph* graph, cuda_launcher* launch);
+void cuda_drop_graph(const struct cuda_device* device, struct cuda_graph* graph);
 
 buildsys_status cuda_create(buildsys_context* context);
 void cuda_destroy(buildsys_context* context);

@@ -2,7 +2,7 @@
 //
 // A graph fixes every address. So a shape's first graph works on the context's own copies of the inputs and outputs,
 // and serves whatever pointers come. Once the caller's device pointers have stayed the same for a few runs, a second
-// graph works on them directly, and a run is one launch with no copy.
+// graph works on them directly, and a run is one launch with no copy. The state's own dimensions make no new shape.
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,7 +14,7 @@
 struct shape {
   uint64_t last_used;  // 0 for a free slot
   int64_t segment, *dimensions;
-  void *staged_graph, *direct_graph;
+  struct cuda_graph staged_graph, direct_graph;
   void** direct_pointers;  // by port: what `direct_graph` works on
   void** latest_pointers;  // by port: what the latest run was given
   // How often in a row those came, and how often they must before a capture. Each capture doubles it, so a caller whose
@@ -27,6 +27,8 @@ struct cuda_queue {
   void* busy_stream;    // has work that was not waited for, or is NULL
   void* launch_stream;  // where `launch` puts kernels
   bool overlaps;        // whether the next kernel may start while the one before it ends
+  struct cuda_graph* updating;  // if set, `launch` updates a node of it instead
+  int64_t* key;                 // the dimensions that tell this run's shape from others
   size_t port_count;
   int64_t* ports;   // the buffer of each input, then of each output
   void** pointers;  // by port: the caller's pointer if kernels can work on it, or NULL
@@ -112,7 +114,15 @@ static buildsys_status launch_kernel(buildsys_context* context, const struct cal
       .attributes = attributes,
       .attribute_count = count,
   };
-  return CUDA(device, cuLaunchKernelEx, &config, device->kernels[call->kernel], parameters, NULL);
+  if (!queue->updating) return CUDA(device, cuLaunchKernelEx, &config, device->kernels[call->kernel], parameters, NULL);
+  struct cuda_node_parameters node = {
+      .function = device->kernels[call->kernel],
+      .grid = {config.grid[0], config.grid[1], 1},
+      .block = {config.block[0], 1, 1},
+      .shared_bytes = config.shared_bytes,
+      .parameters = parameters,
+  };
+  return CUDA(device, cuGraphExecKernelNodeSetParams_v2, queue->updating->executable, queue->updating->updated_node, &node);
 }
 
 static buildsys_status launch(buildsys_context* context, const struct call_record* call) {
@@ -131,53 +141,43 @@ static buildsys_status launch_on(buildsys_context* context, void* stream, const 
 }
 
 // Captures on the context's own stream, because a caller's may be the default stream, which cannot capture.
-static buildsys_status capture(buildsys_context* context, void** executable) {
-  const struct cuda_device* device = context->model->device;
+static buildsys_status bring_up_to_date(buildsys_context* context, struct cuda_graph* graph) {
   struct cuda_queue* queue = context->queue;
-  TRY(CUDA(device, cuStreamBeginCapture_v2, queue->own_stream, CUDA_CAPTURE_RELAXED));
   queue->launch_stream = queue->own_stream;
   queue->overlaps = false;
-  // The plan's edges do not order a loop's iterations.
-  buildsys_status status = context->model->program.loops.count ? run_steps(context, launch)
-                                                               : cuda_capture_branches(context, queue->own_stream, launch);
-  void* graph = NULL;
-  int ended = device->api.cuStreamEndCapture(queue->own_stream, &graph);
-  if (!status) status = cuda_check(device, ended, "cuStreamEndCapture");
-  if (!status) status = CUDA(device, cuGraphInstantiateWithFlags, executable, graph, 0);
-  if (graph) device->api.cuGraphDestroy(graph);
-  if (status) *executable = NULL;
+  if (!cuda_graph_fits(context, graph)) return cuda_capture(context, graph, queue->own_stream, launch);
+  queue->updating = graph;
+  buildsys_status status = cuda_update(context, graph, launch);
+  queue->updating = NULL;
   return status;
 }
 
-// The driver frees a graph that is still running when it ends.
-static void drop_graph(const struct cuda_device* device, void** graph) {
-  if (*graph) device->api.cuGraphExecDestroy(*graph);
-  *graph = NULL;
-}
-
 static void drop_shape(const struct cuda_device* device, struct shape* shape) {
-  drop_graph(device, &shape->staged_graph);
-  drop_graph(device, &shape->direct_graph);
+  cuda_drop_graph(device, &shape->staged_graph);
+  cuda_drop_graph(device, &shape->direct_graph);
   shape->last_used = shape->repeats = 0;
   shape->patience = FIRST_PATIENCE;
 }
 
 static struct shape* find_shape(buildsys_context* context) {
   struct cuda_queue* queue = context->queue;
-  size_t key_bytes = (size_t)context->model->program.dimensions.count * sizeof *context->dimensions;
-  if (queue->workspace_generation != context->workspace_generation) {
+  const struct tables* program = &context->model->program;
+  size_t key_bytes = (size_t)program->dimensions.count * sizeof *queue->key;
+  memcpy(queue->key, context->dimensions, key_bytes);
+  if (cuda_updates_graphs(context->model)) {
+    FOR_ROWS(carry, program->carries) queue->key[carry->dimension] = 0;
+  } else if (queue->workspace_generation != context->workspace_generation) {
     for (size_t i = 0; i < CACHED_SHAPES; i++) drop_shape(context->model->device, &queue->shapes[i]);
     queue->workspace_generation = context->workspace_generation;
   }
   struct shape* oldest = queue->shapes;
   for (struct shape* shape = queue->shapes; shape < queue->shapes + CACHED_SHAPES; shape++) {
-    if (shape->last_used && shape->segment == context->segment &&
-        !memcmp(shape->dimensions, context->dimensions, key_bytes))
+    if (shape->last_used && shape->segment == context->segment && !memcmp(shape->dimensions, queue->key, key_bytes))
       return shape;
     if (shape->last_used < oldest->last_used) oldest = shape;
   }
   drop_shape(context->model->device, oldest);
-  memcpy(oldest->dimensions, context->dimensions, key_bytes);
+  memcpy(oldest->dimensions, queue->key, key_bytes);
   oldest->segment = context->segment;
   return oldest;
 }
@@ -211,17 +211,17 @@ static buildsys_status choose_graph(buildsys_context* context, bool any_pointers
   shape->last_used = ++queue->runs;
   shape->repeats = memcmp(shape->latest_pointers, queue->pointers, bytes) ? 1 : shape->repeats + 1;
   memcpy(shape->latest_pointers, queue->pointers, bytes);
-  bool direct = shape->direct_graph && !memcmp(shape->direct_pointers, queue->pointers, bytes);
+  bool direct = shape->direct_graph.executable && !memcmp(shape->direct_pointers, queue->pointers, bytes);
   if (!direct && any_pointers && shape->repeats >= shape->patience) {
-    drop_graph(context->model->device, &shape->direct_graph);
+    cuda_drop_graph(context->model->device, &shape->direct_graph);
     memcpy(shape->direct_pointers, queue->pointers, bytes);
     shape->patience *= 2;
     direct = true;
   }
   place_ports(context, direct);
-  void** chosen = direct ? &shape->direct_graph : &shape->staged_graph;
-  if (!*chosen) TRY(capture(context, chosen));
-  *graph = *chosen;
+  struct cuda_graph* chosen = direct ? &shape->direct_graph : &shape->staged_graph;
+  TRY(bring_up_to_date(context, chosen));
+  *graph = chosen->executable;
   return BUILDSYS_OK;
 }
 
@@ -289,6 +289,7 @@ buildsys_status cuda_create(buildsys_context* context) {
   ALLOCATE(queue, 1);
   context->queue = queue;
   queue->port_count = model->inputs.count + model->outputs.count;
+  ALLOCATE(queue->key, model->program.dimensions.count);
   ALLOCATE(queue->ports, queue->port_count);
   ALLOCATE(queue->pointers, queue->port_count);
   memcpy(queue->ports, model->inputs.buffers, model->inputs.count * sizeof *queue->ports);
@@ -318,6 +319,7 @@ void cuda_destroy(buildsys_context* context) {
     free(queue->shapes[i].direct_pointers);
     free(queue->shapes[i].latest_pointers);
   }
+  free(queue->key);
   free(queue->ports);
   free(queue->pointers);
   free(queue);

@@ -15,7 +15,9 @@ from buildsys_runtime.compile import RUNTIME
 from buildsys_runtime.library import library
 
 from buildsys.bundle.jobs import run_jobs
+from buildsys.ir.dtypes import DType
 from buildsys.targets.cuda.emulator import build_emulator
+from tests.runtime.test_state import DECODER, build, check_sequence
 from tests.support import Case
 
 TABLE = np.arange(80, dtype=np.float32).reshape(10, 8)
@@ -23,8 +25,8 @@ CASE = Case("(int64[n] ids) => (float[n, 8] y) { y = Gather(table, ids) }", {"ta
 
 
 class Driver:
-    def __init__(self, folder):
-        self.built, self.path = CASE.build(arch="cuda:sm_90a"), folder / "counting.so"
+    def __init__(self, folder, built):
+        self.built, self.path = built, folder / "counting.so"
         (folder / "emulator.so").write_bytes(build_emulator(self.built.executable.sources, run_jobs))
         sources = (Path(__file__).with_name("counting_driver.c"), "-Wl,--no-as-needed", folder / "emulator.so")
         subprocess.run(["cc", "-shared", "-fPIC", *sources, "-ldl", "-o", self.path], check=True)
@@ -41,7 +43,7 @@ class Driver:
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
-    return Driver(tmp_path_factory.mktemp("driver"))
+    return Driver(tmp_path_factory.mktemp("driver"), CASE.build(arch="cuda:sm_90a"))
 
 
 def ids_of(count, seed=0):
@@ -70,6 +72,16 @@ def test_the_graph_cache_is_bounded_and_keeps_what_is_in_use(driver):
             model.run({"ids": ids_of(200)}), model.run({"ids": ids_of(count)})
         assert (driver.take("captures"), driver.take("destroyed")) == (101, 101 - 64)
     assert driver.take("destroyed") == 64
+
+
+def test_a_growing_state_needs_no_new_capture(tmp_path):
+    driver = Driver(tmp_path, build(DECODER, "cuda:sm_90a", DType.FLOAT16, batch=4, seq=64, past=256))
+    with driver.load() as model:
+        for _ in range(2):
+            steps = [{"batch": 2, "seq": seq} for seq in (9, *[1] * 12, 9, 1)]
+            check_sequence(DECODER, model.run, steps, "float16")
+            model.reset()
+    assert driver.take("captures") == 2
 
 
 def test_steady_device_pointers_are_used_without_copies(driver):
@@ -161,6 +173,8 @@ SAME_AS_NVIDIA = {
     "sizeof(struct cuda_launch_config)": "sizeof(CUlaunchConfig)",
     "offsetof(struct cuda_launch_config, stream)": "offsetof(CUlaunchConfig, hStream)",
     "offsetof(struct cuda_launch_config, attribute_count)": "offsetof(CUlaunchConfig, numAttrs)",
+    "sizeof(struct cuda_node_parameters)": "sizeof(CUDA_KERNEL_NODE_PARAMS)",
+    "offsetof(struct cuda_node_parameters, parameters)": "offsetof(CUDA_KERNEL_NODE_PARAMS, kernelParams)",
     "sizeof(struct cuda_tensor_map)": "sizeof(CUtensorMap)",
     "_Alignof(struct cuda_tensor_map)": "_Alignof(CUtensorMap)",
 }

@@ -32,6 +32,12 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 
+struct NodeParameters {
+  const Entry* entry;
+  unsigned grid[3], block[3], shared_bytes;
+  void** arguments;
+};
+
 struct Call {
   Launch launch;
   std::vector<std::vector<TensorMap>> arguments;  // copies, in storage aligned for any of them
@@ -78,6 +84,19 @@ int execute(Call& call) {
   const std::lock_guard<std::mutex> lock(machine);
   const std::string failure = run(launch);
   return failure.empty() ? 0 : refuse(LAUNCH_FAILED, failure);
+}
+
+template <class Config> int fill_call(Call& call, const Entry* entry, const Config& config, unsigned cluster, void** arguments) {
+  const unsigned blocks = config.grid[0], threads = config.block[0];
+  if (!blocks || cluster - 1 > 7 || blocks % cluster || threads - 1 > 1023 || config.shared_bytes > MOST_SHARED_BYTES)
+    return refuse(INVALID_VALUE, "the launch's grid, cluster, threads or shared memory is illegal");
+  call.launch = {entry, int(blocks), int(config.grid[1]), int(threads), int(cluster), int(config.shared_bytes), nullptr};
+  call.arguments.clear();
+  for (int i = 0; i < entry->count; ++i) {
+    call.arguments.emplace_back((entry->sizes[i] + sizeof(TensorMap) - 1) / sizeof(TensorMap));
+    memcpy(call.arguments.back().data(), arguments[i], entry->sizes[i]);
+  }
+  return 0;
 }
 
 // Runs a node, after those that it waits for and no others.
@@ -179,6 +198,10 @@ EXPORT cuStreamUpdateCaptureDependencies_v2(Stream* stream, void** nodes, const 
 }
 EXPORT cuStreamEndCapture(Stream* stream, Graph** graph) { return *graph = stream->capturing, stream->capturing = nullptr, 0; }
 EXPORT cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) { return *executable = new Graph(*graph), 0; }
+EXPORT cuGraphExecKernelNodeSetParams_v2(Graph* executable, void* node, const NodeParameters* given) {
+  Call& call = executable->at(uint64_t(node) - 1);
+  return fill_call(call, given->entry, *given, call.launch.cluster, given->arguments);
+}
 EXPORT cuGraphDestroy(Graph* graph) { return delete graph, 0; }
 EXPORT cuGraphExecDestroy(Graph* executable) { return delete executable, 0; }
 // Later nodes run as early as their edges allow, so that a missing edge shows.
@@ -193,14 +216,8 @@ EXPORT cuLaunchKernelEx(const LaunchConfig* config, const Entry* entry, void** a
   unsigned cluster = 1;
   for (unsigned i = 0; i < config->attribute_count; ++i)
     if (config->attributes[i].id == CLUSTER_DIMENSION) cluster = config->attributes[i].value[0];
-  const unsigned blocks = config->grid[0], threads = config->block[0];
-  if (!blocks || cluster - 1 > 7 || blocks % cluster || threads - 1 > 1023 || config->shared_bytes > MOST_SHARED_BYTES)
-    return refuse(INVALID_VALUE, "the launch's grid, cluster, threads or shared memory is illegal");
-  Call call = {{entry, int(blocks), int(config->grid[1]), int(threads), int(cluster), int(config->shared_bytes), nullptr}, {}, {}};
-  for (int i = 0; i < entry->count; ++i) {
-    call.arguments.emplace_back((entry->sizes[i] + sizeof(TensorMap) - 1) / sizeof(TensorMap));
-    memcpy(call.arguments.back().data(), arguments[i], entry->sizes[i]);
-  }
+  Call call;
+  if (const int result = fill_call(call, entry, *config, cluster, arguments)) return result;
   Graph* graph = capture_of(config->stream);
   if (!graph) return execute(call);
   call.awaited = std::exchange(((Stream*)config->stream)->awaited, {(void*)(graph->size() + 1)});
