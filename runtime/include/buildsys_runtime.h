@@ -223,6 +223,9 @@ size_t buildsys_launch_count(const buildsys_model* model);
 buildsys_status buildsys_launch_kernel(buildsys_context* context, size_t position, const char** kernel);
 buildsys_status buildsys_submit_launch(buildsys_context* context, size_t position);
 
+// The first launch that runs the kernel of that name at the bound shapes. Layers of one structure share a kernel.
+buildsys_status buildsys_find_launch(buildsys_context* context, const char* kernel, size_t* position);
+
 // The least that a launch must do at the bound shapes: the operations of its matrix products, and the bytes it moves.
 buildsys_status buildsys_launch_work(buildsys_context* context, size_t position, int64_t* operations, int64_t* bytes);
 

@@ -233,6 +233,16 @@ buildsys_status buildsys_launch_kernel(buildsys_context* context, size_t positio
   return BUILDSYS_OK;
 }
 
+buildsys_status buildsys_find_launch(buildsys_context* context, const char* kernel, size_t* position) {
+  if (!kernel || !position) return fail(BUILDSYS_INVALID_ARGUMENT, "buildsys_find_launch was given NULL");
+  for (*position = 0; *position < buildsys_launch_count(context->model); ++*position) {
+    const char* name;
+    TRY(buildsys_launch_kernel(context, *position, &name));
+    if (name && !strcmp(name, kernel)) return BUILDSYS_OK;
+  }
+  return fail(BUILDSYS_INVALID_ARGUMENT, "no launch runs a kernel '%s' at these shapes", kernel);
+}
+
 buildsys_status buildsys_submit_launch(buildsys_context* context, size_t position) {
   TRY(check_position("launch", position, buildsys_launch_count(context->model)));
   TRY(prepare(context));

@@ -114,12 +114,14 @@ def test_bound_arrays_are_read_again_by_each_submit(model):
     context, inputs = model.context(), lookup_inputs(2, 3)
     outputs = context.bind(inputs)
     assert context.kernels() == ["lookup", "add", "report_level"]
-    for launches in ([None], [0, 1]):
+    for launches in ([None], [0, 1], ["lookup", "add"]):
         inputs["x"] += 1
         for position in launches:
             context.submit(position)
         context.wait()
         np.testing.assert_array_equal(outputs["y"], lookup_result(inputs))
+    with pytest.raises(Error, match="no launch runs a kernel 'report'"):
+        context.submit("report")
     context.reset()
     with pytest.raises(Error, match="nothing is bound"):
         context.submit()

@@ -105,6 +105,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "has_state": (ctypes.c_int, c_void_p),
     "launch_count": (c_size_t, c_void_p),
     "launch_kernel": (Status, c_void_p, c_size_t, POINTER(c_char_p)),
+    "find_launch": (Status, c_void_p, c_char_p, POINTER(c_size_t)),
     "submit_launch": (Status, c_void_p, c_size_t),
     "launch_work": (Status, c_void_p, c_size_t, POINTER(c_int64), POINTER(c_int64)),
     "trace": (Status, c_void_p, c_void_p, c_size_t, POINTER(c_size_t)),

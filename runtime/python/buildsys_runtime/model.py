@@ -271,12 +271,16 @@ class Context(_Resource):
         self._bind_inputs(inputs, None)
         return {name: self._output_shape(position) for position, name in enumerate(self._outputs)}
 
-    def submit(self, launch: int | None = None) -> None:
-        """Starts a run on what is bound, without waiting; or, for a profiler, only the launch at that position."""
+    def submit(self, launch: int | str | None = None) -> None:
+        """Starts a run on what is bound, without waiting; or only one launch, by its position or its kernel's name."""
         if self._bound is None:
             raise Error("nothing is bound: call bind() before submit()")
         if not self._in_use or self._in_use[-1] is not self._bound:
             self._in_use.append(self._bound)
+        if isinstance(launch, str):
+            position = ctypes.c_size_t()
+            library().buildsys_find_launch(self._handle, launch.encode(), position)
+            launch = position.value
         if launch is None:
             library().buildsys_submit(self._handle)
         else:
