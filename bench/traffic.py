@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import tritonclient.grpc
 import tritonclient.http
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
 
 from bench.servers import HOST, Server
 
@@ -46,7 +46,10 @@ class Client:
         result = self.inner.infer(model, given, outputs=wanted, **options)
         response = result.get_response()
         version = response.model_version if self.way == "grpc" else response["model_version"]
-        return {name: result.as_numpy(name) for name in outputs}, version
+        # The client gives an empty tensor the type float64, whatever the response says.
+        heads = {name: result.get_output(name) for name in outputs}
+        types = {name: head.datatype if self.way == "grpc" else head["datatype"] for name, head in heads.items()}
+        return {name: result.as_numpy(name).astype(triton_to_np_dtype(types[name])) for name in outputs}, version
 
     def close(self) -> None:
         self.inner.close()

@@ -3,6 +3,8 @@
 import os
 import signal
 
+import pytest
+
 from bench.sealed_ray import ADDRESS_VARIABLE
 from bench.servers import Server, ray_replicas, wait_until
 from tests.serving import served
@@ -27,3 +29,5 @@ def test_replicas_answer_come_back_and_leave(lookup):
         served.check_traffic(server, WAYS, 100)
         assert server.stop() == 0, server.log
         wait_until(lambda: not ray_replicas("lookup"), "the replicas to leave")
+        with pytest.raises(ConnectionError):
+            server.request("/v2/health/live")

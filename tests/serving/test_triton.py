@@ -1,7 +1,9 @@
 """The backend, `deploy` and `serve`, in the real Triton server."""
 
 import json
+import os
 import re
+import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -107,6 +109,7 @@ def test_a_deployed_model_is_served_as_its_config_says(triton, lookup):
     a_full_queue_turns_requests_away(triton)
     shared_memory_works_at_any_alignment(triton)
     a_new_version_goes_live_with_no_failed_request(triton, lookup)
+    a_version_that_cannot_load_leaves_the_one_before_serving(triton)
 
 
 def requests_of_one_shape_run_as_one_and_a_bad_one_fails_alone(triton, model):
@@ -188,3 +191,13 @@ def a_new_version_goes_live_with_no_failed_request(triton, lookup):
             traffic.faults.append("the test ended")
             raise
     assert not traffic.faults and traffic.versions.keys() == {"1", "2"}
+
+
+def a_version_that_cannot_load_leaves_the_one_before_serving(triton):
+    folder = triton.repository / "lookup"
+    shutil.copytree(folder / "2", folder / "broken")
+    os.truncate(folder / "broken" / "model.bundle", 1000)
+    (folder / "broken").rename(folder / "3")
+    wait_until(lambda: "failed to load 'lookup' version 3" in triton.log, "the failure")
+    with closing(Client(triton)) as client:
+        assert client.infer("lookup", lookup_inputs(1, 5), ["y"])[1] == "2"

@@ -45,6 +45,7 @@ def serving(options: ServeOptions, manifest: Mapping[str, Any], cluster: str) ->
         from ray import serve
 
         resources, replicas = _placement(options, manifest, [node for node in ray.nodes() if node["Alive"]])
+        was_running = serve.context._get_global_client(raise_if_no_controller_running=False) is not None
         serve.start(http_options={"host": options.host, "port": options.port}, logging_config={"log_level": "WARNING"})
         # A cluster has one address for all its applications, and whoever came first chose it.
         http = serve.context._get_global_client().http_config
@@ -56,7 +57,7 @@ def serving(options: ServeOptions, manifest: Mapping[str, Any], cluster: str) ->
         try:
             handle = _deploy(ray, options, resources, replicas)
             facts = {
-                "runs": f"{handle.describe.remote().result()}, in {replicas} replicas",
+                "runs": f"{handle.describe.remote().result()}, in {replicas} replica{'s' * (replicas > 1)}",
                 "HTTP": f"http://{address(options.host, options.port)}/v2/models/{options.name} on each of their nodes",
                 "batching": f"off: {reason}" if (reason := why_not_batched(manifest)) else "on",
             }
@@ -66,6 +67,8 @@ def serving(options: ServeOptions, manifest: Mapping[str, Any], cluster: str) ->
                 serve.delete(name)
                 if not any(each.startswith(_MODEL_PREFIX) for each in serve.status().applications):
                     serve.delete(_SHARED_APPLICATION)
+                if not was_running and not serve.status().applications:
+                    serve.shutdown()  # Its proxies would go on holding the port.
 
 
 @contextmanager
