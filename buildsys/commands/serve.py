@@ -24,6 +24,7 @@ _PORT = click.IntRange(1, 65535)
 @click.command("serve", context_settings={"show_default": True})
 @click.argument("bundle", type=Path)
 @click.option("--name", metavar="NAME", help="The model's name.  [default: the file's stem]")
+@click.option("--entry", metavar="NAME", help="One of its entry points.  [default: the first]")
 @click.option("--host", default="127.0.0.1", metavar="ADDRESS", help="Where to listen; 0.0.0.0 is everywhere.")
 @click.option("--port", type=_PORT, default=8000, metavar="N", help="For HTTP.")
 @click.option("--grpc-port", type=_PORT, metavar="N", help="[default: the port plus 1]")
@@ -36,7 +37,7 @@ _PORT = click.IntRange(1, 65535)
 def command(bundle: Path, name: str | None, cluster: str | None, max_request_mib: int, **flags: Any) -> None:
     """Serve a bundle over the Open Inference Protocol, until interrupted."""
     options = ServeOptions(bundle, bundle.stem if name is None else name, request_bytes=max_request_mib << 20, **flags)
-    manifest = read_servable(bundle, options.name, options.target)
+    manifest = read_servable(bundle, options.name, options.target, options.entry)
     if cluster is None:
         starting = triton_server.serving(options, manifest)
     else:

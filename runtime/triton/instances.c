@@ -77,7 +77,7 @@ static buildsys_status load(const struct version* version, struct loaded* loaded
   int64_t threads = threads_of_an_instance(config), device = 0;
   TRY(number_parameter(config, "threads", 1024, &threads));
   TRY(number_parameter(config, "device", 1023, &device));
-  char texts[5][PATH_MAX];
+  char texts[6][PATH_MAX];
   buildsys_load_options options = {
       .size = sizeof options,
       .threads = (int32_t)threads,
@@ -88,7 +88,14 @@ static buildsys_status load(const struct version* version, struct loaded* loaded
       .stitch = text_parameter(config, "stitch", texts[3]),
       .driver_library = text_parameter(config, "driver_library", texts[4]),
   };
-  return load_preferred(version->path, options, loaded);
+  TRY(load_preferred(version->path, options, loaded));
+  const char* entry = text_parameter(config, "entry", texts[5]);
+  if (!entry || !strcmp(entry, buildsys_entry_name(loaded->model, 0))) return BUILDSYS_OK;
+  buildsys_model* first = loaded->model;
+  options.device = loaded->device;
+  buildsys_status status = buildsys_load_entry(first, entry, &options, &loaded->model);
+  buildsys_model_free(first);
+  return status;
 }
 
 static buildsys_status share_or_load(struct version* version, int32_t place, struct loaded** found) {
@@ -115,10 +122,13 @@ static buildsys_status check_names(struct json config, const buildsys_model* mod
               buildsys_input_count(model));
 }
 
-static bool has_independent_rows(const buildsys_model* model) {
+static bool has_independent_rows(struct json config, const buildsys_model* model) {
   size_t bytes;
   const char* text = buildsys_model_manifest(model, &bytes);
-  return json_is(json_member(json_member((struct json){text, text + bytes}, "batching"), "independent_rows"), "true");
+  struct json interface = {text, text + bytes};
+  char entry[PATH_MAX];
+  if (text_parameter(config, "entry", entry)) interface = json_member(json_member(interface, "entries"), entry);
+  return json_is(json_member(json_member(interface, "batching"), "independent_rows"), "true");
 }
 
 // The state is in the instance's one context, so Triton must give the instance one sequence at a time.
@@ -152,7 +162,7 @@ static buildsys_status open_instance(struct instance* instance) {
   instance->gpu = is_cuda(buildsys_model_target(loaded->model)) ? loaded->device : -1;
   TRY(check_names(version->config, instance->model));
   if (buildsys_has_state(instance->model)) TRY(check_sequences(version->config));
-  else instance->independent_rows = has_independent_rows(instance->model);
+  else instance->independent_rows = has_independent_rows(version->config, instance->model);
   int64_t most_bytes = 0;
   TRY(number_parameter(version->config, "max_request_bytes", INT64_MAX, &most_bytes));
   instance->most_request_bytes = (uint64_t)most_bytes;

@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -50,6 +51,13 @@ COUNTER = Case(
 def build_with_state(path):
     graph = import_model(COUNTER.model(), Interface(state={"present": "past"}))
     write_bundle(path, [compile_graph(graph, TargetOptions())])
+    return path
+
+
+def build_with_entries(path):
+    """The first entry point may be batched, and the second may not."""
+    cases = {"lookup": LOOKUP, "centred": CENTRED}
+    write_bundle(path, [replace(case.build().executable, entry=name) for name, case in cases.items()])
     return path
 
 

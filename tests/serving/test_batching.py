@@ -10,7 +10,7 @@ import pytest
 from buildsys_runtime.batching import Batcher
 from buildsys_runtime.protocol import decode_request, encode_response
 
-from tests.serving.served import CENTRED, LOOKUP, ODD, lookup_inputs
+from tests.serving.served import CENTRED, LOOKUP, ODD, build_with_entries, lookup_inputs
 from tests.support import assert_close
 
 
@@ -43,9 +43,10 @@ def test_requests_of_one_shape_run_as_one_and_a_bad_one_fails_alone(lookup, monk
         assert_close(outputs, LOOKUP.expected(inputs))
 
 
-def test_rows_that_are_not_proved_independent_never_share_a_run(monkeypatch):
+def test_rows_that_are_not_proved_independent_never_share_a_run(monkeypatch, tmp_path):
+    model = buildsys_runtime.load(build_with_entries(tmp_path / "entries.bundle")).entry("centred")
     requests = [CENTRED.inputs({"n": rows}) for rows in (2, 3)]
-    assert run_at_once(CENTRED.build().load(), requests, monkeypatch)[1] == [(2, 4), (3, 4)]
+    assert run_at_once(model, requests, monkeypatch)[1] == [(2, 4), (3, 4)]
 
 
 def test_scalars_and_booleans_cross_the_protocol():

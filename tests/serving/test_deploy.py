@@ -16,7 +16,7 @@ from bench.servers import HOST, free_ports
 from buildsys.bundle.reader import read_checksums, read_manifest
 from buildsys.commands.serving import repository
 from buildsys.commands.serving.triton_config import update_config
-from tests.serving.served import CENTRED, build, build_with_state
+from tests.serving.served import CENTRED, build, build_with_entries, build_with_state
 
 SETTINGS = """# Ours, with a "quote and a { brace
 instance_group [{ count: 2, kind: KIND_CPU }]  # two
@@ -85,6 +85,13 @@ def test_a_model_that_cannot_be_batched_says_why(tmp_path, cli):
     assert "not proved independent: node" in cli("inspect", tmp_path / "centred.bundle")
 
 
+def test_the_entry_point_stays_chosen(tmp_path, cli):
+    bundle = build_with_entries(tmp_path / "net.bundle")
+    for flags in (("--entry", "centred"), ()):
+        assert "will not be batched" in cli("deploy", bundle, "--triton", tmp_path, *flags)
+        assert [each.name for each in parsed((tmp_path / "net" / "config.pbtxt").read_text()).input] == ["x"]
+
+
 def test_deployments_at_once_each_get_a_version(lookup, tmp_path):
     with ThreadPoolExecutor(4) as pool:
         versions = pool.map(lambda _: repository.add_version(lookup, tmp_path / "net", None), range(8))
@@ -107,6 +114,7 @@ def test_a_deployment_that_is_killed_leaves_no_version(lookup, tmp_path, cli):
         ("max_batch_size: many", (), "must be a number"),
         ('parameters { key: "target" value { string_value: "vulkan" } }', (), "no target 'vulkan'"),
         ("", ("--target", "cuda"), "no target 'cuda'"),
+        ("", ("--entry", "decoder"), "no entry point 'decoder'"),
         ("", ("--name", "../outside"), "cannot be called"),
     ],
 )

@@ -65,7 +65,7 @@ def test_serve_answers_many_clients_and_ends_cleanly(lookup):
 @pytest.fixture(scope="module")
 def triton(lookup, tmp_path_factory):
     folder = tmp_path_factory.mktemp("triton")
-    repository, centred = folder / "models", build(CENTRED, folder / "centred.bundle")
+    repository, centred = folder / "models", served.build_with_entries(folder / "entries.bundle")
     add_version(lookup, repository / "lookup", None)
     add_version(lookup, repository / "full", None, FULL_BATCHES)
     add_version(
@@ -81,12 +81,14 @@ def triton(lookup, tmp_path_factory):
     add_version(
         counter, repository / "interleaved", None, "sequence_batching { oldest { max_candidate_sequences: 2 } }"
     )
-    add_version(centred, repository / "centred", None)
+    add_version(centred, repository / "centred", None, entry="centred")
     add_version(centred, repository / "forced", None)
     ports = " ".join(
         f'{kind} {{ name: "{name}" data_type: TYPE_FP32 dims: 4 }}' for kind, name in (("input", "x"), ("output", "y"))
     )
-    (repository / "forced" / "config.pbtxt").write_text(f'backend: "buildsys" {ports} {FULL_BATCHES}')
+    (repository / "forced" / "config.pbtxt").write_text(
+        f'backend: "buildsys" {ports} {FULL_BATCHES} {parameter("entry", "centred")}'
+    )
     on_cuda = build(LOOKUP, folder / "cuda.bundle", arch="cuda:sm_90a")
     (folder / "émulateur.so").write_bytes(build_emulator(read_sources(on_cuda, "cuda:sm_90a"), run_jobs))
     emulated = (

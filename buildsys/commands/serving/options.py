@@ -12,6 +12,7 @@ from typing import Any
 class ServeOptions:
     bundle: Path
     name: str
+    entry: str | None
     host: str
     port: int
     grpc_port: int | None

@@ -145,7 +145,8 @@ def _deploy(ray: Any, options: ServeOptions, resources: dict[str, int], replicas
     )
     # The object store keeps the bundle, for replicas that start later, as long as this process lives.
     fetch = partial(ray.get, ray.put(options.bundle.read_bytes()))
-    bound = model.bind(fetch, options.name, options.request_bytes, options.target, resources["num_cpus"])
+    loading = {"target": options.target, "threads": resources["num_cpus"]}
+    bound = model.bind(fetch, options.name, options.request_bytes, options.entry, **loading)
     quiet = {"enable_access_log": False}
     targets = [serve.RunTarget(bound, _MODEL_PREFIX + options.name, f"/v2/models/{options.name}", quiet)]
     if _SHARED_APPLICATION not in serve.status().applications:

@@ -59,7 +59,7 @@ def update_config(config: str, manifest: Mapping[str, Any], target: str | None) 
         raise BuildError("the bundle keeps state between runs, and needs sequences: remove dynamic_batching")
     if not scheduler and (not other or manifest.get("state")):
         config = _append(config, scheduling(manifest, DEFAULT_QUEUE))
-    return config if target is None else _with_parameter(config, "target", target)
+    return with_parameter(config, "target", target)
 
 
 def _with_batch_size(config: str, limit: int) -> tuple[str, bool]:
@@ -98,7 +98,9 @@ def _tensors(config: str, kind: str, tensors: list[dict[str, Any]], batched: boo
     return f"{kind} [\n" + ",\n".join(lines) + "\n]"
 
 
-def _with_parameter(config: str, key: str, value: str) -> str:
+def with_parameter(config: str, key: str, value: str | None) -> str:
+    if value is None or value == read_parameter(config, key):
+        return config
     for entry in messages(parse(config), "parameters"):
         if scalar(entry, "key") == key:
             made = f"key: {quote(key)} value {{ string_value: {quote(value)} }}"

@@ -44,7 +44,9 @@ def serving(options: ServeOptions, manifest: Mapping[str, Any]) -> Iterator[Serv
     host = _claimable_host(options.host, ports)
     program = find_tritonserver()
     with tempfile.TemporaryDirectory(prefix="buildsys-") as repository:
-        add_version(options.bundle, Path(repository, options.name), target, _config(options, manifest, target))
+        add_version(
+            options.bundle, Path(repository, options.name), target, _config(options, manifest, target), options.entry
+        )
         command = [str(program), f"--model-repository={repository}", *_flags(program, host, ports, options)]
         if not target.startswith("cuda"):
             command += ["--pinned-memory-pool-byte-size=0", "--allow-gpu-metrics=false"]

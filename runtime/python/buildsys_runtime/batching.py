@@ -27,10 +27,11 @@ class Batcher:
     def __init__(self, model: Model) -> None:
         self._context, self._thread = model.context(), ThreadPoolExecutor(1)
         self._waiting: SimpleQueue[_Job] = SimpleQueue()
-        batching = model.manifest.get("batching", {})
+        interface = model.manifest["entries"][model.entry_name] if model.entry_name else model.manifest
+        batching = interface.get("batching", {})
         self._most_rows = 0
         if batching.get("independent_rows"):
-            self._most_rows = model.manifest["targets"][model.target]["dims"][batching["dim"]]["max"]
+            self._most_rows = interface["targets"][model.target]["dims"][batching["dim"]]["max"]
 
     async def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         rows = {len(array) if array.ndim else 0 for array in inputs.values()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -32,9 +33,10 @@ class ModelEndpoint:
     """Answers under /v2/models/NAME."""
 
     def __init__(
-        self, fetch: Callable[[], bytes], name: str, request_bytes: int, target: str | None, threads: int
+        self, fetch: Callable[[], bytes], name: str, request_bytes: int, entry: str | None, **options: Any
     ) -> None:
-        self._model = load(fetch(), target, threads=threads)
+        """`options` are those of `load`."""
+        self._model = load(fetch(), **options).entry(entry)
         self._batcher = Batcher(self._model)
         self._name, self._request_bytes = name, request_bytes
         self._device_error: Error | None = None
