@@ -1,4 +1,5 @@
-// Drives the runtime from C on the bundle of handmade.py, for the sanitizers: `harness MODE BUNDLE [NUMBER...]`.
+// Drives the runtime from C, for the sanitizers: `harness MODE BUNDLE [NUMBER...]`. Only `fuzz` takes a bundle other
+// than that of handmade.py.
 // It is linked with the allocator wrapped, so that it can count allocations.
 #include <pthread.h>
 #include <stdatomic.h>
@@ -11,7 +12,7 @@
 #define EXPECT(condition) \
   if (!(condition)) fprintf(stderr, "line %d: %s: %s\n", __LINE__, #condition, buildsys_error_message()), abort()
 
-enum { MOST_TOKENS = 600, THREADS = 4 };
+enum { MOST_TOKENS = 600, MOST_AXES = 8, THREADS = 4 };
 
 static atomic_long allocations;
 
@@ -110,30 +111,49 @@ static void share(buildsys_model* model) {
 }
 
 // Everything short of a kernel, since kernels trust the tables that were compiled with them.
-static bool load_and_prepare(const uint8_t* data, size_t bytes) {
+static void prepare(buildsys_model* model) {
   static struct request request;
-  buildsys_model* model;
   buildsys_context* context;
-  if (buildsys_load_memory(data, bytes, &(buildsys_load_options){.size = sizeof(buildsys_load_options), .threads = 1},
-                           &model))
-    return false;
-  if (!buildsys_context_create(model, &context)) {
-    buildsys_tensor output;
-    const char* kernel;
-    set_inputs(context, &request, 3, 5);
-    for (size_t i = 0; i < buildsys_output_count(model); i++) buildsys_get_output(context, i, &output);
-    for (size_t i = 0; i < buildsys_launch_count(model); i++) buildsys_launch_kernel(context, i, &kernel);
-    buildsys_context_free(context);
+  if (buildsys_context_create(model, &context)) return;
+  const buildsys_tensor_info* info;
+  for (size_t i = 0; (info = buildsys_input_info(model, i)) && info->rank <= MOST_AXES; i++) {
+    int64_t shape[MOST_AXES];
+    for (size_t axis = 0; axis < info->rank; axis++) shape[axis] = info->shape[axis] < 0 ? 3 : info->shape[axis];
+    buildsys_set_input(context, i, &(buildsys_tensor){&request, BUILDSYS_HOST, info->dtype, info->rank, shape});
+  }
+  buildsys_tensor output;
+  const char* kernel;
+  int64_t operations, moved;
+  for (size_t i = 0; i < buildsys_output_count(model); i++) buildsys_get_output(context, i, &output);
+  for (size_t i = 0; i < buildsys_launch_count(model); i++) {
+    buildsys_launch_kernel(context, i, &kernel);
+    buildsys_launch_work(context, i, &operations, &moved);
+  }
+  buildsys_context_reset(context);
+  buildsys_context_free(context);
+}
+
+// Returns whether every entry point loaded.
+static bool load_and_prepare(const uint8_t* data, size_t bytes) {
+  buildsys_load_options options = {.size = sizeof options, .threads = 1};
+  buildsys_model *model, *entry;
+  if (buildsys_load_memory(data, bytes, &options, &model)) return false;
+  prepare(model);
+  bool whole = true;
+  const char* name;
+  for (size_t i = 1; whole && (name = buildsys_entry_name(model, i)); i++) {
+    if ((whole = !buildsys_load_entry(model, name, &options, &entry))) prepare(entry);
+    buildsys_model_free(entry);
   }
   buildsys_model_free(model);
-  return true;
+  return whole;
 }
 
 // Overwrites a few words of a part of the bundle. If it holds tables, their checksum is mended, so that the damage
 // reaches the checks behind it. `numbers` is the count of rounds, then each part's offset and size.
 static void fuzz(const char* path, int count, char** numbers) {
   static const int64_t edges[] = {0, 1, -1, 2, 3, 4, 5, 8, 255, INT32_MAX, (int64_t)1 << 47, INT64_MAX, INT64_MIN};
-  static uint8_t original[1 << 17], data[sizeof original];
+  static uint8_t original[1 << 21], data[sizeof original];
   FILE* file = fopen(path, "rb");
   size_t bytes = fread(original, 1, sizeof original, file);
   fclose(file);

@@ -4,12 +4,18 @@ import os
 import re
 import subprocess
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from buildsys_runtime.compile import RUNTIME, WARNINGS, compile_with_runtime, find_library
 
+from buildsys.bundle.writer import write_bundle
+from buildsys.frontend import import_model
+from buildsys.pipeline import compile_graph
+from buildsys.recipe.options import Interface, TargetOptions
+from tests.runtime.test_state import DECODER, RECURRENT, STATE
 from tests.support import Case
 
 ALLOCATORS = ("malloc", "calloc", "realloc", "aligned_alloc", "posix_memalign")
@@ -28,17 +34,40 @@ def compile_harness(folder, sanitizers):
     return folder / "harness"
 
 
-def test_runs_misuse_and_a_fuzzed_loader_are_clean_under_asan_and_ubsan(bundle, tmp_path):
-    harness, data = compile_harness(tmp_path, "address,undefined"), bundle.read_bytes()
-    assert run(harness, "repeat", bundle) == "done\n"
+def fuzz(harness, bundle, rounds):
+    data = bundle.read_bytes()
     with zipfile.ZipFile(bundle) as archive:
-        program, index = (archive.read(name) for name in ("targets/cpu/program.bin", "index.bin"))
-        directory = (archive.start_dir, len(data) - archive.start_dir)
-    parts = (*(data.index(program), len(program)) * 4, data.index(index), len(index), *directory)
+        programs = [archive.read(name) for name in archive.namelist() if name.endswith("/program.bin")]
+        parts = [(data.index(part), len(part)) for part in (*programs * 4, archive.read("index.bin"))]
+        parts.append((archive.start_dir, len(data) - archive.start_dir))
     options = "allocator_may_return_null=1:max_allocation_size_mb=64"
-    assert (
-        run(harness, "fuzz", bundle, os.environ.get("FUZZ_ROUNDS", "12000"), *parts, ASAN_OPTIONS=options) == "done\n"
+    assert run(harness, "fuzz", bundle, rounds, *np.ravel(parts), ASAN_OPTIONS=options) == "done\n"
+
+
+def write_with_every_table(path):
+    """Entry points with growing state, replaced state, a loop and a shape that depends on data."""
+    loop = Case(
+        """(int64 turns, bool go, float[n] x) => (int64[1, m] y) {
+             sum = Loop(turns, go, x) <body = b (int64 i, bool c, float[n] s) => (bool d, float[n] t) {
+               d = Identity(c)  t = Add(s, x)
+             }>
+             y = NonZero(sum)
+           }"""
     )
+    graphs = {
+        "decoder": import_model(DECODER.model(), Interface(state=STATE)),
+        "recurrent": import_model(RECURRENT.model(), Interface(state=STATE)),
+        "loop": loop.graph(),
+    }
+    write_bundle(path, [replace(compile_graph(graph, TargetOptions()), entry=name) for name, graph in graphs.items()])
+    return path
+
+
+def test_runs_misuse_and_a_fuzzed_loader_are_clean_under_asan_and_ubsan(bundle, tmp_path):
+    harness, rounds = compile_harness(tmp_path, "address,undefined"), int(os.environ.get("FUZZ_ROUNDS", "8000"))
+    assert run(harness, "repeat", bundle) == "done\n"
+    fuzz(harness, bundle, rounds)
+    fuzz(harness, write_with_every_table(tmp_path / "every.bundle"), rounds // 4)
 
 
 def test_concurrent_runs_are_clean_under_tsan(bundle, tmp_path):
