@@ -31,7 +31,7 @@ from buildsys.targets import find_target
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(recipe: Path, target: str | None, html: Path | None, as_json: bool) -> None:
     """Show each group's nodes, template, tiles, precision and cost, and why it was not fused with its neighbours."""
-    views = list(_views(recipe, target))
+    views = list(views_of(recipe, target))
     if html:
         write_page(html, recipe.name, views)
         click.echo(printable(f"Wrote {html}"), err=as_json)
@@ -44,7 +44,7 @@ def command(recipe: Path, target: str | None, html: Path | None, as_json: bool) 
         click.echo()
 
 
-def _views(path: Path, wanted: str | None) -> Iterator[View]:
+def views_of(path: Path, wanted: str | None) -> Iterator[View]:
     """Nothing is compiled, so no toolchain is needed."""
     recipe, pins = load_recipe(path), Lock(path, frozen=False).pins
     names = [find_target(each.arch).name for each in recipe.targets]

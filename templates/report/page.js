@@ -86,7 +86,7 @@ function chart(canvas, { height, extent, boxes, window = extent, margin = 0, dec
 }
 
 function laneChart({ lanes, tasks }) {
-  const pitch = Math.max(1, Math.min(20, Math.floor(280 / lanes.length))), margin = 104, boxes = [];
+  const pitch = Math.max(1, Math.min(20, Math.floor(280 / lanes.length))), margin = 116, boxes = [];
   let extent = 1;
   for (let i = 0; i < tasks.length; i += 4) {
     const [launch, lane, from, to] = tasks.slice(i, i + 4);
@@ -108,7 +108,7 @@ function laneChart({ lanes, tasks }) {
 // Launches stand in a line. An arc above it joins each to those that it reads from.
 function graphChart() {
   const top = 54;
-  const boxes = launches().map((each, launch) => ({ from: launch + 0.08, to: launch + 0.92, top, height: 24, launch, label: each.template }));
+  const boxes = launches().map((each, launch) => ({ from: launch + 0.08, to: launch + 0.92, top, height: 24, launch, label: each.template.split("_").pop() }));
   function decorate(pen, x, left, span) {
     launches().forEach((each, to) => each.not_fused.forEach(({ launch: from }) => {
       if (to + 1 < left || from > left + span || (span > 300 && to !== chosen && from !== chosen)) return;
@@ -127,7 +127,7 @@ function arenaChart() {
   const size = view.report.arena.reduce((most, each) => Math.max(most, each.offset + each.bytes), 0), height = 90;
   byId("arena-size").textContent = `${bytes(size)} at the typical shape; each tensor's bytes, from the launch that writes it to the last that reads it`;
   const boxes = view.report.arena.map((each) => ({
-    from: each.first, to: each.last + 1, launch: each.first, label: each.name,
+    from: each.first, to: each.last + 1, launch: each.first, label: each.name.split("/").pop(),
     top: (each.offset / size) * height, height: Math.max(1, (each.bytes / size) * height - 1),
     tip: () => `${each.name}: ${bytes(each.bytes)} at ${each.offset}`,
   }));

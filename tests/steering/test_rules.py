@@ -52,9 +52,9 @@ def test_a_bad_index_in_any_member_is_reported():
     ("settings", "expected"),
     [
         ("", ["a b", "c", "d", "y"]),
-        ("fusion: {boundaries: [a]}\npasses: {fold_scales: true}", ["a", "b c", "d", "y"]),
+        ("fusion: {boundaries: [a]}\npasses: {fold_scales: true}", ["a", "c b", "d", "y"]),
         ("fusion: {rules: [{match: Mul, depth: false}]}", ["a", "b", "c", "d", "y"]),
-        ("fusion: {depth: false, rules: [{match: '[bc]', depth: true}]}", ["a", "b c", "d", "y"]),
+        ("fusion: {depth: false, rules: [{match: '[bc]', depth: true}]}", ["a", "c b", "d", "y"]),
     ],
 )
 def test_what_is_fused(settings, expected):

@@ -45,7 +45,7 @@ def measure_limits(target: str, precision: str, load_options: Mapping[str, Any])
     with step("Measuring the device's limits"):
         options = TargetOptions(target, dtype), {**load_options, "target": target}
         multiplied = _rows_a_microsecond(product, x, 64, *options)
-        copied = _rows_a_microsecond(Map(y, origins, -scalar.load(x, (row, column))), x, _MOST_ROWS // 2, *options)
+        copied = _rows_a_microsecond(Map(y, origins, -scalar.load(x, (row, column))), x, _MOST_ROWS // 16, *options)
     return Limits(multiplied * 2 * _WIDTH * _WIDTH, copied * 2 * _WIDTH * dtype.bytes)
 
 
@@ -61,7 +61,7 @@ def _rows_a_microsecond(node: Node, x: Value, rows: int, options: TargetOptions,
             if not model.target.startswith("cpu"):
                 arrays = [buildsys_runtime.DeviceArray(model, each) for each in arrays]
             context.bind({"x": arrays[0]}, {"y": arrays[1]})
-            seconds = min(_seconds(context) for _ in range(5))
+            seconds = min(_seconds(context) for _ in range(3))
             if seconds > _ENOUGH_SECONDS or rows == _MOST_ROWS:
                 return rows / seconds / 1e6
             rows = min(_MOST_ROWS, rows * (8 if seconds < _ENOUGH_SECONDS / 8 else 2))

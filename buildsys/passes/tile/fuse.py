@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from buildsys.ir.scalar import Value
-from buildsys.ir.tensor import Contract, Graph, Map, Node
+from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node
 from buildsys.ir.tile import TileGraph
 from buildsys.passes.tensor.rewriting import joined_origins, replace_loads
 from buildsys.passes.tile import profit
@@ -63,7 +63,11 @@ class _Fuser:
         inlined = replace_loads(
             node, lambda load: producer.element(load.position or ()) if load.value is value else load
         )
-        return replace(inlined, origins=joined_origins((producer, node)))
+        # People know a group by its first node, so that is its anchor.
+        return replace(
+            inlined,
+            origins=joined_origins((node, producer) if isinstance(node, Contract | Attention) else (producer, node)),
+        )
 
     def _judge(self, draft: Draft, node: Node) -> Placement | Refusal:
         if not self.depth:
