@@ -24,12 +24,14 @@ from buildsys.tuning.devices import turn_at_the_device
 COMPILE, UNTUNED = "compile", "untuned"
 SPARE_TOKENS = 64  # in PyTorch's static cache
 LONGEST_CACHE = 8192
+ROUNDS = 3  # Each fills the cache again.
 
 
 def build(model: Path, cached: int, tuning: str | None) -> dict[str, Path]:
     recipe, untuned, tuned = (model.with_suffix(suffix) for suffix in (".yaml", ".bundle", ".tuned.bundle"))
-    dims = {"cached": {"min": 1, "max": LONGEST_CACHE, "typical": cached}}
-    recipe.write_text(yaml.safe_dump({"model": model.name, "dims": dims, "target": "cuda:sm_90a", "precision": "fp16"}))
+    dims = {"cached": {"min": 0, "max": LONGEST_CACHE, "typical": cached}}
+    content = {"model": model.name, "dims": dims, "state": {"present.*": "past.*"}}
+    recipe.write_text(yaml.safe_dump(content | {"target": "cuda:sm_90a", "precision": "fp16"}))
     recipe.with_suffix(".lock").unlink(missing_ok=True)
     run_command("build", recipe, "-o", untuned)
     if tuning is None:
@@ -39,18 +41,41 @@ def build(model: Path, cached: int, tuning: str | None) -> dict[str, Path]:
     return {OURS: tuned, UNTUNED: untuned}
 
 
-def bind(
-    model: buildsys_runtime.Model, inputs: dict[str, Tensor], stream: torch.cuda.Stream
-) -> tuple[buildsys_runtime.Context, Tensor]:
-    context = model.context()
-    shapes = context.output_shapes(inputs)
-    outputs = {name: torch.empty(shape, dtype=torch.float16, device="cuda") for name, shape in shapes.items()}
-    context.bind(inputs, outputs, stream=stream.cuda_stream)
-    return context, outputs["logits"]
+class Decoder:
+    """A bundle whose cache is its state, so that each run makes it one token longer."""
+
+    def __init__(self, model: buildsys_runtime.Model, steps: Tensor, logits: Tensor, stream: torch.cuda.Stream) -> None:
+        self.context, self.steps, self.logits, self.stream = model.context(), steps, logits, stream
+        self.token, self.position = steps[:1, :1].clone(), steps[0, 1:].clone()
+
+    def restart(self, cached: int) -> None:
+        """Runs that many of the steps from an empty cache, and leaves the next one's inputs bound."""
+        self.context.reset()
+        inputs = {"token": self.token, "position": self.position}
+        self.context.bind(inputs, {"logits": self.logits}, stream=self.stream.cuda_stream)
+        for number, (token, position) in enumerate(self.steps[: cached + 1]):
+            self.token.copy_(token)
+            self.position.copy_(position)
+            if number < cached:
+                self.context.submit()
+
+    def milliseconds(self, cached: int) -> float:
+        """The timed steps start from `cached` tokens, so most have a few more."""
+        self.restart(cached - 1)
+        return milliseconds(self.context.submit)
+
+
+def reference_run(module: llama.Llama, steps: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The last step's logits in float32, and the static cache after it."""
+    wide = copy.deepcopy(module).float()
+    cache = [torch.zeros_like(each).float() for each in llama.make_inputs(module, len(steps) + SPARE_TOKENS - 1)[2]]
+    for token, position in steps:
+        logits = wide.with_static_cache(token.view(1, 1), position.view(1), cache)
+    return logits, [each.half() for each in cache]
 
 
 @click.command(help=__doc__)
-@click.option("--cached", type=click.IntRange(1, LONGEST_CACHE), default=512, show_default=True, help="Tokens.")
+@click.option("--cached", type=click.IntRange(1, LONGEST_CACHE // 2), default=512, show_default=True, help="Tokens.")
 @click.option("--layers", type=click.IntRange(1), default=llama.LAYERS, show_default=True)
 @click.option("--vocabulary", type=click.IntRange(2), default=llama.VOCABULARY, show_default=True)
 @click.option("--tune", is_flag=True, help="Run `buildsys tune` first.")
@@ -64,34 +89,39 @@ def main(cached: int, layers: int, vocabulary: int, tune: bool, tuning: str, lau
     torch.set_grad_enabled(False)
     with torch.device("cuda"):
         module = llama.Llama(layers, vocabulary)
-    token, position, past = llama.make_inputs(module, cached)
-    reference = copy.deepcopy(module).float()(token, position, [each.float() for each in past])[0].cpu().numpy()
+    steps = torch.stack((torch.randint(vocabulary, (cached + 1,)), torch.arange(cached + 1)), 1).cuda()
     llama.export(module, path)
+    result = Result(f"llama:{cached}")
     with ThreadPoolExecutor(1) as pool:
         building = pool.submit(build, path, cached, tuning if tune else None)
-        cache = [torch.nn.functional.pad(each, (0, 0, 0, SPARE_TOKENS)) for each in past]
+        reference, cache = reference_run(module, steps)
+        token, position = steps[-1:, :1].clone(), steps[-1, 1:].clone()
         compiled = torch.compile(module.with_static_cache)
-        contenders: dict[str, tuple[Callable[[], None], Tensor]] = {
-            COMPILE: capture(partial(compiled, token, position, cache), stream)
-        }
+        replay, logits = capture(partial(compiled, token, position, cache), stream)
         bundles = building.result()
-    result = Result(f"llama:{cached}")
-    inputs = {"token": token, "position": position} | {f"past.{number}": each for number, each in enumerate(past)}
+
+    def check(contender: str, run: Callable[[], None]) -> None:
+        logits.fill_(torch.nan)
+        run()
+        result.errors[contender] = checked_error(logits.cpu().numpy(), reference.cpu().numpy(), 1e-2)
+
     with turn_at_the_device():
+        check(COMPILE, replay)
+        timers = {COMPILE: partial(milliseconds, replay)}
         for contender, bundle in bundles.items():
-            context, logits = bind(buildsys_runtime.load(bundle, "cuda"), inputs, stream)
-            contenders[contender], result.launches = (context.submit, logits), sum(map(bool, context.kernels()))
-        for contender, (replay, logits) in contenders.items():
-            for _ in range(3):
-                logits.fill_(torch.nan)
-                replay()
-            result.errors[contender] = checked_error(logits.cpu().numpy(), reference, 1e-2)
-        result.rounds = interleave({name: partial(milliseconds, replay) for name, (replay, _) in contenders.items()}, 7)
+            decoder = Decoder(buildsys_runtime.load(bundle, "cuda"), steps, logits, stream)
+            decoder.restart(cached)
+            check(contender, decoder.context.submit)
+            timers[contender] = partial(decoder.milliseconds, cached)
+            result.launches = sum(map(bool, decoder.context.kernels()))
+        result.rounds = interleave(timers, ROUNDS)
         title = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, fp16, {layers} layers"
         is_whole = report(title, [result], [COMPILE, *[UNTUNED] * tune])
         if launches:
             model = buildsys_runtime.load(bundles[OURS], "cuda", stitch="off")
-            print_launches(result.case, model, bind(model, inputs, stream)[0])
+            decoder = Decoder(model, steps, logits, stream)
+            decoder.restart(cached)
+            print_launches(result.case, model, decoder.context)
     sys.exit(0 if is_whole else 1)
 
 
