@@ -42,7 +42,6 @@ class _Shape:
     stages: int  # of keys and values, for each team
     teams: int = 1  # that share the queries and take turns at the keys
     persistent: int = 0  # 1 if there is one block a core, with a producer; else a block a tile
-    alternate: int = 0  # 1 if that block's consumers take turns at the tensor cores
 
     @staticmethod
     def of(schedule: Schedule) -> _Shape:
@@ -50,12 +49,7 @@ class _Shape:
 
     def schedule(self, template: str) -> Schedule:
         tile = {"row": self.rows, "column": self.columns, "key": self.keys, "depth": self.depth}
-        options = {
-            "stages": self.stages,
-            "teams": self.teams,
-            "persistent": self.persistent,
-            "alternate": self.alternate,
-        }
+        options = {"stages": self.stages, "teams": self.teams, "persistent": self.persistent}
         return Schedule(template, tile, options, {"shared": self.shared_bytes})
 
     @property
@@ -135,8 +129,7 @@ class FlashAttention:
                 yield replace(tile, stages=tile.stages or min(2, ceiling(steps, teams)), teams=teams)
             if rows == 128 and can_stream and tile.stages != 1:
                 rings = [replace(tile, stages=tile.stages or stages, persistent=1) for stages in (4, 3, 2)]
-                ring = next((each for each in rings if each.shared_bytes <= self.chip.shared_limit()), rings[-1])
-                yield from (replace(ring, alternate=alternate) for alternate in range(1 + (steps > 2)))
+                yield next((each for each in rings if each.shared_bytes <= self.chip.shared_limit()), rings[-1])
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         shape, extent = _Shape.of(schedule), extents_at(program, sizes)
@@ -196,7 +189,6 @@ class FlashAttention:
         }
         if shape.persistent:
             constants |= {"PRODUCER_REGISTERS": _PRODUCER_REGISTERS, "CONSUMER_REGISTERS": _CONSUMER_REGISTERS}
-            constants["ALTERNATE"] = bool(shape.alternate)
         values = {
             "constants": constants,
             "operand_type": program.operand_type,
