@@ -33,8 +33,10 @@ static buildsys_status find_device(struct cuda_device* device, const char* libra
 #define FIND_FUNCTION(name, ...) TRY(find_function(device->library, "the NVIDIA driver", #name, &device->api.name));
   FOR_EACH_CUDA_FUNCTION(FIND_FUNCTION)
   if (CUDA(device, cuInit, 0)) return BUILDSYS_UNAVAILABLE;
-  if (device->api.cuDeviceGet(&device->handle, ordinal))
-    return fail(BUILDSYS_UNAVAILABLE, "there is no CUDA device %d", ordinal);
+  int count = 0;
+  TRY(CUDA(device, cuDeviceGetCount, &count));
+  if (ordinal < 0 || ordinal >= count) return fail(BUILDSYS_UNAVAILABLE, "there is no CUDA device %d", ordinal);
+  TRY(CUDA(device, cuDeviceGet, &device->handle, ordinal));
   char name[200] = "";
   TRY(CUDA(device, cuDeviceGetName, name, sizeof name - 1, device->handle));
   TRY(CUDA(device, cuDeviceGetAttribute, &device->major, CUDA_DEVICE_CAPABILITY_MAJOR, device->handle));
