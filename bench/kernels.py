@@ -6,8 +6,9 @@ import shlex
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import buildsys_runtime
 import click
@@ -32,6 +33,7 @@ VENDOR, UNTUNED = "vendor", "untuned"
 REPEATS = 8
 
 
+@cache
 def make_tensors(case: str) -> list[torch.Tensor]:
     kind, *sizes = case.split(":")
     shape, generator = tuple(map(int, sizes)), torch.Generator().manual_seed(0)
@@ -42,22 +44,26 @@ def make_tensors(case: str) -> list[torch.Tensor]:
     return [torch.randn(shape, generator=generator).half() for _ in range(3)]
 
 
-def build(case: str, folder: Path, tuning: str | None) -> dict[str, Path]:
-    """A model of REPEATS such kernels, which differ in their last input alone."""
+def write_model(case: str, repeats: int, path: Path) -> None:
+    """That many such kernels, which differ in their last input alone."""
     tensors, is_gemm = make_tensors(case), case.startswith("gemm")
     shape = list(tensors[-1].shape)
     result = [shape[0], tensors[0].shape[0]] if is_gemm else shape
-    names = [*([] if is_gemm else ["q", "k"]), *(f"x{i}" for i in range(REPEATS))]
+    names = [*([] if is_gemm else ["q", "k"]), *(f"x{i}" for i in range(repeats))]
     call = "Gemm<transB = 1>({}, w)" if is_gemm else f"Attention<is_causal = {int('causal' in case)}>(q, k, {{}})"
     model = onnx.parser.parse_model(
         f"""<ir_version: 10, opset_import: ["" : 23]> kernels ({", ".join(f"float16{shape} {n}" for n in names)})
-        => ({", ".join(f"float16{result} y{i}" for i in range(REPEATS))})
-        {{ {" ".join(f"y{i} = {call.format(f'x{i}')}" for i in range(REPEATS))} }}"""
+        => ({", ".join(f"float16{result} y{i}" for i in range(repeats))})
+        {{ {" ".join(f"y{i} = {call.format(f'x{i}')}" for i in range(repeats))} }}"""
     )
     if is_gemm:
         model.graph.initializer.append(onnx.numpy_helper.from_array(tensors[0].numpy(), "w"))
+    onnx.save(model, path)
+
+
+def build(case: str, folder: Path, tuning: str | None) -> dict[str, Path]:
     recipe = folder / f"{case.replace(':', '-')}.yaml"
-    onnx.save(model, recipe.with_suffix(".onnx"))
+    write_model(case, REPEATS, recipe.with_suffix(".onnx"))
     # One kernel after another, as the vendor's run.
     in_turn = {"passes": {"parallel_branches": False}, "fusion": {"breadth": False}}
     recipe.write_text(
@@ -68,9 +74,17 @@ def build(case: str, folder: Path, tuning: str | None) -> dict[str, Path]:
     run_command("build", recipe, "-o", untuned)
     if tuning is None:
         return {OURS: untuned}
+    # Winners are kept by structure, so a model of one kernel tunes for the model of many.
+    write_model(case, 1, recipe.with_suffix(".onnx"))
     run_command("tune", recipe, *shlex.split(tuning))
+    write_model(case, REPEATS, recipe.with_suffix(".onnx"))
     run_command("build", recipe, "-o", tuned)
     return {OURS: tuned, UNTUNED: untuned}
+
+
+def sample(tensor: torch.Tensor) -> Any:
+    """A few million elements, at a stride that meets every place in a tile."""
+    return tensor.flatten()[:: max(1, tensor.numel() >> 22) | 1].cpu().numpy()
 
 
 def measure(case: str, bundles: dict[str, Path], stream: torch.cuda.Stream) -> Result:
@@ -97,7 +111,7 @@ def measure(case: str, bundles: dict[str, Path], stream: torch.cuda.Stream) -> R
             context.submit()
         context.wait()
         result.launches = sum(map(bool, context.kernels()))
-        result.errors[contender] = checked_error(outputs["y0"].cpu().numpy(), expected[0].cpu().numpy(), 1e-2)
+        result.errors[contender] = checked_error(*(sample(each) for each in (outputs["y0"], expected[0])), 1e-2)
         replays[contender] = context.submit
     result.rounds = interleave({name: partial(milliseconds, each) for name, each in replays.items()}, 7)
     return result

@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
+import buildsys_runtime
 import numpy as np
 
 from buildsys.ir.operations import Array
@@ -19,6 +20,7 @@ from buildsys.tuning.trial import Contest
 _SAMPLE_SECONDS = 0.002
 _FINALISTS = 3
 _FINAL_ROUNDS = 5
+_WITHIN_NOISE = 1.01
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Search:
         most = max((len(contest.candidates) for contest in contests), default=0)
         self.switches = [device.put(np.zeros(length, np.uint8)) for length in range(1, most + 2)]
         self.inputs = {name: device.put(array) for name, array in inputs.items()}
+        self.reversed_inputs = {name: device.put(np.flip(array).copy()) for name, array in inputs.items()}
         self.expected = self.context.run(self._arguments(), stream=self.device.stream)
         self.outputs = {name: device.put(array) for name, array in self.expected.items()}
 
@@ -51,14 +54,16 @@ class Search:
         """Times each candidate once, and then the best few in turns with the first, which they must steadily beat."""
         once = [self.microseconds(contest, number) for number in range(len(contest.candidates))]
         ranked = sorted(range(1, len(once)), key=once.__getitem__)
-        finalists = list(islice((number for number in ranked if self._is_sound(contest, number)), _FINALISTS))
+        finalists = [number for number in ranked[:_FINALISTS] if once[number] <= once[0] * _WITHIN_NOISE]
         savings: dict[int, list[float]] = {number: [] for number in finalists}
         for _ in range(_FINAL_ROUNDS if finalists else 0):
             first = self.microseconds(contest, 0)
             for number in finalists:
                 savings[number].append(first - self.microseconds(contest, number))
         steady = {0: 0.0} | {number: statistics.median(each) for number, each in savings.items() if sorted(each)[1] > 0}
-        best = self.choices[contest.switch] = max(steady, key=steady.__getitem__)
+        fastest_first = sorted(steady, key=steady.__getitem__, reverse=True)
+        best = next(number for number in fastest_first if number == 0 or self._is_sound(contest, number))
+        self.choices[contest.switch] = best
         saved = steady[best] * (len(contest.launches) if contest.is_timed_apart else 1)
         return Outcome(contest, contest.candidates[best], saved, once)
 
@@ -70,8 +75,9 @@ class Search:
         # The first runs capture the graph.
         for _ in range(0 if contest.is_timed_apart else 2):
             self.context.submit()
-        repeats = max(1, round(_SAMPLE_SECONDS / self._seconds(timed, 2)))
-        return self._seconds(timed, repeats) * 1e6
+        # Whatever disturbs a timing makes it longer.
+        rough = self._seconds(timed, 2)
+        return min(rough, self._seconds(timed, max(1, round(_SAMPLE_SECONDS / rough)))) * 1e6
 
     def _seconds(self, launches: Sequence[int | None], repeats: int) -> float:
         def submit() -> None:
@@ -84,8 +90,14 @@ class Search:
 
     def _is_sound(self, contest: Contest, candidate: int) -> bool:
         self.choices[contest.switch] = candidate
+        # Other inputs first, or a kernel that writes nothing would pass on what earlier candidates have left.
+        with suppress(buildsys_runtime.Error):
+            self.context.bind(self._arguments() | self.reversed_inputs, self.outputs, stream=self.device.stream)
+            self.context.submit()
+            self.context.wait()
         actual = self.context.run(self._arguments(), stream=self.device.stream)
-        if all(self.agrees(actual[name], expected) for name, expected in self.expected.items()):
+        pairs = ((actual[name], expected) for name, expected in self.expected.items())
+        if all(ours.tobytes() == theirs.tobytes() or self.agrees(ours, theirs) for ours, theirs in pairs):
             return True
         schedule = contest.candidates[candidate]
         logging.getLogger("buildsys").warning("warning: left out %s for %s: its results differ", schedule, contest.key)
