@@ -25,7 +25,8 @@ def variants(case, arch=HOPPER, precision=DType.FLOAT16, **request):
 
 
 def test_few_rows_get_narrow_tiles_and_many_get_persistent_blocks():
-    first, *_, last = (variant.schedule for variant in variants(dense(3072, 768, 128, 16384)))
+    schedules = (variant.schedule for variant in variants(dense(3072, 768, 128, 16384)))
+    first, *_, last = (each for each in schedules if each.template != "gemv")
     assert first.tile["column"] <= 64
     assert first.options["split"] > 1
     assert last.options["persistent"]

@@ -51,6 +51,15 @@ def test_a_persistent_block_takes_tile_after_tile(options):
     )
 
 
+@pytest.mark.parametrize(("columns", "buffers", "keeps"), [(128, 4, True), (128, 3, False), (320, 4, False)])
+def test_a_block_keeps_weights_that_would_come_again(columns, buffers, keeps):
+    """There are two steps to a tile, and some blocks have three tiles."""
+    case = dense(72, columns, 64 * 270 * 64 // columns + 1)
+    built = build(case, DType.FLOAT16, "warpgroup_gemm", TileRequest(m=64, n=64, k=64, buffers=buffers), persistent=1)
+    assert keeps == bool(re.search("KEEPS_WEIGHTS = (true|1)", source_of(built, "warpgroup_gemm")))
+    case.check(built)
+
+
 @pytest.mark.parametrize(
     ("case", "copy"),
     [
@@ -107,17 +116,17 @@ def test_warpgroup_attention(depth, columns, tile, teams, masked, guarded):
 
 
 @pytest.mark.parametrize(
-    ("depth", "shapes", "tile", "masked", "alternate"),
+    ("depth", "shapes", "tile", "masked"),
     [
-        (64, ((2, 129, 193), (1, 1, 1), (1, 65, 64), (1, 0, 5)), TileRequest(m=128, k=64, buffers=2), LOWEST, 0),
-        (16, ((135, 65, 70),), TileRequest(m=128, k=32, buffers=3), None, 1),
-        (128, ((1, 131, 80),), TileRequest(m=128, k=80), float("-inf"), 0),
+        (64, ((2, 129, 193), (1, 1, 1), (1, 65, 64), (1, 0, 5)), TileRequest(m=128, k=64, buffers=2), LOWEST),
+        (16, ((135, 65, 70),), TileRequest(m=128, k=32, buffers=3), None),
+        (128, ((1, 131, 80),), TileRequest(m=128, k=80), float("-inf")),
     ],
     ids=["masked", "tile after tile", "one step"],
 )
-def test_streaming_attention(depth, shapes, tile, masked, alternate):
+def test_streaming_attention(depth, shapes, tile, masked):
     case = attention(depth, depth, shapes, masked, narrow=True)
-    case.check(build(case, DType.FLOAT16, "warpgroup_attention", tile, persistent=1, alternate=alternate))
+    case.check(build(case, DType.FLOAT16, "warpgroup_attention", tile, persistent=1))
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def target(name: str) -> Target:
         operand_types=(DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16),
         weight_panel=1,
         weight_depth_multiple=8,
-        variants=3,
+        variants=4,
         templates=templates,
         backend=CudaBackend(chip.architecture),
         copied_run=dict.fromkeys(NARROW, UNIT),

@@ -22,6 +22,7 @@ class Chip:
     cycles_per_microsecond: float
     products_per_cycle: int  # multiply-adds of one core's tensor cores, on narrow floats
     has_warpgroups: bool = False
+    bytes_per_microsecond: float = 2.9e6
 
     def shared_limit(self, blocks_per_core: int = 1) -> int:
         return self.shared_bytes // blocks_per_core - _RESERVED_SHARED_BYTES

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
@@ -19,7 +20,7 @@ from buildsys.targets.cuda.tiles import ceiling, extents_at, grid, not_wasteful
 
 _FEW_ROWS = 16
 _ROWS = (1, 2, 4)
-_COLUMNS = (2, 4, 8)
+_COLUMNS = (1, 2, 4, 8)
 _THREADS = (32, 64, 128, 256)
 
 
@@ -56,9 +57,12 @@ class Gemv:
         waves = ceiling(on_core, self.chip.blocks_per_core(warps * WARP, 8 * columns + rows * columns + 32, 0))
         latency = waves * (600 + steps * (700 + step))
         weights = extent("batch") * extent("column") * extent("depth") * program.operand_type.bytes
-        microseconds = 1 + max(weights / 2.7e6, max(issuing, latency) / self.chip.cycles_per_microsecond)
+        working = math.hypot(issuing / 2, latency) / self.chip.cycles_per_microsecond
+        microseconds = 1 + math.hypot(weights / self.chip.bytes_per_microsecond, working)
+        # On Hopper, two columns to a row were the fastest at every size.
+        microseconds *= 1 + 0.1 * abs(math.log2(columns / (2 * rows)))
         # Each tile of rows reads the weights again, which the tensor cores' templates are built to avoid.
-        return microseconds * max(1, extent("row") / _FEW_ROWS)
+        return microseconds * max(1, extent("row") / _ROWS[-1])
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         (rows, columns, depth), lanes = schedule.tile.values(), _lanes(program)

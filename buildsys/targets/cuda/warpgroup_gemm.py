@@ -14,7 +14,7 @@ from buildsys.ir.tile import Kind, Program, Region, Schedule
 from buildsys.passes.block.kernel import make_kernel
 from buildsys.targets.cuda.chips import WARP, WARPGROUP, Chip, register_limit
 from buildsys.targets.cuda.fetches import epilogue_loads, lower_with_fetches, pieces_ahead, varies_by_row
-from buildsys.targets.cuda.gemm_cost import Work, microseconds
+from buildsys.targets.cuda.gemm_cost import Work, keeps_weights, microseconds
 from buildsys.targets.cuda.gemm_shape import BOX_COLUMNS, BOX_ROWS, PRODUCT_ROWS, GemmShape
 from buildsys.targets.cuda.generic import small_constants
 from buildsys.targets.cuda.operands import (
@@ -37,6 +37,7 @@ _USUAL_COLUMNS = (16, 32, 48, 64, 96, 128, 192, 256)
 _DEPTHS = (16, 32, 64, 128, 192, 256)
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGES = 16
+_FEWEST_KEEPING_STAGES = 4
 _MOST_SUMS = 192
 
 
@@ -49,7 +50,9 @@ class _Facts:
     is_light: bool
     can_post: bool
     working_registers: int  # that a consumer needs besides its sums and what it fetches ahead
+    has_weights: bool
     epilogue_operations: int
+    epilogue_reads_rows: bool
     epilogue_bytes: int
 
     @property
@@ -117,6 +120,9 @@ class WarpgroupGemm:
             needed = _MOST_STAGES if way.persistent else min(_MOST_STAGES, ceiling(most_steps, way.split))
             whole, half = (min(needed, way.stages_within(self.chip.shared_limit(blocks))) for blocks in (1, 2))
             usual = [max(1, whole), *([half] if not way.persistent and 3 <= half < whole else [])]
+            keeping = replace(way, stages=whole // most_steps * most_steps)
+            if keeping.stages >= _FEWEST_KEEPING_STAGES and self._keeps_weights(program, keeping):
+                usual = [keeping.stages]
             yield from (replace(way, stages=stages) for stages in ([request.buffers] if request.buffers else usual))
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
@@ -158,6 +164,7 @@ class WarpgroupGemm:
             "MULTICAST": shape.multicast,
             "CLUSTER": shape.cluster,
             "POSTS": bool(shape.posts),
+            "KEEPS_WEIGHTS": schedule.reuse is None and self._keeps_weights(program, shape),
             "ROWS": shape.rows,
             "COLUMNS": shape.columns,
             "DEPTH": shape.depth,
@@ -202,6 +209,13 @@ class WarpgroupGemm:
         functions = [*operand_hooks(program, (left, right)), *epilogue]
         return make_kernel(program, name, "cuda/warpgroup_gemm.cu.jinja", functions, dispatch, values)
 
+    def _keeps_weights(self, program: Program, shape: GemmShape) -> bool:
+        """At every shape, which only the rows may change."""
+        steps = _steps(program, shape.depth)
+        if not isinstance(steps, int) or not all(isinstance(program.extent(each), int) for each in ("batch", "column")):
+            return False
+        return keeps_weights(self.chip, work_of(program, {each: each.high for each in program.sizes}), shape, steps)
+
     def _blocks_per_core(self, shape: GemmShape, facts: _Facts) -> int:
         enough = _consumer_registers(shape, facts, 2) >= shape.sums + facts.working_registers + 8
         return 2 if enough and not shape.persistent and shape.shared_bytes <= self.chip.shared_limit(2) else 1
@@ -217,7 +231,9 @@ def work_of(program: Program, sizes: Mapping[Symbol, int]) -> Work:
         rows,
         columns,
         depth,
+        facts.has_weights,
         facts.epilogue_operations,
+        facts.epilogue_reads_rows,
         facts.epilogue_bytes,
         facts.filled_left,
         facts.filled_right,
@@ -226,17 +242,19 @@ def work_of(program: Program, sizes: Mapping[Symbol, int]) -> Work:
 
 @per_program
 def _facts(program: Program) -> _Facts:
-    region = program.regions["store"]
+    region, right = program.regions["store"], as_matrix(program, "right")
     streams = [each.type for each in epilogue_loads(program) if varies_by_row(program, each)]
     streams += [program.parameters[store.parameter].dtype for store in region.stores]
     weights = {"erf": 7, "exp": 3, "tanh": 2, "div": 2}
     return _Facts(
         filled_left=not (as_matrix(program, "left") or as_patches(program)),
-        filled_right=not as_matrix(program, "right"),
+        filled_right=not right,
+        has_weights=right is not None and program.parameters[right.parameter].constant,
         is_light=is_light(program, "store"),
         can_post=result_operand(program, BOX_ROWS, BOX_COLUMNS) is not None,
         working_registers=(40 if is_light(program, "store") else 100) + 16 * has_wide_indices(program),
         epilogue_operations=sum(weights.get(o.operation, 1) for o in region.operations if isinstance(o, tile.Apply)),
+        epilogue_reads_rows=len(streams) > len(region.stores),
         epilogue_bytes=sum(dtype.bytes for dtype in streams),
     )
 
