@@ -289,7 +289,7 @@ def tune_together(pipes: list[Connection]) -> None:
 
 
 def run_cases(cases: tuple[str, ...], settings: Settings) -> list[Result]:
-    workers = {}
+    workers, start = {}, time.perf_counter()
     for case in cases:
         ours, theirs = SPAWN.Pipe()
         process = SPAWN.Process(target=serve, args=(case, settings, theirs))
@@ -298,6 +298,7 @@ def run_cases(cases: tuple[str, ...], settings: Settings) -> list[Result]:
         workers[case] = process, ours
     for _, pipe in workers.values():
         pipe.poll(None)
+    print(f"Exported, built and compiled in {time.perf_counter() - start:.0f} s", flush=True)
     if settings.tune:
         tune_together([pipe for _, pipe in workers.values()])
     results = []
