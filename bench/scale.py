@@ -83,7 +83,7 @@ def views(g: Generated, x: str) -> str:
 
 
 def selections(g: Generated, x: str) -> str:
-    above = g.node("Greater", g.node("ReduceMax", x, g.integers(0, 2), keepdims=0), g.weight(1))
+    above = g.node("Greater", g.node("ReduceMax", x, g.integers(0, 2), keepdims=0), g.node("ReduceMean", x, keepdims=0))
     return g.node("Add", x, g.node("ReduceSum", g.node("Compress", x, above, axis=1), g.integers(1)))
 
 

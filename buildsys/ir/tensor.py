@@ -350,7 +350,7 @@ class Graph:
         """The measured scalars that must have been read back before `node` runs."""
         if not self.measured or node.output in self.outputs.values():
             return list(self.measured.values())
-        return [value for symbol, value in self.measured.items() if symbol in node.symbols]
+        return [self.measured[symbol] for symbol in node.symbols if symbol in self.measured]
 
     def loops_before(self, node: Node) -> tuple[Loop, ...]:
         """The loops that must have ended before `node` runs."""

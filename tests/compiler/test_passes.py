@@ -135,3 +135,12 @@ def test_float16_conversions_are_exact_without_the_instructions():
     with widen.load(cpu_level="baseline") as wide, narrow.load(cpu_level="baseline") as thin, np.errstate(all="ignore"):
         np.testing.assert_array_equal(wide.run({"x": halves})["y"], halves.astype(np.float32))
         np.testing.assert_array_equal(thin.run({"x": floats})["y"], floats.astype(np.float16))
+
+
+def test_a_long_chain_of_views_is_stored_before_its_indices_explode():
+    steps = (f"t{n} = Transpose<perm=[0,2,1]>(x{n}) x{n + 1} = Reshape(t{n}, shape)" for n in range(24))
+    text = f"(float[b,t,6] x0) => (float[b,t,6] x24) {{ shape = Shape(x0) {' '.join(steps)} }}"
+    case = Case(text, shapes=({"b": 2, "t": 5}, {"b": 1, "t": 7}))
+    built = case.build()
+    assert 1 < len(built.templates) < 12
+    case.check(built)

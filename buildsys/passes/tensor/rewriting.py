@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import bounds_conditions, extent_of, flatten
+from buildsys.ir.indexing import bounds_conditions, coordinates_in, extent_of, flatten
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Load, Scalar, Value
-from buildsys.ir.symbolic import Expr, Index, Shape, Symbol
+from buildsys.ir.symbolic import Expr, Index, Shape, Symbol, compounds
 from buildsys.ir.tensor import Graph, Node, Origin
 from buildsys.ir.tensor_evaluator import Space
 
 AnyNode = TypeVar("AnyNode", bound=Node)
+
+_MOST_INDEX_STEPS = 32
 
 
 class Rewriter:
@@ -68,6 +71,13 @@ def safe_position(load: Load) -> Shape | None:
 
 def offset_of(load: Load) -> Index | None:
     return None if load.position is None else flatten(load.position, load.value.shape)
+
+
+def is_tangled(node: Node) -> bool:
+    """Whether its indices are too deep to put into others. Along a chain of reshapes they grow by a factor each time."""
+    indices = (index for load in node.loads for index in load.indices if isinstance(index, Expr))
+    steps = (part for index in indices for part in compounds(index) if coordinates_in(part))
+    return next(islice(steps, _MOST_INDEX_STEPS, None), None) is not None
 
 
 def is_constant(expression: Scalar) -> bool:

@@ -17,6 +17,7 @@ from buildsys.ir.tensor_evaluator import evaluate_node
 from buildsys.passes.tensor.rewriting import (
     Rewriter,
     is_constant,
+    is_tangled,
     offset_of,
     only_symbols,
     replace_loads,
@@ -36,7 +37,7 @@ def inline_views(graph: Graph) -> Graph:
         if any(value in views for value in node.inputs):
             node = _with_views_inlined(node, views)
         is_kept = not graph.cuts.after.isdisjoint(node.origins)
-        if isinstance(node, Map) and (node.is_view or _is_index_arithmetic(node)) and not is_kept:
+        if isinstance(node, Map) and (node.is_view or _is_index_arithmetic(node)) and not (is_kept or is_tangled(node)):
             views[node.output] = node
         rewriter.nodes.append(node)
     return rewriter.finish()

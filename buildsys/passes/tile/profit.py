@@ -10,7 +10,7 @@ from buildsys.ir.operations import TRANSCENDENTAL
 from buildsys.ir.scalar import Apply, Load
 from buildsys.ir.symbolic import Index, bounds, evaluate, product
 from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
-from buildsys.passes.tensor.rewriting import offset_of, only_symbols
+from buildsys.passes.tensor.rewriting import is_tangled, offset_of, only_symbols
 from buildsys.passes.tile.draft import Draft, Placement, Refusal
 
 # These keep kernels quick to compile and their arguments few.
@@ -54,7 +54,7 @@ def should_inline(graph: Graph, producer: Map, consumer: Node) -> bool:
     parts = scalar.walk(producer.body)
     if any(load.position is None for load in loads) or len(parts) * len(loads) > _LARGEST_INLINED:
         return False
-    if len({*consumer.inputs, *producer.inputs}) > _MOST_INPUTS:
+    if len({*consumer.inputs, *producer.inputs}) > _MOST_INPUTS or is_tangled(producer):
         return False
     used_once = len(graph.consumers[producer.output]) == 1 and len(loads) == 1
     if isinstance(consumer, Attention):
