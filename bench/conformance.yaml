@@ -10,3 +10,7 @@ every target:
     test_dft_inverse(_opset19)?: The expected values hold rounding noise of 2e-7 where the result is 0, and 1e-7 is allowed.
     test_attention_4d_causal_fp16(_expanded)?: >
       The expected values are rounded to float16 after each step, and the tolerance is less than two float16 steps.
+cuda:
+  wrong:
+    test_attention_4d_gqa_with_past_and_present_fp16(_expanded)?: >
+      The expected values are rounded to float16 after each step, and the tolerance is less than two float16 steps.

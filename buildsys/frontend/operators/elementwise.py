@@ -31,7 +31,9 @@ def log1p(x: Scalar) -> Scalar:
 
 def expm1(x: Scalar) -> Scalar:
     rounded = apply("exp", x)
-    small = select(apply("equal", rounded, 1), x, (rounded - 1) * (x / apply("log", rounded)))
+    # Next to zero a GPU's exp and log are too coarse for that, and three terms of the series are enough.
+    is_tiny = apply("less", apply("abs", x), 1e-5 if x.dtype is DType.FLOAT64 else 1e-2)
+    small = select(is_tiny, x * (1 + x * (0.5 + x * (1 / 6))), (rounded - 1) * (x / apply("log", rounded)))
     return select(apply("less", apply("abs", x), 1), small, rounded - 1)
 
 

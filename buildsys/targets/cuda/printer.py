@@ -28,6 +28,8 @@ class CudaPrinter(Printer):
 
     def __init__(self, kernel: Kernel) -> None:
         self.quick = _rounding_hides_quick_functions(kernel)
+        # The quick erf is a few per cent off in a GELU's far tail, which only the time of tensor cores makes up for.
+        self.exact_functions = ("erf",) if kernel.template == "cuda/generic.cu.jinja" else ()
 
     def type(self, dtype: DType) -> str:
         return NARROW_TYPES.get(dtype) or super().type(dtype)
@@ -77,7 +79,12 @@ class CudaPrinter(Printer):
         return f"reinterpret<{self.type(dtype)}>(({self.type(source)}){operand})"
 
     def math(self, operation: str, operands: list[str], dtype: DType) -> str:
-        if self.quick and dtype is DType.FLOAT32 and operation in _QUICK_FUNCTIONS:
+        if (
+            self.quick
+            and dtype is DType.FLOAT32
+            and operation in _QUICK_FUNCTIONS
+            and operation not in self.exact_functions
+        ):
             return f"quick_{operation}({operands[0]})"
         name, _, rest = super().math(operation, operands, dtype).partition("(")
         return f"MATH({name})({rest}"
