@@ -14,3 +14,8 @@ cuda:
   wrong:
     test_attention_4d_gqa_with_past_and_present_fp16(_expanded)?: >
       The expected values are rounded to float16 after each step, and the tolerance is less than two float16 steps.
+vulkan:
+  refused:
+    test_.*(float64|double).*: &float64 It takes exp, log, pow, erf or cos in float64, which SPIR-V lacks.
+    test_(logcumsumexp|reduce_log_sum_exp|(logsoftmax|sce)_tied_maxima|attention_local_window_gqa_rank4_mask).*: *float64
+    test_(mish|selu|softplus).*_expanded_ver29|test_pow_types_int.._float32|test_stft: *float64

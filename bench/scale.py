@@ -1,4 +1,4 @@
-"""Times cold builds of generated graphs of growing size, each in a process of its own: `python -m bench.scale --help`."""
+"""Times cold builds of generated graphs of growing size: `python -m bench.scale --help`."""
 
 from __future__ import annotations
 

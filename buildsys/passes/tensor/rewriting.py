@@ -74,7 +74,7 @@ def offset_of(load: Load) -> Index | None:
 
 
 def is_tangled(node: Node) -> bool:
-    """Whether its indices are too deep to put into others. Along a chain of reshapes they grow by a factor each time."""
+    """Whether its indices are too deep to put into others. Each reshape of a chain multiplies their size."""
     indices = (index for load in node.loads for index in load.indices if isinstance(index, Expr))
     steps = (part for index in indices for part in compounds(index) if coordinates_in(part))
     return next(islice(steps, _MOST_INDEX_STEPS, None), None) is not None
