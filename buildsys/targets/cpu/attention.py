@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from buildsys.ir.block import Dispatch, Kernel
-from buildsys.ir.symbolic import Symbol, bounds, evaluate, round_up
+from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, evaluate, round_up, substitute
 from buildsys.ir.target import TileRequest, choose, require_multiple
-from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.ir.tile import REGION_AXES, Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, task_origin
 from buildsys.targets.cpu import machine
 
 _RUN = 16
 _TILE_KEYS = 256
+_KEYS_AHEAD = 12
+_FEW_ROWS = 4  # no more than a strip
 # Transposing a key costs about as much as multiplying it with this many queries.
 _PACKING_IN_ROWS = 12
 
@@ -50,10 +52,23 @@ class AttentionTemplate:
             "padded_width": tile["column"],
             **task_origin(program, schedule),
             "offsets": offsets,
+            "few_rows": _FEW_ROWS,
+            "ahead": {region: _ahead(program, region) for region in ("key", "value")},
             "nan_rows_are_zero": program.nan_rows_are_zero,
         }
         hooks = [lower_hook(program, region, _RUN, 0) for region in program.regions]
         return make_kernel(program, name, "cpu/attention.c.j2", hooks, Dispatch(tasks, 1, scratch_bytes), values)
+
+
+def _ahead(program: Program, region: str) -> list[tuple[str, Index]]:
+    """The cache lines that a later key will need. Keys lie too far apart for the processor to guess."""
+    load, along = program.plain_load(region), REGION_AXES[region][-1]
+    if load is None:
+        return []
+    key = coordinate("key", program.extent("key")) + coordinate("first_key", program.extent("key")) + _KEYS_AHEAD
+    starts = range(0, bounds(program.extent(along))[1], 64 // load.type.bytes)
+    places = ({program.axes["key"].symbol: key, program.axes[along].symbol: start} for start in starts)
+    return [(f"tensor{load.parameter}", substitute(load.offset, place)) for place in places]
 
 
 def _padded(program: Program, axis: str) -> int:
