@@ -14,10 +14,15 @@ import onnx
 from onnx import ModelProto, ValueInfoProto
 
 from buildsys.errors import BuildError
-from buildsys.frontend.model_reader import TEXT_SUFFIX, read_model
+from buildsys.frontend.model_reader import TEXT_SUFFIX, TensorReader, all_nodes, read_model
 from buildsys.frontend.signature import output_names
 from buildsys.ir.operations import Array
 from buildsys.recipe.options import Interface
+
+_INTEGER_PRODUCTS = frozenset(
+    {"QLinearConv", "QLinearMatMul", "QGemm", "QAttention", "MatMulInteger", "MatMulIntegerToFloat"}
+    | {"DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
+)
 
 
 class Reference:
@@ -29,7 +34,7 @@ class Reference:
         _apply(interface, model)
         try:
             differs = interface.inputs or interface.outputs or path.suffix == TEXT_SUFFIX
-            self.name, self._session = _onnx_runtime(path, model if differs else None)
+            self.name, self._session = _onnx_runtime(path, model if differs else None, _may_saturate(path, model))
         # ONNX Runtime's errors share no base class.
         except Exception as error:
             if not isinstance(error, ImportError):
@@ -55,12 +60,25 @@ def _apply(interface: Interface, model: ModelProto) -> None:
     graph.output.extend(ValueInfoProto(name=name) for name in interface.outputs if name not in declared)
 
 
-def _onnx_runtime(path: Path, edited: ModelProto | None) -> tuple[str, Any]:
+def _may_saturate(path: Path, model: ModelProto) -> bool:
+    """On x86 without VNNI, ONNX Runtime sums pairs of products in 16 bits, which holds only weights of 7."""
+    operands = {
+        name for node in all_nodes(model.graph.node) if node.op_type in _INTEGER_PRODUCTS for name in node.input
+    }
+    weights = (each for each in model.graph.initializer if each.name in operands and each.data_type == each.INT8)
+    return any((np.abs(array.astype(np.int16)) > 64).any() for array in map(TensorReader(path).read, weights))
+
+
+def _onnx_runtime(path: Path, edited: ModelProto | None, may_saturate: bool) -> tuple[str, Any]:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Otherwise it reports on the user's models to its makers.
     onnxruntime = importlib.import_module("onnxruntime")  # optional
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if may_saturate:
+        # The cure is a pass that runs only at this level.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.add_session_config_entry("session.x64quantprecision", "1")
     options.log_severity_level = 4
     if edited is not None:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))

@@ -9,8 +9,10 @@ from buildsys import onnx_backend
 from buildsys.commands.comparison import coarsest_type, compare
 from buildsys.commands.main import cli
 from buildsys.commands.samples import generate_samples
+from buildsys.frontend.reference import Reference
 from buildsys.ir.dtypes import DType
 from buildsys.recipe.loader import load_recipe
+from buildsys.recipe.options import Interface
 from tests.frontend.models import floats, imported, parse
 
 EMBEDDING = """(int64[batch,"two: words"] ids, int64[batch,"two: words"] mask) => (float[batch,?] y) {
@@ -57,6 +59,14 @@ def test_verify_fails_a_bundle_of_other_weights(recipe, tmp_path):
     onnx.save(parse(EMBEDDING, table=floats(5) * np.float32(1.001)), tmp_path / "my né.onnx")
     result = run("verify", recipe, "--bundle", tmp_path / "old.bundle")
     assert (result.exit_code, "out of date" in result.output) == (1, True)
+
+
+def test_the_reference_does_not_saturate_integer_products(tmp_path):
+    text = "(uint8[4,64] x) => (int32[4,16] y) { y = MatMulInteger(x, w, zero, origin) }"
+    model = parse(text, w=np.full((64, 16), 127, np.int8), zero=np.uint8(0), origin=np.int8(0))
+    onnx.save(model, tmp_path / "net.onnx")
+    result = Reference(tmp_path / "net.onnx", Interface()).run({"x": np.full((4, 64), 255, np.uint8)})
+    assert (result["y"] == 255 * 127 * 64).all()
 
 
 def test_verify_names_bad_input(recipe, tmp_path):
