@@ -30,7 +30,7 @@ class Generated:
         self.nodes.append(helper.make_node(operator, inputs, [f"t{len(self.nodes)}"], **attributes))
         return str(self.nodes[-1].output[0])
 
-    def integers(self, *values: int) -> str:
+    def constant(self, values: Any) -> str:
         self.tensors.append(numpy_helper.from_array(np.array(values), f"c{len(self.tensors)}"))
         return self.tensors[-1].name
 
@@ -59,7 +59,7 @@ def transformer(g: Generated, x: str) -> str:
         return g.node("Add", g.node("MatMul", x, g.weight(rows, columns)), g.weight(columns))
 
     def heads(order: list[int]) -> str:
-        shape = g.node("Concat", g.node("Shape", x, end=2), g.integers(-1, 32), axis=0)
+        shape = g.node("Concat", g.node("Shape", x, end=2), g.constant([-1, 32]), axis=0)
         return g.node("Transpose", g.node("Reshape", linear(x), shape), perm=order)
 
     weights = g.node("Softmax", g.node("MatMul", heads([0, 2, 1, 3]), heads([0, 2, 3, 1])))
@@ -68,6 +68,12 @@ def transformer(g: Generated, x: str) -> str:
     x = g.node("LayerNormalization", x, g.weight(g.width))
     hidden = g.node("Gelu", linear(x, columns=4 * g.width))
     return g.node("LayerNormalization", g.node("Add", x, linear(hidden, 4 * g.width)), g.weight(g.width))
+
+
+def quantised(g: Generated, x: str) -> str:
+    grid = g.constant(np.float32(g.random.uniform(0.01, 0.1))), g.constant(np.uint8(g.random.integers(256)))
+    x = g.node("DequantizeLinear", g.node("QuantizeLinear", x, *grid), *grid)
+    return g.node("Relu", g.node("Add", g.node("MatMul", x, g.weight(g.width, g.width)), g.weight(g.width)))
 
 
 def elementwise(g: Generated, x: str) -> str:
@@ -83,12 +89,14 @@ def views(g: Generated, x: str) -> str:
 
 
 def selections(g: Generated, x: str) -> str:
-    above = g.node("Greater", g.node("ReduceMax", x, g.integers(0, 2), keepdims=0), g.node("ReduceMean", x, keepdims=0))
-    return g.node("Add", x, g.node("ReduceSum", g.node("Compress", x, above, axis=1), g.integers(1)))
+    above = g.node(
+        "Greater", g.node("ReduceMax", x, g.constant([0, 2]), keepdims=0), g.node("ReduceMean", x, keepdims=0)
+    )
+    return g.node("Add", x, g.node("ReduceSum", g.node("Compress", x, above, axis=1), g.constant([1])))
 
 
 LAYERS: dict[str, Callable[[Generated, str], str]] = {
-    each.__name__: each for each in (transformer, elementwise, branches, views, selections)
+    each.__name__: each for each in (transformer, quantised, elementwise, branches, views, selections)
 }
 
 

@@ -17,6 +17,16 @@ def each(name, *sizes):
     return tuple({name: size} for size in sizes)
 
 
+def scaled_layers(count):
+    layer = "p{0} = MatMul(x{0}, w)  s{0} = Div(p{0}, scale{0})  x{1} = Max(s{0}, floor{0})"
+    body = "  ".join(layer.format(n, n + 1) for n in range(count))
+    scalars = {
+        f"{name}{n}": number(first + n / 16) for n in range(count) for name, first in (("scale", 1.1), ("floor", -1))
+    }
+    text = f"(float[rows, 32] x0) => (float[rows, 32] x{count}) {{ {body} }}"
+    return Case(text, {"w": (32, 32), **scalars}, each("rows", 19, 1))
+
+
 def encoder_layer(heads, width, masked_score, shapes):
     """A transformer's layer as exporters write it, with the guard against NaN after the softmax."""
     hidden = heads * width
@@ -157,6 +167,7 @@ CASES = {
         {"w0": (64, 8, 1, 1), "w1": (64, 4, 3, 3), "b1": (64,), "w2": (48, 32, 3, 3)},
         each("batch", 2, 1),
     ),
+    "layers_that_differ_in_scalars": scaled_layers(7),
     "residual_network": RESIDUAL_NETWORK,
     "attention_masked_by_the_lowest_float": encoder_layer(2, 32, np.finfo(np.float32).min, [(2, 16), (1, 1), (3, 67)]),
     "attention_masked_by_infinity": encoder_layer(2, 24, -np.inf, [(3, 13), (1, 261)]),

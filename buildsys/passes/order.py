@@ -38,6 +38,7 @@ from buildsys.passes.tensor.weights import fold_scales, merge_contractions, pack
 from buildsys.passes.tile.breadth import fuse_breadth
 from buildsys.passes.tile.fuse import fuse
 from buildsys.passes.tile.loops import fuse_with_loops
+from buildsys.passes.tile.scalars import share_programs
 from buildsys.passes.tile.schedule import choose_schedules
 from buildsys.recipe.options import TargetOptions
 
@@ -93,6 +94,8 @@ def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dum
             raise VerifierError(f"internal error after the pass {name}: {error}") from None
     tiles = fuse_with_loops(graph, lambda each: fuse(each, fuses_in_depth(options.fusion), target.fuses_into_anchors))
     dump.stage("fuse", "tile", partial(format_tile_graph, tiles))
+    tiles = share_programs(tiles)
+    dump.stage("share_programs", "tile", partial(format_tile_graph, tiles))
     return tiles
 
 

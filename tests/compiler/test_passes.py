@@ -8,7 +8,7 @@ import pytest
 from buildsys import BuildError
 from buildsys.ir.target import TileRequest
 from buildsys.recipe.options import OPTIONAL_PASSES, TilingRule
-from tests.cases import CASES, RESIDUAL_NETWORK, each, number
+from tests.cases import CASES, RESIDUAL_NETWORK, each, number, scaled_layers
 from tests.support import Case
 
 ENCODER = CASES["attention_masked_by_infinity"]
@@ -144,3 +144,8 @@ def test_a_long_chain_of_views_is_stored_before_its_indices_explode():
     built = case.build()
     assert 1 < len(built.templates) < 12
     case.check(built)
+
+
+@pytest.mark.parametrize(("layers", "programs"), [(4, 4), (5, 1)])
+def test_many_groups_that_differ_only_in_scalars_share_a_program(layers, programs):
+    assert len({group.id for group in scaled_layers(layers).tiles().groups}) == programs

@@ -33,10 +33,9 @@ def finish_group(draft: Draft, stored: Set[Value], graph: Graph) -> tile.Group:
         program = writer.program(stored)
         if program.custom or _is_affine_along_columns(program):
             break
-    digest = hashlib.sha256(format_program(program).encode()).hexdigest()[:10]
     origins = joined_origins(draft.positions)
     return tile.Group(
-        f"{program.kind}_{digest}",
+        program_id(program),
         program,
         tuple(writer.arguments),
         dimensions,
@@ -45,6 +44,10 @@ def finish_group(draft: Draft, stored: Set[Value], graph: Graph) -> tile.Group:
         nodes=tuple(draft.positions),
         refused=draft.refused,
     )
+
+
+def program_id(program: tile.Program) -> str:
+    return f"{program.kind}_{hashlib.sha256(format_program(program).encode()).hexdigest()[:10]}"
 
 
 def _ways_to_flatten(draft: Draft) -> list[dict[str, Shape]]:
