@@ -19,6 +19,7 @@ import buildsys_runtime
 import click
 import iree.runtime
 import onnx
+import onnx.version_converter
 import onnxruntime
 
 from bench import ROOT
@@ -33,11 +34,13 @@ from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.options import TargetOptions
 
 PEER = "iree"
+OLDEST_OPSET = 17  # that IREE imports well
 DRIVERS = {"cpu": "local-task", "vulkan": "vulkan"}
 FLAGS = {
     "cpu": (
         *("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"),
         *("--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O3", "--iree-opt-data-tiling"),
+        "--iree-global-opt-use-im2col-for-convs",
     ),
     "vulkan": ("--iree-hal-target-device=vulkan", "--iree-opt-level=O3"),
 }
@@ -48,11 +51,13 @@ def run_tool(*command: str | Path) -> None:
         [Path(sys.executable).with_name(str(command[0])), *command[1:]], capture_output=True, text=True
     )
     if process.returncode:
-        raise RuntimeError(f"{command[0]} failed: {process.stderr[:600]}")
+        raise RuntimeError(f"{command[0]} failed: {process.stderr[-600:]}")
 
 
 def load_iree(model_file: Path, inputs: Mapping[str, Any], target: str, folder: Path) -> Callable[[], list[Any]]:
     model = onnx.load(model_file)
+    if max(each.version for each in model.opset_import if not each.domain) < OLDEST_OPSET:
+        model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
     for value in model.graph.input:
         for axis, extent in zip(value.type.tensor_type.shape.dim, inputs[value.name].shape, strict=True):
             axis.dim_value = extent
@@ -60,8 +65,7 @@ def load_iree(model_file: Path, inputs: Mapping[str, Any], target: str, folder: 
         value.type.tensor_type.ClearField("shape")
     del model.graph.value_info[:]
     onnx.save(onnx.shape_inference.infer_shapes(model, data_prop=True), folder / "fixed.onnx")
-    opset = max(17, *(each.version for each in model.opset_import if not each.domain))
-    run_tool("iree-import-onnx", folder / "fixed.onnx", f"--opset-version={opset}", "-o", folder / "model.mlir")
+    run_tool("iree-import-onnx", folder / "fixed.onnx", "-o", folder / "model.mlir")
     run_tool("iree-compile", folder / "model.mlir", *FLAGS[target], "-o", folder / "model.vmfb")
     module = iree.runtime.load_vm_flatbuffer((folder / "model.vmfb").read_bytes(), driver=DRIVERS[target])
     function = module[model.graph.name]
