@@ -64,7 +64,11 @@ def load_iree(model_file: Path, inputs: Mapping[str, Any], target: str, folder: 
     for value in model.graph.output:
         value.type.tensor_type.ClearField("shape")
     del model.graph.value_info[:]
-    onnx.save(onnx.shape_inference.infer_shapes(model, data_prop=True), folder / "fixed.onnx")
+    # IREE fails on a shape that it cannot prove fixed, so the arithmetic on shapes is folded for it.
+    folding = onnxruntime.SessionOptions()
+    folding.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    folding.optimized_model_filepath = str(folder / "fixed.onnx")
+    onnxruntime.InferenceSession(model.SerializeToString(), folding)
     run_tool("iree-import-onnx", folder / "fixed.onnx", "-o", folder / "model.mlir")
     run_tool("iree-compile", folder / "model.mlir", *FLAGS[target], "-o", folder / "model.vmfb")
     module = iree.runtime.load_vm_flatbuffer((folder / "model.vmfb").read_bytes(), driver=DRIVERS[target])

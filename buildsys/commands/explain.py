@@ -62,8 +62,14 @@ def views_of(path: Path, wanted: str | None) -> Iterator[View]:
                 report, sources = describe(lowered, target), target.backend.render(list(lowered.kernels.values()))
             arena = max((each["offset"] + each["bytes"] for each in report["arena"]), default=0)
             shape = ", ".join(f"{name}={extent}" for name, extent in report["dims"].items())
-            summary = f"{len(report['launches'])} launches, stitch {options.stitch}, {size(arena)} of working memory"
-            yield View(f"{entry.name} {target.name}".strip(), summary + f" at {shape}" * bool(shape), report, sources)
+            summary = f"{len(report['launches'])} launches, {size(arena)} of working memory"
+            stitch = f"; stitch {options.stitch}, depth {options.stitch_depth}, workspace {size(options.workspace)}"
+            stitch += "".join(
+                f"; launches {loop.launches.start} to {loop.launches[-1]} repeat" for loop in lowered.plan.loops
+            )
+            yield View(
+                f"{entry.name} {target.name}".strip(), summary + f" at {shape}" * bool(shape) + stitch, report, sources
+            )
 
 
 def _echo_launch(number: int, launch: Mapping[str, Any]) -> None:

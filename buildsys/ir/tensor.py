@@ -237,6 +237,7 @@ class Loop:
     # For an output of the body, the tensor [trips, aligned size] that has each iteration's value at the start of a row.
     collected: Mapping[Value, Value]
     measured: Mapping[Symbol, Value]
+    keeps_rows: bool = False  # whether, if it has no iteration, what it collected the time before stays
 
     @cached_property
     def results(self) -> frozenset[Value]:

@@ -79,7 +79,7 @@ def _run_loop(loop: Loop, arrays: dict[Value, Array], sizes: dict[Symbol, int], 
             earlier.append(arrays[row].reshape(-1))
     sizes |= latest | head
     arrays |= {carry.final: array for carry, array in zip(loop.carries, state, strict=True)}
-    for row, rows in loop.collected.items():
+    for row, rows in loop.collected.items() if counter or not loop.keeps_rows else ():
         arrays[rows] = np.zeros([max(0, symbolic.evaluate(extent, sizes)) for extent in rows.shape], rows.dtype.numpy)
         for position, array in enumerate(history[row]):
             arrays[rows][position, : array.size] = array

@@ -31,6 +31,7 @@ from buildsys.passes.tensor.isolate import isolate_contractions
 from buildsys.passes.tensor.layouts import choose_layouts
 from buildsys.passes.tensor.precision import choose_precision
 from buildsys.passes.tensor.rewriting import remove_dead_nodes
+from buildsys.passes.tensor.sew import sew_loops
 from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
 from buildsys.passes.tensor.split_depth import split_depth
 from buildsys.passes.tensor.state import keep_state
@@ -52,6 +53,8 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("inline_views", inline_views),
         ("common_subexpressions", common_subexpressions),
         ("keep_state", partial(keep_state, precision_of=options.precision_of)),
+        ("sew_loops", partial(sew_loops, depth=options.stitch_depth, workspace=options.workspace)),
+        ("inline_views", inline_views),
         ("fuse_attention", fuse_attention),
         ("fold_scales", fold_scales),
         ("merge_contractions", merge_contractions),

@@ -70,18 +70,36 @@ class FilePath:
 @dataclass(frozen=True)
 class Integer:
     lowest: int = 1
+    highest: int = LARGEST_DIMENSION
 
     def read(self, entry: Entry, name: str) -> int:
-        expected = f"a whole number from {self.lowest} to {LARGEST_DIMENSION}"
+        expected = f"a whole number from {self.lowest} to {self.highest}"
         # 1.000 may be a thousand, so only one or two zeros may follow a point.
         digits = re.fullmatch(r"\+?(\d[\d_]{0,20})(\.00?)?", _text(entry, name, expected).strip())
         number = int(digits[1].replace("_", "")) if digits else -1
-        if not self.lowest <= number <= LARGEST_DIMENSION:
+        if not self.lowest <= number <= self.highest:
             raise mismatch(entry, name, expected)
         return number
 
     def json_schema(self) -> dict[str, Any]:
-        return {"type": "integer", "minimum": self.lowest, "maximum": LARGEST_DIMENSION}
+        return {"type": "integer", "minimum": self.lowest, "maximum": self.highest}
+
+
+class Bytes:
+    """A count, with a unit if one likes. Each unit is 1024 of the one before, however it is spelled."""
+
+    def read(self, entry: Entry, name: str) -> int:
+        expected = "a size such as 64MiB, up to 1024GiB"
+        parts = re.fullmatch(
+            r"(\d[\d_]{0,15}(?:\.\d{1,2})?) *(?:([kmg])i?)?b?", _text(entry, name, expected).strip().lower()
+        )
+        count = int(float(parts[1].replace("_", "")) * 1024 ** " kmg".index(parts[2] or " ")) if parts else -1
+        if not 0 <= count <= 1 << 40:
+            raise mismatch(entry, name, expected)
+        return count
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": ["integer", "string"]}
 
 
 class Extent:

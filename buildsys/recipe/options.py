@@ -103,6 +103,8 @@ class TargetOptions:
     compiler: str | None = None  # a system compiler's command, in place of the pinned one
     tuned: Mapping[str, str] = field(default_factory=dict, compare=False)  # from the lock file, not the recipe
     precision_rules: tuple[PrecisionRule, ...] = ()
+    stitch_depth: int = 128
+    workspace: int = 64 << 20
 
     def precision_of(self, origins: Collection[Origin]) -> DType | None:
         pinned = (rule.precision for rule in reversed(self.precision_rules) if rule.matches(origins))

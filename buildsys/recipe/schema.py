@@ -17,6 +17,7 @@ from buildsys.ir.tensor import UserTemplate
 from buildsys.recipe.document import Place
 from buildsys.recipe.kinds import (
     Boolean,
+    Bytes,
     Choice,
     Either,
     Extent,
@@ -222,7 +223,13 @@ _OPERATOR = Record(
         ),
     }
 )
-_STITCH = Record({"mode": Key(_STITCH_MODE, "One launch a kernel (off), or one replayed graph.")})
+_STITCH = Record(
+    {
+        "mode": Key(_STITCH_MODE, "One launch a kernel (off), or one replayed graph."),
+        "depth": Key(Integer(0, 1024), "How many of a loop's iterations may be sewn together."),
+        "workspace": Key(Bytes(), "How much memory stitching may cost."),
+    }
+)
 _PASSES = Record({name: Key(Boolean(), f"Whether the pass {name} runs.") for name in OPTIONAL_PASSES})
 
 TARGET_KEYS = {

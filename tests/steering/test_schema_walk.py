@@ -4,6 +4,7 @@ import pytest
 
 from buildsys.recipe.schema import TARGET_KEYS
 from tests.cases import CASES, number
+from tests.compiler.test_sewing import MAPPING
 from tests.steering.recipes import checked, rendered
 from tests.support import Case
 
@@ -72,6 +73,8 @@ KEYS = {
         CHAIN, "precision: {default: fp16, rules: [{match: c, precision: fp32}]}", "precision: fp16"
     ),
     "stitch.mode": switch(FORK, "stitch: {mode: off}"),
+    "stitch.depth": switch(MAPPING, "stitch: {depth: 4}", "stitch: {depth: 0}"),
+    "stitch.workspace": switch(MAPPING, "stitch: {workspace: 8KiB}"),
     "passes.common_subexpressions": switch(REPEATED, "passes: {common_subexpressions: false}"),
     "passes.fold_scales": switch(CHAIN, "passes: {fold_scales: false}"),
     "passes.merge_contractions": switch(SHARED_INPUT, "passes: {merge_contractions: false}"),

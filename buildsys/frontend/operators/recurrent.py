@@ -146,9 +146,18 @@ def _run(cell: _Cell, x: Value, state: list[Value], backward: bool) -> list[Valu
 
         return graph.map(new.shape, element, old.dtype)
 
+    def projected(step: Index) -> Value:
+        """It needs no earlier step, so `stitch.depth` makes one product of many steps'."""
+        row = graph.view(operand, x.shape[1:], lambda at: in_running_order((step, *at)))
+        return graph.contract(
+            (x.shape[1], weights.shape[1]),
+            x.shape[2:],
+            lambda at, inner: (load(row, (at[0], *inner)), load(weights, (cell.direction, at[1], *inner))),
+        )
+
     def advance(step: Index, before: Sequence[Operand]) -> Iteration:
         previous = list(map(tensor, before))
-        updated = cell.step(take(graph, projected, 0, step), previous)
+        updated = cell.step(projected(step), previous)
         updated = [kept(step, new, old) for new, old in zip(updated, previous, strict=True)]
         return Iteration(updated, updated[:1])
 
@@ -156,12 +165,6 @@ def _run(cell: _Cell, x: Value, state: list[Value], backward: bool) -> list[Valu
         return graph.map(final.shape, lambda at: select(apply("less", 0, length(at[0])), load(final, at), 0), x.dtype)
 
     operand = cell.rounded(x)
-    projected = graph.contract(
-        (*x.shape[:2], weights.shape[1]),
-        x.shape[2:],
-        lambda at, inner: (load(operand, (*at[:2], *inner)), load(weights, (cell.direction, at[2], *inner))),
-    )
-    projected = graph.view(projected, projected.shape, in_running_order)
     state = [graph.convert(each, x.dtype.arithmetic) for each in state]
     *state, stacked = map(tensor, repeat(graph, steps, state, advance))
 
