@@ -21,6 +21,7 @@ from buildsys.commands.opening import open_bundle
 from buildsys.errors import BuildError
 from buildsys.frontend import import_model
 from buildsys.frontend.refusal import UnsupportedModel
+from buildsys.frontend.signature import expect_tensor
 from buildsys.ir.operations import Array
 from buildsys.ir.tensor import Graph
 from buildsys.pipeline import compile_graph
@@ -65,6 +66,8 @@ class PreparedModel(base.BackendRep):
         self._loaded = None
 
     def _by_name(self, inputs: Any) -> dict[str, Array]:
+        for info in self.model.graph.input:
+            expect_tensor(info)
         if not isinstance(inputs, Mapping):
             defaults = {tensor.name for tensor in self.model.graph.initializer}
             names = [info.name for info in self.model.graph.input if info.name not in defaults]

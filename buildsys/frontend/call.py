@@ -19,8 +19,23 @@ class TensorList:
     items: tuple[Value, ...]
 
 
+@dataclass(frozen=True)
+class StackedList:
+    """A sequence whose length is known only during the run. Its items have one shape, and are the rows of a tensor."""
+
+    rows: Value
+
+
+@dataclass(frozen=True)
+class Appended:
+    """What one iteration of a loop has added to the end of a sequence, of which it can see nothing else."""
+
+    state: int  # which of the loop's carried values it is
+    items: tuple[Value, ...] = ()
+
+
 # None is an operand that was left out, or an empty optional.
-Operand: TypeAlias = "Value | TensorList | None"
+Operand: TypeAlias = "Value | TensorList | StackedList | Appended | None"
 Subgraph: TypeAlias = "Callable[[Sequence[Operand]], list[Operand]]"
 
 
@@ -44,7 +59,7 @@ class Call:
 
     def optional(self, position: int) -> Value | None:
         operand = self.operands[position] if position < len(self.operands) else None
-        if isinstance(operand, TensorList):
+        if not isinstance(operand, Value | None):
             raise Refusal(f"input {position} is a sequence, not a tensor")
         return operand
 

@@ -287,7 +287,7 @@ def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {_domain(each.domain): each.version for each in imports}
 
 
-def _look_up(values: MutableMapping[str, Operand], name: str) -> Value | TensorList | None:
+def _look_up(values: MutableMapping[str, Operand], name: str) -> Operand:
     expect(not name or name in values, f"nothing defines the tensor {name!r} before it is used")
     return values[name] if name else None
 

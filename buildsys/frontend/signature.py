@@ -46,9 +46,13 @@ def output_names(graph: GraphProto, interface: Interface) -> list[str]:
     return names
 
 
-def _declare(info: ValueInfoProto, override: DeclaredShape | None) -> DeclaredInput:
+def expect_tensor(info: ValueInfoProto) -> None:
     if not info.type.HasField("tensor_type"):
         raise BuildError(f"the model's input {info.name!r} is not a tensor; only tensors are supported as inputs")
+
+
+def _declare(info: ValueInfoProto, override: DeclaredShape | None) -> DeclaredInput:
+    expect_tensor(info)
     tensor = info.type.tensor_type
     try:
         element = element_type(tensor.elem_type)

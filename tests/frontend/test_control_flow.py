@@ -122,6 +122,20 @@ EXAMPLES = {
         {"four": 4, "five": [5]},
         waits=False,
     ),
+    "a list that grows": Example(
+        f"""(float[3,n] x) => (float[3,?] y, float[?] z, int64 m) {{
+            columns = SplitToSequence<axis=1, keepdims=0>(x)  n = SequenceLength(columns)
+            last = SequenceAt(columns, back)  first = SequenceConstruct(last)
+            list, total = Loop(n, yes, first, last) <body = b {HEAD}, seq(float) s, float[3] t) =>
+                    (bool d, seq(float) w, float[3] u) {{
+                d = Identity(c)  column = SequenceAt(columns, i)  u = Add(t, column)
+                v = SequenceInsert(s, u)  w = SequenceInsert(v, t) }}>
+            longer = SequenceInsert(list, total)  m = SequenceLength(longer)
+            y = ConcatFromSequence<axis=1, new_axis=1>(longer)  z = ConcatFromSequence<axis=0>(list) }}""",
+        [{"x": floats(3, n)} for n in (4, 1, 20)],
+        {"yes": True, "back": -1},
+        waits=False,
+    ),
     "many boxes": Example(
         """(float[1,n,4] boxes, float[1,2,n] scores) => (int64[?,3] y) {
             y = NonMaxSuppression(boxes, scores, most, overlap, least) }""",
@@ -184,8 +198,8 @@ def test_short_fixed_loops_and_loops_over_sequences_are_unrolled():
         y = ConcatFromSequence<axis=0>(parts) }}"""
     graph = imported(parse(text, m=20, yes=True))
     assert (graph.loops, graph.outputs["y"].shape) == ((), (40,))
-    with pytest.raises(BuildError, match="a sequence"):
-        imported(parse(text.replace("float[2] x", "float[2] x, int64 m"), yes=True))
+    with pytest.raises(BuildError, match="may only append"):
+        imported(parse(text.replace("float[2] x", "float[2] x, int64 m").replace("(s, x)", "(s, x, i)"), yes=True))
     lstm = EXAMPLES["lstm of any length"].model()
     assert [len(imported(lstm, n=(n, n)).loops) for n in (8, 9)] == [0, 2]
 

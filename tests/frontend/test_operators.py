@@ -217,6 +217,7 @@ EXAMPLES = {
         "n,4",
         i=np.int64(-2),
     ),
+    "unbind": unary("s = SplitToSequence<axis=1, keepdims=0>(x, one) y = SequenceAt(s, one)", "n,4", one=np.int64(1)),
     "gelus": unary(
         "a = com.microsoft.BiasGelu(x, w) b = com.microsoft.FastGelu(a) y = com.microsoft.QuickGelu(b)",
         "n,4",

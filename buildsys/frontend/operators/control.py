@@ -8,17 +8,18 @@ import numpy as np
 
 from buildsys.frontend import loops
 from buildsys.frontend.builder import Builder, Region, replaced
-from buildsys.frontend.call import Call, Operand, TensorList, normal_axis, operator, tensor
+from buildsys.frontend.call import Appended, Call, Operand, StackedList, TensorList, normal_axis, operator, tensor
 from buildsys.frontend.knowledge import Source, exact_index
 from buildsys.frontend.loops import TRUE, Iteration, Step
 from buildsys.frontend.operators.generators import only_element
-from buildsys.frontend.operators.movement import stack, take
-from buildsys.frontend.refusal import expect
+from buildsys.frontend.operators.movement import concatenate, stack, take
+from buildsys.frontend.operators.sequences import stacked
+from buildsys.frontend.refusal import Refusal, expect
 from buildsys.ir.scalar import Apply, Literal, Scalar, Value, apply, holds, integer, is_literal, load, select, walk
-from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, maximum, nonnegative
+from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, maximum, nonnegative, product
 from buildsys.ir.tensor import Map
 
-# Sequences exist only while the model is built, so a loop over them is unrolled however long it is.
+# Only an unrolled loop can do all that ONNX allows with a sequence, so a fixed one is unrolled up to this length.
 _LONGEST_SEQUENCE = 1024
 # A branch of so few maps costs less to compute in vain than to skip.
 _CHEAP_MAPS = 4
@@ -40,7 +41,40 @@ def repeat(
         expect(has_ended, f"a loop over sequences may run at most {_LONGEST_SEQUENCE} steps")
         columns = zip(*(each.rows for each in iterations), strict=True)
         return [*iterations[-1].state, *(stack(graph, column, 0) for column in columns)]
-    return list(loops.loop(graph, count, list(map(tensor, state)), step, starts))
+    return _repeat_in_the_plan(graph, count, state, step, starts)
+
+
+def _repeat_in_the_plan(
+    graph: Builder, count: Index, state: Sequence[Operand], step: Step, starts: Scalar
+) -> list[Operand]:
+    """A sequence is not carried: what each iteration appends to it is collected like any other row."""
+    carried = [n for n, each in enumerate(state) if not isinstance(each, TensorList | StackedList)]
+    grown: list[int] = []
+
+    def on_tensors(position: Index, before: Sequence[Operand]) -> Iteration:
+        given = dict(zip(carried, before, strict=True))
+        after = step(position, [given.get(n) or Appended(n) for n in range(len(state))])
+        appended = {n: _appended_items(each, n) for n, each in enumerate(after.state) if n not in given}
+        grown[:] = [n for n in appended if appended[n]]
+        rows = [*(stack(graph, appended[n], 0) for n in grown), *after.rows]
+        return Iteration([after.state[n] for n in carried], rows, after.goes_on)
+
+    results = iter(loops.loop(graph, count, [tensor(state[n]) for n in carried], on_tensors, starts))
+    finals = list(state)
+    for n in carried:
+        finals[n] = next(results)
+    for n in grown:
+        new = next(results)
+        earlier = [] if state[n] == TensorList(()) else [stacked(graph, state[n])]
+        new = graph.reshape(new, (product(new.shape[:2]), *new.shape[2:]))
+        finals[n] = StackedList(concatenate(graph, [*earlier, new], 0))
+    return [*finals, *results]
+
+
+def _appended_items(operand: Operand, state: int) -> tuple[Value, ...]:
+    if not isinstance(operand, Appended) or operand.state != state:
+        raise Refusal("a loop that is not unrolled may only append to a sequence that it carries")
+    return operand.items
 
 
 def _truth(graph: Builder, condition: Operand) -> Scalar:
@@ -63,7 +97,7 @@ def _is_harmless(graph: Builder, region: Region) -> bool:
 
 
 def _flattened(operands: Sequence[Operand]) -> list[Value]:
-    return [item for each in operands if each for item in (each.items if isinstance(each, TensorList) else [each])]
+    return [x for each in operands if each for x in (each.items if isinstance(each, TensorList) else [tensor(each)])]
 
 
 def _side(graph: Builder, region: Region, results: list[Value], condition: Scalar) -> list[Value]:

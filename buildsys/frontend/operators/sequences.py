@@ -1,19 +1,31 @@
-"""Sequences whose length is known when the model is built, and optionals whose presence is."""
+"""Sequences, and optionals whose presence is known when the model is built."""
 
 from __future__ import annotations
 
-from buildsys.frontend.builder import Builder
-from buildsys.frontend.call import Call, Operand, TensorList, operator
+from buildsys.frontend.builder import Builder, replaced
+from buildsys.frontend.call import Appended, Call, Operand, StackedList, TensorList, operator
+from buildsys.frontend.knowledge import Source
+from buildsys.frontend.operators.gathers import checked_index
 from buildsys.frontend.operators.movement import concatenate, split, stack, take
 from buildsys.frontend.refusal import Refusal, expect
 from buildsys.ir.scalar import Value
-from buildsys.ir.symbolic import Index
+from buildsys.ir.symbolic import Index, product
 
 
 def _items(operand: Operand) -> list[Value]:
+    expect(
+        not isinstance(operand, Appended), "a loop that is not unrolled may only append to a sequence that it carries"
+    )
     if not isinstance(operand, TensorList):
-        raise Refusal("its input must be a sequence")
+        raise Refusal("its input must be a sequence of fixed length")
     return list(operand.items)
+
+
+def stacked(graph: Builder, operand: Operand) -> Value:
+    if isinstance(operand, StackedList):
+        return operand.rows
+    expect(_items(operand), "the sequence is empty")
+    return stack(graph, _items(operand), 0)
 
 
 def _position(graph: Builder, call: Call, operand: int, length: int, last: int) -> int:
@@ -36,13 +48,21 @@ def construct(graph: Builder, call: Call) -> TensorList:
 
 @operator("SequenceAt")
 def item_at(graph: Builder, call: Call) -> Value:
+    if isinstance(call.operands[0], StackedList) or graph.known.source(call[1]) is not Source.CONSTANTS:
+        rows, position = stacked(graph, call.operands[0]), graph.reshape(call[1], ())
+        return graph.view(rows, rows.shape[1:], lambda at: (checked_index(graph, position, (), rows.shape[0]), *at))
     items = _items(call.operands[0])
     return items[_position(graph, call, 1, len(items), len(items) - 1)]
 
 
 @operator("SequenceInsert")
-def insert(graph: Builder, call: Call) -> TensorList:
-    items = _items(call.operands[0])
+def insert(graph: Builder, call: Call) -> Operand:
+    sequence, at_end = call.operands[0], call.optional(2) is None
+    if at_end and isinstance(sequence, Appended):
+        return Appended(sequence.state, (*sequence.items, call[1]))
+    if at_end and isinstance(sequence, StackedList):
+        return StackedList(concatenate(graph, [sequence.rows, stack(graph, [call[1]], 0)], 0))
+    items = _items(sequence)
     items.insert(_position(graph, call, 2, len(items), len(items)), call[1])
     return TensorList(tuple(items))
 
@@ -56,29 +76,42 @@ def erase(graph: Builder, call: Call) -> TensorList:
 
 @operator("SequenceLength")
 def length(graph: Builder, call: Call) -> Value:
-    return graph.reshape(graph.vector([len(_items(call.operands[0]))]), ())
+    sequence = call.operands[0]
+    count = sequence.rows.shape[0] if isinstance(sequence, StackedList) else len(_items(sequence))
+    return graph.reshape(graph.vector([count]), ())
 
 
 @operator("SequenceMap")
 def map_items(graph: Builder, call: Call) -> list[TensorList]:
     count, body = len(_items(call.operands[0])), call.need("body")
-    columns = [each.items if isinstance(each, TensorList) else [each] * count for each in call.operands]
+    columns = [[each] * count if isinstance(each, Value) else _items(each) for each in call.operands]
     results = [body(row) for row in zip(*columns, strict=True)]
     return [TensorList(tuple(row[position] for row in results)) for position in range(len(call.wanted))]
 
 
 @operator("ConcatFromSequence")
 def join(graph: Builder, call: Call) -> Value:
-    items, new_axis = _items(call.operands[0]), bool(call.get("new_axis"))
+    sequence, new_axis = call.operands[0], bool(call.get("new_axis"))
+    if isinstance(sequence, StackedList):
+        rank = len(sequence.rows.shape)
+        axis = call.axis(rank - 1 + new_axis)
+        x = graph.transpose(sequence.rows, [*range(1, axis + 1), 0, *range(axis + 1, rank)])
+        return x if new_axis else graph.reshape(x, replaced(replaced(x.shape, axis), axis, product(x.shape[axis:][:2])))
+    items = _items(sequence)
     expect(items, "the sequence is empty")
     return (stack if new_axis else concatenate)(graph, items, call.axis(len(items[0].shape) + new_axis))
 
 
 @operator("SplitToSequence")
-def split_to_sequence(graph: Builder, call: Call) -> TensorList:
+def split_to_sequence(graph: Builder, call: Call) -> Operand:
     x, given, keep = call[0], call.optional(1), call.get("keepdims")
     axis = call.axis(len(x.shape))
-    if given is None and not keep:
+    # The specification ignores keepdims beside a split of 1, but PyTorch's unbind relies on it, as ONNX Runtime allows.
+    one_each = given is None or (not given.shape and graph.integers(given, "split") == [1])
+    if one_each and not isinstance(x.shape[axis], int):
+        rows = graph.transpose(x, [axis, *replaced(range(len(x.shape)), axis)])
+        return StackedList(graph.reshape(rows, (x.shape[axis], *replaced(x.shape, axis, 1))) if keep else rows)
+    if one_each and not keep:
         return TensorList(tuple(take(graph, x, axis, position) for position in range(_fixed(x.shape[axis]))))
     lengths = [1] if given is None else graph.integers(given, "split")
     if given is None or not given.shape:
