@@ -40,7 +40,7 @@ FLAGS = {
     "cpu": (
         *("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"),
         *("--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O3", "--iree-opt-data-tiling"),
-        "--iree-global-opt-use-im2col-for-convs",
+        *("--iree-global-opt-use-im2col-for-convs", "--iree-llvmcpu-stack-allocation-limit=131072"),
     ),
     "vulkan": ("--iree-hal-target-device=vulkan", "--iree-opt-level=O3"),
 }
