@@ -66,7 +66,7 @@ RESIDUAL_NETWORK = Case(
     | dict.fromkeys(("gain", "shift", "mean", "positive_variance"), (32,))
     | {"w4": (10, 48), "b4": (10,)},
     each("batch", 1, 3),
-    launches=7,
+    launches=8,
 )
 
 CASES = {

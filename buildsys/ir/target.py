@@ -113,6 +113,14 @@ class Backend(Protocol):
 
 
 @dataclass(frozen=True)
+class Rates:
+    """What one core does in a microsecond, for passes that choose between algorithms."""
+
+    products: float
+    bytes: float
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     memory: Mapping[str, int]  # bytes that one task may hold at each level
@@ -127,6 +135,7 @@ class Target:
     composed_functions: tuple[str, ...] = ()  # the operations that it lacks, and builds from others
     # For operand types that a copy engine gathers: the aligned run of elements that it needs.
     copied_run: Mapping[DType, int] = field(default_factory=dict)
+    rates: Rates | None = None  # without them, a convolution's algorithm changes only by a rule
 
     @property
     def has_attention(self) -> bool:

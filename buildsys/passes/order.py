@@ -60,7 +60,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("merge_contractions", merge_contractions),
         ("inline_views", inline_views),
         ("choose_layouts", choose_layouts),
-        ("choose_algorithms", partial(choose_algorithms, rules=options.tiling)),
+        ("choose_algorithms", partial(choose_algorithms, options=options, rates=target.rates)),
         ("split_groups", partial(split_groups, target=target, precision=options.precision)),
         ("demote", demote),
         ("choose_precision", partial(choose_precision, target=target, precision_of=options.precision_of)),
@@ -74,7 +74,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
     wanted = {
         "fuse_attention": target.has_attention,
         "mark_cuts": bool(options.fusion.rules or options.fusion.boundaries),
-        "choose_algorithms": any(rule.algorithm for rule in options.tiling),
+        "choose_algorithms": bool(target.rates) or any(rule.algorithm for rule in options.tiling),
         "isolate_contractions": not target.fuses_into_anchors,
         "compose_functions": bool(target.composed_functions),
     }

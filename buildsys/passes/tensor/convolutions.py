@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,10 +13,11 @@ from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates, coordinates_in, extent_of
 from buildsys.ir.scalar import Scalar, Value
-from buildsys.ir.symbolic import Index, Shape, ceil_divide, minimum
+from buildsys.ir.symbolic import Index, Shape, ceil_divide, evaluate, minimum, product
+from buildsys.ir.target import Rates
 from buildsys.ir.tensor import Contract, Graph, Map, Node, Origin, Reduce
 from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, is_constant
-from buildsys.recipe.options import TilingRule
+from buildsys.recipe.options import TargetOptions, TilingRule
 
 _PATCHES = Origin("im2col", "")
 # Winograd's F(2 x 2, 3 x 3) multiplies 16 times for four pixels, where the definition does 36 times.
@@ -26,19 +28,27 @@ def is_convolution(node: Node) -> bool:
     return isinstance(node, Contract) and len(node.inner) > 1
 
 
-def choose_algorithms(graph: Graph, rules: Sequence[TilingRule]) -> Graph:
-    """A rule that asks for Winograd's algorithm is for those of its convolutions that can use it."""
+def choose_algorithms(graph: Graph, options: TargetOptions, rates: Rates | None) -> Graph:
+    """A rule that asks for Winograd's algorithm is for those of its convolutions that can use it.
+
+    A convolution in fp32 that no rule names gets that algorithm where `rates` say that it is faster.
+    """
     rewriter = Rewriter(graph)
     for node in graph.nodes:
-        rule = next((rule for rule in reversed(rules) if rule.algorithm and rule.matches(node.origins)), None)
-        if not rule or not isinstance(node, Contract) or not is_convolution(node):
+        rules = [rule for rule in options.tiling if rule.matches(node.origins)]
+        rule = next((rule for rule in reversed(rules) if rule.algorithm), None)
+        if not isinstance(node, Contract) or not is_convolution(node):
             rewriter.nodes.append(node)
+        elif not rule:
+            is_free = not rules and (options.precision_of(node.origins) or node.output.dtype) is DType.FLOAT32
+            is_faster = rates and is_free and fits_winograd(node) and _winograd_pays(node, graph, rates)
+            rewriter.nodes += _winograd(node) if is_faster else [node]
         elif rule.algorithm == "direct":
             rewriter.nodes.append(Reduce(node.output, node.origins, "add", node.extents, node.left * node.right))
         elif rule.algorithm == "im2col":
-            copy, product = as_patch_matrix(node, node.left.dtype)
+            copy, plain = as_patch_matrix(node, node.left.dtype)
             # The cut after it keeps fusion from folding the copy straight back into the product.
-            rewriter.nodes += [replace(copy, origins=(*node.origins, _PATCHES)), product]
+            rewriter.nodes += [replace(copy, origins=(*node.origins, _PATCHES)), plain]
         else:
             rewriter.nodes += _winograd(node) if rule.algorithm == "winograd" and fits_winograd(node) else [node]
     return replace(rewriter.finish(), cuts=replace(graph.cuts, after=graph.cuts.after | {_PATCHES}))
@@ -80,6 +90,21 @@ def _lines(node: Contract) -> list[tuple[Index, Index]]:
     ]
     used = [axis for index in image.position for axis in coordinates_in(index)]
     return lines if len(lines) == 2 and len(used) == len(set(used)) else []
+
+
+def _winograd_pays(node: Contract, graph: Graph, rates: Rates) -> bool:
+    """At the typical shape. Its weights are larger, and both transformed images are written and read again."""
+    down, across = (evaluate(extent_of(axis), graph.dimensions) for axis, _ in _lines(node))
+    pixels, filters, depth = (
+        evaluate(product(map(extent_of, axes)), graph.dimensions) for axes in (*node.roles[1:], node.inner)
+    )
+    channels, points = depth // 9, 16 * pixels // max(1, down * across) * math.ceil(down / 2) * math.ceil(across / 2)
+
+    def microseconds(products: int, floats: int) -> float:
+        return products / rates.products + 4 * floats / rates.bytes
+
+    transformed = microseconds(points * channels * filters, 16 * channels * filters + 2 * points * (channels + filters))
+    return transformed < microseconds(pixels * depth * filters, depth * filters)
 
 
 def _winograd(node: Contract) -> list[Node]:

@@ -28,7 +28,8 @@ def split_groups(graph: Graph, target: Target, precision: DType | None) -> Graph
         if not isinstance(node, Contract) or not _is_grouped(node):
             rewriter.nodes.append(node)
             continue
-        place, can_merge = node.axes.index(node.roles[0][0]), (precision or node.output.dtype) in target.copied_run
+        place = node.axes.index(node.roles[0][0])
+        can_merge = target.copied_run.get(precision or node.output.dtype, 1) > 1
         filters = _filters_of_a_group(node, place)
         merged = _merged(node, place, filters) if can_merge else None
         if merged or filters >= _FEWEST_FILTERS:

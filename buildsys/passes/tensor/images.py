@@ -1,7 +1,7 @@
 """Copies a convolution's input into a form that a copy engine can gather, where it is not in one already.
 
 Such an engine moves aligned runs of elements. An image of three channels has none, and gathering it element by element
-takes many times longer than multiplying it.
+takes many times longer than multiplying it. A CPU has runs of 1, and only wants the channels last.
 """
 
 from __future__ import annotations
@@ -36,7 +36,9 @@ def _staged(node: Contract, run: int) -> list[Node]:
         return [node]
     whole = (axis for axis in (len(shape) - 1, 1) if position[axis] in node.inner)
     channel = next((axis for axis in whole if extent_of(position[axis]) == shape[axis]), None)
-    if channel is None or (channel != 1 and shape[channel] % run == 0 and image.value.dtype is node.operand_type):
+    if channel is None:
+        return [node]
+    if channel != 1 and (run == 1 or (shape[channel] % run == 0 and image.value.dtype is node.operand_type)):
         return [node]
     spatial = [axis for axis in range(1, len(shape)) if axis != channel]
     lines = [line for axis in spatial if (line := _line(position[axis], rows, node.inner))]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
-from buildsys.ir.target import Target
+from buildsys.ir.target import Rates, Target
 from buildsys.passes.block.generic_template import GenericTemplate
 from buildsys.targets.cpu import machine
 from buildsys.targets.cpu.attention import AttentionTemplate
@@ -28,7 +28,7 @@ def target(name: str) -> Target:
         name,
         memory={"scratch": machine.SCRATCH_BYTES},
         operand_types=(DType.FLOAT32,),
-        weight_panel=machine.PANEL_COLUMNS,
+        weight_panel=machine.GROUP_COLUMNS,
         weight_depth_multiple=1,
         variants=1,
         templates=(
@@ -38,4 +38,6 @@ def target(name: str) -> Target:
             CustomTemplate("cpu", generic.file, lambda _: CpuPrinter(), 1, machine.SCRATCH_BYTES // 4),
         ),
         backend=CpuBackend(machine.ARCHITECTURES[name]),
+        copied_run={DType.FLOAT32: 1},
+        rates=Rates(machine.PRODUCTS_PER_MICROSECOND, machine.BYTES_PER_MICROSECOND),
     )

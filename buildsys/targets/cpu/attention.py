@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Buffer, Dispatch, Kernel
 from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, evaluate, round_up, substitute
 from buildsys.ir.target import TileRequest, choose, require_multiple
-from buildsys.ir.tile import REGION_AXES, Kind, Program, Schedule
+from buildsys.ir.tile import REGION_AXES, Accumulator, Kind, Operation, Program, Region, Schedule, walk
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, task_origin
 from buildsys.targets.cpu import machine
@@ -15,6 +16,7 @@ from buildsys.targets.cpu import machine
 _RUN = 16
 _TILE_KEYS = 256
 _KEYS_AHEAD = 12
+_MOST_BY_KEY = 2
 _FEW_ROWS = 4  # no more than a strip
 # Transposing a key costs about as much as multiplying it with this many queries.
 _PACKING_IN_ROWS = 12
@@ -45,6 +47,7 @@ class AttentionTemplate:
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         tile, tasks = schedule.tile, schedule.tasks(program)
         offsets, scratch_bytes = _scratch(tile)
+        by_key = _by_key(program)
         values = {
             "tile_rows": tile["row"],
             "tile_keys": tile["key"],
@@ -52,12 +55,33 @@ class AttentionTemplate:
             "padded_width": tile["column"],
             **task_origin(program, schedule),
             "offsets": offsets,
+            "by_key": list(by_key.values()),
             "few_rows": _FEW_ROWS,
             "ahead": {region: _ahead(program, region) for region in ("key", "value")},
             "nan_rows_are_zero": program.nan_rows_are_zero,
         }
-        hooks = [lower_hook(program, region, _RUN, 0) for region in program.regions]
+        hooks = [
+            lower_hook(program, name, _RUN, 0, fetched=by_key if name == "score" else {}) for name in program.regions
+        ]
+        for operation, buffer in by_key.items():
+            alone = replace(program, regions={"score": Region(operation)})
+            hooks.append(replace(lower_hook(alone, "score", _RUN, 0, buffer.dtype), name=f"{buffer.name}_hook"))
         return make_kernel(program, name, "cpu/attention.c.j2", hooks, Dispatch(tasks, 1, scratch_bytes), values)
+
+
+def _by_key(program: Program) -> dict[Operation, Buffer]:
+    """What the scores need that is the same for every query, such as a padding mask, and so is computed once."""
+    row, key = program.axes["row"].symbol, program.axes["key"].symbol
+
+    def is_shared(operation: Operation) -> bool:
+        return row not in operation.axes and not any(isinstance(part, Accumulator) for part in walk([operation]))
+
+    users = (each for each in program.regions["score"].operations if not is_shared(each))
+    found = dict.fromkeys(each for user in users for each in user.children if key in each.axes and is_shared(each))
+    return {
+        operation: Buffer(f"shared{number}", operation.dtype, "local", _RUN)
+        for number, operation in enumerate([each for each in found if each.children][:_MOST_BY_KEY])
+    }
 
 
 def _ahead(program: Program, region: str) -> list[tuple[str, Index]]:
@@ -82,5 +106,6 @@ def _scratch(tile: Mapping[str, int]) -> tuple[dict[str, int], int]:
         "keys": keys * depth,
         "values": keys * width,
         "scores": machine.STRIP_ROWS * keys,
+        "of_keys": _MOST_BY_KEY * 2 * keys,  # of up to 8 bytes
     }
     return machine.lay_out(floats | {"sums": rows * width, "largest": rows, "totals": rows})

@@ -9,9 +9,10 @@ from buildsys.ir import block
 from buildsys.ir.block import Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Module
+from buildsys.ir.symbolic import Atom, Expr, compounds, symbols
 from buildsys.ir.target import Compiled, RunJobs
 from buildsys.targets.cpu.machine import Architecture
-from buildsys.targets.cpu.toolchain import find_toolchain
+from buildsys.targets.cpu.toolchain import find_toolchain, includes
 from buildsys.targets.printer import Printer
 from buildsys.targets.rendering import read_headers, render_kernel
 
@@ -20,6 +21,9 @@ _OWN_FUNCTIONS = ("exp", "erf", "tanh")
 
 class CpuPrinter(Printer):
     function_prefix = "INLINE"
+
+    def __init__(self) -> None:
+        self._hoisted: dict[Atom, str] = {}
 
     def index_helpers(self, signed: str) -> dict[str, str]:
         return super().index_helpers(signed) | {
@@ -31,9 +35,30 @@ class CpuPrinter(Printer):
     def loop(self, loop: block.For) -> list[str]:
         if loop.kind == "serial" or loop.count == 1:
             return super().loop(loop)
+        hoisted = self._hoist_divisions(loop) if loop.kind == "lanes" else []
         lines = self.counted(loop.symbol.name, loop.count, self.statements(loop.body))
+        self._hoisted.clear()
         hint = "LANES " if loop.kind == "lanes" else "UNROLL " if isinstance(loop.count, int) else ""
-        return [hint + lines[0], *lines[1:]]
+        lines = [hint + lines[0], *lines[1:]]
+        return self.braced("", hoisted + lines) if hoisted else lines
+
+    def _hoist_divisions(self, loop: block.For) -> list[str]:
+        """A division by a variable is a call, as kernel.h explains, and a call would keep the loop scalar."""
+        lines: list[str] = []
+        for index in (part for part in block.parts(loop.body) if isinstance(part, Expr)):
+            for atom in compounds(index):
+                is_call = atom.operator not in ("min", "max") and isinstance(atom.right, Expr)
+                if (
+                    is_call
+                    and atom not in self._hoisted
+                    and loop.symbol not in symbols(atom.left) | symbols(atom.right)
+                ):
+                    lines.append(f"const index_t divided{len(lines)} = {self._atom(atom)};")
+                    self._hoisted[atom] = f"divided{len(lines) - 1}"
+        return lines
+
+    def _atom(self, atom: Atom) -> str:
+        return self._hoisted.get(atom) or super()._atom(atom)
 
     def math(self, operation: str, operands: list[str], dtype: DType) -> str:
         if operation in _OWN_FUNCTIONS and dtype is DType.FLOAT32:
@@ -47,9 +72,17 @@ class CpuBackend:
 
     def render(self, kernels: Sequence[Kernel]) -> dict[str, str]:
         sources = {f"{kernel.name}.c": render_kernel(kernel, CpuPrinter()) for kernel in kernels}
-        multiplies = any('"multiply.h"' in text for text in sources.values())
-        shared = read_headers("cpu/include")
-        return sources | {name: text for name, text in shared.items() if multiplies or not name.startswith("multiply")}
+        known = read_headers("cpu/include") | sources
+
+        def needs(name: str) -> list[str]:
+            definitions = name.removesuffix(".h") + ".c"
+            return [each for each in (*includes(known[name]), definitions) if each in known and each != name]
+
+        # A header and its definitions need each other, so this is no tree.
+        needed = list(sources)
+        for name in needed:
+            needed += [each for each in needs(name) if each not in needed]
+        return {name: known[name] for name in needed}
 
     def toolchain(self, compiler: str | None) -> str:
         return find_toolchain(compiler, self.architecture).identity

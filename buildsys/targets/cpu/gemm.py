@@ -9,17 +9,18 @@ from dataclasses import dataclass
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten, unflatten
-from buildsys.ir.symbolic import Expr, Index, Symbol, bounds, ceil_divide, coordinate, evaluate, product, terms, total
+from buildsys.ir.symbolic import Expr, Index, Symbol, bounds, ceil_divide, coordinate, evaluate, terms, total
 from buildsys.ir.target import TileRequest, choose, require_multiple
 from buildsys.ir.tile import Kind, Load, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, task_origin
 from buildsys.targets.cpu import machine
-from buildsys.targets.cpu.machine import PANEL_COLUMNS, STRIP_ROWS
+from buildsys.targets.cpu.machine import GROUP_COLUMNS, PANEL_COLUMNS, STRIP_ROWS
 
 # A strip of this depth fills half of L1, and a panel half of a small L2.
 _DEEPEST_TILE = 1024
 _MOST_UNROLLED_RUNS = 32
+_SHORTEST_RUN = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class _Direct:
     tensor: str
     start: Index
     stride: Index
+    group: Index = GROUP_COLUMNS  # from one group of columns to the next
 
 
 class GemmTemplate:
@@ -94,7 +96,7 @@ class GemmTemplate:
             "keeps_sums": bounds(depth)[1] > tile["depth"],
             # With constant steps, the divisions that find a window's taps fold away.
             "unroll_packing": isinstance(depth, int) and depth <= min(tile["depth"], _MOST_UNROLLED_RUNS * lanes),
-            "next_panel": depth * PANEL_COLUMNS if program.panel else None,
+            "is_packed": bool(program.panel),
             "panels_ahead": schedule.options.get("buffers", 2 if program.panel else 1) - 1,
             "inner_rows": schedule.options.get("inner_m", STRIP_ROWS),
             "inner_columns": schedule.options.get("inner_n", PANEL_COLUMNS),
@@ -126,6 +128,8 @@ def _run_within(extent: Index, longest: int, shortest: int) -> int:
 def _depth_lanes(program: Program) -> int:
     """Runs stay within the innermost part of the depth (an image's channels), where they are contiguous."""
     parts = [part for part in program.axes["depth"].parts if part != 1]
+    if len(parts) > 2 and bounds(parts[-1])[1] < _SHORTEST_RUN:
+        parts[-2:] = [parts[-2] * parts[-1]]  # a window's row of pixels
     return _run_within(parts[-1], 64, 2 if len(parts) > 1 else 16)
 
 
@@ -178,9 +182,9 @@ def _direct_right(program: Program) -> _Direct | None:
     column = _local("column", program, "column")
     weights = program.regions["right"].result
     if program.panel and isinstance(weights, Load):
-        panels = ceil_divide(program.extent("column"), PANEL_COLUMNS)
-        position = (_local("batch", program, "batch"), column // PANEL_COLUMNS)
-        start = flatten(position, (program.extent("batch"), panels)) * product((program.extent("depth"), PANEL_COLUMNS))
-        return _Direct(f"tensor{weights.parameter}", start, PANEL_COLUMNS)
+        groups, group = ceil_divide(program.extent("column"), GROUP_COLUMNS), program.extent("depth") * GROUP_COLUMNS
+        position = (_local("batch", program, "batch"), column // GROUP_COLUMNS)
+        start = flatten(position, (program.extent("batch"), groups)) * group
+        return _Direct(f"tensor{weights.parameter}", start, GROUP_COLUMNS, group)
     # The micro-kernel reads whole vectors, which must not run past the tensor's end.
     return _strided(program, "right", "column", "depth", column) if program.extent("column") % 16 == 0 else None

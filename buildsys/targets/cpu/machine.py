@@ -10,6 +10,7 @@ from buildsys.ir.target import TilingError
 # As in multiply.h.
 STRIP_ROWS = 6
 PANEL_COLUMNS = 64
+GROUP_COLUMNS = 16
 
 SCRATCH_BYTES = 16 << 20
 CORES = 8

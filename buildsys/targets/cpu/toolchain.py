@@ -27,6 +27,10 @@ _FLAGS = (
 _CLANG_FLAGS = ("-fno-strict-float-cast-overflow", "-Wno-pass-failed")
 
 
+def includes(source: str) -> list[str]:
+    return re.findall(r'^#include "(.+)"', source, re.MULTILINE)
+
+
 @dataclass(frozen=True)
 class Toolchain:
     identity: str
@@ -35,7 +39,7 @@ class Toolchain:
     linker: tuple[str, ...] | None = None  # None if the compiler links
 
     def compile_job(self, unit: str, sources: Mapping[str, str], level: Level) -> Job:
-        needed = postorder([unit], lambda name: re.findall(r'^#include "(.+)"', sources[name], re.MULTILINE))
+        needed = postorder([unit], lambda name: includes(sources[name]))
         arguments = (*self.flags, *level.flags, "-c", unit, "-o", "unit.o")
         return Job(self.identity, self.compiler, arguments, {name: sources[name] for name in needed}, "unit.o")
 

@@ -2,9 +2,55 @@
 #pragma once
 #include "kernel.h"
 
-enum { STRIP_ROWS = 6, PANEL_COLUMNS = 64 };
+enum { STRIP_ROWS = 6, PANEL_COLUMNS = 64, GROUP_COLUMNS = 16 };
+
+// How many vectors of how many sums each row keeps in registers.
+#if defined(__AVX512F__)
+enum { VECTOR_LANES = 16, ROW_VECTORS = 4 };
+#elif defined(__AVX2__)
+enum { VECTOR_LANES = 8, ROW_VECTORS = 2 };
+#elif defined(__aarch64__)
+enum { VECTOR_LANES = 4, ROW_VECTORS = 4 };
+#else
+enum { VECTOR_LANES = 4, ROW_VECTORS = 2 };
+#endif
+
+typedef float Floats __attribute__((vector_size(VECTOR_LANES * 4), aligned(4), may_alias));
+typedef int32_t Integers __attribute__((vector_size(VECTOR_LANES * 4), aligned(4), may_alias));
+
+// The right operand. Its columns come in groups of GROUP_COLUMNS, `group` elements apart, and its steps are `stride` apart.
+// For each group, memory is prefetched from `ahead` on, `pace` bytes further for every 256 that are multiplied.
+typedef struct {
+  const void *data, *ahead;
+  int64_t stride, group, pace;
+} Panel;
 
 // c = a * b, or c += a * b, for at most STRIP_ROWS rows and PANEL_COLUMNS columns. Strides are in elements.
-// Columns are read and written up to the next multiple of 16. A cache line from `ahead` on is prefetched every 4 steps.
-void multiply_strip(int rows, int columns, int64_t depth, const float* a, int64_t a_stride, const float* b,
-                    int64_t b_stride, float* c, int64_t c_stride, bool accumulate, const float* ahead);
+// Columns are read and written up to the end of their group.
+void multiply_strip(int rows, int columns, int64_t depth, const float* a, int64_t a_stride, const Panel* b, float* c,
+                    int64_t c_stride, bool accumulate);
+
+// The rest is for the micro-kernels themselves.
+
+INLINE int64_t column_offset(int column, int64_t group) { return column / GROUP_COLUMNS * group + column % GROUP_COLUMNS; }
+
+INLINE void prefetch_groups(int vectors, const char* ahead, int64_t group_bytes) {
+  UNROLL for (int column = 0; column < vectors * VECTOR_LANES; column += GROUP_COLUMNS)
+    __builtin_prefetch(ahead + column / GROUP_COLUMNS * group_bytes, 0, 2);
+}
+
+// Calls BLOCK(rows, vectors) with constants, for the columns from each `first` on.
+#define ANY_ROWS(BLOCK, v)                                                                                  \
+  switch (rows) {                                                                                           \
+    case 1: BLOCK(1, v); break;  case 2: BLOCK(2, v); break;  case 3: BLOCK(3, v); break;                   \
+    case 4: BLOCK(4, v); break;  case 5: BLOCK(5, v); break;  case 6: BLOCK(6, v); break;                   \
+  }
+#ifdef __AVX512F__
+#define ANY_COLUMNS(BLOCK)                                                                                  \
+  if (columns <= 16) ANY_ROWS(BLOCK, 1) else if (columns <= 32) ANY_ROWS(BLOCK, 2)                          \
+  else if (columns <= 48) ANY_ROWS(BLOCK, 3) else ANY_ROWS(BLOCK, 4)
+#else
+#define ANY_COLUMNS(BLOCK) ANY_ROWS(BLOCK, ROW_VECTORS)
+#endif
+#define EACH_BLOCK(BLOCK) \
+  for (int first = 0; first < columns; first += ROW_VECTORS * VECTOR_LANES) { ANY_COLUMNS(BLOCK) }
