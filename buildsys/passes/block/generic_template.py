@@ -82,6 +82,7 @@ class GenericTemplate:
         coalesced = min(1, width * lanes / min(32, max(columns, 1)))
         traffic = tasks * self.threads * steps * lanes * element_bytes / self.bytes_per_microsecond / coalesced
         latency = 1 + 0.1 * steps * repeats + 0.1 * len(reductions) * (width > self.warp)
+        latency += 0.15 * (bool(reductions) and columns % (lanes * width) != 0)  # A test at each step of each sweep.
         return float(latency + traffic)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:

@@ -142,7 +142,8 @@ class FlashAttention:
             cycles = 2500 + on_core * (500 + steps * (100 + max(multiplying, weighing) * 1.25))
             return 0.7 + cycles / self.chip.cycles_per_microsecond
         busy = steps * (weighing + 0.5 * multiplying) + shape.teams * shape.rows * 3
-        latency = 2200 + ceiling(steps, shape.teams) * (350 + multiplying + 2 * weighing) + 250 * (shape.teams - 1)
+        latency = 2200 + ceiling(steps, shape.teams) * (350 + multiplying + 2 * weighing)
+        latency += (shape.teams > 1) * (700 + 100 * shape.teams)
         waves = on_core / min(max(on_core, 1), self._blocks_per_core(program, shape))
         return 0.7 + math.hypot(waves * latency, on_core * busy) / self.chip.cycles_per_microsecond
 

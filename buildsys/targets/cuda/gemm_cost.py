@@ -58,7 +58,7 @@ def microseconds(chip: Chip, work: Work, shape: GemmShape) -> float:
     finishing *= 1.3 if shape.alternate and shape.rows > 64 and on_core == 1 else 1  # The other consumer is idle.
     # With no registers to fetch ahead into, each run of a residual is a trip to memory.
     stalling = (work.epilogue_reads_rows and shape.sums > 160) * shape.sums * 150
-    exchanging = (shape.split > 1) * (600 + shape.rows * shape.columns * 4 / 16) + 500 * (shape.split > 4)
+    exchanging = (shape.split > 1) * (600 + shape.rows * shape.columns / 4) + 500 * (shape.split > 4)
     tail = finishing + stalling + exchanging + 300
     if shape.alternate:
         cycles = main + tail + (on_core - 1) * max(main, (main + tail) / 2, tail / 1.5)
@@ -70,5 +70,8 @@ def microseconds(chip: Chip, work: Work, shape: GemmShape) -> float:
         cycles = on_core * (main + tail) + (on_core - 1) * 3000
     # Weights are fetched ahead for nothing once there are many rows to share them.
     cycles += 20 * max(0, steps - shape.stages) * (row_tiles > 8 and not shape.persistent)
+    # An activation feeds another product, which fetches its weights early only if it finds room on the cores.
+    is_crowding = shape.shared_bytes > chip.shared_limit(2) and steps <= shape.stages and busy > 0.9 * chip.cores
+    cycles += 700 * (on_core == 1 and row_tiles <= 8 and is_crowding and work.epilogue_operations > 8)
     weights = work.has_weights * 2 * work.batch * work.columns * work.depth / chip.bytes_per_microsecond
     return 1.5 + weights + 0.02 * steps + 0.25 * (shape.multicast > 1) + cycles / chip.cycles_per_microsecond
