@@ -62,7 +62,9 @@ def report(title: str, results: Sequence[Result], peers: Sequence[str]) -> bool:
         cells = [str(result.launches or "-"), f"{result.errors[OURS]:.1e}" if OURS in result.errors else "-"]
         cells += [f"{result.median(OURS):.3f}", f"{max(ours) / min(ours) - 1:.0%}"] if ours else ["failed", "-"]
         for peer in peers:
-            cells.append(f"{result.median(peer):.3f}" if peer in result.rounds else "failed")
+            cells.append(
+                f"{result.median(peer):.3f}" if peer in result.rounds else "failed" if peer in result.failures else "-"
+            )
             if ours and peer in result.rounds:
                 ratios[peer].append(result.median(peer) / result.median(OURS))
             cells.append(f"{ratios[peer][-1]:.2f}" if ours and peer in result.rounds else "-")

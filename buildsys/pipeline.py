@@ -25,9 +25,9 @@ from buildsys.ir.target import Job
 from buildsys.ir.tensor import Graph
 from buildsys.progress import step
 from buildsys.recipe.loader import load_recipe
-from buildsys.recipe.lock import Pins, pinned_model, tuned_schedules
+from buildsys.recipe.lock import Pins, pinned_model, pinned_ranges, tuned_schedules
 from buildsys.recipe.model_file import newest_model
-from buildsys.recipe.options import Recipe, TargetOptions
+from buildsys.recipe.options import Calibration, Recipe, TargetOptions
 from buildsys.targets import find_target
 
 AnyPath: TypeAlias = str | os.PathLike[str]
@@ -97,6 +97,8 @@ class Source:
             self.inputs.setdefault("model", deepcopy(pins))
             if entry.name:
                 self.inputs["entries"][entry.name]["model"] = pins
+        self.pinned_ranges = pinned_ranges(locked, self.inputs)
+        self.ranges: dict[str, dict[str, str]] = {}
 
     def compile(self, dump_folder: Path | None) -> list[Executable]:
         return [each for entry in self.recipe.entries for each in self._compile_entry(entry, dump_folder)]
@@ -108,8 +110,12 @@ class Source:
             with step("Reading the model"):
                 graph = import_model(self.paths[entry.name], entry.interface)
             for options in entry.targets:
-                tuned = replace(options, tuned=tuned_schedules(self.tuned, find_target(options.arch).name))
+                target = find_target(options.arch).name
+                calibration = Calibration(dict(self.pinned_ranges.get(key := f"{entry.name} {target}".strip(), {})))
+                tuned = replace(options, tuned=tuned_schedules(self.tuned, target), calibration=calibration)
                 yield replace(compile_graph(graph, tuned, dump_folder and dump_folder / entry.name), entry=entry.name)
+                if calibration.used:
+                    self.ranges[key] = {name: calibration.ranges[name] for name in calibration.used}
         except BuildError as error:
             error.args = (f"in the entry '{entry.name}': {error}",) if entry.name else error.args
             raise
@@ -119,7 +125,8 @@ class Source:
             sha256 = write_archive(file, executables, self.inputs)
         if signatures(self.files) != self.files:
             raise BuildError("the model changed during the build; build again")
-        return {"inputs": self.inputs, "outputs": describe_outputs(executables, sha256)} | self.tuned
+        ranges = {"ranges": self.ranges} if self.ranges else {}
+        return {"inputs": self.inputs, "outputs": describe_outputs(executables, sha256)} | self.tuned | ranges
 
 
 def compile_graph(graph: Graph, options: TargetOptions, dump_folder: Path | None = None) -> Executable:

@@ -43,7 +43,7 @@ class Lock:
         """Unless it is `required`, a folder that cannot be written to is no reason to fail a finished build."""
         if self.pins is None:
             message = f"Wrote {self.path}"
-        elif lines := [line for section in pins for line in differences(self.pins[section], pins[section])]:
+        elif lines := [line for section in pins for line in differences(self.pins.get(section), pins[section])]:
             message = f"Updated {self.path}:{listed(lines)}"
         else:
             return

@@ -11,6 +11,7 @@ from buildsys import __version__
 from buildsys.bundle.cache import key_of
 from buildsys.errors import BuildError
 from buildsys.ir.execute import Executable
+from buildsys.recipe.loader import sample_files
 from buildsys.recipe.lock import Pins, plain
 from buildsys.recipe.options import HubFile, Recipe
 from buildsys.targets import find_target
@@ -34,7 +35,10 @@ def _describe_entry(recipe: Recipe) -> Pins:
             "templates": digest_of_folder(templates, (path for path in templates.rglob("*") if _ships(path)))[:16],
             "toolchain": target.backend.toolchain(options.compiler),
         }
-    return {"interface": plain(recipe.interface), "targets": targets}
+    pins = {"interface": plain(recipe.interface), "targets": targets}
+    if any(options.needs_samples for options in recipe.targets):
+        return pins | {"samples": key_of(*sorted(map(sha256_of, sample_files(recipe))))}
+    return pins
 
 
 def describe_model(asked: Path | HubFile, path: Path, external: Sequence[str]) -> Pins:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Scalar, Value, loads
 from buildsys.ir.symbolic import Index, Symbol, evaluate, symbols
 from buildsys.ir.tensor import Graph
+from buildsys.recipe.sample_files import read_arrays
 
 Sizes = Mapping[Symbol, int]
 
@@ -28,13 +28,7 @@ class Sample:
 
 
 def read_sample(path: Path) -> Sample:
-    try:
-        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as arrays:
-            return Sample(path.name, {name: np.asarray(arrays[name]) for name in arrays.files})
-    except OSError as error:
-        raise BuildError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise BuildError(f"{path} is not a .npz file of numeric arrays: {error}") from None
+    return Sample(path.name, read_arrays(path))
 
 
 def generate_samples(graph: Graph) -> list[Sample]:

@@ -135,6 +135,7 @@ class Target:
     composed_functions: tuple[str, ...] = ()  # the operations that it lacks, and builds from others
     # For operand types that a copy engine gathers: the aligned run of elements that it needs.
     copied_run: Mapping[DType, int] = field(default_factory=dict)
+    reads_narrow_weights: bool = False  # as `Contract.weight_bits` describes
     rates: Rates | None = None  # without them, a convolution's algorithm changes only by a rule
 
     @property

@@ -17,6 +17,9 @@ from buildsys.ir.indexing import bind, bounds_conditions, coordinates
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, symbols
 
+PACKED_STEPS = 4
+SCALED_STEPS = 32
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -123,6 +126,13 @@ class Contract(Node):
 
     The operands may be rounded to `operand_type`; the sum is never narrower than float32.
     With a `panel`, `right` loads weights packed as [batch, columns / panel, padded depth, panel], padded with zeros.
+
+    With int8 as `operand_type`, `left` is uint8, `right` is int8 and the sum is int32. Packed, such weights have
+    `PACKED_STEPS` of a column side by side. `short_sums` of their products surely add up within 16 bits: 1, or 2 for
+    each pair of steps, or 4 for pairs 0 and 2, and pairs 1 and 3, of each 8 steps.
+
+    With `weight_bits`, `right` takes a signed field of that width from an int32, lowest first, and multiplies it by a
+    scale that `SCALED_STEPS` steps share. The words and the scales are each packed in panels.
     """
 
     extents: Shape
@@ -130,6 +140,8 @@ class Contract(Node):
     right: Scalar
     operand_type: DType = DType.FLOAT32
     panel: int | None = None
+    short_sums: int = 1
+    weight_bits: int | None = None
 
     body_fields = ("left", "right")
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from buildsys.ir import scalar, symbolic
+from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bounds_conditions, extent_of, strides_of
 from buildsys.ir.operations import Array, compute, identity_of
 from buildsys.ir.scalar import Apply, Holds, Integer, Literal, Load, Scalar, Value
@@ -108,7 +109,11 @@ def evaluate_node(node: Node, arrays: Mapping[Value, Array], sizes: Mapping[Symb
             )
         elif isinstance(node, Contract):
             inner = range(rank, len(space.shape))
-            result = space.contract(space.evaluate(node.left), space.evaluate(node.right), *inner)
+            left, right = map(space.evaluate, node.bodies)
+            if node.operand_type is DType.INT8:  # Floats hold these sums exactly, and NumPy is far quicker with them.
+                result = space.contract(left.astype(np.float32), right.astype(np.float32), *inner).astype(np.int64)
+            else:
+                result = space.contract(left, right, *inner)
             result = result.reshape(result.shape[:rank])
         else:
             assert isinstance(node, Attention)

@@ -10,7 +10,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import COMBINERS, OPERATIONS, TRANSCENDENTAL
 from buildsys.ir.scalar import Apply, Value
 from buildsys.ir.symbolic import Symbol
-from buildsys.ir.tensor import Graph, Loop, Node, Reduce
+from buildsys.ir.tensor import Contract, Graph, Loop, Node, Reduce
 from buildsys.ir.tensor_text import format_node
 
 _FLOAT_ONLY = TRANSCENDENTAL | {"sqrt", "floor", "ceil", "round", "is_nan"}
@@ -59,8 +59,15 @@ def _faults(node: Node, defined: Set[Value], dimensions: Set[Symbol]) -> Iterato
     for extent in (*node.output.shape, *node.inner_extents):
         if symbolic.bounds(extent)[1] < 0 or not symbolic.symbols(extent) <= dimensions:
             yield f"{extent} is not an extent"
+    multiplies_bytes = isinstance(node, Contract) and node.operand_type is DType.INT8
+    if multiplies_bytes and [*(body.dtype for body in node.bodies), node.output.dtype] != [
+        DType.UINT8,
+        DType.INT8,
+        DType.INT32,
+    ]:
+        yield "a product of bytes takes uint8 and int8, and gives int32"
     for body in node.bodies:
-        if body.dtype is not node.output.dtype.arithmetic:
+        if body.dtype is not node.output.dtype.arithmetic and not multiplies_bytes:
             yield f"a {body.dtype} expression gives a {node.output.dtype} tensor"
         for symbol in body.symbols:
             if symbol not in dimensions and symbol not in node.axes and symbol not in node.inner:

@@ -232,6 +232,8 @@ class Program:
     window: Window | None = None
     nan_rows_are_zero: bool = False
     custom: CustomCall | None = None
+    short_sums: int = 1  # as in `tensor.Contract`, like the next
+    weight_bits: int | None = None
 
     def extent(self, axis: str) -> Index:
         return self.axes[axis].extent

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from buildsys.errors import VerifierError
+from buildsys.errors import BuildError, VerifierError
 from buildsys.ir.block_text import format_kernels
 from buildsys.ir.block_verifier import verify_kernel
+from buildsys.ir.dtypes import DType
 from buildsys.ir.execute_text import format_plan
 from buildsys.ir.execute_verifier import verify_plan
 from buildsys.ir.target import Target
@@ -22,15 +23,20 @@ from buildsys.passes.dump import Dump
 from buildsys.passes.execute.arena import in_one_line, plan_arena
 from buildsys.passes.execute.plan import Lowered, kernel_name, list_launches, lower_kernels
 from buildsys.passes.rules import bind_rules, fuses_in_depth, mark_cuts
+from buildsys.passes.tensor import accuracy
 from buildsys.passes.tensor.attention import fuse_attention
 from buildsys.passes.tensor.convolutions import choose_algorithms
 from buildsys.passes.tensor.functions import compose_functions
 from buildsys.passes.tensor.groups import split_groups
 from buildsys.passes.tensor.images import stage_images
+from buildsys.passes.tensor.integers import lift_scales, multiply_bytes
 from buildsys.passes.tensor.isolate import isolate_contractions
 from buildsys.passes.tensor.layouts import choose_layouts
+from buildsys.passes.tensor.narrow_weights import narrow_weights
 from buildsys.passes.tensor.precision import choose_precision
+from buildsys.passes.tensor.quantize import quantize
 from buildsys.passes.tensor.rewriting import remove_dead_nodes
+from buildsys.passes.tensor.sampling import require_evaluable
 from buildsys.passes.tensor.sew import sew_loops
 from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
 from buildsys.passes.tensor.split_depth import split_depth
@@ -49,6 +55,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("dead_code", remove_dead_nodes),
         ("mark_cuts", partial(mark_cuts, fusion=options.fusion)),
         ("inline_views", inline_views),
+        ("lift_scales", lift_scales),
         ("fold_constants", fold_constants),
         ("inline_views", inline_views),
         ("common_subexpressions", common_subexpressions),
@@ -62,16 +69,23 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("choose_layouts", choose_layouts),
         ("choose_algorithms", partial(choose_algorithms, options=options, rates=target.rates)),
         ("split_groups", partial(split_groups, target=target, precision=options.precision)),
+        ("multiply_bytes", multiply_bytes),
         ("demote", demote),
         ("choose_precision", partial(choose_precision, target=target, precision_of=options.precision_of)),
         ("stage_images", partial(stage_images, target=target)),
+        ("quantize", partial(quantize, options=options)),
         ("split_depth", partial(split_depth, rules=options.tiling)),
         ("demote", demote),
         ("isolate_contractions", isolate_contractions),
         ("compose_functions", partial(compose_functions, names=target.composed_functions)),
+        ("narrow_weights", partial(narrow_weights, target=target, options=options)),
         ("pack_weights", partial(pack_weights, target=target)),
     ]
     wanted = {
+        "lift_scales": DType.INT8 in target.operand_types,
+        "multiply_bytes": DType.INT8 in target.operand_types,
+        "quantize": options.is_calibrated,
+        "narrow_weights": bool(options.weight_bits),
         "fuse_attention": target.has_attention,
         "mark_cuts": bool(options.fusion.rules or options.fusion.boundaries),
         "choose_algorithms": bool(target.rates) or any(rule.algorithm for rule in options.tiling),
@@ -86,7 +100,7 @@ def _everywhere(run: Callable[[Graph], Graph], graph: Graph) -> Graph:
     return run(replace(graph, loops=loops) if loops else graph)
 
 
-def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
+def _optimise(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> Graph:
     dump.stage("imported", "tensor", partial(format_graph, graph))
     for name, run in tensor_passes(target, options):
         graph, before = _everywhere(run, graph), graph
@@ -95,6 +109,11 @@ def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dum
             verify_graph(graph, {node for each in before.nested() for node in each.nodes if name != "dead_code"})
         except VerifierError as error:
             raise VerifierError(f"internal error after the pass {name}: {error}") from None
+    return graph
+
+
+def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
+    graph = _optimise(graph, target, options, dump)
     tiles = fuse_with_loops(graph, lambda each: fuse(each, fuses_in_depth(options.fusion), target.fuses_into_anchors))
     dump.stage("fuse", "tile", partial(format_tile_graph, tiles))
     tiles = share_programs(tiles)
@@ -103,12 +122,25 @@ def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dum
 
 
 def bound_options(graph: Graph, target: Target, options: TargetOptions) -> TargetOptions:
+    if options.weight_bits and not target.reads_narrow_weights:
+        raise BuildError(f"{target.name} has no kernels for `weights: int{options.weight_bits}`; the CPU has")
+    if options.is_calibrated:
+        if DType.INT8 not in target.operand_types:
+            raise BuildError(f"{target.name} has no integer kernels, so it cannot take `precision: int8`; the CPU can")
+        require_evaluable(graph, "precision: int8")
+    if options.least_cosine is not None:
+        require_evaluable(graph, accuracy.KEY)
     return bind_rules(graph, target, options, lambda others: _form_groups(graph, target, others, Dump(None, "")))
 
 
 def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
     options = bound_options(graph, target, options)
     tiles = choose_schedules(_form_groups(graph, target, options, dump), target, options.tiling, options.tuned)
+    if options.least_cosine is not None:
+        exact = replace(options, precision=DType.FLOAT32, precision_rules=(), weight_bits=None)
+        accuracy.check_accuracy(
+            tiles.source, _optimise(graph, target, exact, Dump(None, "")), options, options.least_cosine
+        )
     dump.stage("choose_schedules", "tile", partial(format_tile_graph, tiles))
     tiles = fuse_breadth(tiles, lambda group: options.fusion.allows("breadth", group.origins))
     dump.stage("fuse_breadth", "tile", partial(format_tile_graph, tiles))

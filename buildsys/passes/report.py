@@ -45,6 +45,7 @@ def _launch(
         costs[key] = target.template(schedule.template).cost(program, schedule, sizes) * len(group.members)
     stored = dict.fromkeys(str(each.dtype) for each in program.parameters if each.written)
     multiplies = program.kind in ("contract", "attention")
+    weights = f" by int{program.weight_bits} weights" if program.weight_bits else ""
     return {
         "group": group.id,
         "members": len(group.members),
@@ -53,7 +54,7 @@ def _launch(
         "template": schedule.template,
         "tiles": schedule.settings,
         "other_shapes": list(dict.fromkeys(str(each.schedule) for each in group.variants if each.schedule != schedule)),
-        "precision": f"multiplies {program.operand_type}, " * multiplies + f"stores {' and '.join(stored)}",
+        "precision": f"multiplies {program.operand_type}{weights}, " * multiplies + f"stores {' and '.join(stored)}",
         "on_chip_bytes": dict(schedule.footprint),
         # Rounded, since the last digits of a logarithm may differ between hosts and the bundle's bytes may not.
         "microseconds": float(f"{costs[key]:.3g}") if target.has_cost_model and program.kind != "custom" else None,

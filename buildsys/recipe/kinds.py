@@ -102,6 +102,18 @@ class Bytes:
         return {"type": ["integer", "string"]}
 
 
+class Fraction:
+    def read(self, entry: Entry, name: str) -> float:
+        expected = "a number from 0 to 1"
+        text = _text(entry, name, expected).strip()
+        if not re.fullmatch(r"0?\.\d{1,20}|0|1(\.0*)?", text):
+            raise mismatch(entry, name, expected)
+        return float(text)
+
+    def json_schema(self) -> dict[str, Any]:
+        return {"type": "number", "minimum": 0, "maximum": 1}
+
+
 class Extent:
     """A fixed extent, or the name of a dimension."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 from buildsys.errors import BuildError
 from buildsys.recipe.document import Entry, Place, read_document
 from buildsys.recipe.options import Fusion, Interface, Recipe, TargetOptions
+from buildsys.recipe.sample_files import expand_samples
 from buildsys.recipe.schema import RECIPE
 
 MOST_FILES = 16
@@ -37,19 +37,10 @@ def _entry(path: Path, shared: dict[str, Any], name: str, own: dict[str, Any]) -
 
 
 def sample_files(recipe: Recipe) -> list[Path]:
-    """Expands the globs of `samples`. A build does not need the files, so loading a recipe does not look for them."""
-    found: list[Path] = []
-    for pattern in recipe.samples:
-        # The folders that exist are names, whatever characters they hold.
-        root = next(folder for folder in (pattern, *pattern.parents) if folder.exists())
-        rest = "*.npz" if pattern.is_dir() else str(pattern.relative_to(root))
-        matches = (
-            [pattern] if pattern.is_file() else [root / name for name in glob.glob(rest, root_dir=root, recursive=True)]
-        )
-        if not matches:
-            raise BuildError(f"{recipe.path}: samples: no file matches {pattern}")
-        found += sorted(matches)
-    return list(dict.fromkeys(found))
+    try:
+        return expand_samples(recipe.samples)
+    except BuildError as error:
+        raise BuildError(f"{recipe.path}: {error}") from None
 
 
 def _read_settings(path: Path, extenders: tuple[Path, ...], every_file: list[Path]) -> dict[str, Any]:
@@ -98,6 +89,9 @@ def _target_options(fields: dict[str, Any]) -> TargetOptions:
         arch=fields["arch"],
         precision=fields.get("precision", {}).get("default"),
         precision_rules=fields.get("precision", {}).get("rules", ()),
+        least_cosine=fields.get("precision", {}).get("cosine"),
+        weight_bits=fields.get("precision", {}).get("weights"),
+        samples=fields.get("samples", ()),
         tiling=fields.get("tiling", ()),
         fusion=Fusion(**fields.get("fusion", {})),
         stitch=fields.get("stitch", {}).get("mode", TargetOptions.stitch),

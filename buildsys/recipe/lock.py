@@ -48,7 +48,11 @@ def read_lock(path: Path) -> Pins | None:
     if isinstance(pins, dict) and isinstance(pins.get("format"), int) and pins["format"] > LOCK_FORMAT:
         raise BuildError(f"{path} has format {pins['format']}, which needs a newer buildsys")
     is_whole = isinstance(pins, dict) and all(isinstance(pins.get(section), dict) for section in sections)
-    if not isinstance(pins, dict) or not is_whole or not _is_a_table_of_winners(pins.get("tuned", {})):
+    if (
+        not isinstance(pins, dict)
+        or not is_whole
+        or not all(_is_a_table_of_texts(pins.get(key, {})) for key in ("tuned", "ranges"))
+    ):
         raise BuildError(f"{path} is damaged or is not a lock file: restore it, or remove it to have a new one written")
     return pins
 
@@ -77,6 +81,17 @@ def pinned_model(model: Path | HubFile, pins: Pins | None, entry: str = "") -> P
 def tuned_schedules(pins: Pins | None, target: str) -> dict[str, str]:
     """The winners that `buildsys tune` measured for a target, by group."""
     return dict((pins or {}).get("tuned", {}).get(target, {}))
+
+
+def pinned_ranges(pins: Pins | None, inputs: Pins) -> dict[str, dict[str, str]]:
+    """What calibration measured, by entry and target, as long as it was with these models and samples."""
+
+    def measured_with(entry: Any) -> Any:
+        if not isinstance(entry, dict) or not isinstance(entries := entry.get("entries", {}), dict):
+            return None
+        return [*map(entry.get, ("model", "interface", "samples")), {k: measured_with(v) for k, v in entries.items()}]
+
+    return pins.get("ranges", {}) if pins and measured_with(pins["inputs"]) == measured_with(inputs) else {}
 
 
 def plain(value: Any) -> Any:
@@ -108,10 +123,9 @@ def listed(lines: list[str]) -> str:
     return "".join(f"\n  {line}" for line in lines[:_SHOWN_DIFFERENCES] + more)
 
 
-def _is_a_table_of_winners(tuned: Any) -> bool:
-    return isinstance(tuned, dict) and all(
-        isinstance(winners, dict) and all(isinstance(each, str) for each in winners.values())
-        for winners in tuned.values()
+def _is_a_table_of_texts(table: Any) -> bool:
+    return isinstance(table, dict) and all(
+        isinstance(texts, dict) and all(isinstance(each, str) for each in texts.values()) for texts in table.values()
     )
 
 

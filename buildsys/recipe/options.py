@@ -91,6 +91,14 @@ class Fusion:
 
 
 @dataclass(frozen=True)
+class Calibration:
+    """The ranges of tensors, by name, as the lock file writes them. A build adds those that it has to measure."""
+
+    ranges: dict[str, str] = field(default_factory=dict)
+    used: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
 class TargetOptions:
     """Everything that may differ between the targets of one recipe."""
 
@@ -103,6 +111,19 @@ class TargetOptions:
     compiler: str | None = None  # a system compiler's command, in place of the pinned one
     tuned: Mapping[str, str] = field(default_factory=dict, compare=False)  # from the lock file, not the recipe
     precision_rules: tuple[PrecisionRule, ...] = ()
+    least_cosine: float | None = None  # of each output with fp32's, on the samples
+    weight_bits: int | None = None
+    samples: tuple[Path, ...] = field(default=(), compare=False)
+    calibration: Calibration = field(default_factory=Calibration, compare=False)
+
+    @property
+    def is_calibrated(self) -> bool:
+        return DType.INT8 in (self.precision, *(rule.precision for rule in self.precision_rules))
+
+    @property
+    def needs_samples(self) -> bool:
+        return self.is_calibrated or self.least_cosine is not None
+
     stitch_depth: int = 128
     workspace: int = 64 << 20
 
@@ -112,8 +133,8 @@ class TargetOptions:
 
     @property
     def coarsest_precision(self) -> DType | None:
-        used = {self.precision, *(rule.precision for rule in self.precision_rules)}
-        return next((each for each in (DType.BFLOAT16, DType.FLOAT16) if each in used), self.precision)
+        used = {self.precision, self.weight_bits and DType.INT8, *(rule.precision for rule in self.precision_rules)}
+        return next((each for each in (DType.INT8, DType.BFLOAT16, DType.FLOAT16) if each in used), self.precision)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from buildsys.recipe.kinds import (
     Either,
     Extent,
     FilePath,
+    Fraction,
     Integer,
     Key,
     ListOf,
@@ -55,11 +56,10 @@ ARCHITECTURE = Choice(
     | dict.fromkeys(("aarch64", "arm64", "cpu:arm64"), "cpu:aarch64"),
 )
 _PRECISION = Choice(
-    {"fp32": DType.FLOAT32, "fp16": DType.FLOAT16, "bf16": DType.BFLOAT16, "model": None},
+    {"fp32": DType.FLOAT32, "fp16": DType.FLOAT16, "bf16": DType.BFLOAT16, "int8": DType.INT8, "model": None},
     dict.fromkeys(("float32", "f32", "float", "single"), "fp32")
     | dict.fromkeys(("float16", "f16", "half"), "fp16")
     | {"bfloat16": "bf16", "i8": "int8"},
-    planned=("int8",),
 )
 _STITCH_MODE = Choice({"off": "off", "graph": "graph"}, dict.fromkeys(("false", "no", "none"), "off"), ("persistent",))
 
@@ -203,6 +203,8 @@ _PRECISIONS = Record(
             ListOf(Then(_PRECISION_RULE, lambda fields, place: PrecisionRule(**fields, place=str(place)))),
             "Pins the precision of some nodes.",
         ),
+        "weights": Key(Choice({"int8": 8, "int4": 4}), "How the weights of products in floats are stored."),
+        "cosine": Key(Fraction(), "The least cosine of each output with fp32's, on the samples, or the build fails."),
     }
 )
 _OUTPUT_RULE = Record(
@@ -253,7 +255,7 @@ _MODEL_KEYS = {
         ListOf(Then(_OPERATOR, lambda fields, place: CustomOperator(**fields, place=str(place)))),
         "Nodes that run the recipe's own templates.",
     ),
-    "samples": Key(ListOf(FilePath()), "Inputs for checks and benchmarks: .npz files, or globs."),
+    "samples": Key(ListOf(FilePath()), "Inputs for checks, benchmarks and calibration: .npz files, or globs."),
 }
 _TARGET = Either(
     Then(ARCHITECTURE, lambda arch, _: {"arch": arch}),

@@ -5,6 +5,7 @@ import pytest
 from buildsys.ir.dtypes import DType
 from buildsys.recipe.options import OPTIONAL_PASSES, Fusion
 from tests.cases import CASES
+from tests.support import Case
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -41,3 +42,15 @@ def test_a_system_compiler_will_do():
     built = case.build(compiler="cc")
     assert "ziglang" not in built.executable.toolchain
     case.check(built)
+
+
+@pytest.mark.parametrize(("channels", "is_winograd"), [(8, False), (64, True)])
+def test_the_cost_model_takes_winograds_algorithm_for_wide_convolutions(channels, is_winograd):
+    case = Case(
+        f"(float[1, {channels}, h, 9] x) => (float[1, {channels}, h, 9] y) {{ y = Conv<pads = [1, 1, 1, 1]>(x, f) }}",
+        {"f": (channels, channels, 3, 3)},
+        ({"h": 16}, {"h": 3}),
+    )
+    (product,) = (group.program for group in case.tiles().groups if group.program.kind == "contract")
+    assert product.extent("batch") == (16 if is_winograd else 1)
+    case.check(case.build())

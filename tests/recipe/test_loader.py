@@ -72,7 +72,6 @@ def test_every_key_is_read_however_the_file_was_saved(load, encoding, line_end):
     [
         ("precison: fp16", "2:1: unknown key 'precison'; did you mean 'precision'"),
         ("precision: fp61", "2:12: precision must be one of .*did you mean"),
-        ("precision: int8", "2:12: .*int8 is not supported yet"),
         ("stitch: {mode: persistent}", "2:16: .*not supported yet"),
         ("state: [a]", "2:8: state must be a mapping"),
         ("model: other.onnx", "2:1: duplicate key 'model'.*line 1"),

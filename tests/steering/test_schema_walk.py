@@ -92,9 +92,13 @@ def paths(schema, prefix):
     return {path for each in inner for path in paths(each, prefix)} - {prefix} or {prefix}
 
 
+# `compiler` changes no source; tests/compiler/test_quantized.py has the others.
+ELSEWHERE = {"compiler", "precision.weights", "precision.cosine"}
+
+
 def test_every_key_of_the_schema_is_walked():
     found = {path for key, each in TARGET_KEYS.items() for path in paths(each.kind.json_schema(), key)}
-    assert {path for path in found if not path.endswith(".match")} - {"compiler"} == KEYS.keys()
+    assert {path for path in found if not path.endswith(".match")} - ELSEWHERE == KEYS.keys()
 
 
 @pytest.mark.parametrize("key", KEYS)

@@ -30,6 +30,8 @@ def choose_precision(graph: Graph, target: Target, precision_of: Callable[[Seque
     """`precision_of` gives the recipe's choice for a node. Without one, it keeps the types that the model gives it."""
     rewriter = Rewriter(graph)
     wanted = {node: precision_of(node.origins) for node in graph.nodes}
+    # What could be quantised has been, and all around it is fp32.
+    wanted |= {node: DType.FLOAT32 for node, each in wanted.items() if each is DType.INT8}
     ranges = {dtype: _Ranges(dtype) for dtype in (DType.FLOAT32, *_NARROW)}
     narrowed: dict[Value, DType] = {}
     for dtype in (each for each in _NARROW if each in wanted.values()):
@@ -44,7 +46,7 @@ def choose_precision(graph: Graph, target: Target, precision_of: Callable[[Seque
     copies: dict[tuple[Value, DType], Value] = {}
     for original, precision in wanted.items():
         node = rewriter.updated(original)
-        if isinstance(node, Contract | Attention):
+        if isinstance(node, Contract | Attention) and node.operand_type is not DType.INT8:
             operand_type = _operand_type(node, precision, ranges[precision or DType.FLOAT32])
             if operand_type in target.operand_types:
                 node = _with_operands_stored_as(replace(node, operand_type=operand_type), rewriter, copies)
@@ -84,7 +86,7 @@ class _Ranges:
 
 
 def _operands(node: Node) -> tuple[Scalar, ...]:
-    return node.bodies[:3] if isinstance(node, Contract | Attention) else ()
+    return node.bodies[:3] if isinstance(node, Contract | Attention) and node.output.dtype.is_float else ()
 
 
 def _activations(graph: Graph, ranges: _Ranges) -> set[Value]:

@@ -37,6 +37,7 @@ def inline_views(graph: Graph) -> Graph:
         if any(value in views for value in node.inputs):
             node = _with_views_inlined(node, views)
         is_kept = not graph.cuts.after.isdisjoint(node.origins)
+        is_kept |= _scatters_a_reduction(node, graph)
         if isinstance(node, Map) and (node.is_view or _is_index_arithmetic(node)) and not (is_kept or is_tangled(node)):
             views[node.output] = node
         rewriter.nodes.append(node)
@@ -81,7 +82,7 @@ def demote(graph: Graph) -> Graph:
     """A contraction that no matrix template would speed up is a reduction; a reduction of one element is a map."""
     rewriter = Rewriter(graph)
     for node in graph.nodes:
-        if isinstance(node, Contract):
+        if isinstance(node, Contract) and node.operand_type is not DType.INT8:
             is_matrix_product = node.roles[2] and only_symbols(node.inner) and 0 not in node.extents
             if node.left.dtype is not DType.FLOAT32 or not is_matrix_product:
                 node = Reduce(node.output, node.origins, "add", node.extents, node.left * node.right)
@@ -103,6 +104,17 @@ def _with_views_inlined(node: Node, views: dict[Value, Map]) -> Node:
         return load if offset is None or strides_of(offset, node.axes + node.inner) is None else element
 
     return replace_loads(node, inline)
+
+
+def _scatters_a_reduction(node: Node, graph: Graph) -> bool:
+    """Such a view, as of attention's heads side by side, is better written by its producer."""
+    if (
+        not isinstance(node, Map)
+        or not node.is_view
+        or not any(isinstance(c, Reduce) for c in graph.consumers[node.output])
+    ):
+        return False
+    return strides_of(offset_of(node.loads[0]) or 0, node.axes) is None and len(graph.consumers[node.output]) > 1
 
 
 def _false_or_load(table: Value, load: Load) -> Scalar:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from buildsys.errors import BuildError
 from buildsys.ir import scalar
+from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates, unflatten
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import bounds, ceil_divide, product
@@ -25,6 +26,8 @@ def split_depth(graph: Graph, rules: Sequence[TilingRule]) -> Graph:
                 raise BuildError(
                     f"{rule.place}: split_k is {pieces}, but '{node.origins[0].name}' sums only {depth} terms"
                 )
+            if node.operand_type is DType.INT8:
+                raise BuildError(f"{rule.place}: split_k does not apply to '{node.origins[0].name}', which sums bytes")
             rewriter.nodes += _split(node, pieces)
         else:
             rewriter.nodes.append(node)

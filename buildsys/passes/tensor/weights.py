@@ -8,12 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from buildsys.ir import scalar
+from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import coordinates, flatten
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Apply, Scalar, Value
 from buildsys.ir.symbolic import Shape
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import Contract, Graph, Map, Node
+from buildsys.ir.tensor import PACKED_STEPS, Contract, Graph, Map, Node
 from buildsys.passes.tensor.rewriting import (
     Rewriter,
     evaluate_over,
@@ -78,7 +79,7 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
     packed: dict[tuple[object, ...], Value] = {}
     panel = target.weight_panel
     for node in graph.nodes:
-        if isinstance(node, Contract) and has_weights(node):
+        if isinstance(node, Contract) and has_weights(node) and not node.panel:
             batch, _, columns = node.roles
             extents = [static_extents(axes) or [] for axes in (batch, columns, node.inner)]
             key = (node.right, batch, columns, node.inner, node.operand_type)
@@ -90,9 +91,9 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
             b, column, depth = (
                 flatten(axes, each) for axes, each in zip((batch, columns, node.inner), extents, strict=True)
             )
-            node = replace(
-                node, right=scalar.load(packed[key], (b, column // panel, depth, column % panel)), panel=panel
-            )
+            steps = PACKED_STEPS if node.operand_type is DType.INT8 else 1
+            position = (b, column // panel, depth // steps, column % panel * steps + depth % steps)
+            node = replace(node, right=scalar.load(packed[key], position), panel=panel)
         rewriter.nodes.append(node)
     return rewriter.finish()
 
@@ -100,11 +101,15 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
 def _packed(matrix: Array, node: Contract, target: Target) -> Array:
     batch, columns, depth = matrix.shape
     panel, multiple = target.weight_panel, target.weight_depth_multiple
+    multiple = math.lcm(multiple, 2 * PACKED_STEPS) if node.operand_type is DType.INT8 else multiple
     panels = np.zeros((batch, -(-columns // panel), -(-depth // multiple) * multiple, panel), node.operand_type.numpy)
     whole = columns // panel
     panels[:, :whole, :depth] = matrix[:, : whole * panel].reshape(batch, whole, panel, depth).swapaxes(2, 3)
     if columns % panel:
         panels[:, whole, :depth, : columns % panel] = matrix[:, whole * panel :].swapaxes(1, 2)
+    if node.operand_type is DType.INT8:
+        quads = panels.reshape(*panels.shape[:2], -1, PACKED_STEPS, panel).swapaxes(3, 4)
+        return quads.reshape(*quads.shape[:3], -1)
     return panels
 
 

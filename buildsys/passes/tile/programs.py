@@ -114,7 +114,13 @@ class _ProgramWriter:
         if isinstance(anchor, Contract):
             window = find_window(anchor, self.arguments, self._renamed)
             return replace(
-                program, kind="contract", operand_type=anchor.operand_type, panel=anchor.panel, window=window
+                program,
+                kind="contract",
+                operand_type=anchor.operand_type,
+                panel=anchor.panel,
+                window=window,
+                short_sums=anchor.short_sums,
+                weight_bits=anchor.weight_bits,
             )
         return program
 
@@ -134,7 +140,9 @@ class _ProgramWriter:
         return self.arguments.setdefault(value, len(self.arguments))
 
     def _accumulator(self, region: str) -> tile.Operation:
-        return tile.Accumulator(tuple(self.axes[name].symbol for name in tile.REGION_AXES[region]), DType.FLOAT32)
+        return tile.Accumulator(
+            tuple(self.axes[name].symbol for name in tile.REGION_AXES[region]), self.draft.root.output.dtype.arithmetic
+        )
 
     def _member(self, node: Node, position: Shape) -> tile.Operation:
         indices = [substitute(index, self.mapping) for index in position]

@@ -27,7 +27,7 @@ def target(name: str) -> Target:
     return Target(
         name,
         memory={"scratch": machine.SCRATCH_BYTES},
-        operand_types=(DType.FLOAT32,),
+        operand_types=(DType.FLOAT32, DType.INT8),
         weight_panel=machine.GROUP_COLUMNS,
         weight_depth_multiple=1,
         variants=1,
@@ -39,5 +39,6 @@ def target(name: str) -> Target:
         ),
         backend=CpuBackend(machine.ARCHITECTURES[name]),
         copied_run={DType.FLOAT32: 1},
+        reads_narrow_weights=True,
         rates=Rates(machine.PRODUCTS_PER_MICROSECOND, machine.BYTES_PER_MICROSECOND),
     )

@@ -39,6 +39,7 @@ class CpuPrinter(Printer):
         lines = self.counted(loop.symbol.name, loop.count, self.statements(loop.body))
         self._hoisted.clear()
         hint = "LANES " if loop.kind == "lanes" else "UNROLL " if isinstance(loop.count, int) else ""
+        hint = "WHOLE_LANES " if loop.kind == "lanes" and isinstance(loop.count, int) and loop.count % 16 == 0 else hint
         lines = [hint + lines[0], *lines[1:]]
         return self.braced("", hoisted + lines) if hoisted else lines
 
@@ -59,6 +60,17 @@ class CpuPrinter(Printer):
 
     def _atom(self, atom: Atom) -> str:
         return self._hoisted.get(atom) or super()._atom(atom)
+
+    def apply(self, operation: str, operands: list[str], operand_type: DType, dtype: DType) -> str:
+        if operation not in ("min", "max") or not dtype.is_float:
+            return super().apply(operation, operands, operand_type, dtype)
+        # The inner choice is one instruction, and there is no branch.
+        a, b = operands
+        return f"{a} != {a} ? {a} : {a} {'<' if operation == 'min' else '>'} {b} ? {a} : {b}"
+
+    def cast(self, operand: str, source: DType, dtype: DType) -> str:
+        is_short = source is DType.FLOAT32 and dtype.is_integer and dtype.bytes <= 2
+        return super().cast(f"short_integer({operand})" if is_short else operand, source, dtype)
 
     def math(self, operation: str, operands: list[str], dtype: DType) -> str:
         if operation in _OWN_FUNCTIONS and dtype is DType.FLOAT32:

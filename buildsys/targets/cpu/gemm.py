@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten, unflatten
-from buildsys.ir.symbolic import Expr, Index, Symbol, bounds, ceil_divide, coordinate, evaluate, terms, total
+from buildsys.ir.symbolic import Expr, Index, Symbol, bounds, ceil_divide, coordinate, evaluate, round_up, terms, total
 from buildsys.ir.target import TileRequest, choose, require_multiple
+from buildsys.ir.tensor import PACKED_STEPS, SCALED_STEPS
 from buildsys.ir.tile import Kind, Load, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, task_origin
@@ -18,7 +19,7 @@ from buildsys.targets.cpu import machine
 from buildsys.targets.cpu.machine import GROUP_COLUMNS, PANEL_COLUMNS, STRIP_ROWS
 
 # A strip of this depth fills half of L1, and a panel half of a small L2.
-_DEEPEST_TILE = 1024
+_DEEPEST_TILE_BYTES = 4096
 _MOST_UNROLLED_RUNS = 32
 _SHORTEST_RUN = 8
 
@@ -33,6 +34,16 @@ class _Direct:
     group: Index = GROUP_COLUMNS  # from one group of columns to the next
 
 
+@dataclass(frozen=True)
+class _Narrow:
+    """Weights of a few bits, and the group of columns that the template's `column` is in."""
+
+    bits: int
+    words: str
+    scales: str
+    group: Index
+
+
 class GemmTemplate:
     name = "gemm"
     kind: Kind = "contract"
@@ -43,7 +54,9 @@ class GemmTemplate:
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
         lanes = _depth_lanes(program)
         require_multiple("n", request.n, PANEL_COLUMNS)
-        require_multiple("k", request.k, lanes)
+        unit = math.lcm(lanes, _steps_at_once(program))
+        require_multiple("k", request.k, unit)
+        require_multiple("the inner k", request.inner.get("k"), _steps_at_once(program))
         choose("the inner m", request.inner.get("m"), range(1, STRIP_ROWS + 1), (), "the registers hold up to 6 rows")
         choose("the inner n", request.inner.get("n"), (16, 32, 64), (), "the registers hold 16, 32 or 64 columns")
         if not _direct_right(program):
@@ -52,7 +65,10 @@ class GemmTemplate:
         options = {f"inner_{key}": size for key, size in sorted(request.inner.items())}
         options |= {"buffers": request.buffers} if request.buffers else {}
         depth = max(1, bounds(program.extent("depth"))[1])
-        steps = request.k or math.ceil(depth / math.ceil(depth / _DEEPEST_TILE) / lanes) * lanes
+        steps = (
+            request.k
+            or math.ceil(depth / math.ceil(depth * program.operand_type.bytes / _DEEPEST_TILE_BYTES) / unit) * unit
+        )
         heights = [request.m] if request.m else _even_heights(program.extent("row"))
         widths = [request.n] if request.n else [PANEL_COLUMNS * count for count in (1, 2, 4)]
         tiles = [{"row": rows, "column": columns, "depth": steps} for rows in heights for columns in widths]
@@ -66,6 +82,7 @@ class GemmTemplate:
         # In products' worth of time for each element of an operand that a task brings in.
         left, right = (2 if _left_is_direct(program) else 8), (8 if program.panel else 60)
         task = depth * (height * width + height * left + width * right) / machine.PRODUCTS_PER_MICROSECOND
+        task /= machine.SPEED_OF_BYTES[program.short_sums] if _multiplies_bytes(program) else 1
         everything = task * evaluate(program.extent("batch"), sizes) * rows * columns / max(1, height * width)
         # A run ends when its last task does, so large tasks cost waiting; most of all where cores are many.
         return float(everything / machine.CORES + task / 4 + 1e-6 * schedule.footprint["scratch"])
@@ -74,9 +91,13 @@ class GemmTemplate:
         tile = schedule.tile
         tasks = schedule.tasks(program)
         left, right = _direct_left(program), _direct_right(program)
+        narrow = _narrow_right(program)
         lanes, store_lanes = _depth_lanes(program), _store_lanes(program)
+        operand, summed = (DType.UINT8, DType.INT32) if _multiplies_bytes(program) else (DType.FLOAT32, DType.FLOAT32)
         hooks = [
-            lower_hook(program, region, lanes, 0) for region, direct in (("left", left), ("right", right)) if not direct
+            lower_hook(program, region, lanes, 0, operand)
+            for region, direct in (("left", left), ("right", right or narrow))
+            if not direct
         ]
         offsets, scratch_bytes = _scratch(program, tile)
         depth = program.extent("depth")
@@ -85,25 +106,38 @@ class GemmTemplate:
             "tile_columns": tile["column"],
             "tile_depth": tile["depth"],
             **task_origin(program, schedule),
+            "left_type": operand,
+            "right_type": program.operand_type,
+            "sum_type": summed,
+            "short_sums": program.short_sums if _multiplies_bytes(program) else None,
             "left": left,
             "right": right,
             "left_lanes": lanes,
             "right_lanes": lanes,
             "store_lanes": store_lanes,
             "offsets": offsets,
-            "packed_stride": _packed_stride(tile),
+            "packed_stride": _packed_stride(program, tile),
             "keeps_left": tile["column"] > PANEL_COLUMNS,
             "keeps_sums": bounds(depth)[1] > tile["depth"],
             # With constant steps, the divisions that find a window's taps fold away.
             "unroll_packing": isinstance(depth, int) and depth <= min(tile["depth"], _MOST_UNROLLED_RUNS * lanes),
-            "is_packed": bool(program.panel),
-            "panels_ahead": schedule.options.get("buffers", 2 if program.panel else 1) - 1,
+            "narrow": narrow,
+            "is_packed": bool(program.panel and right),
+            "panels_ahead": schedule.options.get("buffers", 2 if program.panel and right else 1) - 1,
             "inner_rows": schedule.options.get("inner_m", STRIP_ROWS),
             "inner_columns": schedule.options.get("inner_n", PANEL_COLUMNS),
             "inner_depth": schedule.options.get("inner_k", tile["depth"]),
         }
-        functions = [*hooks, lower_hook(program, "store", store_lanes, 0)]
+        functions = [*hooks, lower_hook(program, "store", store_lanes, 0, summed)]
         return make_kernel(program, name, "cpu/gemm.c.j2", functions, Dispatch(tasks, 1, scratch_bytes), values)
+
+
+def _multiplies_bytes(program: Program) -> bool:
+    return program.operand_type is DType.INT8
+
+
+def _steps_at_once(program: Program) -> int:
+    return SCALED_STEPS if program.weight_bits else 2 * PACKED_STEPS if _multiplies_bytes(program) else 1
 
 
 def _even_heights(rows: Index) -> list[int]:
@@ -138,16 +172,22 @@ def _store_lanes(program: Program) -> int:
     return next((lanes for lanes in (64, 32) if parts[-1] % lanes == 0), 16)
 
 
-def _packed_stride(tile: Mapping[str, int]) -> int:
+def _packed_stride(program: Program, tile: Mapping[str, int]) -> int:
     # An odd number of cache lines keeps a strip's rows out of each other's cache sets.
-    return (math.ceil(tile["depth"] / 16) | 1) * 16
+    line = 64 // program.operand_type.bytes
+    return (math.ceil(tile["depth"] / line) | 1) * line
 
 
 def _scratch(program: Program, tile: Mapping[str, int]) -> tuple[dict[str, int], int]:
     keeps_sums = bounds(program.extent("depth"))[1] > tile["depth"]
     floats = {"sums": tile["row"] * tile["column"] if keeps_sums else STRIP_ROWS * PANEL_COLUMNS}
     if not _left_is_direct(program):
-        floats["left"] = (tile["row"] if tile["column"] > PANEL_COLUMNS else STRIP_ROWS) * _packed_stride(tile)
+        floats["left"] = (
+            (tile["row"] if tile["column"] > PANEL_COLUMNS else STRIP_ROWS)
+            * _packed_stride(program, tile)
+            * program.operand_type.bytes
+            // 4
+        )
     if not _direct_right(program):
         floats["right"] = tile["depth"] * PANEL_COLUMNS
     return machine.lay_out(floats)
@@ -160,9 +200,9 @@ def _local(name: str, program: Program, axis: str) -> Symbol:
 
 def _strided(program: Program, region: str, contiguous: str, other: str, first: Symbol) -> _Direct | None:
     operand = program.strided(region)
-    if operand is None or program.parameters[operand.parameter].dtype is not DType.FLOAT32:
+    if operand is None or program.parameters[operand.parameter].dtype not in (DType.FLOAT32, DType.UINT8):
         return None
-    if operand.strides[contiguous] != (1,):
+    if operand.strides[contiguous] != (1,) or program.extent("depth") % _steps_at_once(program) != 0:
         return None
     batch = unflatten(_local("batch", program, "batch"), program.axes["batch"].parts)
     start = total(index * stride for index, stride in zip(batch, operand.strides["batch"], strict=True))
@@ -178,13 +218,24 @@ def _direct_left(program: Program) -> _Direct | None:
     return _strided(program, "left", "depth", "row", _local("first_row", program, "row"))
 
 
+def _narrow_right(program: Program) -> _Narrow | None:
+    if not program.weight_bits:
+        return None
+    loads = {each.type: each for each in program.regions["right"].operations if isinstance(each, Load)}
+    words, scales = (f"tensor{loads[dtype].parameter}" for dtype in (DType.INT32, DType.FLOAT32))
+    return _Narrow(program.weight_bits, words, scales, _group_number(program))
+
+
+def _group_number(program: Program) -> Index:
+    position = (_local("batch", program, "batch"), _local("column", program, "column") // GROUP_COLUMNS)
+    return flatten(position, (program.extent("batch"), ceil_divide(program.extent("column"), GROUP_COLUMNS)))
+
+
 def _direct_right(program: Program) -> _Direct | None:
     column = _local("column", program, "column")
     weights = program.regions["right"].result
     if program.panel and isinstance(weights, Load):
-        groups, group = ceil_divide(program.extent("column"), GROUP_COLUMNS), program.extent("depth") * GROUP_COLUMNS
-        position = (_local("batch", program, "batch"), column // GROUP_COLUMNS)
-        start = flatten(position, (program.extent("batch"), groups)) * group
-        return _Direct(f"tensor{weights.parameter}", start, GROUP_COLUMNS, group)
+        group = round_up(program.extent("depth"), _steps_at_once(program)) * GROUP_COLUMNS
+        return _Direct(f"tensor{weights.parameter}", _group_number(program) * group, GROUP_COLUMNS, group)
     # The micro-kernel reads whole vectors, which must not run past the tensor's end.
     return _strided(program, "right", "column", "depth", column) if program.extent("column") % 16 == 0 else None

@@ -16,6 +16,7 @@ SCRATCH_BYTES = 16 << 20
 CORES = 8
 BYTES_PER_MICROSECOND = 2e4  # of one core
 PRODUCTS_PER_MICROSECOND = 5e4
+SPEED_OF_BYTES = {1: 1.2, 2: 1.8, 4: 2.4}  # over that of floats, by how many products make a short sum
 
 
 @dataclass(frozen=True)

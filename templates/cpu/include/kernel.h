@@ -17,6 +17,13 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
+// The same, for a multiple of 16 lanes. Two vectors at a time hide each other's latency, and keep totals in registers.
+#if defined(__clang__) && defined(__AVX2__)
+#define WHOLE_LANES _Pragma("clang loop vectorize(assume_safety) vectorize_width(16) interleave(disable) unroll(disable)")
+#else
+#define WHOLE_LANES LANES
+#endif
+
 // In a masked lane, Clang's vectoriser divides by 1 instead, and may then take a vector's address from that lane. So it
 // is not shown a division by a variable.
 #define OPAQUE static __attribute__((const, noinline, unused))
@@ -30,6 +37,13 @@ REINTERPRET(uint32, uint32_t, float)
 REINTERPRET(uint64, uint64_t, double)
 REINTERPRET(float32, float, uint32_t)
 REINTERPRET(float64, double, uint64_t)
+
+// Truncates a float for a type of 8 or 16 bits. A plain conversion saturates here, which x86 does a lane at a time.
+#ifdef __AVX2__
+INLINE uint32_t short_integer(float value) { return reinterpret_uint32(__builtin_truncf(value) + 0x1.8p23f); }
+#else
+INLINE uint32_t short_integer(float value) { return (uint32_t)(int32_t)value; }
+#endif
 
 typedef uint16_t float16;
 typedef uint16_t bfloat16;

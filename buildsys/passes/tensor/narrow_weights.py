@@ -1,0 +1,59 @@
+"""`precision: {weights}`: products stay in fp32, and read their weights from 8 or 4 bits."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from buildsys.ir import scalar
+from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import extent_of, flatten
+from buildsys.ir.operations import Array
+from buildsys.ir.target import Target
+from buildsys.ir.tensor import SCALED_STEPS, Contract, Graph, Node
+from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, static_extents
+from buildsys.passes.tensor.weights import has_weights
+from buildsys.recipe.options import TargetOptions
+
+
+def narrow_weights(graph: Graph, target: Target, options: TargetOptions) -> Graph:
+    """A node that a precision rule names keeps its weights."""
+
+    def narrowed(node: Node) -> Node:
+        is_pinned = any(rule.matches(node.origins) for rule in options.precision_rules)
+        if is_pinned or not isinstance(node, Contract) or node.operand_type is not DType.FLOAT32:
+            return node
+        return _packed(node, options.weight_bits or 8, target.weight_panel) if has_weights(node) else node
+
+    rewriter = Rewriter(graph)
+    rewriter.nodes = list(map(narrowed, graph.nodes))
+    return rewriter.finish()
+
+
+def _packed(node: Contract, bits: int, panel: int) -> Contract:
+    roles = (node.roles[0], node.roles[2], node.inner)
+    batches, columns, depth = (math.prod(static_extents(axes) or ()) for axes in roles)
+    matrix = evaluate_over(node.right, sum(roles, ())).reshape(batches, columns, depth)
+    if depth % SCALED_STEPS or not matrix.size or not np.isfinite(matrix).all():
+        return node
+    blocks = np.pad(matrix, ((0, 0), (0, -columns % panel), (0, 0))).reshape(batches, -1, SCALED_STEPS)
+    # The weight that is largest in size becomes the lowest integer, which has no positive twin.
+    half, in_word = 1 << bits - 1, 32 // bits
+    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1) / np.float32(-half)
+    steps = np.minimum(np.rint(blocks / np.where(scales == 0, 1, scales)), half - 1).astype(np.int32)
+    fields = steps.reshape(-1, in_word) & 2 * half - 1
+    words = np.bitwise_or.reduce(fields << np.arange(0, 32, bits, dtype=np.int32), axis=-1)
+
+    batch, column, step = (flatten(axes, [*map(extent_of, axes)]) for axes in roles)
+
+    def load(name: str, table: Array, steps_each: int) -> scalar.Scalar:
+        panels = table.reshape(batches, -1, panel, depth // steps_each).swapaxes(2, 3).copy()
+        position = (batch, column // panel, step // steps_each, column % panel)
+        return scalar.load(scalar.constant(f"{node.output.name}.{name}", panels), position)
+
+    above = scalar.cast(scalar.integer(32 - bits * (step % in_word + 1)), DType.INT32)
+    weight = scalar.apply("shift_right", scalar.apply("shift_left", load("words", words, in_word), above), 32 - bits)
+    right = scalar.cast(weight, DType.FLOAT32) * load("scales", scales, SCALED_STEPS)
+    return replace(node, right=right, panel=panel, weight_bits=bits)

@@ -1,0 +1,55 @@
+"""Evaluates a graph on the recipe's samples, for the passes that need real data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from buildsys.errors import BuildError
+from buildsys.ir.operations import Array, RequirementError
+from buildsys.ir.scalar import Value
+from buildsys.ir.symbolic import Symbol
+from buildsys.ir.tensor import Custom, Graph
+from buildsys.ir.tensor_evaluator import evaluate_values
+from buildsys.recipe.options import TargetOptions
+from buildsys.recipe.sample_files import expand_samples, read_arrays
+
+
+def require_evaluable(graph: Graph, key: str) -> None:
+    """`key` is the recipe's setting that asks for it."""
+    obstacles = {
+        "a loop or a branch": graph.loops,
+        "state": graph.feedback,
+        "operators of the recipe's own": any(isinstance(node, Custom) for node in graph.nodes),
+    }
+    if found := next((name for name, is_there in obstacles.items() if is_there), None):
+        raise BuildError(f"`{key}` runs the model on samples during the build, which cannot be done with {found}")
+
+
+def evaluate_samples(graph: Graph, options: TargetOptions, key: str) -> Iterator[tuple[Path, dict[Value, Array]]]:
+    if not options.samples:
+        raise BuildError(f"`{key}` needs typical inputs: name .npz files of them under `samples`")
+    for path in expand_samples(options.samples):
+        try:
+            yield path, evaluate_values(graph, _checked(graph, read_arrays(path)))
+        except (ValueError, RequirementError) as error:
+            raise BuildError(f"the sample {path} does not fit: {str(error) or 'an index is out of range'}") from None
+
+
+def _checked(graph: Graph, arrays: dict[str, Array]) -> dict[str, Array]:
+    sizes: dict[Symbol, int] = {}
+    for value in graph.inputs:
+        if (array := arrays.get(value.name)) is None:
+            raise ValueError(f"it lacks the input '{value.name}'")
+        fits = array.dtype == value.dtype.numpy and array.ndim == len(value.shape)
+        for extent, actual in zip(value.shape, array.shape, strict=False):
+            if isinstance(extent, Symbol):
+                fits &= extent.low <= actual <= extent.high and sizes.setdefault(extent, actual) == actual
+            else:
+                fits &= extent == actual
+        if not fits:
+            ranges = (f"{e} from {e.low} to {e.high}" if isinstance(e, Symbol) else str(e) for e in value.shape)
+            raise ValueError(
+                f"'{value.name}' is {array.dtype} {list(array.shape)}, not {value.dtype} [{', '.join(ranges)}]"
+            )
+    return arrays

@@ -1,0 +1,39 @@
+"""Finds and reads the files that a recipe's `samples` name."""
+
+from __future__ import annotations
+
+import glob
+import zipfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from buildsys.errors import BuildError
+from buildsys.ir.operations import Array
+
+
+def expand_samples(patterns: Iterable[Path]) -> list[Path]:
+    """Most builds do not need the files, so loading a recipe does not look for them."""
+    found: list[Path] = []
+    for pattern in patterns:
+        # The folders that exist are names, whatever characters they hold.
+        root = next(folder for folder in (pattern, *pattern.parents) if folder.exists())
+        rest = "*.npz" if pattern.is_dir() else str(pattern.relative_to(root))
+        matches = (
+            [pattern] if pattern.is_file() else [root / name for name in glob.glob(rest, root_dir=root, recursive=True)]
+        )
+        if not matches:
+            raise BuildError(f"samples: no file matches {pattern}")
+        found += sorted(matches)
+    return list(dict.fromkeys(found))
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    try:
+        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as arrays:
+            return {name: np.asarray(arrays[name]) for name in arrays.files}
+    except OSError as error:
+        raise BuildError(f"cannot read {path}: {error.strerror or error}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise BuildError(f"{path} is not a .npz file of numeric arrays: {error}") from None

@@ -1,0 +1,111 @@
+#include "multiply_bytes.h"
+
+// Two steps of weights and the products in between need the registers that more rows would take.
+enum { BLOCK_ROWS = 3, QUAD = 4 };
+
+typedef int16_t Shorts __attribute__((vector_size(VECTOR_LANES * 4)));
+typedef uint16_t UnsignedShorts __attribute__((vector_size(VECTOR_LANES * 4)));
+typedef int32_t Word __attribute__((aligned(1), may_alias));
+
+// Each result is the sum of two neighbouring products.
+INLINE Integers multiply_shorts(Shorts a, Shorts b) {
+  Integers sums;
+#if defined(__AVX2__)
+  __asm__("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(a), "v"(b));
+#elif defined(__SSE2__)
+  __asm__("pmaddwd %2, %0" : "=x"(sums) : "0"((Integers)a), "x"(b));
+#else
+  UNROLL for (int i = 0; i < VECTOR_LANES; ++i) sums[i] = a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+#endif
+  return sums;
+}
+
+#ifdef __AVX2__
+// The same for unsigned times signed bytes. It saturates, so it is only given weights with which it cannot.
+INLINE Shorts multiply_pairs(Integers a, Integers b) {
+  Shorts sums;
+  __asm__("vpmaddubsw %2, %1, %0" : "=v"(sums) : "v"(a), "v"(b));
+  return sums;
+}
+#endif
+
+INLINE Integers spread(const uint8_t* a) { return *(const Word*)a + (Integers){0}; }
+
+// Left to itself, the compiler reorders integer sums until they no longer fit in the registers.
+INLINE void add_to(Integers* sum, Integers term) {
+  *sum += term;
+#ifdef __AVX2__
+  __asm__ volatile("" : "+v"(*sum));
+#endif
+}
+
+INLINE void add_eight_steps(int short_sums, int rows, int vectors, Integers sums[][ROW_VECTORS], const uint8_t* a,
+                            int64_t a_stride, const int8_t* b, int64_t group) {
+#define WEIGHTS(half, v) (*(const Integers*)(b + ((half) * GROUP_COLUMNS + column_offset((v) * VECTOR_LANES, group)) * QUAD))
+#ifdef __AVX2__
+  const Shorts ones = 1 + (Shorts){0};
+  if (short_sums == 4) {
+    UNROLL for (int r = 0; r < rows; ++r) {
+      const Integers first = spread(a + r * a_stride), second = spread(a + r * a_stride + QUAD);
+      UNROLL for (int v = 0; v < vectors; ++v)
+        add_to(&sums[r][v], multiply_shorts(multiply_pairs(first, WEIGHTS(0, v)) + multiply_pairs(second, WEIGHTS(1, v)), ones));
+    }
+    return;
+  }
+#endif
+  UNROLL for (int half = 0; half < 2; ++half) {
+    UNROLL for (int r = 0; r < rows; ++r) {
+      const Integers left = spread(a + r * a_stride + half * QUAD);
+      UNROLL for (int v = 0; v < vectors; ++v) {
+#ifdef __AVX2__
+        if (short_sums == 2) {
+          add_to(&sums[r][v], multiply_shorts(multiply_pairs(left, WEIGHTS(half, v)), ones));
+          continue;
+        }
+#endif
+        const UnsignedShorts right = (UnsignedShorts)WEIGHTS(half, v);
+        add_to(&sums[r][v], multiply_shorts((Shorts)left & 255, (Shorts)(right << 8) >> 8));
+        add_to(&sums[r][v], multiply_shorts((Shorts)((UnsignedShorts)left >> 8), (Shorts)right >> 8));
+      }
+    }
+  }
+}
+
+INLINE void multiply_block(int short_sums, int rows, int vectors, int first, int64_t depth, const uint8_t* a, int64_t a_stride,
+                           const Panel* panel, int64_t skipped, int32_t* c, int64_t c_stride, bool accumulate) {
+  const int64_t group = panel->group / QUAD, pace = panel->pace / 4;
+  const int8_t* b = (const int8_t*)panel->data + column_offset(first, group) * QUAD;
+  const char* ahead = (const char*)panel->ahead + column_offset(first, group) * QUAD + skipped * pace;
+  Integers sums[BLOCK_ROWS][ROW_VECTORS];
+  UNROLL for (int r = 0; r < rows; ++r) {
+    UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = accumulate ? ((Integers*)(c + r * c_stride))[v] : (Integers){0};
+  }
+  for (; depth > 0; depth -= 8, a += 8, b += 8 * GROUP_COLUMNS, ahead += pace) {
+    prefetch_groups(vectors, ahead, group * QUAD);
+    add_eight_steps(short_sums, rows, vectors, sums, a, a_stride, b, group);
+  }
+  UNROLL for (int r = 0; r < rows; ++r) {
+    UNROLL for (int v = 0; v < vectors; ++v) ((Integers*)(c + r * c_stride))[v] = sums[r][v];
+  }
+}
+
+#define PART(r, v, above) \
+  multiply_block(short_sums, r, v, first, depth, a + above * a_stride, a_stride, b, above ? depth / 8 : 0, c + above * c_stride + first, c_stride, accumulate)
+#define BLOCK(r, v) \
+  PART(r < BLOCK_ROWS ? r : BLOCK_ROWS, v, 0); \
+  if (r > BLOCK_ROWS) PART(r - BLOCK_ROWS, v, BLOCK_ROWS)
+
+INLINE void multiply_blocks(int rows, int columns, int64_t depth, const uint8_t* a, int64_t a_stride, const Panel* b,
+                            int32_t* c, int64_t c_stride, bool accumulate, int short_sums) {
+  EACH_BLOCK(BLOCK)
+}
+
+void multiply_bytes_strip(int rows, int columns, int64_t depth, const uint8_t* a, int64_t a_stride, const Panel* b,
+                          int32_t* c, int64_t c_stride, bool accumulate, int short_sums) {
+#ifdef __AVX2__
+  if (short_sums == 4) multiply_blocks(rows, columns, depth, a, a_stride, b, c, c_stride, accumulate, 4);
+  else if (short_sums == 2) multiply_blocks(rows, columns, depth, a, a_stride, b, c, c_stride, accumulate, 2);
+  else
+#endif
+  multiply_blocks(rows, columns, depth, a, a_stride, b, c, c_stride, accumulate, 1);
+}

@@ -1,0 +1,171 @@
+"""Integer kernels, calibration, narrow weights, and the accuracy that a recipe asks for."""
+
+import numpy as np
+import onnx
+import pytest
+import yaml
+from buildsys_runtime import load
+
+import buildsys
+from buildsys import BuildError
+from buildsys.ir.dtypes import DType
+from buildsys.ir.tensor_evaluator import evaluate_graph
+from tests.compiler.integer_cases import CONVOLUTIONS, PRODUCTS, weights
+from tests.support import Case, assert_close
+
+LEVELS = ("avx512", "avx2", "baseline")
+
+
+def products(case, **options):
+    return [group.program for group in case.tiles(**options).groups if group.program.kind == "contract"]
+
+
+def cosine(a, b):
+    return float((a * b).sum() / np.linalg.norm(a) / np.linalg.norm(b))
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_integer_products_are_exact(name):
+    short_sums, case = PRODUCTS[name]
+    assert [(each.operand_type, each.short_sums) for each in products(case)] == [(DType.INT8, short_sums)]
+    built, tables = case.build(), {name: table.astype(np.int64) for name, table in case.weights.items()}
+    for level in LEVELS:
+        with built.load(cpu_level=level) as model:
+            for inputs in map(case.inputs, case.shapes):
+                wanted = (np.concatenate([tables["top"], inputs["x"]]) - tables["az"]) @ (tables["w"] - tables["wz"])
+                np.testing.assert_array_equal(model.run(inputs)["y"], wanted)
+
+
+def test_integer_convolutions_pad_with_the_zero_point():
+    assert [each.operand_type for each in products(CONVOLUTIONS)] == [DType.INT8] * 2
+    built = CONVOLUTIONS.build()
+    for level in LEVELS:
+        CONVOLUTIONS.check(built, cpu_level=level)
+
+
+def test_dequantised_operands_are_multiplied_as_bytes():
+    case = Case(
+        """(uint8[n, 8, 6, 6] x, uint8[n, 40] a) => (float[n, 20, 6, 6] y, float[n, 24] z) {
+             image = DequantizeLinear(x, s, o)  filters = DequantizeLinear<axis = 0>(f, positive)
+             y = Conv<pads = [1, 1, 1, 1]>(image, filters)
+             rows = DequantizeLinear(a, s, o)  matrix = DequantizeLinear(w, s)  z = Gemm<transB = 1>(rows, matrix)
+           }""",
+        {"s": np.array(0.02, np.float32), "o": np.array(90, np.uint8), "positive": (20,)}
+        | {"f": weights(-127, 127, 20, 8, 3, 3), "w": weights(-127, 127, 24, 40)},
+        ({"n": 3},),
+        integers_below=256,
+    )
+    assert [each.operand_type for each in products(case)] == [DType.INT8] * 2
+    case.check(case.build())
+
+
+NETWORK = Case(
+    """(float[n, 16, 6, 6] x) => (float[n, 40] y) {
+         first = Conv<pads = [1, 1, 1, 1]>(x, f, b)  r = Relu(first)  second = Conv<group = 2>(r, g)
+         flat = Flatten(second)  third = MatMul(flat, u)  t = Tanh(third)  y = MatMul(t, v)
+       }""",
+    {"f": (32, 16, 3, 3), "b": (32,), "g": (16, 16, 3, 3), "u": (256, 50), "v": (50, 40)},
+    ({"n": 40},),
+)
+
+
+def write_recipe(folder, settings, case=NETWORK):
+    onnx.save(case.model(), folder / "net.onnx")
+    shape = case.inputs({"n": 40})["x"].shape
+    np.savez(folder / "a.npz", x=np.random.default_rng(7).standard_normal(shape, np.float32))
+    (folder / "net.yaml").write_text(f"model: net.onnx\nsamples: '*.npz'\n{settings}")
+    return folder / "net.yaml"
+
+
+def test_a_calibrated_bundle_is_close_on_other_inputs_and_rounds_in_its_producers(tmp_path):
+    recipe, inputs = write_recipe(tmp_path, "precision: {default: int8, cosine: 0.995}"), NETWORK.inputs({"n": 9})
+    for level in LEVELS:
+        with load(buildsys.build(recipe, tmp_path / "bundle"), cpu_level=level) as model:
+            assert 0.995 < cosine(model.run(inputs)["y"], NETWORK.expected(inputs)["y"]) < 1 - 1e-6
+    found = products(NETWORK, precision=DType.INT8, samples=(tmp_path,))
+    assert [(each.operand_type, each.short_sums) for each in found] == [(DType.INT8, 4)] * 4
+    for program in found[:-1]:
+        assert [each.dtype for each in program.parameters if each.written] == [DType.UINT8]
+
+
+def test_ranges_are_pinned_until_the_samples_change(tmp_path):
+    recipe, lock = write_recipe(tmp_path, "precision: int8"), tmp_path / "net.lock"
+    first = buildsys.build(recipe, tmp_path / "bundle").read_bytes()
+    assert buildsys.build(recipe, tmp_path / "bundle", frozen=True).read_bytes() == first
+
+    pins = yaml.safe_load(lock.read_text())
+    ranges = pins["ranges"]["cpu"]
+    assert len(ranges) == 4
+    ranges[min(ranges)] = "-9.0000e+00 9.0000e+00"
+    lock.write_text(yaml.safe_dump(pins))
+    assert buildsys.build(recipe, tmp_path / "bundle").read_bytes() != first
+    lock.write_text(lock.read_text().replace("-9.0000e+00", "wide"))
+    with pytest.raises(BuildError, match=r"range of .* is damaged"):
+        buildsys.build(recipe, tmp_path / "bundle")
+
+    np.savez(tmp_path / "b.npz", **NETWORK.inputs({"n": 1}))
+    with pytest.raises(BuildError, match="samples"):
+        buildsys.build(recipe, tmp_path / "bundle", frozen=True)
+    buildsys.build(recipe, tmp_path / "bundle")
+    assert "wide" not in lock.read_text()
+
+
+def test_a_missed_accuracy_names_the_layer_and_a_rule_mends_it(tmp_path):
+    """The signal that `frail` reads rides on a large constant, which it then takes away."""
+    u = np.random.default_rng(0).standard_normal((64, 64), np.float32)
+    case = Case(
+        """(float[n, 64] x) => (float[n, 64] y) {
+             a = MatMul(x, w)  b = Add(a, large)  frail = MatMul(b, u)  t = Relu(frail)  y = MatMul(t, w)
+           }""",
+        {"w": (64, 64), "u": u - u.mean(0), "large": np.array(300, np.float32)},
+        ({"n": 9},),
+    )
+    recipe = write_recipe(tmp_path, "precision: {default: int8, cosine: 0.99}", case)
+    with pytest.raises(BuildError, match=r"a\.npz, the output 'y' .* needs 0\.99\. .*:\n  frail: 0\.[0-8]"):
+        buildsys.build(recipe, tmp_path / "bundle")
+    assert not (tmp_path / "bundle").exists()
+    recipe.write_text(recipe.read_text().replace("}", ", rules: {match: frail, precision: fp32}}"))
+    buildsys.build(recipe, tmp_path / "bundle")
+
+
+@pytest.mark.parametrize(
+    ("settings", "sample", "message"),
+    [
+        ("precision: int8\ntarget: vulkan", None, "vulkan has no integer kernels"),
+        ("precision: {weights: int4}\ntarget: vulkan", None, "vulkan has no kernels for `weights: int4`"),
+        ("precision: {default: bf16, cosine: 0.9999999}", None, "These layers lose most"),
+        ("precision: {cosine: 1.5}", None, "a number from 0 to 1"),
+        ("precision: int8\ntiling: {match: third, split_k: 2}", None, "split_k does not apply"),
+        ("precision: int8", {"z": np.zeros(1)}, r"b\.npz does not fit: it lacks the input 'x'"),
+        ("precision: int8", {"x": np.zeros((1, 16, 6, 5), "f")}, r"'x' is float32 \[1, 16, 6, 5\], not float32 \[n"),
+        ("precision: int8", {"x": np.full((1, 16, 6, 6), np.nan, "f")}, r"b\.npz: it makes .* infinite or NaN"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(settings, sample, message, tmp_path):
+    if sample:
+        np.savez(tmp_path / "b.npz", **sample)
+    with pytest.raises(BuildError, match=message):
+        buildsys.build(write_recipe(tmp_path, settings), tmp_path / "bundle")
+
+
+def test_calibration_needs_samples():
+    with pytest.raises(BuildError, match="under `samples`"):
+        NETWORK.tiles(precision=DType.INT8)
+
+
+@pytest.mark.parametrize(("bits", "least"), [(8, 0.9999), (4, 0.99)])
+def test_narrow_weights_are_small_and_close_and_computed_as_defined(bits, least):
+    case = Case(
+        "(float[n, 1120] x) => (float[n, 23] y) { a = MatMul(x, u)  r = Relu(a)  y = MatMul(r, v) }",
+        {"u": (1120, 96), "v": (96, 23)},
+        ({"n": 31}, {"n": 1}, {"n": 2}),
+    )
+    built, defined = case.build(weight_bits=bits), case.tiles(weight_bits=bits).source
+    stored = sum(value.data.nbytes for value in defined.consumers if value.data is not None)
+    assert stored == (1120 * 96 + 96 * 32) * (bits + 1) // 8
+    for level in LEVELS:
+        with built.load(cpu_level=level) as model:
+            for inputs in map(case.inputs, case.shapes):
+                assert_close(model.run(inputs), evaluate_graph(defined, inputs))
+    inputs = case.inputs(case.shapes[0])
+    assert cosine(evaluate_graph(defined, inputs)["y"], case.expected(inputs)["y"]) > least
