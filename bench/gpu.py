@@ -38,7 +38,8 @@ CASES = ("resnet50:1", "resnet50:64", "bert:1", "bert:32", "vit:1", "vit:64", "m
 PEERS = ("eager", "compile")
 VULKAN = "vulkan"  # our own other GPU target, which can be timed as one more peer
 # Other builds of the case, which can be timed as peers too: by the cost model alone, and that for a range of shapes.
-BUILDS = ("untuned", "dynamic")
+STITCHED = ("off", "persistent")
+BUILDS = ("untuned", "dynamic", *STITCHED)
 REPLAYS = 20
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -85,6 +86,7 @@ def build_bundle(case: str, settings: Settings, contender: str = OURS) -> Path:
     content = {"model": model.name, "dims": dims, "target": settings.target, "precision": "fp16"}
     if contender == VULKAN:
         content |= {"target": VULKAN} | ({"compiler": settings.slang} if settings.slang else {})
+    content |= {"stitch": contender} if contender in STITCHED else {}
     recipe.write_text(yaml.safe_dump(content | settings.options))
     recipe.with_suffix(".lock").unlink(missing_ok=True)
     bundle = recipe.with_suffix(".bundle")
@@ -111,7 +113,11 @@ class Case:
         name, batch, tokens = parse_case(case)
         with ProcessPoolExecutor(2, SPAWN) as pool:
             building = pool.submit(build_bundle, case, settings)
-            own = {p: pool.submit(build_bundle, case, settings, p) for p in settings.peers if p in ("dynamic", VULKAN)}
+            own = {
+                p: pool.submit(build_bundle, case, settings, p)
+                for p in settings.peers
+                if p in ("dynamic", VULKAN, *STITCHED)
+            }
             own["untuned"] = building
             module, self.input = modules.Module(name).cuda(), modules.make_input(name, batch, tokens).cuda()
             torch.backends.cudnn.allow_tf32 = False
@@ -317,7 +323,12 @@ def run_cases(cases: tuple[str, ...], settings: Settings) -> list[Result]:
 
 @click.command(help=__doc__)
 @click.argument("cases", nargs=-1)
-@click.option("--peers", default=",".join(PEERS), show_default=True, help="Also untuned, dynamic, vulkan; or none.")
+@click.option(
+    "--peers",
+    default=",".join(PEERS),
+    show_default=True,
+    help="Also untuned, dynamic, off, persistent, vulkan; or none.",
+)
 @click.option("--tune", is_flag=True, help="Run `buildsys tune` on each case first.")
 @click.option("--tuning", default="", help="More flags for `buildsys tune`.")
 @click.option("--replays", type=click.IntRange(0), default=0, help="Check that this many runs give identical bits.")

@@ -112,7 +112,7 @@ class Source:
             for options in entry.targets:
                 target = find_target(options.arch).name
                 calibration = Calibration(dict(self.pinned_ranges.get(key := f"{entry.name} {target}".strip(), {})))
-                tuned = replace(options, tuned=tuned_schedules(self.tuned, target), calibration=calibration)
+                tuned = replace(options.with_tuned(tuned_schedules(self.tuned, target)), calibration=calibration)
                 yield replace(compile_graph(graph, tuned, dump_folder and dump_folder / entry.name), entry=entry.name)
                 if calibration.used:
                     self.ranges[key] = {name: calibration.ranges[name] for name in calibration.used}
@@ -159,7 +159,7 @@ def compile_graph(graph: Graph, options: TargetOptions, dump_folder: Path | None
         modules=compiled.modules,
         toolchain=compiled.toolchain,
         flags=tuple(flags),
-        report=describe(lowered, target),
+        report=describe(lowered, target.stitched(options.stitch)),
         batching=prove_independent_rows(graph),
         schedules={name: schedule.settings for name, schedule in lowered.schedules.items()},
     )

@@ -28,11 +28,15 @@ def _describe_entry(recipe: Recipe) -> Pins:
     targets = {}
     for options in recipe.targets:
         target = find_target(options.arch)
-        templates = templates_folder() / target.name.partition(":")[0]
+        files = (
+            path
+            for name in (target.name.partition(":")[0], "stitch")
+            for path in (templates_folder() / name).rglob("*")
+        )
         targets[target.name] = {
             # The compiler's command may be a path of this host, and `toolchain` says all that matters of it.
             "options": plain(replace(options, compiler=None)),
-            "templates": digest_of_folder(templates, (path for path in templates.rglob("*") if _ships(path)))[:16],
+            "templates": digest_of_folder(templates_folder(), filter(_ships, files))[:16],
             "toolchain": target.backend.toolchain(options.compiler),
         }
     pins = {"interface": plain(recipe.interface), "targets": targets}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -57,15 +56,18 @@ def views_of(path: Path, wanted: str | None) -> Iterator[View]:
             if (target := find_target(options.arch)).name not in asked:
                 continue
             with step(f"Lowering for {target.name}"):
-                options = replace(options, tuned=tuned_schedules(pins, target.name))
+                options = options.with_tuned(tuned_schedules(pins, target.name))
                 lowered = lower(graph, target, options, Dump(None, ""))
-                report, sources = describe(lowered, target), target.backend.render(list(lowered.kernels.values()))
+                report, sources = (
+                    describe(lowered, target.stitched(options.stitch)),
+                    target.backend.render(list(lowered.kernels.values())),
+                )
             arena = max((each["offset"] + each["bytes"] for each in report["arena"]), default=0)
             shape = ", ".join(f"{name}={extent}" for name, extent in report["dims"].items())
             summary = f"{len(report['launches'])} launches, {size(arena)} of working memory"
             stitch = f"; stitch {options.stitch}, depth {options.stitch_depth}, workspace {size(options.workspace)}"
             stitch += "".join(
-                f"; launches {loop.launches.start} to {loop.launches[-1]} repeat" for loop in lowered.plan.loops
+                f"; launches {loop.launches.start} to {loop.launches[-1]} repeat" for loop in lowered.unstitched.loops
             )
             yield View(
                 f"{entry.name} {target.name}".strip(), summary + f" at {shape}" * bool(shape) + stitch, report, sources

@@ -15,6 +15,7 @@ from buildsys.commands.profiling.measuring import Profile, open_traced, profile_
 from buildsys.commands.profiling.perfetto import write_trace
 from buildsys.commands.runs import Runs, input_options
 from buildsys.commands.text import echo_table, printable
+from buildsys.errors import BuildError
 
 _WIDTH = 96
 
@@ -41,6 +42,8 @@ def command(
     """Time each kernel within a whole run, against the device's limits, and show what ran where."""
     with open_traced(bundle, emulate, **options) as whole:
         model = whole.entry(entry)
+        if whole.manifest["targets"][model.target]["stitch"] == "persistent":
+            raise BuildError("a persistent kernel hides its launches; profile a build with `stitch: graph`")
         runs = Runs(model, input_files, dims)
         profile = profile_runs(runs, 0 if emulate else seconds, emulate)
         target, device = model.target, model.device

@@ -74,7 +74,7 @@ class Verification:
 
     def _check_target(self, name: str, options: TargetOptions, bundle: Path | None, folder: Path) -> bool | None:
         emulated = self.emulate and has_emulator(name)
-        options = replace(options, tuned=tuned_schedules(self.pins, name))
+        options = options.with_tuned(tuned_schedules(self.pins, name))
         try:
             devices = buildsys_runtime.devices().get(name.partition(":")[0], [])
             if isinstance(devices, str) and not emulated:
@@ -110,7 +110,14 @@ class Verification:
         if not all(agreed):
             stateless = replace(self.recipe.interface, state={}, operators=())
             self._explain(
-                Diagnosis(self.model, stateless, options, samples[agreed.index(False)].inputs, emulated, folder)
+                Diagnosis(
+                    self.model,
+                    stateless,
+                    replace(options, stitch="off" if options.stitch == "off" else "graph"),
+                    samples[agreed.index(False)].inputs,
+                    emulated,
+                    folder,
+                )
             )
         return all(agreed)
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Expr, Index, Shape, Symbol
@@ -216,6 +216,31 @@ class Kernel:
     dispatch: Dispatch
     values: Mapping[str, Any] = field(default_factory=dict)  # the numbers and indices that the template substitutes
     index_type: DType = DType.INT64
+    is_stitched: bool = False  # whether a persistent kernel calls it for each task, and nothing launches it
+
+
+class Stage(NamedTuple):
+    """One launch within a persistent kernel. From `first_ticket` on, each field is the position of an argument."""
+
+    kernel: int
+    members: int
+    first_argument: int
+    argument_count: int
+    first_wait: int
+    end_wait: int
+    first_ticket: int
+    blocks: int
+    band_tasks: int
+    bands: int
+    first_counter: int
+
+
+class Wait(NamedTuple):
+    """For all of `stage`; or, given the positions of two counts of elements, for its bands that overlap the task's."""
+
+    stage: int
+    own_elements: int
+    their_elements: int
 
 
 STATUS = Buffer("status", DType.INT32, "global", 1)

@@ -67,6 +67,7 @@ class Launch:
     writes: tuple[int, ...]
     after: tuple[int, ...] = ()  # earlier launches that must have finished
     work: Work = Work()
+    overwrites: tuple[int, ...] = ()  # those of `after` whose memory it takes over
 
 
 @dataclass(frozen=True)

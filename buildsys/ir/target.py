@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeAlias
 
 from buildsys.errors import BuildError
-from buildsys.ir.block import Kernel
+from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Module
 from buildsys.ir.symbolic import Symbol
@@ -112,6 +112,27 @@ class Backend(Protocol):
         """`compiler` is the recipe's choice of a system compiler over the pinned one."""
 
 
+class Persistence(Protocol):
+    """How a target runs many launches' tasks in one kernel: its `file`, and the `templates` that it can call."""
+
+    @property
+    def templates(self) -> tuple[Template, ...]: ...
+
+    @property
+    def file(self) -> str: ...
+
+    @property
+    def shell(self) -> str:
+        """The generic one, for the kernel that zeroes the counters."""
+
+    @property
+    def clearing_threads(self) -> int: ...
+
+    def dispatch(self, parts: Sequence[Dispatch]) -> Dispatch: ...
+
+    def values(self, dispatch: Dispatch) -> Mapping[str, Any]: ...
+
+
 @dataclass(frozen=True)
 class Rates:
     """What one core does in a microsecond, for passes that choose between algorithms."""
@@ -131,6 +152,7 @@ class Target:
     templates: tuple[Template, ...]
     backend: Backend
     fuses_into_anchors: bool = True  # if not, its matrix unit reads and writes nothing but strided tensors
+    persistence: Persistence | None = None
     has_cost_model: bool = True  # if not, its templates' costs only rank schedules
     composed_functions: tuple[str, ...] = ()  # the operations that it lacks, and builds from others
     # For operand types that a copy engine gathers: the aligned run of elements that it needs.
@@ -141,6 +163,15 @@ class Target:
     @property
     def has_attention(self) -> bool:
         return any(template.kind == "attention" for template in self.templates)
+
+    def stitched(self, mode: str) -> Target:
+        if mode != "persistent":
+            return self
+        if self.persistence is None:
+            raise BuildError(
+                f"{self.name} has no persistent kernel; its `stitch` may be graph, which is one submission"
+            )
+        return replace(self, templates=self.persistence.templates, variants=1)
 
     def template(self, name: str) -> Template:
         return next(template for template in self.templates if template.name == name)

@@ -20,7 +20,8 @@ from buildsys.ir.tile import TileGraph
 from buildsys.ir.tile_text import format_tile_graph
 from buildsys.ir.tile_verifier import verify_tile_graph
 from buildsys.passes.dump import Dump
-from buildsys.passes.execute.arena import in_one_line, plan_arena
+from buildsys.passes.execute.arena import in_one_line, plan_arena, plan_roomy_arena
+from buildsys.passes.execute.persistent import stitch_persistent
 from buildsys.passes.execute.plan import Lowered, kernel_name, list_launches, lower_kernels
 from buildsys.passes.rules import bind_rules, fuses_in_depth, mark_cuts
 from buildsys.passes.tensor import accuracy
@@ -134,6 +135,7 @@ def bound_options(graph: Graph, target: Target, options: TargetOptions) -> Targe
 
 
 def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
+    target = target.stitched(options.stitch)
     options = bound_options(graph, target, options)
     tiles = choose_schedules(_form_groups(graph, target, options, dump), target, options.tiling, options.tuned)
     if options.least_cosine is not None:
@@ -150,14 +152,20 @@ def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: D
 
 def lower(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> Lowered:
     tiles = lower_to_tiles(graph, target, options, dump)
-    kernels = lower_kernels(tiles, target)
+    kernels = lower_kernels(tiles, target.stitched(options.stitch))
     dump.stage("lower_kernels", "block", partial(format_kernels, kernels.values()))
     for kernel in kernels.values():
         verify_kernel(kernel)
-    plan = plan_arena(list_launches(tiles, kernels), reuse="reuse_memory" not in options.disabled_passes)
+    persistence = target.persistence if options.stitch == "persistent" else None
+    plan, reuse = list_launches(tiles, kernels), "reuse_memory" not in options.disabled_passes
+    plan = plan_roomy_arena(plan, reuse, options.workspace) if persistence else plan_arena(plan, reuse)
     if "parallel_branches" in options.disabled_passes:
         plan = in_one_line(plan)
     dump.stage("plan_arena", "execute", partial(format_plan, plan))
     verify_plan(plan)
     schedules = {kernel_name(group, each.schedule): each.schedule for group in tiles.groups for each in group.variants}
-    return Lowered(plan, kernels, schedules, tiles)
+    lowered = Lowered(plan, kernels, schedules, tiles, plan)
+    if persistence:
+        plan, kernels = stitch_persistent(plan, tiles.groups, kernels, persistence)
+        dump.stage("stitch_persistent", "execute", partial(format_plan, plan))
+    return replace(lowered, plan=plan, kernels=kernels)

@@ -27,7 +27,7 @@ def describe(lowered: Lowered, target: Target) -> dict[str, Any]:
     return {
         "dims": {symbol.name: size for symbol, size in tiles.source.dimensions.items()},
         "launches": [_launch(group, tiles, target, writers, costs) for group in tiles.groups],
-        "arena": list(_arena(lowered.plan)),
+        "arena": list(_arena(lowered.unstitched)),
         "groups": {
             id: {"tensor": "\n".join(map(format_node, group.nodes)), "tile": format_program(group.program)}
             for id, group in sorted(structures.items())

@@ -95,6 +95,7 @@ def _target_options(fields: dict[str, Any]) -> TargetOptions:
         tiling=fields.get("tiling", ()),
         fusion=Fusion(**fields.get("fusion", {})),
         stitch=fields.get("stitch", {}).get("mode", TargetOptions.stitch),
+        stitch_is_open="mode" not in fields.get("stitch", {}),
         stitch_depth=fields.get("stitch", {}).get("depth", TargetOptions.stitch_depth),
         workspace=fields.get("stitch", {}).get("workspace", TargetOptions.workspace),
         disabled_passes=frozenset(name for name, enabled in fields.get("passes", {}).items() if not enabled),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal
@@ -126,6 +126,11 @@ class TargetOptions:
 
     stitch_depth: int = 128
     workspace: int = 64 << 20
+    stitch_is_open: bool = field(default=False, compare=False)  # whether the recipe leaves the mode to `tune`
+
+    def with_tuned(self, tuned: Mapping[str, str]) -> TargetOptions:
+        is_faster = self.stitch_is_open and tuned.get("stitch") == "persistent"
+        return replace(self, tuned=tuned, stitch="persistent" if is_faster else self.stitch)
 
     def precision_of(self, origins: Collection[Origin]) -> DType | None:
         pinned = (rule.precision for rule in reversed(self.precision_rules) if rule.matches(origins))

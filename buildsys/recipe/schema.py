@@ -61,7 +61,9 @@ _PRECISION = Choice(
     | dict.fromkeys(("float16", "f16", "half"), "fp16")
     | {"bfloat16": "bf16", "i8": "int8"},
 )
-_STITCH_MODE = Choice({"off": "off", "graph": "graph"}, dict.fromkeys(("false", "no", "none"), "off"), ("persistent",))
+_STITCH_MODE = Choice(
+    {mode: mode for mode in ("off", "graph", "persistent")}, dict.fromkeys(("false", "no", "none"), "off")
+)
 
 
 def _dimension(fields: int | dict[str, int], place: Place) -> Dimension:
@@ -227,7 +229,7 @@ _OPERATOR = Record(
 )
 _STITCH = Record(
     {
-        "mode": Key(_STITCH_MODE, "One launch a kernel (off), or one replayed graph."),
+        "mode": Key(_STITCH_MODE, "One launch a kernel (off), one submission (graph), or one resident kernel."),
         "depth": Key(Integer(0, 1024), "How many of a loop's iterations may be sewn together."),
         "workspace": Key(Bytes(), "How much memory stitching may cost."),
     }

@@ -72,7 +72,7 @@ def test_every_key_is_read_however_the_file_was_saved(load, encoding, line_end):
     [
         ("precison: fp16", "2:1: unknown key 'precison'; did you mean 'precision'"),
         ("precision: fp61", "2:12: precision must be one of .*did you mean"),
-        ("stitch: {mode: persistent}", "2:16: .*not supported yet"),
+        ("stitch: {depth: 2000}", "2:17: .*from 0 to 1024"),
         ("state: [a]", "2:8: state must be a mapping"),
         ("model: other.onnx", "2:1: duplicate key 'model'.*line 1"),
         ("dims:\n\tn: 3", "3:1: .*tab"),

@@ -20,7 +20,8 @@ class _Slot:
     tenants: list[int] = field(default_factory=list)
 
 
-def plan_arena(plan: Plan, reuse: bool) -> Plan:
+def plan_arena(plan: Plan, reuse: bool, lag: int = 0) -> Plan:
+    """Memory rests for `lag` launches before it is used again."""
     users = plan.users()
     ending: dict[int, list[int]] = {}
     for buffer, numbers in users.items():
@@ -31,6 +32,7 @@ def plan_arena(plan: Plan, reuse: bool) -> Plan:
     launches = []
     for number, launch in enumerate(plan.launches):
         after = {users[buffer][0] for buffer in launch.reads if buffer in users}
+        overwrites: set[int] = set()
         for buffer in launch.writes:
             if plan.buffers[buffer].place != "arena":
                 continue
@@ -38,15 +40,15 @@ def plan_arena(plan: Plan, reuse: bool) -> Plan:
             typical = evaluate(size, plan.dimensions)
             if slot := _best_fit([each for each in free if each.unknown.isdisjoint(symbols(size))], typical):
                 free.remove(slot)
-                after.update(users[slot.tenants[-1]])
+                overwrites.update(users[slot.tenants[-1]])
             else:
                 slots.append(slot := _Slot(plan.unknown_at(number)))
             slot.bytes, slot.typical_bytes = maximum(slot.bytes, size), max(slot.typical_bytes, typical)
             slot.tenants.append(buffer)
             homes[buffer] = slot
         if reuse:
-            free += [homes[each] for each in ending.get(number, ()) if each in homes]
-        launches.append(replace(launch, after=tuple(sorted(after))))
+            free += [homes[each] for each in ending.get(number - lag, ()) if each in homes]
+        launches.append(replace(launch, after=tuple(sorted(after | overwrites)), overwrites=tuple(sorted(overwrites))))
     buffers = list(plan.buffers)
     offset: Index = 0
     for slot in slots:
@@ -56,9 +58,20 @@ def plan_arena(plan: Plan, reuse: bool) -> Plan:
     return replace(plan, buffers=tuple(buffers), launches=tuple(launches), arena_bytes=offset)
 
 
+def plan_roomy_arena(plan: Plan, reuse: bool, workspace: int) -> Plan:
+    """Spends up to `workspace` more bytes at the typical shape, so that no task waits just to overwrite."""
+    tight = plan_arena(plan, reuse)
+    limit = evaluate(tight.arena_bytes, plan.dimensions) + workspace
+    roomy = (plan_arena(plan, reuse, lag) for lag in (8, 4, 2, 1))
+    return next((each for each in roomy if evaluate(each.arena_bytes, plan.dimensions) <= limit), tight)
+
+
 def in_one_line(plan: Plan) -> Plan:
     """Makes each launch wait for the one before it, so that no two branches run side by side."""
-    launches = (replace(launch, after=(number - 1,) if number else ()) for number, launch in enumerate(plan.launches))
+    before = [(number - 1,) if number else () for number in range(len(plan.launches))]
+    launches = (
+        replace(launch, after=each, overwrites=each) for launch, each in zip(plan.launches, before, strict=True)
+    )
     return replace(plan, launches=tuple(launches))
 
 

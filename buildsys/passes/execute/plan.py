@@ -24,6 +24,7 @@ class Lowered:
     kernels: dict[str, Kernel]
     schedules: dict[str, Schedule]  # by kernel
     tiles: TileGraph
+    unstitched: Plan  # with a launch for each group
 
 
 def kernel_name(group: Group, schedule: Schedule) -> str:

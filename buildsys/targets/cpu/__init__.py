@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
-from buildsys.ir.target import Rates, Target
+from buildsys.ir.target import Rates, Target, Template
 from buildsys.passes.block.generic_template import GenericTemplate
 from buildsys.targets.cpu import machine
 from buildsys.targets.cpu.attention import AttentionTemplate
 from buildsys.targets.cpu.backend import CpuBackend, CpuPrinter
 from buildsys.targets.cpu.gemm import GemmTemplate
+from buildsys.targets.cpu.persistent import CpuPersistence
 from buildsys.targets.custom import CustomTemplate
 
 
@@ -24,6 +25,8 @@ def target(name: str) -> Target:
         cores=machine.CORES,
         bytes_per_microsecond=machine.BYTES_PER_MICROSECOND,
     )
+    custom = CustomTemplate("cpu", generic.file, lambda _: CpuPrinter(), 1, machine.SCRATCH_BYTES // 4)
+    templates: tuple[Template, ...] = (generic, GemmTemplate(), AttentionTemplate(), custom)
     return Target(
         name,
         memory={"scratch": machine.SCRATCH_BYTES},
@@ -31,12 +34,8 @@ def target(name: str) -> Target:
         weight_panel=machine.GROUP_COLUMNS,
         weight_depth_multiple=1,
         variants=1,
-        templates=(
-            generic,
-            GemmTemplate(),
-            AttentionTemplate(),
-            CustomTemplate("cpu", generic.file, lambda _: CpuPrinter(), 1, machine.SCRATCH_BYTES // 4),
-        ),
+        templates=templates,
+        persistence=CpuPersistence(templates),
         backend=CpuBackend(machine.ARCHITECTURES[name]),
         copied_run={DType.FLOAT32: 1},
         reads_narrow_weights=True,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache
 
 from buildsys.errors import BuildError
@@ -9,10 +10,11 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.target import Target, Template
 from buildsys.targets.cuda.attention import FlashAttention
 from buildsys.targets.cuda.backend import CudaBackend
-from buildsys.targets.cuda.chips import CHIPS
+from buildsys.targets.cuda.chips import CHIPS, Chip
 from buildsys.targets.cuda.gemv import Gemv
 from buildsys.targets.cuda.generic import GenericShell
 from buildsys.targets.cuda.operands import UNIT
+from buildsys.targets.cuda.persistent import CudaPersistence
 from buildsys.targets.cuda.plain import PlainAttention, PlainGemm
 from buildsys.targets.cuda.printer import CudaPrinter
 from buildsys.targets.cuda.tiles import NARROW
@@ -27,9 +29,25 @@ def target(name: str) -> Target:
     if chip is None:
         known = ", ".join(f"cuda:{architecture}" for architecture in CHIPS)
         raise BuildError(f"there is no target '{name}'; the CUDA targets are {known}")
+    by_warps = replace(chip, has_warpgroups=False)
+    return Target(
+        name,
+        memory={"shared": chip.shared_limit()},
+        operand_types=(DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16),
+        weight_panel=1,
+        weight_depth_multiple=8,
+        variants=4,
+        templates=_templates(chip),
+        backend=CudaBackend(chip.architecture),
+        persistence=CudaPersistence(chip, _templates(by_warps)),
+        copied_run=dict.fromkeys(NARROW, UNIT),
+    )
+
+
+def _templates(chip: Chip) -> tuple[Template, ...]:
     gemm = WarpgroupGemm(chip) if chip.has_warpgroups else WarpGemm(chip)
     attention = FlashAttention(chip, "warpgroup_attention" if chip.has_warpgroups else "warp_attention")
-    templates: tuple[Template, ...] = (
+    return (
         gemm,
         attention,
         Gemv(chip),
@@ -44,15 +62,4 @@ def target(name: str) -> Target:
             chip.shared_limit() // 4,
             lambda threads: {"constants": {"THREADS": threads}, "small_constants": ()},
         ),
-    )
-    return Target(
-        name,
-        memory={"shared": chip.shared_limit()},
-        operand_types=(DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16),
-        weight_panel=1,
-        weight_depth_multiple=8,
-        variants=4,
-        templates=templates,
-        backend=CudaBackend(chip.architecture),
-        copied_run=dict.fromkeys(NARROW, UNIT),
     )

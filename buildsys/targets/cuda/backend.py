@@ -35,7 +35,10 @@ class CudaBackend:
         capability = self.architecture.removeprefix("sm_").removesuffix("a")
         # A bundle's sources are all that the emulator is built from, and it has to claim the right device.
         architecture = {"architecture.cuh": f"constexpr int CAPABILITY = {capability};\n"}
-        rendered = {f"{kernel.name}.cu": render_kernel(kernel, CudaPrinter(kernel)) for kernel in kernels}
+        rendered = {
+            f"{kernel.name}.cu{'h' * kernel.is_stitched}": render_kernel(kernel, CudaPrinter(kernel))
+            for kernel in kernels
+        }
         return rendered | _headers() | architecture
 
     def toolchain(self, compiler: str | None) -> str:
@@ -49,6 +52,7 @@ class CudaBackend:
             spills = [_SPILLS] if kernel.values.get("counts_registers") else []
             return (_SERIALISED_PRODUCTS, _IGNORED_REGISTER_COUNTS, *spills)
 
+        kernels = [each for each in kernels if not each.is_stitched]
         jobs = [replace(self._job(f"{each.name}.cu", sources, compiler), forbidden=forbidden(each)) for each in kernels]
         modules = (
             Module(f"{kernel.name}.cubin", cubin, (kernel.name,), (self.architecture,))

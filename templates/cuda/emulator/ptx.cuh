@@ -74,6 +74,15 @@ DEVICE uint32_t shuffle_xor(uint32_t value, int distance) {
 DEVICE uint32_t shuffle_from(uint32_t value, int lane) { return emulator::gather_warp({{value}})[lane % 32].words[0]; }
 DEVICE bool elect_one() { return emulator::gather_warp({}), thread_index() % 32 == 0; }
 DEVICE void sync_warp() { emulator::gather_warp({}); }
+// Blocks run one after another, so the first takes every ticket, and whatever a task waits for must have ended.
+#define TABLE static const
+DEVICE int32_t take_ticket(int32_t* counter) { return (*counter)++; }
+DEVICE void count_one(int32_t* counter) { ++*counter; }
+DEVICE void publish_writes() {}
+DEVICE void await_count(const int32_t* counter, int32_t count) {
+  if (*counter != count) emulator::fail("deadlock: a task waits for a count of %d, which is %d", count, *counter);
+}
+
 DEVICE void sync_block() { emulator::meet(0, 0, true); }
 DEVICE void sync_threads(int name, int threads) { emulator::meet(name, threads, true); }
 DEVICE void arrive_threads(int name, int threads) { emulator::meet(name, threads, false); }
