@@ -41,32 +41,33 @@ INLINE void add_to(Integers* sum, Integers term) {
 
 INLINE void add_eight_steps(int short_sums, int rows, int vectors, Integers sums[][ROW_VECTORS], const uint8_t* a,
                             int64_t a_stride, const int8_t* b, int64_t group) {
-#define WEIGHTS(half, v) (*(const Integers*)(b + ((half) * GROUP_COLUMNS + column_offset((v) * VECTOR_LANES, group)) * QUAD))
+  Integers weights[2][ROW_VECTORS];
+  UNROLL for (int half = 0; half < 2; ++half) {
+    UNROLL for (int v = 0; v < vectors; ++v)
+      weights[half][v] = *(const Integers*)(b + (half * GROUP_COLUMNS + column_offset(v * VECTOR_LANES, group)) * QUAD);
+  }
 #ifdef __AVX2__
   const Shorts ones = 1 + (Shorts){0};
-  if (short_sums == 4) {
-    UNROLL for (int r = 0; r < rows; ++r) {
-      const Integers first = spread(a + r * a_stride), second = spread(a + r * a_stride + QUAD);
-      UNROLL for (int v = 0; v < vectors; ++v)
-        add_to(&sums[r][v], multiply_shorts(multiply_pairs(first, WEIGHTS(0, v)) + multiply_pairs(second, WEIGHTS(1, v)), ones));
+  UNROLL for (int r = 0; r < rows && short_sums > 1; ++r) {
+    const Integers first = spread(a + r * a_stride), second = spread(a + r * a_stride + QUAD);
+    UNROLL for (int v = 0; v < vectors; ++v) {
+      const Shorts early = multiply_pairs(first, weights[0][v]), late = multiply_pairs(second, weights[1][v]);
+      if (short_sums == 2) add_to(&sums[r][v], multiply_shorts(early, ones));
+      add_to(&sums[r][v], multiply_shorts(short_sums == 2 ? late : early + late, ones));
     }
-    return;
   }
 #endif
-  UNROLL for (int half = 0; half < 2; ++half) {
+  // Any weights will do if the even and the odd bytes are each widened to 16 bits.
+  UNROLL for (int half = 0; half < 2 && short_sums == 1; ++half) {
+    Shorts even[ROW_VECTORS], odd[ROW_VECTORS];
+    UNROLL for (int v = 0; v < vectors; ++v) {
+      even[v] = (Shorts)((UnsignedShorts)weights[half][v] << 8) >> 8;
+      odd[v] = (Shorts)weights[half][v] >> 8;
+    }
     UNROLL for (int r = 0; r < rows; ++r) {
-      const Integers left = spread(a + r * a_stride + half * QUAD);
-      UNROLL for (int v = 0; v < vectors; ++v) {
-#ifdef __AVX2__
-        if (short_sums == 2) {
-          add_to(&sums[r][v], multiply_shorts(multiply_pairs(left, WEIGHTS(half, v)), ones));
-          continue;
-        }
-#endif
-        const UnsignedShorts right = (UnsignedShorts)WEIGHTS(half, v);
-        add_to(&sums[r][v], multiply_shorts((Shorts)left & 255, (Shorts)(right << 8) >> 8));
-        add_to(&sums[r][v], multiply_shorts((Shorts)((UnsignedShorts)left >> 8), (Shorts)right >> 8));
-      }
+      const UnsignedShorts left = (UnsignedShorts)spread(a + r * a_stride + half * QUAD);
+      UNROLL for (int v = 0; v < vectors; ++v) add_to(&sums[r][v], multiply_shorts((Shorts)(left & 255), even[v]));
+      UNROLL for (int v = 0; v < vectors; ++v) add_to(&sums[r][v], multiply_shorts((Shorts)(left >> 8), odd[v]));
     }
   }
 }
