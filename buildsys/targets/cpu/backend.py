@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import gcd
 
 from buildsys.ir import block
 from buildsys.ir.block import Kernel
@@ -39,7 +40,8 @@ class CpuPrinter(Printer):
         lines = self.counted(loop.symbol.name, loop.count, self.statements(loop.body))
         self._hoisted.clear()
         hint = "LANES " if loop.kind == "lanes" else "UNROLL " if isinstance(loop.count, int) else ""
-        hint = "WHOLE_LANES " if loop.kind == "lanes" and isinstance(loop.count, int) and loop.count % 16 == 0 else hint
+        if loop.kind == "lanes" and isinstance(loop.count, int) and loop.count % 16 == 0:
+            hint = f"WHOLE_LANES({gcd(loop.count, 32)}) "
         lines = [hint + lines[0], *lines[1:]]
         return self.braced("", hoisted + lines) if hoisted else lines
 

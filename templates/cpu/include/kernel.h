@@ -17,11 +17,12 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
-// The same, for a multiple of 16 lanes. Two vectors at a time hide each other's latency, and keep totals in registers.
+// The same, for a multiple of 16 or 32 lanes. Several vectors at a time hide each other's latency, and keep totals in registers.
 #if defined(__clang__) && defined(__AVX2__)
-#define WHOLE_LANES _Pragma("clang loop vectorize(assume_safety) vectorize_width(16) interleave(disable) unroll(disable)")
+#define PRAGMA(text) _Pragma(#text)
+#define WHOLE_LANES(count) PRAGMA(clang loop vectorize(assume_safety) vectorize_width(count) interleave(disable) unroll(disable))
 #else
-#define WHOLE_LANES LANES
+#define WHOLE_LANES(count) LANES
 #endif
 
 // In a masked lane, Clang's vectoriser divides by 1 instead, and may then take a vector's address from that lane. So it
@@ -81,7 +82,7 @@ INLINE float16 narrow_float16(float value) {
 #endif
 
 // The functions below have no branch and no call, so lane loops vectorise through them. Each is a minimax fit, within
-// three units in the last place.
+// four units in the last place.
 
 // e^x / 2^n, for the nearest whole n.
 INLINE float exp_fraction(float x, float n) {
@@ -101,14 +102,16 @@ INLINE float vector_exp(float x) {
 
 INLINE float within_one(float y) { return y > 1.0f ? 1.0f : y < -1.0f ? -1.0f : y; }
 
-// From 1 on it is fitted as 1 - erfc, so that little is lost where a GELU adds 1 to a value near -1.
+// It is fitted as 1 - erfc, so that little is lost where a GELU adds 1 to a value near -1. With erfc = 2^n (1 + rest), n is
+// 0 for a small x, and nothing cancels there. Both polynomials are split in halves, which shortens the chain of results.
 INLINE float vector_erf(float x) {
-  const float s = x * x, size = __builtin_fabsf(x), t = (size < 4.0f ? size : 4.0f) - 1.0f;
-  const float inner = 1.1283791f + s * (-0.37612325f + s * (0.1128018f + s * (-0.026711298f + s * (0.0049175355f - s * 0.00056313514f))));
-  const float log_erfc = -1.8496058f + t * (-2.6389437f + t * (-0.8433832f + t * (-0.04051096f + t * (0.008397262f - t * 0.0009036744f))));
-  const float shifted = log_erfc * 1.44269504f + 0x1.8p23f;
-  const float erfc = exp_fraction(log_erfc, shifted - 0x1.8p23f) * reinterpret_float32((reinterpret_uint32(shifted) + 127) << 23);
-  return size >= 1.0f ? __builtin_copysignf(1.0f - erfc, x) : x * inner;
+  const float size = __builtin_fabsf(x), t = 4.0f < size ? 4.0f : size, s = t * t;
+  const float tail = (-0.00048162666f - t * 0.0016673562f) + s * (0.0005000276f - t * 5.1956333e-05f);
+  const float slope = -1.6279072f + t * (-0.91843987f + t * ((-0.14836523f + t * 0.027996274f) + s * tail));  // log2(erfc) / t
+  const float shifted = t * slope + (0x1.8p23f + 127), r = t * slope - (shifted - (0x1.8p23f + 127)), q = r * r;
+  const float series = 0.6931472f + r * ((0.24022649f + r * 0.055503573f) + q * ((0.009618238f + r * 0.0013390741f) + q * 0.00015403521f));
+  const float power = reinterpret_float32(reinterpret_uint32(shifted) << 23);
+  return __builtin_copysignf((1.0f - power) - power * r * series, x);
 }
 
 INLINE float vector_tanh(float x) {

@@ -33,5 +33,5 @@ INLINE void multiply_block(int rows, int vectors, int first, int64_t depth, cons
 
 void multiply_strip(int rows, int columns, int64_t depth, const float* a, int64_t a_stride, const Panel* b, float* c,
                     int64_t c_stride, bool accumulate) {
-  EACH_BLOCK(BLOCK)
+  for (int first = 0; first < columns; first += ROW_VECTORS * VECTOR_LANES) { ANY_BLOCK(BLOCK) }
 }

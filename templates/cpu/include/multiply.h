@@ -39,18 +39,16 @@ INLINE void prefetch_groups(int vectors, const char* ahead, int64_t group_bytes)
     __builtin_prefetch(ahead + column / GROUP_COLUMNS * group_bytes, 0, 2);
 }
 
-// Calls BLOCK(rows, vectors) with constants, for the columns from each `first` on.
+// Calls BLOCK(rows, vectors) with constants that cover `rows` and as many of `columns` as the registers hold.
 #define ANY_ROWS(BLOCK, v)                                                                                  \
   switch (rows) {                                                                                           \
     case 1: BLOCK(1, v); break;  case 2: BLOCK(2, v); break;  case 3: BLOCK(3, v); break;                   \
     case 4: BLOCK(4, v); break;  case 5: BLOCK(5, v); break;  case 6: BLOCK(6, v); break;                   \
   }
 #ifdef __AVX512F__
-#define ANY_COLUMNS(BLOCK)                                                                                  \
+#define ANY_BLOCK(BLOCK)                                                                                    \
   if (columns <= 16) ANY_ROWS(BLOCK, 1) else if (columns <= 32) ANY_ROWS(BLOCK, 2)                          \
   else if (columns <= 48) ANY_ROWS(BLOCK, 3) else ANY_ROWS(BLOCK, 4)
 #else
-#define ANY_COLUMNS(BLOCK) ANY_ROWS(BLOCK, ROW_VECTORS)
+#define ANY_BLOCK(BLOCK) ANY_ROWS(BLOCK, ROW_VECTORS)
 #endif
-#define EACH_BLOCK(BLOCK) \
-  for (int first = 0; first < columns; first += ROW_VECTORS * VECTOR_LANES) { ANY_COLUMNS(BLOCK) }

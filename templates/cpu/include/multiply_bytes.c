@@ -90,15 +90,18 @@ INLINE void multiply_block(int short_sums, int rows, int vectors, int first, int
   }
 }
 
-#define PART(r, v, above) \
-  multiply_block(short_sums, r, v, first, depth, a + above * a_stride, a_stride, b, above ? depth / 8 : 0, c + above * c_stride + first, c_stride, accumulate)
 #define BLOCK(r, v) \
-  PART(r < BLOCK_ROWS ? r : BLOCK_ROWS, v, 0); \
-  if (r > BLOCK_ROWS) PART(r - BLOCK_ROWS, v, BLOCK_ROWS)
+  if (r <= BLOCK_ROWS)      \
+  multiply_block(short_sums, r, v, first, depth, a + above * a_stride, a_stride, b, above ? depth / 8 : 0, c + above * c_stride + first, c_stride, accumulate)
 
-INLINE void multiply_blocks(int rows, int columns, int64_t depth, const uint8_t* a, int64_t a_stride, const Panel* b,
+INLINE void multiply_blocks(int height, int columns, int64_t depth, const uint8_t* a, int64_t a_stride, const Panel* b,
                             int32_t* c, int64_t c_stride, bool accumulate, int short_sums) {
-  EACH_BLOCK(BLOCK)
+  for (int first = 0; first < columns; first += ROW_VECTORS * VECTOR_LANES) {
+    for (int above = 0; above < height; above += BLOCK_ROWS) {
+      const int rows = height - above < BLOCK_ROWS ? height - above : BLOCK_ROWS;
+      ANY_BLOCK(BLOCK)
+    }
+  }
 }
 
 void multiply_bytes_strip(int rows, int columns, int64_t depth, const uint8_t* a, int64_t a_stride, const Panel* b,
