@@ -8,11 +8,23 @@ from dataclasses import dataclass
 
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import flatten, unflatten
-from buildsys.ir.symbolic import Expr, Index, Symbol, bounds, ceil_divide, coordinate, evaluate, round_up, terms, total
+from buildsys.ir.indexing import flatten, strides_of, unflatten
+from buildsys.ir.symbolic import (
+    Expr,
+    Index,
+    Symbol,
+    bounds,
+    ceil_divide,
+    coordinate,
+    evaluate,
+    round_up,
+    symbols,
+    terms,
+    total,
+)
 from buildsys.ir.target import TileRequest, choose, require_multiple
 from buildsys.ir.tensor import PACKED_STEPS, SCALED_STEPS
-from buildsys.ir.tile import Kind, Load, Program, Schedule
+from buildsys.ir.tile import Kind, Load, Program, Schedule, Store
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, task_origin
 from buildsys.targets.cpu import machine
@@ -122,6 +134,7 @@ class GemmTemplate:
             # With constant steps, the divisions that find a window's taps fold away.
             "unroll_packing": isinstance(depth, int) and depth <= min(tile["depth"], _MOST_UNROLLED_RUNS * lanes),
             "narrow": narrow,
+            "store_lines": _store_lines(program),
             "is_packed": bool(program.panel and right),
             "panels_ahead": schedule.options.get("buffers", 2 if program.panel and right else 1) - 1,
             "inner_rows": schedule.options.get("inner_m", STRIP_ROWS),
@@ -216,6 +229,18 @@ def _left_is_direct(program: Program) -> bool:
 
 def _direct_left(program: Program) -> _Direct | None:
     return _strided(program, "left", "depth", "row", _local("first_row", program, "row"))
+
+
+def _store_lines(program: Program) -> list[tuple[str, Index]]:
+    """The cache lines that the store's hook reads and writes for one row of a panel."""
+    store, row, column = program.regions["store"], program.axes["row"].symbol, program.axes["column"].symbol
+    accesses: list[Load | Store] = [each for each in store.operations if isinstance(each, Load) and not each.gather]
+    return [
+        (f"tensor{each.parameter}", each.offset + first)
+        for each in (*accesses, *store.stores)
+        if row in symbols(each.offset) and (strides_of(each.offset, [column]) or [()])[0] == (1,)
+        for first in range(0, PANEL_COLUMNS, 64 // program.parameters[each.parameter].dtype.bytes)
+    ]
 
 
 def _narrow_right(program: Program) -> _Narrow | None:
