@@ -42,7 +42,8 @@ FLAGS = {
         *("--iree-llvmcpu-target-cpu=host", "--iree-opt-level=O3", "--iree-opt-data-tiling"),
         *("--iree-global-opt-use-im2col-for-convs", "--iree-llvmcpu-stack-allocation-limit=131072"),
     ),
-    "vulkan": ("--iree-hal-target-device=vulkan", "--iree-opt-level=O3"),
+    # IREE's portable Vulkan profile has no 64-bit integers.
+    "vulkan": ("--iree-hal-target-device=vulkan", "--iree-opt-level=O3", "--iree-input-demote-i64-to-i32"),
 }
 
 
@@ -54,15 +55,15 @@ def run_tool(*command: str | Path) -> None:
         raise RuntimeError(f"{command[0]} failed: {process.stderr[-600:]}")
 
 
-def load_iree(model_file: Path, inputs: Mapping[str, Any], target: str, folder: Path) -> Callable[[], list[Any]]:
+def load_iree(
+    model_file: Path, inputs: Mapping[str, Any], outputs: list[Any], target: str, folder: Path
+) -> Callable[[], list[Any]]:
     model = onnx.load(model_file)
     if max(each.version for each in model.opset_import if not each.domain) < OLDEST_OPSET:
         model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
-    for value in model.graph.input:
-        for axis, extent in zip(value.type.tensor_type.shape.dim, inputs[value.name].shape, strict=True):
-            axis.dim_value = extent
-    for value in model.graph.output:
-        value.type.tensor_type.ClearField("shape")
+    arrays = [*(inputs[value.name] for value in model.graph.input), *outputs]
+    for value, array in zip([*model.graph.input, *model.graph.output], arrays, strict=True):
+        value.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, array.shape))
     del model.graph.value_info[:]
     # IREE fails on a shape that it cannot prove fixed, so the arithmetic on shapes is folded for it.
     folding = onnxruntime.SessionOptions()
@@ -73,9 +74,12 @@ def load_iree(model_file: Path, inputs: Mapping[str, Any], target: str, folder: 
     run_tool("iree-compile", folder / "model.mlir", *FLAGS[target], "-o", folder / "model.vmfb")
     module = iree.runtime.load_vm_flatbuffer((folder / "model.vmfb").read_bytes(), driver=DRIVERS[target])
     function = module[model.graph.name]
+    arguments = [inputs[value.name] for value in model.graph.input]
+    if target == "vulkan":
+        arguments = [each.astype("int32") if each.dtype == "int64" else each for each in arguments]
 
     def run() -> list[Any]:
-        results = function(*(inputs[value.name] for value in model.graph.input))
+        results = function(*arguments)
         return [each.to_host() for each in (results if isinstance(results, tuple | list) else [results])]
 
     return run
@@ -96,7 +100,7 @@ def measure(path: Path, target: str, threads: int, rounds: int) -> Result:
         return lambda: list(model.run(sample.inputs).values())
 
     timers = {}
-    for name, load in ((OURS, load_ours), (PEER, partial(load_iree, model_file, sample.inputs, target))):
+    for name, load in ((OURS, load_ours), (PEER, partial(load_iree, model_file, sample.inputs, expected, target))):
         try:
             with tempfile.TemporaryDirectory() as folder:
                 run = load(Path(folder))

@@ -31,7 +31,7 @@ def build(model: Path, cached: int, tuning: str | None) -> dict[str, Path]:
     recipe, untuned, tuned = (model.with_suffix(suffix) for suffix in (".yaml", ".bundle", ".tuned.bundle"))
     dims = {"cached": {"min": 0, "max": LONGEST_CACHE, "typical": cached}}
     content = {"model": model.name, "dims": dims, "state": {"present.*": "past.*"}}
-    recipe.write_text(yaml.safe_dump(content | {"target": "cuda:sm_90a", "precision": "fp16"}))
+    recipe.write_text(yaml.safe_dump(content | {"target": "cuda:sm_90a", "precision": "fp16", "stitch": "graph"}))
     recipe.with_suffix(".lock").unlink(missing_ok=True)
     run_command("build", recipe, "-o", untuned)
     if tuning is None:

@@ -86,7 +86,7 @@ def build_bundle(case: str, settings: Settings, contender: str = OURS) -> Path:
     content = {"model": model.name, "dims": dims, "target": settings.target, "precision": "fp16"}
     if contender == VULKAN:
         content |= {"target": VULKAN} | ({"compiler": settings.slang} if settings.slang else {})
-    content |= {"stitch": contender} if contender in STITCHED else {}
+    content |= {"stitch": contender if contender in STITCHED else "graph"}
     recipe.write_text(yaml.safe_dump(content | settings.options))
     recipe.with_suffix(".lock").unlink(missing_ok=True)
     bundle = recipe.with_suffix(".bundle")

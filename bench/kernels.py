@@ -67,7 +67,9 @@ def build(case: str, folder: Path, tuning: str | None) -> dict[str, Path]:
     # One kernel after another, as the vendor's run.
     in_turn = {"passes": {"parallel_branches": False}, "fusion": {"breadth": False}}
     recipe.write_text(
-        yaml.safe_dump({"model": f"{recipe.stem}.onnx", "target": "cuda:sm_90a", "precision": "fp16", **in_turn})
+        yaml.safe_dump(
+            {"model": f"{recipe.stem}.onnx", "target": "cuda:sm_90a", "precision": "fp16", "stitch": "graph", **in_turn}
+        )
     )
     recipe.with_suffix(".lock").unlink(missing_ok=True)
     untuned, tuned = recipe.with_suffix(".bundle"), recipe.with_suffix(".tuned.bundle")

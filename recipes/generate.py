@@ -1,6 +1,6 @@
 """Continues a prompt with SmolLM2, greedily: `generate.py build/smollm2.bundle "Once upon a time"`.
 
-Run `make model RECIPE=recipes/smollm2.yaml` first, and `pip install tokenizers`.
+Run `make model RECIPE=recipes/smollm2.yaml` first, and `pip install "tokenizers>=1"`.
 """
 
 import sys
@@ -25,11 +25,12 @@ def generate(model, prompt):
 if __name__ == "__main__":
     from itertools import islice, takewhile
 
+    from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
     if len(sys.argv) != 3 or not sys.argv[2]:
         sys.exit(__doc__)
-    tokenizer = Tokenizer.from_pretrained(REPOSITORY)
-    end = tokenizer.token_to_id("<|im_end|>")
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
+    (end,) = tokenizer.encode("<|im_end|>").ids
     tokens = generate(buildsys_runtime.load(sys.argv[1]), tokenizer.encode(sys.argv[2]).ids)
     print(sys.argv[2] + tokenizer.decode(list(islice(takewhile(end.__ne__, tokens), 64))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import tempfile
 import time
 from collections.abc import Iterator
@@ -24,12 +25,13 @@ from buildsys.ir.tensor import Graph
 from buildsys.passes.dump import Dump
 from buildsys.passes.order import bound_options, lower_to_tiles
 from buildsys.passes.tile.schedule import choose_schedules
-from buildsys.pipeline import update_lock
+from buildsys.pipeline import compile_graph, update_lock
 from buildsys.progress import step
 from buildsys.recipe.lock import pinned_model, tuned_schedules
 from buildsys.recipe.options import Recipe, TargetOptions
 from buildsys.targets import find_target
 from buildsys.tuning.devices import device_of, has_events, turn_at_the_device
+from buildsys.tuning.modes import MODES, faster_mode, time_modes
 from buildsys.tuning.search import Outcome, Search
 from buildsys.tuning.trial import Contest, build_trial, list_contests
 
@@ -59,10 +61,32 @@ class Tuning:
             name = find_target(options.arch).name
             if name.startswith("cuda") and not has_events():
                 click.echo(f"{name}: timing by the host's clock; with buildsys[pycuda], short kernels are timed better")
-            for outcome in self._tune(graph, replace(options, tuned=tuned_schedules(pins, name)), inputs):
+            # A trial picks among its candidates launch by launch, which a persistent kernel does not have.
+            apart = replace(options, stitch="graph") if options.stitch == "persistent" else options
+            for outcome in self._tune(graph, replace(apart, tuned=tuned_schedules(pins, name)), inputs):
                 Lock(self.recipe.path, frozen=False).save_winner(name, outcome.contest.key, str(outcome.winner))
                 _report(name, outcome, verbose)
+            if options.stitch_is_open and find_target(options.arch).persistence:
+                self._choose_mode(graph, options, inputs)
         update_lock(self.recipe.path)
+
+    def _choose_mode(self, graph: Graph, options: TargetOptions, inputs: dict[str, Array]) -> None:
+        lock, name = Lock(self.recipe.path, frozen=False), find_target(options.arch).name
+        winners, precision = tuned_schedules(lock.pins, name), coarsest_type(graph, options.coarsest_precision)
+        if time.monotonic() >= self.deadline or ("stitch" in winners and not self.again):
+            return
+        with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
+            bundles = {mode: Path(folder, mode) for mode in MODES}
+            try:
+                for mode, bundle in bundles.items():
+                    write_bundle(bundle, [compile_graph(graph, replace(options, tuned=winners, stitch=mode))])
+            except BuildError as error:
+                click.echo(f"{name} stitch: stays a graph, because {error}")
+                return
+            times = time_modes(bundles, name, inputs, lambda a, b: compare(a, b, precision).agrees)
+        lock.save_winner(name, "stitch", winner := faster_mode(times))
+        medians = ", ".join(f"{statistics.median(each):.1f} us as {mode}" for mode, each in times.items())
+        click.echo(f"{name} stitch: {winner} ({medians})")
 
     def _targets(self, wanted: str | None) -> list[TargetOptions]:
         """Those asked for that have a device here."""

@@ -95,10 +95,11 @@ class Verification:
             try:
                 samples = [sample for sample, _ in self.references]
             except BuildError as error:
-                if not self.recipe.interface.operators:
-                    raise
+                # If an input is at fault, the runtime names it, which the reference does not.
                 for sample in self.given or generate_samples(self.graph)[: 1 if not self.graph.feedback else 0]:
                     self._run(model, sample)
+                if not self.recipe.interface.operators:
+                    raise
                 click.echo(
                     printable(f"{name}: ran, but was not compared, since its operators have no reference ({error})")
                 )

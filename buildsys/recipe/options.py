@@ -126,7 +126,7 @@ class TargetOptions:
 
     stitch_depth: int = 128
     workspace: int = 64 << 20
-    stitch_is_open: bool = field(default=False, compare=False)  # whether the recipe leaves the mode to `tune`
+    stitch_is_open: bool = True  # whether the recipe leaves the mode to `tune`
 
     def with_tuned(self, tuned: Mapping[str, str]) -> TargetOptions:
         is_faster = self.stitch_is_open and tuned.get("stitch") == "persistent"

@@ -50,7 +50,7 @@ def test_a_recipe_in_the_docs_builds(text, default_model, tmp_path):
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_a_shipped_recipe_has_ranges_and_a_lock(path):
     recipe, lock = load_recipe(path), read_lock(lock_path(path))
-    assert recipe.interface.dims and all(each.min and each.max for each in recipe.interface.dims.values())
+    assert recipe.interface.dims and all(each.min is not None and each.max for each in recipe.interface.dims.values())
     assert lock["inputs"]["targets"].keys() == {target.arch for target in recipe.targets}
 
 

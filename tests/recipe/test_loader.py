@@ -59,7 +59,7 @@ def test_every_key_is_read_however_the_file_was_saved(load, encoding, line_end):
     assert recipe.model == HubFile("owner/name", "onnx/model.onnx")
     dims = {"batch": Dimension(1, 64, 8), "seq": Dimension(128, 128, 128)}
     assert recipe.interface == Interface({"x": ("batch", 3)}, ("y",), dims)
-    shared = {"stitch": "off", "disabled_passes": frozenset({"fold_scales"})}
+    shared = {"stitch": "off", "stitch_is_open": False, "disabled_passes": frozenset({"fold_scales"})}
     rule = TilingRule("*/MatMul", TileRequest(m=64, k=64, inner={"k": 16}, split_k=2, buffers=3))
     assert recipe.targets == (
         TargetOptions("cpu", fusion=Fusion(True, False), **shared),

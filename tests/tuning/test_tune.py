@@ -7,7 +7,9 @@ import yaml
 from click.testing import CliRunner
 
 import buildsys
+from buildsys.bundle.reader import read_manifest
 from buildsys.commands.main import cli
+from buildsys.tuning.modes import time_modes
 from buildsys.tuning.search import Search
 from tests.cases import each
 from tests.support import Case, assert_close
@@ -23,7 +25,7 @@ CASE = Case(
 def recipe(tmp_path):
     onnx.save(CASE.model(), tmp_path / "net.onnx")
     path = tmp_path / "net.yaml"
-    path.write_text("model: net.onnx\ndims: {rows: {min: 1, max: 500, typical: 70}}\n")
+    path.write_text("model: net.onnx\ndims: {rows: {min: 1, max: 500, typical: 70}}\nstitch: graph\n")
     return path
 
 
@@ -60,6 +62,25 @@ def test_winners_reach_later_builds_and_outlive_new_weights(recipe, monkeypatch)
     buildsys.build(recipe, recipe.with_suffix(".bundle"))
     assert built_schedules(recipe) == chosen
     assert "tuned 0 groups" in tune(recipe).output
+
+
+@pytest.mark.parametrize(("persistent", "winner"), [(8.0, "persistent"), (9.9, "graph")])
+def test_the_faster_mode_is_kept_where_the_recipe_names_none(recipe, monkeypatch, persistent, winner):
+    def slanted(*arguments):
+        assert time_modes(*arguments).keys() == {"graph", "persistent"}
+        return {"graph": [10.0] * 7, "persistent": [persistent] * 7}
+
+    def built_mode():
+        (target,) = read_manifest(buildsys.build(recipe, recipe.with_suffix(".bundle")))["targets"].values()
+        return target["stitch"]
+
+    named = recipe.read_text()
+    recipe.write_text(named.replace("stitch: graph\n", ""))
+    monkeypatch.setattr("buildsys.commands.tuning.time_modes", slanted)
+    assert f"stitch: {winner}" in tune(recipe).output
+    assert built_mode() == winner
+    recipe.write_text(named)
+    assert built_mode() == "graph"
 
 
 def test_an_interrupted_run_keeps_its_winners_and_the_next_does_the_rest(recipe, monkeypatch):

@@ -1,0 +1,65 @@
+"""Times a whole model as one graph and as one persistent kernel."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+import buildsys_runtime
+
+from buildsys.ir.operations import Array
+from buildsys.tuning.devices import device_of, turn_at_the_device
+
+MODES = ("graph", "persistent")
+_ROUNDS = 7
+_SAMPLE_SECONDS = 0.02
+# The default mode stays unless the other is steadily faster by more than a quiet machine's noise.
+_LEAST_GAIN = 1.02
+
+
+def time_modes(
+    bundles: Mapping[str, Path], target: str, inputs: Mapping[str, Array], agrees: Callable[[Array, Array], bool]
+) -> dict[str, list[float]]:
+    """Each round's microseconds, by mode. A mode whose results differ from the first one's is left out."""
+    with turn_at_the_device(), ExitStack() as stack:
+        timers: dict[str, Callable[[int], float]] = {}
+        expected: Mapping[str, Array] = {}
+        for mode, bundle in bundles.items():
+            model = stack.enter_context(buildsys_runtime.load(bundle, target))
+            outputs = model.run(inputs)
+            expected = expected or outputs
+            if all(agrees(outputs[name], expected[name]) for name in expected):
+                timers[mode] = _timer(model, inputs, outputs, stack)
+        repeats = max(1, round(_SAMPLE_SECONDS / min(timer(2) for timer in timers.values())))
+        rounds = [{mode: timer(repeats) * 1e6 for mode, timer in timers.items()} for _ in range(_ROUNDS)]
+        timers.clear()  # The device's memory goes before the device does.
+    return {mode: [each[mode] for each in rounds] for mode in rounds[0]}
+
+
+def faster_mode(microseconds: Mapping[str, list[float]]) -> str:
+    default, other = MODES
+    if other not in microseconds:
+        return default
+    gains = sorted(ours / theirs for ours, theirs in zip(microseconds[default], microseconds[other], strict=True))
+    return other if gains[1] > 1 and statistics.median(gains) > _LEAST_GAIN else default
+
+
+def _timer(
+    model: buildsys_runtime.Model, inputs: Mapping[str, Array], outputs: Mapping[str, Array], stack: ExitStack
+) -> Callable[[int], float]:
+    device = stack.enter_context(device_of(model))
+    context = model.context()
+    placed = [{name: device.put(array) for name, array in arrays.items()} for arrays in (inputs, outputs)]
+    context.bind(*placed, stream=device.stream)
+
+    def seconds(repeats: int) -> float:
+        def submit() -> None:
+            for _ in range(repeats):
+                context.submit()
+
+        submit()  # The first runs capture the graph, and bring this bundle's weights into the caches.
+        return device.seconds(context, submit) / repeats
+
+    return seconds
