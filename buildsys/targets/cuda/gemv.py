@@ -13,16 +13,15 @@ from buildsys.ir.symbolic import Symbol, bounds
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
-from buildsys.passes.block.kernel import make_kernel, parameter_buffers
+from buildsys.passes.block.kernel import make_kernel
 from buildsys.targets.cuda.chips import WARP, Chip
-from buildsys.targets.cuda.operands import as_matrix, runs_along
+from buildsys.targets.cuda.operands import runs_along
 from buildsys.targets.cuda.tiles import ceiling, extents_at, grid, not_wasteful
 
 _FEW_ROWS = 16
 _ROWS = (1, 2, 4)
 _COLUMNS = (1, 2, 4, 8)
 _THREADS = (32, 64, 128, 256)
-_MOST_PREFETCHED = 8192  # of each column, so that resident blocks' weights do not overfill the L2 cache
 
 
 @dataclass(frozen=True)
@@ -77,22 +76,10 @@ class Gemv:
             "CONSTANT_WEIGHTS": all(program.parameters[each.parameter].constant for each in loads),
         }
         hooks = [lower_hook(program, region, lanes, dtype=program.operand_type) for region in ("left", "right")]
-        values: dict[str, object] = {"constants": constants, "operand_type": program.operand_type, "corner": corner}
-        values["later_weights"] = _later_weights(program, depth)
+        values = {"constants": constants, "operand_type": program.operand_type, "corner": corner}
         dispatch = Dispatch(tasks, depth // lanes, schedule.footprint["shared"])
         functions = [*hooks, lower_hook(program, "store", 1)]
         return make_kernel(program, name, "cuda/gemv.cu.jinja", functions, dispatch, values)
-
-
-def _later_weights(program: Program, first: int) -> Mapping[str, object] | None:
-    """Where a column's weights lie from the depth `first` on, if they are one aligned run of a constant."""
-    matrix, depth = as_matrix(program, "right"), program.extent("depth")
-    if matrix is None or not program.parameters[matrix.parameter].constant or not isinstance(depth, int):
-        return None
-    runs = min(depth - first, _MOST_PREFETCHED) // _lanes(program)
-    buffer = parameter_buffers(program)[matrix.parameter].name
-    where = {"buffer": buffer, "start": matrix.base + first, "stride": matrix.stride, "bytes": 16 * runs}
-    return where if runs > 0 else None
 
 
 def _lanes(program: Program) -> int:

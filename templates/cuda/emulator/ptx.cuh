@@ -38,7 +38,6 @@ template <int BYTES> DEVICE void copy_vector(void* to, const void* from) {
 }
 DEVICE void copy_constant(void* to, const void* from) { copy_vector<16>(to, from); }
 DEVICE void prefetch_line(const void*) {}
-DEVICE void prefetch_run(const void*, int) {}
 
 DEVICE int thread_index() { return emulator::here.thread; }
 DEVICE int block_index() { return emulator::here.block; }
