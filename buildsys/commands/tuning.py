@@ -135,7 +135,7 @@ class Tuning:
                     device_of(model) as device,
                 ):
                     search = Search(device, inputs, contests, lambda a, b: compare(a, b, precision).agrees)
-                    for outcome in (search.decide(each) for each in contests if time.monotonic() < self.deadline):
+                    for outcome in self._decide(search, contests):
                         decided.add(outcome.contest.key)
                         winners[outcome.contest.key] = str(outcome.winner)
                         yield outcome
@@ -143,11 +143,23 @@ class Tuning:
         left = f"; the budget ran out with {len(waiting)} left, which the next run takes up" if waiting else ""
         click.echo(f"{target.name}: tuned {len(decided)} groups{left}")
 
+    def _decide(self, search: Search, contests: list[Contest]) -> Iterator[Outcome]:
+        for contest in (each for each in contests if time.monotonic() < self.deadline):
+            try:
+                yield search.decide(contest)
+            except buildsys_runtime.Error as error:
+                # The process cannot use the device again, and the next must not meet the same fault.
+                yield Outcome(contest, contest.candidates[0], 0, ())
+                raise BuildError(
+                    f"the device failed while timing {contest.candidates[search.choices[contest.switch]]} "
+                    f"for {contest.key}: {error}. That group keeps its schedule; tune again for the rest"
+                ) from None
+
 
 def _report(target: str, outcome: Outcome, verbose: bool) -> None:
     click.echo(f"{target} {outcome.contest.key}: {outcome.winner}, {outcome.saved_microseconds:.1f} us saved")
     if verbose:
-        for schedule, microseconds in zip(outcome.contest.candidates, outcome.microseconds, strict=True):
+        for schedule, microseconds in zip(outcome.contest.candidates, outcome.microseconds, strict=False):
             click.echo(f"{microseconds:12.1f} us with {schedule}")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,10 +60,11 @@ class CudaDevice(Device):
         return _CudaArray(allocation, interface)
 
     def seconds(self, context: buildsys_runtime.Context, submit: Callable[[], None]) -> float:
-        self.start.record(self.queue)
-        submit()
-        self.end.record(self.queue)
-        self.end.synchronize()
+        with suppress(self.driver.Error):  # If a kernel has failed, the runtime says so below.
+            self.start.record(self.queue)
+            submit()
+            self.end.record(self.queue)
+            self.end.synchronize()
         context.wait()
         return float(self.end.time_since(self.start)) / 1e3
 

@@ -115,6 +115,18 @@ def test_a_fast_candidate_with_other_results_never_wins(recipe, monkeypatch):
     assert built_schedules(recipe) == untuned
 
 
+def test_a_device_fault_names_the_candidate_and_is_not_met_again(recipe, monkeypatch):
+    def fault(self, launches, repeats):
+        raise buildsys_runtime.Error("launch failure")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Search, "_seconds", fault)
+        output = tune(recipe).output
+    (schedule,) = winners(recipe).values()
+    assert f"the device failed while timing {schedule}" in output
+    assert "tuned 1 groups" in tune(recipe).output
+
+
 def test_it_keeps_to_the_budget(recipe):
     assert "the budget ran out with 2 left" in tune(recipe, "--budget", "0").output
     assert not winners(recipe)
