@@ -38,7 +38,9 @@ def choose_precision(graph: Graph, target: Target, precision_of: Callable[[Seque
         for value in _activations(graph, ranges[dtype]):
             # A node that is pinned to a wider type is spared the rounding of its inputs too.
             users = [*graph.consumers[value], *([graph.producers[value]] if value in graph.producers else [])]
-            if all(wanted[user] is dtype for user in users):
+            # Where narrow types save only memory, what a norm amplifies is not worth rounding.
+            is_spared = dtype not in target.operand_types and any(isinstance(user, Reduce) for user in users)
+            if all(wanted[user] is dtype for user in users) and not is_spared:
                 narrowed[value] = dtype
     for value in graph.consumers:
         if value.data is not None and value in narrowed:
