@@ -74,12 +74,9 @@ def load_iree(
     run_tool("iree-compile", folder / "model.mlir", *FLAGS[target], "-o", folder / "model.vmfb")
     module = iree.runtime.load_vm_flatbuffer((folder / "model.vmfb").read_bytes(), driver=DRIVERS[target])
     function = module[model.graph.name]
-    arguments = [inputs[value.name] for value in model.graph.input]
-    if target == "vulkan":
-        arguments = [each.astype("int32") if each.dtype == "int64" else each for each in arguments]
 
     def run() -> list[Any]:
-        results = function(*arguments)
+        results = function(*(inputs[value.name] for value in model.graph.input))
         return [each.to_host() for each in (results if isinstance(results, tuple | list) else [results])]
 
     return run
