@@ -10,7 +10,7 @@ import pytest
 from buildsys.frontend.call import OPERATORS
 from buildsys.targets import find_target
 from tests.frontend.models import floats, parse
-from tests.frontend.test_commands import run
+from tests.frontend.test_init_and_verify import run
 
 CHAIN = "a = MatMul(x, w) [second] b = MatMul(a, w) [bend] c = Tanh(b) y = MatMul(c, w)"
 BODIES = {
