@@ -53,7 +53,8 @@ def build(
         logging.getLogger("buildsys").info("Nothing changed since the last build")
         return path
     source = Source(options, settings, locked.pins)
-    if path.resolve() in (each.resolve() for each in (options.path, locked.path, *map(Path, source.files))):
+    is_sample = any(path.resolve().match(str(each.resolve())) for entry in options.entries for each in entry.samples)
+    if is_sample or path.resolve() in map(Path.resolve, (*options.files, locked.path, *map(Path, source.files))):
         raise BuildError(f"cannot write the bundle to {path}: that file is an input of the build")
     locked.check("inputs", source.inputs)
     executables = source.compile(Path(dump) if dump else None)

@@ -11,6 +11,7 @@ import click
 
 from buildsys.bundle.reader import read_checksums, read_manifest, read_sources
 from buildsys.commands.text import printable
+from buildsys.recipe.lock import differences
 
 _TARGET_SETTINGS = ("precision", "stitch", "toolchain", "flags", "launches", "typical_arena_bytes", "weight_bytes")
 _SHOWN_NAMES = 6
@@ -36,10 +37,19 @@ def command(old: Path, new: Path, sources: bool) -> None:
 
 
 def _manifest_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
-    from buildsys.recipe.lock import differences
+    yield from differences(old["provenance"], new["provenance"], "provenance")
+    before, after = old.get("entries", {}), new.get("entries", {})
+    yield from _named_differences("entries", dict.fromkeys(before), dict.fromkeys(after))
+    shared = [name for name in before if name in after]
+    for name in shared:
+        yield from (f"{name}: {line}" for line in _entry_differences(before[name], after[name]))
+    if not shared:
+        yield from _entry_differences(old, new)
 
-    for key in ("provenance", "inputs", "outputs", "dims"):
-        yield from differences(old[key], new[key], key)
+
+def _entry_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    for key in ("inputs", "outputs", "state", "dims"):
+        yield from differences(old.get(key), new.get(key), key)
     yield from _named_differences("targets", dict.fromkeys(old["targets"]), dict.fromkeys(new["targets"]))
     for name in (name for name in old["targets"] if name in new["targets"]):
         pair = old["targets"][name], new["targets"][name]

@@ -23,10 +23,22 @@ def command(bundle: Path, as_json: bool, kernels: bool) -> None:
     if as_json:
         click.echo(json.dumps(manifest, indent=2))
         return
+    for number, (name, entry) in enumerate(manifest.get("entries", {"": manifest}).items()):
+        if name:
+            click.echo("\n" * (number > 0) + printable(f"Entry {name}"))
+        _echo_entry(entry, kernels)
+    if provenance := manifest["provenance"]:
+        model = provenance["model"]
+        origin = f"{model['hub']} {model['file']} at {model['commit'][:12]}" if "hub" in model else "a model"
+        click.echo("\n" + printable(f"Built by buildsys {provenance['buildsys']} from {origin}"))
+        click.echo(printable(f"  SHA-256 {model['sha256']}"))
+
+
+def _echo_entry(manifest: Mapping[str, Any], with_kernels: bool) -> None:
     rows = [
         (kind, tensor["name"], f"{tensor['dtype']} [{', '.join(map(str, tensor['shape']))}]")
-        for kind in ("input", "output")
-        for tensor in manifest[f"{kind}s"]
+        for kind, key in (("input", "inputs"), ("output", "outputs"), ("state", "state"))
+        for tensor in manifest.get(key, ())
     ]
     rows += [
         ("dim", name, f"{d['min']} to {d['max']}, typically {d['typical']}") for name, d in manifest["dims"].items()
@@ -36,12 +48,7 @@ def command(bundle: Path, as_json: bool, kernels: bool) -> None:
         rows.append(("rows", "", ": ".join(filter(None, (proof, batching.get("reason"))))))
     echo_table(rows)
     for name, target in manifest["targets"].items():
-        _echo_target(name, target, kernels)
-    if provenance := manifest["provenance"]:
-        model = provenance["model"]
-        origin = f"{model['hub']} {model['file']} at {model['commit'][:12]}" if "hub" in model else "a model"
-        click.echo("\n" + printable(f"Built by buildsys {provenance['buildsys']} from {origin}"))
-        click.echo(printable(f"  SHA-256 {model['sha256']}"))
+        _echo_target(name, target, with_kernels)
 
 
 def _echo_target(name: str, target: Mapping[str, Any], with_kernels: bool) -> None:

@@ -41,7 +41,7 @@ class Runs:
         self.model, self.context, self.steps = model, model.context(), manifest["targets"][model.target]["steps"]
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
         self.label = f"{files[-1] if files else 'generated inputs'}: {shapes}"
-        self._inputs: Mapping[str, Any] = inputs
+        self._inputs: Mapping[str, Any] = {name: each.copy("C") for name, each in inputs.items()}
         self._outputs: Mapping[str, Any] = {}
         self._bind()
 

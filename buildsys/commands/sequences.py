@@ -25,9 +25,9 @@ def run_in_sequence(
     shared = {extent for value in fed for extent in value.shape}
     state: dict[str, Array] = {}
     for number, sample in enumerate(given or [None] * _GENERATED_RUNS):
-        # A prompt of several tokens, and then typical steps.
+        # A prompt of several tokens, and then steps no longer than it, so that the state stays small.
         sizes = {
-            symbol: min(max(5, symbol.low), symbol.high) if number == 0 and symbol not in shared else size
+            symbol: size if symbol in shared else max(min(5, size if number else symbol.high), symbol.low)
             for symbol, size in graph.input_dimensions.items()
         }
         sample = sample or generate_sample(graph, sizes | carried, number)

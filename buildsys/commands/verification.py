@@ -75,6 +75,8 @@ class Verification:
     def _check_target(self, name: str, options: TargetOptions, bundle: Path | None, folder: Path) -> bool | None:
         emulated = self.emulate and has_emulator(name)
         options = options.with_tuned(tuned_schedules(self.pins, name))
+        if bundle is not None:  # A missing or foreign bundle is an error even where it could not have run.
+            matching_targets(read_manifest(bundle), name)
         try:
             devices = buildsys_runtime.devices().get(name.partition(":")[0], [])
             if isinstance(devices, str) and not emulated:
@@ -82,9 +84,8 @@ class Verification:
             if bundle is None:
                 bundle = folder / "verify.bundle"
                 write_bundle(bundle, [compile_graph(self.graph, options)])
-            matching_targets(read_manifest(bundle), name)
             whole = open_bundle(bundle, name, emulate=emulated)
-            model = whole.entry(self.recipe.name if whole.entries else None)
+            model = whole.entry((self.recipe.name or None) if whole.entries else None)
         except buildsys_runtime.Error as error:
             if error.status != buildsys_runtime.Status.UNAVAILABLE:
                 raise

@@ -9,6 +9,7 @@ from buildsys.errors import BuildError
 from buildsys.frontend.builder import Builder
 from buildsys.frontend.call import Operand
 from buildsys.frontend.refusal import Refusal, expect
+from buildsys.ir.extents import unwrapped
 from buildsys.ir.sandbox import Sandbox, TensorView, as_attributes, blaming
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Expr, Shape
@@ -43,7 +44,7 @@ def _shape(rule: str | tuple[str, ...], names: Mapping[str, Any], place: str) ->
     try:
         with blaming(f"its shape rule at {place}"):
             text = rule if isinstance(rule, str) else f"[{', '.join(f'({each})' for each in rule)}]"
-            shape = tuple(Sandbox().compile_expression(text, undefined_to_none=False)(names) or ())
+            shape = tuple(map(unwrapped, Sandbox().compile_expression(text, undefined_to_none=False)(names) or ()))
     except BuildError as error:
         raise Refusal(str(error)) from None
     expect(all(type(e) is int or isinstance(e, Expr) for e in shape), f"its shape rule at {place} must give integers")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import logging
 import os
 from collections.abc import Mapping
@@ -94,4 +94,5 @@ def _evaluator(path: Path, model: ModelProto) -> tuple[str, Any]:
         onnx.load_external_data_for_model(model, str(path.parent))
         return f"the reference evaluator of ONNX {onnx.__version__}", ReferenceEvaluator(model)
     except Exception as error:
-        raise BuildError(f"ONNX's reference evaluator cannot load the model; install onnxruntime ({error})") from None
+        advice = "" if importlib.util.find_spec("onnxruntime") else "; install onnxruntime"
+        raise BuildError(f"ONNX's reference evaluator cannot load the model ({error}){advice}") from None

@@ -11,7 +11,8 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from buildsys.errors import BuildError
-from buildsys.ir.symbolic import Index, Shape, ceil_divide, maximum, minimum, product
+from buildsys.ir.extents import lifted, wrapped
+from buildsys.ir.symbolic import Shape, ceil_divide, maximum, minimum, product
 
 _LARGEST_REPEAT = 1 << 16
 
@@ -20,14 +21,18 @@ _LARGEST_REPEAT = 1 << 16
 class TensorView:
     """What a template knows of a tensor. It is printed as its pointer."""
 
-    shape: Shape
+    _shape: Shape
     dtype: str
     pointer: str = ""
     type: str = ""  # in the target's language
 
     @property
-    def size(self) -> Index:
-        return product(self.shape)
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(wrapped, self._shape))
+
+    @property
+    def size(self) -> Any:
+        return wrapped(product(self._shape))
 
     def __str__(self) -> str:
         return self.pointer
@@ -42,8 +47,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def __init__(self, finalize: Callable[[Any], Any] | None = None) -> None:
         super().__init__(undefined=jinja2.StrictUndefined, finalize=finalize, trim_blocks=True, lstrip_blocks=True)
-        self.globals = {"range": self.globals["range"], "namespace": self.globals["namespace"], "product": product}
-        self.globals |= {"ceil_divide": ceil_divide, "min": minimum, "max": maximum}
+        self.globals = {"range": self.globals["range"], "namespace": self.globals["namespace"]}
+        self.globals |= {"product": lifted(product), "ceil_divide": lifted(ceil_divide)}
+        self.globals |= {"min": lifted(minimum), "max": lifted(maximum)}
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         counts = [each for each in (left, right) if isinstance(each, int)]
@@ -54,16 +60,12 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
 
 def as_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    def wrapped(value: Any) -> Any:
-        return (
-            tuple(map(wrapped, value))
-            if isinstance(value, tuple)
-            else ModelText(value)
-            if isinstance(value, str)
-            else value
-        )
+    def marked(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(marked, value))
+        return ModelText(value) if isinstance(value, str) else value
 
-    return {name: wrapped(value) for name, value in attributes.items()}
+    return {name: marked(value) for name, value in attributes.items()}
 
 
 @contextmanager

@@ -19,9 +19,12 @@ MOST_FILES = 16
 def load_recipe(path: str | PathLike[str]) -> Recipe:
     """Raises `BuildError`, whose message starts with the file, line and column at fault."""
     path = Path(path)
-    fields = _read_settings(path, (), [])
+    files: list[Path] = []
+    fields = _read_settings(path, (), files)
     first, *others = (_entry(path, fields, name, own) for name, own in fields.get("entries", {"": {}}).items())
-    return replace(first, others=tuple(others))
+    operators = (operator for entry in (first, *others) for operator in entry.interface.operators)
+    files += (Path(template.name) for operator in operators for template in operator.templates.values())
+    return replace(first, others=tuple(others), files=tuple(files))
 
 
 def _entry(path: Path, shared: dict[str, Any], name: str, own: dict[str, Any]) -> Recipe:

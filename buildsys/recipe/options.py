@@ -176,6 +176,7 @@ class Recipe:
     targets: tuple[TargetOptions, ...] = (TargetOptions(),)
     name: str = ""
     others: tuple[Recipe, ...] = ()
+    files: tuple[Path, ...] = field(default=(), compare=False)  # its own, those that it extends, and its templates
 
     @property
     def entries(self) -> tuple[Recipe, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 from buildsys.errors import BuildError
 from buildsys.ir.block import Allocate, Buffer, Dispatch, Function, Kernel, Statement, Verbatim
 from buildsys.ir.dtypes import DType
+from buildsys.ir.extents import unwrapped
 from buildsys.ir.sandbox import ModelText, Sandbox, TensorView, as_attributes, blaming
 from buildsys.ir.symbolic import Expr, Symbol, coordinate
 from buildsys.ir.target import TileRequest
@@ -54,8 +55,8 @@ class CustomTemplate:
         ]
 
         def as_source(value: Any) -> Any:
-            if isinstance(value, Expr):
-                return f"({printer.index(value)})"
+            if isinstance(extent := unwrapped(value), Expr):
+                return f"({printer.index(extent)})"
             if isinstance(value, float | bool):
                 return printer.number(value, DType.BOOL if isinstance(value, bool) else DType.FLOAT32)
             return json.dumps(value).replace("*/", "*\\057") if isinstance(value, ModelText) else value
@@ -67,8 +68,8 @@ class CustomTemplate:
                 .from_string(source.text)
                 .make_module(names | {"attributes": as_attributes(user.attributes)})
             )
-        tasks: Any = getattr(module, "tasks", None)
-        threads, floats = getattr(module, "threads", 1), getattr(module, "shared_floats", 0)
+        tasks: Any = unwrapped(getattr(module, "tasks", None))
+        threads, floats = unwrapped((getattr(module, "threads", 1), getattr(module, "shared_floats", 0)))
         if type(tasks) is not int and not isinstance(tasks, Expr):
             raise BuildError(f"{source.name}: it must say how many tasks there are, as in {{% set tasks = 1 %}}")
         for key, value, low, high in (

@@ -69,6 +69,12 @@ def test_the_reference_does_not_saturate_integer_products(tmp_path):
     assert (result["y"] == 255 * 127 * 64).all()
 
 
+def test_a_missing_bundle_is_an_error_even_without_its_device(recipe, tmp_path):
+    (tmp_path / "ascend.yaml").write_text(f"extends: {recipe}\ntargets: [ascend:a2]")
+    result = run("verify", tmp_path / "ascend.yaml", "--bundle", tmp_path / "nothing.bundle")
+    assert (result.exit_code, "nothing.bundle" in result.output) == (2, True)
+
+
 def test_verify_names_bad_input(recipe, tmp_path):
     np.savez(tmp_path / "in.npz", ids=np.zeros((1, 2), np.float32), mask=np.ones((1, 2), np.int64))
     for options, message in [

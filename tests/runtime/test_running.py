@@ -110,6 +110,14 @@ def test_outputs_go_into_the_callers_arrays(model):
             model.run(GOOD, {"y": wrong})
 
 
+def test_bind_refuses_an_input_that_it_would_have_to_copy(model):
+    for x in (np.asfortranarray(GOOD["x"]), OnlyDLPack(np.asfortranarray(GOOD["x"])), GOOD["x"].tolist()):
+        with pytest.raises(Error, match="input 'x' must be a contiguous array"):
+            model.context().bind(GOOD | {"x": x})
+    with pytest.raises(Error, match="outputs must be a mapping"):
+        model.run(GOOD, np.zeros(3))
+
+
 def test_bound_arrays_are_read_again_by_each_submit(model):
     context, inputs = model.context(), lookup_inputs(2, 3)
     outputs = context.bind(inputs)

@@ -40,6 +40,14 @@ def snapshot(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+def test_a_bundle_that_the_config_would_refuse_is_not_deployed(lookup, tmp_path, cli):
+    (tmp_path / "lookup").mkdir()
+    pin = f'parameters {{ key: "sha256" value {{ string_value: "{"0" * 64}" }} }}'
+    (tmp_path / "lookup" / "config.pbtxt").write_text(pin)
+    assert "would refuse this bundle" in cli("deploy", lookup, "--triton", tmp_path, status=2)
+    assert not (tmp_path / "lookup" / "1").exists()
+
+
 def test_versions_are_added_and_the_users_settings_stay(lookup, tmp_path, cli):
     assert "version 1 of lookup" in cli("deploy", lookup, "--triton", tmp_path)
     path = tmp_path / "lookup" / "config.pbtxt"

@@ -97,6 +97,10 @@ for (index_t i = 0; i < {{ output.size }}; ++i) {{ output }}[i] = {{ inputs[0] }
         ("{{ 9 ** 999999999 }}", "match: a", "too large"),
         ("\n\n{% if %}", "match: a", "own.j2:3: Expected an expression"),
         ("{{ nothing }}", "match: a", "'nothing' is undefined"),
+        ("{% if output.shape[0] == 1 %}{% endif %}", "match: a", "own.j2:1: a dynamic extent is not known"),
+        ("{{ 1 if output.shape[0] % 2 else 2 }}", "match: a", "a dynamic extent is not known"),
+        ("{{ 'x + ' ~ output.size }}", "match: a", "a dynamic extent is not known"),
+        (EVERYWHERE, "match: a, outputs: [{shape: '[1] if inputs[0].shape == (1, 8) else [2]'}]", "is not known"),
         ("", "match: a", "how many tasks"),
         ("{% set tasks, threads = 1, 2 %}", "match: a", "threads is 2, but on cpu must be from 1 to 1"),
         ("{% set tasks = 1 %}not C", "match: a", "not C"),
@@ -109,6 +113,21 @@ def test_a_faulty_template_or_rule_is_named(text, rule, message, tmp_path):
     project = with_template(tmp_path, text, rule)
     with pytest.raises(BuildError, match=message):
         buildsys.build(project.recipe, project.bundle)
+
+
+def test_a_bundle_never_replaces_a_template_or_an_extended_recipe(tmp_path, cli):
+    project = with_template(tmp_path, EVERYWHERE)
+    (tmp_path / "child.yaml").write_text(f"extends: {project.recipe.name}")
+    for output in (project.recipe, tmp_path / "own.j2"):
+        assert "is an input of the build" in cli("build", tmp_path / "child.yaml", "-o", output, status=2)
+
+
+def test_inspect_and_diff_see_every_entry_point(tmp_path, cli):
+    project = Project(tmp_path, NETWORK, "entries: {whole: {}, half: {outputs: [active]}}")
+    old = buildsys.build(project.recipe, tmp_path / "old.bundle")
+    assert "active" in cli("inspect", old, "--no-kernels").partition("Entry half")[2]
+    project.recipe.write_text(project.recipe.read_text().replace("[active]", "[y]"))
+    assert "half: cpu weights added" in cli("diff", old, buildsys.build(project.recipe, project.bundle), status=1)
 
 
 def test_a_target_without_a_template_is_refused(tmp_path):

@@ -14,6 +14,7 @@ from typing import Any
 from buildsys_runtime.compile import TRITON_BACKEND, find_library
 
 from buildsys.bundle.atomic import replacing
+from buildsys.bundle.provenance import sha256_of
 from buildsys.bundle.reader import matching_targets, read_checksums, read_manifest
 from buildsys.commands.serving.text_proto import parse, scalar
 from buildsys.commands.serving.triton_config import read_parameter, update_config, with_parameter
@@ -73,6 +74,9 @@ def _checked_config(path: Path, before: str, bundle: Path, target: str | None, e
         config = with_parameter(before, "entry", entry)
         target = target or read_parameter(config, "target")
         manifest = read_servable(bundle, path.parent.name, target, read_parameter(config, "entry"))
+        pinned = read_parameter(config, "sha256")
+        if pinned and bundle.is_file() and pinned.lower() != (actual := sha256_of(bundle)):
+            raise BuildError(f"its sha256 parameter would refuse this bundle: remove it, or change it to {actual}")
         return update_config(config, manifest, target)
     except (ValueError, BuildError) as error:
         raise BuildError(f"{path}: {error}") from error

@@ -67,21 +67,21 @@ def _dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name  # NumPy works this out anew each time, which takes longer than a small model's run.
 
 
-def view_of(value: Any, what: str, stream: int | None, *, written: bool = False) -> View:
-    """`what` names the array in messages. A host array that is only read is copied if it is not dense."""
+def view_of(value: Any, what: str, stream: int | None, *, written: bool = False, kept: bool = False) -> View:
+    """`what` names the array in messages. A host array that is not dense is copied, unless it is written or `kept`."""
     try:
         if not isinstance(value, np.ndarray):
             if hasattr(value, "__dlpack_device__") and (view := _from_dlpack(value, what, stream)):
                 return view
             if hasattr(value, "__cuda_array_interface__"):
                 return _from_cuda_interface(value, what, written)
-            if written:
+            if written or kept:
                 raise _not_dense(what)
             value = np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(value)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise Error(f"{what} cannot be used as an array: {error}", Status.INVALID_INPUT) from error
     if not (value.flags.c_contiguous and value.flags.aligned and value.dtype.isnative):
-        if written:
+        if written or kept:
             raise _not_dense(what)
         value = np.array(value, value.dtype.newbyteorder("="), order="C")
     if written and not value.flags.writeable:

@@ -29,7 +29,7 @@ class TensorInfo:
 
 
 def load(
-    bundle: str | os.PathLike[str] | bytes,
+    bundle: str | os.PathLike[str] | bytes | bytearray | memoryview,
     target: str | None = None,
     *,
     threads: int | None = None,
@@ -45,13 +45,17 @@ def load(
     With no `target`, it takes the best one that fits the machine. A bundle holds native code: load only trusted ones,
     and give `sha256` to accept only the one that a lock file names. `buildsys_runtime.h` describes every option.
     """
+    for name, number in (("threads", threads or 0), ("device", device)):
+        if not hasattr(number, "__index__"):
+            raise Error(f"{name} must be a whole number, not {number!r}")
     options = LoadOptions(size=ctypes.sizeof(LoadOptions), device=device, threads=threads or 0)
     texts = dict(target=target, sha256=sha256, cpu_level=cpu_level, stitch=stitch)
     for name, value in (texts | dict(driver_library=driver_library, module_folder=module_folder)).items():
         setattr(options, name, None if value is None else os.fsencode(value))
     handle = ctypes.c_void_p()
-    if isinstance(bundle, bytes):
-        library().buildsys_load_memory(bundle, len(bundle), options, handle)
+    if isinstance(bundle, bytes | bytearray | memoryview):
+        data = bytes(bundle)
+        library().buildsys_load_memory(data, len(data), options, handle)
     else:
         library().buildsys_load(os.fsencode(bundle), options, handle)
     first, *others = itertools.takewhile(
@@ -220,13 +224,13 @@ class Context(_Resource):
             if entry not in self._others:
                 self._others[entry] = self._other_models[entry].context()
             return self._others[entry].run(inputs, outputs, stream=stream)
-        if self._shapes_depend_on_data and not outputs:
+        if self._shapes_depend_on_data and (outputs is None or (isinstance(outputs, Mapping) and not outputs)):
             self._bound = None
             self._bind_inputs(inputs, stream)
             return {
                 name: self._copy_output(position, info) for position, (name, info) in enumerate(self._outputs.items())
             }
-        results = self.bind(inputs, outputs, stream=stream)
+        results = self._bind(inputs, outputs, stream, kept=False)
         try:
             library().buildsys_run(self._handle)
         finally:
@@ -241,13 +245,18 @@ class Context(_Resource):
 
         An array is NumPy's, or anything with DLPack or `__cuda_array_interface__`. An output that is not in `outputs`
         becomes a new NumPy array. `stream` is a CUDA stream's handle; with device arrays it defaults to the stream
-        that they name, or else to the default stream.
+        that they name, or else to the default stream. Each run reads the inputs in place, so they must be contiguous.
         """
+        return self._bind(inputs, outputs, stream, kept=True)
+
+    def _bind(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, stream: int | None, *, kept: bool
+    ) -> dict[str, Any]:
         self._bound = None
         self._refuse_a_hidden_run()
-        outputs = outputs or {}
+        outputs = {} if outputs is None else outputs
         _check_names("output", outputs, self._outputs)
-        views = self._bind_inputs(inputs, stream)
+        views = self._bind_inputs(inputs, stream, kept)
         results = {}
         for position, (name, info) in enumerate(self._outputs.items()):
             shape = self._output_shape(position)
@@ -329,13 +338,13 @@ class Context(_Resource):
         if self._shapes_depend_on_data and self._has_state:
             raise Error("only a run tells this model's output shapes, and it would move the state on: use run(inputs)")
 
-    def _bind_inputs(self, inputs: Mapping[str, Any], stream: int | None) -> list[View]:
+    def _bind_inputs(self, inputs: Mapping[str, Any], stream: int | None, kept: bool = False) -> list[View]:
         _check_names("input", inputs, self._inputs)
         views = []
         for position, (name, info) in enumerate(self._inputs.items()):
             if name not in inputs:
                 raise Error(f"input {name!r} is missing; the model takes {_listed(self._inputs)}", Status.INVALID_INPUT)
-            view = view_of(inputs[name], f"input {name!r}", stream)
+            view = view_of(inputs[name], f"input {name!r}", stream, kept=kept)
             if view.dtype != info.dtype:
                 raise Error(f"input {name!r} is {view.dtype}, but must be {info.dtype}", Status.INVALID_INPUT)
             shape = (ctypes.c_int64 * len(view.shape))(*view.shape)
