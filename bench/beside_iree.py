@@ -55,6 +55,21 @@ def run_tool(*command: str | Path) -> None:
         raise RuntimeError(f"{command[0]} failed: {process.stderr[-600:]}")
 
 
+def read_back(array: Any, device: Any) -> Any:
+    """IREE's own `to_host` hands Vulkan a host pointer that is not aligned as lavapipe demands."""
+    runtime, source = iree.runtime, array._buffer_view.get_buffer()
+    staging = device.allocator.allocate_buffer(
+        runtime.MemoryType.HOST_LOCAL | runtime.MemoryType.DEVICE_VISIBLE,
+        runtime.BufferUsage.TRANSFER_TARGET | runtime.BufferUsage.MAPPING_SCOPED,
+        source.byte_length(),
+    )
+    semaphore = device.create_semaphore(0)
+    start, end = (runtime.HalFence.create_at(semaphore, moment) for moment in (0, 1))
+    device.queue_copy(source, staging, wait_semaphores=start, signal_semaphores=end)
+    end.wait()
+    return staging.map().asarray(array.shape, array.dtype).copy()
+
+
 def load_iree(
     model_file: Path, inputs: Mapping[str, Any], outputs: list[Any], target: str, folder: Path
 ) -> Callable[[], list[Any]]:
@@ -72,12 +87,15 @@ def load_iree(
     onnxruntime.InferenceSession(model.SerializeToString(), folding)
     run_tool("iree-import-onnx", folder / "fixed.onnx", "-o", folder / "model.mlir")
     run_tool("iree-compile", folder / "model.mlir", *FLAGS[target], "-o", folder / "model.vmfb")
-    module = iree.runtime.load_vm_flatbuffer((folder / "model.vmfb").read_bytes(), driver=DRIVERS[target])
-    function = module[model.graph.name]
+    config = iree.runtime.Config(DRIVERS[target])
+    module = iree.runtime.VmModule.copy_buffer(config.vm_instance, (folder / "model.vmfb").read_bytes())
+    function = iree.runtime.load_vm_module(module, config)[model.graph.name]
+    arguments = [iree.runtime.asdevicearray(config.device, inputs[value.name]) for value in model.graph.input]
 
     def run() -> list[Any]:
-        results = function(*(inputs[value.name] for value in model.graph.input))
-        return [each.to_host() for each in (results if isinstance(results, tuple | list) else [results])]
+        results = function(*arguments)
+        results = results if isinstance(results, tuple | list) else [results]
+        return [read_back(each, config.device) if target == "vulkan" else each.to_host() for each in results]
 
     return run
 
@@ -87,7 +105,7 @@ def measure(path: Path, target: str, threads: int, rounds: int) -> Result:
     model_file = fetch_model(recipe.model)
     graph = import_model(model_file, recipe.interface)
     sample = generate_sample(graph, dict(graph.dimensions))
-    expected = onnxruntime.InferenceSession(model_file).run(None, sample.inputs)
+    expected = onnxruntime.InferenceSession(onnx.load(model_file).SerializeToString()).run(None, sample.inputs)
     result = Result(f"{path.stem} ({sample.label})")
 
     def load_ours(folder: Path) -> Callable[[], list[Any]]:
