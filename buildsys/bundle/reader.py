@@ -12,6 +12,7 @@ from typing import Any
 
 from buildsys.bundle.schema import FORMAT_VERSION, MANIFEST_FILE, REPORT_FILE
 from buildsys.errors import BuildError
+from buildsys.targets import select_targets
 
 _MANIFEST_KEYS = {"format_version", "inputs", "outputs", "dims", "targets", "provenance"}
 
@@ -56,11 +57,7 @@ def read_checksums(bundle: Path) -> dict[str, str]:
 
 
 def matching_targets(manifest: Mapping[str, Any], wanted: str | None) -> list[str]:
-    """The targets that `wanted` names, in full or by family; all of them if it is None."""
-    names = [name for name in manifest["targets"] if wanted in (None, name, name.partition(":")[0])]
-    if not names:
-        raise BuildError(f"the bundle has no target {wanted!r}; it has {', '.join(manifest['targets'])}")
-    return names
+    return select_targets(manifest["targets"], wanted, "the bundle")
 
 
 @contextmanager

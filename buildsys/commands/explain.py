@@ -12,7 +12,6 @@ import click
 from buildsys.bundle.locking import Lock
 from buildsys.commands.page import View, write_page
 from buildsys.commands.text import echo_table, printable, size
-from buildsys.errors import BuildError
 from buildsys.frontend import fetch_model, import_model
 from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower
@@ -20,7 +19,7 @@ from buildsys.passes.report import describe
 from buildsys.progress import step
 from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.lock import pinned_model, tuned_schedules
-from buildsys.targets import find_target
+from buildsys.targets import find_target, select_targets
 
 
 @click.command("explain")
@@ -46,9 +45,7 @@ def command(recipe: Path, target: str | None, html: Path | None, as_json: bool) 
 def views_of(path: Path, wanted: str | None) -> Iterator[View]:
     """Nothing is compiled, so no toolchain is needed."""
     recipe, pins = load_recipe(path), Lock(path, frozen=False).pins
-    names = [find_target(each.arch).name for each in recipe.targets]
-    if not (asked := [name for name in names if wanted in (None, name, name.partition(":")[0])]):
-        raise BuildError(f"the recipe has no target {wanted!r}; it has {', '.join(names)}")
+    asked = select_targets([find_target(each.arch).name for each in recipe.targets], wanted, "the recipe")
     for entry in recipe.entries:
         with step("Reading the model"):
             graph = import_model(fetch_model(pinned_model(entry.model, pins, entry.name)), entry.interface)

@@ -29,7 +29,7 @@ from buildsys.pipeline import compile_graph, update_lock
 from buildsys.progress import step
 from buildsys.recipe.lock import pinned_model, tuned_schedules
 from buildsys.recipe.options import Recipe, TargetOptions
-from buildsys.targets import find_target
+from buildsys.targets import find_target, select_targets
 from buildsys.tuning.devices import device_of, has_events, turn_at_the_device
 from buildsys.tuning.modes import MODES, faster_mode, time_modes
 from buildsys.tuning.search import Outcome, Search
@@ -62,8 +62,8 @@ class Tuning:
             if name.startswith("cuda") and not has_events():
                 click.echo(f"{name}: timing by the host's clock; with buildsys[pycuda], short kernels are timed better")
             # A trial picks among its candidates launch by launch, which a persistent kernel does not have.
-            apart = replace(options, stitch="graph") if options.stitch == "persistent" else options
-            for outcome in self._tune(graph, replace(apart, tuned=tuned_schedules(pins, name)), inputs):
+            apart = replace(options.in_separate_launches(), tuned=tuned_schedules(pins, name))
+            for outcome in self._tune(graph, apart, inputs):
                 Lock(self.recipe.path, frozen=False).save_winner(name, outcome.contest.key, str(outcome.winner))
                 _report(name, outcome, verbose)
             if options.stitch_is_open and find_target(options.arch).persistence:
@@ -91,9 +91,7 @@ class Tuning:
     def _targets(self, wanted: str | None) -> list[TargetOptions]:
         """Those asked for that have a device here."""
         named = {find_target(options.arch).name: options for options in self.recipe.targets}
-        asked = [name for name in named if wanted in (None, name, name.partition(":")[0])]
-        if not asked:
-            raise BuildError(f"the recipe has no target {wanted!r}; it has {', '.join(named)}")
+        asked = select_targets(named, wanted, "the recipe")
         devices = buildsys_runtime.devices()
         missing = {name: why for name in asked if isinstance(why := devices[name.partition(":")[0]], str)}
         if len(missing) == len(asked):

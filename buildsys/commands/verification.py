@@ -31,7 +31,7 @@ from buildsys.progress import step
 from buildsys.recipe.loader import sample_files
 from buildsys.recipe.lock import pinned_model, tuned_schedules
 from buildsys.recipe.options import Recipe, TargetOptions
-from buildsys.targets import find_target
+from buildsys.targets import find_target, select_targets
 
 
 class Verification:
@@ -62,9 +62,7 @@ class Verification:
     def check(self, wanted: str | None, bundle: Path | None) -> None:
         """Raises `CheckFailed` if an output differs, and `BuildError` if nothing that was asked for could run."""
         targets = {find_target(options.arch).name: options for options in self.recipe.targets}
-        names = [name for name in targets if wanted in (None, name, name.partition(":")[0])]
-        if not names:
-            raise BuildError(f"the recipe has no target {wanted!r}; it has {', '.join(targets)}")
+        names = select_targets(targets, wanted, "the recipe")
         with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
             verdicts = {name: self._check_target(name, targets[name], bundle, Path(folder)) for name in names}
         if failed := [name for name, agrees in verdicts.items() if agrees is False]:
@@ -111,16 +109,8 @@ class Verification:
         agreed = self._report(f"{name}, emulated" if emulated else name, precision, results)
         if not all(agreed):
             stateless = replace(self.recipe.interface, state={}, operators=())
-            self._explain(
-                Diagnosis(
-                    self.model,
-                    stateless,
-                    replace(options, stitch="off" if options.stitch == "off" else "graph"),
-                    samples[agreed.index(False)].inputs,
-                    emulated,
-                    folder,
-                )
-            )
+            inputs = samples[agreed.index(False)].inputs
+            self._explain(Diagnosis(self.model, stateless, options.in_separate_launches(), inputs, emulated, folder))
         return all(agreed)
 
     def _explain(self, diagnosis: Diagnosis) -> None:

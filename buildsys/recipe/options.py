@@ -132,6 +132,9 @@ class TargetOptions:
         is_faster = self.stitch_is_open and tuned.get("stitch") == "persistent"
         return replace(self, tuned=tuned, stitch="persistent" if is_faster else self.stitch)
 
+    def in_separate_launches(self) -> TargetOptions:
+        return replace(self, stitch="graph") if self.stitch == "persistent" else self
+
     def precision_of(self, origins: Collection[Origin]) -> DType | None:
         pinned = (rule.precision for rule in reversed(self.precision_rules) if rule.matches(origins))
         return next(pinned, self.precision)

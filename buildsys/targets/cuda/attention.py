@@ -25,7 +25,14 @@ from buildsys.targets.cuda.operands import (
     slab_width,
 )
 from buildsys.targets.cuda.scores import plain_scale, without_causal_mask
-from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, extents_at, grid, not_wasteful
+from buildsys.targets.cuda.tiles import (
+    ceiling,
+    check_inner,
+    extents_at,
+    grid,
+    not_wasteful,
+    tensor_core_refusal,
+)
 
 _DEEPEST_HEAD = 256
 _ROWS = (64, 128)
@@ -88,8 +95,8 @@ class FlashAttention:
     kind: Kind = "attention"
 
     def refusal(self, program: Program) -> str | None:
-        if program.operand_type not in NARROW:
-            return f"tensor cores do not multiply {program.operand_type}"
+        if refusal := tensor_core_refusal(program):
+            return refusal
         if bounds(program.extent("depth"))[1] > _DEEPEST_HEAD:
             return f"its heads may be deeper than {_DEEPEST_HEAD}"
         return None

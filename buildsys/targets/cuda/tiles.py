@@ -57,3 +57,7 @@ def per_program(compute: Callable[[Program], _Result]) -> Callable[[Program], _R
         return known[1]
 
     return remembering
+
+
+def tensor_core_refusal(program: Program) -> str | None:
+    return None if program.operand_type in NARROW else f"tensor cores do not multiply {program.operand_type}"

@@ -14,7 +14,14 @@ from buildsys.passes.block.kernel import make_kernel
 from buildsys.targets.cuda.chips import WARP, Chip
 from buildsys.targets.cuda.fetches import epilogue_loads, lower_with_fetches, pieces_ahead
 from buildsys.targets.cuda.operands import UNIT, operand_hooks, plan_copied_operand
-from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, extents_at, grid, not_wasteful
+from buildsys.targets.cuda.tiles import (
+    ceiling,
+    check_inner,
+    extents_at,
+    grid,
+    not_wasteful,
+    tensor_core_refusal,
+)
 
 _SIDES = (32, 64, 128)
 _DEPTHS = (32, 64)
@@ -29,7 +36,7 @@ class WarpGemm:
     kind: Kind = "contract"
 
     def refusal(self, program: Program) -> str | None:
-        return None if program.operand_type in NARROW else f"tensor cores do not multiply {program.operand_type}"
+        return tensor_core_refusal(program)
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
         check_inner(request, {"m": (16,), "n": (8,), "k": (16,)}, "one product is 16 x 8 x 16")

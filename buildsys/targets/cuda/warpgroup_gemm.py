@@ -30,7 +30,14 @@ from buildsys.targets.cuda.operands import (
     result_operand,
     slab_width,
 )
-from buildsys.targets.cuda.tiles import NARROW, ceiling, check_inner, grid, not_wasteful, per_program
+from buildsys.targets.cuda.tiles import (
+    ceiling,
+    check_inner,
+    grid,
+    not_wasteful,
+    per_program,
+    tensor_core_refusal,
+)
 
 _ROWS = (64, 128, 256)
 _USUAL_COLUMNS = (16, 32, 48, 64, 96, 128, 192, 256)
@@ -67,7 +74,7 @@ class WarpgroupGemm:
     kind: Kind = "contract"
 
     def refusal(self, program: Program) -> str | None:
-        return None if program.operand_type in NARROW else f"tensor cores do not multiply {program.operand_type}"
+        return tensor_core_refusal(program)
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
         check_inner(request, {"m": (PRODUCT_ROWS,), "n": (request.n or 64,), "k": (16,)}, "one product is 64 x n x 16")
