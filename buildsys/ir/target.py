@@ -158,6 +158,8 @@ class Target:
     # For operand types that a copy engine gathers: the aligned run of elements that it needs.
     copied_run: Mapping[DType, int] = field(default_factory=dict)
     reads_narrow_weights: bool = False  # as `Contract.weight_bits` describes
+    has_short_sums: bool = False  # whether weights of about 7 bits are faster, as `Contract.short_sums` describes
+    around_bytes: DType = DType.FLOAT32  # the precision of what `precision: int8` does not quantise
     rates: Rates | None = None  # without them, a convolution's algorithm changes only by a rule
 
     @property

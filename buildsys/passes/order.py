@@ -37,6 +37,7 @@ from buildsys.passes.tensor.narrow_weights import narrow_weights
 from buildsys.passes.tensor.precision import choose_precision
 from buildsys.passes.tensor.quantize import quantize
 from buildsys.passes.tensor.rewriting import remove_dead_nodes
+from buildsys.passes.tensor.rounding import fold_rounding
 from buildsys.passes.tensor.sampling import require_evaluable
 from buildsys.passes.tensor.sew import sew_loops
 from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
@@ -74,7 +75,8 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("demote", demote),
         ("choose_precision", partial(choose_precision, target=target, precision_of=options.precision_of)),
         ("stage_images", partial(stage_images, target=target)),
-        ("quantize", partial(quantize, options=options)),
+        ("quantize", partial(quantize, options=options, target=target)),
+        ("fold_rounding", partial(fold_rounding, precision_of=options.precision_of)),
         ("split_depth", partial(split_depth, rules=options.tiling)),
         ("demote", demote),
         ("isolate_contractions", isolate_contractions),
@@ -86,6 +88,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         "lift_scales": DType.INT8 in target.operand_types,
         "multiply_bytes": DType.INT8 in target.operand_types,
         "quantize": options.is_calibrated,
+        "fold_rounding": options.is_calibrated,
         "narrow_weights": bool(options.weight_bits),
         "fuse_attention": target.has_attention,
         "mark_cuts": bool(options.fusion.rules or options.fusion.boundaries),
@@ -140,9 +143,9 @@ def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: D
     tiles = choose_schedules(_form_groups(graph, target, options, dump), target, options.tiling, options.tuned)
     if options.least_cosine is not None:
         exact = replace(options, precision=DType.FLOAT32, precision_rules=(), weight_bits=None)
-        accuracy.check_accuracy(
-            tiles.source, _optimise(graph, target, exact, Dump(None, "")), options, options.least_cosine
-        )
+        layered = replace(options, disabled_passes=options.disabled_passes | {"fold_rounding"})
+        optimised = partial(_optimise, graph, target, dump=Dump(None, ""))
+        accuracy.check_accuracy(tiles.source, optimised(exact), partial(optimised, layered), options)
     dump.stage("choose_schedules", "tile", partial(format_tile_graph, tiles))
     tiles = fuse_breadth(tiles, lambda group: options.fusion.allows("breadth", group.origins))
     dump.stage("fuse_breadth", "tile", partial(format_tile_graph, tiles))

@@ -169,3 +169,28 @@ def test_narrow_weights_are_small_and_close_and_computed_as_defined(bits, least)
                 assert_close(model.run(inputs), evaluate_graph(defined, inputs))
     inputs = case.inputs(case.shapes[0])
     assert cosine(evaluate_graph(defined, inputs)["y"], case.expected(inputs)["y"]) > least
+
+
+def test_residual_sums_and_pooling_stay_in_bytes_unless_a_norm_follows(tmp_path):
+    case = Case(
+        """(float[n, 32, 9, 9] x) => (float[n, 32, 5, 5] y) {
+             stem = Conv(x, f, b)  pool = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(stem)
+             main = Conv(pool, g)  side = Conv(pool, h, b)  first = Add(main, side)  r = Relu(first)
+             again = Conv(r, f)  second = Add(again, r)  six = Clip(second, low, high)
+             last = Conv(six, g)  third = Add(last, six)  normed = InstanceNormalization(third, positive, b)
+             y = Conv(normed, h)
+           }""",
+        dict.fromkeys("fgh", (32, 32, 1, 1))
+        | {"b": (32,), "positive": (32,), "low": np.array(-1, "f"), "high": np.array(6, "f")},
+        ({"n": 50},),
+    )
+    np.savez(tmp_path / "a.npz", **case.inputs({"n": 50}))
+    options = {"precision": DType.INT8, "samples": (tmp_path,)}
+    written = [sorted(str(each.dtype) for each in p.parameters if each.written) for p in products(case, **options)]
+    assert written[:4] == [["uint8"]] * 3 + [["float32", "uint8"]]
+    inputs = {"x": np.random.default_rng(5).standard_normal((3, 32, 9, 9), np.float32)}
+    with case.build(**options).load() as model:
+        actual = model.run(inputs)["y"]
+    assert cosine(actual, case.expected(inputs)["y"]) > 0.998
+    unfolded = case.tiles(**options, disabled_passes=frozenset({"fold_rounding"})).source
+    assert cosine(actual, evaluate_graph(unfolded, inputs)["y"]) > 0.9999

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -20,13 +20,15 @@ KEY = "precision: {cosine}"
 _NAMED_LAYERS = 5
 
 
-def check_accuracy(lowered: Graph, exact: Graph, options: TargetOptions, least: float) -> None:
+def check_accuracy(lowered: Graph, exact: Graph, layered: Callable[[], Graph], options: TargetOptions) -> None:
+    """`layered` gives `lowered` with every layer's result still in a tensor of its own, to find those at fault."""
+    least = options.least_cosine or 0
     pairs = zip(evaluate_samples(lowered, options, KEY), evaluate_samples(exact, options, KEY), strict=True)
     with step("Checking the accuracy"):
         for (path, actual), (_, wanted) in pairs:
             for name, value in lowered.outputs.items():
                 if (cosine := _cosine(actual[value], wanted[exact.outputs[name]])) < least:
-                    losses = sorted(_own_losses(lowered, wanted).items(), key=lambda item: -item[1])
+                    losses = sorted(_own_losses(layered(), wanted).items(), key=lambda item: -item[1])
                     lines = (f"\n  {layer}: {1 - loss:.6f}" for layer, loss in losses[:_NAMED_LAYERS])
                     raise BuildError(
                         f"on {path}, the output '{name}' for {options.arch} has a cosine of {cosine:.6f} with fp32, "

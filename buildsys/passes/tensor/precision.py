@@ -30,8 +30,8 @@ def choose_precision(graph: Graph, target: Target, precision_of: Callable[[Seque
     """`precision_of` gives the recipe's choice for a node. Without one, it keeps the types that the model gives it."""
     rewriter = Rewriter(graph)
     wanted = {node: precision_of(node.origins) for node in graph.nodes}
-    # What could be quantised has been, and all around it is fp32.
-    wanted |= {node: DType.FLOAT32 for node, each in wanted.items() if each is DType.INT8}
+    # What can be quantised is so later.
+    wanted |= {node: target.around_bytes for node, each in wanted.items() if each is DType.INT8}
     ranges = {dtype: _Ranges(dtype) for dtype in (DType.FLOAT32, *_NARROW)}
     narrowed: dict[Value, DType] = {}
     for dtype in (each for each in _NARROW if each in wanted.values()):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -14,9 +15,11 @@ from buildsys.ir.indexing import coordinates, coordinates_in
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Load, Scalar, Value
 from buildsys.ir.symbolic import Index, bounds, product
-from buildsys.ir.tensor import Contract, Graph, Map, Node
-from buildsys.passes.tensor import integers
-from buildsys.passes.tensor.rewriting import Rewriter, is_constant
+from buildsys.ir.target import Target
+from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
+from buildsys.passes.tensor import integers, residuals
+from buildsys.passes.tensor.rewriting import Rewriter, is_constant, safe_position
+from buildsys.passes.tensor.rounding import to_byte
 from buildsys.passes.tensor.sampling import evaluate_samples
 from buildsys.progress import step
 from buildsys.recipe.options import TargetOptions
@@ -60,13 +63,23 @@ def _shares(levels: Array) -> Array:
     return np.array([2 ** (-level / _LEVELS_AN_OCTAVE) for level in range(_LEVELS)], np.float32)[levels]
 
 
-def quantize(graph: Graph, options: TargetOptions) -> Graph:
+@dataclass(frozen=True)
+class _Bytes:
+    """A tensor that stands for `(value - zero) * sizes`, with one size or one for each channel."""
+
+    value: Value
+    sizes: Array
+    zero: int
+
+
+def quantize(graph: Graph, options: TargetOptions, target: Target) -> Graph:
     """Ranges that `options.calibration` lacks are measured, and added to it."""
     chosen = {node: node.left for node in graph.nodes if isinstance(node, Contract) and _qualifies(node, options)}
-    images = {left.value: True for left in chosen.values() if isinstance(left, Load)}
+    kept = residuals.kept_as_bytes(graph, chosen, lambda node: options.precision_of(node.origins) is DType.INT8)
+    images = {value: bool(value.shape) and isinstance(value.shape[-1], int) for value in kept}
     for user, left in chosen.items():
         assert isinstance(left, Load)
-        images[left.value] &= _weights_see_channels(user, left)
+        images[left.value] = images.get(left.value, True) and _weights_see_channels(user, left)
     keys = _keys(list(images))
     known = options.calibration.ranges
     if missing := {value: images[value] for value, key in keys.items() if key not in known}:
@@ -74,19 +87,28 @@ def quantize(graph: Graph, options: TargetOptions) -> Graph:
     options.calibration.used.update(keys.values())
 
     rewriter = Rewriter(graph)
-    rounded: dict[Value, Map] = {}
-    for node in graph.nodes:
-        if not isinstance(node, Contract) or node not in chosen or not isinstance(node.left, Load):
-            rewriter.nodes.append(node)
-            continue
-        image = node.left.value
+    rounded: dict[Value, _Bytes] = {}
+
+    def round_image(image: Value, producer: Node) -> None:
         span = _Range.parse(keys[image], known[keys[image]], bounds(image.shape[-1])[1] if images[image] else 0)
         size = np.float32((span.high - span.low) / 255 or 1)
         sizes = _shares(np.array([int(digit, 16) for digit in span.levels or "0"])) * size
-        zero = round(-span.low / float(size))
-        if image not in rounded:
-            rewriter.nodes.append(rounded.setdefault(image, _rounded(image, sizes, zero, node, graph)))
-        rewriter.nodes += _product(node, rounded[image].output, sizes, zero)
+        stored = Value(f"{image.name}.bytes", DType.UINT8, image.shape)
+        rounded[image] = _Bytes(stored, sizes, round(-span.low / float(size)))
+        rewriter.nodes += _rounding(image, rounded[image], producer, image in kept)
+        if image in kept:
+            rewriter.redirects[image] = partial(_widened, rounded[image])
+
+    for node in graph.nodes:
+        if isinstance(node, Contract) and node in chosen and isinstance(node.left, Load):
+            if node.left.value not in rounded:  # an input of the graph
+                round_image(node.left.value, node)
+            rewriter.nodes += _product(node, rounded[node.left.value], target.has_short_sums)
+        else:
+            node = rewriter.updated(node)
+            rewriter.nodes.append(node)
+        if node.output in images:
+            round_image(node.output, node)
     return rewriter.finish()
 
 
@@ -132,24 +154,46 @@ def _per_channel(name: str, table: Array, channel: Index) -> Scalar:
     return scalar.load(scalar.constant(name, table), (channel if table.size > 1 else 0,))
 
 
-def _rounded(image: Value, sizes: Array, zero: int, user: Node, graph: Graph) -> Map:
-    axes = coordinates(image.shape)
-    # Half a step more, so that the cast rounds to the nearest. A NaN becomes 0.
-    steps = scalar.load(image, axes) * _per_channel(f"{image.name}.steps", 1 / sizes, axes[-1]) + (zero + 0.5)
-    above = scalar.select(scalar.apply("less", 0, steps), steps, 0)
-    within = scalar.select(scalar.apply("less", above, 255), above, 255)
-    origins = graph.producers.get(image, user).origins
-    return Map(Value(f"{image.name}.bytes", DType.UINT8, image.shape), origins, scalar.cast(within, DType.UINT8))
+def _rounding(image: Value, result: _Bytes, producer: Node, is_only_copy: bool) -> list[Node]:
+    pool = residuals.pooled(producer) if is_only_copy else None
+    source = pool.value if pool else image
+    axes = coordinates(source.shape)
+    # Half a step more, so that the cast rounds to the nearest.
+    steps = scalar.load(source, axes) * _per_channel(f"{image.name}.steps", 1 / result.sizes, axes[-1])
+    body = to_byte(steps + (result.zero + 0.5))
+    if not pool:
+        return [Map(result.value, producer.origins, body)]
+    assert isinstance(producer, Reduce)
+    before = Map(Value(f"{image.name}.unpooled", DType.UINT8, source.shape), producer.origins, body)
+    element = scalar.load(before.output, pool.indices)
+    if producer.body is not pool:
+        element = scalar.select(producer.body.children[0], element, 0)
+    elif safe_position(pool) is None:
+        element = scalar.select(scalar.inside(pool.position or (), source.shape), element, result.zero)
+    return [before, replace(producer, output=result.value, body=element)]
 
 
-def _product(node: Contract, image: Value, sizes: Array, zero: int) -> list[Node]:
+def _widened(source: _Bytes, load: Load) -> Scalar:
+    assert load.position is not None
+    centred = scalar.cast(scalar.load(source.value, load.position), DType.FLOAT32) - source.zero
+    return centred * _per_channel(f"{source.value.name}.sizes", source.sizes, load.position[-1])
+
+
+def _product(node: Contract, image: _Bytes, has_short_sums: bool) -> list[Node]:
     assert isinstance(node.left, Load) and node.left.position is not None
-    weights = integers.weight_matrix(node, node.right * _per_channel("sizes", sizes, node.left.position[-1]))
-    # Each column's scale leaves room for sums of four in 16 bits, even if all four are rounded up.
-    scales = np.maximum(integers.heaviest_sums(weights, 4) / (integers.SHORT_SUM_WEIGHT - 2), np.float32(1e-37))
+    weights = integers.weight_matrix(node, node.right * _per_channel("sizes", image.sizes, node.left.position[-1]))
+    if has_short_sums:  # Each column's scale leaves room for sums of four in 16 bits, even if all four are rounded up.
+        scales = integers.heaviest_sums(weights, 4) / (integers.SHORT_SUM_WEIGHT - 2)
+    else:
+        scales = np.abs(weights).max(-1) / 127
+    scales = np.maximum(scales, np.float32(1e-37))
     rounded = np.rint(weights / scales[:, None]).astype(np.int8)
-    nodes, sums = integers.byte_product(node, image, scalar.literal(zero, DType.INT32), rounded)
-    return [
-        *nodes,
-        Map(node.output, node.origins, scalar.cast(sums, DType.FLOAT32) * integers.by_column(node, "scales", scales)),
-    ]
+    summing = integers.byte_product(node, image.value, scalar.literal(image.zero, DType.INT32), rounded)[0][0]
+    body = scalar.cast(scalar.load(summing.output, node.axes), DType.FLOAT32) * integers.by_column(
+        node, "scales", scales
+    )
+    if image.zero:
+        body += integers.by_column(
+            node, "shifts", (-image.zero * rounded.sum(-1, np.int64) * scales).astype(np.float32)
+        )
+    return [summing, Map(node.output, node.origins, body)]

@@ -39,5 +39,6 @@ def target(name: str) -> Target:
         backend=CpuBackend(machine.ARCHITECTURES[name]),
         copied_run={DType.FLOAT32: 1},
         reads_narrow_weights=True,
+        has_short_sums=True,
         rates=Rates(machine.PRODUCTS_PER_MICROSECOND, machine.BYTES_PER_MICROSECOND),
     )
