@@ -71,6 +71,7 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "less_equal": np.less_equal,
     "select": np.where,
     "require": _require,
+    "saturate": lambda steps: np.fmin(np.fmax(steps, 0), 255),  # from float32 to uint8, toward zero; NaN gives 0
 }
 OPERATIONS = frozenset(_EXACT) | TRANSCENDENTAL | {"cast", "bitcast"}
 

@@ -219,6 +219,11 @@ def bitcast(scalar: Scalar, dtype: DType) -> Scalar:
     return scalar if scalar.dtype is dtype else _fold("bitcast", (scalar,), dtype)
 
 
+def saturate(steps: Scalar) -> Scalar:
+    """The whole steps as a byte, held between 0 and 255."""
+    return apply("saturate", steps)
+
+
 def select(condition: Scalar, if_true: Scalar | float, if_false: Scalar | float) -> Scalar:
     first, second = _typed((if_true, if_false))
     if isinstance(condition, Literal):
@@ -233,7 +238,7 @@ def require(scalar: Scalar, condition: Scalar) -> Scalar:
 
 def apply(operation: str, *arguments: Scalar | float) -> Scalar:
     operands = _typed(arguments)
-    dtype = DType.BOOL if operation in PREDICATES else operands[0].dtype
+    dtype = DType.BOOL if operation in PREDICATES else DType.UINT8 if operation == "saturate" else operands[0].dtype
     if not all(isinstance(operand, Literal) for operand in operands):
         simpler = _as_index_arithmetic(operation, operands) or _without_identity(operation, operands)
         if simpler is not None:

@@ -88,5 +88,7 @@ def _is_well_typed(part: Apply) -> bool:
         return False
     if part.operation == "bitcast":
         return types[0].bytes == part.type.bytes
+    if part.operation == "saturate":
+        return types == [DType.FLOAT32]
     wrong_kind = part.operation in (_NEVER_FLOAT if types[0].is_float else _FLOAT_ONLY)
     return part.operation in OPERATIONS and len(set(types)) == 1 and not wrong_kind

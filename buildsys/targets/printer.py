@@ -209,6 +209,9 @@ class Printer:
                 return self.cast(a, operand_type, dtype)
             case "bitcast":
                 return self.bitcast(a, operand_type, dtype)
+            case "saturate":
+                above = f"(0.0f < {a} ? {a} : 0.0f)"
+                return self.cast(f"({above} < 255.0f ? {above} : 255.0f)", operand_type, dtype)
             case "neg":
                 return f"-{a}"
             case "not":
