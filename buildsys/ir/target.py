@@ -157,8 +157,6 @@ class Target:
     composed_functions: tuple[str, ...] = ()  # the operations that it lacks, and builds from others
     # For operand types that a copy engine gathers: the aligned run of elements that it needs.
     copied_run: Mapping[DType, int] = field(default_factory=dict)
-    has_short_sums: bool = True  # whether its byte products gain by weights that `Contract.short_sums` can vouch for
-    beside_bytes: DType = DType.FLOAT32  # the precision of all that `precision: int8` does not multiply in bytes
     reads_narrow_weights: bool = False  # as `Contract.weight_bits` describes
     has_short_sums: bool = False  # whether weights of about 7 bits are faster, as `Contract.short_sums` describes
     around_bytes: DType = DType.FLOAT32  # the precision of what `precision: int8` does not quantise

@@ -44,6 +44,7 @@ from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_
 from buildsys.passes.tensor.split_depth import split_depth
 from buildsys.passes.tensor.state import keep_state
 from buildsys.passes.tensor.weights import fold_scales, merge_contractions, pack_weights
+from buildsys.passes.tensor.zero_padding import pad_with_zeros
 from buildsys.passes.tile.breadth import fuse_breadth
 from buildsys.passes.tile.fuse import fuse
 from buildsys.passes.tile.loops import fuse_with_loops
@@ -74,9 +75,11 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("multiply_bytes", multiply_bytes),
         ("demote", demote),
         ("choose_precision", partial(choose_precision, target=target, precision_of=options.precision_of)),
+        ("pad_with_zeros", pad_with_zeros),
         ("stage_images", partial(stage_images, target=target)),
         ("quantize", partial(quantize, options=options, target=target)),
         ("fold_rounding", partial(fold_rounding, precision_of=options.precision_of)),
+        ("pad_with_zeros", pad_with_zeros),
         ("split_depth", partial(split_depth, rules=options.tiling)),
         ("demote", demote),
         ("isolate_contractions", isolate_contractions),
@@ -87,6 +90,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
     wanted = {
         "lift_scales": DType.INT8 in target.operand_types,
         "multiply_bytes": DType.INT8 in target.operand_types,
+        "pad_with_zeros": DType.INT8 in target.copied_run,
         "quantize": options.is_calibrated,
         "fold_rounding": options.is_calibrated,
         "narrow_weights": bool(options.weight_bits),
@@ -130,7 +134,9 @@ def bound_options(graph: Graph, target: Target, options: TargetOptions) -> Targe
         raise BuildError(f"{target.name} has no kernels for `weights: int{options.weight_bits}`; the CPU has")
     if options.is_calibrated:
         if DType.INT8 not in target.operand_types:
-            raise BuildError(f"{target.name} has no integer kernels, so it cannot take `precision: int8`; the CPU can")
+            raise BuildError(
+                f"{target.name} has no integer kernels, so it cannot take `precision: int8`; the CPU and CUDA can"
+            )
         require_evaluable(graph, "precision: int8")
     if options.least_cosine is not None:
         require_evaluable(graph, accuracy.KEY)

@@ -35,9 +35,9 @@ class OnBestDevice(Built):
         return open_bundle(self.path, self.executable.target, emulate=not has_hopper(), **options)
 
 
-def build(case, precision=DType.FLOAT16, template=None, request=None, arch=HOPPER, **options):
+def build(case, precision=DType.FLOAT16, template=None, request=None, arch=HOPPER, samples=(), **options):
     """Each group that `template` can run gets its first schedule that meets `request` and has these `options`."""
-    target, tiles = find_target(arch), case.tiles(arch=arch, precision=precision)
+    target, tiles = find_target(arch), case.tiles(arch=arch, precision=precision, samples=samples)
     if has_hopper():
         target = replace(target, backend=find_target(HOPPER).backend)
 
@@ -55,7 +55,9 @@ def build(case, precision=DType.FLOAT16, template=None, request=None, arch=HOPPE
     sources = target.backend.render(list(kernels.values()))
     compiled = target.backend.compile(list(kernels.values()), sources, None, run_jobs)
     executable = Executable(arch, str(precision), "graph", plan, kernels, sources, compiled.modules, compiled.toolchain)
-    return OnBestDevice(executable)
+    built = OnBestDevice(executable)
+    built.graph = tiles.source
+    return built
 
 
 def source_of(built, template):

@@ -10,6 +10,7 @@ import math
 from dataclasses import replace
 
 from buildsys.ir import scalar
+from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates, coordinates_in, extent_of, strides_of
 from buildsys.ir.scalar import Load, Value
 from buildsys.ir.symbolic import Index, Shape, round_up, substitute
@@ -38,15 +39,19 @@ def _staged(node: Contract, run: int) -> list[Node]:
     channel = next((axis for axis in whole if extent_of(position[axis]) == shape[axis]), None)
     if channel is None:
         return [node]
-    if channel != 1 and (run == 1 or (shape[channel] % run == 0 and image.value.dtype is node.operand_type)):
+    if channel != 1 and (run == 1 or (shape[channel] % run == 0 and image.value.dtype is _stored_type(node))):
         return [node]
     spatial = [axis for axis in range(1, len(shape)) if axis != channel]
     lines = [line for axis in spatial if (line := _line(position[axis], rows, node.inner))]
     if len(lines) != len(spatial) or math.prod(extents) != math.prod(line[2] for line in lines) * shape[channel]:
         return [node]
     if all(stride >= taps for _, _, taps, stride, _ in lines) and math.prod(extents) % run == 0:
-        return as_patch_matrix(node, node.operand_type)  # Patches that do not overlap are no larger than the image.
+        return as_patch_matrix(node, _stored_type(node))  # Patches that do not overlap are no larger than the image.
     return _as_padded_image(node, image, channel, lines, run)
+
+
+def _stored_type(node: Contract) -> DType:
+    return DType.UINT8 if node.operand_type is DType.INT8 else node.operand_type
 
 
 def _line(index: Index, rows: Shape, inner: Shape) -> tuple[Index, Index, int, int, int] | None:
@@ -74,7 +79,7 @@ def _as_padded_image(
     taps = -(-taps // pixels_in_run) * pixels_in_run
     width = round_up((extent_of(output) - 1) * stride + (taps - 1) * dilation + 1, pixels_in_run)
     staged_shape = (shape[0], *(shape[axis] for axis in spatial[:-1]), width, channels)
-    staged = Value(f"{image.value.name}.padded", node.operand_type, staged_shape)
+    staged = Value(f"{image.value.name}.padded", _stored_type(node), staged_shape)
 
     source = dict(zip((0, *spatial, channel), coordinates(staged_shape), strict=True))
     source[spatial[-1]] += position[spatial[-1]] - output * stride - tap * dilation

@@ -19,7 +19,6 @@ from buildsys.ir.target import Target
 from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
 from buildsys.passes.tensor import integers, residuals
 from buildsys.passes.tensor.rewriting import Rewriter, is_constant, safe_position
-from buildsys.passes.tensor.rounding import to_byte
 from buildsys.passes.tensor.sampling import evaluate_samples
 from buildsys.progress import step
 from buildsys.recipe.options import TargetOptions
@@ -74,7 +73,8 @@ class _Bytes:
 
 def quantize(graph: Graph, options: TargetOptions, target: Target) -> Graph:
     """Ranges that `options.calibration` lacks are measured, and added to it."""
-    chosen = {node: node.left for node in graph.nodes if isinstance(node, Contract) and _qualifies(node, options)}
+    products = (node for node in graph.nodes if isinstance(node, Contract))
+    chosen = {node: node.left for node in products if _qualifies(node, options, target)}
     kept = residuals.kept_as_bytes(graph, chosen, lambda node: options.precision_of(node.origins) is DType.INT8)
     images = {value: bool(value.shape) and isinstance(value.shape[-1], int) for value in kept}
     for user, left in chosen.items():
@@ -112,12 +112,14 @@ def quantize(graph: Graph, options: TargetOptions, target: Target) -> Graph:
     return rewriter.finish()
 
 
-def _qualifies(node: Contract, options: TargetOptions) -> bool:
+def _qualifies(node: Contract, options: TargetOptions, target: Target) -> bool:
     return (
         options.precision_of(node.origins) is DType.INT8
         and node.left.dtype is DType.FLOAT32
         and integers.is_matrix_product_with_weights(node)
         and _SHALLOWEST <= bounds(product(node.extents))[1] <= integers.DEEPEST_EXACT_SUM
+        # What a copy engine can gather as floats but not as bytes, like a stem's few channels, is quicker as it is.
+        and node.extents[-1] % target.copied_run.get(DType.INT8, 1) == 0
         and bool(np.isfinite(integers.weight_matrix(node)).all())
     )
 
@@ -160,7 +162,7 @@ def _rounding(image: Value, result: _Bytes, producer: Node, is_only_copy: bool) 
     axes = coordinates(source.shape)
     # Half a step more, so that the cast rounds to the nearest.
     steps = scalar.load(source, axes) * _per_channel(f"{image.name}.steps", 1 / result.sizes, axes[-1])
-    body = to_byte(steps + (result.zero + 0.5))
+    body = scalar.saturate(steps + (result.zero + 0.5))
     if not pool:
         return [Map(result.value, producer.origins, body)]
     assert isinstance(producer, Reduce)

@@ -1,4 +1,4 @@
-"""Rounds floats to bytes, and folds all the scales between a product's sums and that rounding into one."""
+"""Folds all the scales between a product's sums and their rounding to bytes into one."""
 
 from __future__ import annotations
 
@@ -23,12 +23,6 @@ from buildsys.passes.tensor.rewriting import (
 _ZERO, _ONE = (scalar.literal(number, DType.FLOAT32) for number in (0, 1))
 
 
-def to_byte(steps: Scalar) -> Scalar:
-    """Truncates and saturates. A NaN becomes 0."""
-    above = scalar.select(scalar.apply("less", 0, steps), steps, 0)
-    return scalar.cast(scalar.select(scalar.apply("less", above, 255), above, 255), DType.UINT8)
-
-
 def fold_rounding(graph: Graph, precision_of: Callable[[Collection[Origin]], DType | None]) -> Graph:
     """Scale, bias, residual sum, ReLU and rounding become a multiply-add for each tensor, and a clamp."""
     rewriter = Rewriter(graph)
@@ -36,13 +30,13 @@ def fold_rounding(graph: Graph, precision_of: Callable[[Collection[Origin]], DTy
     chains: dict[Value, tuple[int, Map | None]] = {}
     for number, node in enumerate(graph.nodes):
         is_calibrated = precision_of(node.origins) is DType.INT8
-        if isinstance(node, Contract) and node.operand_type is DType.INT8 and is_calibrated:
+        if isinstance(node, Contract) and is_calibrated:
             chains[node.output] = number, None
         elif isinstance(node, Map) and is_calibrated and (read := [value for value in node.inputs if value in chains]):
             value = max(read, key=lambda each: chains[each][0])
             start, before = chains[value]
-            own = scalar.load(value, node.axes)
-            is_in_place = value.shape == node.output.shape and [e for e in node.loads if e.value is value] == [own]
+            positions = [each.position for each in node.loads if each.value is value]
+            is_in_place = value.shape == node.output.shape and positions == [node.axes]
             is_next = is_in_place and graph.sole_consumer(value) is node
             if is_next and (folded := _folded(_joined(before, node) if before else node)):
                 node = folded
@@ -106,18 +100,17 @@ def _folded(node: Map) -> Map | None:
     """None unless it is linear, or the clamp or the rounding of what is."""
     if not node.axes or not isinstance(node.output.shape[-1], int):
         return None
-    steps = node.body
-    for position in (0, 1, 1):
-        steps = steps.children[position] if position < len(steps.children) else steps
-    is_rounding = steps.dtype is DType.FLOAT32 and to_byte(steps) is node.body
+    is_rounding = isinstance(node.body, Apply) and node.body.operation == "saturate"
     if not is_rounding and _clamp(node.body):
         return node
     is_linear = isinstance(node.body, Apply) and node.body.operation in ("add", "sub", "mul")
     if not is_rounding and not (is_linear and node.body.dtype is DType.FLOAT32):
         return None
-    line = _without_clamps(_line(steps, node), node) if is_rounding else _line(node.body, node)
+    line = _without_clamps(_line(node.body.children[0], node), node) if is_rounding else _line(node.body, node)
 
     def table(name: str, expression: Scalar) -> Scalar:
+        if len(distinct := np.unique(evaluate_over(expression, node.axes[-1:]))) == 1:
+            return scalar.literal(distinct[0], DType.FLOAT32)
         return tabulate(f"{node.output.name}.{name}", expression, node.axes, DType.FLOAT32)
 
     constants = (line.shift, *(factor for _, factor in line.terms))
@@ -126,4 +119,4 @@ def _folded(node: Map) -> Map | None:
     body = table("shift", line.shift)
     for number, (term, factor) in enumerate(line.terms):
         body = term * table(f"factor{number}", factor) + body
-    return replace(node, body=to_byte(body) if is_rounding else body)
+    return replace(node, body=scalar.saturate(body) if is_rounding else body)

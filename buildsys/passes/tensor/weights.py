@@ -101,7 +101,8 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
 def _packed(matrix: Array, node: Contract, target: Target) -> Array:
     batch, columns, depth = matrix.shape
     panel, multiple = target.weight_panel, target.weight_depth_multiple
-    multiple = math.lcm(multiple, 2 * PACKED_STEPS) if node.operand_type is DType.INT8 else multiple
+    if node.operand_type is DType.INT8:
+        multiple = math.lcm(multiple, 2 * PACKED_STEPS, target.copied_run.get(DType.INT8, 1))
     panels = np.zeros((batch, -(-columns // panel), -(-depth // multiple) * multiple, panel), node.operand_type.numpy)
     whole = columns // panel
     panels[:, :whole, :depth] = matrix[:, : whole * panel].reshape(batch, whole, panel, depth).swapaxes(2, 3)

@@ -13,7 +13,7 @@ from buildsys.targets.cuda.backend import CudaBackend
 from buildsys.targets.cuda.chips import CHIPS, Chip
 from buildsys.targets.cuda.gemv import Gemv
 from buildsys.targets.cuda.generic import GenericShell
-from buildsys.targets.cuda.operands import UNIT
+from buildsys.targets.cuda.operands import unit_of
 from buildsys.targets.cuda.persistent import CudaPersistence
 from buildsys.targets.cuda.plain import PlainAttention, PlainGemm
 from buildsys.targets.cuda.printer import CudaPrinter
@@ -33,14 +33,15 @@ def target(name: str) -> Target:
     return Target(
         name,
         memory={"shared": chip.shared_limit()},
-        operand_types=(DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16),
+        operand_types=(DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.INT8),
         weight_panel=1,
         weight_depth_multiple=8,
         variants=4,
         templates=_templates(chip),
         backend=CudaBackend(chip.architecture),
         persistence=CudaPersistence(chip, _templates(by_warps)),
-        copied_run=dict.fromkeys(NARROW, UNIT),
+        copied_run={dtype: unit_of(dtype) for dtype in (*NARROW, DType.INT8)},
+        around_bytes=DType.FLOAT16,
     )
 
 

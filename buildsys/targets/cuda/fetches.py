@@ -13,16 +13,22 @@ from buildsys.ir.interning import postorder
 from buildsys.ir.symbolic import bounds
 from buildsys.ir.tile import Program, Region
 from buildsys.passes.block.hooks import lower_hook
+from buildsys.targets.cuda.tiles import sum_type
 
 _MOST_FETCHES = 4
+TABLE_LANES = 4  # words that a thread moves to or from a table in shared memory
 
 
 @dataclass(frozen=True)
 class Fetch:
-    """`fetch_NAME` fills `buffer`, which the region's hook then takes. Unless `by_row`, all rows have the same."""
+    """`fetch_NAME` fills `buffer`, which the region's hook then takes. Unless `by_row`, all rows have the same.
+
+    One that `is_tabled` comes by way of shared memory, where a whole tile's columns are put at once.
+    """
 
     buffer: Buffer
     by_row: bool
+    is_tabled: bool = False
 
 
 def epilogue_loads(program: Program) -> list[tile.Operation]:
@@ -32,6 +38,13 @@ def epilogue_loads(program: Program) -> list[tile.Operation]:
     reached = postorder(values, lambda each: () if isinstance(each, tile.Reduce) else each.children)
     loads = (each for each in reached if isinstance(each, tile.Load) and column in each.axes and not each.gather)
     return list(islice(loads, _MOST_FETCHES))
+
+
+def table_loads(program: Program) -> list[tile.Operation]:
+    """The words that all rows share, if there are more than registers could hold far enough ahead."""
+    shared = [each for each in epilogue_loads(program) if not varies_by_row(program, each)]
+    words = [each for each in shared if held_type(each).bytes == 4]
+    return words if len(words) > 1 else []
 
 
 def score_biases(program: Program) -> list[tile.Operation]:
@@ -64,6 +77,14 @@ def lower_with_fetches(
     program: Program, region: str, lanes: int, operations: Sequence[tile.Operation], fetch_lanes: Iterable[int]
 ) -> tuple[list[Fetch], list[Function]]:
     """The function that fetches each of `operations`, and then the region's hook."""
+    buffers, functions = _lower_fetches(program, region, lanes, operations, fetch_lanes)
+    fetches = [Fetch(buffer, varies_by_row(program, operation)) for operation, buffer in buffers.items()]
+    return fetches, [*functions, lower_hook(program, region, lanes, fetched=buffers)]
+
+
+def _lower_fetches(
+    program: Program, region: str, lanes: int, operations: Sequence[tile.Operation], fetch_lanes: Iterable[int]
+) -> tuple[dict[tile.Operation, Buffer], list[Function]]:
     buffers = {
         operation: Buffer(f"ahead{number}", held_type(operation), "local", lanes, written=False)
         for number, operation in enumerate(operations)
@@ -72,8 +93,26 @@ def lower_with_fetches(
     for (operation, buffer), count in zip(buffers.items(), fetch_lanes, strict=True):
         alone = replace(program, regions={**program.regions, region: Region(operation)})
         functions.append(replace(lower_hook(alone, region, count, dtype=buffer.dtype), name=f"fetch_{buffer.name}"))
-    fetches = [Fetch(buffer, varies_by_row(program, operation)) for operation, buffer in buffers.items()]
-    return fetches, [*functions, lower_hook(program, region, lanes, fetched=buffers)]
+    return buffers, functions
+
+
+def lower_epilogue(
+    program: Program, lanes: int, tabled: Sequence[tile.Operation] = (), posted: tile.Operation | None = None
+) -> tuple[list[Fetch], list[Function]]:
+    """A product's fetches and its hook, which takes sums and stores, or else gives the floats that are `posted`."""
+    loads = epilogue_loads(program)
+    counts = [TABLE_LANES if each in tabled else lanes for each in loads]
+    if posted:
+        program = replace(program, regions={**program.regions, "store": Region(posted)})
+    buffers, functions = _lower_fetches(program, "store", lanes, loads, counts)
+    fetches = [Fetch(buffer, varies_by_row(program, each), each in tabled) for each, buffer in buffers.items()]
+    if not posted:
+        return fetches, [*functions, lower_hook(program, "store", lanes, dtype=sum_type(program), fetched=buffers)]
+    axes = tuple(program.axes[name].symbol for name in tile.REGION_AXES["store"])
+    buffers[tile.Accumulator(axes, sum_type(program))] = Buffer(
+        "sums", sum_type(program), "local", lanes, written=False
+    )
+    return fetches, [*functions, lower_hook(program, "store", lanes, fetched=buffers)]
 
 
 def pieces_ahead(fetches: list[Fetch], spare_registers: int, pieces: int, sharers: int) -> int:
@@ -81,5 +120,7 @@ def pieces_ahead(fetches: list[Fetch], spare_registers: int, pieces: int, sharer
     each_piece = sum(
         max(1, bounds(each.buffer.size)[1] * each.buffer.dtype.bytes / 4) / (1 if each.by_row else sharers)
         for each in fetches
+        if not each.is_tabled
     )
+    spare_registers -= sum(bounds(each.buffer.size)[1] for each in fetches if each.is_tabled) // 2
     return max(0, min(pieces, int((spare_registers - 12) / max(each_piece, 0.01))))

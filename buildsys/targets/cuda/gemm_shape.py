@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from buildsys.ir.tile import Schedule
@@ -11,6 +11,7 @@ from buildsys.targets.cuda.tiles import ceiling
 
 PRODUCT_ROWS = 64  # of one wgmma instruction
 BOX_ROWS, BOX_COLUMNS = 16, 64  # what a warp posts at a time
+_OPTIONS = ("stages", "consumers", "alternate", "persistent", "split", "multicast", "posts")
 
 
 @dataclass(frozen=True)
@@ -25,15 +26,27 @@ class GemmShape:
     split: int = 1  # blocks of a cluster that share a tile's depth
     multicast: int = 1  # blocks of a cluster that share the right operand
     posts: int = 0  # 1 if results leave through shared memory and the copy engine
+    # The rest follow from the program.
+    element_bytes: int = 2  # of an operand
+    result_bytes: int = 2  # of a posted element
+    tables: int = 0  # constants of the epilogue, a word for each column, that wait in shared memory
 
     @staticmethod
     def of(schedule: Schedule) -> GemmShape:
         return GemmShape(*(schedule.tile[axis] for axis in ("row", "column", "depth")), **schedule.options)
 
     def schedule(self, template: str) -> Schedule:
-        options = {each.name: getattr(self, each.name) for each in fields(self)[3:]}
+        options = {name: getattr(self, name) for name in _OPTIONS}
         tile = {"row": self.rows, "column": self.columns, "depth": self.depth}
         return Schedule(template, tile, options, {"shared": self.shared_bytes})
+
+    def in_halves(self) -> GemmShape:
+        """Two steps of bytes take the room and the time of one step of narrow floats."""
+        return replace(self, depth=self.depth_bytes // 2, element_bytes=2)
+
+    @property
+    def depth_bytes(self) -> int:
+        return self.depth * self.element_bytes
 
     @cached_property
     def tile_threads(self) -> int:
@@ -41,7 +54,7 @@ class GemmShape:
 
     @property
     def row_blocks(self) -> int:
-        """Products that one consumer issues for each 16 of depth."""
+        """Products that one consumer issues for each 32 bytes of depth."""
         return self.rows * WARPGROUP // (PRODUCT_ROWS * self.tile_threads)
 
     @property
@@ -63,11 +76,11 @@ class GemmShape:
 
     @property
     def left_bytes(self) -> int:
-        return 2 * self.rows * self.depth
+        return self.rows * self.depth_bytes
 
     @property
     def stage_bytes(self) -> int:
-        return self.left_bytes + ceiling(2 * self.columns * self.depth, KIB) * KIB
+        return self.left_bytes + ceiling(self.columns * self.depth_bytes, KIB) * KIB
 
     def inbox_slots(self, lanes: int) -> int:
         """How many runs of a whole warp each block of a split finishes, at most."""
@@ -79,10 +92,14 @@ class GemmShape:
         return self.stages * self.stage_bytes
 
     @property
-    def barriers_at(self) -> int:
+    def tables_at(self) -> int:
         inbox = max(self.split * self.inbox_slots(lanes) * WARP * lanes * 4 for lanes in (2, 4, 8))
-        outboxes = 2 * self.consumers * WARPGROUP // WARP * 2 * BOX_ROWS * BOX_COLUMNS
+        outboxes = 2 * self.consumers * WARPGROUP // WARP * self.result_bytes * BOX_ROWS * BOX_COLUMNS
         return self.inbox_at + (inbox if self.split > 1 else outboxes * self.posts)
+
+    @property
+    def barriers_at(self) -> int:
+        return self.tables_at + (self.split == 1) * self.consumers * self.tables * self.columns * 4
 
     @property
     def shared_bytes(self) -> int:

@@ -9,6 +9,7 @@ from itertools import product
 
 from buildsys.ir import tile
 from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Symbol, bounds
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule
@@ -33,6 +34,8 @@ class Gemv:
     def refusal(self, program: Program) -> str | None:
         if bounds(program.extent("row"))[0] > _FEW_ROWS:
             return f"it has more than {_FEW_ROWS} rows"
+        if program.operand_type is DType.INT8:
+            return "it does not multiply bytes"
         if program.window:
             return "it is a convolution"
         return None if runs_along(program, "right", "depth") else "its right operand does not run along the depth"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from buildsys.ir import tile
 from buildsys.ir.block import Function, TensorMap
+from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import strides_of, unflatten
 from buildsys.ir.operations import TRANSCENDENTAL
 from buildsys.ir.symbolic import (
@@ -25,13 +26,14 @@ from buildsys.ir.symbolic import (
 from buildsys.ir.tile import REGION_AXES, Program, Window
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import parameter_buffers
-from buildsys.targets.cuda.tiles import per_program
+from buildsys.targets.cuda.tiles import NARROW, per_program
 
-UNIT = 8  # narrow floats in 16 bytes, which is how addresses and strides must be aligned
+ALIGNMENT = 16  # bytes, of addresses and strides
+UNIT = ALIGNMENT // 2  # narrow floats
 _LARGEST_COORDINATE = 2**31 - 1
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by the number of spatial axes; a tap has as many
 _LARGEST_STEP = 8
-_NARROWEST_SLAB = 16
+_SPANS = (128, 64, 32)  # bytes of a slab's row
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Patches:
 
 @dataclass(frozen=True)
 class Copied:
-    """Eight elements for one asynchronous copy, over the symbols `batch`, `wanted` and `position` (in eights)."""
+    """A unit for one asynchronous copy, over the symbols `batch`, `wanted` and `position` (in units)."""
 
     buffer: str
     offset: Index
@@ -70,6 +72,7 @@ class Operand:
     """
 
     name: str
+    dtype: DType
     rows: int
     width: int
     outer_extent: Index
@@ -87,7 +90,11 @@ class Operand:
 
     @property
     def slab_width(self) -> int:
-        return slab_width(self.width)
+        return slab_width(self.width, self.dtype.bytes)
+
+    @property
+    def unit(self) -> int:
+        return unit_of(self.dtype)
 
     @property
     def slabs(self) -> int:
@@ -95,7 +102,7 @@ class Operand:
 
     @property
     def span(self) -> int:
-        return 2 * self.slab_width
+        return self.dtype.bytes * self.slab_width
 
     @property
     def slab_bytes(self) -> int:
@@ -106,24 +113,37 @@ class Operand:
         return self.slabs * self.slab_bytes
 
 
-def slab_width(width: int) -> int:
-    return next(each for each in (64, 32, 16) if width % each == 0)
+def slab_width(width: int, element_bytes: int = 2) -> int:
+    return next(span for span in _SPANS if width * element_bytes % span == 0) // element_bytes
+
+
+def unit_of(dtype: DType) -> int:
+    """How many elements make one aligned move."""
+    return ALIGNMENT // dtype.bytes
+
+
+def type_of(program: Program, region: str) -> DType:
+    """What the tile of an operand, or of a result, holds."""
+    if region == "store" and (read_back := program.plain_load(region)):
+        return read_back.type
+    return DType.UINT8 if region == "left" and program.operand_type is DType.INT8 else program.operand_type
 
 
 def as_matrix(program: Program, region: str) -> Matrix | None:
     """The operand as the copy engine needs it, if it is one."""
     load = program.plain_load(region)
     batch, outer, inner = (program.axes[name] for name in REGION_AXES[region])
-    if load is None or load.type is not program.operand_type:
+    if load is None or load.type is not type_of(program, region):
         return None
+    unit = unit_of(load.type)
     affine = strides_of(load.offset, [outer.symbol, inner.symbol])
     if affine is None:
         return None
     (stride, inner_stride), base = affine
-    stride = UNIT if outer.extent == 1 else stride
+    stride = unit if outer.extent == 1 else stride
     base = substitute(base, {batch.symbol: coordinate("batch", batch.extent)})
-    aligned = inner_stride == 1 and stride % UNIT == 0 and base % UNIT == 0 and stride != 0 and nonnegative(stride)
-    in_reach = bounds(program.parameters[load.parameter].size)[1] // UNIT <= _LARGEST_COORDINATE
+    aligned = inner_stride == 1 and stride % unit == 0 and base % unit == 0 and stride != 0 and nonnegative(stride)
+    in_reach = bounds(program.parameters[load.parameter].size)[1] // unit <= _LARGEST_COORDINATE
     has_elements = all(_is_never_read_empty(program, axis) for axis in REGION_AXES[region][1:])
     if aligned and has_elements and (in_reach or isinstance(base, int) or _batch_stride(program, base)):
         return Matrix(load.parameter, base, stride)
@@ -136,12 +156,13 @@ def as_patches(program: Program) -> Patches | None:
     window = program.window
     if window is None or as_matrix(program, "left") or len(window.kernel) not in _CORNER_BITS:
         return None
-    groups = program.extent("batch")
-    if groups != 1 and window.channels % _NARROWEST_SLAB:
+    groups, dtype = program.extent("batch"), type_of(program, "left")
+    unit, pixel_bytes = unit_of(dtype), window.channels * dtype.bytes
+    if groups != 1 and pixel_bytes % min(_SPANS):
         return None
     extents = (window.channels * groups, *window.input[::-1], window.images)
     strides = [product(extents[:axis]) for axis in range(1, len(extents))]
-    has_short_taps = groups == 1 and window.channels < 64 and window.channels * window.kernel[-1] % UNIT == 0
+    has_short_taps = groups == 1 and pixel_bytes < max(_SPANS) and window.channels * window.kernel[-1] % unit == 0
     if has_short_taps and _has_unbroken_rows(window):
         # A row of taps is contiguous, so it counts as the channels of one wide pixel, and those pixels overlap.
         strides[0] *= window.strides[-1]
@@ -152,10 +173,10 @@ def as_patches(program: Program) -> Patches | None:
             kernel=(*window.kernel[:-1], 1),
             strides=(*window.strides[:-1], 1),
         )
-    aligned = all(each % UNIT == 0 for each in (window.channels, *strides))
+    aligned = all(each % unit == 0 for each in (window.channels, *strides))
     corners = [pair for axis in reversed(range(len(window.kernel))) if (pair := _corners(window, axis))]
     if aligned and len(corners) == len(window.kernel):
-        is_narrow = program.parameters[window.parameter].dtype is program.operand_type
+        is_narrow = program.parameters[window.parameter].dtype is dtype
         return Patches(window, groups, tuple(strides), tuple(corners)) if is_narrow else None
     return None
 
@@ -188,7 +209,7 @@ def padded_depth(program: Program, slab: int) -> Index:
 
 def can_step_by(program: Program, depth: int) -> bool:
     """Past a tap's last channel the copy engine reads zeros, unless the next group's channels lie there."""
-    patches, slab = as_patches(program), slab_width(depth)
+    patches, slab = as_patches(program), slab_width(depth, program.operand_type.bytes)
     if patches is None:
         return True
     stays_in_group = patches.groups == 1 or patches.window.channels % slab == 0
@@ -209,14 +230,21 @@ def result_operand(program: Program, rows: int, width: int) -> Operand | None:
     store, *others = program.regions["store"].stores
     load = tile.Load(store.parameter, program.parameters[store.parameter].dtype, store.offset, (), ())
     read_back = replace(program, regions={"store": tile.Region(load)}, window=None)
-    if others or program.extent("column") % (2 * UNIT) != 0 or not as_matrix(read_back, "store"):
+    if others or program.extent("column") % (2 * UNIT) != 0 or not (load.type in NARROW or is_rounded(store)):
         return None
-    return plan_operand(read_back, "store", rows, width)
+    return plan_operand(read_back, "store", rows, width) if as_matrix(read_back, "store") else None
+
+
+def is_rounded(store: tile.Store) -> bool:
+    """Whether it stores floats as bytes."""
+    return isinstance(store.value, tile.Apply) and store.value.operation == "saturate"
 
 
 def plan_operand(program: Program, region: str, rows: int, width: int, pairs: int = 1, sharers: int = 1) -> Operand:
     _, outer_axis, inner_axis = REGION_AXES[region]
-    outer_extent, inner_extent, slab = program.extent(outer_axis), program.extent(inner_axis), slab_width(width)
+    outer_extent, inner_extent, dtype = program.extent(outer_axis), program.extent(inner_axis), type_of(program, region)
+    slab = slab_width(width, dtype.bytes)
+    span = slab * dtype.bytes
     outer = coordinate("outer", outer_extent + rows)
     inner = coordinate("inner", (padded_depth(program, slab) if inner_axis == "depth" else inner_extent) + width)
     position: Index = inner
@@ -224,9 +252,9 @@ def plan_operand(program: Program, region: str, rows: int, width: int, pairs: in
     if patches:
         tap, channel = divide(inner, round_up(patches.window.channels, slab))
         position = tap * patches.window.channels + channel
-    common = (region, rows, width, outer_extent, inner_extent, position, pairs, sharers)
+    common = (region, dtype, rows, width, outer_extent, inner_extent, position, pairs, sharers)
     if patches and region == "left":
-        tensor_map, at = _im2col(patches, rows, slab, coordinate("outer", outer_extent))
+        tensor_map, at = _im2col(patches, rows, slab, span, coordinate("outer", outer_extent))
         taps = zip(unflatten(tap, patches.window.kernel), patches.window.dilations, strict=True)
         offsets = tuple(index * dilation for index, dilation in taps)[::-1]
         channel += patches.window.channels * coordinate("batch", patches.groups) if patches.groups != 1 else 0
@@ -234,7 +262,7 @@ def plan_operand(program: Program, region: str, rows: int, width: int, pairs: in
     if matrix := as_matrix(program, region):
         base, axes = _box_axes(program, matrix, outer_extent, outer, rows // sharers, pairs)
         extents, strides, box, at = zip(*axes, strict=True)
-        tensor_map = TensorMap(matrix.parameter, base, (inner_extent, *extents), strides, (slab, *box), 2 * slab)
+        tensor_map = TensorMap(matrix.parameter, base, (inner_extent, *extents), strides, (slab, *box), span)
         return Operand(*common, tensor_map, program.parameters[matrix.parameter].constant, (position, *at))
     return _through_hook(program, Operand(*common))
 
@@ -242,34 +270,30 @@ def plan_operand(program: Program, region: str, rows: int, width: int, pairs: in
 def plan_copied_operand(program: Program, region: str, rows: int, width: int, pairs: int = 1) -> Operand:
     """For a chip with no copy engine: threads copy aligned runs asynchronously, if the operand is made of them."""
     _, outer_extent, inner_extent = map(program.extent, REGION_AXES[region])
-    operand = Operand(
-        region, rows, width, outer_extent, inner_extent, coordinate("inner", inner_extent + width), pairs, 1
-    )
+    inner = coordinate("inner", inner_extent + width)
+    operand = Operand(region, type_of(program, region), rows, width, outer_extent, inner_extent, inner, pairs, 1)
     copied = as_runs(program, region)
     return replace(operand, copied=copied) if copied else _through_hook(program, operand)
 
 
 def as_runs(program: Program, region: str) -> Copied | None:
     load, (batch, outer, inner) = program.regions[region].result, (program.axes[name] for name in REGION_AXES[region])
-    if (
-        not isinstance(load, tile.Load)
-        or load.gather
-        or load.type is not program.operand_type
-        or inner.extent % UNIT != 0
-    ):
+    dtype = type_of(program, region)
+    unit = unit_of(dtype)
+    if not isinstance(load, tile.Load) or load.gather or load.type is not dtype or inner.extent % unit != 0:
         return None
-    lane = coordinate("lane", UNIT)
+    lane = coordinate("lane", unit)
     names = {
         batch.symbol: coordinate("batch", batch.extent),
         outer.symbol: coordinate("wanted", outer.extent),
-        inner.symbol: coordinate("position", inner.extent // UNIT) * UNIT + lane,
+        inner.symbol: coordinate("position", inner.extent // unit) * unit + lane,
     }
     affine = strides_of(substitute(load.offset, names), [lane])
     conditions = tuple(substitute(condition, names) for condition in load.valid)
     if (
         affine is None
         or affine[0] != (1,)
-        or affine[1] % UNIT != 0
+        or affine[1] % unit != 0
         or any(lane in symbols(each) for each in conditions)
     ):
         return None
@@ -284,7 +308,7 @@ def _through_hook(program: Program, operand: Operand) -> Operand:
 
 def operand_hooks(program: Program, operands: Iterable[Operand]) -> list[Function]:
     return [
-        lower_hook(program, each.name, UNIT, dtype=program.operand_type)
+        lower_hook(program, each.name, each.unit, dtype=each.dtype)
         for each in operands
         if not (each.map or each.copied)
     ]
@@ -342,16 +366,18 @@ def _box_axes(
     if steady := _batch_stride(program, base):
         return steady[1], [*axes, (program.extent("batch"), steady[0], 1, coordinate("batch", program.extent("batch")))]
     # However heads are laid out or shared, each starts at some multiple of 16 bytes.
-    return 0, [*axes, ((program.parameters[matrix.parameter].size + UNIT - 1) // UNIT, UNIT, 1, base // UNIT)]
+    parameter = program.parameters[matrix.parameter]
+    unit = unit_of(parameter.dtype)
+    return 0, [*axes, ((parameter.size + unit - 1) // unit, unit, 1, base // unit)]
 
 
-def _im2col(patches: Patches, rows: int, slab: int, row: Index) -> tuple[TensorMap, Shape]:
+def _im2col(patches: Patches, rows: int, slab: int, span: int, row: Index) -> tuple[TensorMap, Shape]:
     window, strides, corners = patches.window, patches.strides, patches.corners
     extents = (window.channels * patches.groups, *window.input[::-1], window.images)
     image, *pixel = unflatten(row, (window.images, *window.output))
     first = [index * step - before for index, step, before in zip(pixel, window.strides, window.padding, strict=True)]
     steps = (1, *window.strides[::-1], 1)
-    tensor_map = TensorMap(window.parameter, 0, extents, strides, (slab, rows), 2 * slab, steps, corners)
+    tensor_map = TensorMap(window.parameter, 0, extents, strides, (slab, rows), span, steps, corners)
     return tensor_map, (*first[::-1], image)
 
 

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
+from dataclasses import replace
+from typing import TypeGuard
 
 from buildsys.ir import block
-from buildsys.ir.block import Buffer, Kernel
+from buildsys.ir.block import Buffer, Expression, Function, Kernel, Statement
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import PREDICATES, TRANSCENDENTAL
 from buildsys.targets.printer import Printer
@@ -30,6 +33,36 @@ class CudaPrinter(Printer):
         self.quick = _rounding_hides_quick_functions(kernel)
         # The quick erf is a few per cent off in a GELU's far tail, which only the time of tensor cores makes up for.
         self.exact_functions = ("erf",) if kernel.template == "cuda/generic.cu.jinja" else ()
+        self.unrounded: dict[Expression, Expression] = {}
+        self.packed: set[Buffer] = set()
+
+    def function(self, function: Function, kernel: Kernel) -> str:
+        """One instruction rounds two floats and packs their bytes. So bytes that are only staged stay floats."""
+        parts = list(block.parts(function.body))
+        self.unrounded = {
+            part.variable: part.value.operands[0]
+            for part in parts
+            if isinstance(part, block.Define) and _is_rounding(part.value)
+        }
+        staging = [part.target for part in parts if isinstance(part, block.Assign) and part.value in self.unrounded]
+        staging += [
+            part.source for part in parts if isinstance(part, block.Copy) and part.target.buffer.space == "global"
+        ]
+        other_uses = Counter(part.buffer for part in parts if isinstance(part, block.Element))
+        other_uses.subtract(part.buffer for part in staging if isinstance(part, block.Element))
+        allocated = (part.buffer for part in parts if isinstance(part, block.Allocate))
+        self.packed = {each for each in allocated if each.dtype is DType.UINT8 and not other_uses[each]}
+        return super().function(function, kernel)
+
+    def statement(self, statement: Statement) -> list[str]:
+        match statement:
+            case block.Allocate(buffer) if buffer in self.packed:
+                return self.allocate(replace(statement, buffer=replace(buffer, dtype=DType.FLOAT32)))
+            case block.Assign(block.Element(buffer) as target, value) if buffer in self.packed:
+                return [f"{self.place(target)} = {self.expression(self.unrounded[value])};"]
+            case block.Copy(target, source, count) if source.buffer in self.packed:
+                return [f"store_saturated<{count}>(&{self.place(target)}, &{self.place(source)});"]
+        return super().statement(statement)
 
     def type(self, dtype: DType) -> str:
         return NARROW_TYPES.get(dtype) or super().type(dtype)
@@ -65,6 +98,8 @@ class CudaPrinter(Printer):
 
     def apply(self, operation: str, operands: list[str], operand_type: DType, dtype: DType) -> str:
         a, b = operands[0], operands[-1]
+        if operation == "saturate":
+            return f"saturate({a})"
         if dtype is DType.FLOAT32 and operation in ("min", "max"):
             return f"{operation}imum({a}, {b})"
         if dtype is DType.FLOAT32 and operation == "div" and self.quick:
@@ -90,9 +125,17 @@ class CudaPrinter(Printer):
         return f"MATH({name})({rest}"
 
 
+def _is_rounding(expression: Expression) -> TypeGuard[block.Apply]:
+    return isinstance(expression, block.Apply) and expression.operation == "saturate"
+
+
 def _rounding_hides_quick_functions(kernel: Kernel) -> bool:
-    """Whether the kernel stores only narrow floats, and nothing in it can turn a small error into a large one."""
-    if any(each.written and each.dtype not in NARROW_TYPES for each in kernel.parameters if each != block.STATUS):
+    """Whether the kernel stores only narrow floats or bytes, and nothing in it can make a small error a large one.
+
+    Bytes that come of floats by a cast are the model's own, and count as such a thing; those of `saturate` do not.
+    """
+    coarse = (*NARROW_TYPES, DType.UINT8)
+    if any(each.written and each.dtype not in coarse for each in kernel.parameters if each != block.STATUS):
         return False
     return not any(
         part.operands[-1].dtype.is_float

@@ -12,7 +12,7 @@ from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.kernel import make_kernel
 from buildsys.targets.cuda.chips import WARP, Chip
-from buildsys.targets.cuda.fetches import epilogue_loads, lower_with_fetches, pieces_ahead
+from buildsys.targets.cuda.fetches import lower_epilogue, pieces_ahead
 from buildsys.targets.cuda.operands import UNIT, operand_hooks, plan_copied_operand
 from buildsys.targets.cuda.tiles import (
     ceiling,
@@ -20,11 +20,12 @@ from buildsys.targets.cuda.tiles import (
     extents_at,
     grid,
     not_wasteful,
+    sum_type,
     tensor_core_refusal,
 )
 
 _SIDES = (32, 64, 128)
-_DEPTHS = (32, 64)
+_DEPTH_BYTES = (64, 128)
 _PAIRS = 4
 _FETCHED_REGISTERS = 44
 
@@ -39,20 +40,22 @@ class WarpGemm:
         return tensor_core_refusal(program)
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
-        check_inner(request, {"m": (16,), "n": (8,), "k": (16,)}, "one product is 16 x 8 x 16")
+        size = program.operand_type.bytes
+        check_inner(request, {"m": (16,), "n": (8,), "k": (32 // size,)}, f"one product is 16 x 8 x {32 // size}")
+        depths = tuple(each // size for each in _DEPTH_BYTES)
         schedules = [
             Schedule(
                 self.name,
                 {"row": rows, "column": columns, "depth": depth},
                 {"stages": stages},
-                {"shared": stages * (rows + columns) * 2 * depth},
+                {"shared": stages * (rows + columns) * size * depth},
             )
             for rows, columns, depth, stages in product(
                 choose("m", request.m, _SIDES, not_wasteful(_SIDES, program.extent("row")), f"a side is in {_SIDES}"),
                 choose(
                     "n", request.n, _SIDES, not_wasteful(_SIDES, program.extent("column")), f"a side is in {_SIDES}"
                 ),
-                choose("k", request.k, _DEPTHS, _DEPTHS, f"a tile's depth is in {_DEPTHS}"),
+                choose("k", request.k, depths, depths, f"a tile's depth is in {depths}"),
                 choose("buffers", request.buffers, range(2, 9), (3, 5), "a ring has 2 to 8 stages"),
             )
         ]
@@ -68,7 +71,12 @@ class WarpGemm:
         on_core, steps = ceiling(tasks, self.chip.cores), ceiling(extent("depth"), depth)
         registers = rows * columns // _threads(rows, columns) + 80
         together = self.chip.blocks_per_core(_threads(rows, columns), registers, schedule.footprint["shared"])
-        busy = depth * (rows * columns / self.chip.products_per_cycle + (rows + columns) / 24)
+        busy = (
+            depth
+            * program.operand_type.bytes
+            / 2
+            * (rows * columns / self.chip.products_per_cycle + (rows + columns) / 24)
+        )
         latency = 1500 + steps * max(busy + 100, 800 / (schedule.options["stages"] - 1))
         cycles = max(ceiling(on_core, together) * latency, on_core * steps * (busy + 30))
         return 2 + cycles / self.chip.cycles_per_microsecond
@@ -79,8 +87,7 @@ class WarpGemm:
             plan_copied_operand(program, "left", rows, depth),
             plan_copied_operand(program, "right", columns, depth, _PAIRS),
         ]
-        loads = epilogue_loads(program)
-        fetches, epilogue = lower_with_fetches(program, "store", UNIT, loads, [UNIT] * len(loads))
+        fetches, epilogue = lower_epilogue(program, UNIT)
         warp_rows, warp_columns = _warp_tile(rows, columns)
         pieces, sharers = warp_rows * warp_columns // (WARP * UNIT), warp_rows // 8
         tasks, corner = grid(program, rows, columns, schedule.reuse)
@@ -89,6 +96,7 @@ class WarpGemm:
             "ROWS": rows,
             "COLUMNS": columns,
             "DEPTH": depth,
+            "DEPTH_BYTES": depth * program.operand_type.bytes,
             "WARP_ROWS": warp_rows,
             "WARP_COLUMNS": warp_columns,
             "SPAN": operands[0].span,
@@ -103,6 +111,7 @@ class WarpGemm:
         values = {
             "constants": constants,
             "operand_type": program.operand_type,
+            "sum_type": sum_type(program),
             "operands": operands,
             "fetches": fetches,
             "corner": corner,

@@ -10,10 +10,17 @@ from buildsys.ir import tile
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate, evaluate, maximum, minimum
 from buildsys.ir.target import TileRequest, TilingError, choose
-from buildsys.ir.tile import Kind, Program, Region, Schedule
+from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.kernel import make_kernel
 from buildsys.targets.cuda.chips import WARP, WARPGROUP, Chip, register_limit
-from buildsys.targets.cuda.fetches import epilogue_loads, lower_with_fetches, pieces_ahead, varies_by_row
+from buildsys.targets.cuda.fetches import (
+    TABLE_LANES,
+    epilogue_loads,
+    lower_epilogue,
+    pieces_ahead,
+    table_loads,
+    varies_by_row,
+)
 from buildsys.targets.cuda.gemm_cost import Work, keeps_weights, microseconds
 from buildsys.targets.cuda.gemm_shape import BOX_COLUMNS, BOX_ROWS, PRODUCT_ROWS, GemmShape
 from buildsys.targets.cuda.generic import small_constants
@@ -23,6 +30,7 @@ from buildsys.targets.cuda.operands import (
     can_step_by,
     has_wide_indices,
     is_light,
+    is_rounded,
     most_pairs,
     operand_hooks,
     padded_depth,
@@ -36,12 +44,13 @@ from buildsys.targets.cuda.tiles import (
     grid,
     not_wasteful,
     per_program,
+    sum_type,
     tensor_core_refusal,
 )
 
 _ROWS = (64, 128, 256)
 _USUAL_COLUMNS = (16, 32, 48, 64, 96, 128, 192, 256)
-_DEPTHS = (16, 32, 64, 128, 192, 256)
+_DEPTHS = {2: (16, 32, 64, 128, 192, 256), 1: (32, 64, 128, 192, 256, 384, 512)}  # by an element's bytes
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGES = 16
 _FEWEST_KEEPING_STAGES = 4
@@ -61,6 +70,8 @@ class _Facts:
     epilogue_operations: int
     epilogue_reads_rows: bool
     epilogue_bytes: int
+    stores_bytes: bool  # and nothing wider
+    tables: int
 
     @property
     def fills(self) -> bool:
@@ -77,22 +88,25 @@ class WarpgroupGemm:
         return tensor_core_refusal(program)
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
-        check_inner(request, {"m": (PRODUCT_ROWS,), "n": (request.n or 64,), "k": (16,)}, "one product is 64 x n x 16")
+        size = program.operand_type.bytes
+        inner = {"m": (PRODUCT_ROWS,), "n": (request.n or 64,), "k": (32 // size,)}
+        check_inner(request, inner, f"one product is 64 x n x {32 // size}")
         choose("buffers", request.buffers, range(1, _MOST_STAGES + 1), (), f"a ring has up to {_MOST_STAGES} stages")
         rows, columns = (
             not_wasteful(_ROWS, program.extent("row")),
             not_wasteful(_USUAL_COLUMNS, program.extent("column")),
         )
-        depths = [each for each in _DEPTHS if can_step_by(program, each)]
-        # Deeper steps halve the barriers that a short, narrow tile waits at.
-        deeper = [128] if 128 in depths and _usual_depth(program) == 64 and bounds(_steps(program, 128))[0] > 1 else []
-        usual_depths = [_usual_depth(program), *deeper]
+        depths, usual = [each for each in _DEPTHS[size] if can_step_by(program, each)], _usual_depth(program)
+        # Deeper steps cut the barriers that a short, narrow tile waits at, or one whose taps are half a slab each.
+        deeper = {128: 2 * usual, 64: 3 * usual}.get(usual * size, 0)
+        usual_depths = [usual, *[deeper] * (deeper in depths and bounds(_steps(program, deeper))[0] > 1)]
         tiles = product(
             choose("m", request.m, _ROWS, rows, f"a tile has one of {_ROWS} rows"),
             choose("n", request.n, range(16, 257, 16), columns, "columns come in sixteens, up to 256"),
             choose("k", request.k, depths, usual_depths, f"a tile's depth is one of {tuple(depths)}"),
         )
-        shapes = [shape for sizes in tiles for shape in self._shapes(program, GemmShape(*sizes), request)]
+        sized = (_for_program(GemmShape(*sizes), program) for sizes in tiles)
+        shapes = [shape for each in sized for shape in self._shapes(program, each, request)]
         fitting = [shape for shape in shapes if shape.shared_bytes <= self.chip.shared_limit()]
         if shapes and not fitting:
             least = min(shapes, key=lambda shape: shape.shared_bytes)
@@ -119,7 +133,7 @@ class WarpgroupGemm:
             ways += [replace(looping, alternate=1)] * (tile.rows <= 128) + [looping] * (tile.rows >= 128)
         ways += [posting for way in ways if _can_post(program, posting := replace(way, posts=1))]
         for way in ways:
-            if request.k is None and way.depth > 64 and (way.persistent or way.rows * way.columns > 8192):
+            if request.k is None and way.depth_bytes > 192 and (way.persistent or way.rows * way.columns > 8192):
                 continue
             if way.sums > min(_MOST_SUMS, _consumer_registers(way, facts, 1) - facts.working_registers):
                 continue
@@ -133,10 +147,12 @@ class WarpgroupGemm:
             yield from (replace(way, stages=stages) for stages in ([request.buffers] if request.buffers else usual))
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
-        return microseconds(self.chip, work_of(program, sizes), GemmShape.of(schedule))
+        return microseconds(
+            self.chip, work_of(program, sizes), _for_program(GemmShape.of(schedule), program).in_halves()
+        )
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        shape, facts = GemmShape.of(schedule), _facts(program)
+        shape, facts = _for_program(GemmShape.of(schedule), program), _facts(program)
         pairs = _pairs(program, shape)
         left = plan_operand(program, "left", shape.rows, shape.depth)
         right = plan_operand(program, "right", shape.columns, shape.depth, pairs, shape.multicast)
@@ -145,12 +161,12 @@ class WarpgroupGemm:
         lanes, sharers, pieces = 2 * pairs, 2 * shape.row_blocks, shape.sums // (2 * pairs)
         if shape.split > 1:
             sharers, pieces = 1, ceiling(shape.inbox_slots(lanes), shape.tile_threads // WARP)
-        loads = epilogue_loads(program)
-        result, finishing = None, program
+        result, posted = None, None
         if shape.posts:
-            result, value = result_operand(program, BOX_ROWS, BOX_COLUMNS), program.regions["store"].stores[0].value
-            finishing = replace(program, regions={**program.regions, "store": Region(value)})
-        fetches, epilogue = lower_with_fetches(finishing, "store", lanes, loads, [lanes] * len(loads))
+            result, store = result_operand(program, BOX_ROWS, BOX_COLUMNS), program.regions["store"].stores[0]
+            posted = store.value.children[0] if is_rounded(store) else store.value
+        tabled = table_loads(program) if shape.split == 1 and lanes >= TABLE_LANES else []
+        fetches, epilogue = lower_epilogue(program, lanes, tabled, posted)
         blocks_per_core = self._blocks_per_core(shape, facts)
         spare = _consumer_registers(shape, facts, blocks_per_core) - shape.sums - facts.working_registers
 
@@ -176,6 +192,7 @@ class WarpgroupGemm:
             "COLUMNS": shape.columns,
             "DEPTH": shape.depth,
             "ROW_BLOCKS": shape.row_blocks,
+            "DEPTH_BYTES": shape.depth_bytes,
             "SPAN": left.span,
             "STAGES": shape.stages,
             "REFILLS": bool(shape.persistent) or ceiling(bounds(steps)[1], shape.split) > shape.stages,
@@ -183,6 +200,7 @@ class WarpgroupGemm:
             "MAPPED_BYTES": sum(each.bytes for each in mapped),
             "STAGE_BYTES": shape.stage_bytes,
             "OUTBOX_AT" if shape.posts else "INBOX_AT": shape.inbox_at,
+            "TABLES_AT": shape.tables_at,
             "BARRIERS_AT": shape.barriers_at,
             "PAIRS": pairs,
             "LANES": lanes,
@@ -195,6 +213,7 @@ class WarpgroupGemm:
         values = {
             "constants": constants,
             "operand_type": program.operand_type,
+            "sum_type": sum_type(program),
             "operands": [left, right],
             "right": right,
             "result": result,
@@ -229,6 +248,7 @@ class WarpgroupGemm:
 
 
 def work_of(program: Program, sizes: Mapping[Symbol, int]) -> Work:
+    """With the depth in pairs of bytes, like `GemmShape.in_halves`."""
     facts = _facts(program)
     batch, rows, columns, depth = (
         int(evaluate(program.extent(axis), sizes)) for axis in ("batch", "row", "column", "depth")
@@ -237,7 +257,7 @@ def work_of(program: Program, sizes: Mapping[Symbol, int]) -> Work:
         batch,
         rows,
         columns,
-        depth,
+        ceiling(depth * program.operand_type.bytes, 2),
         facts.has_weights,
         facts.epilogue_operations,
         facts.epilogue_reads_rows,
@@ -263,29 +283,38 @@ def _facts(program: Program) -> _Facts:
         epilogue_operations=sum(weights.get(o.operation, 1) for o in region.operations if isinstance(o, tile.Apply)),
         epilogue_reads_rows=len(streams) > len(region.stores),
         epilogue_bytes=sum(dtype.bytes for dtype in streams),
+        stores_bytes=all(program.parameters[store.parameter].dtype.bytes == 1 for store in region.stores),
+        tables=len(table_loads(program)),
     )
 
 
+def _for_program(shape: GemmShape, program: Program) -> GemmShape:
+    facts = _facts(program)
+    result_bytes = 1 if facts.stores_bytes else 2
+    return replace(shape, element_bytes=program.operand_type.bytes, result_bytes=result_bytes, tables=facts.tables)
+
+
 def _pairs(program: Program, shape: GemmShape) -> int:
-    """Four pairs make a whole store. With eight, a warp's writes to its outbox fall in different banks."""
-    return most_pairs(program, shape.columns // shape.multicast, 8 if shape.posts else 4)
+    """A whole store is four pairs, or eight of bytes. With eight, writes to an outbox fall in different banks."""
+    return most_pairs(program, shape.columns // shape.multicast, 8 if shape.posts or shape.result_bytes == 1 else 4)
 
 
 def _can_post(program: Program, shape: GemmShape) -> bool:
     """Only a block that has further tiles gains by it. Each box must be finished before the next is begun."""
     fits = shape.persistent and shape.columns % BOX_COLUMNS == 0 and _facts(program).can_post
-    return bool(fits) and _pairs(program, shape) >= (4 if shape.row_blocks == 1 else 8)
+    return bool(fits) and _pairs(program, shape) >= (4 if shape.row_blocks == 1 and shape.result_bytes == 2 else 8)
 
 
 def _usual_depth(program: Program) -> int:
     patches = as_patches(program)
     run = patches.window.channels if patches else bounds(program.extent("depth"))[1]
-    depths = (each for each in (64, 32, 16) if can_step_by(program, each))
-    return min(depths, key=lambda depth: ceiling(run, depth) * (depth + 16))
+    least = 32 // program.operand_type.bytes
+    depths = (each for each in (4 * least, 2 * least, least) if can_step_by(program, each))
+    return min(depths, key=lambda depth: ceiling(run, depth) * (depth + least))
 
 
 def _steps(program: Program, depth: int) -> Index:
-    return maximum(1, ceil_divide(padded_depth(program, slab_width(depth)), depth))
+    return maximum(1, ceil_divide(padded_depth(program, slab_width(depth, program.operand_type.bytes)), depth))
 
 
 def _producer_registers(facts: _Facts) -> int:

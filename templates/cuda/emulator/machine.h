@@ -43,15 +43,19 @@ float widen_half(uint16_t bits);
 uint16_t narrow_half(float value);
 uint16_t narrow_bfloat(float value);
 
+enum class Operands { HALVES, BFLOATS, BYTES };
+
 struct Product {
-  bool is_bfloat, accumulate;
+  Operands operands;
+  bool accumulate;
   int columns;
-  float* sums;
+  void* sums;  // int32_t for bytes, else float
   const uint32_t* a_registers;  // null if `a` is a descriptor
   uint64_t a, b;
 };
 void load_matrices(uint32_t* to, uint32_t row, bool transposed);
 void warp_multiply(bool is_bfloat, float* d, const uint32_t* a, const uint32_t* b);
+void warp_multiply_bytes(int32_t* d, const uint32_t* a, const uint32_t* b);
 void multiply_begin();
 void multiply(const Product& product);
 void multiply_commit();

@@ -1,5 +1,6 @@
-// The tensor cores, and the narrow floats that they multiply. A warpgroup's product reads its operands and writes its
-// sums only at the wait that covers it.
+// The tensor cores, and the narrow floats and bytes that they multiply. A warpgroup's product reads its operands and
+// writes its sums only at the wait that covers it.
+#include <algorithm>
 #include <cmath>
 
 #include "state.h"
@@ -35,8 +36,8 @@ template <class Registers> uint16_t fragment_element(Registers registers_of, int
   return registers_of(row % 8 * 4 + depth % 8 / 2)[row / 8 + depth / 8 * 2] >> depth % 2 * 16;
 }
 
-// Reads `count` x 16 elements through a descriptor into to[depth][outer].
-void read_operand(uint64_t descriptor, bool along_depth, bool is_bfloat, int count, float (*to)[256]) {
+// Reads `count` x 32 bytes through a descriptor, and hands `take` each pair of them with its depth and outer index.
+template <class Take> void read_operand(uint64_t descriptor, bool along_depth, int count, Take take) {
   const uint32_t start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4;
   const int mode = descriptor >> 62, span = 256 >> mode;
   if (!mode) fail("a product's operand is not swizzled, which the emulator does not model");
@@ -45,45 +46,61 @@ void read_operand(uint64_t descriptor, bool along_depth, bool is_bfloat, int cou
     for (int outer = 0; outer < count; ++outer)
       for (int depth = 0; depth < 16; depth += 8) {
         const uint16_t* eight = unit(start + outer / 8 * stride + outer % 8 * span + depth * 2);
-        for (int i = 0; i < 8; ++i) to[depth + i][outer] = widen(is_bfloat, eight[i]);
+        for (int i = 0; i < 8; ++i) take(depth + i, outer, eight[i]);
       }
     return;
   }
   for (int depth = 0; depth < 16; ++depth)
     for (int outer = 0; outer < count; outer += 8) {
       const uint16_t* eight = unit(start + depth / 8 * stride + depth % 8 * span + outer * 2 / span * leading + outer * 2 % span);
-      for (int i = 0; i < 8; ++i) to[depth][outer + i] = widen(is_bfloat, eight[i]);
+      for (int i = 0; i < 8; ++i) take(depth, outer + i, eight[i]);
     }
 }
 
+// Adds 16 steps of depth to `sums`.
 VECTORISED void multiply_row(const float (*a)[256], const float (*b)[256], int row, int columns, float* __restrict__ sums) {
   float left[16];
   for (int depth = 0; depth < 16; ++depth) left[depth] = a[depth][row];
   for (int column = 0; column < columns; ++column) {
-    float sum = 0;
+    float sum = sums[column];
     for (int depth = 0; depth < 16; ++depth) sum += left[depth] * b[depth][column];
     sums[column] = sum;
   }
 }
 
+int32_t wrapping_sum(int32_t a, int32_t b) { return uint32_t(a) + uint32_t(b); }
+
 void execute(Thread* group, size_t position) {
-  static float a[16][256], b[16][256], sums[256];
+  static float a[32][256], b[32][256], sums[256];  // A float holds a sum of 32 products of bytes exactly.
   const auto product_of = [&](int thread) -> const Product& { return group[thread].products[position].product; };
   const Product& product = product_of(0);
   for (int thread = 1; thread < 128; ++thread)
     if (product_of(thread).a != product.a || product_of(thread).b != product.b) fail("a warpgroup's threads differ on a descriptor");
-  read_operand(product.b, !product.a_registers, product.is_bfloat, product.columns, b);
-  if (!product.a_registers) read_operand(product.a, true, product.is_bfloat, 64, a);
+  const bool is_bfloat = product.operands == Operands::BFLOATS, has_bytes = product.operands == Operands::BYTES;
+  const auto into = [=](float (*to)[256], auto byte) {
+    return [=](int depth, int outer, uint16_t bits) {
+      if (has_bytes) to[2 * depth][outer] = decltype(byte)(bits), to[2 * depth + 1][outer] = decltype(byte)(bits >> 8);
+      else to[depth][outer] = widen(is_bfloat, bits);
+    };
+  };
+  read_operand(product.b, !product.a_registers, product.columns, into(b, int8_t{}));
+  if (!product.a_registers) read_operand(product.a, true, 64, into(a, uint8_t{}));
   for (int row = 0; row < 64; ++row) {
     const int warp = row / 16 * 32;
     const auto registers_of = [&](int lane) { return product_of(warp + lane).a_registers; };
     for (int depth = 0; product.a_registers && depth < 16; ++depth)
-      a[depth][row] = widen(product.is_bfloat, fragment_element(registers_of, row % 16, depth));
-    multiply_row(a, b, row, product.columns, sums);
+      a[depth][row] = widen(is_bfloat, fragment_element(registers_of, row % 16, depth));
+    std::fill_n(sums, product.columns, 0);
+    for (int depth = 0; depth < (has_bytes ? 32 : 16); depth += 16) multiply_row(a + depth, b + depth, row, product.columns, sums);
     for (int lane = 0; lane < 4; ++lane) {
-      float* held = product_of(warp + row % 8 * 4 + lane).sums + row % 16 / 8 * 2;
-      for (int column = 2 * lane; column < product.columns; column += 8, held += 4)
-        for (int i = 0; i < 2; ++i) held[i] = (product.accumulate ? held[i] : 0) + sums[column + i];
+      void* held = product_of(warp + row % 8 * 4 + lane).sums;
+      for (int column = 2 * lane, first = row % 16 / 8 * 2; column < product.columns; column += 8, first += 4)
+        for (int i = 0; i < 2; ++i) {
+          int32_t* integer = (int32_t*)held + first + i;
+          float* real = (float*)held + first + i;
+          if (has_bytes) *integer = wrapping_sum(*integer, sums[column + i]);
+          else *real = (product.accumulate ? *real : 0) + sums[column + i];
+        }
     }
   }
 }
@@ -127,6 +144,19 @@ void warp_multiply(bool is_bfloat, float* d, const uint32_t* a, const uint32_t* 
       const uint16_t left = fragment_element([&](int other) { return lanes[other].words; }, row, depth);
       const uint16_t right = lanes[column * 4 + depth % 8 / 2].words[4 + depth / 8] >> depth % 2 * 16;
       d[i] += widen(is_bfloat, left) * widen(is_bfloat, right);
+    }
+  }
+}
+
+void warp_multiply_bytes(int32_t* d, const uint32_t* a, const uint32_t* b) {
+  const Slot* lanes = gather_warp({{a[0], a[1], a[2], a[3], b[0], b[1]}});
+  const int lane = current->index % 32;
+  for (int i = 0; i < 4; ++i) {
+    const int row = lane / 4 + i / 2 * 8, column = lane % 4 * 2 + i % 2;
+    for (int depth = 0; depth < 32; ++depth) {
+      const uint8_t left = lanes[row % 8 * 4 + depth % 16 / 4].words[row / 8 + depth / 16 * 2] >> depth % 4 * 8;
+      const int8_t right = lanes[column * 4 + depth % 16 / 4].words[4 + depth / 16] >> depth % 4 * 8;
+      d[i] = wrapping_sum(d[i], left * right);
     }
   }
 }

@@ -58,6 +58,9 @@ constexpr bool is_bfloat(BFloat) { return true; }
 template <class T> DEVICE T narrow(float x) { return {is_bfloat(T{}) ? emulator::narrow_bfloat(x) : emulator::narrow_half(x)}; }
 template <class T> DEVICE uint32_t narrow_pair(float low, float high) { return narrow<T>(low).bits | uint32_t(narrow<T>(high).bits) << 16; }
 
+DEVICE uint8_t saturate(float x) { return x >= 255 ? 255 : x > 0 ? uint8_t(x) : 0; }
+DEVICE uint32_t saturate_four(const float* x) { return saturate(x[0]) | saturate(x[1]) << 8 | saturate(x[2]) << 16 | uint32_t(saturate(x[3])) << 24; }
+
 DEVICE float flush_tiny(float x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0 : x; }
 DEVICE float quick_exp2(float x) { return flush_tiny(__builtin_exp2f(x)); }
 DEVICE float quick_reciprocal(float x) { return flush_tiny(1 / flush_tiny(x)); }
@@ -98,6 +101,7 @@ DEVICE void load_matrices_transposed(uint32_t (&to)[4], uint32_t row) { emulator
 template <class T> DEVICE void warp_multiply(T type, float* d, const uint32_t (&a)[4], const uint32_t* b) {
   emulator::warp_multiply(is_bfloat(type), d, a, b);
 }
+DEVICE void warp_multiply(int8_t, int32_t* d, const uint32_t (&a)[4], const uint32_t* b) { emulator::warp_multiply_bytes(d, a, b); }
 
 using emulator::barrier_init;
 using emulator::barrier_wait;
@@ -107,8 +111,8 @@ DEVICE void publish_barriers() {}
 DEVICE void barrier_arrive(uint32_t barrier) { emulator::barrier_arrive(emulator::OWN_BLOCK, barrier, 0); }
 DEVICE void barrier_arrive_in(int rank, uint32_t barrier) { emulator::barrier_arrive(rank, barrier, 0); }
 DEVICE void barrier_expect(uint32_t barrier, int bytes) { emulator::barrier_arrive(emulator::OWN_BLOCK, barrier, bytes); }
-DEVICE void send_two(int rank, uint32_t to, uint32_t barrier, const float* values) { emulator::send(rank, to, barrier, values, 8); }
-DEVICE void send_four(int rank, uint32_t to, uint32_t barrier, const float* values) { emulator::send(rank, to, barrier, values, 16); }
+DEVICE void send_two(int rank, uint32_t to, uint32_t barrier, const void* values) { emulator::send(rank, to, barrier, values, 8); }
+DEVICE void send_four(int rank, uint32_t to, uint32_t barrier, const void* values) { emulator::send(rank, to, barrier, values, 16); }
 
 DEVICE void publish_shared() {}
 DEVICE void prefetch_map(const TensorMap&) {}
@@ -137,15 +141,20 @@ using emulator::multiply_begin;
 using emulator::multiply_commit;
 template <int PENDING> DEVICE void multiply_wait() { emulator::multiply_wait(PENDING); }
 DEVICE void pin(float&) {}
+DEVICE void pin(int32_t&) {}
 DEVICE void pin(uint32_t&) {}
+template <class T> constexpr emulator::Operands floats(T type) { return is_bfloat(type) ? emulator::Operands::BFLOATS : emulator::Operands::HALVES; }
+template <int COUNT> DEVICE void multiply(int8_t, int32_t (&d)[COUNT], uint64_t a, uint64_t b) {
+  emulator::multiply({emulator::Operands::BYTES, true, 2 * COUNT, d, nullptr, a, b});
+}
 template <class T, int COUNT> DEVICE void multiply(T type, float (&d)[COUNT], uint64_t a, uint64_t b) {
-  emulator::multiply({is_bfloat(type), true, 2 * COUNT, d, nullptr, a, b});
+  emulator::multiply({floats(type), true, 2 * COUNT, d, nullptr, a, b});
 }
 template <class T, int COUNT> DEVICE void multiply(T type, float (&d)[COUNT], const uint32_t (&a)[4], uint64_t b) {
-  emulator::multiply({is_bfloat(type), true, 2 * COUNT, d, a, 0, b});
+  emulator::multiply({floats(type), true, 2 * COUNT, d, a, 0, b});
 }
 template <class T, int COUNT> DEVICE void multiply_afresh(T type, float (&d)[COUNT], uint64_t a, uint64_t b) {
-  emulator::multiply({is_bfloat(type), false, 2 * COUNT, d, nullptr, a, b});
+  emulator::multiply({floats(type), false, 2 * COUNT, d, nullptr, a, b});
 }
 
 // Makes a kernel known to the stand-in driver.

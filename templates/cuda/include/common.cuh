@@ -51,6 +51,16 @@ DEVICE float quick_erf(float x) {
   return quick_tanh(x * (1.1281434f + square * (0.10408121f - square * 0.0017864855f)));
 }
 
+template <int COUNT> DEVICE void store_saturated(uint8_t* to, const float* steps) {
+  alignas(16) uint32_t words[(COUNT + 3) / 4];
+#pragma unroll
+  for (int i = 0; i < COUNT; i += 4) {
+    const float four[4] = {steps[i], steps[i + 1], steps[(i + 2) % COUNT], steps[(i + 3) % COUNT]};
+    words[i / 4] = saturate_four(four);
+  }
+  copy_vector<COUNT>(to, words);
+}
+
 // Starts a small constant on its way to the L2 cache, while earlier kernels still run.
 template <class Pointer> DEVICE void prefetch_constant(Pointer constant, int elements, int threads) {
   constexpr int PER_LINE = 128 / sizeof(constant[0]);
