@@ -64,6 +64,12 @@ class CudaPrinter(Printer):
                 return [f"store_saturated<{count}>(&{self.place(target)}, &{self.place(source)});"]
         return super().statement(statement)
 
+    def expression(self, expression: Expression) -> str:
+        match expression:
+            case block.Apply("cast", (block.Element(buffer, index, None, None),), DType.FLOAT32) if _is_words(buffer):
+                return f"widen_byte({buffer.name}, {self.index(index)})"
+        return super().expression(expression)
+
     def type(self, dtype: DType) -> str:
         return NARROW_TYPES.get(dtype) or super().type(dtype)
 
@@ -123,6 +129,11 @@ class CudaPrinter(Printer):
             return f"quick_{operation}({operands[0]})"
         name, _, rest = super().math(operation, operands, dtype).partition("(")
         return f"MATH({name})({rest}"
+
+
+def _is_words(buffer: Buffer) -> bool:
+    """Whether it is unsigned bytes that lie in whole registers."""
+    return buffer.space == "local" and buffer.dtype is DType.UINT8 and buffer.size % 4 == 0
 
 
 def _is_rounding(expression: Expression) -> TypeGuard[block.Apply]:

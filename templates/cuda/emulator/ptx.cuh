@@ -58,6 +58,11 @@ constexpr bool is_bfloat(BFloat) { return true; }
 template <class T> DEVICE T narrow(float x) { return {is_bfloat(T{}) ? emulator::narrow_bfloat(x) : emulator::narrow_half(x)}; }
 template <class T> DEVICE uint32_t narrow_pair(float low, float high) { return narrow<T>(low).bits | uint32_t(narrow<T>(high).bits) << 16; }
 
+DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t picks) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= uint32_t((uint64_t(high) << 32 | low) >> (picks >> 4 * i & 7) * 8 & 255) << 8 * i;
+  return result;
+}
 DEVICE uint8_t saturate(float x) { return x >= 255 ? 255 : x > 0 ? uint8_t(x) : 0; }
 DEVICE uint32_t saturate_four(const float* x) { return saturate(x[0]) | saturate(x[1]) << 8 | saturate(x[2]) << 16 | uint32_t(saturate(x[3])) << 24; }
 
