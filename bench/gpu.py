@@ -26,12 +26,13 @@ from typing import Any
 
 import buildsys_runtime
 import click
+import numpy as np
 import torch
 import yaml
 from filelock import FileLock
 
 from bench import ROOT, modules
-from bench.method import OURS, Result, checked_error, interleave, report
+from bench.method import OURS, Result, checked_error, cosine_of, interleave, report
 from buildsys.tuning.devices import turn_at_the_device
 
 CASES = ("resnet50:1", "resnet50:64", "bert:1", "bert:32", "vit:1", "vit:64", "minilm:1", "gpt2:1")
@@ -39,7 +40,10 @@ PEERS = ("eager", "compile")
 VULKAN = "vulkan"  # our own other GPU target, which can be timed as one more peer
 # Other builds of the case, which can be timed as peers too: by the cost model alone, and that for a range of shapes.
 STITCHED = ("off", "persistent")
-BUILDS = ("untuned", "dynamic", *STITCHED)
+# And in other precisions, each with its largest error and least cosine. A clipped value can put one element far off.
+PRECISIONS = {"bf16": (4e-2, 0.999), "int8": (0.5, 0.99)}
+BUILDS = ("untuned", "dynamic", *STITCHED, *PRECISIONS)
+CALIBRATION_BATCH = 4
 REPLAYS = 20
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -86,6 +90,14 @@ def build_bundle(case: str, settings: Settings, contender: str = OURS) -> Path:
     content = {"model": model.name, "dims": dims, "target": settings.target, "precision": "fp16"}
     if contender == VULKAN:
         content |= {"target": VULKAN} | ({"compiler": settings.slang} if settings.slang else {})
+    if contender in PRECISIONS:
+        content |= {"precision": contender}
+    if contender == "int8":
+        # Calibration runs in NumPy, so the bundle also takes a small batch. Its samples are not the timed input.
+        few, samples = min(batch, CALIBRATION_BATCH), recipe.with_suffix(".npz")
+        np.savez(samples, x=modules.make_input(name, few, tokens, seed=2).numpy())
+        batches = dims["batch"] if is_dynamic else {"min": few, "max": batch, "typical": batch}
+        content |= {"samples": samples.name, "dims": dims | {"batch": batches}}
     content |= {"stitch": contender if contender in STITCHED else "graph"}
     recipe.write_text(yaml.safe_dump(content | settings.options))
     recipe.with_suffix(".lock").unlink(missing_ok=True)
@@ -106,18 +118,16 @@ class Case:
         self.settings, self.result = settings, Result(case)
         self.stream = torch.cuda.Stream()
         self.contenders: dict[str, tuple[Callable[[], None], torch.Tensor]] = {}
+        self.cosines: dict[str, float] = {}  # the least of any member of the batch
         self.vulkan_replay: Callable[[], None] | None = None
         self.alive: list[object] = []  # what the captured graphs point into
         torch.cuda.set_stream(self.stream)
         torch.set_grad_enabled(False)
         name, batch, tokens = parse_case(case)
-        with ProcessPoolExecutor(2, SPAWN) as pool:
+        others = [p for p in settings.peers if p in (*BUILDS, VULKAN) and p != "untuned"]
+        with ProcessPoolExecutor(1 + len(others), SPAWN) as pool:
             building = pool.submit(build_bundle, case, settings)
-            own = {
-                p: pool.submit(build_bundle, case, settings, p)
-                for p in settings.peers
-                if p in ("dynamic", VULKAN, *STITCHED)
-            }
+            own = {p: pool.submit(build_bundle, case, settings, p) for p in others}
             own["untuned"] = building
             module, self.input = modules.Module(name).cuda(), modules.make_input(name, batch, tokens).cuda()
             torch.backends.cudnn.allow_tf32 = False
@@ -187,7 +197,9 @@ class Case:
             replay()
         if contender == OURS:
             self.context.wait()
-        self.result.errors[contender] = checked_error(output.cpu().numpy(), self.reference.cpu().numpy(), 1e-2)
+        actual, expected = output.cpu().numpy(), self.reference.cpu().numpy()
+        self.result.errors[contender] = checked_error(actual, expected, *PRECISIONS.get(contender, (1e-2, 0.9999)))
+        self.cosines[contender] = min(map(cosine_of, actual, expected))
 
     def check_replays(self) -> None:
         replay, output = self.contenders[OURS]
@@ -211,6 +223,10 @@ class Case:
         if self.vulkan_replay:
             timers[VULKAN] = partial(host_milliseconds, self.vulkan_replay)
         self.result.rounds = interleave(timers, self.settings.rounds)
+        for name in PRECISIONS.keys() & self.result.rounds.keys() if OURS in self.result.rounds else ():
+            gain = self.result.median(OURS) / self.result.median(name)
+            accuracy = f"error {self.result.errors[name]:.1e}, least cosine {self.cosines[name]:.5f}"
+            print(f"{self.result.case}: {name} is {gain:.2f} times as fast as fp16; {accuracy}", flush=True)
         if self.settings.replays and OURS in self.result.errors:
             with self.recording_failure("the replays"):
                 self.check_replays()
@@ -327,7 +343,7 @@ def run_cases(cases: tuple[str, ...], settings: Settings) -> list[Result]:
     "--peers",
     default=",".join(PEERS),
     show_default=True,
-    help="Also untuned, dynamic, off, persistent, vulkan; or none.",
+    help="Also untuned, dynamic, off, persistent, bf16, int8, vulkan; or none.",
 )
 @click.option("--tune", is_flag=True, help="Run `buildsys tune` on each case first.")
 @click.option("--tuning", default="", help="More flags for `buildsys tune`.")

@@ -27,14 +27,19 @@ class Result:
         return statistics.median(self.rounds[contender])
 
 
-def checked_error(output: npt.ArrayLike, reference: npt.ArrayLike, tolerance: float) -> float:
+def cosine_of(output: npt.ArrayLike, reference: npt.ArrayLike) -> float:
+    actual, expected = np.asarray(output, np.float64), np.asarray(reference, np.float64)
+    return float((actual * expected).sum() / math.sqrt((actual**2).sum() * (expected**2).sum()))
+
+
+def checked_error(output: npt.ArrayLike, reference: npt.ArrayLike, tolerance: float, least: float = 0.9999) -> float:
     """The largest error over the largest reference value. Raises if it is past `tolerance`, or the cosine is low."""
     actual, expected = np.asarray(output, np.float64), np.asarray(reference, np.float64)
     if actual.shape != expected.shape:
         raise ValueError(f"wrong output: its shape is {actual.shape}, not {expected.shape}")
     error = float(np.abs(actual - expected).max() / np.abs(expected).max())
-    cosine = float((actual * expected).sum() / math.sqrt((actual**2).sum() * (expected**2).sum()))
-    if not (error <= tolerance and cosine >= 0.9999):
+    cosine = cosine_of(actual, expected)
+    if not (error <= tolerance and cosine >= least):
         raise ValueError(f"wrong output: error {error:.1e} of the largest value, cosine {cosine:.6f}")
     return error
 

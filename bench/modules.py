@@ -68,8 +68,8 @@ class Module(torch.nn.Module):
         return self.inner(x.to(next(self.parameters()).dtype)).half()
 
 
-def make_input(name: str, batch: int, tokens: int) -> torch.Tensor:
-    generator = torch.Generator().manual_seed(1)
+def make_input(name: str, batch: int, tokens: int, seed: int = 1) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(seed)
     if name in TEXT_MODELS:
         return torch.randint(0, 30000, (batch, tokens), generator=generator)
     return torch.randn(batch, 3, 224, 224, generator=generator).half()
