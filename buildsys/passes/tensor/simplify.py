@@ -23,6 +23,7 @@ from buildsys.passes.tensor.rewriting import (
     replace_loads,
     static_extents,
 )
+from buildsys.passes.tensor.uniform import as_uniform
 
 _LARGEST_INDEX_EXPRESSION = 32
 # A constant that would grow past this many elements, from fewer, is cheaper to compute than to store.
@@ -47,17 +48,19 @@ def inline_views(graph: Graph) -> Graph:
 def fold_constants(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
     for node in map(rewriter.updated, graph.nodes):
+        uniform = as_uniform(node)
         if node.output in graph.results or not _is_worth_folding(node):
+            table = node.output
             rewriter.nodes.append(node)
-            continue
-        try:
-            table = scalar.constant(node.output.name, evaluate_node(node, {}, {}).copy())
-        except RequirementError:
-            raise BuildError(f"node '{node.origins[0].name}' has a constant index that is out of range") from None
-        rewriter.redirect(node.output, table)
-        if table.dtype is DType.BOOL and table.data is not None and not table.data.any():
-            # A mask that selects nothing, as ONNX's Attention has for rows that see no key. Outside it is false too.
-            rewriter.redirects[node.output] = partial(_false_or_load, table)
+        else:
+            table = _evaluated(node)
+            rewriter.redirect(node.output, table)
+        if uniform and node.output not in graph.results:
+            rewriter.redirects[node.output] = partial(_element_or_load, uniform, table)
+        elif table.dtype is DType.BOOL and table.data is not None and not table.data.any():
+            # A mask that selects nothing, as ONNX's Attention has for rows that see no key.
+            nothing = Map(node.output, node.origins, scalar.literal(False, DType.BOOL))
+            rewriter.redirects[node.output] = partial(_element_or_load, nothing, table)
     return rewriter.finish()
 
 
@@ -117,9 +120,16 @@ def _scatters_a_reduction(node: Node, graph: Graph) -> bool:
     return strides_of(offset_of(node.loads[0]) or 0, node.axes) is None and len(graph.consumers[node.output]) > 1
 
 
-def _false_or_load(table: Value, load: Load) -> Scalar:
+def _evaluated(node: Node) -> Value:
+    try:
+        return scalar.constant(node.output.name, evaluate_node(node, {}, {}).copy())
+    except RequirementError:
+        raise BuildError(f"node '{node.origins[0].name}' has a constant index that is out of range") from None
+
+
+def _element_or_load(uniform: Map, table: Value, load: Load) -> Scalar:
     """A gather stays, for the sake of its check of the indices."""
-    return scalar.load(table, load.indices) if load.position is None else scalar.literal(False, DType.BOOL)
+    return scalar.load(table, load.indices) if load.position is None else uniform.element(load.position)
 
 
 def _is_index_arithmetic(node: Map) -> bool:

@@ -11,13 +11,15 @@ from buildsys.ir.symbolic import Index, linear_in, minimum, nonnegative, symbols
 from buildsys.ir.tile import Program, Region
 
 _TRUE, _FALSE = tile.Splat(True, DType.BOOL), tile.Splat(False, DType.BOOL)
+_BELOW_ANY_PRODUCT = -1e38
 
 
 def without_causal_mask(program: Program) -> tuple[Program, Index]:
     """The program less a mask that gives minus infinity to all keys from some point on, and that point.
 
     The point is over the row's symbol and never falls as the row rises. With no such mask, it is the number of keys.
-    A mask of the lowest finite float is not one: a row that is masked altogether then weighs every key.
+    A mask of the lowest finite float is one only if it is the whole mask and every row sees a key: a row that is
+    masked altogether then weighs every key.
     """
     region, key, row = program.regions["score"], program.axes["key"], program.axes["row"].symbol
     for test in region.operations:
@@ -30,9 +32,11 @@ def without_causal_mask(program: Program) -> tuple[Program, Index]:
         ):
             line = linear_in(end, row)
             is_causal = line and nonnegative(line[0]) and (symbols(line[0]) | symbols(line[1])) <= set(program.sizes)
-            if is_causal and _is(_assuming(region, test, hidden), -math.inf):
-                rest = Region(_assuming(region, test, seen))
-                return replace(program, regions={**program.regions, "score": rest}), minimum(end, key.extent)
+            if not is_causal:
+                continue
+            rest, masked = _assuming(region, test, seen), _assuming(region, test, hidden)
+            if _is(masked, -math.inf) or (nonnegative(end - 1) and _is_outweighed(masked, rest)):
+                return replace(program, regions={**program.regions, "score": Region(rest)}), minimum(end, key.extent)
     return program, key.extent
 
 
@@ -49,6 +53,13 @@ def plain_scale(score: tile.Operation | None) -> float | None:
     if scale is None or not isinstance(number, tile.Splat) or not 1e-3 < number.value < 1e3:
         return None
     return scale * number.value if score.operation == "mul" else scale / number.value
+
+
+def _is_outweighed(masked: tile.Operation | None, seen: tile.Operation | None) -> bool:
+    """Whether a masked score lies so far below any that is seen that its weight is exactly zero."""
+    parts = masked.operands if isinstance(masked, tile.Apply) and masked.operation == "add" else (masked,)
+    others = [each for each in parts if not (isinstance(each, tile.Splat) and each.value <= _BELOW_ANY_PRODUCT)]
+    return len(others) < len(parts) and all(plain_scale(each) for each in (seen, *others))
 
 
 def _is(operation: tile.Operation | None, value: float) -> bool:
