@@ -1,5 +1,7 @@
 """The ways a build can fail."""
 
+from collections.abc import Collection
+
 
 class BuildError(Exception):
     """The recipe, the model or the machine is at fault. The message names the cause and the place."""
@@ -11,3 +13,11 @@ class VerifierError(BuildError):
 
 class CheckFailed(BuildError):
     """Nothing was wrong with the request, but what it asked to check does not hold."""
+
+
+class Refused(BuildError):
+    """Code compiled, but into something that would run badly. Whoever raises it says what its `culprits` are."""
+
+    def __init__(self, message: str, culprits: Collection[object] = ()) -> None:
+        super().__init__(message)
+        self.culprits = culprits

@@ -7,30 +7,39 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import cached_property
+from itertools import count
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
 from buildsys.bundle.atomic import replacing
 from buildsys.bundle.jobs import run_jobs
 from buildsys.bundle.locking import Lock
-from buildsys.bundle.provenance import describe_model, describe_outputs, describe_settings
+from buildsys.bundle.provenance import describe_data, describe_model, describe_outputs, describe_settings
 from buildsys.bundle.stamp import Signatures, Stamp, signatures
 from buildsys.bundle.writer import write_archive
-from buildsys.errors import BuildError
-from buildsys.ir.execute import Executable
+from buildsys.errors import BuildError, Refused
+from buildsys.ir.execute import Batching, Executable
 from buildsys.ir.target import Job
 from buildsys.ir.tensor import Graph
 from buildsys.progress import step
 from buildsys.recipe.loader import load_recipe
-from buildsys.recipe.lock import Pins, pinned_model, pinned_ranges, tuned_schedules
+from buildsys.recipe.lock import Pins, pinned_model, pinned_ranges, ranges_key, refused_choices, tuned_schedules
 from buildsys.recipe.model_file import newest_model
 from buildsys.recipe.options import Calibration, Recipe, TargetOptions
+from buildsys.recipe.sample_files import is_sample
 from buildsys.targets import find_target
 
+if TYPE_CHECKING:
+    from buildsys.passes.execute.plan import Lowered
+
 AnyPath: TypeAlias = str | os.PathLike[str]
+
+_MOST_FALLBACKS = 8
+_log = logging.getLogger("buildsys")
 
 
 def build(
@@ -50,11 +59,11 @@ def build(
     locked, settings = Lock(options.path, frozen=frozen), describe_settings(options)
     stamp = Stamp.of(options, settings, path)
     if locked.pins and not frozen and not dump and stamp.holds(locked.pins):
-        logging.getLogger("buildsys").info("Nothing changed since the last build")
+        _log.info("Nothing changed since the last build")
         return path
     source = Source(options, settings, locked.pins)
-    is_sample = any(path.resolve().match(str(each.resolve())) for entry in options.entries for each in entry.samples)
-    if is_sample or path.resolve() in map(Path.resolve, (*options.files, locked.path, *map(Path, source.files))):
+    inputs = map(Path.resolve, (*options.files, locked.path, *map(Path, source.files)))
+    if path.resolve() in inputs or any(is_sample(path, entry.samples) for entry in options.entries):
         raise BuildError(f"cannot write the bundle to {path}: that file is an input of the build")
     locked.check("inputs", source.inputs)
     executables = source.compile(Path(dump) if dump else None)
@@ -77,48 +86,76 @@ def update_lock(recipe: AnyPath, *, newest: bool = False) -> Path:
     return locked.path
 
 
+class LockedEntry:
+    """An entry point as its lock file has it. Every command that lowers a recipe gets its model and options here."""
+
+    def __init__(self, recipe: Recipe, pins: Pins | None, newest: bool = False) -> None:
+        from buildsys.frontend import fetch_model
+
+        self.recipe, self.pins = recipe, pins
+        self.model = fetch_model(
+            newest_model(recipe.model) if newest else pinned_model(recipe.model, pins, recipe.name)
+        )
+        self.files: Signatures = {}
+
+    @cached_property
+    def description(self) -> Pins:
+        """Of the model. Its `files` are noted as they were when they were hashed."""
+        from buildsys.frontend import external_data
+
+        with step("Hashing the model"):
+            self.files |= signatures([self.model])
+            external = external_data(self.model)
+            self.files |= signatures(self.model.parent / name for name in external)
+            return describe_model(self.recipe.model, self.model, external)
+
+    def read(self) -> Graph:
+        from buildsys.frontend import import_model
+
+        with step("Reading the model"):
+            return import_model(self.model, self.recipe.interface)
+
+    def options(self, asked: TargetOptions) -> TargetOptions:
+        """One of the recipe's targets, with the lock's winners, refusals and calibrated ranges."""
+        target, ranges = find_target(asked.arch).name, {}
+        if asked.is_calibrated:
+            inputs = describe_data(self.recipe) | {"model": self.description}
+            ranges = pinned_ranges(self.pins, self.recipe.name, target, inputs)
+        tuned = asked.with_tuned(tuned_schedules(self.pins, target))
+        return replace(tuned, refused=refused_choices(self.pins, target), calibration=Calibration(ranges))
+
+
 class Source:
     """A recipe with its models found and hashed."""
 
     def __init__(self, recipe: Recipe, settings: Pins, locked: Pins | None, newest: bool = False) -> None:
-        from buildsys.frontend import external_data, fetch_model
-
-        self.recipe, self.inputs = recipe, deepcopy(settings)
+        self.entries, self.inputs = [LockedEntry(each, locked, newest) for each in recipe.entries], deepcopy(settings)
         self.tuned = {"tuned": locked["tuned"]} if locked and "tuned" in locked else {}
-        self.paths: dict[str, Path] = {}
         self.files: Signatures = {}
-        for entry in recipe.entries:
-            model = newest_model(entry.model) if newest else pinned_model(entry.model, locked, entry.name)
-            path = self.paths[entry.name] = fetch_model(model)
-            with step("Hashing the model"):
-                self.files |= signatures([path])
-                external = external_data(path)
-                self.files |= signatures(path.parent / name for name in external)
-                pins = describe_model(entry.model, path, external)
-            self.inputs.setdefault("model", deepcopy(pins))
-            if entry.name:
-                self.inputs["entries"][entry.name]["model"] = pins
-        self.pinned_ranges = pinned_ranges(locked, self.inputs)
+        for entry in self.entries:
+            self.inputs.setdefault("model", deepcopy(entry.description))
+            if entry.recipe.name:
+                self.inputs["entries"][entry.recipe.name]["model"] = entry.description
+            self.files |= entry.files
         self.ranges: dict[str, dict[str, str]] = {}
 
     def compile(self, dump_folder: Path | None) -> list[Executable]:
-        return [each for entry in self.recipe.entries for each in self._compile_entry(entry, dump_folder)]
+        return [each for entry in self.entries for each in self._compile_entry(entry, dump_folder)]
 
-    def _compile_entry(self, entry: Recipe, dump_folder: Path | None) -> Iterator[Executable]:
-        from buildsys.frontend import import_model
+    def _compile_entry(self, entry: LockedEntry, dump_folder: Path | None) -> Iterator[Executable]:
+        from buildsys.passes.tensor.rows import prove_independent_rows
 
+        name = entry.recipe.name
         try:
-            with step("Reading the model"):
-                graph = import_model(self.paths[entry.name], entry.interface)
-            for options in entry.targets:
-                target = find_target(options.arch).name
-                calibration = Calibration(dict(self.pinned_ranges.get(key := f"{entry.name} {target}".strip(), {})))
-                tuned = replace(options.with_tuned(tuned_schedules(self.tuned, target)), calibration=calibration)
-                yield replace(compile_graph(graph, tuned, dump_folder and dump_folder / entry.name), entry=entry.name)
-                if calibration.used:
-                    self.ranges[key] = {name: calibration.ranges[name] for name in calibration.used}
+            graph = entry.read()
+            batching = prove_independent_rows(graph)
+            for options in map(entry.options, entry.recipe.targets):
+                executable = compile_graph(graph, options, dump_folder and dump_folder / name, batching)
+                yield replace(executable, entry=name)
+                if used := {tensor: options.calibration.ranges[tensor] for tensor in options.calibration.used}:
+                    self.ranges[ranges_key(name, executable.target)] = used
         except BuildError as error:
-            error.args = (f"in the entry '{entry.name}': {error}",) if entry.name else error.args
+            error.args = (f"in the entry '{name}': {error}",) if name else error.args
             raise
 
     def write(self, file: BinaryIO, executables: Sequence[Executable]) -> Pins:
@@ -130,26 +167,53 @@ class Source:
         return {"inputs": self.inputs, "outputs": describe_outputs(executables, sha256)} | self.tuned | ranges
 
 
-def compile_graph(graph: Graph, options: TargetOptions, dump_folder: Path | None = None) -> Executable:
+def compile_graph(
+    graph: Graph, options: TargetOptions, dump_folder: Path | None = None, batching: Batching | None = None
+) -> Executable:
+    """`batching` is the graph's, if it has been proved already.
+
+    A schedule whose code is refused gives way to the next best. Those are found anew, so an old lock has no say.
+    """
     from buildsys.passes.dump import Dump
+    from buildsys.passes.execute.plan import choices_behind
     from buildsys.passes.order import lower
-    from buildsys.passes.report import describe
     from buildsys.passes.tensor.rows import prove_independent_rows
 
+    target, refused = find_target(options.arch), frozenset[str]()
+    for tries_left in count(_MOST_FALLBACKS, -1):
+        dump = Dump(dump_folder, target.name)
+        with step(f"Lowering for {target.name}"):
+            lowered = lower(graph, target, replace(options, refused=refused), dump)
+            sources = target.backend.render(list(lowered.kernels.values()))
+            dump.sources(sources)
+        try:
+            executable = _compile_lowered(lowered, sources, options)
+            break
+        except Refused as error:
+            if not tries_left or not (choices := choices_behind(lowered.tiles, error.culprits) - refused):
+                raise
+            refused |= choices
+            _log.warning("warning: giving up %s: %s", ", ".join(sorted(choices)), str(error).partition(":\n")[0])
+    return replace(executable, batching=batching or prove_independent_rows(graph), refused=refused)
+
+
+def _compile_lowered(lowered: Lowered, sources: Mapping[str, str], options: TargetOptions) -> Executable:
+    from buildsys.passes.report import describe
+    from buildsys.targets.user_lines import with_file_names
+
     target = find_target(options.arch)
-    dump = Dump(dump_folder, target.name)
-    with step(f"Lowering for {target.name}"):
-        lowered = lower(graph, target, options, dump)
-        kernels = list(lowered.kernels.values())
-        sources = target.backend.render(kernels)
-        dump.sources(sources)
     flags: dict[str, None] = {}
 
     def run_and_record(jobs: Sequence[Job]) -> list[bytes]:
         flags.update((argument, None) for job in jobs for argument in job.arguments if argument.startswith("-"))
         return run_jobs(jobs)
 
-    compiled = target.backend.compile(kernels, sources, options.compiler, run_and_record)
+    try:
+        compiled = target.backend.compile(list(lowered.kernels.values()), sources, options.compiler, run_and_record)
+    except BuildError as error:
+        own = (group.program.custom.kernel.templates for group in lowered.tiles.groups if group.program.custom)
+        error.args = (with_file_names(str(error), (each for templates in own for each in templates.values())),)
+        raise
     return Executable(
         target=target.name,
         precision=str(options.coarsest_precision or "model"),
@@ -161,6 +225,5 @@ def compile_graph(graph: Graph, options: TargetOptions, dump_folder: Path | None
         toolchain=compiled.toolchain,
         flags=tuple(flags),
         report=describe(lowered, target.stitched(options.stitch)),
-        batching=prove_independent_rows(graph),
         schedules={name: schedule.settings for name, schedule in lowered.schedules.items()},
     )

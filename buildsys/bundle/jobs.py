@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from buildsys.bundle.cache import Cache, key_of
-from buildsys.errors import BuildError
+from buildsys.errors import BuildError, Refused
 from buildsys.ir.target import Job
 from buildsys.progress import step
 
@@ -30,23 +30,32 @@ _HIDDEN_VARIABLES = (
 
 
 def run_jobs(jobs: Sequence[Job]) -> list[bytes]:
-    """Each job's output, in order. Raises `BuildError` with what the first failing job printed."""
+    """Each job's output, in order. Raises `BuildError` with what the first failing job printed.
+
+    If all that is wrong is that some printed what they forbid, the error is `Refused`, and numbers every one of those.
+    """
     cache = Cache.from_environment()
     keys = [_key(job) for job in jobs]
     distinct = dict(zip(keys, jobs, strict=True))
     results = {key: value for key in distinct if (value := cache.get(key)) is not None}
     missing = [key for key in distinct if key not in results]
+    refusals: dict[str, Refused] = {}
     if missing:
         with step("Compiling", len(missing)) as advance, ThreadPoolExecutor(parallel_jobs()) as pool:
             futures = {pool.submit(_run, distinct[key]): key for key in missing}
             try:
                 for future in as_completed(futures):
-                    results[futures[future]] = future.result()
-                    cache.put(futures[future], future.result())
+                    try:
+                        results[futures[future]] = future.result()
+                        cache.put(futures[future], future.result())
+                    except Refused as refusal:
+                        refusals[futures[future]] = refusal
                     advance()
             finally:
                 pool.shutdown(cancel_futures=True)
         cache.trim()
+    if refused := [number for number, key in enumerate(keys) if key in refusals]:
+        raise Refused(str(refusals[keys[refused[0]]]), frozenset(refused))
     return [results[key] for key in keys]
 
 
@@ -84,16 +93,16 @@ def _run(job: Job) -> bytes:
             )
             printed = process.stdout.decode(errors="replace")
             if process.returncode:
-                raise _failure(job, f"failed with status {process.returncode}", printed)
+                raise BuildError(_account(job, f"failed with status {process.returncode}", printed))
             for pattern in job.forbidden:
                 if match := re.search(pattern, printed):
-                    raise _failure(job, f"reported {match[0]!r}", printed)
+                    raise Refused(_account(job, f"reported {match[0]!r}", printed))
             return Path(folder, job.output).read_bytes()
     except OSError as error:
         raise BuildError(f"cannot make {job.output} with {job.toolchain}: {error}") from error
 
 
-def _failure(job: Job, what: str, printed: str) -> BuildError:
+def _account(job: Job, what: str, printed: str) -> str:
     lines = printed.splitlines()
     shown = lines[:_SHOWN_LINES] + [f"... and {len(lines) - _SHOWN_LINES} more lines"] * (len(lines) > _SHOWN_LINES)
-    return BuildError("\n".join([f"{job.toolchain} {what} while making {job.output}:", *shown]))
+    return "\n".join([f"{job.toolchain} {what} while making {job.output}:", *shown])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from buildsys.bundle.atomic import replacing
@@ -33,9 +34,11 @@ class Lock:
                 f"Nothing was written. To accept this, run `{self._command}` or build without --frozen."
             )
 
-    def save_winner(self, target: str, group: str, schedule: str) -> None:
+    def save_winners(self, target: str, changes: Mapping[str, str | None]) -> None:
+        """None removes an entry."""
         assert self.pins is not None
-        self.pins.setdefault("tuned", {}).setdefault(target, {})[group] = schedule
+        tuned = self.pins.setdefault("tuned", {})
+        tuned[target] = {key: text for key, text in {**tuned.get(target, {}), **changes}.items() if text is not None}
         with replacing(self.path) as file:
             file.write(format_lock(self.pins).encode())
 

@@ -15,6 +15,7 @@ def describe_interface(plan: Plan) -> dict[str, Any]:
         "inputs": _tensors(plan, "input"),
         "outputs": _tensors(plan, "output"),
         "state": _tensors(plan, "past"),
+        "state_limits": {symbol.name: symbol.high for symbol in plan.carried},
         "dims": {
             symbol.name: {"min": symbol.low, "max": symbol.high, "typical": typical}
             for symbol, typical in plan.input_dimensions.items()

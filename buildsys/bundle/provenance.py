@@ -39,7 +39,12 @@ def _describe_entry(recipe: Recipe) -> Pins:
             "templates": digest_of_folder(templates_folder(), filter(_ships, files))[:16],
             "toolchain": target.backend.toolchain(options.compiler),
         }
-    pins = {"interface": plain(recipe.interface), "targets": targets}
+    return describe_data(recipe) | {"targets": targets}
+
+
+def describe_data(recipe: Recipe) -> Pins:
+    """What calibration depends on, besides the model."""
+    pins = {"interface": plain(recipe.interface)}
     if any(options.needs_samples for options in recipe.targets):
         return pins | {"samples": key_of(*sorted(map(sha256_of, sample_files(recipe))))}
     return pins
@@ -60,6 +65,8 @@ def describe_outputs(executables: Sequence[Executable], bundle_sha256: str) -> P
     targets: Pins = {}
     for each in executables:
         targets.setdefault(each.target, {"flags": " ".join(each.flags), "kernels": {}})["kernels"] |= each.schedules
+        if each.refused:
+            targets[each.target]["refused"] = sorted(each.refused.union(targets[each.target].get("refused", ())))
     return {"bundle": {"sha256": bundle_sha256}, "targets": targets}
 
 

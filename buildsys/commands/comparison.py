@@ -47,8 +47,11 @@ def _rounds(node: Node | None) -> bool:
     )
 
 
-def compare(actual: Array, expected: Array, precision: DType) -> Verdict:
-    """Integers must be equal unless they are quantised, and so must infinities and NaNs."""
+def compare(actual: Array, expected: Array, precision: DType, limits_error: bool = True) -> Verdict:
+    """Integers must be equal unless they are quantised, and so must infinities and NaNs.
+
+    Without `limits_error`, the largest error is only reported.
+    """
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return Verdict(False, f"is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}")
     if not DType.of(expected).is_float and not (precision is DType.INT8 and DType.of(expected) in _BYTES):
@@ -63,7 +66,8 @@ def compare(actual: Array, expected: Array, precision: DType) -> Verdict:
     error, (most_error, least_cosine) = float(np.abs(got - wanted).max(initial=0)), _TOLERANCES[precision]
     lengths = np.linalg.norm(got) * np.linalg.norm(wanted)
     cosine = float(got @ wanted / lengths) if lengths else 1.0
-    text = f"error {error:.1e} (limit {most_error:.0e})"
+    text = f"error {error:.1e}" + f" (limit {most_error:.0e})" * limits_error
     if least_cosine > 0:
         text += f", cosine {cosine:.6f} (limit {least_cosine})"
-    return Verdict(error <= most_error and (least_cosine < 0 or cosine >= least_cosine), text, error)
+    is_near = error <= most_error or not limits_error
+    return Verdict(is_near and (least_cosine < 0 or cosine >= least_cosine), text, error)

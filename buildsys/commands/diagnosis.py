@@ -18,7 +18,7 @@ from buildsys.frontend.reference import Reference
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Value
-from buildsys.ir.tensor import Origin
+from buildsys.ir.tensor import Graph, Origin
 from buildsys.ir.tensor_evaluator import evaluate_graph, evaluate_values
 from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower_to_tiles
@@ -33,6 +33,11 @@ _SHOWN_NODES = 8
 class Cause:
     text: str
     nodes: tuple[Origin, ...] = ()
+
+
+def quantised_graph(graph: Graph, options: TargetOptions) -> Graph:
+    """What a calibrated build's kernels are meant to compute."""
+    return lower_to_tiles(graph, find_target(options.arch), options, Dump(None, "")).source
 
 
 class Diagnosis:
@@ -62,17 +67,24 @@ class Diagnosis:
     def expected(self) -> dict[str, Array]:
         return Reference(self.model, self.interface).run(self.inputs)
 
-    def agrees(self, results: Mapping[str, Array]) -> bool:
-        return all(compare(results[name], wanted, self.precision).agrees for name, wanted in self.expected.items())
+    @cached_property
+    def intended(self) -> dict[str, Array]:
+        """What a bundle is held to."""
+        if not self.options.is_calibrated:
+            return self.expected
+        return evaluate_graph(quantised_graph(self.graph, self.options), self.inputs)
+
+    def agrees(self, results: Mapping[str, Array], wanted: Mapping[str, Array]) -> bool:
+        return all(compare(results[name], each, self.precision).agrees for name, each in wanted.items())
 
     def fresh_build_agrees(self) -> bool:
         write_bundle(self.folder / "fresh.bundle", [compile_graph(self.graph, self.options)])
         with open_bundle(self.folder / "fresh.bundle", emulate=self.emulate) as model:
-            return self.agrees(model.run(self.inputs))
+            return self.agrees(model.run(self.inputs), self.intended)
 
     def cause(self, left_out: Sequence[CustomOperator] = ()) -> Cause:
         """`left_out` are the recipe's own templates, which this model was imported without."""
-        if not self.agrees({name: self.arrays[value] for name, value in self.graph.outputs.items()}):
+        if not self.agrees({name: self.arrays[value] for name, value in self.graph.outputs.items()}, self.expected):
             return self._first_node()
         if self.fresh_build_agrees():
             for rule in left_out:
@@ -81,8 +93,9 @@ class Diagnosis:
                 if not other.fresh_build_agrees():
                     return Cause(f"the template of the operator rule '{rule.match}' ({rule.place}) is at fault")
             return Cause("a fresh build matches, so the bundle is out of date")
-        tiles = lower_to_tiles(self.graph, find_target(self.options.arch), self.options, Dump(None, ""))
         executable = compile_graph(self.graph, self.options)
+        options = replace(self.options, refused=executable.refused)
+        tiles = lower_to_tiles(self.graph, find_target(options.arch), options, Dump(None, ""))
         for each in run_in_isolation(tiles, executable, self.inputs, self.emulate, self.folder / "apart.bundle"):
             origins = each.group.origins
             nodes = ", ".join(origin.name for origin in origins[:_SHOWN_NODES]) + ", ..." * (
@@ -94,7 +107,7 @@ class Diagnosis:
                 return Cause(f"fp16 first overflows in {place}; try precision bf16 or fp32", origins)
             if not (verdict := compare(each.actual, each.defined, self.precision)).agrees:
                 return Cause(f"the first kernel that differs is {place}: {verdict.text}", origins)
-        if not self.agrees(evaluate_graph(tiles.source, self.inputs)):
+        if not self.agrees(evaluate_graph(tiles.source, self.inputs), self.intended):
             return Cause("every kernel does what it is meant to; try a finer `precision`, or switching off `passes`")
         return Cause("each kernel is right alone, so rounding errors add up, or the pass `reuse_memory` is at fault")
 

@@ -48,7 +48,7 @@ def _manifest_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Ite
 
 
 def _entry_differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
-    for key in ("inputs", "outputs", "state", "dims"):
+    for key in ("inputs", "outputs", "state", "state_limits", "dims"):
         yield from differences(old.get(key), new.get(key), key)
     yield from _named_differences("targets", dict.fromkeys(old["targets"]), dict.fromkeys(new["targets"]))
     for name in (name for name in old["targets"] if name in new["targets"]):

@@ -12,13 +12,12 @@ import click
 from buildsys.bundle.locking import Lock
 from buildsys.commands.page import View, write_page
 from buildsys.commands.text import echo_table, printable, size
-from buildsys.frontend import fetch_model, import_model
 from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower
 from buildsys.passes.report import describe
+from buildsys.pipeline import LockedEntry
 from buildsys.progress import step
 from buildsys.recipe.loader import load_recipe
-from buildsys.recipe.lock import pinned_model, tuned_schedules
 from buildsys.targets import find_target, select_targets
 
 
@@ -47,13 +46,13 @@ def views_of(path: Path, wanted: str | None) -> Iterator[View]:
     recipe, pins = load_recipe(path), Lock(path, frozen=False).pins
     asked = select_targets([find_target(each.arch).name for each in recipe.targets], wanted, "the recipe")
     for entry in recipe.entries:
-        with step("Reading the model"):
-            graph = import_model(fetch_model(pinned_model(entry.model, pins, entry.name)), entry.interface)
+        locked = LockedEntry(entry, pins)
+        graph = locked.read()
         for options in entry.targets:
             if (target := find_target(options.arch)).name not in asked:
                 continue
+            options = locked.options(options)
             with step(f"Lowering for {target.name}"):
-                options = options.with_tuned(tuned_schedules(pins, target.name))
                 lowered = lower(graph, target, options, Dump(None, ""))
                 report, sources = (
                     describe(lowered, target.stitched(options.stitch)),

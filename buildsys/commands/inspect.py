@@ -43,6 +43,7 @@ def _echo_entry(manifest: Mapping[str, Any], with_kernels: bool) -> None:
     rows += [
         ("dim", name, f"{d['min']} to {d['max']}, typically {d['typical']}") for name, d in manifest["dims"].items()
     ]
+    rows += [("dim", name, f"grows with the state, up to {n}") for name, n in manifest.get("state_limits", {}).items()]
     if batching := manifest.get("batching"):
         proof = f"independent along {batching['dim']}" if batching["independent_rows"] else "not proved independent"
         rows.append(("rows", "", ": ".join(filter(None, (proof, batching.get("reason"))))))

@@ -5,8 +5,9 @@ from __future__ import annotations
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import buildsys_runtime
@@ -18,22 +19,20 @@ from buildsys.bundle.writer import write_bundle
 from buildsys.commands.comparison import coarsest_type, compare
 from buildsys.commands.samples import generate_sample, read_sample
 from buildsys.errors import BuildError
-from buildsys.frontend import fetch_model, import_model
+from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
 from buildsys.ir.symbolic import evaluate
 from buildsys.ir.tensor import Graph
-from buildsys.passes.dump import Dump
-from buildsys.passes.order import bound_options, lower_to_tiles
-from buildsys.passes.tile.schedule import choose_schedules
-from buildsys.pipeline import compile_graph, update_lock
-from buildsys.progress import step
-from buildsys.recipe.lock import pinned_model, tuned_schedules
+from buildsys.pipeline import LockedEntry, compile_graph, update_lock
+from buildsys.recipe.lock import tuned_schedules
 from buildsys.recipe.options import Recipe, TargetOptions
 from buildsys.targets import find_target, select_targets
-from buildsys.tuning.devices import device_of, has_events, turn_at_the_device
+from buildsys.tuning.devices import has_events
 from buildsys.tuning.modes import MODES, faster_mode, time_modes
 from buildsys.tuning.search import Outcome, Search
-from buildsys.tuning.trial import Contest, build_trial, list_contests
+from buildsys.tuning.session import Session
+from buildsys.tuning.trial import Contest
+from buildsys.tuning.turns import is_steadily_faster
 
 # The budget is checked between batches and between groups. A batch has this many kernels for each compiler job.
 _KERNELS_PER_JOB = 32
@@ -43,36 +42,55 @@ class Tuning:
     def __init__(self, recipe: Recipe, budget: float, candidates: int, sample: Path | None, again: bool) -> None:
         self.recipe, self.candidates, self.sample, self.again = recipe, candidates, sample, again
         self.deadline = time.monotonic() + budget
+        # It stands among the winners until they have been timed together, so that an interruption cannot skip that.
+        self.mark = f"whole model {recipe.name}".strip()
 
     def run(self, wanted: str | None, verbose: bool) -> None:
         targets = self._targets(wanted)
         if Lock(self.recipe.path, frozen=False).pins is None:
             update_lock(self.recipe.path)
-        pins = Lock(self.recipe.path, frozen=False).pins
-        with step("Reading the model"):
-            graph = import_model(
-                fetch_model(pinned_model(self.recipe.model, pins, self.recipe.name)), self.recipe.interface
-            )
+        entry = LockedEntry(self.recipe, Lock(self.recipe.path, frozen=False).pins)
+        graph = entry.read()
         if graph.measured or graph.loops:
             raise BuildError("a model with loops, or with shapes from its data, cannot be tuned; give it tiling rules")
         graph = replace(graph, feedback={})  # Timing repeats one run, which state would make another each time.
         inputs = self._inputs(graph)
-        for options in targets:
-            name = find_target(options.arch).name
+        for options in map(entry.options, targets):
+            name, precision = find_target(options.arch).name, coarsest_type(graph, options.coarsest_precision)
             if name.startswith("cuda") and not has_events():
                 click.echo(f"{name}: timing by the host's clock; with buildsys[pycuda], short kernels are timed better")
-            # A trial picks among its candidates launch by launch, which a persistent kernel does not have.
-            apart = replace(options.in_separate_launches(), tuned=tuned_schedules(pins, name))
-            for outcome in self._tune(graph, apart, inputs):
-                Lock(self.recipe.path, frozen=False).save_winner(name, outcome.contest.key, str(outcome.winner))
+            session = Session(graph, options, inputs, partial(_agrees, precision))
+            for outcome in self._tune(session):
+                self._save(session, {outcome.contest.key: str(outcome.winner), self.mark: "unchecked"})
                 _report(name, outcome, verbose)
-            if options.stitch_is_open and find_target(options.arch).persistence:
-                self._choose_mode(graph, options, inputs)
+            if self.mark in session.winners:
+                self._check_whole(session)
+            if options.stitch_is_open and session.target.persistence:
+                self._choose_mode(graph, options, session)
         update_lock(self.recipe.path)
 
-    def _choose_mode(self, graph: Graph, options: TargetOptions, inputs: dict[str, Array]) -> None:
-        lock, name = Lock(self.recipe.path, frozen=False), find_target(options.arch).name
-        winners, precision = tuned_schedules(lock.pins, name), coarsest_type(graph, options.coarsest_precision)
+    def _save(self, session: Session, changes: Mapping[str, str | None]) -> None:
+        lock = Lock(self.recipe.path, frozen=False)
+        lock.save_winners(session.target.name, changes)
+        session.winners = tuned_schedules(lock.pins, session.target.name)
+
+    def _check_whole(self, session: Session) -> None:
+        """Winners are found one at a time and in short bursts. Together, and kept busy, they must still be faster."""
+        while (changes := session.changes()) and not (built := session.build(changes)):
+            pass
+        dropped = {}
+        if changes and built:
+            with session.searching(*built) as search:
+                untuned, tuned = search.whole_runs().values()
+            if not is_steadily_faster(tuned, untuned):
+                dropped = {each.key: str(each.candidates[0]) for each in changes}
+            medians = f"{statistics.median(tuned):.1f} us tuned, {statistics.median(untuned):.1f} us untuned"
+            verdict = "; that is no steady gain, so the cost model's choices stay" if dropped else ""
+            click.echo(f"{session.target.name} whole model: {medians}{verdict}")
+        self._save(session, {**dropped, self.mark: None})
+
+    def _choose_mode(self, graph: Graph, options: TargetOptions, session: Session) -> None:
+        name, winners = session.target.name, session.winners
         if time.monotonic() >= self.deadline or ("stitch" in winners and not self.again):
             return
         with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
@@ -83,8 +101,8 @@ class Tuning:
             except BuildError as error:
                 click.echo(f"{name} stitch: stays a graph, because {error}")
                 return
-            times = time_modes(bundles, name, inputs, lambda a, b: compare(a, b, precision).agrees)
-        lock.save_winner(name, "stitch", winner := faster_mode(times))
+            times = time_modes(bundles, name, session.inputs, session.agrees)
+        self._save(session, {"stitch": (winner := faster_mode(times))})
         medians = ", ".join(f"{statistics.median(each):.1f} us as {mode}" for mode, each in times.items())
         click.echo(f"{name} stitch: {winner} ({medians})")
 
@@ -110,36 +128,23 @@ class Tuning:
                 raise BuildError(f"{self.sample}: input {value.name!r} must have the typical shape, {list(typical)}")
         return inputs
 
-    def _tune(self, graph: Graph, options: TargetOptions, inputs: dict[str, Array]) -> Iterator[Outcome]:
-        target, winners, decided = find_target(options.arch), dict(options.tuned), set[str]()
-        precision = coarsest_type(graph, options.coarsest_precision)
-        tiles = lower_to_tiles(graph, target, options, Dump(None, target.name))
-        options = bound_options(graph, target, options)
+    def _tune(self, session: Session) -> Iterator[Outcome]:
+        decided: set[str] = set()
         while True:
-            tiles = choose_schedules(tiles, target, options.tiling, winners)
             waiting = [
-                contest
-                for contest in list_contests(tiles, target, options, self.candidates)
-                if contest.key not in decided and (self.again or winners.get(contest.key) != str(contest.candidates[0]))
+                each
+                for each in session.contests(self.candidates)
+                if each.key not in decided and (self.again or session.winners.get(each.key) != str(each.candidates[0]))
             ]
             if not waiting or time.monotonic() >= self.deadline:
                 break
-            trial, contests = build_trial(tiles, target, options, _first_batch(waiting))
-            with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
-                write_bundle(Path(folder, "trial.bundle"), [trial])
-                with (
-                    turn_at_the_device(),
-                    buildsys_runtime.load(Path(folder, "trial.bundle"), target.name) as model,
-                    device_of(model) as device,
-                ):
-                    search = Search(device, inputs, contests, lambda a, b: compare(a, b, precision).agrees)
-                    for outcome in self._decide(search, contests):
+            if built := session.build(_first_batch(waiting)):
+                with session.searching(*built) as search:
+                    for outcome in self._decide(search, built[1]):
                         decided.add(outcome.contest.key)
-                        winners[outcome.contest.key] = str(outcome.winner)
                         yield outcome
-                    del search, device  # and with them the device's memory, before the next turn begins
         left = f"; the budget ran out with {len(waiting)} left, which the next run takes up" if waiting else ""
-        click.echo(f"{target.name}: tuned {len(decided)} groups{left}")
+        click.echo(f"{session.target.name}: tuned {len(decided)} groups{left}")
 
     def _decide(self, search: Search, contests: list[Contest]) -> Iterator[Outcome]:
         for contest in (each for each in contests if time.monotonic() < self.deadline):
@@ -152,6 +157,10 @@ class Tuning:
                     f"the device failed while timing {contest.candidates[search.choices[contest.switch]]} "
                     f"for {contest.key}: {error}. That group keeps its schedule; tune again for the rest"
                 ) from None
+
+
+def _agrees(precision: DType, actual: Array, expected: Array) -> bool:
+    return compare(actual, expected, precision).agrees
 
 
 def _report(target: str, outcome: Outcome, verbose: bool) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeAlias
 
 import buildsys_runtime
 import click
@@ -14,24 +15,27 @@ import click
 from buildsys.bundle.locking import Lock
 from buildsys.bundle.reader import matching_targets, read_manifest
 from buildsys.bundle.writer import write_bundle
-from buildsys.commands.comparison import coarsest_type, compare
-from buildsys.commands.diagnosis import Diagnosis
+from buildsys.commands.comparison import Verdict, coarsest_type, compare
+from buildsys.commands.diagnosis import Diagnosis, quantised_graph
 from buildsys.commands.opening import has_emulator, open_bundle
+from buildsys.commands.partial_reference import PartialReference
 from buildsys.commands.reproducer import files_in, write_reproducer
 from buildsys.commands.samples import Sample, generate_samples, read_sample
 from buildsys.commands.sequences import run_in_sequence
 from buildsys.commands.text import echo_table, printable
 from buildsys.errors import BuildError, CheckFailed
-from buildsys.frontend import fetch_model, import_model
 from buildsys.frontend.reference import Reference
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
-from buildsys.pipeline import compile_graph
+from buildsys.ir.tensor_evaluator import evaluate_graph
+from buildsys.pipeline import LockedEntry, compile_graph
 from buildsys.progress import step
 from buildsys.recipe.loader import sample_files
-from buildsys.recipe.lock import pinned_model, tuned_schedules
 from buildsys.recipe.options import Recipe, TargetOptions
 from buildsys.targets import find_target, select_targets
+
+Expected: TypeAlias = list[tuple[Sample, dict[str, Array]]]
+Pairs: TypeAlias = dict[str, tuple[Array, Array]]  # by tensor: what a bundle gave, and what it should have
 
 
 class Verification:
@@ -40,17 +44,19 @@ class Verification:
         if reproducer and (taken := files_in(reproducer)):
             raise BuildError(f"{taken[0]} exists; give --reproducer another folder")
         given = [read_sample(path) for path in inputs or sample_files(self.recipe)]
-        self.pins = Lock(recipe.path, frozen=False).pins
-        self.model = fetch_model(pinned_model(recipe.model, self.pins, recipe.name))
-        with step("Reading the model"):
-            self.graph = import_model(self.model, self.recipe.interface)
+        self.locked = LockedEntry(recipe, Lock(recipe.path, frozen=False).pins)
+        self.model, self.graph = self.locked.model, self.locked.read()
         self.given, self.is_generated = given, not given
 
     @cached_property
-    def references(self) -> list[tuple[Sample, dict[str, Array]]]:
-        with step("Running the reference"):
-            outputs = tuple(self.graph.outputs) if self.recipe.interface.outputs else ()
+    def references(self) -> Expected:
+        outputs = tuple(self.graph.outputs) if self.recipe.interface.outputs else ()
+        with step("Loading the reference"):
             reference = Reference(self.model, replace(self.recipe.interface, outputs=outputs))
+        return self._expected(reference)
+
+    def _expected(self, reference: Reference | PartialReference) -> Expected:
+        with step("Running the reference"):
             if self.graph.feedback:
                 results = list(run_in_sequence(self.graph, self.given, reference.run))
             else:
@@ -72,7 +78,7 @@ class Verification:
 
     def _check_target(self, name: str, options: TargetOptions, bundle: Path | None, folder: Path) -> bool | None:
         emulated = self.emulate and has_emulator(name)
-        options = options.with_tuned(tuned_schedules(self.pins, name))
+        options = self.locked.options(options)
         if bundle is not None:  # A missing or foreign bundle is an error even where it could not have run.
             matching_targets(read_manifest(bundle), name)
         try:
@@ -90,27 +96,59 @@ class Verification:
             hint = "; --emulate runs its kernels on the host" if has_emulator(name) else ""
             click.echo(printable(f"{name}: not checked ({error}){hint}"))
             return None
+        title, partial = f"{name}, emulated" if emulated else name, None
         with whole:
             try:
-                samples = [sample for sample, _ in self.references]
-            except BuildError as error:
+                expected = self.references
+            except BuildError:
                 # If an input is at fault, the runtime names it, which the reference does not.
                 for sample in self.given or generate_samples(self.graph)[: 1 if not self.graph.feedback else 0]:
                     self._run(model, sample)
                 if not self.recipe.interface.operators:
                     raise
-                click.echo(
-                    printable(f"{name}: ran, but was not compared, since its operators have no reference ({error})")
-                )
-                return True
+                try:
+                    partial = PartialReference(self.model, self.recipe.interface, options, emulated, folder / "shown")
+                    expected = self._expected(partial)
+                except BuildError as error:
+                    why = f"its operators have no reference ({error})"
+                    click.echo(printable(f"{name}: ran, but was not compared, since {why}"))
+                    return True
             with step(f"Running on {name}"):
-                results = [self._run(model, sample) for sample in samples]
-        precision = coarsest_type(self.graph, options.coarsest_precision)
-        agreed = self._report(f"{name}, emulated" if emulated else name, precision, results)
+                results = [self._run(model, sample) for sample, _ in expected]
+        if any(actual.keys() != wanted.keys() for actual, (_, wanted) in zip(results, expected, strict=True)):
+            raise BuildError(f"the bundle's outputs are {', '.join(results[0])}; it was not built from this recipe")
+        precision, samples = coarsest_type(self.graph, options.coarsest_precision), [each for each, _ in expected]
+        pairs = [_paired(actual, wanted) for actual, (_, wanted) in zip(results, expected, strict=True)]
+        if partial:
+            return self._check_around(partial, title, precision, samples, pairs)
+        is_close = True
+        if options.is_calibrated:
+            # Clipping puts single elements far off, so only the cosine bounds the loss.
+            losses = _verdicts(pairs, precision, limits_error=False)
+            is_close = all(_report(f"{title}, what quantisation loses", samples, losses))
+            with step("Evaluating the quantised graph"):
+                graph = quantised_graph(self.graph, options)
+                defined = [evaluate_graph(graph, sample.inputs) for sample in samples]
+            title, pairs = f"{title}, against its quantised graph", list(map(_paired, results, defined))
+        agreed = _report(title, samples, _verdicts(pairs, precision))
         if not all(agreed):
             stateless = replace(self.recipe.interface, state={}, operators=())
             inputs = samples[agreed.index(False)].inputs
             self._explain(Diagnosis(self.model, stateless, options.in_separate_launches(), inputs, emulated, folder))
+        elif not is_close:
+            click.echo("  no kernel is at fault; given a `cosine`, a build names the layers that lose most")
+        return is_close and all(agreed)
+
+    def _check_around(
+        self, partial: PartialReference, title: str, precision: DType, samples: list[Sample], pairs: list[Pairs]
+    ) -> bool:
+        pairs = [
+            {name: pair for name, pair in (operands | outputs).items() if name not in partial.trusted}
+            for operands, outputs in zip(partial.operands, pairs, strict=True)
+        ]
+        agreed = _report(title, samples, _verdicts(pairs, precision)) if pairs[0] else []
+        operators = ", ".join(partial.operators)
+        click.echo(printable(f"{title}: what {operators} computes was not compared, since it has no reference"))
         return all(agreed)
 
     def _explain(self, diagnosis: Diagnosis) -> None:
@@ -131,16 +169,22 @@ class Verification:
             advice = "; the generated inputs do not suit this model, so give it `samples`" if self.is_generated else ""
             raise BuildError(f"{sample.label}: {error}{advice}") from None
 
-    def _report(self, title: str, precision: DType, results: list[dict[str, Array]]) -> list[bool]:
-        """A line for each sample, with the output that is furthest off."""
-        rows, agreed = [], []
-        for (sample, expected), actual in zip(self.references, results, strict=True):
-            if actual.keys() != expected.keys():
-                raise BuildError(f"the bundle's outputs are {', '.join(actual)}; it was not built from this recipe")
-            verdicts = {name: compare(actual[name], expected[name], precision) for name in expected}
-            worst = max(verdicts, key=lambda name: (not verdicts[name].agrees, verdicts[name].error))
-            rows.append(("ok" if verdicts[worst].agrees else "DIFFERS", sample.label, worst, verdicts[worst].text))
-            agreed.append(verdicts[worst].agrees)
-        click.echo(f"{title}: {'matches' if all(agreed) else 'DIFFERS'}")
-        echo_table(rows, indent=2)
-        return agreed
+
+def _paired(actual: dict[str, Array], expected: dict[str, Array]) -> Pairs:
+    return {name: (actual[name], wanted) for name, wanted in expected.items()}
+
+
+def _verdicts(pairs: list[Pairs], precision: DType, limits_error: bool = True) -> list[dict[str, Verdict]]:
+    return [{name: compare(*pair, precision, limits_error) for name, pair in each.items()} for each in pairs]
+
+
+def _report(title: str, samples: list[Sample], verdicts: list[dict[str, Verdict]]) -> list[bool]:
+    """A line for each sample, with the output that is furthest off."""
+    rows, agreed = [], []
+    for sample, each in zip(samples, verdicts, strict=True):
+        name, worst = max(each.items(), key=lambda item: (not item[1].agrees, item[1].error))
+        rows.append(("ok" if worst.agrees else "DIFFERS", sample.label, name, worst.text))
+        agreed.append(worst.agrees)
+    click.echo(f"{title}: {'matches' if all(agreed) else 'DIFFERS'}")
+    echo_table(rows, indent=2)
+    return agreed

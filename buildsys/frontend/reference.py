@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib.util
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from onnx import ModelProto, ValueInfoProto
 from buildsys.errors import BuildError
 from buildsys.frontend.model_reader import TEXT_SUFFIX, TensorReader, all_nodes, read_model
 from buildsys.frontend.signature import output_names
+from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
 from buildsys.recipe.options import Interface
 
@@ -28,12 +30,14 @@ _INTEGER_PRODUCTS = frozenset(
 class Reference:
     """ONNX Runtime with its optimiser off; or ONNX's own evaluator, where that is missing or cannot load the model."""
 
-    def __init__(self, path: Path, interface: Interface) -> None:
+    def __init__(self, path: Path, interface: Interface, given: Mapping[str, DType] | None = None) -> None:
+        """The tensors in `given` become inputs, and the nodes that made them are left out."""
         model = read_model(path)
         self._outputs = output_names(model.graph, interface)
         _apply(interface, model)
+        _cut(given or {}, model)
         try:
-            differs = interface.inputs or interface.outputs or path.suffix == TEXT_SUFFIX
+            differs = given or interface.inputs or interface.outputs or path.suffix == TEXT_SUFFIX
             self.name, self._session = _onnx_runtime(path, model if differs else None, _may_saturate(path, model))
         # ONNX Runtime's errors share no base class.
         except Exception as error:
@@ -50,6 +54,26 @@ class Reference:
         return {name: np.asarray(result) for name, result in zip(self._outputs, results, strict=True)}
 
 
+@dataclass(frozen=True)
+class NamedNode:
+    operator: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+def nonstandard_nodes(path: Path, tensors: Set[str]) -> list[NamedNode]:
+    """Those that make one of `tensors`, by an operator that neither ONNX nor the model defines."""
+    model = read_model(path)
+    functions = {(each.domain, each.name) for each in model.functions}
+    return [
+        NamedNode(f"{node.domain}.{node.op_type}".lstrip("."), tuple(node.input), tuple(node.output))
+        for node in model.graph.node
+        if not tensors.isdisjoint(node.output)
+        and (node.domain, node.op_type) not in functions
+        and not onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
+    ]
+
+
 def _apply(interface: Interface, model: ModelProto) -> None:
     graph = model.graph
     if interface.inputs:
@@ -58,6 +82,16 @@ def _apply(interface: Interface, model: ModelProto) -> None:
             info.type.tensor_type.ClearField("shape")
     declared = {info.name for info in graph.output}
     graph.output.extend(ValueInfoProto(name=name) for name in interface.outputs if name not in declared)
+
+
+def _cut(given: Mapping[str, DType], model: ModelProto) -> None:
+    graph = model.graph
+    for position in reversed(range(len(graph.node))):
+        if not given.keys().isdisjoint(graph.node[position].output):
+            del graph.node[position]
+    for name, dtype in given.items():
+        element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype.numpy))
+        graph.input.append(onnx.helper.make_tensor_value_info(name, element, None))
 
 
 def _may_saturate(path: Path, model: ModelProto) -> bool:

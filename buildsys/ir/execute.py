@@ -170,3 +170,4 @@ class Executable:
     report: Mapping[str, Any] = field(default_factory=dict)  # what `buildsys explain` shows
     entry: str = ""  # the entry point's name, if the recipe gives it one
     batching: Batching = field(default_factory=Batching)
+    refused: frozenset[str] = frozenset()  # the choices that were given up for what the compiler made of them

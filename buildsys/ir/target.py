@@ -109,7 +109,7 @@ class Backend(Protocol):
     def compile(
         self, kernels: Sequence[Kernel], sources: Mapping[str, str], compiler: str | None, run: RunJobs
     ) -> Compiled:
-        """`compiler` is the recipe's choice of a system compiler over the pinned one."""
+        """`compiler` is the recipe's choice of a system compiler over the pinned one. `Refused` names kernels."""
 
 
 class Persistence(Protocol):

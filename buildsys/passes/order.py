@@ -146,7 +146,8 @@ def bound_options(graph: Graph, target: Target, options: TargetOptions) -> Targe
 def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
     target = target.stitched(options.stitch)
     options = bound_options(graph, target, options)
-    tiles = choose_schedules(_form_groups(graph, target, options, dump), target, options.tiling, options.tuned)
+    groups = _form_groups(graph, target, options, dump)
+    tiles = choose_schedules(groups, target, options.tiling, options.tuned, options.refused)
     if options.least_cosine is not None:
         exact = replace(options, precision=DType.FLOAT32, precision_rules=(), weight_bits=None)
         layered = replace(options, disabled_passes=options.disabled_passes | {"fold_rounding"})

@@ -63,9 +63,7 @@ def format_lock(pins: Pins) -> str:
 
 def pinned_model(model: Path | HubFile, pins: Pins | None, entry: str = "") -> Path | HubFile:
     """A hub file at the commit that the lock names, as long as the recipe asks for what it asked for then."""
-    locked: Any = pins
-    for key in ("inputs", *(("entries", entry) if entry else ()), "model"):
-        locked = locked.get(key) if isinstance(locked, dict) else None
+    locked = _entry_input(pins, entry, "model")
     if (
         not isinstance(model, HubFile)
         or not isinstance(locked, dict)
@@ -83,15 +81,20 @@ def tuned_schedules(pins: Pins | None, target: str) -> dict[str, str]:
     return dict((pins or {}).get("tuned", {}).get(target, {}))
 
 
-def pinned_ranges(pins: Pins | None, inputs: Pins) -> dict[str, dict[str, str]]:
-    """What calibration measured, by entry and target, as long as it was with these models and samples."""
+def refused_choices(pins: Pins | None, target: str) -> frozenset[str]:
+    """Those that the locked build gave up."""
+    found = _at(pins, "outputs", "targets", target, "refused")
+    return frozenset(map(str, found)) if isinstance(found, list) else frozenset()
 
-    def measured_with(entry: Any) -> Any:
-        if not isinstance(entry, dict) or not isinstance(entries := entry.get("entries", {}), dict):
-            return None
-        return [*map(entry.get, ("model", "interface", "samples")), {k: measured_with(v) for k, v in entries.items()}]
 
-    return pins.get("ranges", {}) if pins and measured_with(pins["inputs"]) == measured_with(inputs) else {}
+def ranges_key(entry: str, target: str) -> str:
+    return f"{entry} {target}".strip()
+
+
+def pinned_ranges(pins: Pins | None, entry: str, target: str, inputs: Pins) -> dict[str, str]:
+    """What calibration measured, as long as it was with the model, interface and samples in `inputs`."""
+    is_current = all(_entry_input(pins, entry, key) == inputs.get(key) for key in ("model", "interface", "samples"))
+    return dict(_at(pins, "ranges", ranges_key(entry, target)) or {}) if is_current else {}
 
 
 def plain(value: Any) -> Any:
@@ -121,6 +124,16 @@ def differences(old: Any, new: Any, place: str = "") -> Iterator[str]:
 def listed(lines: list[str]) -> str:
     more = [f"and {len(lines) - _SHOWN_DIFFERENCES} more"] if len(lines) > _SHOWN_DIFFERENCES else []
     return "".join(f"\n  {line}" for line in lines[:_SHOWN_DIFFERENCES] + more)
+
+
+def _entry_input(pins: Pins | None, entry: str, key: str) -> Any:
+    return _at(pins, "inputs", *(("entries", entry) if entry else ()), key)
+
+
+def _at(table: Any, *keys: str) -> Any:
+    for key in keys:
+        table = table.get(key) if isinstance(table, dict) else None
+    return table
 
 
 def _is_a_table_of_texts(table: Any) -> bool:

@@ -110,6 +110,7 @@ class TargetOptions:
     disabled_passes: frozenset[str] = frozenset()
     compiler: str | None = None  # a system compiler's command, in place of the pinned one
     tuned: Mapping[str, str] = field(default_factory=dict, compare=False)  # from the lock file, not the recipe
+    refused: frozenset[str] = field(default=frozenset(), compare=False)  # as `Executable.refused`
     precision_rules: tuple[PrecisionRule, ...] = ()
     least_cosine: float | None = None  # of each output with fp32's, on the samples
     weight_bits: int | None = None

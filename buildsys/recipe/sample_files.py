@@ -17,16 +17,23 @@ def expand_samples(patterns: Iterable[Path]) -> list[Path]:
     """Most builds do not need the files, so loading a recipe does not look for them."""
     found: list[Path] = []
     for pattern in patterns:
-        # The folders that exist are names, whatever characters they hold.
-        root = next(folder for folder in (pattern, *pattern.parents) if folder.exists())
-        rest = "*.npz" if pattern.is_dir() else str(pattern.relative_to(root))
-        matches = (
-            [pattern] if pattern.is_file() else [root / name for name in glob.glob(rest, root_dir=root, recursive=True)]
-        )
-        if not matches:
+        if not (matches := _matches(pattern)):
             raise BuildError(f"samples: no file matches {pattern}")
         found += sorted(matches)
     return list(dict.fromkeys(found))
+
+
+def is_sample(path: Path, patterns: Iterable[Path]) -> bool:
+    return path.exists() and path.resolve() in (each.resolve() for pattern in patterns for each in _matches(pattern))
+
+
+def _matches(pattern: Path) -> list[Path]:
+    if pattern.is_file():
+        return [pattern]
+    # The folders that exist are names, whatever characters they hold.
+    root = next(folder for folder in (pattern, *pattern.parents) if folder.exists())
+    rest = "*.npz" if pattern.is_dir() else str(pattern.relative_to(root))
+    return [root / name for name in glob.glob(rest, root_dir=root, recursive=True)]
 
 
 def read_arrays(path: Path) -> dict[str, Array]:

@@ -17,6 +17,7 @@ from buildsys.ir.target import TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.kernel import make_kernel
 from buildsys.targets.printer import Printer
+from buildsys.targets.user_lines import with_line_directives
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,9 @@ class CustomTemplate:
             return json.dumps(value).replace("*/", "*\\057") if isinstance(value, ModelText) else value
 
         names = {"inputs": views[:-1], "output": views[-1], "output_number": user.output}
+        names["attributes"] = as_attributes(user.attributes)
         with blaming(source.name):
-            module = (
-                Sandbox(as_source)
-                .from_string(source.text)
-                .make_module(names | {"attributes": as_attributes(user.attributes)})
-            )
+            module = Sandbox(as_source).from_string(source.text).make_module(names)
         tasks: Any = unwrapped(getattr(module, "tasks", None))
         threads, floats = unwrapped((getattr(module, "threads", 1), getattr(module, "shared_floats", 0)))
         if type(tasks) is not int and not isinstance(tasks, Expr):
@@ -79,8 +77,9 @@ class CustomTemplate:
             if type(value) is not int or not low <= value <= high:
                 raise BuildError(f"{source.name}: {key} is {value}, but on {self.family} must be from {low} to {high}")
         task, thread = coordinate("task", tasks), Symbol("thread", 0, threads)
+        text = with_line_directives(str(module), source, Sandbox(as_source), names)
         body: list[Statement] = [Allocate(Buffer("scratch", DType.FLOAT32, "shared", floats))] if floats else []
-        body.append(Verbatim(str(module).strip("\n"), program.sizes))
+        body.append(Verbatim(text, program.sizes))
         function = Function(
             "run_task", (task, thread), (Buffer("shared", DType.UINT8, "shared", 4 * floats),), tuple(body)
         )

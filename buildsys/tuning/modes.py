@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,10 +10,9 @@ import buildsys_runtime
 
 from buildsys.ir.operations import Array
 from buildsys.tuning.devices import device_of, turn_at_the_device
+from buildsys.tuning.turns import is_steadily_faster, take_turns
 
 MODES = ("graph", "persistent")
-_ROUNDS = 7
-_SAMPLE_SECONDS = 0.02
 # The default mode stays unless the other is steadily faster by more than a quiet machine's noise.
 _LEAST_GAIN = 1.02
 
@@ -32,18 +30,15 @@ def time_modes(
             expected = expected or outputs
             if all(agrees(outputs[name], expected[name]) for name in expected):
                 timers[mode] = _timer(model, inputs, outputs, stack)
-        repeats = max(1, round(_SAMPLE_SECONDS / min(timer(2) for timer in timers.values())))
-        rounds = [{mode: timer(repeats) * 1e6 for mode, timer in timers.items()} for _ in range(_ROUNDS)]
+        times = take_turns(timers)
         timers.clear()  # The device's memory goes before the device does.
-    return {mode: [each[mode] for each in rounds] for mode in rounds[0]}
+    return times
 
 
 def faster_mode(microseconds: Mapping[str, list[float]]) -> str:
     default, other = MODES
-    if other not in microseconds:
-        return default
-    gains = sorted(ours / theirs for ours, theirs in zip(microseconds[default], microseconds[other], strict=True))
-    return other if gains[1] > 1 and statistics.median(gains) > _LEAST_GAIN else default
+    wins = other in microseconds and is_steadily_faster(microseconds[other], microseconds[default], _LEAST_GAIN)
+    return other if wins else default
 
 
 def _timer(

@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import buildsys_runtime
@@ -16,6 +17,7 @@ from buildsys.ir.operations import Array
 from buildsys.ir.tile import Schedule
 from buildsys.tuning.devices import Device
 from buildsys.tuning.trial import Contest
+from buildsys.tuning.turns import take_turns
 
 _SAMPLE_SECONDS = 0.002
 _FINALISTS = 3
@@ -66,6 +68,22 @@ class Search:
         self.choices[contest.switch] = best
         saved = steady[best] * (len(contest.launches) if contest.is_timed_apart else 1)
         return Outcome(contest, contest.candidates[best], saved, once)
+
+    def whole_runs(self) -> dict[int, list[float]]:
+        """Rounds of microseconds with every contest's first candidate, under 0, and with its second, under 1."""
+
+        def seconds(candidate: int, repeats: int) -> float:
+            self.choices = dict.fromkeys(self.choices, candidate)
+            self.context.bind(self._arguments(), self.outputs, stream=self.device.stream)
+            for _ in range(repeats - 1):
+                self.context.submit()
+            return self._seconds((None,), repeats)
+
+        return take_turns({candidate: partial(seconds, candidate) for candidate in (0, 1)})
+
+    def release(self) -> None:
+        """Frees its arrays, which must go before the device does."""
+        del self.switches, self.inputs, self.reversed_inputs, self.outputs, self.context, self.device
 
     def microseconds(self, contest: Contest, candidate: int) -> float:
         self.choices[contest.switch] = candidate

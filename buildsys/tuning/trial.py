@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from buildsys.bundle.jobs import parallel_jobs, run_jobs
-from buildsys.errors import BuildError
+from buildsys.errors import BuildError, Refused
 from buildsys.ir.block import Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Executable
@@ -20,15 +20,14 @@ from buildsys.ir.symbolic import Symbol, evaluate
 from buildsys.ir.target import Target, TileRequest
 from buildsys.ir.tile import Group, Schedule, TileGraph, Variant
 from buildsys.passes.execute.arena import plan_arena
-from buildsys.passes.execute.plan import kernel_name, list_launches, lower_kernels
-from buildsys.passes.tile.schedule import candidate_schedules, ruling_of, tuning_key, typical_sizes
+from buildsys.passes.execute.plan import choices_behind, kernel_name, list_launches, lower_kernels
+from buildsys.passes.tile.schedule import candidate_schedules, choice_key, ruling_of, tuning_key, typical_sizes
 from buildsys.progress import step
 from buildsys.recipe.options import TargetOptions
 
-# A short launch owes much of its time to how it overlaps with its neighbours, so it is timed by running the whole
-# model. A long one is timed beside its predecessor alone, and so is any whose share of the run would drown in noise.
-_LONG_LAUNCH_MICROSECONDS = 12
-_LONG_RUN_MICROSECONDS = 700
+# A launch's time depends on how it overlaps with its neighbours and on what they leave in the caches, so it is timed by
+# running the whole model. Only where that would take too long is it timed beside its predecessor alone.
+_LONG_RUN_MICROSECONDS = 10_000
 # A candidate that the cost model puts this far behind its favourite is not worth compiling.
 _HOPELESS_RATIO = 2
 
@@ -58,22 +57,30 @@ def list_contests(tiles: TileGraph, target: Target, options: TargetOptions, most
         program, sizes = group.program, typical_sizes(group, tiles)
         current = next(each.schedule for each in group.variants if evaluate(each.guard, sizes) >= 0)
         schedules = candidate_schedules(program, target, TileRequest())
+        schedules = [each for each in schedules if choice_key(group, each) not in options.refused] or schedules
         costs = [target.template(each.template).cost(program, each, sizes) for each in schedules]
         ranked = sorted(zip(costs, schedules, strict=True), key=lambda pair: pair[0])
         others = [each for cost, each in ranked if each != current and cost <= _HOPELESS_RATIO * min(costs)]
         switch = f"buildsys.switch{len(contests)}"
         contests.append(Contest(key, group, tuple(numbers), (current, *others[: most - 1]), min(costs), switch))
     is_long_run = sum(map(_share, contests)) > _LONG_RUN_MICROSECONDS
+    return [replace(each, is_timed_apart=is_long_run) for each in sorted(contests, key=_share, reverse=True)]
+
+
+def list_changes(untuned: TileGraph, tuned: TileGraph, target: Target, options: TargetOptions) -> list[Contest]:
+    """For each structure that tuning has changed: the cost model's choice, and then the winner."""
+    before, after = (list_contests(each, target, options, 1) for each in (untuned, tuned))
     return [
-        replace(each, is_timed_apart=is_long_run or each.modelled_microseconds > _LONG_LAUNCH_MICROSECONDS)
-        for each in sorted(contests, key=_share, reverse=True)
+        replace(old, candidates=old.candidates + new.candidates, is_timed_apart=False)
+        for old, new in zip(before, after, strict=True)
+        if old.candidates != new.candidates
     ]
 
 
 def build_trial(
     tiles: TileGraph, target: Target, options: TargetOptions, contests: Sequence[Contest]
 ) -> tuple[Executable, list[Contest]]:
-    """Also returns the contests, less the candidates that failed to compile."""
+    """Also returns the contests, less the candidates that failed to compile. `Refused` gives choices' keys."""
     kernels = lower_kernels(_with_switches(tiles, contests), target)
     sources = target.backend.render(list(kernels.values()))
     broken = _uncompilable(kernels, sources, target, options)
@@ -92,7 +99,10 @@ def build_trial(
     reuse = not any(contest.is_timed_apart for contest in contests)
     plan = plan_arena(list_launches(_with_switches(tiles, contests), kernels), reuse)
     kernels = {call.kernel: kernels[call.kernel] for launch in plan.launches for call in launch.calls}
-    compiled = target.backend.compile(list(kernels.values()), sources, options.compiler, run_jobs)
+    try:
+        compiled = target.backend.compile(list(kernels.values()), sources, options.compiler, run_jobs)
+    except Refused as error:
+        raise Refused(str(error), choices_behind(_with_switches(tiles, contests), error.culprits)) from None
     precision = str(options.precision or "model")
     trial = Executable(
         target.name, precision, options.stitch, plan, kernels, sources, compiled.modules, compiled.toolchain

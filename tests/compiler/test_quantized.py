@@ -1,5 +1,7 @@
 """Integer kernels, calibration, narrow weights, and the accuracy that a recipe asks for."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -86,6 +88,36 @@ def test_a_calibrated_bundle_is_close_on_other_inputs_and_rounds_in_its_producer
     assert [(each.operand_type, each.short_sums) for each in found] == [(DType.INT8, 4)] * 4
     for program in found[:-1]:
         assert [each.dtype for each in program.parameters if each.written] == [DType.UINT8]
+
+
+def test_verify_holds_kernels_to_the_quantised_graph_and_reports_the_loss_apart(tmp_path, cli):
+    case = Case("(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", {"w": (64, 64)}, ({"n": 40},))
+    recipe, inputs = write_recipe(tmp_path, "precision: int8", case), case.inputs({"n": 400})
+    inputs["x"][0, 0] = 14  # far past what calibration saw
+    with (clipped := tmp_path / "clipped").open("wb") as file:
+        np.savez(file, **inputs)
+    loss, kernels = map(float, re.findall(r"error (\S+?),? ", cli("verify", recipe, "--input", clipped)))
+    assert loss > 0.1 and kernels < 0.01
+
+    bundle = buildsys.build(recipe, tmp_path / "bundle")
+    narrow_every_range(tmp_path / "net.lock")
+    assert "quantisation loses: DIFFERS" in cli("verify", recipe, status=1)
+    printed = cli("verify", recipe, "--bundle", bundle, status=1)
+    assert "quantised graph: DIFFERS" in printed and "out of date" in printed
+
+
+def narrow_every_range(lock):
+    pins = yaml.safe_load(lock.read_text())
+    pins["ranges"]["cpu"] = dict.fromkeys(pins["ranges"]["cpu"], "-1.0000e-01 1.0000e-01")
+    lock.write_text(yaml.safe_dump(pins))
+
+
+@pytest.mark.parametrize("command", ["explain", "tune --budget 0", "verify"])
+def test_every_command_follows_the_pinned_ranges(command, tmp_path, cli, monkeypatch):
+    recipe = write_recipe(tmp_path, "precision: int8")
+    buildsys.build(recipe, tmp_path / "bundle")
+    monkeypatch.setattr("buildsys.passes.tensor.quantize.evaluate_samples", lambda *_: pytest.fail("it calibrated"))
+    cli(*command.split(), recipe)
 
 
 def test_ranges_are_pinned_until_the_samples_change(tmp_path):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from buildsys.bundle.jobs import run_jobs
@@ -11,10 +12,12 @@ from buildsys.ir.target import TileRequest
 from buildsys.passes.execute.plan import lower_kernels
 from buildsys.recipe.options import TilingRule
 from buildsys.targets import find_target
+from buildsys.targets.cuda.backend import CudaBackend
 from buildsys.targets.cuda.chips import CHIPS
 from tests.cases import CASES
 from tests.cuda.devices import AMPERE, HOPPER
 from tests.cuda.graphs import dense
+from tests.support import Case
 
 LAYER = CASES["attention_masked_by_the_lowest_float"]
 
@@ -105,6 +108,22 @@ def test_a_slow_compilation_fails_the_build(old, new, message):
     sources = {name: text.replace(old, new) for name, text in target.backend.render(kernels).items()}
     with pytest.raises(BuildError, match=message):
         target.backend.compile(kernels, sources, None, run_jobs)
+
+
+def test_a_tile_that_spills_gives_way_to_the_next(monkeypatch):
+    def spilling(self, kernels):
+        sources = render(self, kernels)
+        hoarding = {f"{name}.cu" for name in first.kernels} & sources.keys()
+        return sources | {
+            name: sources[name].replace("Fetched fetched;", f"Fetched fetched; {HOARD}") for name in hoarding
+        }
+
+    case = Case("(float16[512, 256] x) => (float16[512, 256] y) { y = MatMul(x, w) }", {"w": np.eye(256, dtype="f2")})
+    first, render = case.build(arch=HOPPER).executable, CudaBackend.render
+    monkeypatch.setattr(CudaBackend, "render", spilling)
+    second, third = (case.build(arch=HOPPER).executable for _ in range(2))
+    assert len(second.refused) == 1 and not second.kernels.keys() & first.kernels.keys()
+    assert second.modules == third.modules
 
 
 def test_an_unknown_architecture_or_compiler_is_named():

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from buildsys.ir.dtypes import DType
@@ -196,4 +197,27 @@ def test_a_causal_mask_skips_the_keys_that_it_hides(arch, template, rows, persis
     case = Case(text, {}, shapes, opset=23)
     built = build(case, DType.FLOAT16, template, TileRequest(m=rows, k=32), arch, persistent=persistent)
     assert re.search(r"return \(lesser\(.*row \+ 1", source_of(built, template))
+    case.check(built)
+
+
+@pytest.mark.parametrize(("offset", "skips"), [(0, True), (1, False)])
+def test_a_mask_of_the_lowest_float_skips_keys_only_if_every_row_sees_one(offset, skips):
+    """The mask is built as transformers does, with a test for packed sequences that always holds."""
+    text = """(float[1, seq, 32] q, float[1, 32, seq] k, float[1, seq, 32] v) => (float[1, seq, 32] y) {
+        shape = Shape(q)  length = Gather(shape, one)  at = Range(zero, length, one)
+        earlier = Sub(at, one)  clamped = Max(earlier, zero)  first = Equal(at, zero)
+        before = Where(first, minus, clamped)  step = Sub(at, before)  follows = Equal(step, one)
+        jumps = Not(follows)  counted = Cast<to = 7>(jumps)  sequence = CumSum(counted, zero)
+        own = Unsqueeze(sequence, last)  same = Equal(own, sequence)
+        rows = Unsqueeze(at, last)  shifted = Add(at, offset)  causal = LessOrEqual(shifted, rows)
+        seen = And(causal, same)  mask = Where(seen, nothing, lowest)
+        scores = MatMul(q, k)  scaled = Mul(scores, scale)  masked = Add(scaled, mask)
+        weights = Softmax(masked)  y = MatMul(weights, v)
+    }"""
+    whole = {k: np.array(n) for k, n in {"zero": 0, "one": 1, "minus": -1, "last": [1], "offset": offset}.items()}
+    real = {name: np.array(n, np.float32) for name, n in {"nothing": 0, "lowest": LOWEST, "scale": 0.2}.items()}
+    case = Case(text, whole | real, ({"seq": 131}, {"seq": 1}))
+    built = build(case, DType.FLOAT16, "warpgroup_attention", TileRequest(m=64, k=32))
+    assert not any("sequence" in each.nodes for each in built.executable.plan.launches)
+    assert skips == bool(re.search(r"return \(.*row \+ 1", source_of(built, "warpgroup_attention")))
     case.check(built)

@@ -118,3 +118,8 @@ def test_a_full_state_is_refused():
 def test_a_wrong_pairing_is_refused(state, message):
     with pytest.raises(BuildError, match=message):
         build(RECURRENT, state=state)
+
+
+def test_inspect_shows_how_far_the_state_may_grow(cli):
+    built = build(DECODER, batch=4, seq=64, past=256)
+    assert "grows with the state, up to 256" in cli("inspect", built.path)

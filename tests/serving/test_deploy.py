@@ -151,6 +151,17 @@ def test_a_bundle_with_state_is_refused_where_clients_would_share_it(lookup, tmp
     assert "keeps state" in cli("serve", counter, "--ray", "auto", status=2)
 
 
+def test_a_stateless_successor_needs_no_sequences(lookup, tmp_path, cli):
+    config = tmp_path / "counter" / "config.pbtxt"
+    cli("deploy", build_with_state(tmp_path / "counter.bundle"), "--triton", tmp_path)
+    made = config.read_text()
+    config.write_text(made.replace("60000000", "5000000"))
+    assert "remove sequence_batching" in cli("deploy", lookup, "--triton", tmp_path, "--name", "counter", status=2)
+    config.write_text(made)
+    cli("deploy", lookup, "--triton", tmp_path, "--name", "counter")
+    assert parsed(config.read_text()).WhichOneof("scheduling_choice") == "dynamic_batching"
+
+
 def test_an_unpacked_bundle_is_deployed_whole(lookup, tmp_path, cli):
     shutil.unpack_archive(lookup, tmp_path / "net", "zip")
     cli("deploy", tmp_path / "net", "--triton", tmp_path / "models")

@@ -1,5 +1,6 @@
 """A recipe's own templates, and its entry points."""
 
+import re
 import shutil
 
 import buildsys_runtime
@@ -103,7 +104,9 @@ for (index_t i = 0; i < {{ output.size }}; ++i) {{ output }}[i] = {{ inputs[0] }
         (EVERYWHERE, "match: a, outputs: [{shape: '[1] if inputs[0].shape == (1, 8) else [2]'}]", "is not known"),
         ("", "match: a", "how many tasks"),
         ("{% set tasks, threads = 1, 2 %}", "match: a", "threads is 2, but on cpu must be from 1 to 1"),
-        ("{% set tasks = 1 %}not C", "match: a", "not C"),
+        ("{% set tasks = 1 %}not C", "match: a", "own.j2:1:.*not"),
+        ("{% set tasks = 1 %}\n{% for i in range(3) %}\n;\n{% endfor %}\nnot C\n;", "match: a", "own.j2:5:.*not"),
+        ("{% set tasks = 1 %}\n{% if false %}\n;\n{% endif %}\nnot C", "match: a", "own.j2:5:.*not"),
         (EVERYWHERE, "match: Conv", "the operator rule 'Conv' matches no node"),
         (EVERYWHERE, "match: a, outputs: [{shape: 'inputs[3].shape'}]", "its shape rule at .*net.yaml"),
         (EVERYWHERE, "match: a, outputs: [{shape: [1.5]}]", "must give integers"),
@@ -113,6 +116,40 @@ def test_a_faulty_template_or_rule_is_named(text, rule, message, tmp_path):
     project = with_template(tmp_path, text, rule)
     with pytest.raises(BuildError, match=message):
         buildsys.build(project.recipe, project.bundle)
+
+
+@pytest.mark.parametrize("settings", ["", "compiler: cc"])
+def test_a_call_of_an_undefined_function_fails_the_build(settings, tmp_path):
+    text = "{% set tasks = 1 %}extern float NAME(float); {{ output }}[0] = NAME({{ inputs[0] }}[0]);"
+    project = with_template(tmp_path, text.replace("NAME", "log1pf"), settings=settings)
+    buildsys_runtime.load(buildsys.build(project.recipe, project.bundle)).run(project.inputs)
+    (tmp_path / "own.j2").write_text(text.replace("NAME", "nowhere"))
+    with pytest.raises(BuildError, match=r"undefined .*nowhere"):
+        buildsys.build(project.recipe, project.bundle)
+
+
+def test_verify_compares_all_around_an_operator_with_no_reference(tmp_path, cli):
+    text = """<ir_version: 10, opset_import: ["" : 20, "mine" : 1]> g (float[n, 3] x) => (y) {
+        before = LeakyRelu<alpha = 0.25>(x)  own = mine.Leak<alpha = 0.5>(before)  y = LeakyRelu<alpha = 0.125>(own)
+    }"""
+    project = with_template(tmp_path, EVERYWHERE, "match: mine.Leak")
+    project.save_model(onnx.parser.parse_model(text))
+    printed = cli("verify", project.recipe)
+    assert "cpu: matches" in printed and "what mine.Leak computes was not compared" in printed
+    (tmp_path / "wrong.j2").write_text(EVERYWHERE.replace("< 0.0f", "< 0.5f"))
+    for tensor in ("before", "y"):
+        rules = (f"{{match: {m}, templates: {{cpu: {file}.j2}}}}" for m, file in (("own", "own"), (tensor, "wrong")))
+        project.configure(f"operators: [{', '.join(rules)}]")
+        assert re.search(rf"DIFFERS .* {tensor} ", cli("verify", project.recipe, status=1))
+
+
+def test_a_bundle_never_replaces_a_sample(tmp_path, cli):
+    project = Project(tmp_path / "a [1]", NETWORK)
+    before = (project.folder / "in.npz").read_bytes()
+    for samples in (".", "'**/*.npz'", "in.npz"):
+        project.configure(f"samples: {samples}")
+        assert "is an input of the build" in cli("build", project.recipe, "-o", project.folder / "in.npz", status=2)
+    assert (project.folder / "in.npz").read_bytes() == before
 
 
 def test_a_bundle_never_replaces_a_template_or_an_extended_recipe(tmp_path, cli):

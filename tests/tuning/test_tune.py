@@ -1,5 +1,7 @@
 """`buildsys tune`, on the CPU. Which candidate wins depends on the machine, so no test depends on that."""
 
+import itertools
+
 import buildsys_runtime
 import onnx
 import pytest
@@ -9,8 +11,11 @@ from click.testing import CliRunner
 import buildsys
 from buildsys.bundle.reader import read_manifest
 from buildsys.commands.main import cli
+from buildsys.errors import Refused
+from buildsys.targets.cpu.backend import CpuBackend
 from buildsys.tuning.modes import time_modes
 from buildsys.tuning.search import Search
+from buildsys.tuning.turns import is_steadily_faster, take_turns
 from tests.cases import each
 from tests.support import Case, assert_close
 
@@ -29,6 +34,15 @@ def recipe(tmp_path):
     return path
 
 
+def slant(monkeypatch, whole=9.0):
+    """Later candidates seem faster, and the model with all its winners takes `whole` where it took 10."""
+    whole_runs = Search.whole_runs
+    monkeypatch.setattr(Search, "microseconds", lambda self, contest, candidate: 10.0 - candidate)
+    monkeypatch.setattr(
+        Search, "whole_runs", lambda self: {n: [(10.0, whole)[n]] * len(each) for n, each in whole_runs(self).items()}
+    )
+
+
 def tune(recipe, *flags):
     return CliRunner().invoke(cli, ["tune", str(recipe), "--candidates", "3", *flags])
 
@@ -38,7 +52,8 @@ def lock_of(recipe):
 
 
 def winners(recipe):
-    return next(iter(lock_of(recipe).get("tuned", {"": {}}).values()))
+    tuned = next(iter(lock_of(recipe).get("tuned", {"": {}}).values()))
+    return {key: text for key, text in tuned.items() if key != "whole model"}
 
 
 def built_schedules(recipe):
@@ -47,7 +62,7 @@ def built_schedules(recipe):
 
 def test_winners_reach_later_builds_and_outlive_new_weights(recipe, monkeypatch):
     untuned = buildsys.build(recipe, recipe.with_suffix(".bundle")) and built_schedules(recipe)
-    monkeypatch.setattr(Search, "microseconds", lambda self, contest, candidate: 10.0 - candidate)
+    slant(monkeypatch)
     assert "tuned 2 groups" in tune(recipe).output
     chosen = {text.partition(" ")[2] for text in winners(recipe).values()}
     assert chosen == built_schedules(recipe) != untuned
@@ -62,6 +77,52 @@ def test_winners_reach_later_builds_and_outlive_new_weights(recipe, monkeypatch)
     buildsys.build(recipe, recipe.with_suffix(".bundle"))
     assert built_schedules(recipe) == chosen
     assert "tuned 0 groups" in tune(recipe).output
+
+
+def test_winners_that_slow_the_whole_model_are_dropped_even_after_an_interruption(recipe, monkeypatch):
+    def interrupt(self):
+        raise KeyboardInterrupt
+
+    untuned = buildsys.build(recipe, recipe.with_suffix(".bundle")) and built_schedules(recipe)
+    slant(monkeypatch, whole=10.5)
+    with monkeypatch.context() as patch:
+        patch.setattr(Search, "whole_runs", interrupt)
+        assert tune(recipe).exit_code == 130
+    assert {text.partition(" ")[2] for text in winners(recipe).values()} != untuned
+    assert "10.5 us tuned, 10.0 us untuned; that is no steady gain" in tune(recipe).output
+    assert built_schedules(recipe) == untuned
+    output = tune(recipe).output
+    assert "tuned 0 groups" in output and "whole model" not in output
+
+
+def test_a_device_that_slows_as_it_goes_favours_neither_side():
+    clock = itertools.count(1000)
+    times = take_turns({name: lambda repeats: next(clock) for name in "ab"})
+    assert not is_steadily_faster(times["a"], times["b"]) and not is_steadily_faster(times["b"], times["a"])
+
+
+def test_a_refused_schedule_gives_way_in_every_command(recipe, monkeypatch, cli):
+    def refusing(self, kernels, *rest):
+        if refused := favourites & {each.name for each in kernels}:
+            raise Refused("it spills", refused)
+        return compile_kernels(self, kernels, *rest)
+
+    recipe.write_text("{model: net.onnx, dims: {rows: 70}, stitch: graph}")
+    buildsys.build(recipe, recipe.with_suffix(".bundle"))
+    favourites = set(next(iter(lock_of(recipe)["outputs"]["targets"].values()))["kernels"])
+    before, compile_kernels = built_schedules(recipe), CpuBackend.compile
+    monkeypatch.setattr(CpuBackend, "compile", refusing)
+    recipe.with_suffix(".lock").unlink()
+    with buildsys_runtime.load(buildsys.build(recipe, recipe.with_suffix(".bundle"))) as model:
+        assert_close(model.run(inputs := CASE.inputs({"rows": 70})), CASE.expected(inputs))
+    buildsys.build(recipe, recipe.with_suffix(".bundle"), frozen=True)
+    assert not before & built_schedules(recipe)
+    assert all(each in cli("explain", recipe) for each in built_schedules(recipe))
+    pins = lock_of(recipe)
+    assert len(next(iter(pins["outputs"]["targets"].values())).pop("refused")) == 2
+    recipe.with_suffix(".lock").write_text(yaml.safe_dump(pins))
+    assert "tuned 2 groups" in tune(recipe).output
+    assert not before & built_schedules(recipe)
 
 
 @pytest.mark.parametrize(("persistent", "winner"), [(8.0, "persistent"), (9.9, "graph")])
@@ -110,7 +171,7 @@ def test_a_fast_candidate_with_other_results_never_wins(recipe, monkeypatch):
         return {name: array + switched for name, array in run(self, inputs).items()}
 
     monkeypatch.setattr(buildsys_runtime.Context, "run", wrong_unless_first)
-    monkeypatch.setattr(Search, "microseconds", lambda self, contest, candidate: 10.0 - candidate)
+    slant(monkeypatch)
     assert tune(recipe).exit_code == 0
     assert built_schedules(recipe) == untuned
 

@@ -15,6 +15,7 @@ from buildsys.errors import BuildError
 BACKEND = "buildsys"
 DEFAULT_QUEUE = 256
 IDLE_SECONDS = 60  # after which a sequence loses its instance and its state
+_SEQUENCES = f"sequence_batching {{ max_sequence_idle_microseconds: {IDLE_SECONDS * 10**6} }}"
 _LIMIT_NOTE = re.compile(r"[ \t]*# the bundle allows (\d+)")
 _MADE_KEYS = ("name", "data_type", "dims", "reshape", "allow_ragged_batch")
 
@@ -31,7 +32,7 @@ def batch_limit(manifest: Mapping[str, Any]) -> tuple[int, str]:
 
 def scheduling(manifest: Mapping[str, Any], queue: int) -> str:
     if manifest.get("state"):
-        return f"sequence_batching {{ max_sequence_idle_microseconds: {IDLE_SECONDS * 10**6} }}"
+        return _SEQUENCES
     return f"dynamic_batching {{ default_queue_policy {{ max_queue_size: {queue} }} }}"
 
 
@@ -57,6 +58,10 @@ def update_config(config: str, manifest: Mapping[str, Any], target: str | None) 
     scheduler = next((field.name for field in fields if field.name in ("dynamic_batching", "sequence_batching")), None)
     if manifest.get("state") and scheduler == "dynamic_batching":
         raise BuildError("the bundle keeps state between runs, and needs sequences: remove dynamic_batching")
+    if not manifest.get("state") and scheduler == "sequence_batching":
+        if _SEQUENCES not in (_text(config, field) for field in parse(config)):
+            raise BuildError("the bundle keeps no state, and needs no sequences: remove sequence_batching")
+        config = _replace(config, scheduler, scheduling(manifest, DEFAULT_QUEUE))
     if not scheduler and (not other or manifest.get("state")):
         config = _append(config, scheduling(manifest, DEFAULT_QUEUE))
     return with_parameter(config, "target", target)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from buildsys.ir import block
@@ -16,6 +17,7 @@ from buildsys.ir.tile import Group, Schedule, TileGraph
 from buildsys.passes.execute.loops import loop_buffers, with_loops
 from buildsys.passes.execute.state import state_buffers
 from buildsys.passes.execute.work import work_of
+from buildsys.passes.tile.schedule import choice_key
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ def kernel_name(group: Group, schedule: Schedule) -> str:
         (group.id, sorted(schedule.tile.items()), sorted(schedule.options.items()), schedule.reuse, len(group.siblings))
     )
     return f"{schedule.template}_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
+
+
+def choices_behind(graph: TileGraph, kernels: Collection[object]) -> frozenset[str]:
+    """The `choice_key` of each kernel that is named."""
+    pairs = ((group, each.schedule) for group in graph.groups for each in group.variants)
+    return frozenset(choice_key(*pair) for pair in pairs if kernel_name(*pair) in kernels)
 
 
 def lower_kernels(graph: TileGraph, target: Target) -> dict[str, Kernel]:

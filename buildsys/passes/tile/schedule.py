@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -19,9 +19,16 @@ _PROBE_SCALES = (1 / 64, 1 / 8, 1 / 2, 2, 4, 8, 16, 32, 64)
 
 
 def choose_schedules(
-    graph: TileGraph, target: Target, rules: Sequence[TilingRule], tuned: Mapping[str, str] | None = None
+    graph: TileGraph,
+    target: Target,
+    rules: Sequence[TilingRule],
+    tuned: Mapping[str, str] | None = None,
+    refused: Collection[str] = (),
 ) -> TileGraph:
-    """`tuned` names measured winners by `tuning_key`. One that is no longer a candidate is passed over."""
+    """`tuned` names measured winners by `tuning_key`. One that is no longer a candidate is passed over.
+
+    The choices in `refused`, by `choice_key`, are made only where there is no other.
+    """
     rules = [rule for rule in rules if rule.request != TileRequest()]
     for rule in rules:
         if not any(_applies(rule, group) for group in graph.groups):
@@ -38,6 +45,7 @@ def choose_schedules(
         if key not in chosen:
             try:
                 candidates = candidate_schedules(group.program, target, request)
+                candidates = [each for each in candidates if choice_key(group, each) not in refused] or candidates
                 winner = (tuned or {}).get(tuning_key(group, graph))
                 variants = _variants(group.program, candidates, target, typical, winner)
                 chosen[key] = tuple(
@@ -70,6 +78,10 @@ def typical_sizes(group: Group, graph: TileGraph) -> dict[Symbol, int]:
 def tuning_key(group: Group, graph: TileGraph) -> str:
     """The group's structure and its typical sizes: nothing that new weights or new names would change."""
     return " ".join(map(str, (group.id, *typical_sizes(group, graph).values())))
+
+
+def choice_key(group: Group, schedule: Schedule) -> str:
+    return f"{group.id} {replace(schedule, reuse=None)}"
 
 
 def _applies(rule: TilingRule, group: Group) -> bool:

@@ -108,9 +108,10 @@ class CpuBackend:
         levels = self.architecture.levels
         units = [name for name in sources if name.endswith(".c")]
         objects = iter(run([toolchain.compile_job(unit, sources, level) for level in levels for unit in units]))
-        libraries = (
-            toolchain.link([{f"{unit}.o": next(objects) for unit in units} for _ in levels], run) if units else []
-        )
+        sets = [{f"{unit}.o": next(objects) for unit in units} for _ in levels]
+        bodies = (statement for kernel in kernels for function in kernel.functions for statement in function.body)
+        has_users_code = any(isinstance(statement, block.Verbatim) for statement in bodies)
+        libraries = toolchain.link(sets, run, has_users_code) if units else []
         names = tuple(kernel.name for kernel in kernels)
         modules = (
             Module(f"kernels_{level.name}.so", data, names, level.needs)

@@ -15,6 +15,7 @@ from pathlib import Path
 from buildsys.errors import BuildError
 from buildsys.ir.interning import postorder
 from buildsys.ir.target import Job, RunJobs
+from buildsys.targets.cpu.host_library import FUNCTIONS
 from buildsys.targets.cpu.machine import Architecture, Level
 
 _FLAGS = (
@@ -43,15 +44,20 @@ class Toolchain:
         arguments = (*self.flags, *level.flags, "-c", unit, "-o", "unit.o")
         return Job(self.identity, self.compiler, arguments, {name: sources[name] for name in needed}, "unit.o")
 
-    def link(self, libraries: Sequence[Mapping[str, bytes]], run: RunJobs) -> list[bytes]:
-        """A shared object from each set of object files. Each needs the host's libm, and through it the C library."""
-        output = ("-shared", "-s", "-o", "linked.so")
+    def link(self, libraries: Sequence[Mapping[str, bytes]], run: RunJobs, is_checked: bool) -> list[bytes]:
+        """A shared object from each set of object files. Each needs the host's libm, and through it the C library.
+
+        If it `is_checked`, a call of a function that neither has is an error now, rather than when it is loaded.
+        """
+        output = ("-shared", "-s", "-o", "linked.so", *["-z", "defs"] * is_checked)
         if self.linker is None:
             return run(
                 [Job(self.identity, self.compiler, (*each, *output, "-lm"), each, "linked.so") for each in libraries]
             )
-        # Linking against an empty library of the right name records the need without any system's files.
-        compile_nothing = Job(self.identity, self.compiler, (*self.flags, "-c", "empty.c"), {"empty.c": ""}, "empty.o")
+        # Linking against a hollow library of the right name records the need without any system's files.
+        hollow = "".join(f"void {name}(void) {{}}\n" for name in FUNCTIONS if is_checked)
+        arguments = (*self.flags, "-fno-builtin", "-fvisibility=default", "-c", "empty.c")
+        compile_nothing = Job(self.identity, self.compiler, arguments, {"empty.c": hollow}, "empty.o")
         files = {"empty.o": run([compile_nothing])[0]}
         libm = {
             "libm.so": run(

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import jinja2
 
-from buildsys.errors import BuildError
+from buildsys.errors import BuildError, Refused
 from buildsys.ir.block import Kernel
 from buildsys.ir.execute import Module
 from buildsys.ir.target import Compiled, Job, RunJobs
@@ -54,9 +54,14 @@ class CudaBackend:
 
         kernels = [each for each in kernels if not each.is_stitched]
         jobs = [replace(self._job(f"{each.name}.cu", sources, compiler), forbidden=forbidden(each)) for each in kernels]
+        try:
+            cubins = run(jobs)
+        except Refused as error:
+            names = (kernel.name for number, kernel in enumerate(kernels) if number in error.culprits)
+            raise Refused(str(error), frozenset(names)) from None
         modules = (
             Module(f"{kernel.name}.cubin", cubin, (kernel.name,), (self.architecture,))
-            for kernel, cubin in zip(kernels, run(jobs), strict=True)
+            for kernel, cubin in zip(kernels, cubins, strict=True)
         )
         return Compiled(self.toolchain(compiler), tuple(modules))
 

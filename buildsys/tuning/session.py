@@ -1,0 +1,71 @@
+"""One target's groups and winners, from one trial bundle to the next."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import buildsys_runtime
+
+from buildsys.bundle.writer import write_bundle
+from buildsys.errors import Refused
+from buildsys.ir.execute import Executable
+from buildsys.ir.operations import Array
+from buildsys.ir.tensor import Graph
+from buildsys.ir.tile import TileGraph
+from buildsys.passes.dump import Dump
+from buildsys.passes.order import bound_options, lower_to_tiles
+from buildsys.passes.tile.schedule import choose_schedules
+from buildsys.recipe.options import TargetOptions
+from buildsys.targets import find_target
+from buildsys.tuning.devices import device_of, turn_at_the_device
+from buildsys.tuning.search import Search
+from buildsys.tuning.trial import Contest, build_trial, list_changes, list_contests
+
+
+class Session:
+    def __init__(
+        self, graph: Graph, options: TargetOptions, inputs: Mapping[str, Array], agrees: Callable[[Array, Array], bool]
+    ) -> None:
+        self.target, self.winners = find_target(options.arch), dict(options.tuned)
+        self.inputs, self.agrees = inputs, agrees
+        # A trial picks among its candidates launch by launch, which a persistent kernel does not have.
+        options = options.in_separate_launches()
+        self.tiles = lower_to_tiles(graph, self.target, options, Dump(None, self.target.name))
+        self.options = bound_options(graph, self.target, options)
+
+    def contests(self, most: int) -> list[Contest]:
+        return list_contests(self._scheduled(self.winners), self.target, self.options, most)
+
+    def changes(self) -> list[Contest]:
+        return list_changes(self._scheduled({}), self._scheduled(self.winners), self.target, self.options)
+
+    def build(self, contests: Sequence[Contest]) -> tuple[Executable, list[Contest]] | None:
+        """None if a schedule that was in use has had to be given up, as a build would: the contests are then others."""
+        try:
+            return build_trial(self._scheduled(self.winners), self.target, self.options, contests)
+        except Refused as error:
+            refused = self.options.refused.union(map(str, error.culprits))
+            if refused == self.options.refused:
+                raise
+            self.options = replace(self.options, refused=refused)
+            return None
+
+    @contextmanager
+    def searching(self, trial: Executable, contests: Sequence[Contest]) -> Iterator[Search]:
+        with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
+            write_bundle(Path(folder, "trial.bundle"), [trial])
+            with (
+                turn_at_the_device(),
+                buildsys_runtime.load(Path(folder, "trial.bundle"), self.target.name) as model,
+                device_of(model) as device,
+            ):
+                search = Search(device, self.inputs, contests, self.agrees)
+                yield search
+                search.release()
+
+    def _scheduled(self, winners: Mapping[str, str]) -> TileGraph:
+        return choose_schedules(self.tiles, self.target, self.options.tiling, winners, self.options.refused)
