@@ -122,5 +122,4 @@ def pieces_ahead(fetches: list[Fetch], spare_registers: int, pieces: int, sharer
         for each in fetches
         if not each.is_tabled
     )
-    spare_registers -= sum(bounds(each.buffer.size)[1] for each in fetches if each.is_tabled) // 2
     return max(0, min(pieces, int((spare_registers - 12) / max(each_piece, 0.01))))

@@ -272,6 +272,7 @@ def _facts(program: Program) -> _Facts:
     region, right = program.regions["store"], as_matrix(program, "right")
     streams = [each.type for each in epilogue_loads(program) if varies_by_row(program, each)]
     streams += [program.parameters[store.parameter].dtype for store in region.stores]
+    tables = len(table_loads(program))
     weights = {"erf": 7, "exp": 3, "tanh": 2, "div": 2}
     return _Facts(
         filled_left=not (as_matrix(program, "left") or as_patches(program)),
@@ -279,12 +280,12 @@ def _facts(program: Program) -> _Facts:
         has_weights=right is not None and program.parameters[right.parameter].constant,
         is_light=is_light(program, "store"),
         can_post=result_operand(program, BOX_ROWS, BOX_COLUMNS) is not None,
-        working_registers=(40 if is_light(program, "store") else 100) + 16 * has_wide_indices(program),
+        working_registers=(40 if is_light(program, "store") else 100) + 16 * has_wide_indices(program) + 8 * tables,
         epilogue_operations=sum(weights.get(o.operation, 1) for o in region.operations if isinstance(o, tile.Apply)),
         epilogue_reads_rows=len(streams) > len(region.stores),
         epilogue_bytes=sum(dtype.bytes for dtype in streams),
         stores_bytes=all(program.parameters[store.parameter].dtype.bytes == 1 for store in region.stores),
-        tables=len(table_loads(program)),
+        tables=tables,
     )
 
 
