@@ -36,6 +36,7 @@ from buildsys.passes.tensor.layouts import choose_layouts
 from buildsys.passes.tensor.narrow_weights import narrow_weights
 from buildsys.passes.tensor.precision import choose_precision
 from buildsys.passes.tensor.quantize import quantize
+from buildsys.passes.tensor.requantize import requantize
 from buildsys.passes.tensor.rewriting import remove_dead_nodes
 from buildsys.passes.tensor.rounding import fold_rounding
 from buildsys.passes.tensor.sampling import require_evaluable
@@ -73,6 +74,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("choose_algorithms", partial(choose_algorithms, options=options, rates=target.rates)),
         ("split_groups", partial(split_groups, target=target, precision=options.precision)),
         ("multiply_bytes", multiply_bytes),
+        ("requantize", requantize),
         ("demote", demote),
         ("choose_precision", partial(choose_precision, target=target, precision_of=options.precision_of)),
         ("pad_with_zeros", pad_with_zeros),
@@ -90,6 +92,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
     wanted = {
         "lift_scales": DType.INT8 in target.operand_types,
         "multiply_bytes": DType.INT8 in target.operand_types,
+        "requantize": DType.INT8 in target.operand_types,
         "pad_with_zeros": DType.INT8 in target.copied_run,
         "quantize": options.is_calibrated,
         "fold_rounding": options.is_calibrated,

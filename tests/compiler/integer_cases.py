@@ -39,6 +39,26 @@ PRODUCTS = {
         product(weights(0, 255, 50, 70, dtype=np.uint8), 9, RANDOM.integers(0, 256, 70).astype(np.uint8)),
     ),
 }
+# With scales that are powers of two, floats are exact too, and many roundings are ties.
+RESIDUAL_BLOCK = Case(
+    """(int8[n, 32, 6, 6] x) => (int8[n, 32, 3, 3] y) {
+         image = DequantizeLinear(x, small, low)  filters = DequantizeLinear(f, small)  first = Conv(image, filters)
+         q = QuantizeLinear(first, medium, near)  skip = DequantizeLinear(q, medium, near)
+         second = Conv(skip, filters)  r = QuantizeLinear(second, medium, near)
+         branch = DequantizeLinear(r, medium, near)  sum = Add(branch, skip)
+         s = QuantizeLinear(sum, large, low)  active = DequantizeLinear(s, large, low)
+         pool = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(active)
+         y = QuantizeLinear(pool, large, near)
+       }""",
+    {"small": np.array(2**-5, "f"), "medium": np.array(2**-4, "f"), "large": np.array(2**-3, "f")}
+    | {
+        "low": np.array(-128, np.int8),
+        "near": np.array(-5, np.int8),
+        "f": RANDOM.integers(-9, 10, (32, 32, 1, 1), np.int8),
+    },
+    ({"n": 3},),
+    integers_below=256,
+)
 CONVOLUTIONS = Case(
     """(uint8[n, 16, 7, 9] x) => (int32[n, 24, 4, 5] y, int32[n, 16, 7, 9] z) {
          y = ConvInteger<pads = [1, 1, 1, 1], strides = [2, 2]>(x, f, xz, fz)

@@ -12,7 +12,7 @@ import buildsys
 from buildsys import BuildError
 from buildsys.ir.dtypes import DType
 from buildsys.ir.tensor_evaluator import evaluate_graph
-from tests.compiler.integer_cases import CONVOLUTIONS, PRODUCTS, weights
+from tests.compiler.integer_cases import CONVOLUTIONS, PRODUCTS, RESIDUAL_BLOCK, weights
 from tests.support import Case, assert_close
 
 LEVELS = ("avx512", "avx2", "baseline")
@@ -59,6 +59,12 @@ def test_dequantised_operands_are_multiplied_as_bytes():
     )
     assert [each.operand_type for each in products(case)] == [DType.INT8] * 2
     case.check(case.build())
+
+
+def test_a_quantised_file_keeps_one_copy_of_each_tensor_in_bytes():
+    written = [[each.dtype for each in program.parameters if each.written] for program in products(RESIDUAL_BLOCK)]
+    assert written == [[DType.UINT8]] * 2
+    RESIDUAL_BLOCK.check(RESIDUAL_BLOCK.build())
 
 
 NETWORK = Case(

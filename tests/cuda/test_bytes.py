@@ -7,7 +7,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from tests.cases import each
-from tests.compiler.integer_cases import CONVOLUTIONS, PRODUCTS, weights
+from tests.compiler.integer_cases import CONVOLUTIONS, PRODUCTS, RESIDUAL_BLOCK, weights
 from tests.cuda.devices import AMPERE, HOPPER, build, source_of
 from tests.support import Case, assert_close
 
@@ -94,6 +94,10 @@ def test_a_quantised_file_is_requantised_in_its_products():
     built = build(case, None)
     assert built.templates == ["warpgroup_gemm"] * 2
     case.check(built)
+
+
+def test_a_quantised_residual_block_rounds_ties_as_the_file_says():
+    RESIDUAL_BLOCK.check(build(RESIDUAL_BLOCK, None))
 
 
 def check_calibrated(case, folder, *arguments, **options):
