@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import buildsys_runtime
 import click
@@ -35,8 +36,12 @@ from buildsys.pipeline import compile_graph
 from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.lock import lock_path, pinned_model, read_lock
 from buildsys.recipe.options import Recipe, TargetOptions
+from buildsys.targets.cpu.machine import ARCHITECTURES
 
-PEER, OPENVINO, INT8 = "onnxruntime", "openvino", "int8"
+PEER, OPENVINO, INT8, BF16, OPENVINO_BF16 = "onnxruntime", "openvino", "int8", "bf16", "openvino bf16"
+# These are meant to differ from fp32, so the report says by how much.
+ROUNDED = {INT8: DType.INT8, BF16: DType.BFLOAT16, OPENVINO_BF16: DType.BFLOAT16}
+LEVELS = [level.name for level in ARCHITECTURES["cpu"].levels]
 SECONDS_A_ROUND = 0.2
 SECONDS_TO_SETTLE = 0.2
 CALIBRATION_SAMPLES = 2
@@ -46,7 +51,19 @@ CALIBRATION_SAMPLES = 2
 class CpuResult(Result):
     operations: int = 0  # of the model's products, as they are defined
     mebibytes: dict[str, float] = field(default_factory=dict)
-    int8_verdict: str = ""
+    verdicts: dict[str, str] = field(default_factory=dict)
+    device: str = ""
+
+
+@dataclass(frozen=True)
+class Settings:
+    batches: tuple[int, ...]
+    threads: int
+    cpu_level: str | None
+    rounds: int
+    int8: bool
+    bf16: bool
+    memory: bool
 
 
 def milliseconds(run: Callable[[], object]) -> float:
@@ -80,46 +97,51 @@ def peak_operations(threads: int) -> float:
     return max(rates)
 
 
-def measure(
-    recipe: Recipe, batches: tuple[int, ...], threads: int, cpu_level: str | None, rounds: int, int8: bool, folder: Path
-) -> list[CpuResult]:
+def measure(recipe: Recipe, settings: Settings, folder: Path) -> list[CpuResult]:
     model_file = fetch_model(pinned_model(recipe.model, read_lock(lock_path(recipe.path))))
     graph = import_model(model_file, recipe.interface)
     options = replace(next((each for each in recipe.targets if each.arch == "cpu"), TargetOptions()), precision=None)
     builds, precision = {OURS: options}, coarsest_type(graph, None)
-    if int8 and precision is DType.FLOAT32:
+    if settings.bf16 and precision is DType.FLOAT32:
+        builds[BF16] = replace(options, precision=DType.BFLOAT16)
+    if settings.int8 and precision is DType.FLOAT32:
         for seed in range(1, CALIBRATION_SAMPLES + 1):  # The timed inputs have seed 0.
             np.savez(folder / f"{seed}.npz", **generate_sample(graph, graph.dimensions, seed).inputs)
         builds[INT8] = replace(options, precision=DType.INT8, samples=(folder,))
-    executables = {name: compile_graph(graph, each) for name, each in builds.items()}
-    for name, executable in executables.items():
-        write_bundle(folder / name, [executable])
-    loaders = {name: partial(cpu_peers.load_bundle, folder / name, cpu_level=cpu_level) for name in builds}
+    for name, each in builds.items():
+        write_bundle(folder / name, [compile_graph(graph, each)])
+    loaders = {name: partial(cpu_peers.load_bundle, folder / name, cpu_level=settings.cpu_level) for name in builds}
     loaders[PEER] = partial(cpu_peers.load_onnxruntime, model_file)
     if cpu_peers.HAS_OPENVINO and precision is DType.FLOAT32:
         loaders[OPENVINO] = partial(cpu_peers.load_openvino, model_file)
+        if settings.bf16 and cpu_peers.openvino_has_bf16():
+            loaders[OPENVINO_BF16] = partial(cpu_peers.load_openvino, model_file, precision="bf16")
+    with buildsys_runtime.load(folder / list(builds)[-1], cpu_level=settings.cpu_level) as model:
+        device = model.device
+    with buildsys_runtime.load(folder / OURS) as model:
+        launches = model.manifest["targets"]["cpu"]["launches"]
 
-    results, leading = [], graph.inputs[0].shape[0]
+    results, leading, batches, threads = [], graph.inputs[0].shape[0], settings.batches, settings.threads
     for sizes in [{**graph.dimensions, leading: each} for each in batches] if leading in graph.dimensions else [{}]:
         sample = generate_sample(graph, sizes or graph.dimensions)
-        result = CpuResult(f"{recipe.path.stem} ({sample.label})", len(executables[OURS].plan.launches))
+        result = CpuResult(f"{recipe.path.stem} ({sample.label})", launches, device=device)
         products = (node.output.size * product(node.extents) for node in graph.nodes if isinstance(node, Contract))
         result.operations = 2 * sum(evaluate(each, sizes or graph.dimensions) for each in products)
         loads = {name: partial(load, sample.inputs, list(graph.outputs), threads) for name, load in loaders.items()}
-        result.mebibytes = {name: cpu_peers.peak_mebibytes(load) for name, load in loads.items()}
+        result.mebibytes = {name: cpu_peers.peak_mebibytes(load) for name, load in loads.items() if settings.memory}
         runs = {name: load() for name, load in loads.items()}
         expected = runs[PEER]()
         for name in [each for each in runs if each != PEER]:
             pairs = zip(runs[name](), expected, strict=True)
-            verdicts = (compare(*pair, DType.INT8 if name == INT8 else precision) for pair in pairs)
+            verdicts = (compare(*pair, ROUNDED.get(name, precision)) for pair in pairs)
             worst = max(verdicts, key=lambda each: (not each.agrees, each.error))
             result.errors[name] = worst.error
-            if name == INT8:  # It is meant to differ, so the table says by how much.
-                result.int8_verdict = worst.text
+            if name in ROUNDED:
+                result.verdicts[name] = worst.text
             elif not worst.agrees:
                 result.failures[name] = f"wrong output: {worst.text}"
                 del runs[name]
-        result.rounds = interleave({name: partial(milliseconds, run) for name, run in runs.items()}, rounds)
+        result.rounds = interleave({name: partial(milliseconds, run) for name, run in runs.items()}, settings.rounds)
         results.append(result)
     return results
 
@@ -128,10 +150,14 @@ def report_the_rest(results: list[CpuResult], peak: float) -> None:
     for result in (each for each in results if OURS in each.rounds):
         memory = ", ".join(f"{name} {size:.0f}" for name, size in result.mebibytes.items())
         share = result.operations / result.median(OURS) / 1e3 / peak
-        print(f"{result.case}: {share:.0%} of the peak; MiB: {memory}")
-        if INT8 in result.rounds:
-            speed_up = result.median(OURS) / result.median(INT8)
-            print(f"  int8: {result.median(INT8):.1f} ms, {speed_up:.2f} times as fast; {result.int8_verdict}")
+        print(f"{result.case}: {share:.0%} of the peak on {result.device}" + f"; MiB: {memory}" * bool(memory))
+        for name, verdict in result.verdicts.items():
+            ratios = (
+                f"{result.median(other) / result.median(name):.2f} times as fast as {other}"
+                for other in (OURS, OPENVINO_BF16)[: 1 + (name == BF16)]
+                if other in result.rounds
+            )
+            print(f"  {name}: {result.median(name):.2f} ms, {', '.join(ratios)}; {verdict}")
 
 
 def processor_name() -> str:
@@ -143,12 +169,14 @@ def processor_name() -> str:
 @click.argument("paths", type=Path, nargs=-1, metavar="[RECIPES]...")
 @click.option("--batch", "batches", type=click.IntRange(1), multiple=True, default=(1, 8), show_default=True)
 @click.option("--threads", type=click.IntRange(1), default=len(os.sched_getaffinity(0)), show_default=True)
-@click.option("--cpu-level", type=click.Choice(["avx512", "avx2", "baseline"]), help="Caps the bundle, not the peers.")
+@click.option("--cpu-level", type=click.Choice(LEVELS), help="Caps the bundle, not the peers.")
 @click.option("--rounds", type=click.IntRange(1), default=15, show_default=True)
 @click.option("--int8", is_flag=True, help="Also time a bundle that is calibrated on generated inputs.")
-def main(
-    paths: tuple[Path, ...], batches: tuple[int, ...], threads: int, cpu_level: str | None, rounds: int, int8: bool
-) -> None:
+@click.option("--bf16", is_flag=True, help="Also time a bundle in bf16, and OpenVINO's bf16 if the processor has it.")
+@click.option("--memory/--no-memory", default=True, help="Measure each contender's memory, in a fresh process.")
+def main(paths: tuple[Path, ...], **options: Any) -> None:
+    settings = Settings(**options)
+    threads, rounds = settings.threads, settings.rounds
     results: list[CpuResult] = []
     try:
         peak = peak_operations(threads)
@@ -158,11 +186,11 @@ def main(
                 print(f"Skipped {recipe.path.name}, which keeps state: bench.decoding times that.")
                 continue
             with tempfile.TemporaryDirectory() as folder:
-                results += measure(recipe, batches, threads, cpu_level, rounds, int8, Path(folder))
+                results += measure(recipe, settings, Path(folder))
             peak = max(peak, peak_operations(threads))
     except (BuildError, buildsys_runtime.Error) as error:
         raise click.ClickException(str(error)) from None
-    peers = [PEER, *[OPENVINO] * any(OPENVINO in each.mebibytes for each in results)]
+    peers = [PEER, *[OPENVINO] * any(OPENVINO in each.errors for each in results)]
     other = (
         f"OpenVINO {cpu_peers.openvino.__version__}" if cpu_peers.HAS_OPENVINO else "no OpenVINO (the extra `bench`)"
     )

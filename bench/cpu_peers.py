@@ -38,11 +38,15 @@ def load_onnxruntime(path: Path, inputs: Inputs, outputs: list[str], threads: in
     return partial(session.run, outputs, inputs)
 
 
-def load_openvino(path: Path, inputs: Inputs, outputs: list[str], threads: int) -> Run:
+def openvino_has_bf16() -> bool:
+    return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def load_openvino(path: Path, inputs: Inputs, outputs: list[str], threads: int, precision: str = "f32") -> Run:
     core = openvino.Core()
     model = core.read_model(path)
     model.reshape({name: list(array.shape) for name, array in inputs.items()})
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: list(map(request.infer(inputs, share_inputs=True).__getitem__, outputs))
 

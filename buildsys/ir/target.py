@@ -160,6 +160,8 @@ class Target:
     reads_narrow_weights: bool = False  # as `Contract.weight_bits` describes
     has_short_sums: bool = False  # whether weights of about 7 bits are faster, as `Contract.short_sums` describes
     around_bytes: DType = DType.FLOAT32  # the precision of what `precision: int8` does not quantise
+    # If given, weights of 1 or 2 bytes are packed in words of 4, and their depth is padded to this many bytes.
+    weight_line_bytes: int = 0
     rates: Rates | None = None  # without them, a convolution's algorithm changes only by a rule
 
     @property

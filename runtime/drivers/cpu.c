@@ -8,11 +8,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "cpu_levels.h"
 #include "cpu_pool.h"
 #include "runtime.h"
 
 #ifdef __x86_64__
-#include <cpuid.h>
 #define ARCHITECTURE "x86-64"
 #define TARGET "cpu"
 #else
@@ -21,11 +21,11 @@
 #endif
 
 #define HUGE_PAGE ((size_t)2 << 20)
-
-static const char* const levels[] = {"baseline", "avx2", "avx512"};
+#define LARGE_TABLE ((size_t)16 << 20)
 
 struct cpu_device {
-  int level, threads;
+  unsigned levels;
+  int threads;
   size_t scratch_bytes;
   void** modules;
   cpu_kernel** kernels;
@@ -36,43 +36,19 @@ struct cpu_queue {
   int32_t status;
 };
 
-// x86-64-v3 and v4, as the psABI defines them. Both need the system to save the wider registers.
-static int host_level(void) {
-#ifdef __x86_64__
-  const unsigned basic = bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT | bit_CMPXCHG16B | bit_AVX |
-                         bit_FMA | bit_F16C | bit_MOVBE | bit_OSXSAVE;
-  const unsigned v3 = bit_AVX2 | bit_BMI | bit_BMI2;
-  const unsigned v4 = bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL;
-  unsigned a, b, c, d, saved;
-  if (!__get_cpuid(1, &a, &b, &c, &d) || (c & basic) != basic) return 0;
-  if (!__get_cpuid(0x80000001, &a, &b, &c, &d) || !(c & bit_LZCNT)) return 0;
-  __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
-  if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || (b & v3) != v3 || (saved & 0x06) != 0x06) return 0;
-  return (b & v4) == v4 && (saved & 0xe0) == 0xe0 ? 2 : 1;
-#else
-  return 0;
-#endif
-}
-
-static int level_named(const char* name) {
-  for (int level = 0; level < (int)COUNT_OF(levels); level++)
-    if (!strcmp(levels[level], name)) return level;
-  return -1;
-}
-
 static bool meets(const void* device, const char* need) {
-  int level = level_named(need);
-  return level >= 0 && level <= ((const struct cpu_device*)device)->level;
+  int level = cpu_level_named(need);
+  return level >= 0 && (((const struct cpu_device*)device)->levels >> level & 1);
 }
 
-static buildsys_status name_device(int32_t device, int level, int threads, char* text, size_t capacity) {
+static buildsys_status name_device(int32_t device, unsigned levels, int threads, char* text, size_t capacity) {
   if (device) return fail(BUILDSYS_UNAVAILABLE, "there is no CPU device %d, only 0", device);
-  snprintf(text, capacity, ARCHITECTURE " %s, %d thread%s", levels[level], threads, threads == 1 ? "" : "s");
+  snprintf(text, capacity, ARCHITECTURE " %s, %d thread%s", cpu_best_level(levels), threads, threads == 1 ? "" : "s");
   return BUILDSYS_OK;
 }
 
 static buildsys_status cpu_describe(int32_t device, char* text, size_t capacity) {
-  return name_device(device, host_level(), pool_default_threads(), text, capacity);
+  return name_device(device, cpu_host_levels(), pool_default_threads(), text, capacity);
 }
 
 static buildsys_status open_descriptor(int descriptor, struct bytes code, void** library) {
@@ -125,20 +101,25 @@ static buildsys_status cpu_open(buildsys_model* model, const buildsys_load_optio
   ALLOCATE(device, 1);
   model->device = device;
   device->threads = options->threads ? options->threads : pool_default_threads();
-  device->level = host_level();
+  device->levels = cpu_host_levels();
   if (options->cpu_level) {
-    int cap = level_named(options->cpu_level);
+    int cap = cpu_level_named(options->cpu_level);
     if (cap < 0)
-      return fail(BUILDSYS_INVALID_ARGUMENT, "cpu_level is '%s', but must be baseline, avx2 or avx512",
+      return fail(BUILDSYS_INVALID_ARGUMENT, "cpu_level is '%s', but must be " CPU_LEVEL_NAMES,
                   options->cpu_level);
-    if (cap < device->level) device->level = cap;
+    device->levels &= (2u << cap) - 1;
   }
-  TRY(name_device(options->device, device->level, device->threads, model->device_name, sizeof model->device_name));
+  bool has_tiles = false;
+  FOR_ROWS(need, program->needs) has_tiles |= cpu_level_named(text_at(program, need->name)) == LEVEL_AMX;
+  if (has_tiles && meets(device, "amx") && !cpu_may_use_tiles()) device->levels &= ~(1u << LEVEL_AMX);
+  TRY(name_device(options->device, device->levels, device->threads, model->device_name, sizeof model->device_name));
   FOR_ROWS(call, program->calls)
     if (device->scratch_bytes < (size_t)call->shared_bytes) device->scratch_bytes = (size_t)call->shared_bytes;
   FOR_ROWS(buffer, program->buffers) {
     struct bytes weight = {0};
     if (buffer->place == PLACE_WEIGHT) TRY(read_weight(model, buffer, &weight));
+    // The checksum has read all of it, but a run may need only a few rows of a table that large.
+    if (weight.count >= LARGE_TABLE) archive_release(model->archive, weight);
     model->weights[buffer - program->buffers.rows] = weight.data;
   }
   return load_kernels(model, device);

@@ -85,7 +85,7 @@ typedef struct buildsys_load_options {
   int32_t device;              // which device of the target's family
   int32_t threads;             // of each CPU context, the caller included. 0: as many as the process may use
   const char* sha256;          // in hexadecimal; any other bundle is refused before anything in it is read
-  const char* cpu_level;       // the best code that may be used: "avx512", "avx2" or "baseline"
+  const char* cpu_level;       // the best code that may be used: "avx512", "avx2" and so on; see docs/cpu.md
   const char* stitch;          // "off" launches one kernel at a time, "graph" all at once. NULL: as the recipe said
   const char* driver_library;  // opened in place of the vendor's library; for emulators
   const char* module_folder;   // CUDA modules are read from here, unchecked, in place of the bundle's; for profilers

@@ -147,6 +147,12 @@ buildsys_status archive_read(struct archive* archive, const char* name, struct b
   return BUILDSYS_OK;
 }
 
+void archive_release(const struct archive* archive, struct bytes content) {
+  const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE), start = ((uintptr_t)content.data + page - 1) / page * page;
+  const uintptr_t end = ((uintptr_t)content.data + content.count) / page * page;
+  if (!archive->copy && start < end) madvise((void*)start, end - start, MADV_DONTNEED);  // A copy would be zeroed.
+}
+
 void archive_close(struct archive* archive) {
   if (!archive) return;
   for (struct mapping *mapping = archive->mappings, *next; mapping; mapping = next) {

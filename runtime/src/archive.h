@@ -16,4 +16,6 @@ buildsys_status archive_copy(struct bytes zip, const char* sha256, struct archiv
 
 // The content lives as long as the archive.
 buildsys_status archive_read(struct archive* archive, const char* name, struct bytes* content);
+// Lets go of the pages of mapped content. Those that are read again come back from the page cache.
+void archive_release(const struct archive* archive, struct bytes content);
 void archive_close(struct archive* archive);

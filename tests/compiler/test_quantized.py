@@ -15,7 +15,7 @@ from buildsys.ir.tensor_evaluator import evaluate_graph
 from tests.compiler.integer_cases import CONVOLUTIONS, PRODUCTS, RESIDUAL_BLOCK, weights
 from tests.support import Case, assert_close
 
-LEVELS = ("avx512", "avx2", "baseline")
+LEVELS = ("amx", "avx512_vnni", "avx512", "avx_vnni", "avx2", "baseline")
 
 
 def products(case, **options):

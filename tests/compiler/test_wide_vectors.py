@@ -1,26 +1,72 @@
-"""The micro-kernels in the shape that they have with AVX-512, but in plain instructions, which any x86 can run."""
+"""The micro-kernels for AVX-512, VNNI, BF16 and AMX: on models of the instructions, and on this processor."""
+
+from pathlib import Path
 
 import pytest
 
+from buildsys.ir.dtypes import DType
 from buildsys.ir.tensor_evaluator import evaluate_graph
+from buildsys.targets.cpu import backend
 from buildsys.targets.cpu.machine import ARCHITECTURES, Architecture, Level
 from tests.cases import CASES
-from tests.compiler.integer_cases import CONVOLUTIONS
+from tests.compiler import integer_cases
+from tests.compiler.word_cases import PRODUCTS, SHARED_KEYS
 from tests.support import assert_close
 
-WIDE = Level("baseline", (), ("-march=x86-64", "-D__AVX512F__", "-U__SSE2__", "-Wno-psabi"))
+WIDE = ("-D__AVX512F__", "-U__SSE2__", "-Wno-psabi")
+DOTS = (*WIDE, "-D__AVX512VNNI__", "-D__AVX512BF16__")
+MODELS = {"avx512": WIDE, "avx_vnni": ("-D__AVXVNNI__",), "avx512_bf16": DOTS, "amx": (*DOTS, "-D__AMX_TILE__")}
+BF16 = {"precision": DType.BFLOAT16}
+GRAPHS = {
+    "attention": (CASES["attention_masked_by_infinity"], {}, ["avx512"]),
+    "narrow_weights": (CASES["residual_network"], {"weight_bits": 4}, ["avx512"]),
+    "byte_convolutions": (integer_cases.CONVOLUTIONS, {}, list(MODELS)),
+    "deep_bytes": (integer_cases.PRODUCTS["deeper_than_a_tile"][1], {}, ["amx"]),
+    "bf16_products": (PRODUCTS, BF16, ["avx512", "avx512_bf16", "amx"]),
+    "bf16_attention": (SHARED_KEYS, BF16, ["avx512_bf16", "amx"]),
+}
+
+
+def check(case, options, built, **load_options):
+    """The evaluator rounds as the graph defines, but keeps attention's weights in fp32."""
+    defined = case.tiles(**options).source
+    with built.load(**load_options) as model:
+        for inputs in map(case.inputs, case.shapes):
+            assert_close(model.run(inputs), evaluate_graph(defined, inputs), "float16" if options is BF16 else "model")
 
 
 @pytest.mark.parametrize(
-    ("case", "bits"),
-    [(CASES["attention_masked_by_infinity"], None), (CONVOLUTIONS, None), (CASES["residual_network"], 4)],
-    ids=["attention", "bytes", "narrow_weights"],
+    ("name", "level"), [(name, level) for name, (*_, levels) in GRAPHS.items() for level in levels]
 )
-def test_sixteen_lanes_give_the_same_answer(case, bits, monkeypatch):
-    monkeypatch.setitem(ARCHITECTURES, "cpu", Architecture("x86_64", (WIDE,)))
-    defined = case.tiles(weight_bits=bits).source
-    built = case.build(weight_bits=bits)
-    assert "-D__AVX512F__" in built.executable.flags
-    with built.load() as model:
-        for inputs in map(case.inputs, case.shapes):
-            assert_close(model.run(inputs), evaluate_graph(defined, inputs))
+def test_modelled_instructions_give_the_defined_answer(name, level, monkeypatch):
+    headers = backend.read_headers("cpu/include")
+    headers["instructions.h"] = Path(__file__).with_name("modelled_instructions.h").read_text()
+    monkeypatch.setattr(backend, "read_headers", lambda _: headers)
+    plain = Level("baseline", (), ("-march=x86-64", *MODELS[level]))
+    monkeypatch.setitem(ARCHITECTURES, "cpu", Architecture("x86_64", (plain,)))
+    case, options, _ = GRAPHS[name]
+    built = case.build(**options)
+    assert set(MODELS[level]) <= set(built.executable.flags)
+    check(case, options, built, threads=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("bf16_products", ["amx", "avx512_bf16", "avx512"]),
+        ("bf16_attention", ["amx", "avx512_bf16", "avx512"]),
+        ("byte_convolutions", ["amx", "avx512_vnni", "avx512", "avx_vnni"]),
+    ],
+)
+def test_a_bundle_holds_the_levels_that_it_gains_by_and_runs_at_any(name, more):
+    case, options, _ = GRAPHS[name]
+    built, levels = case.build(**options), [*more, "avx2", "baseline"]
+    assert [module.file for module in built.executable.modules] == [f"kernels_{level}.so" for level in levels]
+    for level in levels:
+        check(case, options, built, cpu_level=level)
+
+
+def test_heads_that_share_keys_share_a_task():
+    (group,) = (each for each in SHARED_KEYS.tiles().groups if each.program.kind == "attention")
+    assert group.variants[0].schedule.tile["batch"] == 3
+    check(SHARED_KEYS, {}, SHARED_KEYS.build())

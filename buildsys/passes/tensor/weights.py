@@ -91,11 +91,16 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
             b, column, depth = (
                 flatten(axes, each) for axes, each in zip((batch, columns, node.inner), extents, strict=True)
             )
-            steps = PACKED_STEPS if node.operand_type is DType.INT8 else 1
+            steps = _steps_in_word(node, target)
             position = (b, column // panel, depth // steps, column % panel * steps + depth % steps)
             node = replace(node, right=scalar.load(packed[key], position), panel=panel)
         rewriter.nodes.append(node)
     return rewriter.finish()
+
+
+def _steps_in_word(node: Contract, target: Target) -> int:
+    is_in_words = node.operand_type is DType.INT8 or (node.operand_type.bytes == 2 and target.weight_line_bytes)
+    return PACKED_STEPS // node.operand_type.bytes if is_in_words else 1
 
 
 def _packed(matrix: Array, node: Contract, target: Target) -> Array:
@@ -103,14 +108,16 @@ def _packed(matrix: Array, node: Contract, target: Target) -> Array:
     panel, multiple = target.weight_panel, target.weight_depth_multiple
     if node.operand_type is DType.INT8:
         multiple = math.lcm(multiple, 2 * PACKED_STEPS, target.copied_run.get(DType.INT8, 1))
+    if (steps := _steps_in_word(node, target)) > 1:
+        multiple = math.lcm(multiple, target.weight_line_bytes // node.operand_type.bytes or 1)
     panels = np.zeros((batch, -(-columns // panel), -(-depth // multiple) * multiple, panel), node.operand_type.numpy)
     whole = columns // panel
     panels[:, :whole, :depth] = matrix[:, : whole * panel].reshape(batch, whole, panel, depth).swapaxes(2, 3)
     if columns % panel:
         panels[:, whole, :depth, : columns % panel] = matrix[:, whole * panel :].swapaxes(1, 2)
-    if node.operand_type is DType.INT8:
-        quads = panels.reshape(*panels.shape[:2], -1, PACKED_STEPS, panel).swapaxes(3, 4)
-        return quads.reshape(*quads.shape[:3], -1)
+    if steps > 1:
+        words = panels.reshape(*panels.shape[:2], panels.shape[2] // steps, steps, panel).swapaxes(3, 4)
+        return words.reshape(*words.shape[:3], steps * panel)
     return panels
 
 

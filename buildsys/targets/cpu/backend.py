@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import gcd
 
 from buildsys.ir import block
 from buildsys.ir.block import Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Module
-from buildsys.ir.symbolic import Atom, Expr, compounds, symbols
+from buildsys.ir.indexing import strides_of
+from buildsys.ir.symbolic import Atom, Expr, Symbol, compounds, symbols
 from buildsys.ir.target import Compiled, RunJobs
+from buildsys.targets.cpu import lane_loops
 from buildsys.targets.cpu.machine import Architecture
 from buildsys.targets.cpu.toolchain import find_toolchain, includes
 from buildsys.targets.printer import Printer
@@ -25,6 +26,8 @@ class CpuPrinter(Printer):
 
     def __init__(self) -> None:
         self._hoisted: dict[Atom, str] = {}
+        self._lane: Symbol | None = None
+        self._sources: dict[block.Expression, block.Element] = {}
 
     def index_helpers(self, signed: str) -> dict[str, str]:
         return super().index_helpers(signed) | {
@@ -36,14 +39,47 @@ class CpuPrinter(Printer):
     def loop(self, loop: block.For) -> list[str]:
         if loop.kind == "serial" or loop.count == 1:
             return super().loop(loop)
-        hoisted = self._hoist_divisions(loop) if loop.kind == "lanes" else []
+        if loop.kind == "unrolled":
+            lines = self.counted(loop.symbol.name, loop.count, self.statements(loop.body))
+            return [("UNROLL " if isinstance(loop.count, int) else "") + lines[0], *lines[1:]]
+        if not (usual := lane_loops.unguarded(loop)):
+            return self._lanes(loop)
+        lines = self.braced(f"if ({self.expression(usual[0])})", self._lanes(usual[1]))
+        return lines[:-1] + self.braced("} else", self._lanes(loop))
+
+    def _lanes(self, loop: block.For) -> list[str]:
+        if ends := lane_loops.as_copy(loop):
+            target, source = map(self.place, ends)
+            return [
+                f"__builtin_memcpy(&{target}, &{source}, {loop.count} * sizeof({self.type(ends[0].buffer.dtype)}));"
+            ]
+        hoisted = self._hoist_divisions(loop)
+        self._lane, self._sources = loop.symbol, lane_loops.sources(loop)
         lines = self.counted(loop.symbol.name, loop.count, self.statements(loop.body))
-        self._hoisted.clear()
-        hint = "LANES " if loop.kind == "lanes" else "UNROLL " if isinstance(loop.count, int) else ""
-        if loop.kind == "lanes" and isinstance(loop.count, int) and loop.count % 16 == 0:
-            hint = f"WHOLE_LANES({gcd(loop.count, 32)}) "
-        lines = [hint + lines[0], *lines[1:]]
+        self._lane, self._sources, self._hoisted = None, {}, {}
+        is_whole = isinstance(loop.count, int) and loop.count % 16 == 0
+        lines[0] = (f"WHOLE_LANES({32 if loop.count % 32 == 0 else 16}) " if is_whole else "LANES ") + lines[0]
         return self.braced("", hoisted + lines) if hoisted else lines
+
+    def statement(self, statement: block.Statement) -> list[str]:
+        """A 16-bit float that is only moved is not widened and rounded again."""
+        if isinstance(statement, block.Assign) and isinstance(target := statement.target, block.Element):
+            source = self._sources.get(statement.value)
+            if source and source.buffer.dtype is target.buffer.dtype is not target.dtype and not source.buffer.written:
+                read = (
+                    f"{self.operand(source.guard)} ? {self.place(source)} : 0" if source.guard else self.place(source)
+                )
+                return [f"{self.place(target)} = {read};"]
+        return super().statement(statement)
+
+    def place(self, element: block.Element) -> str:
+        """A 32-bit index might wrap between two lanes, for all that the compiler knows, so the lane is added in 64."""
+        affine = strides_of(element.index, [self._lane]) if self._lane and not element.displacement else None
+        if not affine or not self._lane or affine[0] == (0,) or affine[1] == 0:
+            return super().place(element)
+        owner = self.arguments_member if element.buffer.space == "global" else ""
+        step = self.index(affine[0][0] * self._lane)
+        return f"{owner}{element.buffer.name}[(int64_t)({self.index(affine[1])}) + {step}]"
 
     def _hoist_divisions(self, loop: block.For) -> list[str]:
         """A division by a variable is a call, as kernel.h explains, and a call would keep the loop scalar."""
@@ -105,9 +141,11 @@ class CpuBackend:
         self, kernels: Sequence[Kernel], sources: Mapping[str, str], compiler: str | None, run: RunJobs
     ) -> Compiled:
         toolchain = find_toolchain(compiler, self.architecture)
-        levels = self.architecture.levels
+        levels = [each for each in self.architecture.levels if not each.serves or each.serves & sources.keys()]
         units = [name for name in sources if name.endswith(".c")]
-        objects = iter(run([toolchain.compile_job(unit, sources, level) for level in levels for unit in units]))
+        objects = iter(
+            run([toolchain.compile_job(unit, sources, level.for_unit(unit)) for level in levels for unit in units])
+        )
         sets = [{f"{unit}.o": next(objects) for unit in units} for _ in levels]
         bodies = (statement for kernel in kernels for function in kernel.functions for statement in function.body)
         has_users_code = any(isinstance(statement, block.Verbatim) for statement in bodies)

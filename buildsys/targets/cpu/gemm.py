@@ -23,15 +23,17 @@ from buildsys.ir.symbolic import (
     total,
 )
 from buildsys.ir.target import TileRequest, choose, require_multiple
-from buildsys.ir.tensor import PACKED_STEPS, SCALED_STEPS
+from buildsys.ir.tensor import SCALED_STEPS
 from buildsys.ir.tile import Kind, Load, Program, Schedule, Store
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, task_origin
 from buildsys.targets.cpu import machine
-from buildsys.targets.cpu.machine import GROUP_COLUMNS, PANEL_COLUMNS, STRIP_ROWS
+from buildsys.targets.cpu.machine import GROUP_COLUMNS, LINE_BYTES, PANEL_COLUMNS, STRIP_ROWS, TILE_STRIP_ROWS
 
 # A strip of this depth fills half of L1, and a panel half of a small L2.
 _DEEPEST_TILE_BYTES = 4096
+# Tasks side by side read the same rows, which should stay in the L2 of a processor with dot products.
+_MOST_LEFT_BYTES = 1 << 20
 _MOST_UNROLLED_RUNS = 32
 _SHORTEST_RUN = 8
 
@@ -77,11 +79,10 @@ class GemmTemplate:
         options = {f"inner_{key}": size for key, size in sorted(request.inner.items())}
         options |= {"buffers": request.buffers} if request.buffers else {}
         depth = max(1, bounds(program.extent("depth"))[1])
-        steps = (
-            request.k
-            or math.ceil(depth / math.ceil(depth * program.operand_type.bytes / _DEEPEST_TILE_BYTES) / unit) * unit
-        )
-        heights = [request.m] if request.m else _even_heights(program.extent("row"))
+        pieces = math.ceil(depth * _operand_type(program).bytes / _DEEPEST_TILE_BYTES)
+        whole = round_up(round_up(depth, lanes), _steps_at_once(program))
+        steps = request.k or (math.ceil(depth / pieces / unit) * unit if pieces > 1 else bounds(whole)[1])
+        heights = [request.m] if request.m else _heights(program, depth if _left_is_direct(program) else steps)
         widths = [request.n] if request.n else [PANEL_COLUMNS * count for count in (1, 2, 4)]
         tiles = [{"row": rows, "column": columns, "depth": steps} for rows in heights for columns in widths]
         found = [Schedule(self.name, tile, options, {"scratch": _scratch(program, tile)[1]}) for tile in tiles]
@@ -93,11 +94,15 @@ class GemmTemplate:
         height, width = min(rows, schedule.tile["row"]), min(columns, schedule.tile["column"])
         # In products' worth of time for each element of an operand that a task brings in.
         left, right = (2 if _left_is_direct(program) else 8), (8 if program.panel else 60)
+        if _is_in_words(program):  # Their products are quicker, and tiles' very much so.
+            left, right = 4 * left, 8 * right
         task = depth * (height * width + height * left + width * right) / machine.PRODUCTS_PER_MICROSECOND
         task /= machine.SPEED_OF_BYTES[program.short_sums] if _multiplies_bytes(program) else 1
         everything = task * evaluate(program.extent("batch"), sizes) * rows * columns / max(1, height * width)
         # A run ends when its last task does, so large tasks cost waiting; most of all where cores are many.
-        return float(everything / machine.CORES + task / 4 + 1e-6 * schedule.footprint["scratch"])
+        # Of tiles that do equally well, a taller one reads the weights fewer times once there are more rows.
+        ties = 1e-6 * schedule.footprint["scratch"] if not _is_in_words(program) else 1e-3 / schedule.tile["row"]
+        return float(everything / machine.CORES + task / 4 + ties)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         tile = schedule.tile
@@ -105,7 +110,7 @@ class GemmTemplate:
         left, right = _direct_left(program), _direct_right(program)
         narrow = _narrow_right(program)
         lanes, store_lanes = _depth_lanes(program), _store_lanes(program)
-        operand, summed = (DType.UINT8, DType.INT32) if _multiplies_bytes(program) else (DType.FLOAT32, DType.FLOAT32)
+        operand, summed = _left_type(program), DType.INT32 if _multiplies_bytes(program) else DType.FLOAT32
         hooks = [
             lower_hook(program, region, lanes, 0, operand)
             for region, direct in (("left", left), ("right", right or narrow))
@@ -119,7 +124,9 @@ class GemmTemplate:
             "tile_depth": tile["depth"],
             **task_origin(program, schedule),
             "left_type": operand,
-            "right_type": program.operand_type,
+            "right_type": _operand_type(program),
+            "words": {DType.UINT8: "bytes", DType.BFLOAT16: "halves"}.get(operand),
+            "pads_left": operand is DType.BFLOAT16 and depth % _steps_at_once(program) != 0,
             "sum_type": summed,
             "short_sums": program.short_sums if _multiplies_bytes(program) else None,
             "left": left,
@@ -137,7 +144,7 @@ class GemmTemplate:
             "store_lines": _store_lines(program),
             "is_packed": bool(program.panel and right),
             "panels_ahead": schedule.options.get("buffers", 2 if program.panel and right else 1) - 1,
-            "inner_rows": schedule.options.get("inner_m", STRIP_ROWS),
+            "inner_rows": schedule.options.get("inner_m"),
             "inner_columns": schedule.options.get("inner_n", PANEL_COLUMNS),
             "inner_depth": schedule.options.get("inner_k", tile["depth"]),
         }
@@ -149,17 +156,39 @@ def _multiplies_bytes(program: Program) -> bool:
     return program.operand_type is DType.INT8
 
 
+def _is_in_words(program: Program) -> bool:
+    """Whether the weights are packed for dot-product instructions. Two tensors of bfloat16 are multiplied as floats."""
+    return bool(program.panel) and not program.weight_bits and program.operand_type in (DType.INT8, DType.BFLOAT16)
+
+
+def _operand_type(program: Program) -> DType:
+    return program.operand_type if _is_in_words(program) else DType.FLOAT32
+
+
+def _left_type(program: Program) -> DType:
+    return DType.UINT8 if _multiplies_bytes(program) else _operand_type(program)
+
+
 def _steps_at_once(program: Program) -> int:
-    return SCALED_STEPS if program.weight_bits else 2 * PACKED_STEPS if _multiplies_bytes(program) else 1
+    if _is_in_words(program):
+        return LINE_BYTES // program.operand_type.bytes
+    return SCALED_STEPS if program.weight_bits else 1
 
 
-def _even_heights(rows: Index) -> list[int]:
-    heights = [STRIP_ROWS * strips for strips in (4, 8, 12, 22, 33, 44)]
+def _strip_rows(program: Program) -> int:
+    """The most on any processor."""
+    return TILE_STRIP_ROWS if _is_in_words(program) else STRIP_ROWS
+
+
+def _heights(program: Program, depth: int) -> list[int]:
+    rows, strip = program.extent("row"), _strip_rows(program)
+    heights = [strip * strips for strips in (4, 8, 12, 22, 33, 44)]
+    if _is_in_words(program):
+        most = max(4 * strip, _MOST_LEFT_BYTES // (depth * program.operand_type.bytes))
+        heights = [strip * strips for strips in (1, 2, 3, 4, 7, 8, 16) if strip * strips <= most]
     if isinstance(rows, Expr):
         return heights
-    return sorted(
-        {math.ceil(max(rows, 1) / math.ceil(max(rows, 1) / each) / STRIP_ROWS) * STRIP_ROWS for each in heights}
-    )
+    return sorted({math.ceil(max(rows, 1) / math.ceil(max(rows, 1) / each) / strip) * strip for each in heights})
 
 
 def _run_within(extent: Index, longest: int, shortest: int) -> int:
@@ -187,18 +216,22 @@ def _store_lanes(program: Program) -> int:
 
 def _packed_stride(program: Program, tile: Mapping[str, int]) -> int:
     # An odd number of cache lines keeps a strip's rows out of each other's cache sets.
-    line = 64 // program.operand_type.bytes
+    line = LINE_BYTES // _operand_type(program).bytes
     return (math.ceil(tile["depth"] / line) | 1) * line
 
 
 def _scratch(program: Program, tile: Mapping[str, int]) -> tuple[dict[str, int], int]:
     keeps_sums = bounds(program.extent("depth"))[1] > tile["depth"]
-    floats = {"sums": tile["row"] * tile["column"] if keeps_sums else STRIP_ROWS * PANEL_COLUMNS}
+    strip = _strip_rows(program)
+    # One strip's sums may wait to be stored while the next one's are made.
+    floats = {
+        "sums": tile["row"] * tile["column"] if keeps_sums else (1 + _is_in_words(program)) * strip * PANEL_COLUMNS
+    }
     if not _left_is_direct(program):
         floats["left"] = (
-            (tile["row"] if tile["column"] > PANEL_COLUMNS else STRIP_ROWS)
+            (tile["row"] if tile["column"] > PANEL_COLUMNS else strip)
             * _packed_stride(program, tile)
-            * program.operand_type.bytes
+            * _operand_type(program).bytes
             // 4
         )
     if not _direct_right(program):
@@ -213,7 +246,7 @@ def _local(name: str, program: Program, axis: str) -> Symbol:
 
 def _strided(program: Program, region: str, contiguous: str, other: str, first: Symbol) -> _Direct | None:
     operand = program.strided(region)
-    if operand is None or program.parameters[operand.parameter].dtype not in (DType.FLOAT32, DType.UINT8):
+    if operand is None or program.parameters[operand.parameter].dtype is not _left_type(program):
         return None
     if operand.strides[contiguous] != (1,) or program.extent("depth") % _steps_at_once(program) != 0:
         return None

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from buildsys.ir.target import TilingError
 
-# As in multiply.h.
+# As in multiply.h and words.h.
 STRIP_ROWS = 6
 PANEL_COLUMNS = 64
 GROUP_COLUMNS = 16
+TILE_STRIP_ROWS = 32
+LINE_BYTES = 64
 
 SCRATCH_BYTES = 16 << 20
 CORES = 8
@@ -21,11 +23,16 @@ SPEED_OF_BYTES = {1: 1.2, 2: 1.8, 4: 2.4}  # over that of floats, by how many pr
 
 @dataclass(frozen=True)
 class Level:
-    """One instruction set. A bundle holds every level of its architecture, and the runtime takes the best that fits."""
+    """One instruction set. A bundle holds the levels of its architecture, and the runtime takes the best that fits."""
 
     name: str
     needs: tuple[str, ...]
     flags: tuple[str, ...]
+    serves: frozenset[str] = frozenset()  # if any, a bundle holds this level only with one of these micro-kernels
+    own_flags: tuple[str, ...] = ()  # for those alone; all else is compiled once, for this level and a lower one
+
+    def for_unit(self, unit: str) -> Level:
+        return replace(self, flags=self.flags + self.own_flags) if unit in self.serves else self
 
 
 @dataclass(frozen=True)
@@ -34,11 +41,19 @@ class Architecture:
     levels: tuple[Level, ...]
 
 
+_BYTES, _HALVES = frozenset({"multiply_bytes.c"}), frozenset({"multiply_halves.c"})
+_AVX512 = ("-march=x86-64-v4", "-mprefer-vector-width=512")
+_AMX = ("-mavx512vnni", "-mavx512bf16", "-mamx-tile", "-mamx-int8", "-mamx-bf16")
+
 ARCHITECTURES = {
     "cpu": Architecture(
         "x86_64",
         (
-            Level("avx512", ("avx512",), ("-march=x86-64-v4", "-mprefer-vector-width=512")),
+            Level("amx", ("amx",), _AVX512 + _AMX, _BYTES | _HALVES),
+            Level("avx512_bf16", ("avx512_bf16",), (*_AVX512, "-mavx512vnni", "-mavx512bf16"), _HALVES),
+            Level("avx512_vnni", ("avx512_vnni",), _AVX512, _BYTES, ("-mavx512vnni",)),
+            Level("avx512", ("avx512",), _AVX512),
+            Level("avx_vnni", ("avx_vnni",), ("-march=x86-64-v3",), _BYTES, ("-mavxvnni",)),
             Level("avx2", ("avx2",), ("-march=x86-64-v3",)),
             Level("baseline", (), ("-march=x86-64",)),
         ),

@@ -52,6 +52,9 @@ typedef uint16_t bfloat16;
 INLINE float widen_bfloat16(bfloat16 stored) { return reinterpret_float32((uint32_t)stored << 16); }
 
 INLINE bfloat16 narrow_bfloat16(float value) {
+#if defined(__AVX512BF16__) && defined(__AVX512VL__) && __clang_major__ >= 19
+  return (union { __bf16 half; bfloat16 bits; }){(__bf16)value}.bits;  // A subnormal number becomes zero.
+#endif
   const uint32_t bits = reinterpret_uint32(value);
   return (bfloat16)((value != value ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }

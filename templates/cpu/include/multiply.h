@@ -32,6 +32,13 @@ void multiply_strip(int rows, int columns, int64_t depth, const float* a, int64_
 
 // The rest is for the micro-kernels themselves.
 
+// AMX's configuration. Whatever is not set must be zero.
+typedef struct {
+  uint8_t palette, first_line, reserved[14];
+  uint16_t line_bytes[16];
+  uint8_t lines[16];
+} TileShapes;
+
 INLINE int64_t column_offset(int column, int64_t group) { return column / GROUP_COLUMNS * group + column % GROUP_COLUMNS; }
 
 INLINE void prefetch_groups(int vectors, const char* ahead, int64_t group_bytes) {

@@ -1,5 +1,18 @@
 #include "multiply_bytes.h"
 
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#ifdef __AMX_TILE__
+#include "dot_tiles.h"
+#else
+#include "dot_vectors.h"
+#endif
+
+void multiply_bytes_strip(int rows, int columns, int64_t depth, const uint8_t* a, int64_t a_stride, const Panel* b,
+                          int32_t* c, int64_t c_stride, bool accumulate, Backlog* backlog, int short_sums) {
+  dot_strip(true, rows, columns, depth, (const char*)a, a_stride, b, c, c_stride, accumulate, backlog);
+}
+
+#else
 // Two steps of weights and the products in between need the registers that more rows would take.
 enum { BLOCK_ROWS = 3, QUAD = 4 };
 
@@ -105,7 +118,7 @@ INLINE void multiply_blocks(int height, int columns, int64_t depth, const uint8_
 }
 
 void multiply_bytes_strip(int rows, int columns, int64_t depth, const uint8_t* a, int64_t a_stride, const Panel* b,
-                          int32_t* c, int64_t c_stride, bool accumulate, int short_sums) {
+                          int32_t* c, int64_t c_stride, bool accumulate, Backlog* backlog, int short_sums) {
 #ifdef __AVX2__
   if (short_sums == 4) multiply_blocks(rows, columns, depth, a, a_stride, b, c, c_stride, accumulate, 4);
   else if (short_sums == 2) multiply_blocks(rows, columns, depth, a, a_stride, b, c, c_stride, accumulate, 2);
@@ -113,3 +126,4 @@ void multiply_bytes_strip(int rows, int columns, int64_t depth, const uint8_t* a
 #endif
   multiply_blocks(rows, columns, depth, a, a_stride, b, c, c_stride, accumulate, 1);
 }
+#endif

@@ -2,27 +2,35 @@
 #pragma once
 #include "multiply.h"
 
+enum { MOST_SOFTMAX_ROWS = 32 };
+
 INLINE Floats choose(Integers mask, Floats chosen, Floats otherwise) {
   return (Floats)((mask & (Integers)chosen) | (~mask & (Integers)otherwise));
 }
 
-// As vector_exp, for no positive x.
-INLINE Floats exp_of_negative(Floats x) {
-  const Floats shifted = x * 1.44269504f + (0x1.8p23f + 127), n = shifted - (0x1.8p23f + 127);
-  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  const Floats series = 1.0f + r * (1.0f + r * (0.5f + r * (0.16666517f + r * (0.04166626f + r * (0.008369157f + r * 0.0013946454f)))));
-  return choose(x < -87.33f, (Floats){0}, series * (Floats)((Integers)shifted << 23));
+// e^x for no positive x, as 2^n 2^r; zero once n is below a float's exponents. The fit of 2^r is within 1e-7, or if it
+// `is_coarse` 1e-4, which is enough for a bfloat16.
+INLINE Floats exp_of_negative(Floats x, bool is_coarse) {
+  const Floats bounded = choose(-88.0f > x, -88.0f - (Floats){0}, x);
+  const Floats shifted = bounded * 1.44269504f + (0x1.8p23f + 127), r = bounded * 1.44269504f - (shifted - (0x1.8p23f + 127));
+  const Floats slope = is_coarse ? 0.6932829f + r * (0.24221097f + r * 0.05500893f)
+                                 : 0.693147f + r * (0.24022242f + r * (0.055507336f + r * (0.009671513f + r * 0.0013264727f)));
+  return (1.0f + r * slope) * (Floats)((Integers)shifted << 23);
 }
 
-// Gives the scores of one group, from `first` on, no weight.
-INLINE void hide_from(float* scores, int first) {
-  LANES for (int lane = 0; lane < GROUP_COLUMNS; ++lane) scores[lane] = lane < first ? scores[lane] : -INFINITY;
+// Gives the scores from `first` up to `end`, which ends a group, no weight.
+INLINE void hide_from(float* scores, int first, int end) {
+  for (int group = first / GROUP_COLUMNS * GROUP_COLUMNS; group < end; group += GROUP_COLUMNS) {
+    float* own = scores + group;
+    WHOLE_LANES(16) for (int lane = 0; lane < GROUP_COLUMNS; ++lane) own[lane] = lane < first - group ? own[lane] : -INFINITY;
+  }
 }
 
-// Turns scores into weights, and rescales what a row has summed so far if its largest score grew. `count` and `width` are
-// whole groups. Each stage goes through all rows, so that one row's long chain of results overlaps with the next one's.
-INLINE void softmax_step(int rows, int count, float* scores, int stride, float* largest, float* totals, float* sums, int width) {
-  _Alignas(64) float reference[STRIP_ROWS], shrink[GROUP_COLUMNS] = {0};
+// Turns scores into weights, and rescales the `width` sums that a row has so far if its largest score grew. `count` and `width`
+// are whole groups. Each stage goes through all rows, so that one row's long chain of results overlaps with the next one's.
+INLINE void softmax_step(int rows, int count, float* scores, int64_t stride, float* largest, float* totals, float* sums, int width,
+                         bool is_coarse) {
+  _Alignas(64) float reference[MOST_SOFTMAX_ROWS], shrink[MOST_SOFTMAX_ROWS] = {0};
   for (int row = 0; row < rows; ++row) {
     const Floats* line = (const Floats*)(scores + row * stride);
     Floats most = largest[row] - (Floats){0};
@@ -37,11 +45,11 @@ INLINE void softmax_step(int rows, int count, float* scores, int stride, float* 
     shrink[row] = largest[row] - reference[row];
     largest[row] = most[0];
   }
-  for (int i = 0; i * VECTOR_LANES < STRIP_ROWS; ++i) ((Floats*)shrink)[i] = exp_of_negative(((Floats*)shrink)[i]);
+  for (int i = 0; i * VECTOR_LANES < rows; ++i) ((Floats*)shrink)[i] = exp_of_negative(((Floats*)shrink)[i], false);
   for (int row = 0; row < rows; ++row) {
     Floats *line = (Floats*)(scores + row * stride), total = {0};
     const float shift = reference[row], factor = shrink[row];
-    for (int i = 0; i < count / VECTOR_LANES; ++i) total += line[i] = exp_of_negative(line[i] - shift);
+    for (int i = 0; i < count / VECTOR_LANES; ++i) total += line[i] = exp_of_negative(line[i] - shift, is_coarse);
     UNROLL for (int half = VECTOR_LANES / 2; half > 0; half /= 2) {
       Floats other;
       UNROLL for (int lane = 0; lane < VECTOR_LANES; ++lane) other[lane] = total[lane ^ half];

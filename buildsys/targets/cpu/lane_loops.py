@@ -1,0 +1,73 @@
+"""Rewrites lane loops into the forms that C compilers vectorise well."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from buildsys.ir import block
+from buildsys.ir.block import Apply, Assign, Define, Element, Expression, For, Statement, Variable
+from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import strides_of
+from buildsys.ir.symbolic import Expr, substitute, symbols
+
+
+def unguarded(loop: For) -> tuple[Expression, For] | None:
+    """A test, and the loop for when it holds: without the guards that are the same in every lane."""
+    defined = {each.variable for each in block.parts(loop.body) if isinstance(each, Define)}
+
+    def is_uniform(test: Expression) -> bool:
+        return not any(
+            loop.symbol in symbols(part) if isinstance(part, Expr) else isinstance(part, Element) or part in defined
+            for part in block.parts(test)
+        )
+
+    values = [each.value for each in loop.body if isinstance(each, Define | Assign)]
+    guards = [each.guard for each in values if isinstance(each, Element) and each.guard and is_uniform(each.guard)]
+    if not guards:
+        return None
+    # What pads with other than zero chooses after it has loaded.
+    choices = (each.operands[0] for each in values if isinstance(each, Apply) and each.operation == "select")
+    tests = list(dict.fromkeys((*guards, *filter(is_uniform, choices))))
+
+    def simplified(statement: Statement) -> Statement:
+        if isinstance(statement, Define | Assign):
+            if isinstance(value := statement.value, Element) and value.guard in tests:
+                return replace(statement, value=replace(value, guard=None))
+            if isinstance(value, Apply) and value.operation == "select" and value.operands[0] in tests:
+                return replace(statement, value=value.operands[1])
+        return statement
+
+    test = block.all_hold((), *tests)
+    assert test is not None
+    return test, replace(loop, body=tuple(map(simplified, loop.body)))
+
+
+def sources(loop: For) -> dict[Expression, Element]:
+    """The variables that merely hold an element of memory."""
+    found: dict[Expression, Element] = {}
+    for statement in loop.body:
+        if isinstance(statement, Define) and (element := _element(statement.value, found)):
+            found[statement.variable] = element
+    return found
+
+
+def as_copy(loop: For) -> tuple[Element, Element] | None:
+    """The first target and the first source, if all that the loop does is to move neighbouring elements."""
+    if not loop.body or not isinstance(last := loop.body[-1], Assign) or not isinstance(last.target, Element):
+        return None
+    found = sources(loop)
+    source = _element(last.value, found)
+    if not source or len(found) != len(loop.body) - 1 or source.buffer.dtype is not last.target.buffer.dtype:
+        return None
+    ends = (last.target, source)
+    if source.buffer.dtype is DType.BOOL or not isinstance(loop.count, int):
+        return None
+    if any(end.guard or end.displacement or (strides_of(end.index, [loop.symbol]) or [()])[0] != (1,) for end in ends):
+        return None
+    target, source = (replace(end, index=substitute(end.index, {loop.symbol: 0})) for end in ends)
+    return target, source
+
+
+def _element(value: Expression, found: Mapping[Expression, Element]) -> Element | None:
+    return value if isinstance(value, Element) else found.get(value) if isinstance(value, Variable) else None

@@ -1,0 +1,34 @@
+// What the micro-kernels for bytes and for bfloat16s share. A word of their `b` holds 4 or 2 steps of one column.
+// They take up to WORD_STRIP_ROWS rows, and read steps up to the end of a line of LINE_BYTES, where `b` is zero.
+#pragma once
+#include "instructions.h"
+
+#ifdef __AMX_TILE__
+#ifndef NO_DEFER
+#define NO_DEFER 0
+#endif
+enum { WORD_STRIP_ROWS = 32, DEFERS_STORES = !NO_DEFER };
+#else
+enum { WORD_STRIP_ROWS = STRIP_ROWS, DEFERS_STORES = false };
+#endif
+enum { LINE_BYTES = 64 };
+
+// Rows of sums that wait to be stored. Tiles leave the vector units idle, so the next product stores them as it goes.
+// A task begins with one that is all zeros, and ends with `finish_backlog`.
+typedef struct Backlog {
+  void (*store)(const struct Backlog* self, int first, int end);
+  int stored, rows;
+  int tile_rows;  // what this thread's tiles are configured for
+} Backlog;
+
+INLINE void store_backlog(Backlog* backlog, int most) {
+  const int first = backlog->stored, end = first + most < backlog->rows ? first + most : backlog->rows;
+  if (first < end) backlog->store(backlog, first, backlog->stored = end);
+}
+
+INLINE void finish_backlog(Backlog* backlog) {
+  store_backlog(backlog, WORD_STRIP_ROWS);
+#ifdef __AMX_TILE__
+  release_tiles();
+#endif
+}
