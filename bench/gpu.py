@@ -45,6 +45,7 @@ PRECISIONS = {"bf16": (4e-2, 0.999), "int8": (0.5, 0.99)}
 BUILDS = ("untuned", "dynamic", *STITCHED, *PRECISIONS)
 CALIBRATION_BATCH = 4
 REPLAYS = 20
+SETTLING_SECONDS, MOST_SETTLING_REPLAYS = 0.12, 100
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -219,7 +220,7 @@ class Case:
         for contender in list(self.contenders):
             with self.recording_failure(contender):
                 self.check(contender)
-        timers = {name: partial(milliseconds, replay) for name, (replay, _) in self.contenders.items()}
+        timers = {name: partial(settled_milliseconds, replay) for name, (replay, _) in self.contenders.items()}
         if self.vulkan_replay:
             timers[VULKAN] = partial(host_milliseconds, self.vulkan_replay)
         self.result.rounds = interleave(timers, self.settings.rounds)
@@ -268,15 +269,27 @@ def print_launches(case: str, model: buildsys_runtime.Model, context: buildsys_r
             print(numbers, kernel["name"], *kernel["nodes"][:1], flush=True)
 
 
-def milliseconds(replay: Callable[[], None]) -> float:
+def settled_milliseconds(replay: Callable[[], None]) -> float:
+    """A card at its power limit takes a tenth of a second to settle, and until then a time depends on what ran before.
+
+    Runs that are short enough to stop sooner do not reach that limit.
+    """
+    deadline = time.perf_counter() + SETTLING_SECONDS
+    for _ in range(MOST_SETTLING_REPLAYS // 5):
+        if time.perf_counter() < deadline:
+            milliseconds(replay, 4)
+    return milliseconds(replay)
+
+
+def milliseconds(replay: Callable[[], None], replays: int = REPLAYS) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     replay()
     start.record()
-    for _ in range(REPLAYS):
+    for _ in range(replays):
         replay()
     end.record()
     end.synchronize()
-    return float(start.elapsed_time(end)) / REPLAYS
+    return float(start.elapsed_time(end)) / replays
 
 
 def host_milliseconds(run: Callable[[], None]) -> float:
@@ -328,7 +341,8 @@ def run_cases(cases: tuple[str, ...], settings: Settings) -> list[Result]:
         try:
             pipe.recv()
             pipe.send("measure")
-            results.append(pipe.recv())
+            results.append(result := pipe.recv())
+            print(f"{case}:", ", ".join(f"{each} {result.median(each):.4f} ms" for each in result.rounds), flush=True)
         except (EOFError, OSError):
             results.append(Result(case, failures={OURS: "its process died; see above"}))
     for process, _ in workers.values():

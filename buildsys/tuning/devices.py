@@ -36,6 +36,11 @@ class Device:
         context.wait()
         return time.perf_counter() - start
 
+    def cool_down(self, busy_seconds: float) -> None:
+        """Between timings that must tell small differences apart. A CPU would only go to sleep."""
+        if not self.model.target.startswith("cpu"):
+            time.sleep(busy_seconds)  # At half load a GPU stays under its power limit, and its clock holds still.
+
 
 @dataclass(frozen=True)
 class _CudaArray:

@@ -19,10 +19,9 @@ from buildsys.tuning.devices import Device
 from buildsys.tuning.trial import Contest
 from buildsys.tuning.turns import take_turns
 
-_SAMPLE_SECONDS = 0.002
+_SAMPLE_SECONDS = 0.001
 _FINALISTS = 3
 _FINAL_ROUNDS = 5
-_WITHIN_NOISE = 1.01
 
 
 @dataclass(frozen=True)
@@ -56,13 +55,13 @@ class Search:
         """Times each candidate once, and then the best few in turns with the first, which they must steadily beat."""
         once = [self.microseconds(contest, number) for number in range(len(contest.candidates))]
         ranked = sorted(range(1, len(once)), key=once.__getitem__)
-        finalists = [number for number in ranked[:_FINALISTS] if once[number] <= once[0] * _WITHIN_NOISE]
-        savings: dict[int, list[float]] = {number: [] for number in finalists}
-        for _ in range(_FINAL_ROUNDS if finalists else 0):
-            first = self.microseconds(contest, 0)
-            for number in finalists:
-                savings[number].append(first - self.microseconds(contest, number))
-        steady = {0: 0.0} | {number: statistics.median(each) for number, each in savings.items() if sorted(each)[1] > 0}
+        savings: dict[int, list[float]] = {number: [] for number in ranked[:_FINALISTS] if once[number] < once[0]}
+        for _ in range(_FINAL_ROUNDS):
+            first = self.microseconds(contest, 0) if savings else 0
+            for number, each in savings.items():
+                each.append(first - self.microseconds(contest, number))
+            savings = {number: each for number, each in savings.items() if sum(saved <= 0 for saved in each) < 2}
+        steady = {0: 0.0} | {number: statistics.median(each) for number, each in savings.items()}
         fastest_first = sorted(steady, key=steady.__getitem__, reverse=True)
         best = next(number for number in fastest_first if number == 0 or self._is_sound(contest, number))
         self.choices[contest.switch] = best
@@ -90,12 +89,14 @@ class Search:
         self.context.bind(self._arguments(), self.outputs, stream=self.device.stream)
         launch = contest.launches[len(contest.launches) // 2]
         timed = range(max(0, launch - 1), launch + 1) if contest.is_timed_apart else (None,)
-        # The first runs capture the graph.
-        for _ in range(0 if contest.is_timed_apart else 2):
-            self.context.submit()
+        if not contest.is_timed_apart:
+            self.context.submit()  # The first two runs capture graphs.
         # Whatever disturbs a timing makes it longer.
-        rough = self._seconds(timed, 2)
-        return min(rough, self._seconds(timed, max(1, round(_SAMPLE_SECONDS / rough)))) * 1e6
+        rough = self._seconds(timed, 1)
+        repeats = max(1, round(_SAMPLE_SECONDS / rough))
+        seconds = min(rough, self._seconds(timed, repeats))
+        self.device.cool_down((repeats + 4) * seconds)
+        return seconds * 1e6
 
     def _seconds(self, launches: Sequence[int | None], repeats: int) -> float:
         def submit() -> None:

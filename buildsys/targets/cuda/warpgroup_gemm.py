@@ -63,6 +63,7 @@ class _Facts:
 
     filled_left: bool
     filled_right: bool
+    gathers_patches: bool
     is_light: bool
     can_post: bool
     working_registers: int  # that a consumer needs besides its sums and what it fetches ahead
@@ -264,6 +265,7 @@ def work_of(program: Program, sizes: Mapping[Symbol, int]) -> Work:
         facts.epilogue_bytes,
         facts.filled_left,
         facts.filled_right,
+        facts.gathers_patches,
     )
 
 
@@ -277,6 +279,7 @@ def _facts(program: Program) -> _Facts:
     return _Facts(
         filled_left=not (as_matrix(program, "left") or as_patches(program)),
         filled_right=not right,
+        gathers_patches=bool(as_patches(program)),
         has_weights=right is not None and program.parameters[right.parameter].constant,
         is_light=is_light(program, "store"),
         can_post=result_operand(program, BOX_ROWS, BOX_COLUMNS) is not None,
