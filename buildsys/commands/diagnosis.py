@@ -11,7 +11,7 @@ import numpy as np
 
 from buildsys.bundle.writer import write_bundle
 from buildsys.commands.comparison import coarsest_type, compare
-from buildsys.commands.isolation import run_in_isolation
+from buildsys.commands.isolation import Stored, run_in_isolation
 from buildsys.commands.opening import open_bundle
 from buildsys.frontend.importer import import_with_tensors
 from buildsys.frontend.reference import Reference
@@ -20,6 +20,7 @@ from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Value
 from buildsys.ir.tensor import Graph, Origin
 from buildsys.ir.tensor_evaluator import evaluate_graph, evaluate_values
+from buildsys.ir.tile import TileGraph
 from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower_to_tiles
 from buildsys.pipeline import compile_graph
@@ -27,6 +28,8 @@ from buildsys.recipe.options import CustomOperator, Interface, TargetOptions
 from buildsys.targets import find_target
 
 _SHOWN_NODES = 8
+_ONE_STEP = 1e-2  # as a share of the largest byte, in a tensor that fills half of its range
+_SHARING_PASSES = frozenset(("reuse_memory", "parallel_branches"))
 
 
 @dataclass(frozen=True)
@@ -78,9 +81,27 @@ class Diagnosis:
         return all(compare(results[name], each, self.precision).agrees for name, each in wanted.items())
 
     def fresh_build_agrees(self) -> bool:
-        write_bundle(self.folder / "fresh.bundle", [compile_graph(self.graph, self.options)])
+        return self.agrees(self._run_build(self.options), self.intended)
+
+    def _run_build(self, options: TargetOptions) -> dict[str, Array]:
+        write_bundle(self.folder / "fresh.bundle", [compile_graph(self.graph, options)])
         with open_bundle(self.folder / "fresh.bundle", emulate=self.emulate) as model:
-            return self.agrees(model.run(self.inputs), self.intended)
+            return model.run(self.inputs)
+
+    @cached_property
+    def isolated(self) -> tuple[TileGraph, list[Stored]]:
+        executable = compile_graph(self.graph, self.options)
+        options = replace(self.options, refused=executable.refused)
+        tiles = lower_to_tiles(self.graph, find_target(options.arch), options, Dump(None, ""))
+        return tiles, run_in_isolation(tiles, executable, self.inputs, self.emulate, self.folder / "apart.bundle")
+
+    def only_roundings_differ(self, results: Mapping[str, Array]) -> bool:
+        """Whether each kernel alone is right to a step, and `results` are just what they give one after another."""
+        if any(compare(each.actual, each.defined, self.precision).error > _ONE_STEP for each in self.isolated[1]):
+            return False
+        plain = replace(self.options, disabled_passes=self.options.disabled_passes | _SHARING_PASSES)
+        chained = self._run_build(plain)
+        return all(np.array_equal(each, chained[name], equal_nan=True) for name, each in results.items())
 
     def cause(self, left_out: Sequence[CustomOperator] = ()) -> Cause:
         """`left_out` are the recipe's own templates, which this model was imported without."""
@@ -93,10 +114,8 @@ class Diagnosis:
                 if not other.fresh_build_agrees():
                     return Cause(f"the template of the operator rule '{rule.match}' ({rule.place}) is at fault")
             return Cause("a fresh build matches, so the bundle is out of date")
-        executable = compile_graph(self.graph, self.options)
-        options = replace(self.options, refused=executable.refused)
-        tiles = lower_to_tiles(self.graph, find_target(options.arch), options, Dump(None, ""))
-        for each in run_in_isolation(tiles, executable, self.inputs, self.emulate, self.folder / "apart.bundle"):
+        tiles, stored = self.isolated
+        for each in stored:
             origins = each.group.origins
             nodes = ", ".join(origin.name for origin in origins[:_SHOWN_NODES]) + ", ..." * (
                 len(origins) > _SHOWN_NODES

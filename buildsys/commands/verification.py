@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -96,7 +96,7 @@ class Verification:
             hint = "; --emulate runs its kernels on the host" if has_emulator(name) else ""
             click.echo(printable(f"{name}: not checked ({error}){hint}"))
             return None
-        title, partial = f"{name}, emulated" if emulated else name, None
+        title, around = f"{name}, emulated" if emulated else name, None
         with whole:
             try:
                 expected = self.references
@@ -107,8 +107,8 @@ class Verification:
                 if not self.recipe.interface.operators:
                     raise
                 try:
-                    partial = PartialReference(self.model, self.recipe.interface, options, emulated, folder / "shown")
-                    expected = self._expected(partial)
+                    around = PartialReference(self.model, self.recipe.interface, options, emulated, folder / "shown")
+                    expected = self._expected(around)
                 except BuildError as error:
                     why = f"its operators have no reference ({error})"
                     click.echo(printable(f"{name}: ran, but was not compared, since {why}"))
@@ -119,35 +119,40 @@ class Verification:
             raise BuildError(f"the bundle's outputs are {', '.join(results[0])}; it was not built from this recipe")
         precision, samples = coarsest_type(self.graph, options.coarsest_precision), [each for each, _ in expected]
         pairs = [_paired(actual, wanted) for actual, (_, wanted) in zip(results, expected, strict=True)]
-        if partial:
-            return self._check_around(partial, title, precision, samples, pairs)
-        is_close = True
+        if around:
+            return self._check_around(around, title, precision, samples, pairs)
+
+        @cache
+        def diagnosis(number: int) -> Diagnosis:
+            stateless, apart = replace(self.recipe.interface, state={}, operators=()), options.in_separate_launches()
+            return Diagnosis(self.model, stateless, apart, samples[number].inputs, emulated, folder)
+
+        is_close, verdicts = True, _verdicts(pairs, precision)
         if options.is_calibrated:
             # Clipping puts single elements far off, so only the cosine bounds the loss.
             losses = _verdicts(pairs, precision, limits_error=False)
             is_close = all(_report(f"{title}, what quantisation loses", samples, losses))
             with step("Evaluating the quantised graph"):
-                graph = quantised_graph(self.graph, options)
-                defined = [evaluate_graph(graph, sample.inputs) for sample in samples]
-            title, pairs = f"{title}, against its quantised graph", list(map(_paired, results, defined))
-        agreed = _report(title, samples, _verdicts(pairs, precision))
+                graph, title = quantised_graph(self.graph, options), f"{title}, against its quantised graph"
+                for number, (sample, actual) in enumerate(zip(samples, results, strict=True)):
+                    defined = evaluate_graph(graph, sample.inputs)
+                    verdicts[number] = _against_definition(actual, defined, partial(diagnosis, number))
+        agreed = _report(title, samples, verdicts)
         if not all(agreed):
-            stateless = replace(self.recipe.interface, state={}, operators=())
-            inputs = samples[agreed.index(False)].inputs
-            self._explain(Diagnosis(self.model, stateless, options.in_separate_launches(), inputs, emulated, folder))
+            self._explain(diagnosis(agreed.index(False)))
         elif not is_close:
             click.echo("  no kernel is at fault; given a `cosine`, a build names the layers that lose most")
         return is_close and all(agreed)
 
     def _check_around(
-        self, partial: PartialReference, title: str, precision: DType, samples: list[Sample], pairs: list[Pairs]
+        self, around: PartialReference, title: str, precision: DType, samples: list[Sample], pairs: list[Pairs]
     ) -> bool:
         pairs = [
-            {name: pair for name, pair in (operands | outputs).items() if name not in partial.trusted}
-            for operands, outputs in zip(partial.operands, pairs, strict=True)
+            {name: pair for name, pair in (operands | outputs).items() if name not in around.trusted}
+            for operands, outputs in zip(around.operands, pairs, strict=True)
         ]
         agreed = _report(title, samples, _verdicts(pairs, precision)) if pairs[0] else []
-        operators = ", ".join(partial.operators)
+        operators = ", ".join(around.operators)
         click.echo(printable(f"{title}: what {operators} computes was not compared, since it has no reference"))
         return all(agreed)
 
@@ -176,6 +181,18 @@ def _paired(actual: dict[str, Array], expected: dict[str, Array]) -> Pairs:
 
 def _verdicts(pairs: list[Pairs], precision: DType, limits_error: bool = True) -> list[dict[str, Verdict]]:
     return [{name: compare(*pair, precision, limits_error) for name, pair in each.items()} for each in pairs]
+
+
+def _against_definition(
+    actual: dict[str, Array], defined: dict[str, Array], diagnosis: Callable[[], Diagnosis]
+) -> dict[str, Verdict]:
+    """A rounding that falls the other way can grow, through many layers, past any limit. Then each kernel is tried."""
+    strict, lenient = (_verdicts([_paired(actual, defined)], DType.INT8, limited)[0] for limited in (True, False))
+    if all(each.agrees for each in strict.values()) or not all(each.agrees for each in lenient.values()):
+        return strict
+    if not diagnosis().only_roundings_differ(actual):
+        return strict
+    return {name: replace(each, text=f"{each.text}; each kernel is right to a step") for name, each in lenient.items()}
 
 
 def _report(title: str, samples: list[Sample], verdicts: list[dict[str, Verdict]]) -> list[bool]:

@@ -106,15 +106,31 @@ def test_verify_holds_kernels_to_the_quantised_graph_and_reports_the_loss_apart(
     assert loss > 0.1 and kernels < 0.01
 
     bundle = buildsys.build(recipe, tmp_path / "bundle")
-    narrow_every_range(tmp_path / "net.lock")
+    change_ranges(tmp_path / "net.lock", lambda _: "-1.0000e-01 1.0000e-01")
     assert "quantisation loses: DIFFERS" in cli("verify", recipe, status=1)
     printed = cli("verify", recipe, "--bundle", bundle, status=1)
     assert "quantised graph: DIFFERS" in printed and "out of date" in printed
 
 
-def narrow_every_range(lock):
+@pytest.mark.parametrize("is_the_kernels", [True, False])
+def test_a_spread_rounding_passes_only_if_the_kernels_explain_the_bundle(is_the_kernels, tmp_path, cli, monkeypatch):
+    def spread(graph, inputs):
+        y = evaluate_graph(graph, inputs)["y"].copy()
+        y[0, 0] += 0.2 * np.abs(y).max()
+        return {"y": y}
+
+    recipe = write_recipe(tmp_path, "precision: int8")
+    bundle = buildsys.build(recipe, tmp_path / "bundle")
+    monkeypatch.setattr("buildsys.commands.verification.evaluate_graph", spread)
+    if not is_the_kernels:
+        change_ranges(tmp_path / "net.lock", lambda text: re.sub(r"(?<=\.\d)\d", "0", text))
+    printed = cli("verify", recipe, "--bundle", bundle, status=0 if is_the_kernels else 1)
+    assert ("each kernel is right to a step" in printed) == is_the_kernels
+
+
+def change_ranges(lock, change):
     pins = yaml.safe_load(lock.read_text())
-    pins["ranges"]["cpu"] = dict.fromkeys(pins["ranges"]["cpu"], "-1.0000e-01 1.0000e-01")
+    pins["ranges"]["cpu"] = {name: change(text) for name, text in pins["ranges"]["cpu"].items()}
     lock.write_text(yaml.safe_dump(pins))
 
 
