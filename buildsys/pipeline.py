@@ -224,6 +224,6 @@ def _compile_lowered(lowered: Lowered, sources: Mapping[str, str], options: Targ
         modules=compiled.modules,
         toolchain=compiled.toolchain,
         flags=tuple(flags),
-        report=describe(lowered, target.stitched(options.stitch)),
+        report=describe(lowered, target),
         schedules={name: schedule.settings for name, schedule in lowered.schedules.items()},
     )

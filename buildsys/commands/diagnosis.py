@@ -128,7 +128,7 @@ class Diagnosis:
                 return Cause(f"the first kernel that differs is {place}: {verdict.text}", origins)
         if not self.agrees(evaluate_graph(tiles.source, self.inputs), self.intended):
             return Cause("every kernel does what it is meant to; try a finer `precision`, or switching off `passes`")
-        return Cause("each kernel is right alone, so rounding errors add up, or the pass `reuse_memory` is at fault")
+        return Cause("each kernel is right alone, so rounding adds up, or `reuse_memory` or `chain_launches` is wrong")
 
     def _first_node(self) -> Cause:
         """Compares every tensor that the model names."""

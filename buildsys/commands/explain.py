@@ -55,12 +55,14 @@ def views_of(path: Path, wanted: str | None) -> Iterator[View]:
             with step(f"Lowering for {target.name}"):
                 lowered = lower(graph, target, options, Dump(None, ""))
                 report, sources = (
-                    describe(lowered, target.stitched(options.stitch)),
+                    describe(lowered, target),
                     target.backend.render(list(lowered.kernels.values())),
                 )
             arena = max((each["offset"] + each["bytes"] for each in report["arena"]), default=0)
             shape = ", ".join(f"{name}={extent}" for name, extent in report["dims"].items())
-            summary = f"{len(report['launches'])} launches, {size(arena)} of working memory"
+            kernels = sum(all(other < n for other in each["chained_with"]) for n, each in enumerate(report["launches"]))
+            chained = f" chained into {kernels}" * (kernels < len(report["launches"]))
+            summary = f"{len(report['launches'])} launches{chained}, {size(arena)} of working memory"
             stitch = f"; stitch {options.stitch}, depth {options.stitch_depth}, workspace {size(options.workspace)}"
             stitch += "".join(
                 f"; launches {loop.launches.start} to {loop.launches[-1]} repeat" for loop in lowered.unstitched.loops
@@ -80,5 +82,6 @@ def _echo_launch(number: int, launch: Mapping[str, Any]) -> None:
     rows.append(
         ("cost", "not modelled" if launch["microseconds"] is None else f"{launch['microseconds']:g} us, modelled")
     )
+    rows += [("chained with", ", ".join(map(str, launch["chained_with"])))] * bool(launch["chained_with"])
     rows += [("not fused", f"with {each['launch']}: {each['reason']}") for each in launch["not_fused"]]
     echo_table(rows, indent=3)

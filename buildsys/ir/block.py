@@ -6,7 +6,7 @@ Printers and Jinja templates see this level and nothing above it.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from buildsys.ir.dtypes import DType
@@ -216,7 +216,20 @@ class Kernel:
     dispatch: Dispatch
     values: Mapping[str, Any] = field(default_factory=dict)  # the numbers and indices that the template substitutes
     index_type: DType = DType.INT64
-    is_stitched: bool = False  # whether a persistent kernel calls it for each task, and nothing launches it
+    is_stitched: bool = False  # whether a chain or a persistent kernel calls it for each task, and nothing launches it
+
+    def as_part(self, role: str) -> Kernel:
+        """A copy for another kernel to call, since at other shapes this one may be launched."""
+        return replace(self, name=f"{self.name}_{role}", is_stitched=True, dispatch=replace(self.dispatch, members=1))
+
+
+class Link(NamedTuple):
+    """One launch within a chain. A pointer names a parameter of the chain, or is an offset into what it keeps."""
+
+    kernel: Kernel
+    is_lead: bool
+    pointers: tuple[str | int, ...]
+    sizes: tuple[str, ...]
 
 
 class Stage(NamedTuple):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeAlias
 
 from buildsys.errors import BuildError
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Dispatch, Kernel, Link
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Module
 from buildsys.ir.symbolic import Symbol
@@ -125,12 +125,21 @@ class Persistence(Protocol):
     def shell(self) -> str:
         """The generic one, for the kernel that zeroes the counters."""
 
+    def clearing(self) -> tuple[int, Mapping[str, Any]]:
+        """That kernel's threads, and the values for its shell."""
+
+    def launch(self, parts: Sequence[Kernel], table_bytes: int) -> tuple[Dispatch, Mapping[str, Any]]: ...
+
+
+class Chaining(Protocol):
+    """How a target runs one task of each of a few launches in one block."""
+
     @property
-    def clearing_threads(self) -> int: ...
+    def file(self) -> str: ...
 
-    def dispatch(self, parts: Sequence[Dispatch]) -> Dispatch: ...
+    def may_host(self, schedule: Schedule) -> bool: ...
 
-    def values(self, dispatch: Dispatch) -> Mapping[str, Any]: ...
+    def launch(self, links: Sequence[Link], kept_bytes: int) -> tuple[Dispatch, Mapping[str, Any]]: ...
 
 
 @dataclass(frozen=True)
@@ -153,6 +162,7 @@ class Target:
     backend: Backend
     fuses_into_anchors: bool = True  # if not, its matrix unit reads and writes nothing but strided tensors
     persistence: Persistence | None = None
+    chaining: Chaining | None = None
     has_cost_model: bool = True  # if not, its templates' costs only rank schedules
     composed_functions: tuple[str, ...] = ()  # the operations that it lacks, and builds from others
     # For operand types that a copy engine gathers: the aligned run of elements that it needs.
@@ -168,9 +178,8 @@ class Target:
     def has_attention(self) -> bool:
         return any(template.kind == "attention" for template in self.templates)
 
-    def stitched(self, mode: str) -> Target:
-        if mode != "persistent":
-            return self
+    def as_persistent(self) -> Target:
+        """What is left of it for the tasks of a persistent kernel."""
         if self.persistence is None:
             raise BuildError(
                 f"{self.name} has no persistent kernel; its `stitch` may be graph, which is one submission"
@@ -178,4 +187,5 @@ class Target:
         return replace(self, templates=self.persistence.templates, variants=1)
 
     def template(self, name: str) -> Template:
-        return next(template for template in self.templates if template.name == name)
+        known = (*self.templates, *(self.persistence.templates if self.persistence else ()))
+        return next(template for template in known if template.name == name)

@@ -21,6 +21,7 @@ from buildsys.ir.tile_text import format_tile_graph
 from buildsys.ir.tile_verifier import verify_tile_graph
 from buildsys.passes.dump import Dump
 from buildsys.passes.execute.arena import in_one_line, plan_arena, plan_roomy_arena
+from buildsys.passes.execute.chains import chain_launches
 from buildsys.passes.execute.persistent import stitch_persistent
 from buildsys.passes.execute.plan import Lowered, kernel_name, list_launches, lower_kernels
 from buildsys.passes.rules import bind_rules, fuses_in_depth, mark_cuts
@@ -50,7 +51,7 @@ from buildsys.passes.tile.breadth import fuse_breadth
 from buildsys.passes.tile.fuse import fuse
 from buildsys.passes.tile.loops import fuse_with_loops
 from buildsys.passes.tile.scalars import share_programs
-from buildsys.passes.tile.schedule import choose_schedules
+from buildsys.passes.tile.schedule import choose_schedules, with_typical_schedules
 from buildsys.recipe.options import TargetOptions
 
 
@@ -147,10 +148,11 @@ def bound_options(graph: Graph, target: Target, options: TargetOptions) -> Targe
 
 
 def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
-    target = target.stitched(options.stitch)
+    persistent = target.as_persistent() if options.stitch == "persistent" else None
     options = bound_options(graph, target, options)
     groups = _form_groups(graph, target, options, dump)
-    tiles = choose_schedules(groups, target, options.tiling, options.tuned, options.refused)
+    choose = partial(choose_schedules, groups, rules=options.tiling, tuned=options.tuned, refused=options.refused)
+    tiles = with_typical_schedules(choose(target), choose(persistent)) if persistent else choose(target)
     if options.least_cosine is not None:
         exact = replace(options, precision=DType.FLOAT32, precision_rules=(), weight_bits=None)
         layered = replace(options, disabled_passes=options.disabled_passes | {"fold_rounding"})
@@ -165,20 +167,22 @@ def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: D
 
 def lower(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> Lowered:
     tiles = lower_to_tiles(graph, target, options, dump)
-    kernels = lower_kernels(tiles, target.stitched(options.stitch))
+    kernels = lower_kernels(tiles, target)
     dump.stage("lower_kernels", "block", partial(format_kernels, kernels.values()))
     for kernel in kernels.values():
         verify_kernel(kernel)
     persistence = target.persistence if options.stitch == "persistent" else None
     plan, reuse = list_launches(tiles, kernels), "reuse_memory" not in options.disabled_passes
+    schedules = {kernel_name(group, each.schedule): each.schedule for group in tiles.groups for each in group.variants}
+    if target.chaining and "chain_launches" not in options.disabled_passes:
+        plan, kernels = chain_launches(plan, tiles, kernels, schedules, target.chaining, options.fusion)
     plan = plan_roomy_arena(plan, reuse, options.workspace) if persistence else plan_arena(plan, reuse)
     if "parallel_branches" in options.disabled_passes:
         plan = in_one_line(plan)
     dump.stage("plan_arena", "execute", partial(format_plan, plan))
     verify_plan(plan)
-    schedules = {kernel_name(group, each.schedule): each.schedule for group in tiles.groups for each in group.variants}
     lowered = Lowered(plan, kernels, schedules, tiles, plan)
     if persistence:
-        plan, kernels = stitch_persistent(plan, tiles.groups, kernels, persistence)
+        plan, kernels = stitch_persistent(plan, tiles.groups, kernels, schedules, persistence)
         dump.stage("stitch_persistent", "execute", partial(format_plan, plan))
     return replace(lowered, plan=plan, kernels=kernels)

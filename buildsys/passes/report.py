@@ -13,6 +13,7 @@ from buildsys.ir.target import Target
 from buildsys.ir.tensor_text import format_node
 from buildsys.ir.tile import Group, TileGraph
 from buildsys.ir.tile_text import format_program
+from buildsys.passes.execute.calls import is_skipping, typical_call
 from buildsys.passes.execute.plan import Lowered, kernel_name
 from buildsys.passes.tile.schedule import typical_sizes
 
@@ -26,7 +27,10 @@ def describe(lowered: Lowered, target: Target) -> dict[str, Any]:
     costs: dict[tuple[object, ...], float] = {}
     return {
         "dims": {symbol.name: size for symbol, size in tiles.source.dimensions.items()},
-        "launches": [_launch(group, tiles, target, writers, costs) for group in tiles.groups],
+        "launches": [
+            _launch(group, tiles, target, writers, costs) | {"chained_with": chained}
+            for group, chained in zip(tiles.groups, _chains(lowered.unstitched), strict=True)
+        ],
         "arena": list(_arena(lowered.unstitched)),
         "groups": {
             id: {"tensor": "\n".join(map(format_node, group.nodes)), "tile": format_program(group.program)}
@@ -60,6 +64,15 @@ def _launch(
         "microseconds": float(f"{costs[key]:.3g}") if target.has_cost_model and program.kind != "custom" else None,
         "not_fused": list(_refusals(group, writers)),
     }
+
+
+def _chains(plan: Plan) -> Iterator[list[int]]:
+    """For each launch, the others that run in the same kernel."""
+    first = 0
+    for last, launch in enumerate(plan.launches):
+        if not is_skipping(typical_call(plan, launch)):
+            chain, first = range(first, last + 1), last + 1
+            yield from ([other for other in chain if other != number] for number in chain)
 
 
 def _refusals(group: Group, writers: Mapping[Value, int]) -> Iterator[dict[str, Any]]:

@@ -18,6 +18,7 @@ OPTIONAL_PASSES = (
     "merge_contractions",
     "fuse_attention",
     "choose_layouts",
+    "chain_launches",
     "reuse_memory",
     "parallel_branches",
 )

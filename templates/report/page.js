@@ -167,6 +167,7 @@ function choose(number) {
     ...launch.other_shapes.map((each) => ["other shapes", each]),
     ["precision", launch.precision],
     ["on chip", onChip.join(", ") || "registers only"],
+    ...(launch.chained_with?.length ? [["chained with", launch.chained_with.join(", ")]] : []),
     ...launch.not_fused.map((each) => ["not fused", `with ${each.launch}: ${each.reason}`]),
   ];
   byId("facts").replaceChildren(...facts.flatMap(([name, text]) => [element("dt", name), element("dd", text)]));

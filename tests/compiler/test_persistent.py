@@ -14,7 +14,7 @@ from buildsys.recipe.options import TargetOptions
 from tests.cases import CASES, each
 from tests.compiler.test_random_graphs import SEEDS, random_case
 from tests.compiler.test_sewing import SPELLED_OUT
-from tests.cuda.devices import OnBestDevice
+from tests.cuda.devices import OnBestDevice, working_kernels
 from tests.steering.test_rules import branches
 from tests.support import Case
 
@@ -59,7 +59,7 @@ def test_every_mode_gives_the_same_bits_on_the_cpu(name):
 def test_on_cuda(name):
     options = TargetOptions("cuda:sm_90a", DType.FLOAT16, stitch="persistent")
     built = OnBestDevice(compile_graph(MODELS[name].graph(), options))
-    assert built.templates == ["zero_counters", "persistent"]
+    assert working_kernels(built) == ["zero_counters", "persistent"]
     MODELS[name].check(built)
 
 
@@ -74,8 +74,10 @@ def test_a_band_touches_only_the_elements_that_it_claims():
     checked = 0
     for case in (ENCODER, CASES["residual_network"], WITH_EMPTY_STAGES, *map(random_case, SEEDS)):
         tiles = case.tiles()
-        for group in (group for group in tiles.groups if find_bands(group)):
-            program, bands, dimensions = group.program, find_bands(group), tiles.source.dimensions
+        for group, bands in ((g, find_bands(g, g.variants[-1].schedule)) for g in tiles.groups):
+            if not bands:
+                continue
+            program, dimensions = group.program, tiles.source.dimensions
             sizes = bind(program.sizes, (dimensions[symbol] for symbol in group.dimensions))
             accesses = [
                 *(op for op in program.operations if isinstance(op, tile.Load)),

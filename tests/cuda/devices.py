@@ -4,6 +4,7 @@ Hopper has every instruction that the other architectures' kernels use, so their
 """
 
 import os
+import re
 from dataclasses import replace
 from functools import cache
 
@@ -16,6 +17,7 @@ from buildsys.ir.execute import Executable
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tile import Variant
 from buildsys.passes.execute.arena import plan_arena
+from buildsys.passes.execute.calls import typical_call
 from buildsys.passes.execute.plan import list_launches, lower_kernels
 from buildsys.passes.tile.schedule import candidate_schedules
 from buildsys.targets import find_target
@@ -58,6 +60,13 @@ def build(case, precision=DType.FLOAT16, template=None, request=None, arch=HOPPE
     built = OnBestDevice(executable)
     built.graph = tiles.source
     return built
+
+
+def working_kernels(built):
+    """The templates that run at the typical shape."""
+    plan = built.executable.plan
+    calls = (typical_call(plan, launch) for launch in plan.launches)
+    return [re.sub(r"_\w{10}$", "", call.kernel) for call in calls if call.buffers]
 
 
 def source_of(built, template):

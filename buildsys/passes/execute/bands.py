@@ -22,9 +22,9 @@ class Bands:
     elements: Mapping[Value, Index]
 
 
-def find_bands(group: tile.Group) -> Bands | None:
+def find_bands(group: tile.Group, schedule: tile.Schedule) -> Bands | None:
     """A band is a row of tiles; or, where there is a batch, all the tiles of one place on its first axis."""
-    program, schedule = group.program, group.variants[-1].schedule
+    program = group.program
     if group.siblings or program.custom or schedule.reuse or schedule.tile.get("batch", 1) > 1:
         return None
     if "batch" in program.axes and program.extent("batch") != 1:

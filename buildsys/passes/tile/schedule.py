@@ -62,6 +62,17 @@ def choose_schedules(
     return replace(graph, groups=tuple(groups))
 
 
+def with_typical_schedules(graph: TileGraph, others: TileGraph) -> TileGraph:
+    """Each group's variant for the typical shape takes the one schedule that the same group has in `others`."""
+
+    def updated(group: Group, other: Group) -> Group:
+        typical = next(each for each in group.variants if evaluate(each.guard, typical_sizes(group, graph)) >= 0)
+        new = replace(typical, schedule=other.variants[0].schedule)
+        return replace(group, variants=tuple(new if each is typical else each for each in group.variants))
+
+    return replace(graph, groups=tuple(map(updated, graph.groups, others.groups)))
+
+
 def ruling_of(group: Group, rules: Sequence[TilingRule]) -> TilingRule | None:
     """The last rule that sizes the group, with the keys that only earlier ones give."""
     ruling = None

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from buildsys.ir.block import Dispatch
+from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.target import Template
 
 # Up to this many threads work. Workers that start late find no ticket left, and end at once.
@@ -18,10 +18,10 @@ class CpuPersistence:
     templates: tuple[Template, ...]
     file: str = "cpu/persistent.c.j2"
     shell: str = "cpu/shell.c.j2"
-    clearing_threads: int = 1
 
-    def dispatch(self, parts: Sequence[Dispatch]) -> Dispatch:
-        return Dispatch(_WORKERS, 1, max(each.shared_bytes for each in parts))
+    def clearing(self) -> tuple[int, Mapping[str, Any]]:
+        return 1, {}
 
-    def values(self, dispatch: Dispatch) -> Mapping[str, Any]:
-        return {}
+    def launch(self, parts: Sequence[Kernel], table_bytes: int) -> tuple[Dispatch, Mapping[str, Any]]:
+        dispatch = Dispatch(_WORKERS, 1, max(each.dispatch.shared_bytes for each in parts))
+        return dispatch, {"parts": [{"name": each.name} for each in parts]}

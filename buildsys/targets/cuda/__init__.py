@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import cache
 
 from buildsys.errors import BuildError
@@ -10,13 +9,16 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.target import Target, Template
 from buildsys.targets.cuda.attention import FlashAttention
 from buildsys.targets.cuda.backend import CudaBackend
+from buildsys.targets.cuda.chain import CudaChaining
 from buildsys.targets.cuda.chips import CHIPS, Chip
 from buildsys.targets.cuda.gemv import Gemv
 from buildsys.targets.cuda.generic import GenericShell
 from buildsys.targets.cuda.operands import unit_of
-from buildsys.targets.cuda.persistent import CudaPersistence
+from buildsys.targets.cuda.persistent import CudaPersistence, as_tasks_see_it
 from buildsys.targets.cuda.plain import PlainAttention, PlainGemm
 from buildsys.targets.cuda.printer import CudaPrinter
+from buildsys.targets.cuda.query_attention import QueryAttention
+from buildsys.targets.cuda.streaming_gemv import StreamingGemv
 from buildsys.targets.cuda.tiles import NARROW
 from buildsys.targets.cuda.warp_gemm import WarpGemm
 from buildsys.targets.cuda.warpgroup_gemm import WarpgroupGemm
@@ -29,7 +31,7 @@ def target(name: str) -> Target:
     if chip is None:
         known = ", ".join(f"cuda:{architecture}" for architecture in CHIPS)
         raise BuildError(f"there is no target '{name}'; the CUDA targets are {known}")
-    by_warps = replace(chip, has_warpgroups=False)
+    streaming = (StreamingGemv(chip),) if chip.has_warpgroups else ()
     return Target(
         name,
         memory={"shared": chip.shared_limit()},
@@ -37,9 +39,10 @@ def target(name: str) -> Target:
         weight_panel=1,
         weight_depth_multiple=8,
         variants=4,
-        templates=_templates(chip),
+        templates=(*_templates(chip), *streaming),
         backend=CudaBackend(chip.architecture),
-        persistence=CudaPersistence(chip, _templates(by_warps)),
+        persistence=CudaPersistence(chip, (*_templates(as_tasks_see_it(chip)), *streaming)),
+        chaining=CudaChaining(chip),
         copied_run={dtype: unit_of(dtype) for dtype in (*NARROW, DType.INT8)},
         around_bytes=DType.FLOAT16,
     )
@@ -52,6 +55,7 @@ def _templates(chip: Chip) -> tuple[Template, ...]:
         gemm,
         attention,
         Gemv(chip),
+        QueryAttention(chip),
         PlainGemm(chip, gemm),
         PlainAttention(chip, attention),
         GenericShell("cuda/generic.cu.jinja", cores=chip.cores),

@@ -44,7 +44,7 @@ class Gemv:
         """None for a rule that sizes a tile: those are the sizes of the matrix templates."""
         if request != TileRequest(split_k=request.split_k):
             return []
-        depths = not_wasteful([threads * _lanes(program) for threads in _THREADS], program.extent("depth"))
+        depths = not_wasteful([threads * run_lanes(program) for threads in _THREADS], program.extent("depth"))
         return [
             Schedule(self.name, {"row": rows, "column": columns, "depth": depth}, {}, {"shared": 4 * max(_THREADS)})
             for rows, columns, depth in product(not_wasteful(_ROWS, program.extent("row")), _COLUMNS, depths)
@@ -54,7 +54,7 @@ class Gemv:
         (rows, columns, depth), extent = schedule.tile.values(), extents_at(program, sizes)
         tasks = extent("batch") * ceiling(extent("row"), rows) * ceiling(extent("column"), columns)
         on_core, steps = ceiling(tasks, self.chip.cores), ceiling(extent("depth"), depth)
-        warps, lanes = depth // _lanes(program) // WARP, _lanes(program)
+        warps, lanes = depth // run_lanes(program) // WARP, run_lanes(program)
         step = lanes * (rows * columns + rows + columns) + 30  # instructions of a warp
         issuing = on_core * warps * (steps * step + 4 * rows * columns + 150) / 3
         waves = ceiling(on_core, self.chip.blocks_per_core(warps * WARP, 8 * columns + rows * columns + 32, 0))
@@ -68,7 +68,7 @@ class Gemv:
         return microseconds * max(1, extent("row") / _ROWS[-1])
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        (rows, columns, depth), lanes = schedule.tile.values(), _lanes(program)
+        (rows, columns, depth), lanes = schedule.tile.values(), run_lanes(program)
         tasks, corner = grid(program, rows, columns)
         loads = [each for each in program.regions["right"].operations if isinstance(each, tile.Load)]
         constants = {
@@ -85,5 +85,5 @@ class Gemv:
         return make_kernel(program, name, "cuda/gemv.cu.jinja", functions, dispatch, values)
 
 
-def _lanes(program: Program) -> int:
+def run_lanes(program: Program) -> int:
     return 16 // program.operand_type.bytes

@@ -79,7 +79,8 @@ class WarpGemm:
         )
         latency = 1500 + steps * max(busy + 100, 800 / (schedule.options["stages"] - 1))
         cycles = max(ceiling(on_core, together) * latency, on_core * steps * (busy + 30))
-        return 2 + cycles / self.chip.cycles_per_microsecond
+        weights = extent("batch") * extent("column") * extent("depth") * program.operand_type.bytes
+        return 2 + max(cycles / self.chip.cycles_per_microsecond, weights / self.chip.bytes_per_microsecond)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         rows, columns, depth = schedule.tile.values()

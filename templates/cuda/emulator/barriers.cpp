@@ -38,9 +38,14 @@ void meet(int name, int threads, bool wait) {
   join(current->block->named[name], threads ? threads : current->block->thread_count, wait, "a named barrier", [] {});
 }
 
+void await_count(const int32_t* counter, int32_t count) {
+  while (*counter < count) sleep_while((const uint32_t*)counter, ~0u, *counter, "another task");
+  if (*counter > count) fail("a task waits for a count of %d, which is %d", count, *counter);
+}
+
 void cluster_arrive() {
   current->cluster_generation = cluster.meeting.generation;
-  join(cluster.meeting, cluster.blocks.size() * current->block->thread_count, false, "", [] {});
+  join(cluster.meeting, cluster.resident * current->block->thread_count, false, "", [] {});
 }
 
 void cluster_wait() { sleep_while(&cluster.meeting.generation, ~0u, current->cluster_generation, "the cluster"); }
@@ -60,6 +65,8 @@ void barrier_arrive(int rank, uint32_t address, int expected_bytes) {
 void barrier_wait(uint32_t address, int parity) {
   sleep_while((const uint32_t*)&barrier_in(*current->block, address), 1, parity, "a barrier in shared memory");
 }
+
+bool barrier_test(uint32_t address, int parity) { return barrier_in(*current->block, address).parity != parity; }
 
 void count_landed(const Transfer& transfer) {
   Barrier& barrier = barrier_in(*transfer.block, transfer.barrier);

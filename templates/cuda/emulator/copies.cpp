@@ -84,6 +84,14 @@ void load_tensor(uint32_t to, uint32_t barrier, const TensorMap& opaque, int ran
   }
 }
 
+void stream_bytes(uint32_t to, uint32_t barrier, const void* from, int bytes) {
+  if ((uint64_t(from) | bytes) % 16 || bytes <= 0) fail("a bulk copy of %d bytes is empty or misaligned", bytes);
+  if ((const char*)from + bytes > allocation_of(from).end) fail("a bulk copy reaches out of bounds");
+  uint8_t* destination = bytes_in(*current->block, to, bytes, 16);
+  memset(destination, 0xFF, bytes);
+  cluster.transfers.push_back({current->block, barrier, bytes, [=] { memcpy(destination, from, bytes); }});
+}
+
 void store_tensor(uint32_t from, const TensorMap& opaque, int rank, const int* at) {
   const MapContents map = opened(opaque, rank, at, false);
   Position start{};

@@ -140,6 +140,8 @@ const Entry* emulator::enrol(Entry* entry) {
 }
 
 Span emulator::allocation_of(const void* pointer) {
+  const char* shared = current ? (const char*)shared_memory() : nullptr;
+  if (shared && pointer >= shared && pointer < shared + current->block->shared_size) return {shared, shared + current->block->shared_size};
   auto found = allocations.upper_bound((const char*)pointer);
   if (found == allocations.begin() || (--found)->first + found->second <= pointer) return {};
   return {found->first, found->first + found->second};

@@ -23,6 +23,8 @@ uint8_t* shared_bytes(uint32_t address, int count);  // checks range and alignme
 struct Slot { uint32_t words[6]; };
 const Slot* gather_warp(const Slot& mine);
 void meet(int name, int threads, bool wait);  // the whole block if `threads` is 0
+void let_others_run();  // and another block start, if few are resident
+void await_count(const int32_t* counter, int32_t count);
 void cluster_arrive();
 void cluster_wait();
 
@@ -30,8 +32,10 @@ constexpr int OWN_BLOCK = -1;
 void barrier_init(uint32_t barrier, int arrivals);
 void barrier_arrive(int rank, uint32_t barrier, int expected_bytes);
 void barrier_wait(uint32_t barrier, int parity);
+bool barrier_test(uint32_t barrier, int parity);
 
 void send(int rank, uint32_t to, uint32_t barrier, const void* data, int bytes);
+void stream_bytes(uint32_t to, uint32_t barrier, const void* from, int bytes);
 void load_tensor(uint32_t to, uint32_t barrier, const TensorMap& map, int rank, const int* at, const int* tap, int blocks);
 void store_tensor(uint32_t from, const TensorMap& map, int rank, const int* at);
 void store_wait(int pending);

@@ -37,6 +37,7 @@ template <int BYTES> DEVICE void copy_vector(void* to, const void* from) {
   __builtin_memcpy(to, from, BYTES);
 }
 DEVICE void copy_constant(void* to, const void* from) { copy_vector<16>(to, from); }
+template <class T, bool CONSTANT> DEVICE T* address_of(Checked<T, CONSTANT> parameter) { return parameter.pointer; }
 DEVICE void prefetch_line(const void*) {}
 
 DEVICE int thread_index() { return emulator::here.thread; }
@@ -81,14 +82,13 @@ DEVICE uint32_t shuffle_xor(uint32_t value, int distance) {
 DEVICE uint32_t shuffle_from(uint32_t value, int lane) { return emulator::gather_warp({{value}})[lane % 32].words[0]; }
 DEVICE bool elect_one() { return emulator::gather_warp({}), thread_index() % 32 == 0; }
 DEVICE void sync_warp() { emulator::gather_warp({}); }
-// Blocks run one after another, so the first takes every ticket, and whatever a task waits for must have ended.
 #define TABLE static const
 DEVICE int32_t take_ticket(int32_t* counter) { return (*counter)++; }
+DEVICE int32_t read_count(const int32_t* counter) { return emulator::let_others_run(), *counter; }
+DEVICE void replace_if(int32_t* counter, int32_t old, int32_t count) { *counter = *counter == old ? count : *counter; }
 DEVICE void count_one(int32_t* counter) { ++*counter; }
 DEVICE void publish_writes() {}
-DEVICE void await_count(const int32_t* counter, int32_t count) {
-  if (*counter != count) emulator::fail("deadlock: a task waits for a count of %d, which is %d", count, *counter);
-}
+using emulator::await_count;
 
 DEVICE void sync_block() { emulator::meet(0, 0, true); }
 DEVICE void sync_threads(int name, int threads) { emulator::meet(name, threads, true); }
@@ -109,6 +109,7 @@ template <class T> DEVICE void warp_multiply(T type, float* d, const uint32_t (&
 DEVICE void warp_multiply(int8_t, int32_t* d, const uint32_t (&a)[4], const uint32_t* b) { emulator::warp_multiply_bytes(d, a, b); }
 
 using emulator::barrier_init;
+using emulator::barrier_test;
 using emulator::barrier_wait;
 using emulator::cluster_arrive;
 using emulator::cluster_wait;
@@ -120,6 +121,7 @@ DEVICE void send_two(int rank, uint32_t to, uint32_t barrier, const void* values
 DEVICE void send_four(int rank, uint32_t to, uint32_t barrier, const void* values) { emulator::send(rank, to, barrier, values, 16); }
 
 DEVICE void publish_shared() {}
+using emulator::stream_bytes;
 DEVICE void prefetch_map(const TensorMap&) {}
 DEVICE const TensorMap& readable(const TensorMap& map) { return emulator::require_earlier_kernels(), map; }
 DEVICE const TensorMap& readable(const ConstantTensorMap& map) { return map; }

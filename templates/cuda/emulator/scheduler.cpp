@@ -1,4 +1,5 @@
-// Runs a launch one cluster at a time, with a fiber for each thread. A thread runs until it has to wait.
+// Runs a launch one cluster at a time, with a fiber for each thread. A thread runs until it has to wait. Where a block
+// looks out for others, a few more start beside it, as on a small GPU.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -19,6 +20,7 @@ Thread* current;
 namespace {
 
 constexpr int MOST_THREADS = 8 * 1024;
+constexpr int MOST_RESIDENT = 3;
 constexpr int GUARD_BYTES = 1024;  // after shared memory, where a write through a plain pointer leaves a trace
 constexpr uint8_t POISON = 0xFF;   // NaN in every floating type
 
@@ -26,6 +28,7 @@ Fiber scheduler;
 const Launch* launch;
 std::vector<Thread> threads;
 char* stacks;
+int next_block;
 
 struct Failure { std::string message; };
 std::string failure;
@@ -39,41 +42,44 @@ void thread_body() {
   current->fiber.switch_to(scheduler);
 }
 
-void prepare(int first_block) {
+void start_block() {
+  const int rank = cluster.resident++;
+  Block& block = cluster.blocks[rank];
+  block.index = next_block++;
+  block.running = block.thread_count = launch->threads;
+  block.threads = &threads[rank * launch->threads];
+  block.shared_size = launch->shared_size;
+  block.shared.resize((launch->shared_size + GUARD_BYTES + 15) / 16);
+  memset(block.shared.data(), POISON, block.shared.size() * 16);
+  for (Warp& warp : block.warps) warp.meeting = {};
+  for (Meeting& meeting : block.named) meeting = {};
+  for (Meeting& meeting : block.warpgroups) meeting = {};
+  for (int index = 0; index < launch->threads; ++index) {
+    Thread& thread = block.threads[index];
+    thread.block = &block;
+    thread.index = index;
+    thread.finished = thread.waited_for_earlier_kernels = thread.fenced = false;
+    thread.watched = nullptr;
+    thread.products.clear();
+    thread.copies.clear();
+    thread.stores.clear();
+    thread.product_groups = thread.copy_groups = 0;
+    // Stacks that all began at one offset in their pages would share a few cache sets.
+    const size_t number = &thread - threads.data();
+    thread.fiber.start(stacks + number * STACK_BYTES, STACK_BYTES - number % 128 * 320, thread_body);
+  }
+}
+
+void start_cluster() {
   cluster.meeting = {};
   cluster.transfers.clear();
-  for (int rank = 0; rank < launch->cluster; ++rank) {
-    Block& block = cluster.blocks[rank];
-    block.index = first_block + rank;
-    block.running = block.thread_count = launch->threads;
-    block.threads = &threads[rank * launch->threads];
-    block.shared_size = launch->shared_size;
-    block.shared.resize((launch->shared_size + GUARD_BYTES + 15) / 16);
-    memset(block.shared.data(), POISON, block.shared.size() * 16);
-    for (Warp& warp : block.warps) warp.meeting = {};
-    for (Meeting& meeting : block.named) meeting = {};
-    for (Meeting& meeting : block.warpgroups) meeting = {};
-    for (int index = 0; index < launch->threads; ++index) {
-      Thread& thread = block.threads[index];
-      thread.block = &block;
-      thread.index = index;
-      thread.finished = thread.waited_for_earlier_kernels = thread.fenced = false;
-      thread.watched = nullptr;
-      thread.products.clear();
-      thread.copies.clear();
-      thread.stores.clear();
-      thread.product_groups = thread.copy_groups = 0;
-      // Stacks that all began at one offset in their pages would share a few cache sets.
-      const size_t number = &thread - threads.data();
-      thread.fiber.start(stacks + number * STACK_BYTES, STACK_BYTES - number % 128 * 320, thread_body);
-    }
-  }
+  for (cluster.resident = 0; cluster.resident < launch->cluster;) start_block();
 }
 
 // Gives a turn to each thread that can run. The order alternates between clusters, so that a race shows either way.
 bool run_threads(bool backwards) {
   bool any = false;
-  const int count = launch->cluster * launch->threads;
+  const int count = cluster.resident * launch->threads;
   for (int turn = 0; turn < count; ++turn) {
     Thread& thread = threads[backwards ? count - 1 - turn : turn];
     if (thread.finished || (thread.watched && (*thread.watched & thread.mask) == thread.value)) continue;
@@ -118,14 +124,14 @@ bool land_transfers() {
 
 void check_end() {
   std::map<std::string, int> stuck;
-  for (const Block& block : cluster.blocks)
-    for (const Thread* thread = block.threads; thread < block.threads + block.thread_count; ++thread)
-      if (!thread->finished) ++stuck["of block " + std::to_string(block.index) + " wait for " + thread->waiting_for];
+  for (const Thread* thread = &threads[0]; thread < &threads[0] + cluster.resident * launch->threads; ++thread)
+    if (!thread->finished) ++stuck["of block " + std::to_string(thread->block->index) + " wait for " + thread->waiting_for];
   std::string list;
   for (const auto& [what, count] : stuck) list += "; " + std::to_string(count) + " threads " + what;
   if (!list.empty()) fail("deadlock%s", list.c_str());
   if (!cluster.transfers.empty()) fail("block %d ended while a copy was on its way to it", cluster.transfers[0].block->index);
-  for (const Block& block : cluster.blocks) {
+  for (int rank = 0; rank < cluster.resident; ++rank) {
+    const Block& block = cluster.blocks[rank];
     const uint8_t* guard = (const uint8_t*)block.shared.data() + block.shared_size;
     if (std::count(guard, guard + GUARD_BYTES, POISON) != GUARD_BYTES) fail("block %d wrote past its shared memory", block.index);
     if (std::none_of(block.threads, block.threads + block.thread_count, [](const Thread& t) { return t.waited_for_earlier_kernels; }))
@@ -147,13 +153,13 @@ std::string run(const Launch& what) {
       stacks = (char*)mapped;
       threads.resize(MOST_THREADS);
     }
-    cluster.blocks.resize(what.cluster);
     here.blocks = what.blocks;
     ++here.launch;
     for (here.member = 0; here.member < what.members; ++here.member) {
-      for (int first = 0; first < what.blocks; first += what.cluster) {
-        prepare(first);
-        while (run_threads(first / what.cluster % 2) || land_transfers()) {}
+      for (next_block = 0; next_block < what.blocks;) {
+        const bool backwards = next_block / what.cluster % 2;
+        start_cluster();
+        while (run_threads(backwards) || land_transfers()) {}
         check_end();
       }
     }
@@ -183,6 +189,11 @@ void sleep_while(const uint32_t* word, uint32_t mask, uint32_t value, const char
   current->mask = mask;
   current->value = value;
   current->waiting_for = what;
+  current->fiber.switch_to(scheduler);
+}
+
+void let_others_run() {
+  if (launch->cluster == 1 && cluster.resident < MOST_RESIDENT && next_block < launch->blocks) start_block();
   current->fiber.switch_to(scheduler);
 }
 

@@ -70,7 +70,8 @@ struct Transfer {
 };
 
 struct Cluster {
-  std::vector<Block> blocks;
+  Block blocks[8];
+  int resident;
   Meeting meeting;
   std::deque<Transfer> transfers;
 };

@@ -19,6 +19,22 @@ template <class T> DEVICE T exchange(T value, int distance) {
   return both.value;
 }
 
+DEVICE float widen(float x) { return x; }
+
+// Leaves in each lane the warp's total of result `lane % RESULTS`. While it has several, a lane hands half of them on.
+template <int RESULTS> DEVICE float add_across_warp(float (&sums)[RESULTS]) {
+#pragma unroll
+  for (int distance = RESULTS / 2; distance > 0; distance /= 2) {
+    const bool keeps_upper = thread_index() & distance;
+#pragma unroll
+    for (int i = 0; i < RESULTS / 2; ++i)
+      if (i < distance) sums[i] = (keeps_upper ? sums[i + distance] : sums[i]) + exchange(keeps_upper ? sums[i] : sums[i + distance], distance);
+  }
+#pragma unroll
+  for (int distance = RESULTS; distance < 32; distance *= 2) sums[0] += exchange(sums[0], distance);
+  return sums[0];
+}
+
 // `buildsys profile` compiles a bundle's kernels again with TRACED. Each block then notes where and when it ran.
 #ifdef TRACED
 struct BlockTime { int64_t launch, lane, start, end; };  // as buildsys_task

@@ -1,0 +1,187 @@
+"""Chains launches into one kernel where no block needs another's results, as in each step of a decoder.
+
+A chain has a *host*: a product of few rows, or attention for one query. Before it may come a *lead*: a generic launch,
+like a norm or a rotary embedding, so small that every block does all of it sooner than wait for one that does. After it
+may come *followers*: products of the same left operand, each block of which reads only what that block has stored.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from buildsys.ir import tile
+from buildsys.ir.block import Buffer, Kernel, Link
+from buildsys.ir.execute import ALIGNMENT, Call, Launch, Plan, Work
+from buildsys.ir.scalar import Value
+from buildsys.ir.symbolic import Index, Symbol, evaluate, maximum, round_up
+from buildsys.ir.target import Chaining
+from buildsys.ir.tensor import Node
+from buildsys.ir.tile import Group, Schedule, TileGraph
+from buildsys.passes.execute.calls import all_of, between_host_steps, diverted, skipping, typical_call, work_of_all
+from buildsys.recipe.options import Fusion
+
+_MOST_LEAD_TASKS = 2
+_MOST_LEAD_BYTES = 48 << 10
+_MOST_KEPT_BYTES = 16 << 10
+_MOST_PRODUCTS = 4
+
+
+@dataclass(frozen=True)
+class _Step:
+    position: int
+    group: Group
+    launch: Launch
+    call: Call
+    schedule: Schedule
+
+    @property
+    def is_lead(self) -> bool:
+        return self.group.program.kind == "generic"
+
+    @property
+    def guard(self) -> Index:
+        blocks = self.call.dispatch.blocks
+        small = (_MOST_LEAD_TASKS - blocks, _MOST_LEAD_BYTES - self.launch.work.bytes)
+        return all_of((self.call.guard, *(small if self.is_lead else (blocks - 1,))))
+
+
+def chain_launches(
+    plan: Plan,
+    tiles: TileGraph,
+    kernels: Mapping[str, Kernel],
+    schedules: Mapping[str, Schedule],
+    chaining: Chaining,
+    fusion: Fusion,
+) -> tuple[Plan, dict[str, Kernel]]:
+    """A chain runs as its last launch. The others are skipped, and stay for the shapes that it does not serve."""
+    launches, made, users = list(plan.launches), dict(kernels), plan.users()
+    completed_by: dict[int, int] = {}
+    for stretch in between_host_steps(plan):
+        calls = {position: typical_call(plan, launches[position]) for position in stretch}
+        steps = [_Step(n, tiles.groups[n], launches[n], call, schedules[call.kernel]) for n, call in calls.items()]
+        for chain in _find_chains(steps, plan, tiles, chaining, fusion):
+            call = _join(chain, plan, users, made, chaining)
+            *earlier, last = chain
+            for step in earlier:
+                launches[step.position] = diverted(step.launch, skipping(call.guard, call.kernel))
+                completed_by |= dict.fromkeys(step.launch.writes, last.launch.writes[0])
+            # All of the chain's buffers are live together, and none is finished before its last launch.
+            touched = (buffer for step in earlier for buffer in (*step.launch.reads, *step.launch.writes))
+            more = work_of_all((step.launch for step in earlier), call.guard)
+            launches[last.position] = replace(
+                diverted(last.launch, call),
+                reads=tuple(dict.fromkeys((*last.launch.reads, *touched))),
+                work=Work(last.launch.work.operations + more.operations, last.launch.work.bytes + more.bytes),
+            )
+    written: set[int] = set()
+    for position, launch in enumerate(launches):
+        awaited = (completed_by[each] for each in launch.reads if completed_by.get(each) in written)
+        launches[position] = replace(launch, reads=tuple(dict.fromkeys((*launch.reads, *awaited))))
+        written.update(launch.writes)
+    return replace(plan, launches=tuple(launches)), made
+
+
+def _find_chains(
+    steps: Sequence[_Step], plan: Plan, tiles: TileGraph, chaining: Chaining, fusion: Fusion
+) -> Iterator[list[_Step]]:
+    def may_join(before: _Step, after: _Step) -> bool:
+        pairs = [(a, b) for a in _nodes_of(before) for b in _nodes_of(after)]
+        return (
+            all(fusion.allows("depth", each.group.origins) for each in (before, after))
+            and not any(tiles.source.cuts.separate(*pair) for pair in pairs)
+            and all(evaluate(each.guard, plan.dimensions) >= 0 for each in (before, after))
+            and all(each.is_lead or chaining.may_host(each.schedule) for each in (before, after))
+        )
+
+    def may_extend(chain: list[_Step], step: _Step) -> bool:
+        if step.is_lead or not may_join(chain[-1], step):
+            return False
+        if chain[-1].is_lead:
+            return not chain[-1].group.siblings and not set(chain[-1].launch.writes).isdisjoint(step.launch.reads)
+        hosts = [each for each in chain if not each.is_lead]
+        return (
+            sum(len(each.group.members) for each in (*hosts, step)) <= _MOST_PRODUCTS
+            and fusion.allows("breadth", step.group.origins)
+            and all(_may_follow(host, step, tiles) for host in hosts)
+        )
+
+    chains: list[list[_Step]] = []
+    for step in steps:
+        if chains and may_extend(chains[-1], step):
+            chains[-1].append(step)
+        else:
+            chains.append([step])
+    # The members of a launch of attention would each need a cluster of their own.
+    return (c for c in chains if len(c) > 1 and not (c[-1].group.program.kind == "attention" and c[-1].group.siblings))
+
+
+def _nodes_of(step: _Step) -> list[Node]:
+    return [node for member in step.group.members for node in member.nodes]
+
+
+def _left_operands(group: Group) -> set[Value]:
+    loads = [each for each in group.program.regions["left"].operations if isinstance(each, tile.Load)]
+    return {member.arguments[load.parameter] for member in group.members for load in loads}
+
+
+def _may_follow(host: _Step, follower: _Step, tiles: TileGraph) -> bool:
+    theirs, ours = host.group.program, follower.group.program
+    if not theirs.kind == ours.kind == "contract" or _left_operands(host.group) != _left_operands(follower.group):
+        return False
+    stores = theirs.regions["store"].stores
+    stored = {member.arguments[each.parameter]: each.offset for member in host.group.members for each in stores}
+    has_same_tiles = host.group.dimensions == follower.group.dimensions and all(
+        theirs.axes[axis] == ours.axes[axis] and host.schedule.tile.get(axis) == follower.schedule.tile.get(axis)
+        for axis in tile.REGION_AXES["store"]
+    )
+    return all(
+        has_same_tiles and name == "store" and not load.gather and stored.get(value) == load.offset
+        for name, region in ours.regions.items()
+        for load in region.operations
+        if isinstance(load, tile.Load)
+        for value in (member.arguments[load.parameter] for member in follower.group.members)
+        if tiles.source.state.completed_by.get(value, value) in stored
+    )
+
+
+def _join(
+    chain: Sequence[_Step], plan: Plan, users: Mapping[int, list[int]], kernels: dict[str, Kernel], chaining: Chaining
+) -> Call:
+    """Adds the chain's kernel to `kernels`. What only the chain reads of its lead's results stays on the chip."""
+    guards = [step.guard for step in chain]
+    kept: dict[int, int] = {}
+    kept_bytes = 0
+    for buffer in chain[0].launch.writes if chain[0].is_lead else ():
+        size = evaluate(round_up(plan.buffers[buffer].bytes, ALIGNMENT), plan.dimensions)
+        is_own = plan.buffers[buffer].place == "arena" and max(users[buffer]) <= chain[-1].position
+        if is_own and kept_bytes + size <= _MOST_KEPT_BYTES:
+            kept[buffer], kept_bytes = kept_bytes, kept_bytes + size
+            guards.append(size - plan.buffers[buffer].bytes)
+    buffers: list[int] = []
+    sizes: dict[Index, Symbol] = {}
+    parameters: list[Buffer] = []
+    links = []
+    for step in chain:
+        whole = kernels[step.call.kernel]
+        part = whole.as_part("link")
+        kernels[part.name] = part
+        own_sizes = [sizes.setdefault(each, Symbol(f"size{len(sizes)}", 0, 1 << 62)) for each in step.call.sizes]
+        for member in range(whole.dispatch.members):
+            given: list[str | int] = []
+            for parameter, buffer in zip(
+                whole.parameters, step.call.buffers[member * len(whole.parameters) :], strict=False
+            ):
+                if buffer not in kept:
+                    parameters.append(replace(parameter, name=f"tensor{len(parameters)}", size=0))
+                    buffers.append(buffer)
+                given.append(kept[buffer] if buffer in kept else parameters[-1].name)
+            links.append(Link(part, step.is_lead, tuple(given), tuple(each.name for each in own_sizes)))
+    blocks = reduce(maximum, (step.call.dispatch.blocks for step in chain if not step.is_lead))
+    dispatch, values = chaining.launch(links, kept_bytes)
+    identity = repr((kept_bytes, [(each.kernel.name, each.pointers, each.sizes) for each in links]))
+    name = f"chain_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
+    kernels[name] = Kernel(name, chaining.file, tuple(parameters), tuple(sizes.values()), (), dispatch, values)
+    return Call(all_of(guards), name, tuple(buffers), tuple(sizes), replace(dispatch, blocks=blocks))

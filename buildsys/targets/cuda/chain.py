@@ -1,0 +1,43 @@
+"""The block that runs the links of a chain one after another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from buildsys.ir.block import Dispatch, Link
+from buildsys.ir.tile import Schedule
+from buildsys.targets.cuda.chips import Chip
+from buildsys.targets.cuda.stream import in_turn, needs_of, with_stream
+
+
+@dataclass(frozen=True)
+class CudaChaining:
+    chip: Chip
+    file: str = "cuda/chain.cu.jinja"
+
+    def may_host(self, schedule: Schedule) -> bool:
+        return schedule.template in ("streaming_gemv", "query_attention")
+
+    def launch(self, links: Sequence[Link], kept_bytes: int) -> tuple[Dispatch, Mapping[str, Any]]:
+        needs = in_turn(link.kernel for link in links)
+        cluster = links[-1].kernel.dispatch.cluster
+        own = replace(needs, shared_bytes=needs.shared_bytes + kept_bytes)
+        dispatch, values = with_stream(own, 0, self.chip, cluster=cluster)
+        described = [
+            {
+                "name": link.kernel.name,
+                "is_lead": link.is_lead,
+                "needs": needs_of(link.kernel),
+                "pointers": list(zip(link.kernel.parameters, link.pointers, strict=True)),
+                "sizes": link.sizes,
+                "tasks": link.kernel.dispatch.blocks,
+                "own_sizes": link.kernel.sizes,
+            }
+            for link in links
+        ]
+        return dispatch, values | {
+            "constants": {"THREADS": needs.threads, "KEPT_AT": needs.shared_bytes},
+            "links": described,
+        }

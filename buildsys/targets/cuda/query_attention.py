@@ -1,0 +1,93 @@
+"""The record of attention for one query at a time, which splits the keys among the blocks of a cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.symbolic import Index, Symbol, bounds, substitute
+from buildsys.ir.target import TileRequest
+from buildsys.ir.tile import REGION_AXES, Kind, Program, Schedule
+from buildsys.passes.block.hooks import lower_hook
+from buildsys.passes.block.kernel import make_kernel, parameter_buffers
+from buildsys.targets.cuda.chips import WARP, Chip
+from buildsys.targets.cuda.tiles import ceiling, extents_at, grid
+
+_FEW_ROWS = 4
+_THREADS = 256
+_LANES = 8
+_SPLITS = (1, 2, 4, 8)
+_LOADED_BYTES = 64  # of keys that a thread has in flight, and as many of values
+_PARTIAL_BYTES = 16
+_LINE_BYTES = 128
+_PREFETCHED_KEYS = 1024
+
+
+@dataclass(frozen=True)
+class QueryAttention:
+    chip: Chip
+    name: str = "query_attention"
+    kind: Kind = "attention"
+
+    def refusal(self, program: Program) -> str | None:
+        if bounds(program.extent("row"))[0] > _FEW_ROWS:
+            return f"it has more than {_FEW_ROWS} queries"
+        return None if _key_threads(program) <= WARP else "its heads are too wide for one warp"
+
+    def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
+        """None for a rule that sizes a tile: those are the sizes of flash attention."""
+        if request != TileRequest():
+            return []
+        width = _key_threads(program) * _LANES
+        found = []
+        for split in _SPLITS if self.chip.has_warpgroups else _SPLITS[:1]:
+            sizes = {"row": 1, "column": width, "key": _THREADS // _key_threads(program) * _turn(program, split)}
+            shared_bytes = (_THREADS // WARP + split) * width * _PARTIAL_BYTES + 8
+            found.append(Schedule(self.name, sizes, {"split": split}, {"shared": shared_bytes}))
+        return found
+
+    def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
+        extent, split = extents_at(program, sizes), schedule.options["split"]
+        on_core = ceiling(extent("batch") * extent("row") * split, self.chip.cores)
+        steps = ceiling(ceiling(extent("key"), split), schedule.tile["key"])
+        cycles = 2400 + 600 * (split > 1) + on_core * (500 + steps * (350 + 110 * _turn(program, split)))
+        return 0.7 + cycles / self.chip.cycles_per_microsecond
+
+    def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
+        split = schedule.options["split"]
+        tasks, corner = grid(program, 1, schedule.tile["column"])
+        hooks = [lower_hook(program, each, _LANES, dtype=program.operand_type) for each in ("query", "key", "value")]
+        hooks += [lower_hook(program, each, 1) for each in ("score", "store")]
+        constants = {
+            "THREADS": _THREADS,
+            "LANES": _LANES,
+            "KEY_THREADS": _key_threads(program),
+            "TURN": _turn(program, split),
+            "SPLIT": split,
+            "PREFETCHED_KEYS": _PREFETCHED_KEYS,
+            "NAN_IS_ZERO": program.nan_rows_are_zero,
+        }
+        values = {"constants": constants, "operand_type": program.operand_type, "corner": corner}
+        dispatch = Dispatch(tasks * split, _THREADS, schedule.footprint["shared"], split)
+        file = "cuda/query_attention.cu.jinja"
+        return make_kernel(program, name, file, hooks, dispatch, values | {"lines": list(_lines(program))})
+
+
+def _key_threads(program: Program) -> int:
+    widest = max(bounds(program.extent(axis))[1] for axis in ("depth", "column"))
+    return 1 << (ceiling(widest, _LANES) - 1).bit_length()
+
+
+def _turn(program: Program, split: int) -> int:
+    """Keys that a team takes at a time. Blocks that split them have few, and with fewer registers start sooner."""
+    return _LOADED_BYTES // min(split, 2) // (_LANES * program.operand_type.bytes)
+
+
+def _lines(program: Program) -> Iterator[tuple[str, Index]]:
+    """The parameter and offset of an element in each cache line of one key and its value, if they are plain tensors."""
+    for region in ("key", "value"):
+        if load := program.plain_load(region):
+            axis = program.axes[REGION_AXES[region][-1]]
+            for start in range(0, bounds(axis.extent)[0], _LINE_BYTES // load.type.bytes):
+                yield parameter_buffers(program)[load.parameter].name, substitute(load.offset, {axis.symbol: start})
