@@ -132,7 +132,8 @@ class Contract(Node):
     each pair of steps, or 4 for pairs 0 and 2, and pairs 1 and 3, of each 8 steps.
 
     With `weight_bits`, `right` takes a signed field of that width from an int32, lowest first, and multiplies it by a
-    scale that `SCALED_STEPS` steps share. The words and the scales are each packed in panels.
+    scale that `SCALED_STEPS` steps share. The words and the scales are each packed in panels. With panels of 1, a
+    column's words and then its scales lie in one piece, which is padded to a multiple of 16 bytes.
     """
 
     extents: Shape

@@ -135,7 +135,7 @@ def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dum
 
 def bound_options(graph: Graph, target: Target, options: TargetOptions) -> TargetOptions:
     if options.weight_bits and not target.reads_narrow_weights:
-        raise BuildError(f"{target.name} has no kernels for `weights: int{options.weight_bits}`; the CPU has")
+        raise BuildError(f"{target.name} has no kernels for `weights: int{options.weight_bits}`; the CPU and CUDA have")
     if options.is_calibrated:
         if DType.INT8 not in target.operand_types:
             raise BuildError(

@@ -37,9 +37,12 @@ class OnBestDevice(Built):
         return open_bundle(self.path, self.executable.target, emulate=not has_hopper(), **options)
 
 
-def build(case, precision=DType.FLOAT16, template=None, request=None, arch=HOPPER, samples=(), **options):
-    """Each group that `template` can run gets its first schedule that meets `request` and has these `options`."""
-    target, tiles = find_target(arch), case.tiles(arch=arch, precision=precision, samples=samples)
+def build(case, precision=DType.FLOAT16, template=None, request=None, arch=HOPPER, settings=None, **options):
+    """Each group that `template` can run gets its first schedule that meets `request` and has these `options`.
+
+    `settings` are further options of the target.
+    """
+    target, tiles = find_target(arch), case.tiles(arch=arch, precision=precision, **settings or {})
     if has_hopper():
         target = replace(target, backend=find_target(HOPPER).backend)
 

@@ -103,7 +103,7 @@ def test_a_quantised_residual_block_rounds_ties_as_the_file_says():
 def check_calibrated(case, folder, *arguments, **options):
     """Beside the evaluator only a few roundings may fall the other way; beside fp32 the whole must be close."""
     np.savez(folder / "a.npz", **case.inputs(case.shapes[0]))
-    built = build(case, DType.INT8, *arguments, samples=(folder,), **options)
+    built = build(case, DType.INT8, *arguments, settings={"samples": (folder,)}, **options)
     with built.load() as model:
         for inputs in map(case.inputs, case.shapes):
             actual, defined = model.run(inputs), evaluate_graph(built.graph, inputs)

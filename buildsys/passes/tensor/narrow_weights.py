@@ -1,4 +1,4 @@
-"""`precision: {weights}`: products stay in fp32, and read their weights from 8 or 4 bits."""
+"""`precision: {weights}`: products stay in floats, and read their weights from 8 or 4 bits."""
 
 from __future__ import annotations
 
@@ -17,13 +17,15 @@ from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, static_ext
 from buildsys.passes.tensor.weights import has_weights
 from buildsys.recipe.options import TargetOptions
 
+_ALIGNED_WORDS = 4
+
 
 def narrow_weights(graph: Graph, target: Target, options: TargetOptions) -> Graph:
     """A node that a precision rule names keeps its weights."""
 
     def narrowed(node: Node) -> Node:
         is_pinned = any(rule.matches(node.origins) for rule in options.precision_rules)
-        if is_pinned or not isinstance(node, Contract) or node.operand_type is not DType.FLOAT32:
+        if is_pinned or not isinstance(node, Contract) or not node.operand_type.is_float:
             return node
         return _packed(node, options.weight_bits or 8, target.weight_panel) if has_weights(node) else node
 
@@ -53,7 +55,15 @@ def _packed(node: Contract, bits: int, panel: int) -> Contract:
         position = (batch, column // panel, step // steps_each, column % panel)
         return scalar.load(scalar.constant(f"{node.output.name}.{name}", panels), position)
 
+    if panel == 1:
+        parts = [each.view(np.int32).reshape(batches, columns, -1) for each in (words, scales.astype(np.float32))]
+        gap = np.zeros((batches, columns, -parts[1].shape[-1] % _ALIGNED_WORDS), np.int32)
+        table = scalar.constant(f"{node.output.name}.words", np.concatenate([*parts, gap], -1))
+        word = scalar.load(table, (batch, column, step // in_word))
+        scale = scalar.load(table, (batch, column, depth // in_word + step // SCALED_STEPS))
+        scale = scalar.bitcast(scale, DType.FLOAT32)
+    else:
+        word, scale = load("words", words, in_word), load("scales", scales, SCALED_STEPS)
     above = scalar.cast(scalar.integer(32 - bits * (step % in_word + 1)), DType.INT32)
-    weight = scalar.apply("shift_right", scalar.apply("shift_left", load("words", words, in_word), above), 32 - bits)
-    right = scalar.cast(weight, DType.FLOAT32) * load("scales", scales, SCALED_STEPS)
-    return replace(node, right=right, panel=panel, weight_bits=bits)
+    weight = scalar.apply("shift_right", scalar.apply("shift_left", word, above), 32 - bits)
+    return replace(node, right=scalar.cast(weight, DType.FLOAT32) * scale, panel=panel, weight_bits=bits)

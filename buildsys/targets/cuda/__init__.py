@@ -44,6 +44,7 @@ def target(name: str) -> Target:
         persistence=CudaPersistence(chip, (*_templates(as_tasks_see_it(chip)), *streaming)),
         chaining=CudaChaining(chip),
         copied_run={dtype: unit_of(dtype) for dtype in (*NARROW, DType.INT8)},
+        reads_narrow_weights=True,
         around_bytes=DType.FLOAT16,
     )
 
