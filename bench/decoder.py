@@ -19,23 +19,27 @@ from torch import Tensor
 from bench import ROOT, llama
 from bench.gpu import capture, milliseconds, print_launches, run_command
 from bench.method import OURS, Result, checked_error, interleave, report
+from buildsys.ir.tensor import SCALED_STEPS
 from buildsys.tuning.devices import turn_at_the_device
 
 COMPILE, UNTUNED = "compile", "untuned"
+NARROW_WEIGHTS = ("int8", "int4")
 SPARE_TOKENS = 64  # in PyTorch's static cache
 LONGEST_CACHE = 8192
 ROUNDS = 3  # Each fills the cache again.
 
 
-def build(model: Path, cached: int, tuning: str | None) -> dict[str, Path]:
-    recipe, untuned, tuned = (model.with_suffix(suffix) for suffix in (".yaml", ".bundle", ".tuned.bundle"))
+def build(model: Path, cached: int, tuning: str | None, weights: str | None = None) -> dict[str, Path]:
+    recipe = model.with_name(f"{model.stem}-{weights}.yaml" if weights else f"{model.stem}.yaml")
+    untuned, tuned = recipe.with_suffix(".bundle"), recipe.with_suffix(".tuned.bundle")
+    precision = {"default": "fp16", "weights": weights} if weights else "fp16"
     dims = {"cached": {"min": 0, "max": LONGEST_CACHE, "typical": cached}}
     content = {"model": model.name, "dims": dims, "state": {"present.*": "past.*"}}
-    recipe.write_text(yaml.safe_dump(content | {"target": "cuda:sm_90a", "precision": "fp16", "stitch": "graph"}))
+    recipe.write_text(yaml.safe_dump(content | {"target": "cuda:sm_90a", "precision": precision, "stitch": "graph"}))
     recipe.with_suffix(".lock").unlink(missing_ok=True)
     run_command("build", recipe, "-o", untuned)
     if tuning is None:
-        return {OURS: untuned}
+        return {weights or OURS: untuned}
     run_command("tune", recipe, *shlex.split(tuning))
     run_command("build", recipe, "-o", tuned)
     return {OURS: tuned, UNTUNED: untuned}
@@ -65,6 +69,14 @@ class Decoder:
         return milliseconds(self.context.submit)
 
 
+def round_to_four_bits(module: llama.Llama) -> None:
+    """So that narrowing loses nothing, and every contender can be held to the same tolerance."""
+    for weight in (each for each in module.parameters() if each.ndim == 2):
+        blocks = weight.view(-1, SCALED_STEPS)
+        scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
+        blocks.copy_((blocks.float() / scales).round().clamp(max=7) * scales)
+
+
 def reference_run(module: llama.Llama, steps: Tensor) -> tuple[Tensor, list[Tensor]]:
     """The last step's logits in float32, and the static cache after it."""
     wide = copy.deepcopy(module).float()
@@ -80,25 +92,32 @@ def reference_run(module: llama.Llama, steps: Tensor) -> tuple[Tensor, list[Tens
 @click.option("--vocabulary", type=click.IntRange(2), default=llama.VOCABULARY, show_default=True)
 @click.option("--tune", is_flag=True, help="Run `buildsys tune` first.")
 @click.option("--tuning", default="", help="More flags for `buildsys tune`.")
+@click.option("--narrow", is_flag=True, help="Also time int8 and int4 weights. All then get weights that 4 bits hold.")
 @click.option("--launches", is_flag=True, help="Also print each kernel's time.")
 @click.option("--folder", type=Path, default=ROOT / "build" / "bench", help="Keeps the model and bundles.")
-def main(cached: int, layers: int, vocabulary: int, tune: bool, tuning: str, launches: bool, folder: Path) -> None:
+def main(
+    cached: int, layers: int, vocabulary: int, tune: bool, tuning: str, narrow: bool, launches: bool, folder: Path
+) -> None:
     path, stream = folder.resolve() / "llama.onnx", torch.cuda.Stream()
     path.parent.mkdir(parents=True, exist_ok=True)
     torch.cuda.set_stream(stream)
     torch.set_grad_enabled(False)
     with torch.device("cuda"):
         module = llama.Llama(layers, vocabulary)
+    widths = NARROW_WEIGHTS if narrow else ()
+    if narrow:
+        round_to_four_bits(module)
     steps = torch.stack((torch.randint(vocabulary, (cached + 1,)), torch.arange(cached + 1)), 1).cuda()
     llama.export(module, path)
     result = Result(f"llama:{cached}")
-    with ThreadPoolExecutor(1) as pool:
-        building = pool.submit(build, path, cached, tuning if tune else None)
+    with ThreadPoolExecutor(1 + len(widths)) as pool:
+        building = [pool.submit(build, path, cached, None, each) for each in widths]
+        building.append(pool.submit(build, path, cached, tuning if tune else None))
         reference, cache = reference_run(module, steps)
         token, position = steps[-1:, :1].clone(), steps[-1, 1:].clone()
         compiled = torch.compile(module.with_static_cache)
         replay, logits = capture(partial(compiled, token, position, cache), stream)
-        bundles = building.result()
+        bundles = {name: bundle for each in building for name, bundle in each.result().items()}
 
     def check(contender: str, run: Callable[[], None]) -> None:
         logits.fill_(torch.nan)
@@ -116,7 +135,7 @@ def main(cached: int, layers: int, vocabulary: int, tune: bool, tuning: str, lau
             result.launches = sum(map(bool, decoder.context.kernels()))
         result.rounds = interleave(timers, ROUNDS)
         title = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, fp16, {layers} layers"
-        is_whole = report(title, [result], [COMPILE, *[UNTUNED] * tune])
+        is_whole = report(title, [result], [COMPILE, *[UNTUNED] * tune, *widths])
         if launches:
             model = buildsys_runtime.load(bundles[OURS], "cuda", stitch="off")
             decoder = Decoder(model, steps, logits, stream)
