@@ -13,9 +13,9 @@ from tests.support import assert_close
 @pytest.mark.parametrize(
     ("bits", "precision", "template", "arch", "depth", "rows"),
     [
-        (8, DType.FLOAT32, "streaming_gemv", HOPPER, 1120, 1),
+        (8, DType.FLOAT32, "streaming_gemv", HOPPER, 1120, 2),
         (4, DType.FLOAT32, "streaming_gemv", HOPPER, 2208, 3),
-        (4, DType.FLOAT16, "streaming_gemv", HOPPER, 96, 1),
+        (4, DType.FLOAT16, "streaming_gemv", HOPPER, 96, 2),
         (4, DType.FLOAT16, "gemv", AMPERE, 352, 2),
         (8, DType.FLOAT16, "warpgroup_gemm", HOPPER, 160, 70),
     ],

@@ -12,6 +12,7 @@ from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Symbol, bounds
 from buildsys.ir.target import TileRequest
+from buildsys.ir.tensor import SCALED_STEPS
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel
@@ -38,7 +39,8 @@ class Gemv:
             return "it does not multiply bytes"
         if program.window:
             return "it is a convolution"
-        return None if runs_along(program, "right", "depth") else "its right operand does not run along the depth"
+        is_along_depth = program.weight_bits or runs_along(program, "right", "depth")
+        return None if is_along_depth else "its right operand does not run along the depth"
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
         """None for a rule that sizes a tile: those are the sizes of the matrix templates."""
@@ -59,7 +61,7 @@ class Gemv:
         issuing = on_core * warps * (steps * step + 4 * rows * columns + 150) / 3
         waves = ceiling(on_core, self.chip.blocks_per_core(warps * WARP, 8 * columns + rows * columns + 32, 0))
         latency = waves * (600 + steps * (700 + step))
-        weights = extent("batch") * extent("column") * extent("depth") * program.operand_type.bytes
+        weights = extent("batch") * extent("column") * extent("depth") * weight_bytes(program)
         working = math.hypot(issuing / 2, latency) / self.chip.cycles_per_microsecond
         microseconds = 1 + math.hypot(weights / self.chip.bytes_per_microsecond, working)
         # On Hopper, two columns to a row were the fastest at every size.
@@ -83,6 +85,11 @@ class Gemv:
         dispatch = Dispatch(tasks, depth // lanes, schedule.footprint["shared"])
         functions = [*hooks, lower_hook(program, "store", 1)]
         return make_kernel(program, name, "cuda/gemv.cu.jinja", functions, dispatch, values)
+
+
+def weight_bytes(program: Program) -> float:
+    """Of one weight, with its share of a scale."""
+    return program.weight_bits / 8 + 4 / SCALED_STEPS if program.weight_bits else program.operand_type.bytes
 
 
 def run_lanes(program: Program) -> int:

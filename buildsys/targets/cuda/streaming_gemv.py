@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from buildsys.ir import tile
 from buildsys.ir.block import Kernel
 from buildsys.ir.indexing import strides_of
-from buildsys.ir.symbolic import Symbol, bounds, substitute
+from buildsys.ir.symbolic import Index, Symbol, bounds, substitute
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, parameter_buffers
 from buildsys.targets.cuda.chips import WARP, Chip
 from buildsys.targets.cuda.fetches import epilogue_loads, lower_with_fetches
-from buildsys.targets.cuda.gemv import Gemv, run_lanes
+from buildsys.targets.cuda.gemv import Gemv, run_lanes, weight_bytes
 from buildsys.targets.cuda.generic import small_constants
 from buildsys.targets.cuda.stream import READING_THREADS, USUAL_CHUNK, Needs, with_stream
 from buildsys.targets.cuda.tiles import ceiling, extents_at, grid, not_wasteful
@@ -28,6 +28,13 @@ _USUAL_RUNS, _MOST_RUNS = 4, 8
 
 
 @dataclass(frozen=True)
+class _Weights:
+    parameter: int
+    column_start: Index  # in elements, over the symbols `batch` and `column`
+    column_bytes: int
+
+
+@dataclass(frozen=True)
 class StreamingGemv:
     chip: Chip
     name: str = "streaming_gemv"
@@ -36,9 +43,9 @@ class StreamingGemv:
     def refusal(self, program: Program) -> str | None:
         if refusal := Gemv(self.chip).refusal(program):
             return refusal
-        if not program.operand_type.is_float or _pitch(program) is None:
-            return "its right operand is not packed floating-point weights"
-        return None if _steps(program, _TEAM_WARPS[-1]) <= _MOST_RUNS else "its left operand does not fit in registers"
+        if not program.operand_type.is_float or _packed_weights(program) is None:
+            return "its right operand is not packed weights"
+        return None if _runs(program, _TEAM_WARPS[-1]) <= _MOST_RUNS else "its left operand does not fit in registers"
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
         """None for a rule that sizes a tile: those are the sizes of the matrix templates."""
@@ -46,30 +53,30 @@ class StreamingGemv:
             return []
         found = []
         for rows in not_wasteful(_ROWS, program.extent("row")):
-            warps = next((w for w in _TEAM_WARPS if _steps(program, w) * rows <= _USUAL_RUNS), _TEAM_WARPS[-1])
-            if _steps(program, warps) * rows > _MOST_RUNS:
+            warps = next((w for w in _TEAM_WARPS if _runs(program, w) * rows <= _USUAL_RUNS), _TEAM_WARPS[-1])
+            if _runs(program, warps) * rows > _MOST_RUNS:
                 continue
             width = bounds(program.extent("column"))[1]
             cores = max(1, self.chip.cores // bounds(program.extent("batch"))[1])
             turns = ceiling(width, cores * (READING_THREADS // rows))  # A thread stores at most one result.
             for columns in dict.fromkeys(ceiling(width, cores * each) for each in (turns, 2 * turns)):
-                sizes = {"row": rows, "column": columns, "depth": warps * WARP * run_lanes(program)}
+                sizes = {"row": rows, "column": columns, "depth": warps * WARP * _lanes(program)}
                 found.append(Schedule(self.name, sizes, {}, {"shared": 4 * warps * rows * columns}))
         return found
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         (rows, columns, _), extent = schedule.tile.values(), extents_at(program, sizes)
         tasks = extent("batch") * ceiling(extent("row"), rows) * ceiling(extent("column"), columns)
-        task_bytes = columns * extent("depth") * program.operand_type.bytes
+        task_bytes = columns * extent("depth") * weight_bytes(program)
         # One core cannot take much more than twice its share of the memory's bandwidth.
         reading = task_bytes * max(tasks, self.chip.cores / 2) / self.chip.bytes_per_microsecond
         return 1.1 + reading + 0.1 * rows * ceiling(tasks, self.chip.cores)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        (rows, columns, depth), lanes = schedule.tile.values(), run_lanes(program)
-        warps, weights, pitch = depth // lanes // WARP, program.plain_load("right"), _pitch(program)
-        assert weights and pitch
-        teams, column_bytes = READING_THREADS // WARP // warps, pitch * program.operand_type.bytes
+        (rows, columns, depth), lanes = schedule.tile.values(), _lanes(program)
+        warps, weights = depth // lanes // WARP, _packed_weights(program)
+        assert weights
+        teams, column_bytes = READING_THREADS // WARP // warps, weights.column_bytes
         useful = not_wasteful(_TEAM_COLUMNS, ceiling(columns, teams))
         team_columns = max((each for each in useful if teams * each * column_bytes <= USUAL_CHUNK), default=1)
         chunk = teams * team_columns
@@ -87,12 +94,13 @@ class StreamingGemv:
                 "STEPS": _steps(program, warps),
                 "TEAM_WARPS": warps,
                 "TEAM_COLUMNS": team_columns,
-                "PITCH": pitch,
+                "COLUMN_BYTES": column_bytes,
+                "WEIGHT_BITS": program.weight_bits or 0,
             },
             "operand_type": program.operand_type,
             "corner": corner,
             "weights": parameter_buffers(program)[weights.parameter].name,
-            "column_start": substitute(weights.offset, {program.axes["depth"].symbol: 0}),
+            "column_start": weights.column_start,
             "fetches": fetches,
             "small_constants": small_constants(program),
         }
@@ -100,15 +108,30 @@ class StreamingGemv:
         return make_kernel(program, name, "cuda/streaming_gemv.cu.jinja", functions, dispatch, values)
 
 
+def _lanes(program: Program) -> int:
+    """The weights in 16 bytes."""
+    return 128 // program.weight_bits if program.weight_bits else run_lanes(program)
+
+
 def _steps(program: Program, warps: int) -> int:
-    return ceiling(bounds(program.extent("depth"))[1], warps * WARP * run_lanes(program))
+    return ceiling(bounds(program.extent("depth"))[1], warps * WARP * _lanes(program))
 
 
-def _pitch(program: Program) -> int | None:
-    """How far apart the columns of packed weights lie. Packing fills the gap with zeros."""
-    load = program.plain_load("right")
-    if program.panel != 1 or not isinstance(load, tile.Load) or load.type is not program.operand_type:
+def _runs(program: Program, warps: int) -> int:
+    """Of up to eight elements, that a thread holds of one row."""
+    return _steps(program, warps) * ceiling(_lanes(program), 8)
+
+
+def _packed_weights(program: Program) -> _Weights | None:
+    """Packing fills the gap between columns with zeros. Narrow weights read their words first, and then a scale."""
+    loads = (each for each in program.regions["right"].operations if isinstance(each, tile.Load))
+    load = next(loads) if program.weight_bits else program.plain_load("right")
+    if program.panel != 1 or load is None:
         return None
-    affine = strides_of(load.offset, [program.axes[axis].symbol for axis in ("column", "depth")])
-    pitch, step = affine[0] if affine else (None, None)
-    return pitch if isinstance(pitch, int) and pitch > 0 and step == 1 else None
+    column, depth = (program.axes[axis].symbol for axis in ("column", "depth"))
+    is_dense = load.type is program.operand_type and (strides_of(load.offset, [depth]) or [()])[0] == (1,)
+    start = substitute(load.offset, {depth: 0})
+    (pitch,) = (strides_of(start, [column]) or [(0,)])[0]
+    if not (is_dense or program.weight_bits) or not isinstance(pitch, int) or pitch <= 0:
+        return None
+    return _Weights(load.parameter, start, pitch * load.type.bytes)

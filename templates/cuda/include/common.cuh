@@ -67,11 +67,14 @@ DEVICE float quick_erf(float x) {
   return quick_tanh(x * (1.1281434f + square * (0.10408121f - square * 0.0017864855f)));
 }
 
-// With the byte as the last of 2^23, this takes a third of the time of shifting, masking and converting.
+// Made the last byte of the float 2^23, a byte needs no shift, mask or conversion.
+DEVICE float byte_less(uint32_t word, int index, int zero) {
+  return reinterpret<float>(permute_bytes(0x4B000000, word, 0x3214 + index)) - (0x1p23f + zero);
+}
 DEVICE float widen_byte(const uint8_t* bytes, int index) {
   Bytes<4> four;
   copy_vector<4>(&four, bytes + index / 4 * 4);
-  return reinterpret<float>(permute_bytes(0x4B000000, four.words[0], 0x3214 + index % 4)) - 0x1p23f;
+  return byte_less(four.words[0], index % 4, 0);
 }
 
 template <int COUNT> DEVICE void store_saturated(uint8_t* to, const float* steps) {
