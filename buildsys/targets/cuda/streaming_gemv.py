@@ -78,7 +78,8 @@ class StreamingGemv:
         assert weights
         teams, column_bytes = READING_THREADS // WARP // warps, weights.column_bytes
         useful = not_wasteful(_TEAM_COLUMNS, ceiling(columns, teams))
-        team_columns = max((each for each in useful if teams * each * column_bytes <= USUAL_CHUNK), default=1)
+        usual = USUAL_CHUNK * 5 // 4 if program.weight_bits else USUAL_CHUNK  # Scales come on top.
+        team_columns = max((each for each in useful if teams * each * column_bytes <= usual), default=1)
         chunk = teams * team_columns
         needs = Needs(READING_THREADS, schedule.footprint["shared"], chunk * column_bytes, ceiling(columns, chunk))
         tasks, corner = grid(program, rows, columns)
