@@ -86,15 +86,24 @@ def peak_probe() -> Callable[[ctypes.c_long], float]:
     return probe
 
 
-def peak_operations(threads: int) -> float:
-    """In a microsecond; the best of 15 tries."""
+def peak_operations(threads: int, tries: int = 15) -> float:
+    """In a microsecond; the best of the tries."""
     probe, rates = peak_probe(), []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(15):
+        for _ in range(tries):
             start = time.perf_counter()
             done = sum(pool.map(probe, [ctypes.c_long(20_000_000)] * threads))
             rates.append(done / (time.perf_counter() - start) / 1e6)
     return max(rates)
+
+
+def peak_and_large_product(threads: int) -> tuple[float, float]:
+    """The peak, and the share of it that a large product reaches. The two take turns, and each one's best counts."""
+    pairs = [
+        (peak_operations(threads, 3), measure_limits("cpu", "model", {"threads": threads}).operations) for _ in range(5)
+    ]
+    peak, large = map(max, zip(*pairs, strict=True))
+    return peak, large / peak
 
 
 def measure(recipe: Recipe, settings: Settings, folder: Path) -> list[CpuResult]:
@@ -179,8 +188,7 @@ def main(paths: tuple[Path, ...], **options: Any) -> None:
     threads, rounds = settings.threads, settings.rounds
     results: list[CpuResult] = []
     try:
-        peak = peak_operations(threads)
-        large = max(measure_limits("cpu", "model", {"threads": threads}).operations for _ in range(3))
+        peak, share = peak_and_large_product(threads)
         for recipe in map(load_recipe, paths or sorted(ROOT.glob("recipes/*.yaml"))):
             if recipe.interface.state:
                 print(f"Skipped {recipe.path.name}, which keeps state: bench.decoding times that.")
@@ -196,7 +204,7 @@ def main(paths: tuple[Path, ...], **options: Any) -> None:
     )
     title = f"{processor_name()}, {threads} threads, ONNX Runtime {onnxruntime.__version__}, {other}, {rounds} rounds"
     succeeded = report(title, results, peers)
-    print(f"Multiply-adds alone reach {peak / 1e3:.0f} GFLOP/s, and a large product {large / peak:.0%} of that.")
+    print(f"Multiply-adds alone reach {peak / 1e3:.0f} GFLOP/s, and a large product {share:.0%} of their speed.")
     report_the_rest(results, peak)
     sys.exit(0 if succeeded else 1)
 

@@ -19,6 +19,7 @@
 #define CACHE_LINE 128           // two lines, which prefetchers fetch together
 #define SPIN_NANOSECONDS 300000  // bridges the gap between launches, and between runs in a loop
 #define SPINS_BETWEEN_CHECKS 256
+#define COMMON_ZEROS 4096
 #define SHARES 8  // a thread claims this fraction of what is left in a range
 
 struct worker {
@@ -32,6 +33,7 @@ struct pool {
   struct worker* workers;  // the first is the caller
   int threads, started;
   pid_t process;
+  void* common;
   // A thread reads these only while it holds a task, and they change only while none is held.
   cpu_kernel* kernel;
   const void* arguments;
@@ -152,9 +154,14 @@ buildsys_status pool_create(int threads, size_t scratch_bytes, struct pool** cre
   if (!pool || !(pool->workers = zeroed_lines((size_t)threads * sizeof *pool->workers))) return fail_memory();
   pool->threads = threads;
   pool->process = getpid();
+  if (!(pool->common = aligned_alloc(ALIGNMENT, align_up(scratch_bytes + COMMON_ZEROS)))) return fail_memory();
+  memset(pool->common, 0, COMMON_ZEROS);
   for (int i = 0; i < threads; i++) {
+    char* block = aligned_alloc(ALIGNMENT, ALIGNMENT + align_up(scratch_bytes + 1));
+    if (!block) return fail_memory();
     pool->workers[i].pool = pool;
-    if (!(pool->workers[i].scratch = aligned_alloc(ALIGNMENT, align_up(scratch_bytes + 1)))) return fail_memory();
+    pool->workers[i].scratch = block + ALIGNMENT;
+    ((void**)pool->workers[i].scratch)[-1] = pool->common;
   }
   // Signals are for the program's own threads.
   sigset_t all, before;
@@ -178,7 +185,9 @@ void pool_free(struct pool* pool) {
   announce(pool);
   if (pool->process == getpid())  // A forked child has none of the threads.
     for (int i = 1; i <= pool->started; i++) pthread_join(pool->workers[i].thread, NULL);
-  for (int i = 0; i < pool->threads; i++) free(pool->workers[i].scratch);
+  for (int i = 0; i < pool->threads; i++)
+    if (pool->workers[i].scratch) free((char*)pool->workers[i].scratch - ALIGNMENT);
+  free(pool->common);
   free(pool->workers);
   free(pool);
 }

@@ -3,6 +3,7 @@
 
 #include "support.h"
 
+// The pointer just before a thread's scratch is to as many bytes that all threads share. The first 4096 start as zeros.
 typedef void cpu_kernel(const void* arguments, int64_t task, void* scratch);
 
 struct pool;

@@ -1,5 +1,10 @@
 """The shared table on the CPU, at every instruction set that this machine has."""
 
+import re
+from pathlib import Path
+
+import buildsys_runtime
+import numpy as np
 import pytest
 
 from buildsys.ir.dtypes import DType
@@ -54,3 +59,15 @@ def test_the_cost_model_takes_winograds_algorithm_for_wide_convolutions(channels
     (product,) = (group.program for group in case.tiles().groups if group.program.kind == "contract")
     assert product.extent("batch") == (16 if is_winograd else 1)
     case.check(case.build())
+
+
+def test_a_large_tables_unused_rows_are_not_resident():
+    table = np.arange(6 << 20, dtype=np.float32).reshape(-1, 256)
+    case = Case("(int64[2] ids) => (float[2, 256] y) { y = Gather(table, ids) }", {"table": table}, integers_below=9000)
+    built = case.build()
+    with built.load():
+        mapping = Path("/proc/self/smaps").read_text().partition(str(built.path))[2]
+        assert int(re.findall(r"Rss: *(\d+)", mapping)[0]) << 10 < table.nbytes // 4
+    case.check(built)
+    with buildsys_runtime.load(built.path.read_bytes()) as model:  # This copy has no file to come back from.
+        np.testing.assert_array_equal(model.run({"ids": np.array([5, 20000])})["y"], table[[5, 20000]])

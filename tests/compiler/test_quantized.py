@@ -248,3 +248,28 @@ def test_residual_sums_and_pooling_stay_in_bytes_unless_a_norm_follows(tmp_path)
     assert cosine(actual, case.expected(inputs)["y"]) > 0.998
     unfolded = case.tiles(**options, disabled_passes=frozenset({"fold_rounding"})).source
     assert cosine(actual, evaluate_graph(unfolded, inputs)["y"]) > 0.9999
+
+
+@pytest.mark.parametrize("compiler", [None, "cc"])
+def test_a_gelu_is_rounded_and_saturated_as_defined(compiler, tmp_path):
+    """Its bytes come out through an identity. Some inputs are far beyond what was calibrated, and some are NaN."""
+    case = Case(
+        """(float[n, 64] x, float[n, 64] extra) => (float[n, 64] y) {
+             a = MatMul(x, w)  b = Add(a, extra)  g = Gelu(b)  y = MatMul(g, identity)
+           }""",
+        {"w": (64, 64), "identity": np.eye(64, dtype="f")},
+        ({"n": 90},),
+    )
+    inputs = case.inputs(case.shapes[0])
+    np.savez(tmp_path / "a.npz", **inputs)
+    inputs["extra"][:8] = np.resize([np.nan, np.inf, 3e9, 1e20, 70000, 9, -9, -3.1, -1e20, 2.9, 300], (8, 64))
+    options = {"precision": DType.INT8, "samples": (tmp_path,)}
+    built, wanted = case.build(**options, compiler=compiler), evaluate_graph(case.tiles(**options).source, inputs)["y"]
+    assert any(
+        "store_saturated(&" in text and "#define COARSE_ERF" in text for text in built.executable.sources.values()
+    )
+    for level in LEVELS:
+        with built.load(cpu_level=level) as model:
+            steps = np.abs(model.run(inputs)["y"] - wanted) / np.ptp(wanted, axis=0) * 255
+        assert steps.max() < 1.01
+        assert (steps > 0.01).mean() < 0.01

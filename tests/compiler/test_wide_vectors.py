@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from buildsys.ir.dtypes import DType
@@ -69,4 +70,14 @@ def test_a_bundle_holds_the_levels_that_it_gains_by_and_runs_at_any(name, more):
 def test_heads_that_share_keys_share_a_task():
     (group,) = (each for each in SHARED_KEYS.tiles().groups if each.program.kind == "attention")
     assert group.variants[0].schedule.tile["batch"] == 3
-    check(SHARED_KEYS, {}, SHARED_KEYS.build())
+    built, inputs = SHARED_KEYS.build(), SHARED_KEYS.inputs({"n": 2, "m": 275})
+    check(SHARED_KEYS, {}, built)
+    check(SHARED_KEYS, {}, SHARED_KEYS.build(stitch="persistent"))
+    # Few queries share out the keys. Some pieces are masked altogether here, and so is one head.
+    inputs["bias"][..., 40:200] = inputs["bias"][:, 4] = -np.inf
+    results = []
+    for threads in (1, 3):
+        with built.load(threads=threads) as model:
+            results += [model.run(inputs) for _ in range(3)]
+    assert_close(results[0], evaluate_graph(SHARED_KEYS.tiles().source, inputs))
+    assert all(np.array_equal(each["y"], results[0]["y"], equal_nan=True) for each in results)

@@ -152,7 +152,7 @@ def profile_runs(runs: Runs, seconds: float, emulated: bool) -> Profile:
         traces, names = list(_launch_by_launch(runs, seconds)), ["queue"]
         method = "This device has no timestamps: each launch was submitted, waited for and timed by the host"
     kernels = runs.context.kernels()
-    times = np.median([_own_times(each, len(kernels)) for each in traces], axis=0)
+    times = np.median([own_times(each, len(kernels)) for each in traces], axis=0)
     typical = sorted(traces, key=lambda tasks: tasks[:, 3].max(initial=0))[len(traces) // 2]
     launches = {n: Cost(float(times[n]) / 1e3, *runs.context.work(n)) for n in map(int, np.unique(typical[:, 0]))}
     kernels = [name or step["kernels"][-1] for name, step in zip(kernels, runs.steps, strict=True)]
@@ -193,7 +193,7 @@ def _launch_by_launch(runs: Runs, seconds: float) -> Iterator[Array]:
             return
 
 
-def _own_times(tasks: Array, launches: int) -> Array:
+def own_times(tasks: Array, launches: int) -> Array:
     """A launch's time is by how much it lengthens the run, since it may start early and wait for the one before it."""
     if not len(tasks):
         return np.zeros(launches)

@@ -36,7 +36,7 @@ def target(name: str) -> Target:
         weight_line_bytes=machine.LINE_BYTES,
         variants=1,
         templates=templates,
-        persistence=CpuPersistence(templates),
+        persistence=CpuPersistence((generic, GemmTemplate(), AttentionTemplate(splits_keys=False), custom)),
         backend=CpuBackend(machine.ARCHITECTURES[name]),
         copied_run={DType.FLOAT32: 1, DType.BFLOAT16: 1},
         reads_narrow_weights=True,

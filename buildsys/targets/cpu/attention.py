@@ -3,29 +3,59 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from buildsys.ir.block import Buffer, Dispatch, Kernel
 from buildsys.ir.dtypes import DType
-from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, evaluate, round_up, substitute, symbols
+from buildsys.ir.symbolic import (
+    Index,
+    Symbol,
+    bounds,
+    coordinate,
+    evaluate,
+    maximum,
+    minimum,
+    round_up,
+    substitute,
+    symbols,
+)
 from buildsys.ir.target import TileRequest, choose, require_multiple
-from buildsys.ir.tile import REGION_AXES, Accumulator, Apply, Kind, Operation, Program, Region, Schedule, Splat, walk
+from buildsys.ir.tile import REGION_AXES, Accumulator, Kind, Operation, Program, Region, Schedule, walk
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, task_origin
-from buildsys.targets.cpu import machine
+from buildsys.targets.cpu import machine, shortcuts
 
 _RUN = 16
 _TILE_KEYS = 256
-_KEYS_AHEAD = 24
+_KEYS_AHEAD = 12
+_BYTES_AHEAD = 6144  # for few queries
 _MOST_HEADS = 4  # in one task
 _MOST_BY_KEY = 2
-_FEW_ROWS = 4  # no more than a strip
+_FEW_ROWS = 4
+_MOST_FEW_HEADS = 16
+_MOST_PIECES, _FEWEST_PIECES = 16, 4
+_KEYS_IN_TWO_PIECES = 128
 # Transposing a key costs about as much as multiplying it with this many queries.
 _PACKING_IN_ROWS = 12
 
 
+@dataclass(frozen=True)
+class _Few:
+    """The path for up to `rows` queries, as few_queries.c.j2 describes it."""
+
+    rows: int
+    heads: int
+    pieces: Index
+    most_pieces: int
+    offsets: Mapping[str, int]
+    bytes: int
+    ahead: Mapping[str, list[tuple[str, Index]]]
+
+
+@dataclass(frozen=True)
 class AttentionTemplate:
-    name = "attention"
+    splits_keys: bool = True  # which needs the threads' common memory to itself
+    name: str = "attention"
     kind: Kind = "attention"
 
     def refusal(self, program: Program) -> str | None:
@@ -54,8 +84,11 @@ class AttentionTemplate:
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         tile, tasks = schedule.tile, schedule.tasks(program)
         offsets, scratch_bytes = _scratch(program, tile)
-        program = replace(program, regions={**program.regions, "score": _without_divisions(program.regions["score"])})
-        by_key = _by_key(program)
+        program = shortcuts.without_divisions(program)
+        by_key, few = _by_key(program), _few(program, tile, self.splits_keys)
+        if few and few.most_pieces > 1:
+            is_few = maximum(minimum(few.rows + 1 - program.extent("row"), 1), 0)
+            tasks = is_few * (program.extent("batch") // few.heads) * few.pieces + (1 - is_few) * tasks
         values = {
             "heads": tile.get("batch", 1),
             "has_halves": _has_halves(program),
@@ -67,8 +100,8 @@ class AttentionTemplate:
             **task_origin(program, schedule),
             "offsets": offsets,
             "by_key": list(by_key.values()),
-            "few_rows": _FEW_ROWS,
-            "ahead": {region: _ahead(program, region) for region in ("key", "value")},
+            "few": few,
+            "ahead": {region: _ahead(program, region, _KEYS_AHEAD) for region in ("key", "value")},
             "nan_rows_are_zero": program.nan_rows_are_zero,
         }
         hooks = [
@@ -79,6 +112,7 @@ class AttentionTemplate:
         for operation, buffer in by_key.items():
             alone = replace(program, regions={"score": Region(operation)})
             hooks.append(replace(lower_hook(alone, "score", _RUN, 0, buffer.dtype), name=f"{buffer.name}_hook"))
+        scratch_bytes = max(scratch_bytes, few.bytes if few else 0)
         return make_kernel(program, name, "cpu/attention.c.j2", hooks, Dispatch(tasks, 1, scratch_bytes), values)
 
 
@@ -101,21 +135,34 @@ def _sharing_heads(program: Program) -> int:
     return 1
 
 
-def _without_divisions(score: Region) -> Region:
-    """Dividing the products by a constant would take as long as their exponentials do."""
-    done: dict[Operation, Operation] = {}
-    for old in score.operations:
-        new = (
-            Apply(old.operation, tuple(done[each] for each in old.operands), old.type)
-            if isinstance(old, Apply)
-            else old
-        )
-        if isinstance(new, Apply) and new.operation == "div" and isinstance(new.operands[0], Accumulator):
-            product, divisor = new.operands
-            if isinstance(divisor, Splat) and 1e-30 < abs(divisor.value) < 1e30:
-                new = Apply("mul", (product, Splat(1 / divisor.value, divisor.type)), new.type)
-        done[old] = new
-    return Region(done[score.operations[-1]])
+def _few(program: Program, tile: Mapping[str, int], splits_keys: bool) -> _Few | None:
+    rows, sharing, batch, keys = (
+        min(_FEW_ROWS, tile["row"]),
+        tile.get("batch", 1),
+        program.extent("batch"),
+        program.extent("key"),
+    )
+    if bounds(program.extent("row"))[0] > rows:
+        return None
+
+    def partial_floats(heads: int) -> int:
+        return heads * rows * (tile["column"] + 2) + 15
+
+    heads = max(each for each in range(sharing, _MOST_FEW_HEADS + 1, sharing) if batch % each == 0)
+    chunks = max(1, bounds(batch)[1] // heads)
+    most_pieces = min(_MOST_PIECES, machine.SCRATCH_BYTES // 2 // (chunks * 4 * partial_floats(heads)))
+    has_many_keys = keys != program.extent("row") and bounds(keys)[1] >= _KEYS_IN_TWO_PIECES
+    if not (splits_keys and has_many_keys and most_pieces >= _FEWEST_PIECES and chunks <= machine.COMMON_COUNTERS):
+        heads, most_pieces = sharing, 1
+    floats = {"queries": heads * rows * tile["depth"], "scores": heads * rows * _scores_stride(tile)}
+    offsets, own = machine.lay_out(
+        floats | {"of_keys": _MOST_BY_KEY * 2 * tile["key"], "partial": partial_floats(heads)}
+    )
+    common = 4 * (machine.COMMON_COUNTERS + chunks * most_pieces * partial_floats(heads)) if most_pieces > 1 else 0
+    pieces = minimum(most_pieces, keys // _KEYS_IN_TWO_PIECES * 2 + 2)
+    keys_ahead = max(4, _BYTES_AHEAD // (heads // sharing * 4 * max(1, tile["depth"])))
+    ahead = {region: _ahead(program, region, keys_ahead) for region in ("key", "value")}
+    return _Few(rows, heads, pieces, most_pieces, offsets, max(own, common), ahead)
 
 
 def _by_key(program: Program) -> dict[Operation, Buffer]:
@@ -133,12 +180,12 @@ def _by_key(program: Program) -> dict[Operation, Buffer]:
     }
 
 
-def _ahead(program: Program, region: str) -> list[tuple[str, Index]]:
+def _ahead(program: Program, region: str, keys: int) -> list[tuple[str, Index]]:
     """The cache lines that a later key will need. Keys lie too far apart for the processor to guess."""
     load, along = program.plain_load(region), REGION_AXES[region][-1]
     if load is None:
         return []
-    key = coordinate("key", program.extent("key")) + coordinate("first_key", program.extent("key")) + _KEYS_AHEAD
+    key = coordinate("key", program.extent("key")) + coordinate("first_key", program.extent("key")) + keys
     starts = range(0, bounds(program.extent(along))[1], 64 // load.type.bytes)
     places = ({program.axes["key"].symbol: key, program.axes[along].symbol: start} for start in starts)
     return [(f"tensor{load.parameter}", substitute(load.offset, place)) for place in places]
@@ -161,7 +208,7 @@ def _scratch(program: Program, tile: Mapping[str, int]) -> tuple[dict[str, int],
         "queries": rows * depth,
         "keys": keys * depth,
         "values": stride * width,
-        "scores": max(strip, heads * _FEW_ROWS) * stride,
+        "scores": strip * stride,
         "narrowed": strip * stride // 2 if _has_halves(program) else 0,
         "of_keys": _MOST_BY_KEY * 2 * keys,  # of up to 8 bytes
     }

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import gcd
 
 from buildsys.ir import block
 from buildsys.ir.block import Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Module
 from buildsys.ir.indexing import strides_of
-from buildsys.ir.symbolic import Atom, Expr, Symbol, compounds, symbols
+from buildsys.ir.symbolic import Atom, Expr, Symbol, bounds, compounds, symbols
 from buildsys.ir.target import Compiled, RunJobs
 from buildsys.targets.cpu import lane_loops
 from buildsys.targets.cpu.machine import Architecture
@@ -19,6 +20,7 @@ from buildsys.targets.printer import Printer
 from buildsys.targets.rendering import read_headers, render_kernel
 
 _OWN_FUNCTIONS = ("exp", "erf", "tanh")
+_MOST_UNROLLED_LANES = 4  # The compiler is left to unroll so short a loop.
 
 
 class CpuPrinter(Printer):
@@ -53,12 +55,18 @@ class CpuPrinter(Printer):
             return [
                 f"__builtin_memcpy(&{target}, &{source}, {loop.count} * sizeof({self.type(ends[0].buffer.dtype)}));"
             ]
+        if split := lane_loops.without_saturation(loop):
+            rest, first, floats = split
+            storing = f"store_saturated(&{self.place(first)}, {floats.name}, {loop.count});"
+            return self.braced("", [*self.allocate(block.Allocate(floats)), *self._lanes(rest), storing])
         hoisted = self._hoist_divisions(loop)
         self._lane, self._sources = loop.symbol, lane_loops.sources(loop)
         lines = self.counted(loop.symbol.name, loop.count, self.statements(loop.body))
         self._lane, self._sources, self._hoisted = None, {}, {}
-        is_whole = isinstance(loop.count, int) and loop.count % 16 == 0
-        lines[0] = (f"WHOLE_LANES({32 if loop.count % 32 == 0 else 16}) " if is_whole else "LANES ") + lines[0]
+        if isinstance(loop.count, int) and loop.count % 16 == 0:
+            lines[0] = f"WHOLE_LANES({gcd(loop.count, 64)}) {lines[0]}"
+        elif bounds(loop.count)[1] > _MOST_UNROLLED_LANES:
+            lines[0] = f"LANES {lines[0]}"
         return self.braced("", hoisted + lines) if hoisted else lines
 
     def statement(self, statement: block.Statement) -> list[str]:

@@ -27,7 +27,7 @@ from buildsys.ir.tensor import SCALED_STEPS
 from buildsys.ir.tile import Kind, Load, Program, Schedule, Store
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, task_origin
-from buildsys.targets.cpu import machine
+from buildsys.targets.cpu import machine, shortcuts
 from buildsys.targets.cpu.machine import GROUP_COLUMNS, LINE_BYTES, PANEL_COLUMNS, STRIP_ROWS, TILE_STRIP_ROWS
 
 # A strip of this depth fills half of L1, and a panel half of a small L2.
@@ -93,9 +93,9 @@ class GemmTemplate:
         rows, columns, depth = (evaluate(program.extent(axis), sizes) for axis in ("row", "column", "depth"))
         height, width = min(rows, schedule.tile["row"]), min(columns, schedule.tile["column"])
         # In products' worth of time for each element of an operand that a task brings in.
-        left, right = (2 if _left_is_direct(program) else 8), (8 if program.panel else 60)
+        left, right = (2 if _left_is_direct(program) else 8), (24 if program.panel else 60)
         if _is_in_words(program):  # Their products are quicker, and tiles' very much so.
-            left, right = 4 * left, 8 * right
+            left, right = 4 * left, 64
         task = depth * (height * width + height * left + width * right) / machine.PRODUCTS_PER_MICROSECOND
         task /= machine.SPEED_OF_BYTES[program.short_sums] if _multiplies_bytes(program) else 1
         everything = task * evaluate(program.extent("batch"), sizes) * rows * columns / max(1, height * width)
@@ -105,7 +105,7 @@ class GemmTemplate:
         return float(everything / machine.CORES + task / 4 + ties)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        tile = schedule.tile
+        tile, program = schedule.tile, shortcuts.without_divisions(program)
         tasks = schedule.tasks(program)
         left, right = _direct_left(program), _direct_right(program)
         narrow = _narrow_right(program)
@@ -140,6 +140,8 @@ class GemmTemplate:
             "keeps_sums": bounds(depth)[1] > tile["depth"],
             # With constant steps, the divisions that find a window's taps fold away.
             "unroll_packing": isinstance(depth, int) and depth <= min(tile["depth"], _MOST_UNROLLED_RUNS * lanes),
+            "is_coarse": shortcuts.is_coarse(program),
+            "has_whole_panels": program.extent("column") % PANEL_COLUMNS == 0,
             "narrow": narrow,
             "store_lines": _store_lines(program),
             "is_packed": bool(program.panel and right),

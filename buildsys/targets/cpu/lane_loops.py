@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from buildsys.ir import block
-from buildsys.ir.block import Apply, Assign, Define, Element, Expression, For, Statement, Variable
+from buildsys.ir.block import Apply, Assign, Buffer, Define, Element, Expression, For, Statement, Variable
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import strides_of
 from buildsys.ir.symbolic import Expr, substitute, symbols
@@ -60,13 +60,34 @@ def as_copy(loop: For) -> tuple[Element, Element] | None:
     source = _element(last.value, found)
     if not source or len(found) != len(loop.body) - 1 or source.buffer.dtype is not last.target.buffer.dtype:
         return None
-    ends = (last.target, source)
-    if source.buffer.dtype is DType.BOOL or not isinstance(loop.count, int):
+    target, source = _first_of_run(last.target, loop), _first_of_run(source, loop)
+    is_plain = last.target.buffer.dtype is not DType.BOOL and isinstance(loop.count, int)
+    return (target, source) if target and source and is_plain else None
+
+
+def without_saturation(loop: For) -> tuple[For, Element, Buffer] | None:
+    """If it ends by saturating whole cache lines: a loop that leaves floats, where their bytes go, and the floats."""
+    if len(loop.body) < 2 or not isinstance(loop.count, int) or loop.count % 64:
         return None
-    if any(end.guard or end.displacement or (strides_of(end.index, [loop.symbol]) or [()])[0] != (1,) for end in ends):
+    rounding, last = loop.body[-2:]
+    if not isinstance(rounding, Define) or not isinstance(last, Assign) or last.value != rounding.variable:
         return None
-    target, source = (replace(end, index=substitute(end.index, {loop.symbol: 0})) for end in ends)
-    return target, source
+    is_saturation = isinstance(value := rounding.value, Apply) and value.operation == "saturate"
+    if not is_saturation or not isinstance(last.target, Element) or not (target := _first_of_run(last.target, loop)):
+        return None
+    assert isinstance(value, Apply)
+    floats = Buffer("unrounded", DType.FLOAT32, "local", loop.count)
+    return (
+        replace(loop, body=(*loop.body[:-2], Assign(Element(floats, loop.symbol), value.operands[0]))),
+        target,
+        floats,
+    )
+
+
+def _first_of_run(element: Element, loop: For) -> Element | None:
+    if element.guard or element.displacement or (strides_of(element.index, [loop.symbol]) or [()])[0] != (1,):
+        return None
+    return replace(element, index=substitute(element.index, {loop.symbol: 0}))
 
 
 def _element(value: Expression, found: Mapping[Expression, Element]) -> Element | None:

@@ -2,9 +2,6 @@
 #pragma once
 #include "words.h"
 
-#ifndef LOAD_B
-#define LOAD_B STREAM_TILE
-#endif
 enum { TILE_LINES = 16, TILE_BYTES = TILE_LINES * LINE_BYTES };
 
 // Tiles have just as many rows as there are, so nothing past the end of a tensor is read.
@@ -39,16 +36,16 @@ INLINE void dot_block(bool is_bytes, bool is_tall, bool is_wide, int first, int6
   else EACH_SUM(ZERO_SUMS);
   for (; steps > 0; --steps, a += LINE_BYTES, b += TILE_BYTES, ahead += pace) {
     LOAD_TILE(4, a, a_stride);
-    LOAD_B(6, b, LINE_BYTES);
+    STREAM_TILE(6, b, LINE_BYTES);
     DOT_TILES(0, 4, 6);
-    if (is_wide) LOAD_B(7, b + group, LINE_BYTES);
+    if (is_wide) STREAM_TILE(7, b + group, LINE_BYTES);
     if (is_wide) DOT_TILES(1, 4, 7);
     if (is_tall) LOAD_TILE(5, a + TILE_LINES * a_stride, a_stride);
     if (is_tall) DOT_TILES(2, 5, 6);
     if (is_tall && is_wide) DOT_TILES(3, 5, 7);
-#ifndef NO_PREFETCH
+    // Nothing may have fetched a task's first weights.
+    for (int64_t line = 0; panel->is_first_pass && line < TILE_BYTES; line += LINE_BYTES) prefetch_groups(1 + is_wide, b + 2 * TILE_BYTES + line, group);
     for (int64_t line = 0; line < pace; line += LINE_BYTES) prefetch_groups(1 + is_wide, ahead + line, group);
-#endif
     store_backlog(backlog, share);
   }
   EACH_SUM(STORE_SUMS);

@@ -23,6 +23,7 @@ INLINE void dot_block(bool is_bytes, int rows, int vectors, int first, int64_t b
         UNROLL for (int v = 0; v < vectors; ++v) {
           if (is_bytes) dot_bytes(&sums[r][v], left, line[v]);
           else dot_halves(&sums[r][v], left, line[v]);
+          PIN(sums[r][v]);
         }
       }
     }

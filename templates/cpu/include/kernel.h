@@ -17,10 +17,15 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
-// The same, for a multiple of 16 or 32 lanes. Several vectors at a time hide each other's latency, and keep totals in registers.
+// The same, for a multiple of 16, 32 or 64 lanes. Several vectors at a time hide each other's latency, and keep totals in registers.
 #if defined(__clang__) && defined(__AVX2__)
+#ifdef __AVX512F__
+#define MOST_LANES 64
+#else
+#define MOST_LANES 32
+#endif
 #define PRAGMA(text) _Pragma(#text)
-#define WHOLE_LANES(count) PRAGMA(clang loop vectorize(assume_safety) vectorize_width(count) interleave(disable) unroll(disable))
+#define WHOLE_LANES(count) PRAGMA(clang loop vectorize(assume_safety) vectorize_width(count < MOST_LANES ? count : MOST_LANES) interleave(disable) unroll(disable))
 #else
 #define WHOLE_LANES(count) LANES
 #endif
@@ -31,6 +36,13 @@
 OPAQUE uint32_t divide_uint32_t(uint32_t a, uint32_t b) { return a / b; }
 OPAQUE uint64_t divide_uint64_t(uint64_t a, uint64_t b) { return a / b; }
 #define DIVIDE(type, a, b) (__builtin_constant_p(b) ? (type)(a) / (type)(b) : divide_##type((type)(a), (type)(b)))
+
+// Memory that all tasks of a launch share, as large as a thread's scratch. The counters are zero, and must be left so.
+typedef struct {
+  int32_t counters[1024];
+  uint8_t data[];
+} Common;
+INLINE Common* common_of(void* scratch) { return ((Common**)scratch)[-1]; }
 
 #define REINTERPRET(name, to, from) \
   INLINE to reinterpret_##name(from value) { return (union { from source; to result; }){value}.result; }
@@ -45,6 +57,31 @@ INLINE uint32_t short_integer(float value) { return reinterpret_uint32(__builtin
 #else
 INLINE uint32_t short_integer(float value) { return (uint32_t)(int32_t)value; }
 #endif
+
+// The IR's `saturate`, for a multiple of 64 floats. Packing saturates by itself, and a NaN becomes the lowest integer.
+INLINE void store_saturated(uint8_t* to, const float* from, int count) {
+#ifdef __AVX2__
+#ifdef __AVX512BW__
+  enum { LANES_AT_ONCE = 16 };
+#else
+  enum { LANES_AT_ONCE = 8 };
+#endif
+  typedef int32_t Words __attribute__((vector_size(4 * LANES_AT_ONCE), aligned(1), may_alias));
+  typedef float Values __attribute__((vector_size(4 * LANES_AT_ONCE), aligned(4), may_alias));
+  const Values highest = 255.0f + (Values){0};
+  Words order, parts[4];  // Packing works within 16 bytes, which shuffles the words.
+  UNROLL for (int i = 0; i < LANES_AT_ONCE; ++i) order[i] = i % (LANES_AT_ONCE / 4) * 4 + i / (LANES_AT_ONCE / 4);
+  UNROLL for (int first = 0; first < count; first += 4 * LANES_AT_ONCE) {
+    UNROLL for (int i = 0; i < 4; ++i)
+      __asm__("vminps %1, %2, %0; vcvttps2dq %0, %0" : "=v"(parts[i]) : "v"(((const Values*)(from + first))[i]), "v"(highest));
+    __asm__("vpackssdw %1, %0, %0; vpackssdw %3, %2, %2; vpackuswb %2, %0, %0; vpermd %0, %4, %0"
+            : "+&v"(parts[0]), "+&v"(parts[1]), "+&v"(parts[2]), "+&v"(parts[3]) : "v"(order));
+    *(Words*)(to + first) = parts[0];
+  }
+#else
+  LANES for (int i = 0; i < count; ++i) to[i] = (uint8_t)(int32_t)(0.0f < from[i] ? from[i] < 255.0f ? from[i] : 255.0f : 0.0f);
+#endif
+}
 
 typedef uint16_t float16;
 typedef uint16_t bfloat16;
@@ -103,8 +140,19 @@ INLINE float vector_exp(float x) {
   return x < -87.33f ? 0.0f : (n > 0 ? series + series : series) * power;
 }
 
-INLINE float within_one(float y) { return y > 1.0f ? 1.0f : y < -1.0f ? -1.0f : y; }
+INLINE float within_one(float y) {
+  const float below = 1.0f < y ? 1.0f : y;
+  return -1.0f > below ? -1.0f : below;
+}
 
+#ifdef COARSE_ERF
+// Within 3e-5, for results that are rounded to 8 bits. Past 3 the polynomial only grows.
+INLINE float vector_erf(float x) {
+  const float s = x * x;
+  const float high = 0.0042354264f + s * (-0.00051103666f + s * (4.10605e-05f + s * (-1.944821e-06f + s * 4.0742062e-08f)));
+  return within_one(x * (1.1282685f + s * (-0.37531486f + s * (0.111079335f + s * (-0.02510286f + s * high)))));
+}
+#else
 // It is fitted as 1 - erfc, so that little is lost where a GELU adds 1 to a value near -1. With erfc = 2^n (1 + rest), n is
 // 0 for a small x, and nothing cancels there. Both polynomials are split in halves, which shortens the chain of results.
 INLINE float vector_erf(float x) {
@@ -116,6 +164,7 @@ INLINE float vector_erf(float x) {
   const float power = reinterpret_float32(reinterpret_uint32(shifted) << 23);
   return __builtin_copysignf((1.0f - power) - power * r * series, x);
 }
+#endif
 
 INLINE float vector_tanh(float x) {
   const float s = x * x;

@@ -1,18 +1,25 @@
 #include "multiply.h"
 
+enum { STEPS_AHEAD = 8 };
+
 // `rows` and `vectors` are constants at each call, which keeps the sums in registers.
 INLINE void add_outer_product(int rows, int vectors, Floats sums[][ROW_VECTORS], const float* a, int64_t a_stride,
                               const float* b, int64_t group) {
   Floats line[ROW_VECTORS];
   UNROLL for (int v = 0; v < vectors; ++v) line[v] = *(const Floats*)(b + column_offset(v * VECTOR_LANES, group));
+  // With AVX-512, a step takes four lines from L2, which is more than the processor fetches ahead by itself.
+  UNROLL for (int v = 0; VECTOR_LANES == 16 && v < vectors; ++v) __builtin_prefetch(b + v * group + STEPS_AHEAD * GROUP_COLUMNS);
   UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] += a[r * a_stride] * line[v];
+    UNROLL for (int v = 0; v < vectors; ++v) {
+      sums[r][v] += a[r * a_stride] * line[v];
+      if (VECTOR_LANES == 16) PIN(sums[r][v]);
+    }
   }
 }
 
 INLINE void multiply_block(int rows, int vectors, int first, int64_t depth, const float* a, int64_t a_stride,
-                           const Panel* panel, float* c, int64_t c_stride, bool accumulate) {
-  const int64_t stride = panel->stride, group = panel->group, pace = panel->pace;
+                           const Panel* panel, int64_t stride, float* c, int64_t c_stride, bool accumulate) {
+  const int64_t group = panel->group, pace = panel->pace;
   const float* b = (const float*)panel->data + column_offset(first, group);
   const char* ahead = (const char*)panel->ahead + column_offset(first, group) * sizeof *b;
   Floats sums[STRIP_ROWS][ROW_VECTORS];
@@ -29,7 +36,10 @@ INLINE void multiply_block(int rows, int vectors, int first, int64_t depth, cons
   }
 }
 
-#define BLOCK(r, v) multiply_block(r, v, first, depth, a, a_stride, b, c + first, c_stride, accumulate)
+// The usual block has constant offsets, since arithmetic on addresses takes turns from the multiply-adds.
+#define STRIDED_BLOCK(r, v, stride) multiply_block(r, v, first, depth, a, a_stride, b, stride, c + first, c_stride, accumulate)
+#define BLOCK(r, v) \
+  if (r == STRIP_ROWS && v == ROW_VECTORS && b->stride == GROUP_COLUMNS) STRIDED_BLOCK(r, v, GROUP_COLUMNS); else STRIDED_BLOCK(r, v, b->stride)
 
 void multiply_strip(int rows, int columns, int64_t depth, const float* a, int64_t a_stride, const Panel* b, float* c,
                     int64_t c_stride, bool accumulate) {

@@ -23,12 +23,16 @@ typedef int32_t Integers __attribute__((vector_size(VECTOR_LANES * 4), aligned(4
 typedef struct {
   const void *data, *ahead;
   int64_t stride, group, pace;
+  bool is_first_pass;  // whether no strip has read it yet
 } Panel;
 
 // c = a * b, or c += a * b, for at most STRIP_ROWS rows and PANEL_COLUMNS columns. Strides are in elements.
 // Columns are read and written up to the end of their group.
 void multiply_strip(int rows, int columns, int64_t depth, const float* a, int64_t a_stride, const Panel* b, float* c,
                     int64_t c_stride, bool accumulate);
+
+// One or two rows have too few sums to keep the multipliers busy, so the last two strips share what is left.
+INLINE int strip_height(int64_t rows) { return rows <= STRIP_ROWS ? rows : rows <= STRIP_ROWS + 2 ? 4 : STRIP_ROWS; }
 
 // The rest is for the micro-kernels themselves.
 
@@ -40,6 +44,13 @@ typedef struct {
 } TileShapes;
 
 INLINE int64_t column_offset(int column, int64_t group) { return column / GROUP_COLUMNS * group + column % GROUP_COLUMNS; }
+
+// Left to itself, the compiler reorders a block's steps until the sums no longer fit in the registers.
+#ifdef __AVX2__
+#define PIN(sum) __asm__ volatile("" : "+v"(sum))
+#else
+#define PIN(sum) (void)0
+#endif
 
 INLINE void prefetch_groups(int vectors, const char* ahead, int64_t group_bytes) {
   UNROLL for (int column = 0; column < vectors * VECTOR_LANES; column += GROUP_COLUMNS)

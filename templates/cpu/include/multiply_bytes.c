@@ -44,12 +44,9 @@ INLINE Shorts multiply_pairs(Integers a, Integers b) {
 
 INLINE Integers spread(const uint8_t* a) { return *(const Word*)a + (Integers){0}; }
 
-// Left to itself, the compiler reorders integer sums until they no longer fit in the registers.
 INLINE void add_to(Integers* sum, Integers term) {
   *sum += term;
-#ifdef __AVX2__
-  __asm__ volatile("" : "+v"(*sum));
-#endif
+  PIN(*sum);
 }
 
 INLINE void add_eight_steps(int short_sums, int rows, int vectors, Integers sums[][ROW_VECTORS], const uint8_t* a,

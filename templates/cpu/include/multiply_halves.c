@@ -35,7 +35,10 @@ INLINE void multiply_block(int rows, int vectors, int first, int64_t passed, int
         line[v] = (Floats)(step % 2 ? words & -65536 : words << 16);
       }
       UNROLL for (int r = 0; r < rows; ++r) {
-        UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] += a[r * WIDENED_STRIDE + step] * line[v];
+        UNROLL for (int v = 0; v < vectors; ++v) {
+          sums[r][v] += a[r * WIDENED_STRIDE + step] * line[v];
+          if (VECTOR_LANES == 16) PIN(sums[r][v]);
+        }
       }
     }
   }

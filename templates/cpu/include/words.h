@@ -4,10 +4,7 @@
 #include "instructions.h"
 
 #ifdef __AMX_TILE__
-#ifndef NO_DEFER
-#define NO_DEFER 0
-#endif
-enum { WORD_STRIP_ROWS = 32, DEFERS_STORES = !NO_DEFER };
+enum { WORD_STRIP_ROWS = 32, DEFERS_STORES = true };
 #else
 enum { WORD_STRIP_ROWS = STRIP_ROWS, DEFERS_STORES = false };
 #endif
