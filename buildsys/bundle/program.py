@@ -76,6 +76,7 @@ def _steps(tables: Tables, expression: _Expressions, plan: Plan) -> list[Row]:
             head=heads[row],
             end=ends[row],
             ends_segments=int(loop.ends_segments),
+            on_device=int(bool(loop.copies)),
         )
     return steps
 

@@ -205,6 +205,7 @@ TABLES = {
         head=_row("steps"),
         end=_row("steps"),
         ends_segments=_integer(0, 1),
+        on_device=_integer(0, 1),
     ),
     "carries": _table(
         "carry",

@@ -85,6 +85,9 @@ class Loop:
 
     Before each test, the symbols in `measured` are read from their buffers. Unless it `ends_segments`, no size changes
     with `counter`, and all its iterations are started at once.
+
+    With `copies` the device drives it instead, and `counter` stays zero. They are the buffers that each carried value
+    is written to and read from; the loop goes on while the first is nonzero.
     """
 
     launches: range
@@ -92,6 +95,7 @@ class Loop:
     condition: Index
     measured: Mapping[Symbol, int]
     ends_segments: bool
+    copies: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -23,5 +23,6 @@ def format_plan(plan: Plan) -> str:
     for loop in plan.loops:
         heads = "".join(f", measuring {symbol} = buffer {buffer}" for symbol, buffer in loop.measured.items())
         span = f"{loop.launches.start}..{loop.launches[-1]}"
-        lines.append(f"repeat launches {span} over {loop.counter} while {loop.condition} >= 0{heads}")
+        condition = f"buffer {loop.copies[0][1]}, on the device" if loop.copies else f"{loop.condition} >= 0{heads}"
+        lines.append(f"repeat launches {span} over {loop.counter} while {condition}")
     return "\n".join(lines) + "\n"

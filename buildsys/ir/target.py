@@ -163,6 +163,7 @@ class Target:
     fuses_into_anchors: bool = True  # if not, its matrix unit reads and writes nothing but strided tensors
     persistence: Persistence | None = None
     chaining: Chaining | None = None
+    steering_file: str | None = None  # the kernel by which the device drives a loop, if it can
     has_cost_model: bool = True  # if not, its templates' costs only rank schedules
     composed_functions: tuple[str, ...] = ()  # the operations that it lacks, and builds from others
     # For operand types that a copy engine gathers: the aligned run of elements that it needs.

@@ -251,6 +251,7 @@ class Loop:
     collected: Mapping[Value, Value]
     measured: Mapping[Symbol, Value]
     keeps_rows: bool = False  # whether, if it has no iteration, what it collected the time before stays
+    flag: Value | None = None  # if the device drives it: the first carried value, which is nonzero while it goes on
 
     @cached_property
     def results(self) -> frozenset[Value]:

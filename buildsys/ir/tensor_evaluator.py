@@ -71,7 +71,7 @@ def _run_loop(loop: Loop, arrays: dict[Value, Array], sizes: dict[Symbol, int], 
         arrays |= {carry.current: array for carry, array in zip(loop.carries, state, strict=True)}
         head = {symbol: _measure(symbol, arrays[value]) for symbol, value in loop.measured.items()}
         head[loop.counter] = counter
-        if symbolic.evaluate(loop.condition, sizes | head) < 0:
+        if symbolic.evaluate(loop.condition, sizes | head) < 0 or (loop.flag and not arrays[loop.flag]):
             break
         latest = sizes | head
         _run_graph(loop.body, arrays, latest, observe)

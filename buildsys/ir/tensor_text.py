@@ -43,7 +43,8 @@ def _format_loop(loop: Loop) -> str:
     lines += [f"collect %{row.name} into {format_value(rows)}" for row, rows in loop.collected.items()]
     lines += [f"measure first {symbol} = %{value.name}" for symbol, value in loop.measured.items()]
     body = indent("\n".join([*lines, *_format_contents(loop.body)]), "    ")
-    return f"loop over {loop.counter} while {loop.condition} >= 0  # {loop.origin.name}\n{body}"
+    condition = f"%{loop.flag.name}" if loop.flag else f"{loop.condition} >= 0"
+    return f"loop over {loop.counter} while {condition}  # {loop.origin.name}\n{body}"
 
 
 def format_value(value: Value) -> str:

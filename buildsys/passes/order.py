@@ -24,10 +24,12 @@ from buildsys.passes.execute.arena import in_one_line, plan_arena, plan_roomy_ar
 from buildsys.passes.execute.chains import chain_launches
 from buildsys.passes.execute.persistent import stitch_persistent
 from buildsys.passes.execute.plan import Lowered, kernel_name, list_launches, lower_kernels
+from buildsys.passes.execute.steering import steer_loops
 from buildsys.passes.rules import bind_rules, fuses_in_depth, mark_cuts
 from buildsys.passes.tensor import accuracy
 from buildsys.passes.tensor.attention import fuse_attention
 from buildsys.passes.tensor.convolutions import choose_algorithms
+from buildsys.passes.tensor.device_loops import hand_loops_to_device
 from buildsys.passes.tensor.functions import compose_functions
 from buildsys.passes.tensor.groups import split_groups
 from buildsys.passes.tensor.images import stage_images
@@ -126,6 +128,10 @@ def _optimise(graph: Graph, target: Target, options: TargetOptions, dump: Dump) 
 
 def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
     graph = _optimise(graph, target, options, dump)
+    if graph.loops and target.steering_file and options.stitch != "off":
+        graph = hand_loops_to_device(graph)
+        dump.stage("hand_loops_to_device", "tensor", partial(format_graph, graph))
+        verify_graph(graph, set())
     tiles = fuse_with_loops(graph, lambda each: fuse(each, fuses_in_depth(options.fusion), target.fuses_into_anchors))
     dump.stage("fuse", "tile", partial(format_tile_graph, tiles))
     tiles = share_programs(tiles)
@@ -185,4 +191,7 @@ def lower(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> L
     if persistence:
         plan, kernels = stitch_persistent(plan, tiles.groups, kernels, schedules, persistence)
         dump.stage("stitch_persistent", "execute", partial(format_plan, plan))
+    if target.steering_file and any(loop.copies for loop in plan.loops):
+        plan, kernels = steer_loops(plan, kernels, target.steering_file)
+        dump.stage("steer_loops", "execute", partial(format_plan, plan))
     return replace(lowered, plan=plan, kernels=kernels)

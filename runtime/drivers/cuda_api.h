@@ -16,6 +16,8 @@ enum {
   CUDA_EVENT_WITHOUT_TIMING = 2,
   CUDA_CAPTURE_RELAXED = 2,
   CUDA_SET_CAPTURE_DEPENDENCIES = 1,
+  CUDA_NODE_CONDITIONAL = 13,
+  CUDA_WHILE = 1,
   CUDA_LAUNCH_CLUSTER_DIMENSION = 4,
   CUDA_LAUNCH_PROGRAMMATIC_SERIALIZATION = 6,
   CUDA_MAP_UINT8 = 0,
@@ -51,6 +53,15 @@ struct cuda_node_parameters {
   void* function;
   unsigned grid[3], block[3], shared_bytes;
   void **parameters, **extra, *kernel, *context;
+};
+
+// CUgraphNodeParams, as it is for a conditional node. The driver sets `bodies`.
+struct cuda_conditional_node {
+  int type, reserved[3];
+  uint64_t handle;
+  unsigned kind, size;
+  void **bodies, *context;
+  int64_t unused[26];
 };
 
 struct cuda_tensor_map {
@@ -93,6 +104,11 @@ struct cuda_tensor_map {
            const void** edges, size_t* count) \
   FUNCTION(cuStreamUpdateCaptureDependencies_v2, void* stream, void** nodes, const void* edges, size_t count, \
            unsigned flags) \
+  FUNCTION(cuStreamBeginCaptureToGraph, void* stream, void* graph, void* const* nodes, const void* edges, size_t count, \
+           int mode) \
+  FUNCTION(cuGraphConditionalHandleCreate, uint64_t* handle, void* graph, void* context, unsigned first, unsigned flags) \
+  FUNCTION(cuGraphAddNode_v2, void** node, void* graph, void* const* nodes, const void* edges, size_t count, \
+           struct cuda_conditional_node* given) \
   FUNCTION(cuStreamEndCapture, void* stream, void** graph) \
   FUNCTION(cuGraphInstantiateWithFlags, void** executable, void* graph, unsigned long long flags) \
   FUNCTION(cuGraphExecKernelNodeSetParams_v2, void* executable, void* node, const struct cuda_node_parameters* given) \

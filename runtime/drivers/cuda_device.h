@@ -35,13 +35,24 @@ struct cuda_graph {
   size_t words;
 };
 
-// When capturing, it launches the call on the stream. When updating, it makes it that of the graph's `updated_node`.
-typedef buildsys_status cuda_launcher(buildsys_context* context, const struct call_record* call);
+// Where `cuda_launch` puts a call.
+struct cuda_launching {
+  void* stream;
+  bool captures;                // whether that stream does
+  bool overlaps;                // whether the next kernel may start while the one before it ends
+  uint64_t condition;           // if set, the last word of the call's arguments
+  struct cuda_graph* updating;  // if set, the call becomes that of its `updated_node` instead
+};
+
+struct cuda_launching* cuda_launching_of(const buildsys_context* context);
+launcher cuda_launch;
+repeater cuda_repeat;
+buildsys_status cuda_run_segment(buildsys_context* context);
 
 bool cuda_updates_graphs(const buildsys_model* model);
-buildsys_status cuda_capture(buildsys_context* context, struct cuda_graph* graph, void* stream, cuda_launcher* launch);
+buildsys_status cuda_capture(buildsys_context* context, struct cuda_graph* graph, void* stream);
 bool cuda_graph_fits(const buildsys_context* context, const struct cuda_graph* graph);
-buildsys_status cuda_update(buildsys_context* context, struct cuda_graph* graph, cuda_launcher* launch);
+buildsys_status cuda_update(buildsys_context* context, struct cuda_graph* graph);
 void cuda_drop_graph(const struct cuda_device* device, struct cuda_graph* graph);
 
 buildsys_status cuda_create(buildsys_context* context);

@@ -41,8 +41,7 @@ static size_t list_awaited(const struct tables* program, struct branches* branch
   return count;
 }
 
-static buildsys_status capture_each(buildsys_context* context, struct branches* branches, void* stream,
-                                    cuda_launcher* launch) {
+static buildsys_status capture_each(buildsys_context* context, struct branches* branches, void* stream) {
   const struct cuda_device* device = context->model->device;
   const struct tables* program = &context->model->program;
   for (int64_t row = 0; row < program->launches.count; row++) {
@@ -50,7 +49,7 @@ static buildsys_status capture_each(buildsys_context* context, struct branches* 
     if (!context->calls[row]) continue;
     TRY(CUDA(device, cuStreamUpdateCaptureDependencies_v2, stream, branches->awaited, NULL, count,
              CUDA_SET_CAPTURE_DEPENDENCIES));
-    TRY(launch(context, context->calls[row]));
+    TRY(cuda_launch(context, context->calls[row]));
     int capture_status;
     void* const* latest;
     const void* edges;
@@ -86,11 +85,10 @@ static buildsys_status keep_nodes(buildsys_context* context, struct cuda_graph* 
   return BUILDSYS_OK;
 }
 
-static buildsys_status capture_branches(buildsys_context* context, struct cuda_graph* graph, void* stream,
-                                        cuda_launcher* launch) {
+static buildsys_status capture_branches(buildsys_context* context, struct cuda_graph* graph, void* stream) {
   struct branches branches = {0};
   buildsys_status status = allocate(&branches, (size_t)context->model->program.launches.count);
-  if (!status) status = capture_each(context, &branches, stream, launch);
+  if (!status) status = capture_each(context, &branches, stream);
   if (!status && cuda_updates_graphs(context->model)) status = keep_nodes(context, graph, branches.nodes);
   free(branches.earlier);
   free(branches.nodes);
@@ -98,12 +96,12 @@ static buildsys_status capture_branches(buildsys_context* context, struct cuda_g
   return status;
 }
 
-buildsys_status cuda_capture(buildsys_context* context, struct cuda_graph* graph, void* stream, cuda_launcher* launch) {
+buildsys_status cuda_capture(buildsys_context* context, struct cuda_graph* graph, void* stream) {
   const struct cuda_device* device = context->model->device;
   cuda_drop_graph(device, graph);
   TRY(CUDA(device, cuStreamBeginCapture_v2, stream, CUDA_CAPTURE_RELAXED));
-  buildsys_status status = context->model->program.loops.count ? run_steps(context, launch)
-                                                               : capture_branches(context, graph, stream, launch);
+  buildsys_status status =
+      context->model->program.loops.count ? cuda_run_segment(context) : capture_branches(context, graph, stream);
   int ended = device->api.cuStreamEndCapture(stream, &graph->source);
   if (!status) status = cuda_check(device, ended, "cuStreamEndCapture");
   void* executable = NULL;
@@ -122,12 +120,12 @@ bool cuda_graph_fits(const buildsys_context* context, const struct cuda_graph* g
   return graph->executable;
 }
 
-buildsys_status cuda_update(buildsys_context* context, struct cuda_graph* graph, cuda_launcher* launch) {
+buildsys_status cuda_update(buildsys_context* context, struct cuda_graph* graph) {
   buildsys_status status = BUILDSYS_OK;
   for (int64_t row = 0; graph->nodes && !status && row < context->model->program.launches.count; row++) {
     if (!context->calls[row] || !remember(context, graph, row)) continue;
     graph->updated_node = graph->nodes[row].handle;
-    status = launch(context, context->calls[row]);
+    status = cuda_launch(context, context->calls[row]);
   }
   if (status) cuda_drop_graph(context->model->device, graph);
   return status;

@@ -24,11 +24,9 @@ struct shape {
 
 struct cuda_queue {
   void *own_stream, *event;
-  void* busy_stream;    // has work that was not waited for, or is NULL
-  void* launch_stream;  // where `launch` puts kernels
-  bool overlaps;        // whether the next kernel may start while the one before it ends
-  struct cuda_graph* updating;  // if set, `launch` updates a node of it instead
-  int64_t* key;                 // the dimensions that tell this run's shape from others
+  void* busy_stream;  // has work that was not waited for, or is NULL
+  struct cuda_launching launching;
+  int64_t* key;  // the dimensions that tell this run's shape from others
   size_t port_count;
   int64_t* ports;   // the buffer of each input, then of each output
   void** pointers;  // by port: the caller's pointer if kernels can work on it, or NULL
@@ -81,14 +79,19 @@ static buildsys_status encode_map(const buildsys_context* context, const struct 
               CUDA_MAP_PROMOTE_128, CUDA_MAP_FILL_ZERO);
 }
 
+struct cuda_launching* cuda_launching_of(const buildsys_context* context) {
+  return &((struct cuda_queue*)context->queue)->launching;
+}
+
 static buildsys_status launch_kernel(buildsys_context* context, const struct call_record* call) {
   const struct cuda_device* device = context->model->device;
-  struct cuda_queue* queue = context->queue;
+  struct cuda_launching* launching = cuda_launching_of(context);
   int64_t blocks = context->values[call->blocks];
   if (blocks > INT32_MAX) return fail(BUILDSYS_INVALID_INPUT, "these shapes need more blocks than a grid can have");
 
   struct cuda_tensor_map maps[MOST_TENSOR_MAPS];
   void* parameters[2 + MOST_TENSOR_MAPS] = {fill_arguments(context, call)};
+  if (launching->condition) context->arguments[words_of(call) - 1] = launching->condition;
   for (int64_t i = 0; i < call->tensor_maps.count; i++) {
     TRY(encode_map(context, &context->model->program.tensor_maps.rows[call->tensor_maps.first + i], &maps[i]));
     if (i % members_of(call) == 0) parameters[1 + i / members_of(call)] = &maps[i];
@@ -103,18 +106,18 @@ static buildsys_status launch_kernel(buildsys_context* context, const struct cal
   if (call->cluster > 1)
     attributes[count++] =
         (struct cuda_launch_attribute){CUDA_LAUNCH_CLUSTER_DIMENSION, {(unsigned)call->cluster, 1, 1}};
-  if (queue->overlaps)
+  if (launching->overlaps)
     attributes[count++] = (struct cuda_launch_attribute){CUDA_LAUNCH_PROGRAMMATIC_SERIALIZATION, {1}};
-  queue->overlaps = device->major >= 9 && context->model->stitch != STITCH_OFF;
+  launching->overlaps = device->major >= 9 && context->model->stitch != STITCH_OFF;
   struct cuda_launch_config config = {
       .grid = {(unsigned)blocks, (unsigned)members_of(call), 1},
       .block = {(unsigned)call->threads, 1, 1},
       .shared_bytes = (unsigned)call->shared_bytes,
-      .stream = queue->launch_stream,
+      .stream = launching->stream,
       .attributes = attributes,
       .attribute_count = count,
   };
-  if (!queue->updating) return CUDA(device, cuLaunchKernelEx, &config, device->kernels[call->kernel], parameters, NULL);
+  if (!launching->updating) return CUDA(device, cuLaunchKernelEx, &config, device->kernels[call->kernel], parameters, NULL);
   struct cuda_node_parameters node = {
       .function = device->kernels[call->kernel],
       .grid = {config.grid[0], config.grid[1], 1},
@@ -122,10 +125,10 @@ static buildsys_status launch_kernel(buildsys_context* context, const struct cal
       .shared_bytes = config.shared_bytes,
       .parameters = parameters,
   };
-  return CUDA(device, cuGraphExecKernelNodeSetParams_v2, queue->updating->executable, queue->updating->updated_node, &node);
+  return CUDA(device, cuGraphExecKernelNodeSetParams_v2, launching->updating->executable, launching->updating->updated_node, &node);
 }
 
-static buildsys_status launch(buildsys_context* context, const struct call_record* call) {
+buildsys_status cuda_launch(buildsys_context* context, const struct call_record* call) {
   const struct tables* program = &context->model->program;
   buildsys_status status = launch_kernel(context, call);
   if (!status) return BUILDSYS_OK;
@@ -133,23 +136,21 @@ static buildsys_status launch(buildsys_context* context, const struct call_recor
               buildsys_error_message());
 }
 
+buildsys_status cuda_run_segment(buildsys_context* context) {
+  return run_steps_between(context, context->segment, context->segment_end, cuda_launch, cuda_repeat);
+}
+
 static buildsys_status launch_on(buildsys_context* context, void* stream, const struct call_record* only) {
-  struct cuda_queue* queue = context->queue;
-  queue->launch_stream = stream;
-  queue->overlaps = false;
-  return only ? launch(context, only) : run_steps(context, launch);
+  *cuda_launching_of(context) = (struct cuda_launching){.stream = stream};
+  return only ? cuda_launch(context, only) : cuda_run_segment(context);
 }
 
 // Captures on the context's own stream, because a caller's may be the default stream, which cannot capture.
 static buildsys_status bring_up_to_date(buildsys_context* context, struct cuda_graph* graph) {
   struct cuda_queue* queue = context->queue;
-  queue->launch_stream = queue->own_stream;
-  queue->overlaps = false;
-  if (!cuda_graph_fits(context, graph)) return cuda_capture(context, graph, queue->own_stream, launch);
-  queue->updating = graph;
-  buildsys_status status = cuda_update(context, graph, launch);
-  queue->updating = NULL;
-  return status;
+  bool fits = cuda_graph_fits(context, graph);
+  queue->launching = (struct cuda_launching){.stream = queue->own_stream, .captures = !fits, .updating = fits ? graph : NULL};
+  return fits ? cuda_update(context, graph) : cuda_capture(context, graph, queue->own_stream);
 }
 
 static void drop_shape(const struct cuda_device* device, struct shape* shape) {

@@ -260,16 +260,25 @@ uint64_t* fill_arguments(buildsys_context* context, const struct call_record* ca
   return context->arguments;
 }
 
-buildsys_status run_steps(buildsys_context* context,
-                          buildsys_status (*launch)(buildsys_context* context, const struct call_record* call)) {
-  for (int64_t position = context->segment; position < context->segment_end;) {
+buildsys_status run_steps(buildsys_context* context, launcher* launch) {
+  return run_steps_between(context, context->segment, context->segment_end, launch, NULL);
+}
+
+buildsys_status run_steps_between(buildsys_context* context, int64_t first, int64_t end, launcher* launch, repeater* repeat) {
+  const struct tables* program = &context->model->program;
+  for (int64_t position = first; position < end;) {
     const struct step_record* step = step_at(context->model, position);
-    if (step->kind != STEP_LAUNCH) {
+    if (step->kind == STEP_LAUNCH) {
+      if (context->calls[step->row]) TRY(launch(context, context->calls[step->row]));
+      position++;
+    } else if (repeat && step->kind == STEP_TEST && program->loops.rows[step->row].on_device) {
+      int64_t last = program->loops.rows[step->row].end - program->programs.rows->steps.first;
+      if (last <= position || last >= end) return fail(BUILDSYS_INVALID_BUNDLE, "two loops overlap");
+      TRY(repeat(context, position + 1, last));
+      position = last + 1;
+    } else {
       TRY(take_loop_step(context, &position));
-      continue;
     }
-    if (context->calls[step->row]) TRY(launch(context, context->calls[step->row]));
-    position++;
   }
   return BUILDSYS_OK;
 }

@@ -210,6 +210,7 @@ struct loop_record {
   int64_t head;  // steps
   int64_t end;  // steps
   int64_t ends_segments;
+  int64_t on_device;
 };
 
 // A dimension of the state. It starts at its lowest value, and after each run takes that of `next`.
@@ -325,7 +326,8 @@ struct entry_record {
     REFERENCE(condition, expressions, 0) \
     REFERENCE(head, steps, 0) \
     REFERENCE(end, steps, 0) \
-    INTEGER(ends_segments, 0, 1)) \
+    INTEGER(ends_segments, 0, 1) \
+    INTEGER(on_device, 0, 1)) \
   TABLE(carries, struct carry_record, \
     REFERENCE(dimension, dimensions, 0) \
     REFERENCE(next, expressions, 0)) \

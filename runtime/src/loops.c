@@ -16,6 +16,7 @@ buildsys_status take_loop_step(buildsys_context* context, int64_t* position) {
   const struct step_record* step = step_at(context->model, *position);
   const struct loop_record* loop = &program->loops.rows[step->row];
   int64_t *counter = &context->dimensions[loop->counter], first = program->programs.rows->steps.first;
+  if (loop->on_device) return fail(BUILDSYS_INVALID_BUNDLE, "this target cannot drive a loop");
   if (step->kind == STEP_AGAIN) {
     ++*counter;
     *position = loop->head - first;

@@ -168,6 +168,11 @@ static inline size_t words_of(const struct call_record* call) {
 // Fills the context's argument block, of `words_of(call)` words, from the buffers' addresses.
 uint64_t* fill_arguments(buildsys_context* context, const struct call_record* call);
 
+typedef buildsys_status launcher(buildsys_context* context, const struct call_record* call);
+typedef buildsys_status repeater(buildsys_context* context, int64_t first, int64_t end);
+
 // Goes through the segment's steps, and hands each call to `launch`.
-buildsys_status run_steps(buildsys_context* context,
-                          buildsys_status (*launch)(buildsys_context* context, const struct call_record* call));
+buildsys_status run_steps(buildsys_context* context, launcher* launch);
+
+// The same for some steps. `repeat` is given those of the body of each loop that the device drives.
+buildsys_status run_steps_between(buildsys_context* context, int64_t first, int64_t end, launcher* launch, repeater* repeat);

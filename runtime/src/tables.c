@@ -127,6 +127,8 @@ static bool is_whole(const struct tables* tables, const struct loop_record* loop
   while (step < end && step->kind == STEP_MEASURE && loop->ends_segments) step++;
   if (step >= end || step->kind != STEP_TEST || step->row != row || end->kind != STEP_AGAIN || end->row != row)
     return false;
+  if (loop->on_device && (loop->ends_segments || end - step < 3 || step[1].kind != STEP_LAUNCH || end[-1].kind != STEP_LAUNCH))
+    return false;
   for (; step < end && !loop->ends_segments; step++)
     if (ends_segment(tables, step)) return false;
   return tables->dimensions.rows[loop->counter].buffer == NO_ROW;

@@ -1,4 +1,4 @@
-"""Gives the values that outlive an iteration their places, so that no loop copies anything.
+"""Gives the values that outlive an iteration their places, so that no loop of the host's copies anything.
 
 A carried value has two slots, which swap roles with each iteration. Collected rows are written where they will stay.
 """
@@ -39,7 +39,8 @@ def with_loops(plan: Plan, repeated: Sequence[Repeated], numbers: Mapping[Value,
     for each in repeated:
         loop, span = each.loop, each.span
         heads = {symbol: numbers[value] for symbol, value in loop.measured.items()}
-        loops.append(Loop(span, loop.counter, loop.condition, heads, ends_segments=False))
+        copies = tuple((numbers[carry.next], numbers[carry.current]) for carry in loop.carries if loop.flag)
+        loops.append(Loop(span, loop.counter, loop.condition, heads, ends_segments=False, copies=copies))
         for requirement in loop.body.requirements:
             condition = requirement.condition
             for around in loops:

@@ -43,6 +43,7 @@ def target(name: str) -> Target:
         backend=CudaBackend(chip.architecture),
         persistence=CudaPersistence(chip, (*_templates(as_tasks_see_it(chip)), *streaming)),
         chaining=CudaChaining(chip),
+        steering_file="cuda/steer_loop.cu.jinja",
         copied_run={dtype: unit_of(dtype) for dtype in (*NARROW, DType.INT8)},
         reads_narrow_weights=True,
         around_bytes=DType.FLOAT16,

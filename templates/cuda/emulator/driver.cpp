@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <utility>
 
@@ -38,12 +39,24 @@ struct NodeParameters {
   void** arguments;
 };
 
+struct Call;
+using Graph = std::vector<Call>;
+
+// A node of a graph: a launch; or, with a `body`, a loop.
 struct Call {
   Launch launch;
   std::vector<std::vector<TensorMap>> arguments;  // copies, in storage aligned for any of them
   std::vector<void*> awaited;                     // nodes of its graph, each a position plus one
+  std::shared_ptr<Graph> body;
+  const bool* condition;
 };
-using Graph = std::vector<Call>;
+
+struct ConditionalParameters {
+  int type, reserved[3];
+  const bool* handle;
+  unsigned kind, size;
+  Graph** bodies;
+};
 
 struct Stream {
   Graph* capturing = nullptr;
@@ -99,13 +112,27 @@ template <class Config> int fill_call(Call& call, const Entry* entry, const Conf
   return 0;
 }
 
+int execute_graph(Graph& graph);
+
 // Runs a node, after those that it waits for and no others.
 int execute_node(Graph& graph, std::vector<bool>& done, size_t position) {
   if (done[position]) return 0;
   done[position] = true;
   for (void* node : graph[position].awaited)
     if (const int result = execute_node(graph, done, uint64_t(node) - 1)) return result;
-  return execute(graph[position]);
+  Call& call = graph[position];
+  if (!call.body) return execute(call);
+  while (*call.condition)
+    if (const int result = execute_graph(*call.body)) return result;
+  return 0;
+}
+
+// Later nodes run as early as their edges allow, so that a missing edge shows.
+int execute_graph(Graph& graph) {
+  std::vector<bool> done(graph.size());
+  for (size_t position = done.size(); position--;)
+    if (const int result = execute_node(graph, done, position)) return result;
+  return 0;
 }
 
 // The default streams are the handles 0, 1 and 2.
@@ -193,11 +220,24 @@ EXPORT cuEventRecord(void*, void*) { return 0; }
 EXPORT cuEventDestroy_v2(void*) { return 0; }
 
 EXPORT cuStreamBeginCapture_v2(Stream* stream, int) { return *stream = {new Graph, {}}, 0; }
-EXPORT cuStreamGetCaptureInfo_v3(Stream* stream, int*, uint64_t*, void**, void* const** nodes, const void**, size_t* count) {
+EXPORT cuStreamGetCaptureInfo_v3(Stream* stream, int*, uint64_t*, Graph** graph, void* const** nodes, const void**, size_t* count) {
+  if (graph) *graph = stream->capturing;
   return *nodes = stream->awaited.data(), *count = stream->awaited.size(), 0;
 }
 EXPORT cuStreamUpdateCaptureDependencies_v2(Stream* stream, void** nodes, const void*, size_t count, unsigned) {
   return stream->awaited.assign(nodes, nodes + count), 0;
+}
+EXPORT cuStreamBeginCaptureToGraph(Stream* stream, Graph* graph, void* const*, const void*, size_t, int) { return *stream = {graph, {}}, 0; }
+EXPORT cuGraphConditionalHandleCreate(bool** handle, Graph*, void*, unsigned, unsigned) {
+  static std::deque<bool> conditions;
+  const std::lock_guard<std::mutex> lock(machine);
+  return *handle = &conditions.emplace_back(), 0;
+}
+EXPORT cuGraphAddNode_v2(void** node, Graph* graph, void* const* nodes, const void*, size_t count, ConditionalParameters* given) {
+  thread_local Graph* body;
+  graph->push_back({{}, {}, {nodes, nodes + count}, std::make_shared<Graph>(), given->handle});
+  body = graph->back().body.get();
+  return *node = (void*)graph->size(), given->bodies = &body, 0;
 }
 EXPORT cuStreamEndCapture(Stream* stream, Graph** graph) { return *graph = stream->capturing, stream->capturing = nullptr, 0; }
 EXPORT cuGraphInstantiateWithFlags(Graph** executable, Graph* graph, unsigned long long) { return *executable = new Graph(*graph), 0; }
@@ -207,13 +247,7 @@ EXPORT cuGraphExecKernelNodeSetParams_v2(Graph* executable, void* node, const No
 }
 EXPORT cuGraphDestroy(Graph* graph) { return delete graph, 0; }
 EXPORT cuGraphExecDestroy(Graph* executable) { return delete executable, 0; }
-// Later nodes run as early as their edges allow, so that a missing edge shows.
-EXPORT cuGraphLaunch(Graph* executable, void*) {
-  std::vector<bool> done(executable->size());
-  for (size_t position = done.size(); position--;)
-    if (const int result = execute_node(*executable, done, position)) return result;
-  return 0;
-}
+EXPORT cuGraphLaunch(Graph* executable, void*) { return execute_graph(*executable); }
 
 EXPORT cuLaunchKernelEx(const LaunchConfig* config, const Entry* entry, void** arguments, void**) {
   unsigned cluster = 1;

@@ -97,6 +97,7 @@ DEVICE void store_shared(uint32_t to, Bytes<16> value) { __builtin_memcpy(emulat
 
 using emulator::wait_for_earlier_kernels;
 DEVICE void start_later_kernels() {}
+DEVICE void set_condition(uint64_t handle, bool value) { *(bool*)handle = value; }
 
 using emulator::copy_async;
 using emulator::copy_commit;
