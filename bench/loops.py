@@ -1,8 +1,12 @@
-"""Times a Loop with independent iterations, and an LSTM, at several values of `stitch.depth`."""
+"""Times a Loop with independent iterations, and an LSTM, at several values of `stitch.depth`.
+
+On CUDA it also times a loop that its data ends, driven by the device and by the host.
+"""
 
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -39,6 +43,16 @@ MODELS = {
         {"w": (1, 4 * WIDTH, WIDTH), "r": (1, 4 * WIDTH, WIDTH)},
     ),
 }
+WHILE = (
+    f"""(float[1, {WIDTH}] x) => (float[1, {WIDTH}] y) <bool yes = {{1}}, float step = {{1}}, float start = {{0}},
+                                                     float limit = {{{STEPS}}}> {{
+          y, count = Loop<body = b (int64 i, bool going, float[1, {WIDTH}] s, float n) =>
+                                   (bool again, float[1, {WIDTH}] u, float m) {{
+            p = MatMul(s, w)  q = Add(p, x)  u = Tanh(q)  m = Add(n, step)  again = Less(m, limit)
+          }}>("", yes, x, start)
+        }}""",
+    {"w": (WIDTH, WIDTH)},
+)
 SETTINGS = ((0, 64 << 20), (8, 64 << 20), (128, 64 << 20), (128, 256 << 10))
 
 
@@ -50,27 +64,39 @@ def working_bytes(plan: Plan) -> int:
     return int(evaluate(plan.arena_bytes, plan.dimensions) + sum(slots.values()))
 
 
+def compare(name: str, text: str, weights: Mapping[str, tuple[int, ...]], builds: Mapping[str, TargetOptions]) -> None:
+    random = np.random.default_rng(0)
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 20]> g {text}')
+    for key, shape in weights.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(random.normal(0, 0.05, shape).astype("f"), key))
+    shape = tuple(axis.dim_value for axis in model.graph.input[0].type.tensor_type.shape.dim)
+    inputs = {"x": random.normal(size=shape).astype("f")}
+    (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
+    timers = {}
+    for label, options in builds.items():
+        built = compile_graph(import_model(model), options)
+        with tempfile.TemporaryDirectory() as folder:
+            write_bundle(Path(folder, "bundle"), [built])
+            run = partial(buildsys_runtime.load(Path(folder, "bundle"), options.arch).run, inputs)
+        checked_error(run()["y"], expected, 1e-4)
+        timers[f"{label}: {working_bytes(built.plan) >> 10} KiB used"] = partial(milliseconds, run)
+    for label, times in interleave(timers, 5).items():
+        print(f"{name}, {label}, {np.median(times):.2f} ms")
+
+
 @click.command(help=__doc__)
 @click.option("--target", default="cpu", show_default=True)
 def main(target: str) -> None:
-    random = np.random.default_rng(0)
+    builds = {
+        f"depth {depth}, workspace {workspace >> 10} KiB": TargetOptions(
+            target, stitch_depth=depth, workspace=workspace
+        )
+        for depth, workspace in SETTINGS
+    }
     for name, (text, weights) in MODELS.items():
-        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 20]> g {text}')
-        for key, shape in weights.items():
-            model.graph.initializer.append(onnx.numpy_helper.from_array(random.normal(0, 0.05, shape).astype("f"), key))
-        inputs = {"x": random.normal(size=(STEPS, 1, WIDTH)).astype("f")}
-        (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
-        timers = {}
-        for depth, workspace in SETTINGS:
-            built = compile_graph(import_model(model), TargetOptions(target, stitch_depth=depth, workspace=workspace))
-            with tempfile.TemporaryDirectory() as folder:
-                write_bundle(Path(folder, "bundle"), [built])
-                run = partial(buildsys_runtime.load(Path(folder, "bundle"), target).run, inputs)
-            checked_error(run()["y"], expected, 1e-4)
-            label = f"depth {depth}, workspace {workspace >> 10} KiB: {working_bytes(built.plan) >> 10} KiB used"
-            timers[label] = partial(milliseconds, run)
-        for label, times in interleave(timers, 5).items():
-            print(f"{name}, {label}, {np.median(times):.2f} ms")
+        compare(name, text, weights, builds)
+    if target.startswith("cuda"):
+        compare("while", *WHILE, {f"stitch {mode}": TargetOptions(target, stitch=mode) for mode in ("graph", "off")})
 
 
 if __name__ == "__main__":
