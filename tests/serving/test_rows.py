@@ -3,8 +3,13 @@
 import numpy as np
 import pytest
 
+import buildsys
+from buildsys.bundle.reader import read_manifest
+from buildsys.ir.execute import Batching
 from buildsys.ir.tensor_evaluator import evaluate_graph
+from buildsys.passes.tensor import rows
 from buildsys.passes.tensor.rows import prove_independent_rows
+from tests.project.conftest import SCALE, Project
 from tests.support import Case
 
 LISTS = {"zero": 0, "one": 1, "last": -1, "before_all": -99, "flat": [-1, 4], "swapped": [3, -1, 4], "rest": [-1, 3, 4]}
@@ -68,3 +73,11 @@ def test_the_proof_agrees_with_what_the_graph_computes(name):
 )
 def test_a_refusal_says_why(interface, body, reason):
     assert reason in prove_independent_rows(case_of(body, interface).graph()).reason
+
+
+def test_a_build_proves_it_once_for_all_targets(tmp_path, monkeypatch):
+    proofs = []
+    monkeypatch.setattr(rows, "prove_independent_rows", lambda graph: proofs.append(graph) or Batching("batch"))
+    project = Project(tmp_path, SCALE, "targets: [cpu, vulkan]")
+    assert read_manifest(buildsys.build(project.recipe, project.bundle))["batching"]["dim"] == "batch"
+    assert len(proofs) == 1

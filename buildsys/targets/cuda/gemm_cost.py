@@ -110,5 +110,5 @@ def _starting_cycles(chip: Chip, work: Work, shape: GemmShape, grid: _Grid, main
     crowding += 1400 * (is_short and feeds_a_product and not grid.is_half and grid.steps <= shape.stages)
     setting_up = 380 * is_short if shape.persistent else 90 * (shape.consumers - 1)
     # Weights are fetched ahead in vain once there are many rows to share them.
-    prefetching = 28 * max(0, grid.steps - shape.stages) * (grid.row_tiles > 8 and not shape.persistent)
+    prefetching = 45 * max(0, grid.steps - shape.stages) * (grid.row_tiles > 8 and not shape.persistent)
     return share * crowding + setting_up + prefetching + 250 * (shape.multicast > 1)
