@@ -187,7 +187,7 @@ def compile_graph(
             sources = target.backend.render(list(lowered.kernels.values()))
             dump.sources(sources)
         try:
-            executable = _compile_lowered(lowered, sources, options)
+            executable = compile_lowered(lowered, sources, options)
             break
         except Refused as error:
             if not tries_left or not (choices := choices_behind(lowered.tiles, error.culprits) - refused):
@@ -197,7 +197,7 @@ def compile_graph(
     return replace(executable, batching=batching or prove_independent_rows(graph), refused=refused)
 
 
-def _compile_lowered(lowered: Lowered, sources: Mapping[str, str], options: TargetOptions) -> Executable:
+def compile_lowered(lowered: Lowered, sources: Mapping[str, str], options: TargetOptions) -> Executable:
     from buildsys.passes.report import describe
     from buildsys.targets.user_lines import with_file_names
 

@@ -28,7 +28,7 @@ from buildsys.recipe.lock import tuned_schedules
 from buildsys.recipe.options import Recipe, TargetOptions
 from buildsys.targets import find_target, select_targets
 from buildsys.tuning.devices import has_events
-from buildsys.tuning.modes import MODES, faster_mode, time_modes
+from buildsys.tuning.modes import MODES, faster_mode, time_bundles
 from buildsys.tuning.search import Outcome, Search
 from buildsys.tuning.session import Session
 from buildsys.tuning.trial import Contest
@@ -76,17 +76,16 @@ class Tuning:
 
     def _check_whole(self, session: Session) -> None:
         """Winners are found one at a time and in short bursts. Together, and kept busy, they must still be faster."""
-        while (changes := session.changes()) and not (built := session.build(changes)):
-            pass
-        dropped = {}
-        if changes and built:
-            with session.searching(*built) as search:
-                untuned, tuned = search.whole_runs().values()
-            if not is_steadily_faster(tuned, untuned):
-                dropped = {each.key: str(each.candidates[0]) for each in changes}
-            medians = f"{statistics.median(tuned):.1f} us tuned, {statistics.median(untuned):.1f} us untuned"
-            verdict = "; that is no steady gain, so the cost model's choices stay" if dropped else ""
-            click.echo(f"{session.target.name} whole model: {medians}{verdict}")
+        dropped = session.changed()
+        if dropped:
+            times = session.time_whole()
+            report = ", ".join(f"{statistics.median(each):.1f} us {name}" for name, each in times.items())
+            if "tuned" in times and is_steadily_faster(times["tuned"], times["untuned"]):
+                dropped = {}
+            else:
+                why = "that is no steady gain" if "tuned" in times else "the tuned one's results differ"
+                report += f"; {why}, so the cost model's choices stay"
+            click.echo(f"{session.target.name} whole model: {report}")
         self._save(session, {**dropped, self.mark: None})
 
     def _choose_mode(self, graph: Graph, options: TargetOptions, session: Session) -> None:
@@ -101,7 +100,7 @@ class Tuning:
             except BuildError as error:
                 click.echo(f"{name} stitch: stays a graph, because {error}")
                 return
-            times = time_modes(bundles, name, session.inputs, session.agrees)
+            times = time_bundles(bundles, name, session.inputs, session.agrees)
         self._save(session, {"stitch": (winner := faster_mode(times))})
         medians = ", ".join(f"{statistics.median(each):.1f} us as {mode}" for mode, each in times.items())
         click.echo(f"{name} stitch: {winner} ({medians})")

@@ -172,7 +172,10 @@ def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: D
 
 
 def lower(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> Lowered:
-    tiles = lower_to_tiles(graph, target, options, dump)
+    return lower_tiles(lower_to_tiles(graph, target, options, dump), target, options, dump)
+
+
+def lower_tiles(tiles: TileGraph, target: Target, options: TargetOptions, dump: Dump) -> Lowered:
     kernels = lower_kernels(tiles, target)
     dump.stage("lower_kernels", "block", partial(format_kernels, kernels.values()))
     for kernel in kernels.values():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import time
 from collections.abc import Callable, Iterator
@@ -24,6 +25,12 @@ class Device:
 
     def __init__(self, model: buildsys_runtime.Model) -> None:
         self.model = model
+
+    def shared_with(self, model: buildsys_runtime.Model) -> Device:
+        """The same device and clock, for another model that is loaded on it."""
+        other = copy.copy(self)
+        other.model = model
+        return other
 
     def put(self, array: Array) -> Any:
         return array.copy() if self.model.target.startswith("cpu") else buildsys_runtime.DeviceArray(self.model, array)

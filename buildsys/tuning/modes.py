@@ -1,4 +1,4 @@
-"""Times a whole model as one graph and as one persistent kernel."""
+"""Times whole builds of a model against each other: tuned and untuned, or as a graph and as a persistent kernel."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 import buildsys_runtime
 
 from buildsys.ir.operations import Array
-from buildsys.tuning.devices import device_of, turn_at_the_device
+from buildsys.tuning.devices import Device, device_of, turn_at_the_device
 from buildsys.tuning.turns import is_steadily_faster, take_turns
 
 MODES = ("graph", "persistent")
@@ -17,21 +17,19 @@ MODES = ("graph", "persistent")
 _LEAST_GAIN = 1.02
 
 
-def time_modes(
+def time_bundles(
     bundles: Mapping[str, Path], target: str, inputs: Mapping[str, Array], agrees: Callable[[Array, Array], bool]
 ) -> dict[str, list[float]]:
-    """Each round's microseconds, by mode. A mode whose results differ from the first one's is left out."""
+    """Each round's microseconds, by name. A bundle whose results differ from the first one's is left out."""
     with turn_at_the_device(), ExitStack() as stack:
-        timers: dict[str, Callable[[int], float]] = {}
-        expected: Mapping[str, Array] = {}
-        for mode, bundle in bundles.items():
-            model = stack.enter_context(buildsys_runtime.load(bundle, target))
-            outputs = model.run(inputs)
-            expected = expected or outputs
-            if all(agrees(outputs[name], expected[name]) for name in expected):
-                timers[mode] = _timer(model, inputs, outputs, stack)
+        models = {name: stack.enter_context(buildsys_runtime.load(each, target)) for name, each in bundles.items()}
+        outputs = {name: model.run(inputs) for name, model in models.items()}
+        first, expected = next(iter(outputs.items()))
+        sound = [name for name, own in outputs.items() if all(agrees(own[key], expected[key]) for key in expected)]
+        device = stack.enter_context(device_of(models[first]))
+        timers = {name: _timer(models[name], device.shared_with(models[name]), inputs, outputs[name]) for name in sound}
         times = take_turns(timers)
-        timers.clear()  # The device's memory goes before the device does.
+        del timers, device  # The device's memory goes before the device does.
     return times
 
 
@@ -42,9 +40,8 @@ def faster_mode(microseconds: Mapping[str, list[float]]) -> str:
 
 
 def _timer(
-    model: buildsys_runtime.Model, inputs: Mapping[str, Array], outputs: Mapping[str, Array], stack: ExitStack
+    model: buildsys_runtime.Model, device: Device, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
 ) -> Callable[[int], float]:
-    device = stack.enter_context(device_of(model))
     context = model.context()
     placed = [{name: device.put(array) for name, array in arrays.items()} for arrays in (inputs, outputs)]
     context.bind(*placed, stream=device.stream)

@@ -7,7 +7,6 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import buildsys_runtime
@@ -17,7 +16,6 @@ from buildsys.ir.operations import Array
 from buildsys.ir.tile import Schedule
 from buildsys.tuning.devices import Device
 from buildsys.tuning.trial import Contest
-from buildsys.tuning.turns import take_turns
 
 _SAMPLE_SECONDS = 0.001
 _FINALISTS = 3
@@ -67,18 +65,6 @@ class Search:
         self.choices[contest.switch] = best
         saved = steady[best] * (len(contest.launches) if contest.is_timed_apart else 1)
         return Outcome(contest, contest.candidates[best], saved, once)
-
-    def whole_runs(self) -> dict[int, list[float]]:
-        """Rounds of microseconds with every contest's first candidate, under 0, and with its second, under 1."""
-
-        def seconds(candidate: int, repeats: int) -> float:
-            self.choices = dict.fromkeys(self.choices, candidate)
-            self.context.bind(self._arguments(), self.outputs, stream=self.device.stream)
-            for _ in range(repeats - 1):
-                self.context.submit()
-            return self._seconds((None,), repeats)
-
-        return take_turns({candidate: partial(seconds, candidate) for candidate in (0, 1)})
 
     def release(self) -> None:
         """Frees its arrays, which must go before the device does."""

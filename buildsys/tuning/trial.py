@@ -67,16 +67,6 @@ def list_contests(tiles: TileGraph, target: Target, options: TargetOptions, most
     return [replace(each, is_timed_apart=is_long_run) for each in sorted(contests, key=_share, reverse=True)]
 
 
-def list_changes(untuned: TileGraph, tuned: TileGraph, target: Target, options: TargetOptions) -> list[Contest]:
-    """For each structure that tuning has changed: the cost model's choice, and then the winner."""
-    before, after = (list_contests(each, target, options, 1) for each in (untuned, tuned))
-    return [
-        replace(old, candidates=old.candidates + new.candidates, is_timed_apart=False)
-        for old, new in zip(before, after, strict=True)
-        if old.candidates != new.candidates
-    ]
-
-
 def build_trial(
     tiles: TileGraph, target: Target, options: TargetOptions, contests: Sequence[Contest]
 ) -> tuple[Executable, list[Contest]]:

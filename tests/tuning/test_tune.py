@@ -13,8 +13,9 @@ from buildsys.bundle.reader import read_manifest
 from buildsys.commands.main import cli
 from buildsys.errors import Refused
 from buildsys.targets.cpu.backend import CpuBackend
-from buildsys.tuning.modes import time_modes
+from buildsys.tuning.modes import time_bundles
 from buildsys.tuning.search import Search
+from buildsys.tuning.session import Session
 from buildsys.tuning.turns import is_steadily_faster, take_turns
 from tests.cases import each
 from tests.support import Case, assert_close
@@ -36,11 +37,13 @@ def recipe(tmp_path):
 
 def slant(monkeypatch, whole=9.0):
     """Later candidates seem faster, and the model with all its winners takes `whole` where it took 10."""
-    whole_runs = Search.whole_runs
+
+    def slanted(*arguments):
+        assert time_bundles(*arguments).keys() == {"untuned", "tuned"}
+        return {"untuned": [10.0] * 10, "tuned": [whole] * 10}
+
     monkeypatch.setattr(Search, "microseconds", lambda self, contest, candidate: 10.0 - candidate)
-    monkeypatch.setattr(
-        Search, "whole_runs", lambda self: {n: [(10.0, whole)[n]] * len(each) for n, each in whole_runs(self).items()}
-    )
+    monkeypatch.setattr("buildsys.tuning.session.time_bundles", slanted)
 
 
 def tune(recipe, *flags):
@@ -86,10 +89,10 @@ def test_winners_that_slow_the_whole_model_are_dropped_even_after_an_interruptio
     untuned = buildsys.build(recipe, recipe.with_suffix(".bundle")) and built_schedules(recipe)
     slant(monkeypatch, whole=10.5)
     with monkeypatch.context() as patch:
-        patch.setattr(Search, "whole_runs", interrupt)
+        patch.setattr(Session, "time_whole", interrupt)
         assert tune(recipe).exit_code == 130
     assert {text.partition(" ")[2] for text in winners(recipe).values()} != untuned
-    assert "10.5 us tuned, 10.0 us untuned; that is no steady gain" in tune(recipe).output
+    assert "10.0 us untuned, 10.5 us tuned; that is no steady gain" in tune(recipe).output
     assert built_schedules(recipe) == untuned
     output = tune(recipe).output
     assert "tuned 0 groups" in output and "whole model" not in output
@@ -128,7 +131,7 @@ def test_a_refused_schedule_gives_way_in_every_command(recipe, monkeypatch, cli)
 @pytest.mark.parametrize(("persistent", "winner"), [(8.0, "persistent"), (9.9, "graph")])
 def test_the_faster_mode_is_kept_where_the_recipe_names_none(recipe, monkeypatch, persistent, winner):
     def slanted(*arguments):
-        assert time_modes(*arguments).keys() == {"graph", "persistent"}
+        assert time_bundles(*arguments).keys() == {"graph", "persistent"}
         return {"graph": [10.0] * 7, "persistent": [persistent] * 7}
 
     def built_mode():
@@ -137,7 +140,7 @@ def test_the_faster_mode_is_kept_where_the_recipe_names_none(recipe, monkeypatch
 
     named = recipe.read_text()
     recipe.write_text(named.replace("stitch: graph\n", ""))
-    monkeypatch.setattr("buildsys.commands.tuning.time_modes", slanted)
+    monkeypatch.setattr("buildsys.commands.tuning.time_bundles", slanted)
     assert f"stitch: {winner}" in tune(recipe).output
     assert built_mode() == winner
     recipe.write_text(named)
