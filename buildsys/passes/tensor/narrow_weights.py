@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from buildsys.passes.tensor.weights import has_weights
 from buildsys.recipe.options import TargetOptions
 
 _ALIGNED_WORDS = 4
+_BLOCKS_AT_ONCE = 8192  # They stay in the cache through all the steps of rounding.
 
 
 def narrow_weights(graph: Graph, target: Target, options: TargetOptions) -> Graph:
@@ -40,13 +43,10 @@ def _packed(node: Contract, bits: int, panel: int) -> Contract:
     matrix = evaluate_over(node.right, sum(roles, ())).reshape(batches, columns, depth)
     if depth % SCALED_STEPS or not matrix.size or not np.isfinite(matrix).all():
         return node
-    blocks = np.pad(matrix, ((0, 0), (0, -columns % panel), (0, 0))).reshape(batches, -1, SCALED_STEPS)
-    # The weight that is largest in size becomes the lowest integer, which has no positive twin.
-    half, in_word = 1 << bits - 1, 32 // bits
-    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1) / np.float32(-half)
-    steps = np.minimum(np.rint(blocks / np.where(scales == 0, 1, scales)), half - 1).astype(np.int32)
-    fields = steps.reshape(-1, in_word) & 2 * half - 1
-    words = np.bitwise_or.reduce(fields << np.arange(0, 32, bits, dtype=np.int32), axis=-1)
+    blocks = np.pad(matrix, ((0, 0), (0, -columns % panel), (0, 0))).reshape(-1, SCALED_STEPS)
+    in_word, pieces = 32 // bits, np.array_split(blocks, -(-len(blocks) // _BLOCKS_AT_ONCE))
+    with ThreadPoolExecutor() as pool:
+        words, scales = map(np.concatenate, zip(*pool.map(partial(_rounded, bits=bits), pieces), strict=True))
 
     batch, column, step = (flatten(axes, [*map(extent_of, axes)]) for axes in roles)
 
@@ -67,3 +67,12 @@ def _packed(node: Contract, bits: int, panel: int) -> Contract:
     above = scalar.cast(scalar.integer(32 - bits * (step % in_word + 1)), DType.INT32)
     weight = scalar.apply("shift_right", scalar.apply("shift_left", word, above), 32 - bits)
     return replace(node, right=scalar.cast(weight, DType.FLOAT32) * scale, panel=panel, weight_bits=bits)
+
+
+def _rounded(blocks: Array, bits: int) -> tuple[Array, Array]:
+    """Words and scales. The weight that is largest in size becomes the lowest integer, which has no positive twin."""
+    half = 1 << bits - 1
+    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1) / np.float32(-half)
+    steps = np.minimum(np.rint(blocks / np.where(scales == 0, 1, scales)), half - 1).astype(np.int8, order="C")
+    fields = steps if bits == 8 else steps[:, 0::2] & 15 | steps[:, 1::2] << 4
+    return fields.view("<i4"), scales
