@@ -216,6 +216,7 @@ class Kernel:
     dispatch: Dispatch
     values: Mapping[str, Any] = field(default_factory=dict)  # the numbers and indices that the template substitutes
     index_type: DType = DType.INT64
+    mail_bytes: int = 0  # that a task may leave for a later one, in a persistent kernel, which has no clusters
     is_stitched: bool = False  # whether a chain or a persistent kernel calls it for each task, and nothing launches it
 
     def as_part(self, role: str) -> Kernel:
@@ -246,6 +247,7 @@ class Stage(NamedTuple):
     band_tasks: int
     bands: int
     first_counter: int
+    mailboxes: int  # among the counters
 
 
 class Wait(NamedTuple):

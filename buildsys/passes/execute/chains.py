@@ -183,5 +183,6 @@ def _join(
     dispatch, values = chaining.launch(links, kept_bytes)
     identity = repr((kept_bytes, [(each.kernel.name, each.pointers, each.sizes) for each in links]))
     name = f"chain_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
-    kernels[name] = Kernel(name, chaining.file, tuple(parameters), tuple(sizes.values()), (), dispatch, values)
+    kernel = Kernel(name, chaining.file, tuple(parameters), tuple(sizes.values()), (), dispatch, values)
+    kernels[name] = replace(kernel, mail_bytes=links[-1].kernel.mail_bytes)
     return Call(all_of(guards), name, tuple(buffers), tuple(sizes), replace(dispatch, blocks=blocks))

@@ -31,7 +31,7 @@ def target(name: str) -> Target:
     if chip is None:
         known = ", ".join(f"cuda:{architecture}" for architecture in CHIPS)
         raise BuildError(f"there is no target '{name}'; the CUDA targets are {known}")
-    streaming = (StreamingGemv(chip),) if chip.has_warpgroups else ()
+    decoding: list[Template] = [QueryAttention(chip), *([StreamingGemv(chip)] if chip.has_warpgroups else [])]
     return Target(
         name,
         memory={"shared": chip.shared_limit()},
@@ -39,9 +39,9 @@ def target(name: str) -> Target:
         weight_panel=1,
         weight_depth_multiple=8,
         variants=4,
-        templates=(*_templates(chip), *streaming),
+        templates=(*_templates(chip), *decoding),
         backend=CudaBackend(chip.architecture),
-        persistence=CudaPersistence(chip, (*_templates(as_tasks_see_it(chip)), *streaming)),
+        persistence=CudaPersistence(chip, (*_templates(as_tasks_see_it(chip)), *decoding)),
         chaining=CudaChaining(chip),
         steering_file="cuda/steer_loop.cu.jinja",
         copied_run={dtype: unit_of(dtype) for dtype in (*NARROW, DType.INT8)},
@@ -57,7 +57,6 @@ def _templates(chip: Chip) -> tuple[Template, ...]:
         gemm,
         attention,
         Gemv(chip),
-        QueryAttention(chip),
         PlainGemm(chip, gemm),
         PlainAttention(chip, attention),
         GenericShell("cuda/generic.cu.jinja", cores=chip.cores),

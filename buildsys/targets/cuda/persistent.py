@@ -13,11 +13,12 @@ from buildsys.targets.cuda.stream import LARGEST_CHUNK, aligned, in_turn, needs_
 
 _OWN_BYTES = 64  # beside the tables
 _REGISTERS = 128
+_CLEARING_THREADS = 256
 _PHASED = ("generic", "streaming_gemv", "query_attention", "chain")
 
 
 def as_tasks_see_it(chip: Chip) -> Chip:
-    """Tasks share one block's threads and registers, so none may use clusters, tensor maps or warpgroups. Its shared
+    """Tasks share one block's threads and registers, so none may use tensor maps or warpgroups. Its shared
     memory also holds the tables, and on Hopper at least two slots of the stream."""
     taken = 33 * KIB + chip.has_warpgroups * (2 * LARGEST_CHUNK + KIB)
     return replace(chip, has_warpgroups=False, shared_bytes=chip.shared_bytes - taken)
@@ -31,7 +32,7 @@ class CudaPersistence:
     shell: str = "cuda/generic.cu.jinja"
 
     def clearing(self) -> tuple[int, Mapping[str, Any]]:
-        return 1024, {"constants": {"THREADS": 1024}, "small_constants": ()}
+        return _CLEARING_THREADS, {"constants": {"THREADS": _CLEARING_THREADS}, "small_constants": ()}
 
     def launch(self, parts: Sequence[Kernel], table_bytes: int) -> tuple[Dispatch, Mapping[str, Any]]:
         """With weights to stream, one block has the whole of each core."""
@@ -40,7 +41,12 @@ class CudaPersistence:
         on_core = 1 if needs.chunks else chip.blocks_per_core(own.threads, _REGISTERS, own.shared_bytes)
         dispatch, values = with_stream(own, chip.cores * on_core, chip, is_alone=True)
         described = [
-            {"name": each.name, "needs": needs_of(each), "is_phased": each.template in _phased_files()}
+            {
+                "name": each.name,
+                "needs": needs_of(each),
+                "mail_bytes": each.mail_bytes,
+                "is_phased": each.template in _phased_files(),
+            }
             for each in parts
         ]
         constants = {"THREADS": needs.threads, "OWN_AT": needs.shared_bytes, "OWN_END": own.shared_bytes}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.symbolic import Index, Symbol, bounds, substitute
@@ -71,7 +71,8 @@ class QueryAttention:
         values = {"constants": constants, "operand_type": program.operand_type, "corner": corner}
         dispatch = Dispatch(tasks * split, _THREADS, schedule.footprint["shared"], split)
         file = "cuda/query_attention.cu.jinja"
-        return make_kernel(program, name, file, hooks, dispatch, values | {"lines": list(_lines(program))})
+        kernel = make_kernel(program, name, file, hooks, dispatch, values | {"lines": list(_lines(program))})
+        return replace(kernel, mail_bytes=(split > 1) * schedule.tile["column"] * _PARTIAL_BYTES)
 
 
 def _key_threads(program: Program) -> int:

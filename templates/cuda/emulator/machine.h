@@ -23,7 +23,7 @@ uint8_t* shared_bytes(uint32_t address, int count);  // checks range and alignme
 struct Slot { uint32_t words[6]; };
 const Slot* gather_warp(const Slot& mine);
 void meet(int name, int threads, bool wait);  // the whole block if `threads` is 0
-void let_others_run();  // and another block start, if few are resident
+void let_others_run(bool admits);  // If it `admits`, another block starts, unless several are resident.
 void await_count(const int32_t* counter, int32_t count);
 void cluster_arrive();
 void cluster_wait();

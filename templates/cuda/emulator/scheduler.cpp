@@ -20,7 +20,7 @@ Thread* current;
 namespace {
 
 constexpr int MOST_THREADS = 8 * 1024;
-constexpr int MOST_RESIDENT = 3;
+constexpr int MOST_RESIDENT = 3, MOST_POLLS = 16;
 constexpr int GUARD_BYTES = 1024;  // after shared memory, where a write through a plain pointer leaves a trace
 constexpr uint8_t POISON = 0xFF;   // NaN in every floating type
 
@@ -60,6 +60,7 @@ void start_block() {
     thread.index = index;
     thread.finished = thread.waited_for_earlier_kernels = thread.fenced = false;
     thread.watched = nullptr;
+    thread.waiting_for = "a word from another block";
     thread.products.clear();
     thread.copies.clear();
     thread.stores.clear();
@@ -84,13 +85,14 @@ bool run_threads(bool backwards) {
     Thread& thread = threads[backwards ? count - 1 - turn : turn];
     if (thread.finished || (thread.watched && (*thread.watched & thread.mask) == thread.value)) continue;
     thread.watched = nullptr;
+    thread.is_polling = false;
     current = &thread;
     here.thread = thread.index;
     here.block = thread.block->index;
     scheduler.switch_to(thread.fiber);
     current = nullptr;
     if (!failure.empty()) throw Failure{failure};
-    any = true;
+    any |= !thread.is_polling;
   }
   return any;
 }
@@ -159,7 +161,8 @@ std::string run(const Launch& what) {
       for (next_block = 0; next_block < what.blocks;) {
         const bool backwards = next_block / what.cluster % 2;
         start_cluster();
-        while (run_threads(backwards) || land_transfers()) {}
+        // A thread that only polls gets no further by itself, once it has read all that it is looking for.
+        for (int idle = 0; idle < MOST_POLLS;) idle = run_threads(backwards) || land_transfers() ? 0 : idle + 1;
         check_end();
       }
     }
@@ -192,8 +195,9 @@ void sleep_while(const uint32_t* word, uint32_t mask, uint32_t value, const char
   current->fiber.switch_to(scheduler);
 }
 
-void let_others_run() {
-  if (launch->cluster == 1 && cluster.resident < MOST_RESIDENT && next_block < launch->blocks) start_block();
+void let_others_run(bool admits) {
+  current->is_polling = !admits;
+  if (admits && launch->cluster == 1 && cluster.resident < MOST_RESIDENT && next_block < launch->blocks) start_block();
   current->fiber.switch_to(scheduler);
 }
 

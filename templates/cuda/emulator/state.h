@@ -34,7 +34,7 @@ struct Thread {
   Fiber fiber;
   Block* block;
   int index;
-  bool finished, waited_for_earlier_kernels, fenced;
+  bool finished, is_polling, waited_for_earlier_kernels, fenced;
   // It cannot run while `(*watched & mask) == value`.
   const uint32_t* watched;
   uint32_t mask, value;

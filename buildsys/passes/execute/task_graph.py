@@ -1,0 +1,132 @@
+"""The tables by which a persistent kernel finds each task's arguments, and what it must wait for.
+
+Whatever depends on the shapes is a word of the kernel's arguments, and the tables hold the positions of those words.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from buildsys.ir.block import Kernel, Stage, Wait
+from buildsys.ir.execute import Call, Plan
+from buildsys.ir.symbolic import Index, ceil_divide, maximum
+from buildsys.ir.tile import Group
+from buildsys.passes.execute.bands import Bands
+
+# Counters are a cache line apart, so that those who wait on one do not slow those who add to another.
+COUNTER_STRIDE = 32
+_COUNTER_BYTES = 4 * COUNTER_STRIDE
+
+
+def table_bytes_of(call: Call, edges: int) -> int:
+    """The most that a stage adds to the tables and the words, apart from its own pointers and sizes."""
+    entries = len(Stage._fields) + len(call.buffers) + call.dispatch.members * len(call.sizes)
+    return 2 * entries + 6 * 8 + edges * 2 * len(Wait._fields)
+
+
+class TaskGraph:
+    """Has a stage for each of `calls`, which are those of the launches of `stretch` that work, by position."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        groups: Sequence[Group],
+        kernels: Mapping[str, Kernel],
+        stretch: range,
+        calls: Mapping[int, Call],
+        bands: Mapping[int, Bands | None],
+        counters_buffer: int,
+    ) -> None:
+        self._plan, self._groups, self._bands = plan, groups, bands
+        buffers = dict.fromkeys((counters_buffer, *(each for call in calls.values() for each in call.buffers)))
+        self.pointers = {buffer: word for word, buffer in enumerate(buffers)}
+        self.sizes: dict[Index, int] = {}
+        self.names = list(dict.fromkeys(call.kernel for call in calls.values()))
+        self.counters: Index = 1  # The first deals the tickets, or counts the workers.
+        self._tickets: Index = 0
+        self._stages: list[Stage] = []
+        self._waits: list[Wait] = []
+        self._arguments: list[int] = []
+        self._numbers = {position: number for number, position in enumerate(calls)}
+        self._finished: dict[int, set[int]] = {}  # by launch, all that has ended before any of its tasks goes on
+        self._mailboxes: dict[int, tuple[Index, Index]] = {}  # start and size, by the launch that used them last
+        for position, awaited in _awaited(plan, stretch, calls).items():
+            self._add_stage(position, calls[position], awaited, kernels[calls[position].kernel].mail_bytes)
+        self._tickets_word = self._word(self._tickets)
+
+    @property
+    def bytes(self) -> int:
+        entries = sum(map(len, (*self._stages, *self._waits, self._arguments)))
+        return 8 * (len(self.pointers) + len(self.sizes)) + 2 * entries
+
+    def values(self) -> dict[str, Any]:
+        return {
+            "stages": self._stages,
+            "waits": self._waits,
+            "argument_words": self._arguments,
+            "words": len(self.pointers) + len(self.sizes),
+            "tickets_word": self._tickets_word,
+            "counter_stride": COUNTER_STRIDE,
+        }
+
+    def _word(self, size: Index) -> int:
+        return len(self.pointers) + self.sizes.setdefault(size, len(self.sizes))
+
+    def _add_stage(self, position: int, call: Call, awaited: set[int], mail_bytes: int) -> None:
+        first_wait, first_argument = len(self._waits), len(self._arguments)
+        self._add_waits(position, awaited)
+        blocks, members = maximum(call.dispatch.blocks, 0), call.dispatch.members
+        each_has = len(call.buffers) // members
+        for member in range(members):
+            self._arguments += [self.pointers[buffer] for buffer in call.buffers[member * each_has :][:each_has]]
+            self._arguments += map(self._word, call.sizes)
+        mailboxes = self._claim_mailboxes(position, blocks * members * mail_bytes) if mail_bytes else 0
+        bands = self._bands.get(position)
+        count = maximum(bands.count, 0) if bands else 0
+        words = map(self._word, (self._tickets, blocks, bands.tasks if bands else 0, count, self.counters, mailboxes))
+        kernel, arguments = self.names.index(call.kernel), each_has + len(call.sizes)
+        self._stages.append(Stage(kernel, members, first_argument, arguments, first_wait, len(self._waits), *words))
+        self._tickets += maximum(blocks * members, 1)
+        self.counters += 1 + count
+
+    def _add_waits(self, position: int, awaited: set[int]) -> None:
+        """Each is a trip to memory, so those that another implies are left out."""
+        shares = {earlier: self._shares(earlier, position) for earlier in sorted(awaited)}
+        whole = [earlier for earlier in shares if not shares[earlier]]
+        implied = set[int]().union(*(self._finished[earlier] for earlier in whole))
+        for earlier in (each for each in shares if each not in implied):
+            own, theirs = map(self._word, shares[earlier]) if shares[earlier] else (0, 0)
+            self._waits.append(Wait(self._numbers[earlier], own, theirs))
+        self._finished[position] = implied.union(whole)
+
+    def _shares(self, earlier: int, position: int) -> tuple[Index, ...]:
+        """If the launch reads the earlier one's result band by band: how many of its elements a band of each has."""
+        launch, own, theirs = self._plan.launches[position], self._bands.get(position), self._bands.get(earlier)
+        read = [value for value in self._groups[earlier].written if value in self._groups[position].arguments]
+        is_one = len(read) == 1 and len(set(self._plan.launches[earlier].writes) & set(launch.reads)) == 1
+        if not (own and theirs and is_one) or earlier in launch.overwrites:
+            return ()
+        is_banded = read[0] in own.elements and read[0] in theirs.elements
+        return tuple(maximum(each.elements[read[0]], 1) for each in (own, theirs)) if is_banded else ()
+
+    def _claim_mailboxes(self, position: int, size: Index) -> Index:
+        """Those of a stage that has ended, if there are any of that size: each run has to zero them all."""
+        free = (n for n, (_, theirs) in self._mailboxes.items() if theirs == size and n in self._finished[position])
+        if (earlier := next(free, None)) is not None:
+            self._mailboxes[position] = self._mailboxes.pop(earlier)
+        else:
+            self._mailboxes[position] = (self.counters, size)
+            self.counters += ceil_divide(size, _COUNTER_BYTES)
+        return self._mailboxes[position][0]
+
+
+def _awaited(plan: Plan, stretch: range, working: Mapping[int, Call]) -> dict[int, set[int]]:
+    """For each launch that works, those that it waits for. A skipped one is a link of the next that works."""
+    homes: dict[int, int] = {}
+    for position in reversed(stretch):
+        homes[position] = position if position in working else homes[position + 1]
+    awaited = {position: set[int]() for position in working}
+    for position, home in homes.items():
+        awaited[home] |= {homes[each] for each in plan.launches[position].after if each in stretch} - {home}
+    return awaited
