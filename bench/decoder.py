@@ -1,4 +1,4 @@
-"""Times one decoding step of a Llama-3.2-1B-shaped model beside torch.compile, in fp16, each as a CUDA graph."""
+"""Times one decoding step of a Llama-shaped model in each stitching mode, beside torch.compile as a CUDA graph."""
 
 from __future__ import annotations
 
@@ -23,23 +23,26 @@ from buildsys.ir.tensor import SCALED_STEPS
 from buildsys.tuning.devices import turn_at_the_device
 
 COMPILE, UNTUNED = "compile", "untuned"
+OTHER_MODES = ("off", "persistent")
 NARROW_WEIGHTS = ("int8", "int4")
 SPARE_TOKENS = 64  # in PyTorch's static cache
 LONGEST_CACHE = 8192
-ROUNDS = 3  # Each fills the cache again.
+ROUNDS = 5  # Each fills the cache again.
 
 
-def build(model: Path, cached: int, tuning: str | None, weights: str | None = None) -> dict[str, Path]:
-    recipe = model.with_name(f"{model.stem}-{weights}.yaml" if weights else f"{model.stem}.yaml")
+def build(model: Path, cached: int, contender: str, tuning: str | None = None) -> dict[str, Path]:
+    """The contender is a mode, a width of weights, or ours as it is by default."""
+    recipe = model.with_name(f"{model.stem}-{contender}.yaml")
     untuned, tuned = recipe.with_suffix(".bundle"), recipe.with_suffix(".tuned.bundle")
-    precision = {"default": "fp16", "weights": weights} if weights else "fp16"
+    precision = {"default": "fp16", "weights": contender} if contender in NARROW_WEIGHTS else "fp16"
+    stitch = contender if contender in OTHER_MODES else "graph"
     dims = {"cached": {"min": 0, "max": LONGEST_CACHE, "typical": cached}}
     content = {"model": model.name, "dims": dims, "state": {"present.*": "past.*"}}
-    recipe.write_text(yaml.safe_dump(content | {"target": "cuda:sm_90a", "precision": precision, "stitch": "graph"}))
+    recipe.write_text(yaml.safe_dump(content | {"target": "cuda:sm_90a", "precision": precision, "stitch": stitch}))
     recipe.with_suffix(".lock").unlink(missing_ok=True)
     run_command("build", recipe, "-o", untuned)
     if tuning is None:
-        return {weights or OURS: untuned}
+        return {contender: untuned}
     run_command("tune", recipe, *shlex.split(tuning))
     run_command("build", recipe, "-o", tuned)
     return {OURS: tuned, UNTUNED: untuned}
@@ -88,31 +91,28 @@ def reference_run(module: llama.Llama, steps: Tensor) -> tuple[Tensor, list[Tens
 
 @click.command(help=__doc__)
 @click.option("--cached", type=click.IntRange(1, LONGEST_CACHE // 2), default=512, show_default=True, help="Tokens.")
-@click.option("--layers", type=click.IntRange(1), default=llama.LAYERS, show_default=True)
-@click.option("--vocabulary", type=click.IntRange(2), default=llama.VOCABULARY, show_default=True)
+@click.option("--shape", type=click.Choice(list(llama.SHAPES)), default=next(iter(llama.SHAPES)), show_default=True)
 @click.option("--tune", is_flag=True, help="Run `buildsys tune` first.")
 @click.option("--tuning", default="", help="More flags for `buildsys tune`.")
 @click.option("--narrow", is_flag=True, help="Also time int8 and int4 weights. All then get weights that 4 bits hold.")
 @click.option("--launches", is_flag=True, help="Also print each kernel's time.")
 @click.option("--folder", type=Path, default=ROOT / "build" / "bench", help="Keeps the model and bundles.")
-def main(
-    cached: int, layers: int, vocabulary: int, tune: bool, tuning: str, narrow: bool, launches: bool, folder: Path
-) -> None:
-    path, stream = folder.resolve() / "llama.onnx", torch.cuda.Stream()
+def main(cached: int, shape: str, tune: bool, tuning: str, narrow: bool, launches: bool, folder: Path) -> None:
+    path, stream = folder.resolve() / shape / "llama.onnx", torch.cuda.Stream()
     path.parent.mkdir(parents=True, exist_ok=True)
     torch.cuda.set_stream(stream)
     torch.set_grad_enabled(False)
     with torch.device("cuda"):
-        module = llama.Llama(layers, vocabulary)
-    widths = NARROW_WEIGHTS if narrow else ()
+        module = llama.Llama(llama.SHAPES[shape])
+    others = (*OTHER_MODES, *NARROW_WEIGHTS * narrow)
     if narrow:
         round_to_four_bits(module)
-    steps = torch.stack((torch.randint(vocabulary, (cached + 1,)), torch.arange(cached + 1)), 1).cuda()
+    steps = torch.stack((torch.randint(module.shape.vocabulary, (cached + 1,)), torch.arange(cached + 1)), 1).cuda()
     llama.export(module, path)
-    result = Result(f"llama:{cached}")
-    with ThreadPoolExecutor(1 + len(widths)) as pool:
-        building = [pool.submit(build, path, cached, None, each) for each in widths]
-        building.append(pool.submit(build, path, cached, tuning if tune else None))
+    result = Result(f"{shape}:{cached}")
+    with ThreadPoolExecutor(1 + len(others)) as pool:
+        building = [pool.submit(build, path, cached, each) for each in others]
+        building.append(pool.submit(build, path, cached, OURS, tuning if tune else None))
         reference, cache = reference_run(module, steps)
         token, position = steps[-1:, :1].clone(), steps[-1, 1:].clone()
         compiled = torch.compile(module.with_static_cache)
@@ -132,10 +132,11 @@ def main(
             decoder.restart(cached)
             check(contender, decoder.context.submit)
             timers[contender] = partial(decoder.milliseconds, cached)
-            result.launches = sum(map(bool, decoder.context.kernels()))
+            if contender == OURS:
+                result.launches = sum(map(bool, decoder.context.kernels()))
         result.rounds = interleave(timers, ROUNDS)
-        title = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, fp16, {layers} layers"
-        is_whole = report(title, [result], [COMPILE, *[UNTUNED] * tune, *widths])
+        title = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, fp16"
+        is_whole = report(title, [result], [COMPILE, *[UNTUNED] * tune, *others])
         if launches:
             model = buildsys_runtime.load(bundles[OURS], "cuda", stitch="off")
             decoder = Decoder(model, steps, logits, stream)

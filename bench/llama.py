@@ -1,25 +1,44 @@
-"""One decoding step of a model shaped like Llama-3.2-1B, with seeded random weights, spelled as transformers does."""
+"""One decoding step of a model of the Llama family, with seeded random weights, spelled as transformers does."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-WIDTH, HIDDEN, HEADS, CACHED_HEADS, HEAD_WIDTH = 2048, 8192, 32, 8, 64
-LAYERS, VOCABULARY = 16, 128256
+HEAD_WIDTH = 64
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int
+    hidden: int
+    cached_heads: int
+    layers: int
+    vocabulary: int
+
+    @property
+    def heads(self) -> int:
+        return self.width // HEAD_WIDTH
+
+
+SHAPES = {
+    "llama-3.2-1b": Shape(2048, 8192, 8, 16, 128256),
+    "smollm2-135m": Shape(576, 1536, 3, 30, 49152),
+}
 
 # Given a layer's number and its query, new key and new value, updates the cache and attends to it.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
 class Norm(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(1 + 0.02 * torch.randn(WIDTH))
+        self.weight = nn.Parameter(1 + 0.02 * torch.randn(width))
 
     def forward(self, x: Tensor) -> Tensor:
         wide = x.float()
@@ -27,21 +46,22 @@ class Norm(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.first_norm, self.second_norm = Norm(), Norm()
+        width, heads = shape.width, (shape.heads, shape.cached_heads, shape.cached_heads, shape.heads)
+        self.first_norm, self.second_norm = Norm(width), Norm(width)
         self.query, self.key, self.value, self.output = (
-            nn.Linear(WIDTH, heads * HEAD_WIDTH, bias=False) for heads in (HEADS, CACHED_HEADS, CACHED_HEADS, HEADS)
+            nn.Linear(width, each * HEAD_WIDTH, bias=False) for each in heads
         )
-        self.gate, self.up = (nn.Linear(WIDTH, HIDDEN, bias=False) for _ in range(2))
-        self.down = nn.Linear(HIDDEN, WIDTH, bias=False)
+        self.gate, self.up = (nn.Linear(width, shape.hidden, bias=False) for _ in range(2))
+        self.down = nn.Linear(shape.hidden, width, bias=False)
 
     def forward(self, x: Tensor, cosine: Tensor, sine: Tensor, number: int, attend: Attend) -> Tensor:
         normal = self.first_norm(x)
         projections = (self.query, self.key, self.value)
         query, key, value = (each(normal).view(1, 1, -1, HEAD_WIDTH).transpose(1, 2) for each in projections)
         query, key = (each * cosine + _turned(each) * sine for each in (query, key))
-        x = x + self.output(attend(number, query, key, value).transpose(1, 2).reshape(1, 1, WIDTH))
+        x = x + self.output(attend(number, query, key, value).transpose(1, 2).reshape(1, 1, -1))
         normal = self.second_norm(x)
         return x + self.down(nn.functional.silu(self.gate(normal)) * self.up(normal))
 
@@ -49,11 +69,12 @@ class Layer(nn.Module):
 class Llama(nn.Module):
     """Called as a module, it returns the logits and each tensor of the cache with one more token."""
 
-    def __init__(self, layers: int = LAYERS, vocabulary: int = VOCABULARY) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.embedding, self.norm = nn.Embedding(vocabulary, WIDTH), Norm()
-        self.layers = nn.ModuleList(Layer() for _ in range(layers))
+        self.shape = shape
+        self.embedding, self.norm = nn.Embedding(shape.vocabulary, shape.width), Norm(shape.width)
+        self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.requires_grad_(False).eval().half()
         self.frequencies = nn.Buffer(500000.0 ** -(torch.arange(0, HEAD_WIDTH, 2) / HEAD_WIDTH))
         self.embedding.weight *= 0.02
@@ -67,10 +88,11 @@ class Llama(nn.Module):
 
     def forward(self, token: Tensor, position: Tensor, past: list[Tensor]) -> tuple[Tensor, ...]:
         present: list[Tensor] = []
+        sharers = self.shape.heads // self.shape.cached_heads
 
         def attend(number: int, query: Tensor, *new: Tensor) -> Tensor:
             present.extend(torch.cat((past[2 * number + part], new[part]), dim=2) for part in range(2))
-            shared = (each[:, :, None].expand(-1, -1, HEADS // CACHED_HEADS, -1, -1) for each in present[-2:])
+            shared = (each[:, :, None].expand(-1, -1, sharers, -1, -1) for each in present[-2:])
             return nn.functional.scaled_dot_product_attention(query, *(each.flatten(1, 2) for each in shared))
 
         return self.logits(token, position, attend), *present
@@ -92,7 +114,9 @@ def _turned(x: Tensor) -> Tensor:
 
 def make_inputs(module: Llama, cached: int) -> tuple[Tensor, Tensor, list[Tensor]]:
     with module.frequencies.device:
-        past = [torch.randn(1, CACHED_HEADS, cached, HEAD_WIDTH).half() for _ in range(2 * len(module.layers))]
+        past = [
+            torch.randn(1, module.shape.cached_heads, cached, HEAD_WIDTH).half() for _ in range(2 * len(module.layers))
+        ]
         return torch.tensor([[1]]), torch.tensor([cached]), past
 
 

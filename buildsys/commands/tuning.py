@@ -28,7 +28,7 @@ from buildsys.recipe.lock import tuned_schedules
 from buildsys.recipe.options import Recipe, TargetOptions
 from buildsys.targets import find_target, select_targets
 from buildsys.tuning.devices import has_events
-from buildsys.tuning.modes import MODES, faster_mode, time_bundles
+from buildsys.tuning.modes import MODES, faster_mode, runs_to_typical_state, time_bundles
 from buildsys.tuning.search import Outcome, Search
 from buildsys.tuning.session import Session
 from buildsys.tuning.trial import Contest
@@ -50,7 +50,7 @@ class Tuning:
         if Lock(self.recipe.path, frozen=False).pins is None:
             update_lock(self.recipe.path)
         entry = LockedEntry(self.recipe, Lock(self.recipe.path, frozen=False).pins)
-        graph = entry.read()
+        graph = with_state = entry.read()
         if graph.measured or graph.loops:
             raise BuildError("a model with loops, or with shapes from its data, cannot be tuned; give it tiling rules")
         graph = replace(graph, feedback={})  # Timing repeats one run, which state would make another each time.
@@ -66,7 +66,7 @@ class Tuning:
             if self.mark in session.winners:
                 self._check_whole(session)
             if options.stitch_is_open and session.target.persistence:
-                self._choose_mode(graph, options, session)
+                self._choose_mode(with_state, options, session)
         update_lock(self.recipe.path)
 
     def _save(self, session: Session, changes: Mapping[str, str | None]) -> None:
@@ -100,7 +100,8 @@ class Tuning:
             except BuildError as error:
                 click.echo(f"{name} stitch: stays a graph, because {error}")
                 return
-            times = time_bundles(bundles, name, session.inputs, session.agrees)
+            inputs = {key: array for key, array in session.inputs.items() if key not in graph.feedback.values()}
+            times = time_bundles(bundles, name, inputs, session.agrees, runs_to_typical_state(graph))
         self._save(session, {"stitch": (winner := faster_mode(times))})
         medians = ", ".join(f"{statistics.median(each):.1f} us as {mode}" for mode, each in times.items())
         click.echo(f"{name} stitch: {winner} ({medians})")

@@ -18,6 +18,7 @@ from buildsys.tuning.search import Search
 from buildsys.tuning.session import Session
 from buildsys.tuning.turns import is_steadily_faster, take_turns
 from tests.cases import each
+from tests.runtime.test_state import DECODER
 from tests.support import Case, assert_close
 
 CASE = Case(
@@ -145,6 +146,15 @@ def test_the_faster_mode_is_kept_where_the_recipe_names_none(recipe, monkeypatch
     assert built_mode() == winner
     recipe.write_text(named)
     assert built_mode() == "graph"
+
+
+def test_the_modes_are_timed_with_the_state_and_never_overfill_it(tmp_path):
+    onnx.save(DECODER.model(), tmp_path / "net.onnx")
+    recipe = tmp_path / "net.yaml"
+    dims = "{batch: 1, seq: 2, past: {min: 0, max: 9, typical: 8}}"
+    recipe.write_text(f"model: net.onnx\ndims: {dims}\nstate: {{present_*: past_*}}\n")
+    result = tune(recipe, "--candidates", "2")
+    assert result.exit_code == 0 and "us as persistent" in result.output, result.output
 
 
 def test_an_interrupted_run_keeps_its_winners_and_the_next_does_the_rest(recipe, monkeypatch):
