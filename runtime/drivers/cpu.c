@@ -118,8 +118,8 @@ static buildsys_status cpu_open(buildsys_model* model, const buildsys_load_optio
   FOR_ROWS(buffer, program->buffers) {
     struct bytes weight = {0};
     if (buffer->place == PLACE_WEIGHT) TRY(read_weight(model, buffer, &weight));
-    // The checksum has read all of it, but a run may need only a few rows of a table that large.
-    if (weight.count >= LARGE_TABLE) archive_release(model->archive, weight);
+    // The checksum read it all, but a run may need only a few rows of a table. Packed weights have more axes.
+    if (weight.count >= LARGE_TABLE && buffer->axes.count == 2) archive_release(model->archive, weight);
     model->weights[buffer - program->buffers.rows] = weight.data;
   }
   return load_kernels(model, device);

@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+enum { SMALLEST_SPLIT = 128 << 10 };
 enum { LOCAL_BYTES = 30, CENTRAL_BYTES = 46, END_BYTES = 22, LOCATOR_BYTES = 20, END64_BYTES = 56 };
 
 struct entry {
@@ -150,7 +151,12 @@ buildsys_status archive_read(struct archive* archive, const char* name, struct b
 void archive_release(const struct archive* archive, struct bytes content) {
   const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE), start = ((uintptr_t)content.data + page - 1) / page * page;
   const uintptr_t end = ((uintptr_t)content.data + content.count) / page * page;
-  if (!archive->copy && start < end) madvise((void*)start, end - start, MADV_DONTNEED);  // A copy would be zeroed.
+  if (archive->copy || start >= end) return;  // A copy would be zeroed.
+#ifdef MADV_COLD
+  // Linux may cache a file in pieces of up to 2 MiB, and map a whole piece for one byte. Advice on a part splits the piece.
+  for (uintptr_t at = start; at < end; at += SMALLEST_SPLIT) madvise((void*)at, page, MADV_COLD);
+#endif
+  madvise((void*)start, end - start, MADV_DONTNEED);
 }
 
 void archive_close(struct archive* archive) {

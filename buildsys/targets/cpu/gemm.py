@@ -95,7 +95,7 @@ class GemmTemplate:
         # In products' worth of time for each element of an operand that a task brings in.
         left, right = (2 if _left_is_direct(program) else 8), (24 if program.panel else 60)
         if _is_in_words(program):  # Their products are quicker, and tiles' very much so.
-            left, right = 4 * left, 64
+            left, right = 24 * left, 32
         task = depth * (height * width + height * left + width * right) / machine.PRODUCTS_PER_MICROSECOND
         task /= machine.SPEED_OF_BYTES[program.short_sums] if _multiplies_bytes(program) else 1
         everything = task * evaluate(program.extent("batch"), sizes) * rows * columns / max(1, height * width)

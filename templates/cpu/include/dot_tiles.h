@@ -43,8 +43,6 @@ INLINE void dot_block(bool is_bytes, bool is_tall, bool is_wide, int first, int6
     if (is_tall) LOAD_TILE(5, a + TILE_LINES * a_stride, a_stride);
     if (is_tall) DOT_TILES(2, 5, 6);
     if (is_tall && is_wide) DOT_TILES(3, 5, 7);
-    // Nothing may have fetched a task's first weights.
-    for (int64_t line = 0; panel->is_first_pass && line < TILE_BYTES; line += LINE_BYTES) prefetch_groups(1 + is_wide, b + 2 * TILE_BYTES + line, group);
     for (int64_t line = 0; line < pace; line += LINE_BYTES) prefetch_groups(1 + is_wide, ahead + line, group);
     store_backlog(backlog, share);
   }

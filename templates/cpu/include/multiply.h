@@ -23,7 +23,6 @@ typedef int32_t Integers __attribute__((vector_size(VECTOR_LANES * 4), aligned(4
 typedef struct {
   const void *data, *ahead;
   int64_t stride, group, pace;
-  bool is_first_pass;  // whether no strip has read it yet
 } Panel;
 
 // c = a * b, or c += a * b, for at most STRIP_ROWS rows and PANEL_COLUMNS columns. Strides are in elements.
