@@ -22,7 +22,7 @@ from bench.method import OURS, Result, checked_error, interleave, report
 from buildsys.ir.tensor import SCALED_STEPS
 from buildsys.tuning.devices import turn_at_the_device
 
-COMPILE, UNTUNED = "compile", "untuned"
+EAGER, COMPILE, UNTUNED = "eager", "compile", "untuned"
 OTHER_MODES = ("off", "persistent")
 NARROW_WEIGHTS = ("int8", "int4")
 SPARE_TOKENS = 64  # in PyTorch's static cache
@@ -95,9 +95,12 @@ def reference_run(module: llama.Llama, steps: Tensor) -> tuple[Tensor, list[Tens
 @click.option("--tune", is_flag=True, help="Run `buildsys tune` first.")
 @click.option("--tuning", default="", help="More flags for `buildsys tune`.")
 @click.option("--narrow", is_flag=True, help="Also time int8 and int4 weights. All then get weights that 4 bits hold.")
+@click.option("--eager", is_flag=True, help="Time eager PyTorch instead, which is quicker to start.")
 @click.option("--launches", is_flag=True, help="Also print each kernel's time.")
 @click.option("--folder", type=Path, default=ROOT / "build" / "bench", help="Keeps the model and bundles.")
-def main(cached: int, shape: str, tune: bool, tuning: str, narrow: bool, launches: bool, folder: Path) -> None:
+def main(
+    cached: int, shape: str, tune: bool, tuning: str, narrow: bool, eager: bool, launches: bool, folder: Path
+) -> None:
     path, stream = folder.resolve() / shape / "llama.onnx", torch.cuda.Stream()
     path.parent.mkdir(parents=True, exist_ok=True)
     torch.cuda.set_stream(stream)
@@ -115,7 +118,7 @@ def main(cached: int, shape: str, tune: bool, tuning: str, narrow: bool, launche
         building.append(pool.submit(build, path, cached, OURS, tuning if tune else None))
         reference, cache = reference_run(module, steps)
         token, position = steps[-1:, :1].clone(), steps[-1, 1:].clone()
-        compiled = torch.compile(module.with_static_cache)
+        compiled = module.with_static_cache if eager else torch.compile(module.with_static_cache)
         replay, logits = capture(partial(compiled, token, position, cache), stream)
         bundles = {name: bundle for each in building for name, bundle in each.result().items()}
 
@@ -125,8 +128,9 @@ def main(cached: int, shape: str, tune: bool, tuning: str, narrow: bool, launche
         result.errors[contender] = checked_error(logits.cpu().numpy(), reference.cpu().numpy(), 1e-2)
 
     with turn_at_the_device():
-        check(COMPILE, replay)
-        timers = {COMPILE: partial(milliseconds, replay)}
+        peer = EAGER if eager else COMPILE
+        check(peer, replay)
+        timers = {peer: partial(milliseconds, replay)}
         for contender, bundle in bundles.items():
             decoder = Decoder(buildsys_runtime.load(bundle, "cuda"), steps, logits, stream)
             decoder.restart(cached)
@@ -136,7 +140,7 @@ def main(cached: int, shape: str, tune: bool, tuning: str, narrow: bool, launche
                 result.launches = sum(map(bool, decoder.context.kernels()))
         result.rounds = interleave(timers, ROUNDS)
         title = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, fp16"
-        is_whole = report(title, [result], [COMPILE, *[UNTUNED] * tune, *others])
+        is_whole = report(title, [result], [peer, *[UNTUNED] * tune, *others])
         if launches:
             model = buildsys_runtime.load(bundles[OURS], "cuda", stitch="off")
             decoder = Decoder(model, steps, logits, stream)

@@ -28,6 +28,8 @@ class Shape:
 
 SHAPES = {
     "llama-3.2-1b": Shape(2048, 8192, 8, 16, 128256),
+    "tinyllama-1.1b": Shape(2048, 5632, 4, 22, 32000),
+    "smollm2-360m": Shape(960, 2560, 5, 32, 49152),
     "smollm2-135m": Shape(576, 1536, 3, 30, 49152),
 }
 

@@ -17,6 +17,7 @@ _ALIGNMENT = 128
 _BARRIER_BYTES = 16
 _MOST_SLOTS = 32
 _BYTES_IN_FLIGHT = 32 * KIB  # of each core; about what the memory's latency calls for
+_OVERFLOW_BYTES = 128 * KIB  # that a core may have waiting in the L2 cache
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,8 @@ def with_stream(
     start, slot_bytes = aligned(needs.shared_bytes), aligned(needs.chunk_bytes)
     room = (chip.shared_limit(1 if is_alone else 2) - start) // (slot_bytes + _BARRIER_BYTES)
     slots = min(room, _MOST_SLOTS if is_alone else needs.chunks, _MOST_SLOTS)
-    ring = (start, slots, slot_bytes, ceiling(_BYTES_IN_FLIGHT, slot_bytes), READING_THREADS // WARP)
+    in_flight, overflow = ceiling(_BYTES_IN_FLIGHT, slot_bytes), _OVERFLOW_BYTES * is_alone
+    pace = round(1000 * slot_bytes * chip.cores / chip.bytes_per_microsecond)
+    ring = (start, slots, slot_bytes, in_flight, READING_THREADS // WARP, overflow, pace)
     dispatch = Dispatch(blocks, needs.threads + WARP, start + slots * (slot_bytes + _BARRIER_BYTES), cluster)
     return dispatch, {"needs": needs, "stream": ring}

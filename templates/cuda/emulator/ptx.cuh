@@ -46,6 +46,7 @@ DEVICE int block_count() { return emulator::here.blocks; }
 DEVICE int member_index() { return emulator::here.member; }
 DEVICE int core_index() { return 0; }  // Blocks run one cluster after another.
 DEVICE int64_t nanoseconds() { return ++emulator::here.ticks; }
+DEVICE void pause(int nanoseconds) { emulator::here.ticks += nanoseconds; }
 DEVICE void raise_to(int64_t* place, int64_t value) { *place = *place < value ? value : *place; }
 using emulator::shared_memory;
 DEVICE uint32_t shared_base() { return emulator::SHARED_BASE; }
@@ -125,6 +126,7 @@ DEVICE void send_four(int rank, uint32_t to, uint32_t barrier, const void* value
 
 DEVICE void publish_shared() {}
 using emulator::stream_bytes;
+DEVICE void prefetch_bytes(const void*, int) {}
 DEVICE void prefetch_map(const TensorMap&) {}
 DEVICE const TensorMap& readable(const TensorMap& map) { return emulator::require_earlier_kernels(), map; }
 DEVICE const TensorMap& readable(const ConstantTensorMap& map) { return map; }
