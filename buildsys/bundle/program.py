@@ -56,16 +56,19 @@ def _steps(tables: Tables, expression: _Expressions, plan: Plan) -> list[Row]:
     dimensions = {symbol: row for row, symbol in enumerate(plan.dimensions)}
     steps: list[Row] = []
     heads, ends = {}, {}
-    for number in range(len(plan.launches)):
+    steering = {number for loop in plan.loops for number in loop.steering}
+    for number in (each for each in range(len(plan.launches)) if each not in steering):
         for row, loop in enumerate(plan.loops):
             if loop.launches.start == number:
                 heads[row] = len(steps)
                 steps += [{"kind": "measure", "row": dimensions[symbol]} for symbol in loop.measured]
                 steps.append({"kind": "test", "row": row})
+                steps += [{"kind": "launch", "row": each} for each in loop.steering[:1]]
         steps.append({"kind": "launch", "row": number})
         steps += [{"kind": "measure", "row": dimensions[m.symbol]} for m in plan.measures if m.launch == number]
         for row in reversed(range(len(plan.loops))):
             if plan.loops[row].launches[-1] == number:
+                steps += [{"kind": "launch", "row": each} for each in plan.loops[row].steering[1:]]
                 ends[row] = len(steps)
                 steps.append({"kind": "again", "row": row})
     for row, loop in enumerate(plan.loops):

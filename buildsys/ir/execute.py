@@ -87,7 +87,8 @@ class Loop:
     with `counter`, and all its iterations are started at once.
 
     With `copies` the device drives it instead, and `counter` stays zero. They are the buffers that each carried value
-    is written to and read from; the loop goes on while the first is nonzero.
+    is written to and read from; the loop goes on while the first is nonzero. The two `steering` launches run before
+    the loop and after each iteration, and nowhere else.
     """
 
     launches: range
@@ -96,6 +97,7 @@ class Loop:
     measured: Mapping[Symbol, int]
     ends_segments: bool
     copies: tuple[tuple[int, int], ...] = ()
+    steering: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

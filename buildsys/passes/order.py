@@ -197,4 +197,6 @@ def lower_tiles(tiles: TileGraph, target: Target, options: TargetOptions, dump: 
     if target.steering_file and any(loop.copies for loop in plan.loops):
         plan, kernels = steer_loops(plan, kernels, target.steering_file)
         dump.stage("steer_loops", "execute", partial(format_plan, plan))
+    called = {call.kernel for launch in plan.launches for call in launch.calls}
+    kernels = {name: each for name, each in kernels.items() if name in called or each.is_stitched}
     return replace(lowered, plan=plan, kernels=kernels)

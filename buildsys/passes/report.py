@@ -30,7 +30,8 @@ def describe(lowered: Lowered, target: Target) -> dict[str, Any]:
         "launches": [
             _launch(group, tiles, target, writers, costs) | {"chained_with": chained}
             for group, chained in zip(tiles.groups, _chains(lowered.unstitched), strict=True)
-        ],
+        ]
+        + list(_steering(lowered.plan)),
         "arena": list(_arena(lowered.unstitched)),
         "groups": {
             id: {"tensor": "\n".join(map(format_node, group.nodes)), "tile": format_program(group.program)}
@@ -64,6 +65,15 @@ def _launch(
         "microseconds": float(f"{costs[key]:.3g}") if target.has_cost_model and program.kind != "custom" else None,
         "not_fused": list(_refusals(group, writers)),
     }
+
+
+def _steering(plan: Plan) -> Iterator[dict[str, Any]]:
+    """The launches that no group has, which come last."""
+    for number in sorted(each for loop in plan.loops for each in loop.steering):
+        name = plan.launches[number].group
+        entry: dict[str, Any] = {key: [] for key in ("nodes", "other_shapes", "not_fused", "chained_with")}
+        entry |= {"group": name, "kernel": name, "members": 1, "template": "steer_loop", "tiles": ""}
+        yield entry | {"precision": "copies bytes", "on_chip_bytes": {}, "microseconds": None}
 
 
 def _chains(plan: Plan) -> Iterator[list[int]]:

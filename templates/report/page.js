@@ -173,8 +173,10 @@ function choose(number) {
   byId("facts").replaceChildren(...facts.flatMap(([name, text]) => [element("dt", name), element("dd", text)]));
   byId("levels").replaceChildren(...LEVELS.map((name) => element("button", `${name} IR`, () => ((level = name), choose(chosen)))));
   byId("levels").children[LEVELS.indexOf(level)].className = "chosen";
-  byId("level").textContent = level === "Block" ? view.report.blocks[kernel] : view.report.groups[launch.group][level.toLowerCase()];
-  const file = Object.keys(view.sources).find((name) => name.startsWith(`${kernel}.`));
+  // A kernel that only runs within another has a suffix.
+  const own = (named) => Object.keys(named).sort().find((name) => name.startsWith(kernel));
+  byId("level").textContent = level === "Block" ? view.report.blocks[own(view.report.blocks)] : view.report.groups[launch.group]?.[level.toLowerCase()];
+  const file = own(view.sources);
   byId("file").textContent = file;
   byId("source").textContent = view.sources[file];
 }

@@ -62,6 +62,22 @@ def test_a_counter_out_of_range_ends_the_loop_with_an_error():
     example.check(run)
 
 
+def test_an_error_ends_a_loop_that_would_never_end_and_profile_shows_the_steering(tmp_path, cli):
+    search = Example(
+        f"""(int64[4] x) => (int64 y) {{ y = Loop("", yes, zero) <body = b {HEAD}, int64 j) => (bool d, int64 k) {{
+            found = Gather(x, j)  d = Less(found, one)  k = Add(j, one) }}> }}""",
+        [{"x": np.array([0, 0, 1, 0])}],
+        {"yes": True, "zero": 0, "one": 1},
+    )
+    built = OnBestDevice(compile_graph(imported(search.model()), TargetOptions(HOPPER)))
+    for run in (built.load().run, built.load(stitch="off").run):
+        with pytest.raises(buildsys_runtime.Error, match="out of range"):
+            run({"x": np.zeros(4, np.int64)})
+        search.check(run)
+    np.savez(tmp_path / "in.npz", **search.runs[0])
+    assert "steer_loop_2" in cli("profile", built.path, "--emulate", "-i", tmp_path / "in.npz")
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_loop_that_sets_a_shape_stays_with_the_host_and_every_graph_keeps_its_meaning(name):
     result = lowered(EXAMPLES[name])
