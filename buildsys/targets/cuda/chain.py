@@ -9,7 +9,7 @@ from typing import Any
 from buildsys.ir.block import Dispatch, Link
 from buildsys.ir.tile import Schedule
 from buildsys.targets.cuda.chips import Chip
-from buildsys.targets.cuda.stream import in_turn, needs_of, with_stream
+from buildsys.targets.cuda.stream import aligned, in_turn, needs_of, with_stream
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,9 @@ class CudaChaining:
     def launch(self, links: Sequence[Link], kept_bytes: int) -> tuple[Dispatch, Mapping[str, Any]]:
         needs = in_turn(link.kernel for link in links)
         cluster = links[-1].kernel.dispatch.cluster
-        own = replace(needs, shared_bytes=needs.shared_bytes + kept_bytes)
+        # Other blocks of a cluster may write to the host's shared memory while the lead still runs.
+        kept_at = needs.shared_bytes + aligned(needs_of(links[0].kernel).shared_bytes * links[0].is_lead)
+        own = replace(needs, shared_bytes=kept_at + kept_bytes)
         dispatch, values = with_stream(own, 0, self.chip, cluster=cluster)
         described = [
             {
@@ -38,6 +40,6 @@ class CudaChaining:
             for link in links
         ]
         return dispatch, values | {
-            "constants": {"THREADS": needs.threads, "KEPT_AT": needs.shared_bytes},
+            "constants": {"THREADS": needs.threads, "LEAD_AT": needs.shared_bytes, "KEPT_AT": kept_at},
             "links": described,
         }
