@@ -111,8 +111,10 @@ buildsys_status cuda_capture(buildsys_context* context, struct cuda_graph* graph
   return status;
 }
 
-// An update can change a node's kernel, but not its cluster, nor whether it exists.
+// An update can change a node's kernel, but not its cluster, nor whether it exists. Nor does it look at where a
+// traced launch puts its records.
 bool cuda_graph_fits(const buildsys_context* context, const struct cuda_graph* graph) {
+  if (graph->nodes && context->trace.tasks) return false;
   for (int64_t row = 0; graph->nodes && row < context->model->program.launches.count; row++) {
     const struct call_record *before = graph->nodes[row].call, *now = context->calls[row];
     if (before && now ? before->cluster != now->cluster : before != now) return false;

@@ -96,6 +96,14 @@ def test_a_layer_is_stitched_for_one_token_and_right_for_any_number(stitch, kern
         check_sequence(LAYER, model.run, [{"seq": seq} for seq in (1, 20, 1, 2, 1)], "float16")
 
 
+def test_a_profile_has_every_kernel_though_an_earlier_run_captured_the_graph(tmp_path, cli):
+    built = OnBestDevice(compile_graph(layer(), TargetOptions(HOPPER, DType.FLOAT16)))
+    inputs = LAYER.inputs({"seq": 1, "past": 0})
+    np.savez(tmp_path / "in.npz", **{name: each for name, each in inputs.items() if not name.startswith("past_")})
+    printed = cli("profile", built.path, "--emulate", *["-i", tmp_path / "in.npz"] * 2)
+    assert (printed.count(" chain_"), printed.count(" streaming_gemv_")) == (3, 2)
+
+
 def test_the_recipe_can_keep_launches_apart():
     apart = launches_of(layer(), disabled_passes=frozenset({"chain_launches"}))
     assert launches_of(layer()) < launches_of(layer(), fusion=Fusion(breadth=False)) < apart
