@@ -202,6 +202,14 @@ def test_what_cannot_be_done_is_refused(settings, sample, message, tmp_path):
         buildsys.build(write_recipe(tmp_path, settings), tmp_path / "bundle")
 
 
+def test_samples_that_measure_no_range_are_refused(tmp_path):
+    recipe = write_recipe(tmp_path, "precision: int8")
+    for path in tmp_path.glob("*.npz"):
+        np.savez(path, x=np.zeros((1, 16, 6, 6), "f"))
+    with pytest.raises(BuildError, match="zero or empty in every sample"):
+        buildsys.build(recipe, tmp_path / "bundle")
+
+
 def test_calibration_needs_samples():
     with pytest.raises(BuildError, match="under `samples`"):
         NETWORK.tiles(precision=DType.INT8)

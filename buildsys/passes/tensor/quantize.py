@@ -149,6 +149,11 @@ def _measure(graph: Graph, by_channel: dict[Value, bool], options: TargetOptions
                     raise BuildError(f"cannot calibrate with {path}: it makes '{value.name}' infinite or NaN")
                 lows[value] = np.minimum(lows[value], table.min(0, initial=0))
                 highs[value] = np.maximum(highs[value], table.max(0, initial=0))
+    for value in (each for each in by_channel if not (lows[each].any() or highs[each].any())):
+        raise BuildError(
+            f"cannot calibrate: '{value.name}' is zero or empty in every sample, so any real value would be clipped; "
+            "give real inputs as samples, or keep the layer that reads it in fp32 with a precision rule"
+        )
     return {value: _Range.of(lows[value], highs[value]) for value in by_channel}
 
 
