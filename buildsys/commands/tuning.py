@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -54,7 +54,7 @@ class Tuning:
         if graph.measured or graph.loops:
             raise BuildError("a model with loops, or with shapes from its data, cannot be tuned; give it tiling rules")
         graph = replace(graph, feedback={})  # Timing repeats one run, which state would make another each time.
-        inputs = self._inputs(graph)
+        inputs = self._inputs(graph, with_state.feedback.values())
         for options in map(entry.options, targets):
             name, precision = find_target(options.arch).name, coarsest_type(graph, options.coarsest_precision)
             if name.startswith("cuda") and not has_events():
@@ -118,13 +118,17 @@ class Tuning:
             click.echo(f"{name}: skipped, {why}")
         return [named[name] for name in asked if name not in missing]
 
-    def _inputs(self, graph: Graph) -> dict[str, Array]:
+    def _inputs(self, graph: Graph, state: Collection[str]) -> dict[str, Array]:
+        """The state is generated, since no file of inputs has it."""
+        generated = generate_sample(graph, graph.dimensions).inputs if self.sample is None or state else {}
         if self.sample is None:
-            return generate_sample(graph, graph.dimensions).inputs
-        inputs = read_sample(self.sample).inputs
+            return generated
+        inputs = {name: generated[name] for name in state} | read_sample(self.sample).inputs
         for value in graph.inputs:
             typical = tuple(evaluate(extent, graph.dimensions) for extent in value.shape)
-            if value.name in inputs and inputs[value.name].shape != typical:
+            if value.name not in inputs:
+                raise BuildError(f"{self.sample}: the input {value.name!r} is missing")
+            if inputs[value.name].shape != typical:
                 raise BuildError(f"{self.sample}: input {value.name!r} must have the typical shape, {list(typical)}")
         return inputs
 

@@ -3,6 +3,7 @@
 import itertools
 
 import buildsys_runtime
+import numpy as np
 import onnx
 import pytest
 import yaml
@@ -153,7 +154,8 @@ def test_the_modes_are_timed_with_the_state_and_never_overfill_it(tmp_path):
     recipe = tmp_path / "net.yaml"
     dims = "{batch: 1, seq: 2, past: {min: 0, max: 9, typical: 8}}"
     recipe.write_text(f"model: net.onnx\ndims: {dims}\nstate: {{present_*: past_*}}\n")
-    result = tune(recipe, "--candidates", "2")
+    np.savez(tmp_path / "in.npz", x=np.ones((1, 2, 2, 16), np.float32))
+    result = tune(recipe, "--candidates", "2", "--input", str(tmp_path / "in.npz"))
     assert result.exit_code == 0 and "us as persistent" in result.output, result.output
 
 
