@@ -12,6 +12,7 @@ import click
 from buildsys.bundle.locking import Lock
 from buildsys.commands.page import View, write_page
 from buildsys.commands.text import echo_table, printable, size
+from buildsys.ir.execute import Loop
 from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower
 from buildsys.passes.report import describe
@@ -65,11 +66,16 @@ def views_of(path: Path, wanted: str | None) -> Iterator[View]:
             summary = f"{len(report['launches'])} launches{chained}, {size(arena)} of working memory"
             stitch = f"; stitch {options.stitch}, depth {options.stitch_depth}, workspace {size(options.workspace)}"
             stitch += "".join(
-                f"; launches {loop.launches.start} to {loop.launches[-1]} repeat" for loop in lowered.unstitched.loops
+                f"; launches {loop.launches.start} to {loop.launches[-1]} repeat{_driver_of(loop)}"
+                for loop in lowered.unstitched.loops
             )
             yield View(
                 f"{entry.name} {target.name}".strip(), summary + f" at {shape}" * bool(shape) + stitch, report, sources
             )
+
+
+def _driver_of(loop: Loop) -> str:
+    return ", as the device decides" if loop.copies else ", each time after a round trip" * loop.ends_segments
 
 
 def _echo_launch(number: int, launch: Mapping[str, Any]) -> None:
