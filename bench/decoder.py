@@ -122,20 +122,24 @@ def main(
         replay, logits = capture(partial(compiled, token, position, cache), stream)
         bundles = {name: bundle for each in building for name, bundle in each.result().items()}
 
-    def check(contender: str, run: Callable[[], None]) -> None:
+    timers: dict[str, Callable[[], float]] = {}
+
+    def admit(contender: str, run: Callable[[], None], timer: Callable[[], float]) -> None:
         logits.fill_(torch.nan)
         run()
-        result.errors[contender] = checked_error(logits.cpu().numpy(), reference.cpu().numpy(), 1e-2)
+        try:
+            result.errors[contender] = checked_error(logits.cpu().numpy(), reference.cpu().numpy(), 1e-2)
+            timers[contender] = timer
+        except ValueError as error:
+            result.failures[contender] = str(error)
 
     with turn_at_the_device():
         peer = EAGER if eager else COMPILE
-        check(peer, replay)
-        timers = {peer: partial(milliseconds, replay)}
+        admit(peer, replay, partial(milliseconds, replay))
         for contender, bundle in bundles.items():
             decoder = Decoder(buildsys_runtime.load(bundle, "cuda"), steps, logits, stream)
             decoder.restart(cached)
-            check(contender, decoder.context.submit)
-            timers[contender] = partial(decoder.milliseconds, cached)
+            admit(contender, decoder.context.submit, partial(decoder.milliseconds, cached))
             if contender == OURS:
                 result.launches = sum(map(bool, decoder.context.kernels()))
         result.rounds = interleave(timers, ROUNDS)
