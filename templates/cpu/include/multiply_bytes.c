@@ -14,7 +14,7 @@ void multiply_bytes_strip(int rows, int columns, int64_t depth, const uint8_t* a
 
 #else
 // Two steps of weights and the products in between need the registers that more rows would take.
-enum { BLOCK_ROWS = 3, QUAD = 4 };
+enum { BLOCK_ROWS = 3, QUAD = 4, STEPS_A_TURN = LINE_BYTES / 2 };
 
 typedef int16_t Shorts __attribute__((vector_size(VECTOR_LANES * 4)));
 typedef uint16_t UnsignedShorts __attribute__((vector_size(VECTOR_LANES * 4)));
@@ -42,7 +42,16 @@ INLINE Shorts multiply_pairs(Integers a, Integers b) {
 }
 #endif
 
-INLINE Integers spread(const uint8_t* a) { return *(const Word*)a + (Integers){0}; }
+INLINE Integers spread(const uint8_t* a) {
+#ifdef __AVX2__
+  // The compiler would choose the integer form, which is slower on AMD's cores.
+  Integers copies;
+  __asm__("vbroadcastss %1, %0" : "=v"(copies) : "m"(*(const Word*)a));
+  return copies;
+#else
+  return *(const Word*)a + (Integers){0};
+#endif
+}
 
 INLINE void add_to(Integers* sum, Integers term) {
   *sum += term;
@@ -84,16 +93,17 @@ INLINE void add_eight_steps(int short_sums, int rows, int vectors, Integers sums
 
 INLINE void multiply_block(int short_sums, int rows, int vectors, int first, int64_t depth, const uint8_t* a, int64_t a_stride,
                            const Panel* panel, int64_t skipped, int32_t* c, int64_t c_stride, bool accumulate) {
-  const int64_t group = panel->group / QUAD, pace = panel->pace / 4;
+  const int64_t group = panel->group / QUAD, pace = panel->pace;
   const int8_t* b = (const int8_t*)panel->data + column_offset(first, group) * QUAD;
   const char* ahead = (const char*)panel->ahead + column_offset(first, group) * QUAD + skipped * pace;
   Integers sums[BLOCK_ROWS][ROW_VECTORS];
   UNROLL for (int r = 0; r < rows; ++r) {
     UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = accumulate ? ((Integers*)(c + r * c_stride))[v] : (Integers){0};
   }
-  for (; depth > 0; depth -= 8, a += 8, b += 8 * GROUP_COLUMNS, ahead += pace) {
+  for (; depth > 0; depth -= STEPS_A_TURN, ahead += pace) {
     prefetch_groups(vectors, ahead, group * QUAD);
-    add_eight_steps(short_sums, rows, vectors, sums, a, a_stride, b, group);
+    UNROLL for (int step = 0; step < STEPS_A_TURN; step += 8, a += 8, b += 8 * GROUP_COLUMNS)
+      add_eight_steps(short_sums, rows, vectors, sums, a, a_stride, b, group);
   }
   UNROLL for (int r = 0; r < rows; ++r) {
     UNROLL for (int v = 0; v < vectors; ++v) ((Integers*)(c + r * c_stride))[v] = sums[r][v];
@@ -102,7 +112,7 @@ INLINE void multiply_block(int short_sums, int rows, int vectors, int first, int
 
 #define BLOCK(r, v) \
   if (r <= BLOCK_ROWS)      \
-  multiply_block(short_sums, r, v, first, depth, a + above * a_stride, a_stride, b, above ? depth / 8 : 0, c + above * c_stride + first, c_stride, accumulate)
+  multiply_block(short_sums, r, v, first, depth, a + above * a_stride, a_stride, b, above ? depth / STEPS_A_TURN : 0, c + above * c_stride + first, c_stride, accumulate)
 
 INLINE void multiply_blocks(int height, int columns, int64_t depth, const uint8_t* a, int64_t a_stride, const Panel* b,
                             int32_t* c, int64_t c_stride, bool accumulate, int short_sums) {
