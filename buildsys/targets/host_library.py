@@ -10,6 +10,7 @@ from pathlib import PurePath
 
 from buildsys.errors import BuildError
 from buildsys.ir.target import Job, RunJobs
+from buildsys.targets.includes import files_of
 
 _FLAGS = ("-std=c++17", "-fPIC", "-fvisibility=hidden", "-fwrapv", "-fno-strict-aliasing", "-w", "-I.")
 
@@ -25,7 +26,7 @@ def build_host_library(
             toolchain,
             (compiler,),
             (*_FLAGS, level, "-c", "-x", "c++", name, "-o", "unit.o"),
-            {name: text, **headers},
+            files_of(name, {name: text, **headers}),
             "unit.o",
         )
         for level, units in (("-O3", machine), ("-O1", exported))

@@ -134,3 +134,14 @@ def test_an_unknown_architecture_or_compiler_is_named():
         find_target(HOPPER).backend.toolchain("no-such-nvcc")
     with pytest.raises(BuildError, match="is not nvcc"):
         find_target(HOPPER).backend.toolchain("true")
+
+
+def test_a_kernel_is_compiled_from_what_it_includes_and_no_other_kernel():
+    sources = {
+        "a.cu": '#include "link.cuh"\n#include <stdint.h>',
+        "link.cuh": '#if 1\n  # include "common.cuh"\n#endif',
+        "common.cuh": '#include "link.cuh"',
+        "other.cuh": "",
+    }
+    compiled = CudaBackend("sm_90a").compile_traced(sources, lambda jobs: [set(job.files) for job in jobs])
+    assert compiled == {"a.cubin": {"a.cu", "link.cuh", "common.cuh"}}

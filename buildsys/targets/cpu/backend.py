@@ -15,12 +15,15 @@ from buildsys.ir.symbolic import Atom, Expr, Symbol, bounds, compounds, symbols
 from buildsys.ir.target import Compiled, RunJobs
 from buildsys.targets.cpu import lane_loops
 from buildsys.targets.cpu.machine import Architecture
-from buildsys.targets.cpu.toolchain import find_toolchain, includes
+from buildsys.targets.cpu.toolchain import find_toolchain
+from buildsys.targets.includes import includes
 from buildsys.targets.printer import Printer
 from buildsys.targets.rendering import read_headers, render_kernel
 
 _OWN_FUNCTIONS = ("exp", "erf", "tanh")
 _MOST_UNROLLED_LANES = 4  # The compiler is left to unroll so short a loop.
+# A longer loop hides its own latency, and several vectors of it at a time would take seconds to compile.
+_MOST_WIDENED_STATEMENTS = 256
 
 
 class CpuPrinter(Printer):
@@ -63,7 +66,7 @@ class CpuPrinter(Printer):
         self._lane, self._sources = loop.symbol, lane_loops.sources(loop)
         lines = self.counted(loop.symbol.name, loop.count, self.statements(loop.body))
         self._lane, self._sources, self._hoisted = None, {}, {}
-        if isinstance(loop.count, int) and loop.count % 16 == 0:
+        if isinstance(loop.count, int) and loop.count % 16 == 0 and len(lines) <= _MOST_WIDENED_STATEMENTS:
             lines[0] = f"WHOLE_LANES({gcd(loop.count, 64)}) {lines[0]}"
         elif bounds(loop.count)[1] > _MOST_UNROLLED_LANES:
             lines[0] = f"LANES {lines[0]}"
@@ -134,7 +137,7 @@ class CpuBackend:
 
         def needs(name: str) -> list[str]:
             definitions = name.removesuffix(".h") + ".c"
-            return [each for each in (*includes(known[name]), definitions) if each in known and each != name]
+            return [each for each in (*includes(name, known), definitions) if each in known and each != name]
 
         # A header and its definitions need each other, so this is no tree.
         needed = list(sources)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import platform
-import re
 import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -13,10 +12,10 @@ from importlib import metadata, util
 from pathlib import Path
 
 from buildsys.errors import BuildError
-from buildsys.ir.interning import postorder
 from buildsys.ir.target import Job, RunJobs
 from buildsys.targets.cpu.host_library import FUNCTIONS
 from buildsys.targets.cpu.machine import Architecture, Level
+from buildsys.targets.includes import files_of
 
 _FLAGS = (
     *("-std=gnu11", "-O2", "-ftree-vectorize", "-fPIC", "-fvisibility=hidden", "-fno-stack-protector", "-fno-ident"),
@@ -28,10 +27,6 @@ _FLAGS = (
 _CLANG_FLAGS = ("-fno-strict-float-cast-overflow", "-Wno-pass-failed")
 
 
-def includes(source: str) -> list[str]:
-    return re.findall(r'^#include "(.+)"', source, re.MULTILINE)
-
-
 @dataclass(frozen=True)
 class Toolchain:
     identity: str
@@ -40,9 +35,8 @@ class Toolchain:
     linker: tuple[str, ...] | None = None  # None if the compiler links
 
     def compile_job(self, unit: str, sources: Mapping[str, str], level: Level) -> Job:
-        needed = postorder([unit], lambda name: includes(sources[name]))
         arguments = (*self.flags, *level.flags, "-c", unit, "-o", "unit.o")
-        return Job(self.identity, self.compiler, arguments, {name: sources[name] for name in needed}, "unit.o")
+        return Job(self.identity, self.compiler, arguments, files_of(unit, sources), "unit.o")
 
     def link(self, libraries: Sequence[Mapping[str, bytes]], run: RunJobs, is_checked: bool) -> list[bytes]:
         """A shared object from each set of object files. Each needs the host's libm, and through it the C library.

@@ -19,6 +19,7 @@ from buildsys.ir.block import Kernel
 from buildsys.ir.execute import Module
 from buildsys.ir.target import Compiled, Job, RunJobs
 from buildsys.targets.cuda.printer import MATH_FUNCTIONS, CudaPrinter
+from buildsys.targets.includes import files_of
 from buildsys.targets.rendering import read_headers, render_kernel
 
 _OLDEST_RELEASE = (12, 3)
@@ -73,7 +74,6 @@ class CudaBackend:
 
     def _job(self, file: str, sources: Mapping[str, str], compiler: str | None, *flags: str) -> Job:
         program, toolchain = find_nvcc(compiler)
-        headers = {name: text for name, text in sources.items() if name.endswith(".cuh")}
         arguments = (
             "-cubin",
             "-std=c++17",
@@ -84,7 +84,7 @@ class CudaBackend:
             "-o",
             "kernel.cubin",
         )
-        return Job(toolchain, program, (*arguments, *flags, file), {file: sources[file], **headers}, "kernel.cubin")
+        return Job(toolchain, program, (*arguments, *flags, file), files_of(file, sources), "kernel.cubin")
 
 
 @cache
