@@ -76,6 +76,8 @@ def _key(job: Job) -> str:
 def _run(job: Job) -> bytes:
     environment = {name: value for name, value in os.environ.items() if name not in _HIDDEN_VARIABLES}
     environment |= {"LC_ALL": "C", "TZ": "UTC", **job.environment}
+    # Huge pages spare a compiler a quarter of its time where page faults are dear, as in a virtual machine.
+    environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     try:
         with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
             for name, content in job.files.items():
