@@ -16,6 +16,8 @@ void multiply_bytes_strip(int rows, int columns, int64_t depth, const uint8_t* a
 // Two steps of weights and the products in between need the registers that more rows would take.
 enum { BLOCK_ROWS = 3, QUAD = 4, STEPS_A_TURN = LINE_BYTES / 2 };
 
+#define ROLLED _Pragma("GCC unroll 1")
+
 typedef int16_t Shorts __attribute__((vector_size(VECTOR_LANES * 4)));
 typedef uint16_t UnsignedShorts __attribute__((vector_size(VECTOR_LANES * 4)));
 typedef int32_t Word __attribute__((aligned(1), may_alias));
@@ -102,8 +104,14 @@ INLINE void multiply_block(int short_sums, int rows, int vectors, int first, int
   }
   for (; depth > 0; depth -= STEPS_A_TURN, ahead += pace) {
     prefetch_groups(vectors, ahead, group * QUAD);
-    UNROLL for (int step = 0; step < STEPS_A_TURN; step += 8, a += 8, b += 8 * GROUP_COLUMNS)
-      add_eight_steps(short_sums, rows, vectors, sums, a, a_stride, b, group);
+    // Only the quickest form is short enough for the loop's own instructions to count.
+    if (short_sums == 4) {
+      UNROLL for (int step = 0; step < STEPS_A_TURN; step += 8, a += 8, b += 8 * GROUP_COLUMNS)
+        add_eight_steps(4, rows, vectors, sums, a, a_stride, b, group);
+    } else {
+      ROLLED for (int step = 0; step < STEPS_A_TURN; step += 8, a += 8, b += 8 * GROUP_COLUMNS)
+        add_eight_steps(short_sums, rows, vectors, sums, a, a_stride, b, group);
+    }
   }
   UNROLL for (int r = 0; r < rows; ++r) {
     UNROLL for (int v = 0; v < vectors; ++v) ((Integers*)(c + r * c_stride))[v] = sums[r][v];
