@@ -97,13 +97,14 @@ def peak_operations(threads: int, tries: int = 15) -> float:
     return max(rates)
 
 
-def peak_and_large_product(threads: int) -> tuple[float, float]:
-    """The peak, and the share of it that a large product reaches. The two take turns, and each one's best counts."""
-    pairs = [
-        (peak_operations(threads, 3), measure_limits("cpu", "model", {"threads": threads}).operations) for _ in range(5)
-    ]
-    peak, large = map(max, zip(*pairs, strict=True))
-    return peak, large / peak
+def peak_and_large_product(threads: int, rounds: int) -> tuple[list[float], list[float]]:
+    """Each one's operations in a microsecond, round by round. A round has the best of three tries of each."""
+    probes = {
+        "peak": partial(peak_operations, threads, 3),
+        "product": lambda: measure_limits("cpu", "model", {"threads": threads}).operations,
+    }
+    rates = interleave(probes, rounds)
+    return rates["peak"], rates["product"]
 
 
 def measure(recipe: Recipe, settings: Settings, folder: Path) -> list[CpuResult]:
@@ -188,7 +189,8 @@ def main(paths: tuple[Path, ...], **options: Any) -> None:
     threads, rounds = settings.threads, settings.rounds
     results: list[CpuResult] = []
     try:
-        peak, share = peak_and_large_product(threads)
+        peaks, products = peak_and_large_product(threads, rounds)
+        peak = max(peaks)
         for recipe in map(load_recipe, paths or sorted(ROOT.glob("recipes/*.yaml"))):
             if recipe.interface.state:
                 print(f"Skipped {recipe.path.name}, which keeps state: bench.decoding times that.")
@@ -204,7 +206,9 @@ def main(paths: tuple[Path, ...], **options: Any) -> None:
     )
     title = f"{processor_name()}, {threads} threads, ONNX Runtime {onnxruntime.__version__}, {other}, {rounds} rounds"
     succeeded = report(title, results, peers)
-    print(f"Multiply-adds alone reach {peak / 1e3:.0f} GFLOP/s, and a large product {share:.0%} of their speed.")
+    median, best = (each(products) / each(peaks) for each in (statistics.median, max))
+    print(f"Multiply-adds alone reach {peak / 1e3:.0f} GFLOP/s.")
+    print(f"A large product has {median:.0%} of their speed by the median rounds, and {best:.0%} by the best.")
     report_the_rest(results, peak)
     sys.exit(0 if succeeded else 1)
 
