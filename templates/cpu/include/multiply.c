@@ -9,12 +9,7 @@ INLINE void add_outer_product(int rows, int vectors, Floats sums[][ROW_VECTORS],
   UNROLL for (int v = 0; v < vectors; ++v) line[v] = *(const Floats*)(b + column_offset(v * VECTOR_LANES, group));
   // With AVX-512, a step takes four lines from L2, which is more than the processor fetches ahead by itself.
   UNROLL for (int v = 0; VECTOR_LANES == 16 && v < vectors; ++v) __builtin_prefetch(b + v * group + STEPS_AHEAD * GROUP_COLUMNS);
-  UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) {
-      sums[r][v] += a[r * a_stride] * line[v];
-      if (VECTOR_LANES == 16) PIN(sums[r][v]);
-    }
-  }
+  UNROLL for (int r = 0; r < rows; ++r) add_multiple(vectors, sums[r], a[r * a_stride], line);
 }
 
 INLINE void multiply_block(int rows, int vectors, int first, int64_t depth, const float* a, int64_t a_stride,
@@ -27,6 +22,8 @@ INLINE void multiply_block(int rows, int vectors, int first, int64_t depth, cons
     UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = accumulate ? ((Floats*)(c + r * c_stride))[v] : (Floats){0};
   }
   for (; depth >= 4; depth -= 4, ahead += pace) {
+    PIN_POINTER(a);
+    PIN_POINTER(b);
     prefetch_groups(vectors, ahead, group * sizeof *b);
     UNROLL for (int step = 0; step < 4; ++step, ++a, b += stride) add_outer_product(rows, vectors, sums, a, a_stride, b, group);
   }

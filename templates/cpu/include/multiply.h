@@ -51,6 +51,19 @@ INLINE int64_t column_offset(int column, int64_t group) { return column / GROUP_
 #define PIN(sum) (void)0
 #endif
 
+// The same for a pointer, from which the compiler would derive more addresses than it has registers for.
+#define PIN_POINTER(pointer) __asm__("" : "+r"(pointer))
+
+// sums += left * line. Unpinned, `left` is loaded anew by each of AVX-512's multiply-adds, and the loads set the pace.
+INLINE void add_multiple(int vectors, Floats* sums, float left, const Floats* line) {
+  Floats copies = left - (Floats){0};
+  if (VECTOR_LANES == 16 && vectors > 1) PIN(copies);
+  UNROLL for (int v = 0; v < vectors; ++v) {
+    sums[v] += copies * line[v];
+    if (VECTOR_LANES == 16) PIN(sums[v]);
+  }
+}
+
 INLINE void prefetch_groups(int vectors, const char* ahead, int64_t group_bytes) {
   UNROLL for (int column = 0; column < vectors * VECTOR_LANES; column += GROUP_COLUMNS)
     __builtin_prefetch(ahead + column / GROUP_COLUMNS * group_bytes, 0, 2);

@@ -29,17 +29,12 @@ INLINE void multiply_block(int rows, int vectors, int first, int64_t passed, int
     prefetch_groups(vectors, ahead, group * sizeof *b);
     UNROLL for (int step = 0; step < 8; ++step) {
       Floats line[ROW_VECTORS];
-      __asm__("" : "+r"(b));  // Loading each word twice is cheaper than a register to keep it in.
+      PIN_POINTER(b);  // Loading each word twice is cheaper than a register to keep it in.
       UNROLL for (int v = 0; v < vectors; ++v) {
         const Integers words = *(const Integers*)(b + step / 2 * GROUP_COLUMNS + column_offset(v * VECTOR_LANES, group));
         line[v] = (Floats)(step % 2 ? words & -65536 : words << 16);
       }
-      UNROLL for (int r = 0; r < rows; ++r) {
-        UNROLL for (int v = 0; v < vectors; ++v) {
-          sums[r][v] += a[r * WIDENED_STRIDE + step] * line[v];
-          if (VECTOR_LANES == 16) PIN(sums[r][v]);
-        }
-      }
+      UNROLL for (int r = 0; r < rows; ++r) add_multiple(vectors, sums[r], a[r * WIDENED_STRIDE + step], line);
     }
   }
   UNROLL for (int r = 0; r < rows; ++r) {
