@@ -26,7 +26,7 @@ from bench.method import OURS, Result, interleave, report
 from buildsys import BuildError
 from buildsys.bundle.writer import write_bundle
 from buildsys.commands.comparison import coarsest_type, compare
-from buildsys.commands.profiling.limits import measure_limits
+from buildsys.commands.profiling.limits import large_product
 from buildsys.commands.samples import generate_sample
 from buildsys.frontend import fetch_model, import_model
 from buildsys.ir.dtypes import DType
@@ -99,11 +99,8 @@ def peak_operations(threads: int, tries: int = 15) -> float:
 
 def peak_and_large_product(threads: int, rounds: int) -> tuple[list[float], list[float]]:
     """Each one's operations in a microsecond, round by round. A round has the best of three tries of each."""
-    probes = {
-        "peak": partial(peak_operations, threads, 3),
-        "product": lambda: measure_limits("cpu", "model", {"threads": threads}).operations,
-    }
-    rates = interleave(probes, rounds)
+    with large_product("cpu", DType.FLOAT32, {"threads": threads}) as measure_product:
+        rates = interleave({"peak": partial(peak_operations, threads, 3), "product": measure_product}, rounds)
     return rates["peak"], rates["product"]
 
 
