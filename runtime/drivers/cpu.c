@@ -109,9 +109,13 @@ static buildsys_status cpu_open(buildsys_model* model, const buildsys_load_optio
                   options->cpu_level);
     device->levels &= (2u << cap) - 1;
   }
-  bool has_tiles = false;
-  FOR_ROWS(need, program->needs) has_tiles |= cpu_level_named(text_at(program, need->name)) == LEVEL_AMX;
-  if (has_tiles && meets(device, "amx") && !cpu_may_use_tiles()) device->levels &= ~(1u << LEVEL_AMX);
+  unsigned held = 1u << LEVEL_BASELINE;  // The device's name tells which code runs.
+  FOR_ROWS(need, program->needs) {
+    int level = cpu_level_named(text_at(program, need->name));
+    if (level >= 0) held |= 1u << level;
+  }
+  device->levels &= held;
+  if (meets(device, "amx") && !cpu_may_use_tiles()) device->levels &= ~(1u << LEVEL_AMX);
   TRY(name_device(options->device, device->levels, device->threads, model->device_name, sizeof model->device_name));
   FOR_ROWS(call, program->calls)
     if (device->scratch_bytes < (size_t)call->shared_bytes) device->scratch_bytes = (size_t)call->shared_bytes;

@@ -1,17 +1,21 @@
 // From the inputs' shapes to everything that depends on them: sizes, offsets and the call of each launch.
 #include <inttypes.h>
+#include <string.h>
 
 #include "runtime.h"
 
 // No machine has this much memory, and sums of such sizes cannot overflow.
 #define MOST_BYTES ((size_t)1 << 48)
+#define OWN_DIMENSIONS "state:"  // The compiler's own, which mean nothing to a caller, have names that begin so.
 
 static buildsys_status refuse(const buildsys_context* context, const char* why) {
   const struct tables* program = &context->model->program;
   char values[MESSAGE_BYTES] = "";
-  for (int64_t i = 0; i < program->dimensions.count; i++)
-    if (context->dimensions[i] >= 0)
-      append(values, ", ", "%s = %" PRId64, text_at(program, program->dimensions.rows[i].name), context->dimensions[i]);
+  for (int64_t i = 0; i < program->dimensions.count; i++) {
+    const char* name = text_at(program, program->dimensions.rows[i].name);
+    if (context->dimensions[i] >= 0 && strncmp(name, OWN_DIMENSIONS, strlen(OWN_DIMENSIONS)))
+      append(values, ", ", "%s = %" PRId64, name, context->dimensions[i]);
+  }
   return fail(BUILDSYS_INVALID_INPUT, "the model cannot run%s%s: %s", *values ? " with " : "", values, why);
 }
 

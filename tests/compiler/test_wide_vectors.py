@@ -1,14 +1,17 @@
 """The micro-kernels for AVX-512, VNNI, BF16 and AMX: on models of the instructions, and on this processor."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from buildsys.bundle.jobs import run_jobs
 from buildsys.ir.dtypes import DType
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.targets.cpu import backend
 from buildsys.targets.cpu.machine import ARCHITECTURES, Architecture, Level
+from buildsys.targets.cpu.toolchain import find_toolchain
 from tests.cases import CASES
 from tests.compiler import integer_cases
 from tests.compiler.word_cases import PRODUCTS, SHARED_KEYS
@@ -65,6 +68,22 @@ def test_a_bundle_holds_the_levels_that_it_gains_by_and_runs_at_any(name, more):
     assert [module.file for module in built.executable.modules] == [f"kernels_{level}.so" for level in levels]
     for level in levels:
         check(case, options, built, cpu_level=level)
+
+
+def test_the_device_names_the_level_that_runs():
+    with CASES["residual_network"].build().load() as model:
+        assert model.device.split()[1].rstrip(",") in ("avx512", "avx2", "baseline")
+
+
+def test_avx512_loads_each_element_of_the_left_operand_once():
+    """With a load folded into each multiply-add, the micro-kernel loses a quarter of its speed."""
+    architecture = ARCHITECTURES["cpu"]
+    level = next(each for each in architecture.levels if each.name == "avx512")
+    job = find_toolchain(None, architecture).compile_job("multiply.c", backend.read_headers("cpu/include"), level)
+    (assembly,) = run_jobs([replace(job, arguments=tuple("-S" if each == "-c" else each for each in job.arguments))])
+    products = [line for line in assembly.decode().splitlines() if "vfmadd" in line]
+    # Blocks of one vector have nothing to share.
+    assert sum("{1to16}" in line for line in products) < len(products) / 5
 
 
 def test_heads_that_share_keys_share_a_task():

@@ -101,7 +101,7 @@ def test_a_failure_among_several_submitted_runs_resets_the_state():
 def test_a_full_state_is_refused():
     with build(DECODER, past=4).load() as model:
         check_sequence(DECODER, model.run, [{"batch": 1, "seq": 4}, {"batch": 1, "seq": 1}])
-        with pytest.raises(buildsys_runtime.Error, match="the state is full: past may be at most 4"):
+        with pytest.raises(buildsys_runtime.Error, match=r"^(?!.*state:).*the state is full: past may be at most 4"):
             model.run({"x": np.zeros((1, 2, 1, 16), np.float32)})
 
 
