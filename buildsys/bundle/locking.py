@@ -29,9 +29,11 @@ class Lock:
     def check(self, section: str, pins: Pins) -> None:
         if self._frozen and self.pins and (lines := list(differences(self.pins[section], pins))):
             what = "inputs differ" if section == "inputs" else "inputs are the same, but its result differs"
+            is_tuned = section == "outputs" and "tuned" in self.pins
+            hint = " A `buildsys tune` that was interrupted leaves it so; run that again to finish." * is_tuned
             raise CheckFailed(
                 f"the build's {what} from {self.path} (locked -> now):{listed(lines)}\n"
-                f"Nothing was written. To accept this, run `{self._command}` or build without --frozen."
+                f"Nothing was written. To accept this, run `{self._command}` or build without --frozen.{hint}"
             )
 
     def save_winners(self, target: str, changes: Mapping[str, str | None]) -> None:

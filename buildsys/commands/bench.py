@@ -12,6 +12,7 @@ from typing import Any
 import click
 from buildsys_runtime import Context
 
+from buildsys.commands.durations import Seconds
 from buildsys.commands.opening import load_options, open_bundle
 from buildsys.commands.runs import Runs, input_options
 from buildsys.commands.text import echo_table, printable
@@ -23,7 +24,7 @@ _FEWEST_RUNS = 5
 @click.argument("bundle", type=Path)
 @input_options
 @load_options
-@click.option("--seconds", type=click.FloatRange(0), default=2.0, show_default=True, help="How long to measure.")
+@click.option("--seconds", type=Seconds(), default=2.0, show_default=True, help="How long to measure.")
 @click.option("--launches", is_flag=True, help="Also time each kernel by itself.")
 def command(
     bundle: Path,

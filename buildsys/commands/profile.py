@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from buildsys.bundle.reader import read_report, read_sources
+from buildsys.commands.durations import Seconds
 from buildsys.commands.opening import load_options
 from buildsys.commands.page import View, write_page
 from buildsys.commands.profiling.limits import measure_limits
@@ -25,7 +26,7 @@ _WIDTH = 96
 @input_options
 @load_options
 @click.option("--emulate", is_flag=True, help="Run an accelerator's kernels on the host; Ascend's pipes are modelled.")
-@click.option("--seconds", type=click.FloatRange(0), default=1.0, show_default=True, help="How long to measure.")
+@click.option("--seconds", type=Seconds(), default=1.0, show_default=True, help="How long to measure.")
 @click.option("--html", type=Path, metavar="FILE", help="Write a page with the swimlanes and every kernel's IR.")
 @click.option("--trace", type=Path, metavar="FILE", help="Write the swimlanes as JSON for Perfetto.")
 def command(
