@@ -120,7 +120,7 @@ class LockedEntry:
         target, ranges = find_target(asked.arch).name, {}
         if asked.is_calibrated:
             inputs = describe_data(self.recipe) | {"model": self.description}
-            ranges = pinned_ranges(self.pins, self.recipe.name, target, inputs)
+            ranges = pinned_ranges(self.pins, self.recipe.name, target, inputs, asked.disabled_passes)
         tuned = asked.with_tuned(tuned_schedules(self.pins, target))
         return replace(tuned, refused=refused_choices(self.pins, target), calibration=Calibration(ranges))
 
@@ -199,6 +199,7 @@ def compile_graph(
 
 def compile_lowered(lowered: Lowered, sources: Mapping[str, str], options: TargetOptions) -> Executable:
     from buildsys.passes.report import describe
+    from buildsys.passes.tensor.precision_in_effect import coarsest_in_effect
     from buildsys.targets.user_lines import with_file_names
 
     target = find_target(options.arch)
@@ -216,7 +217,7 @@ def compile_lowered(lowered: Lowered, sources: Mapping[str, str], options: Targe
         raise
     return Executable(
         target=target.name,
-        precision=str(options.coarsest_precision or "model"),
+        precision=str(coarsest_in_effect(lowered.tiles.source, options) or "model"),
         stitch=options.stitch,
         plan=lowered.plan,
         kernels=lowered.kernels,

@@ -23,6 +23,7 @@ from buildsys.ir.tensor_evaluator import evaluate_graph, evaluate_values
 from buildsys.ir.tile import TileGraph
 from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower_to_tiles
+from buildsys.passes.tensor.precision_in_effect import coarsest_in_effect
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import CustomOperator, Interface, TargetOptions
 from buildsys.targets import find_target
@@ -58,7 +59,16 @@ class Diagnosis:
         self.model, self.interface, self.options = model, interface, options
         self.inputs, self.emulate, self.folder = inputs, emulate, folder
         self.graph, self.tensors = import_with_tensors(model, interface)
-        self.precision = coarsest_type(self.graph, options.coarsest_precision)
+
+    @cached_property
+    def optimised(self) -> Graph:
+        return quantised_graph(self.graph, self.options)
+
+    @cached_property
+    def precision(self) -> DType:
+        asked = self.options.coarsest_precision
+        built = coarsest_in_effect(self.optimised, self.options) if asked is DType.INT8 else asked
+        return coarsest_type(self.graph, built)
 
     @cached_property
     def arrays(self) -> dict[Value, Array]:
@@ -75,7 +85,7 @@ class Diagnosis:
         """What a bundle is held to."""
         if not self.options.is_calibrated:
             return self.expected
-        return evaluate_graph(quantised_graph(self.graph, self.options), self.inputs)
+        return evaluate_graph(self.optimised, self.inputs)
 
     def agrees(self, results: Mapping[str, Array], wanted: Mapping[str, Array]) -> bool:
         return all(compare(results[name], each, self.precision).agrees for name, each in wanted.items())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -52,14 +52,17 @@ class Tuning:
         entry = LockedEntry(self.recipe, Lock(self.recipe.path, frozen=False).pins)
         graph = with_state = entry.read()
         if graph.measured or graph.loops:
-            raise BuildError("a model with loops, or with shapes from its data, cannot be tuned; give it tiling rules")
+            raise BuildError(
+                "a model with loops (If, Loop, Scan or a recurrent layer), or with shapes from its data, "
+                "cannot be tuned; give it tiling rules"
+            )
         graph = replace(graph, feedback={})  # Timing repeats one run, which state would make another each time.
         inputs = self._inputs(graph, with_state.feedback.values())
         for options in map(entry.options, targets):
-            name, precision = find_target(options.arch).name, coarsest_type(graph, options.coarsest_precision)
+            name = find_target(options.arch).name
             if name.startswith("cuda") and not has_events():
                 click.echo(f"{name}: timing by the host's clock; with buildsys[pycuda], short kernels are timed better")
-            session = Session(graph, options, inputs, partial(_agrees, precision))
+            session = Session(graph, options, inputs, partial(_agreement_at, graph))
             for outcome in self._tune(session):
                 self._save(session, {outcome.contest.key: str(outcome.winner), self.mark: "unchecked"})
                 _report(name, outcome, verbose)
@@ -147,7 +150,8 @@ class Tuning:
                     for outcome in self._decide(search, built[1]):
                         decided.add(outcome.contest.key)
                         yield outcome
-        left = f"; the budget ran out with {len(waiting)} left, which the next run takes up" if waiting else ""
+        fate = "which keep any winner that they had" if self.again else "which the next run takes up"
+        left = f"; the budget ran out with {len(waiting)} left, {fate}" if waiting else ""
         click.echo(f"{session.target.name}: tuned {len(decided)} groups{left}")
 
     def _decide(self, search: Search, contests: list[Contest]) -> Iterator[Outcome]:
@@ -163,8 +167,9 @@ class Tuning:
                 ) from None
 
 
-def _agrees(precision: DType, actual: Array, expected: Array) -> bool:
-    return compare(actual, expected, precision).agrees
+def _agreement_at(graph: Graph, precision: DType | None) -> Callable[[Array, Array], bool]:
+    coarsest = coarsest_type(graph, precision)
+    return lambda actual, expected: compare(actual, expected, coarsest).agrees
 
 
 def _report(target: str, outcome: Outcome, verbose: bool) -> None:

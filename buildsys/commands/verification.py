@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 import buildsys_runtime
 import click
+import numpy as np
 
 from buildsys.bundle.locking import Lock
 from buildsys.bundle.reader import matching_targets, read_manifest
@@ -97,6 +98,7 @@ class Verification:
             click.echo(printable(f"{name}: not checked ({error}){hint}"))
             return None
         title, around = f"{name}, emulated" if emulated else name, None
+        built = _precision_built(options, model)
         with whole:
             try:
                 expected = self.references
@@ -117,7 +119,7 @@ class Verification:
                 results = [self._run(model, sample) for sample, _ in expected]
         if any(actual.keys() != wanted.keys() for actual, (_, wanted) in zip(results, expected, strict=True)):
             raise BuildError(f"the bundle's outputs are {', '.join(results[0])}; it was not built from this recipe")
-        precision, samples = coarsest_type(self.graph, options.coarsest_precision), [each for each, _ in expected]
+        precision, samples = coarsest_type(self.graph, built), [each for each, _ in expected]
         pairs = [_paired(actual, wanted) for actual, (_, wanted) in zip(results, expected, strict=True)]
         if around:
             return self._check_around(around, title, precision, samples, pairs)
@@ -128,7 +130,7 @@ class Verification:
             return Diagnosis(self.model, stateless, apart, samples[number].inputs, emulated, folder)
 
         is_close, verdicts = True, _verdicts(pairs, precision)
-        if options.is_calibrated:
+        if options.is_calibrated and built is DType.INT8:
             # Clipping puts single elements far off, so only the cosine bounds the loss.
             losses = _verdicts(pairs, precision, limits_error=False)
             is_close = all(_report(f"{title}, what quantisation loses", samples, losses))
@@ -140,6 +142,8 @@ class Verification:
         agreed = _report(title, samples, verdicts)
         if not all(agreed):
             self._explain(diagnosis(agreed.index(False)))
+        elif not is_close and not all(np.isfinite(each).all() for pair in pairs for _, each in pair.values()):
+            click.echo("  no kernel is at fault; the reference has infinities or NaNs, which bytes cannot hold")
         elif not is_close:
             click.echo("  no kernel is at fault; given a `cosine`, a build names the layers that lose most")
         return is_close and all(agreed)
@@ -173,6 +177,14 @@ class Verification:
         except buildsys_runtime.Error as error:
             advice = "; the generated inputs do not suit this model, so give it `samples`" if self.is_generated else ""
             raise BuildError(f"{sample.label}: {error}{advice}") from None
+
+
+def _precision_built(options: TargetOptions, model: buildsys_runtime.Model) -> DType | None:
+    """The bundle's label can only tighten the recipe's tolerance, for when no layer took an integer precision."""
+    if options.coarsest_precision is not DType.INT8:
+        return options.coarsest_precision
+    described = model.manifest.get("entries", {}).get(model.entry_name, model.manifest)
+    return next((each for each in DType if str(each) == described["targets"][model.target]["precision"]), None)
 
 
 def _paired(actual: dict[str, Array], expected: dict[str, Array]) -> Pairs:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -38,6 +39,7 @@ from buildsys.passes.tensor.isolate import isolate_contractions
 from buildsys.passes.tensor.layouts import choose_layouts
 from buildsys.passes.tensor.narrow_weights import narrow_weights
 from buildsys.passes.tensor.precision import choose_precision
+from buildsys.passes.tensor.precision_in_effect import idle_settings
 from buildsys.passes.tensor.quantize import quantize
 from buildsys.passes.tensor.requantize import requantize
 from buildsys.passes.tensor.rewriting import remove_dead_nodes
@@ -172,7 +174,10 @@ def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: D
 
 
 def lower(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> Lowered:
-    return lower_tiles(lower_to_tiles(graph, target, options, dump), target, options, dump)
+    tiles = lower_to_tiles(graph, target, options, dump)
+    for message in idle_settings(tiles.source, options):
+        logging.getLogger("buildsys").warning("warning: %s", message)
+    return lower_tiles(tiles, target, options, dump)
 
 
 def lower_tiles(tiles: TileGraph, target: Target, options: TargetOptions, dump: Dump) -> Lowered:

@@ -133,17 +133,17 @@ class Choice:
 
     values: Mapping[str, Any]
     synonyms: Mapping[str, str] = field(default_factory=dict)
-    planned: tuple[str, ...] = ()
+    advice: Mapping[str, str] = field(default_factory=dict)  # for a word that belongs elsewhere
 
     def read(self, entry: Entry, name: str) -> Any:
         expected = f"one of {', '.join(self.values)}"
         text = _text(entry, name, expected)
         spellings = {
-            _folded(word): self.synonyms.get(word, word) for word in (*self.values, *self.synonyms, *self.planned)
+            _folded(word): self.synonyms.get(word, word) for word in (*self.values, *self.synonyms, *self.advice)
         }
         word = spellings.get(_folded(text))
-        if word in self.planned:
-            raise entry.place.error(f"{name}: {word} is not supported yet; use {expected}")
+        if word and word in self.advice:
+            raise BuildError(f"{mismatch(entry, name, expected)}; {self.advice[word]}")
         if word is None:
             raise BuildError(f"{mismatch(entry, name, expected)}{suggest(text, self.values)}")
         return self.values[word]

@@ -91,8 +91,13 @@ def ranges_key(entry: str, target: str) -> str:
     return f"{entry} {target}".strip()
 
 
-def pinned_ranges(pins: Pins | None, entry: str, target: str, inputs: Pins) -> dict[str, str]:
-    """What calibration measured, as long as it was with the model, interface and samples in `inputs`."""
+def pinned_ranges(pins: Pins | None, entry: str, target: str, inputs: Pins, disabled: frozenset[str]) -> dict[str, str]:
+    """What calibration measured, as long as it was with the model, interface and samples in `inputs`.
+
+    The `disabled` passes must be the same too, since a pass may reorder or scale a tensor and keep its name.
+    """
+    if (_at(_entry_input(pins, entry, "targets"), target, "options", "disabled_passes") or []) != plain(disabled):
+        return {}
     is_current = all(_entry_input(pins, entry, key) == inputs.get(key) for key in ("model", "interface", "samples"))
     return dict(_at(pins, "ranges", ranges_key(entry, target)) or {}) if is_current else {}
 

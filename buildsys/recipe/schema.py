@@ -60,6 +60,7 @@ _PRECISION = Choice(
     dict.fromkeys(("float32", "f32", "float", "single"), "fp32")
     | dict.fromkeys(("float16", "f16", "half"), "fp16")
     | {"bfloat16": "bf16", "i8": "int8"},
+    {"int4": "only weights can have 4 bits, with `precision: {weights: int4}`"},
 )
 _STITCH_MODE = Choice(
     {mode: mode for mode in ("off", "graph", "persistent")}, dict.fromkeys(("false", "no", "none"), "off")

@@ -12,6 +12,7 @@ import buildsys_runtime
 
 from buildsys.bundle.writer import write_bundle
 from buildsys.errors import Refused
+from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Executable
 from buildsys.ir.operations import Array
 from buildsys.ir.tensor import Graph
@@ -19,6 +20,7 @@ from buildsys.ir.tile import TileGraph
 from buildsys.passes.dump import Dump
 from buildsys.passes.execute.plan import choices_behind
 from buildsys.passes.order import bound_options, lower_tiles, lower_to_tiles
+from buildsys.passes.tensor.precision_in_effect import coarsest_in_effect
 from buildsys.passes.tile.schedule import choose_schedules
 from buildsys.pipeline import compile_lowered
 from buildsys.recipe.options import TargetOptions
@@ -31,14 +33,19 @@ from buildsys.tuning.trial import Contest, build_trial, list_contests
 
 class Session:
     def __init__(
-        self, graph: Graph, options: TargetOptions, inputs: Mapping[str, Array], agrees: Callable[[Array, Array], bool]
+        self,
+        graph: Graph,
+        options: TargetOptions,
+        inputs: Mapping[str, Array],
+        agreement_at: Callable[[DType | None], Callable[[Array, Array], bool]],
     ) -> None:
         self.target, self.winners = find_target(options.arch), dict(options.tuned)
-        self.inputs, self.agrees = inputs, agrees
+        self.inputs = inputs
         # A trial picks among its candidates launch by launch, which a persistent kernel does not have.
         options = options.in_separate_launches()
         self.tiles = lower_to_tiles(graph, self.target, options, Dump(None, self.target.name))
         self.options = bound_options(graph, self.target, options)
+        self.agrees = agreement_at(coarsest_in_effect(self.tiles.source, options))
 
     def contests(self, most: int) -> list[Contest]:
         return list_contests(self._scheduled(self.winners), self.target, self.options, most)

@@ -150,10 +150,10 @@ def test_ranges_are_pinned_until_the_samples_change(tmp_path):
     pins = yaml.safe_load(lock.read_text())
     ranges = pins["ranges"]["cpu"]
     assert len(ranges) == 4
-    ranges[min(ranges)] = "-9.0000e+00 9.0000e+00"
+    ranges[min(ranges)] = "-9 9.5"
     lock.write_text(yaml.safe_dump(pins))
     assert buildsys.build(recipe, tmp_path / "bundle").read_bytes() != first
-    lock.write_text(lock.read_text().replace("-9.0000e+00", "wide"))
+    lock.write_text(lock.read_text().replace("-9 9.5", "wide"))
     with pytest.raises(BuildError, match=r"range of .* is damaged"):
         buildsys.build(recipe, tmp_path / "bundle")
 
@@ -162,6 +162,52 @@ def test_ranges_are_pinned_until_the_samples_change(tmp_path):
         buildsys.build(recipe, tmp_path / "bundle", frozen=True)
     buildsys.build(recipe, tmp_path / "bundle")
     assert "wide" not in lock.read_text()
+
+
+READ_BOTH_WAYS = Case(
+    """(float[n, 64, 64] x) => (float[n, 64, 40] y, float[n, 64, 40] z) {
+         r = Relu(x)  y = MatMul(r, u)  t = Transpose<perm = [0, 2, 1]>(r)  z = MatMul(t, v)
+       }""",
+    {"u": (64, 40), "v": (64, 40)},
+    ({"n": 40},),
+)
+
+
+@pytest.mark.parametrize(
+    ("case", "other"),
+    [
+        (READ_BOTH_WAYS, "precision: {default: int8, rules: {match: z, precision: fp32}}"),
+        (NETWORK, "precision: int8\npasses: {choose_layouts: false}"),
+    ],
+)
+def test_a_bundle_does_not_depend_on_what_the_lock_was_made_for(case, other, tmp_path):
+    def build(settings):
+        recipe = write_recipe(tmp_path, settings, case)
+        x = np.load(tmp_path / "a.npz")["x"]
+        np.savez(tmp_path / "a.npz", x=x * np.linspace(0.1, 3, x.shape[-1], dtype="f"))  # so that channels differ
+        return buildsys.build(recipe, tmp_path / "bundle").read_bytes()
+
+    first, second = build("precision: int8"), build(other)
+    assert build("precision: int8") == first
+    (tmp_path / "net.lock").unlink()
+    assert build(other) == second != first
+
+
+@pytest.mark.parametrize("setting", ["int8", "{weights: int4}"])
+def test_a_precision_that_no_layer_takes_is_told_and_loosens_nothing(setting, tmp_path, cli):
+    shallow = Case("(float[n, 16] x) => (float[n, 40] y) { y = MatMul(x, w) }", {"w": (16, 40)}, ({"n": 40},))
+    recipe = write_recipe(tmp_path, f"precision: {setting}", shallow)
+    assert "no layer takes" in cli("build", recipe, "-o", tmp_path / "bundle")
+    assert "cpu: float32" in cli("inspect", tmp_path / "bundle")
+    assert "(limit 1e-04)" in cli("verify", recipe, "--bundle", tmp_path / "bundle")
+
+
+def test_verify_says_that_bytes_hold_no_nan(tmp_path, cli):
+    recipe, inputs = write_recipe(tmp_path, "precision: int8"), NETWORK.inputs({"n": 2})
+    inputs["x"][0, 0, 0, 0] = np.nan
+    with (tmp_path / "faulty").open("wb") as file:
+        np.savez(file, **inputs)
+    assert "bytes cannot hold" in cli("verify", recipe, "--input", tmp_path / "faulty", status=1)
 
 
 def test_a_missed_accuracy_names_the_layer_and_a_rule_mends_it(tmp_path):
@@ -188,11 +234,12 @@ def test_a_missed_accuracy_names_the_layer_and_a_rule_mends_it(tmp_path):
         ("precision: int8\ntarget: vulkan", None, "vulkan has no integer kernels"),
         ("precision: {weights: int4}\ntarget: vulkan", None, "vulkan has no kernels for `weights: int4`"),
         ("precision: {default: bf16, cosine: 0.9999999}", None, "These layers lose most"),
+        ("precision: int4", None, "with `precision: {weights: int4}`"),
         ("precision: {cosine: 1.5}", None, "a number from 0 to 1"),
         ("precision: int8\ntiling: {match: third, split_k: 2}", None, "split_k does not apply"),
         ("precision: int8", {"z": np.zeros(1)}, r"b\.npz does not fit: it lacks the input 'x'"),
         ("precision: int8", {"x": np.zeros((1, 16, 6, 5), "f")}, r"'x' is float32 \[1, 16, 6, 5\], not float32 \[n"),
-        ("precision: int8", {"x": np.full((1, 16, 6, 6), np.nan, "f")}, r"b\.npz: it makes .* infinite or NaN"),
+        ("precision: int8", {"x": np.full((1, 16, 6, 6), np.nan, "f")}, r"b\.npz: it makes .* NaN, .* input 'x'"),
     ],
 )
 def test_what_cannot_be_done_is_refused(settings, sample, message, tmp_path):
@@ -202,11 +249,19 @@ def test_what_cannot_be_done_is_refused(settings, sample, message, tmp_path):
         buildsys.build(write_recipe(tmp_path, settings), tmp_path / "bundle")
 
 
-def test_samples_that_measure_no_range_are_refused(tmp_path):
+@pytest.mark.parametrize("value", [0, 1e-38])
+def test_samples_that_measure_no_range_are_refused(value, tmp_path):
     recipe = write_recipe(tmp_path, "precision: int8")
     for path in tmp_path.glob("*.npz"):
-        np.savez(path, x=np.zeros((1, 16, 6, 6), "f"))
+        np.savez(path, x=np.full((1, 16, 6, 6), value, "f"))
     with pytest.raises(BuildError, match="zero or empty in every sample"):
+        buildsys.build(recipe, tmp_path / "bundle")
+
+
+def test_an_accuracy_is_not_met_by_empty_samples(tmp_path):
+    recipe = write_recipe(tmp_path, "precision: {weights: int4, cosine: 0.99999}\ndims: {n: {min: 0, typical: 4}}")
+    np.savez(tmp_path / "a.npz", x=np.zeros((0, 16, 6, 6), "f"))
+    with pytest.raises(BuildError, match="every output is empty"):
         buildsys.build(recipe, tmp_path / "bundle")
 
 

@@ -206,6 +206,8 @@ def test_a_device_fault_names_the_candidate_and_is_not_met_again(recipe, monkeyp
 def test_it_keeps_to_the_budget(recipe):
     assert "the budget ran out with 2 left" in tune(recipe, "--budget", "0").output
     assert not winners(recipe)
+    assert "keep any winner" in tune(recipe, "--budget", "0", "--again").output
+    assert "nan is not a number of seconds" in tune(recipe, "--budget", "nan").output
 
 
 def test_a_winner_that_is_no_longer_legal_is_passed_over(recipe):

@@ -18,23 +18,29 @@ from buildsys.recipe.options import TargetOptions
 
 KEY = "precision: {cosine}"
 _NAMED_LAYERS = 5
+_LEAST_SHARE = 1e-3  # of the worst layer's loss, for another to be worth naming
 
 
 def check_accuracy(lowered: Graph, exact: Graph, layered: Callable[[], Graph], options: TargetOptions) -> None:
     """`layered` gives `lowered` with every layer's result still in a tensor of its own, to find those at fault."""
     least = options.least_cosine or 0
     pairs = zip(evaluate_samples(lowered, options, KEY), evaluate_samples(exact, options, KEY), strict=True)
+    has_compared = False
     with step("Checking the accuracy"):
         for (path, actual), (_, wanted) in pairs:
             for name, value in lowered.outputs.items():
+                has_compared |= bool(actual[value].size)
                 if (cosine := _cosine(actual[value], wanted[exact.outputs[name]])) < least:
                     losses = sorted(_own_losses(layered(), wanted).items(), key=lambda item: -item[1])
-                    lines = (f"\n  {layer}: {1 - loss:.6f}" for layer, loss in losses[:_NAMED_LAYERS])
+                    losses[1:] = [each for each in losses[1:_NAMED_LAYERS] if each[1] > losses[0][1] * _LEAST_SHARE]
+                    lines = (f"\n  {layer}: {1 - loss:.6f}" for layer, loss in losses)
                     raise BuildError(
                         f"on {path}, the output '{name}' for {options.arch} has a cosine of {cosine:.6f} with fp32, "
                         f"and the recipe needs {least}. These layers lose most, each when given exact inputs:"
                         f"{''.join(lines)}\nKeep some in fp32, with `rules` under `precision`."
                     )
+    if not has_compared:
+        raise BuildError(f"`{KEY}` cannot be checked: every output is empty on every sample")
 
 
 def _cosine(actual: Array, wanted: Array) -> float:

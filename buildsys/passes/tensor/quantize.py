@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,8 +24,9 @@ from buildsys.passes.tensor.sampling import evaluate_samples
 from buildsys.progress import step
 from buildsys.recipe.options import TargetOptions
 
-_SHALLOWEST = 32  # Below this depth, rounding the input takes longer than bytes save.
+SHALLOWEST = 32  # Below this depth, rounding the input takes longer than bytes save.
 _LEVELS_AN_OCTAVE, _LEVELS = 4, 16
+_NARROWEST, _WIDEST = 1e-30, 1e40  # Past these, a step or its reciprocal may be no float.
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class _Range:
 
     @staticmethod
     def of(lows: Array, highs: Array) -> _Range:
-        sizes = np.maximum(np.maximum(-lows, highs), 1e-30)
+        sizes = np.maximum(np.maximum(-lows, highs), _NARROWEST)
         levels = np.minimum(np.log2(sizes.max() / sizes) * _LEVELS_AN_OCTAVE / 2, _LEVELS - 1).astype(int)
         shares = _shares(levels)
         digits = "".join(f"{level:x}" for level in levels) if levels.any() else ""
@@ -49,10 +51,16 @@ class _Range:
 
     @staticmethod
     def parse(name: str, text: str, channels: int) -> _Range:
-        number = r"(\d\.\d+e[-+]\d\d)"
-        if not (match := re.fullmatch(rf"-{number} {number}(?: ([0-9a-f]{{{channels}}}))?", text)):
-            raise BuildError(f"the lock file's range of '{name}' is damaged: remove it to have it measured again")
-        return _Range(-float(match[1]), float(match[2]), match[3] or "")
+        number = r"([-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)"
+        match = re.fullmatch(rf"{number} +{number}(?: +([0-9a-f]{{{channels}}}))?", text.strip())
+        low, high = (float(match[1]), float(match[2])) if match else (0, 0)
+        if not match or not (-_WIDEST <= low <= 0 <= high <= _WIDEST and high - low >= _NARROWEST):
+            digits = ", and then a hexadecimal digit for each channel or for none" if channels else ""
+            raise BuildError(
+                f"the lock file's range of '{name}' is damaged: it must be two numbers with 0 between them{digits}; "
+                "remove it to have it measured again"
+            )
+        return _Range(low, high, match[3] or "")
 
     def __str__(self) -> str:
         return f"-{abs(self.low):.4e} {abs(self.high):.4e} {self.levels}".strip()
@@ -80,7 +88,7 @@ def quantize(graph: Graph, options: TargetOptions, target: Target) -> Graph:
     for user, left in chosen.items():
         assert isinstance(left, Load)
         images[left.value] = images.get(left.value, True) and _weights_see_channels(user, left)
-    keys = _keys(list(images))
+    keys = _keys(graph, images)
     known = options.calibration.ranges
     if missing := {value: images[value] for value, key in keys.items() if key not in known}:
         known |= {keys[value]: str(each) for value, each in _measure(graph, missing, options).items()}
@@ -91,7 +99,7 @@ def quantize(graph: Graph, options: TargetOptions, target: Target) -> Graph:
 
     def round_image(image: Value, producer: Node) -> None:
         span = _Range.parse(keys[image], known[keys[image]], bounds(image.shape[-1])[1] if images[image] else 0)
-        size = np.float32((span.high - span.low) / 255 or 1)
+        size = np.float32((span.high - span.low) / 255)
         sizes = _shares(np.array([int(digit, 16) for digit in span.levels or "0"])) * size
         stored = Value(f"{image.name}.bytes", DType.UINT8, image.shape)
         rounded[image] = _Bytes(stored, sizes, round(-span.low / float(size)))
@@ -117,7 +125,7 @@ def _qualifies(node: Contract, options: TargetOptions, target: Target) -> bool:
         options.precision_of(node.origins) is DType.INT8
         and node.left.dtype is DType.FLOAT32
         and integers.is_matrix_product_with_weights(node)
-        and _SHALLOWEST <= bounds(product(node.extents))[1] <= integers.DEEPEST_EXACT_SUM
+        and SHALLOWEST <= bounds(product(node.extents))[1] <= integers.DEEPEST_EXACT_SUM
         # What a copy engine can gather as floats but not as bytes, like a stem's few channels, is quicker as it is.
         and node.extents[-1] % target.copied_run.get(DType.INT8, 1) == 0
         and bool(np.isfinite(integers.weight_matrix(node)).all())
@@ -131,11 +139,14 @@ def _weights_see_channels(node: Contract, image: Load) -> bool:
     return is_static and coordinates_in(last).isdisjoint(node.roles[1]) and is_constant(scalar.integer(last))
 
 
-def _keys(values: list[Value]) -> dict[Value, str]:
-    """Their names, which passes need not keep distinct."""
-    keys: dict[Value, str] = {}
-    for value in values:
-        keys[value] = value.name if value.name not in keys.values() else f"{value.name} {len(keys)}"
+def _keys(graph: Graph, by_channel: dict[Value, bool]) -> dict[Value, str]:
+    """What the lock file calls each range. A key means the same whichever other layers a recipe quantises."""
+    keys, seen = {}, Counter[str]()
+    for value in dict.fromkeys((*graph.inputs, *(node.output for node in graph.nodes), *by_channel)):
+        seen[value.name] += 1  # Passes need not keep names distinct.
+        if value in by_channel:
+            number = f" {seen[value.name]}" if seen[value.name] > 1 else ""
+            keys[value] = value.name + number + (f", {value.shape[-1]} channels" if by_channel[value] else "")
     return keys
 
 
@@ -146,15 +157,21 @@ def _measure(graph: Graph, by_channel: dict[Value, bool], options: TargetOptions
             for value, has_channels in by_channel.items():
                 table = arrays[value].astype(np.float32).reshape(-1, arrays[value].shape[-1] if has_channels else 1)
                 if not np.isfinite(table).all():
-                    raise BuildError(f"cannot calibrate with {path}: it makes '{value.name}' infinite or NaN")
+                    raise BuildError(f"cannot calibrate with {path}: {_why_not_finite(value, graph, arrays)}")
                 lows[value] = np.minimum(lows[value], table.min(0, initial=0))
                 highs[value] = np.maximum(highs[value], table.max(0, initial=0))
-    for value in (each for each in by_channel if not (lows[each].any() or highs[each].any())):
+    for value in (each for each in by_channel if max(-lows[each].min(), highs[each].max()) < _NARROWEST):
         raise BuildError(
             f"cannot calibrate: '{value.name}' is zero or empty in every sample, so any real value would be clipped; "
             "give real inputs as samples, or keep the layer that reads it in fp32 with a precision rule"
         )
     return {value: _Range.of(lows[value], highs[value]) for value in by_channel}
+
+
+def _why_not_finite(value: Value, graph: Graph, arrays: dict[Value, Array]) -> str:
+    inputs = (each for each in graph.inputs if each.dtype.is_float and not np.isfinite(arrays[each]).all())
+    suspects = "".join(f", and its input '{each.name}' has such a value" for each in inputs if each is not value)
+    return f"it makes '{value.name}' infinite or NaN{suspects}"
 
 
 def _per_channel(name: str, table: Array, channel: Index) -> Scalar:

@@ -1,0 +1,45 @@
+"""What became of the recipe's integer precisions, which a layer takes only if it suits them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from buildsys.ir.dtypes import DType
+from buildsys.ir.tensor import SCALED_STEPS, Attention, Contract, Graph
+from buildsys.passes.tensor.integers import DEEPEST_EXACT_SUM
+from buildsys.passes.tensor.quantize import SHALLOWEST
+from buildsys.recipe.options import TargetOptions
+
+
+def coarsest_in_effect(optimised: Graph, options: TargetOptions) -> DType | None:
+    """A setting that no layer took must neither label a bundle nor loosen the checks of it."""
+    if options.coarsest_precision is not DType.INT8:
+        return options.coarsest_precision
+    used = _operand_types(optimised) | {node.output.dtype for node in optimised.nodes if node.output.dtype.is_float}
+    used |= {DType.INT8} if _has_narrow_weights(optimised) else set()
+    return next((each for each in (DType.INT8, DType.BFLOAT16, DType.FLOAT16) if each in used), DType.FLOAT32)
+
+
+def idle_settings(optimised: Graph, options: TargetOptions) -> Iterator[str]:
+    if options.is_calibrated and DType.INT8 not in _operand_types(optimised):
+        yield (
+            f"no layer takes `precision: int8` on {options.arch}; it is for products of fp32 with constant weights, "
+            f"{SHALLOWEST} to {DEEPEST_EXACT_SUM} deep"
+        )
+    if options.weight_bits and not _has_narrow_weights(optimised):
+        yield (
+            f"no layer takes `weights: int{options.weight_bits}` on {options.arch}; it is for products that stay in "
+            f"floats, that no precision rule names, and whose depth is a multiple of {SCALED_STEPS}"
+        )
+
+
+def _products(graph: Graph) -> Iterator[Contract | Attention]:
+    return (node for each in graph.nested() for node in each.nodes if isinstance(node, Contract | Attention))
+
+
+def _operand_types(graph: Graph) -> set[DType]:
+    return {node.operand_type for node in _products(graph)}
+
+
+def _has_narrow_weights(graph: Graph) -> bool:
+    return any(isinstance(node, Contract) and node.weight_bits for node in _products(graph))
