@@ -14,6 +14,8 @@ INLINE void dot_block(bool is_bytes, int rows, int vectors, int first, int64_t b
     UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = accumulate ? ((Integers*)(c + r * c_stride))[v] : (Integers){0};
   }
   for (; bytes > 0; bytes -= 4 * sizeof *b, ahead += pace) {
+    PIN_POINTER(a);
+    PIN_POINTER(b);
     prefetch_groups(vectors, ahead, group * sizeof *b);
     UNROLL for (int step = 0; step < 4; ++step, a += sizeof *b, b += GROUP_COLUMNS) {
       Integers line[ROW_VECTORS];

@@ -10,6 +10,11 @@ enum { WORD_STRIP_ROWS = STRIP_ROWS, DEFERS_STORES = false };
 #endif
 enum { LINE_BYTES = 64 };
 
+// Tiles, and the blocks of three rows that multiply bytes without dot products, gain nothing by sharing out the last rows.
+INLINE int word_strip_height(int64_t rows) {
+  return VECTOR_LANES == 16 && !DEFERS_STORES ? strip_height(rows) : rows < WORD_STRIP_ROWS ? rows : WORD_STRIP_ROWS;
+}
+
 // Rows of sums that wait to be stored. Tiles leave the vector units idle, so the next product stores them as it goes.
 // A task begins with one that is all zeros, and ends with `finish_backlog`.
 typedef struct Backlog {
