@@ -96,13 +96,17 @@ class GemmTemplate:
         left, right = (2 if _left_is_direct(program) else 8), (24 if program.panel else 60)
         if _is_in_words(program):  # Their products are quicker, and tiles' very much so.
             left, right = 24 * left, 32
-        task = depth * (height * width + height * left + width * right) / machine.PRODUCTS_PER_MICROSECOND
-        task /= machine.SPEED_OF_BYTES[program.short_sums] if _multiplies_bytes(program) else 1
-        everything = task * evaluate(program.extent("batch"), sizes) * rows * columns / max(1, height * width)
+        speed = machine.SPEED_OF_BYTES[program.short_sums] if _multiplies_bytes(program) else 1
+        step = depth / machine.PRODUCTS_PER_MICROSECOND / speed
+        task = step * (height * width + height * left + width * right)
+        # A tile at the edge has fewer products, but still brings in all of one operand.
+        down, across = math.ceil(rows / schedule.tile["row"]), math.ceil(columns / schedule.tile["column"])
+        whole = rows * columns + rows * left * across + columns * right * down
+        everything = step * whole * evaluate(program.extent("batch"), sizes)
         # A run ends when its last task does, so large tasks cost waiting; most of all where cores are many.
         # Of tiles that do equally well, a taller one reads the weights fewer times once there are more rows.
         ties = 1e-6 * schedule.footprint["scratch"] if not _is_in_words(program) else 1e-3 / schedule.tile["row"]
-        return float(everything / machine.CORES + task / 4 + ties)
+        return float(everything / machine.CORES + task / 2 + ties)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         tile, program = schedule.tile, shortcuts.without_divisions(program)
