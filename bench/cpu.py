@@ -123,10 +123,8 @@ def measure(recipe: Recipe, settings: Settings, folder: Path) -> list[CpuResult]
         loaders[OPENVINO] = partial(cpu_peers.load_openvino, model_file)
         if settings.bf16 and cpu_peers.openvino_has_bf16():
             loaders[OPENVINO_BF16] = partial(cpu_peers.load_openvino, model_file, precision="bf16")
-    with buildsys_runtime.load(folder / list(builds)[-1], cpu_level=settings.cpu_level) as model:
-        device = model.device
-    with buildsys_runtime.load(folder / OURS) as model:
-        launches = model.manifest["targets"]["cpu"]["launches"]
+    with buildsys_runtime.load(folder / OURS, cpu_level=settings.cpu_level) as model:
+        device, launches = model.device, model.manifest["targets"]["cpu"]["launches"]
 
     results, leading, batches, threads = [], graph.inputs[0].shape[0], settings.batches, settings.threads
     for sizes in [{**graph.dimensions, leading: each} for each in batches] if leading in graph.dimensions else [{}]:
