@@ -24,18 +24,19 @@ from buildsys.tuning.devices import turn_at_the_device
 
 EAGER, COMPILE, UNTUNED = "eager", "compile", "untuned"
 OTHER_MODES = ("off", "persistent")
-NARROW_WEIGHTS = ("int8", "int4")
+NARROW_WEIGHTS = ("int8", "int8-persistent", "int4", "int4-persistent")
 SPARE_TOKENS = 64  # in PyTorch's static cache
 LONGEST_CACHE = 8192
 ROUNDS = 5  # Each fills the cache again.
 
 
 def build(model: Path, cached: int, contender: str, tuning: str | None = None) -> dict[str, Path]:
-    """The contender is a mode, a width of weights, or ours as it is by default."""
+    """The contender is a mode, a width of weights with or without one, or ours as it is by default."""
     recipe = model.with_name(f"{model.stem}-{contender}.yaml")
     untuned, tuned = recipe.with_suffix(".bundle"), recipe.with_suffix(".tuned.bundle")
-    precision = {"default": "fp16", "weights": contender} if contender in NARROW_WEIGHTS else "fp16"
-    stitch = contender if contender in OTHER_MODES else "graph"
+    words = contender.split("-")
+    precision = {"default": "fp16", "weights": words[0]} if contender in NARROW_WEIGHTS else "fp16"
+    stitch = words[-1] if words[-1] in OTHER_MODES else "graph"
     dims = {"cached": {"min": 0, "max": LONGEST_CACHE, "typical": cached}}
     content = {"model": model.name, "dims": dims, "state": {"present.*": "past.*"}}
     recipe.write_text(yaml.safe_dump(content | {"target": "cuda:sm_90a", "precision": precision, "stitch": stitch}))

@@ -15,7 +15,7 @@ from tests.cases import integers, number
 from tests.cuda.devices import AMPERE, HOPPER, OnBestDevice, build, working_kernels
 from tests.cuda.graphs import attention, dense
 from tests.runtime.test_state import STATE, check_sequence
-from tests.support import Case
+from tests.support import Case, assert_close
 
 LAYER = Case(
     """(float[1, seq, 64] x, float[seq, 1, 32] cosine, float[seq, 1, 32] sine,
@@ -94,6 +94,19 @@ def test_a_layer_is_stitched_for_one_token_and_right_for_any_number(stitch, kern
     assert working_kernels(built) == kernels
     with built.load() as model:
         check_sequence(LAYER, model.run, [{"seq": seq} for seq in (1, 20, 1, 2, 1)], "float16")
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_persistent_kernel_reads_narrow_weights_as_a_graph_does(bits):
+    steps, results = [LAYER.inputs({"seq": seq, "past": 0}) for seq in (1, 5, 1)], {}
+    for stitch in ("graph", "persistent"):
+        options = TargetOptions(HOPPER, DType.FLOAT16, stitch=stitch, weight_bits=bits)
+        built = OnBestDevice(compile_graph(layer(), options))
+        assert ("persistent" in working_kernels(built)) == (stitch == "persistent")
+        with built.load() as model:
+            results[stitch] = [model.run({name: each[name] for name in ("x", "cosine", "sine")}) for each in steps]
+    for actual, expected in zip(*results.values(), strict=True):
+        assert_close(actual, expected, "float16")
 
 
 def test_a_profile_has_every_kernel_though_an_earlier_run_captured_the_graph(tmp_path, cli):
