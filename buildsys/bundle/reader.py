@@ -37,8 +37,7 @@ def read_sources(bundle: Path, target: str) -> dict[str, str]:
 
 
 def read_report(bundle: Path, target: str, entry: str | None) -> dict[str, Any]:
-    manifest = read_manifest(bundle)
-    folder = manifest.get("entries", {}).get(entry, manifest)["targets"][target]["folder"]
+    folder = entry_manifest(read_manifest(bundle), entry)["targets"][target]["folder"]
     with _opened(bundle) as root:
         return dict(json.loads((root / f"{folder}/{REPORT_FILE}").read_bytes()))
 
@@ -54,6 +53,12 @@ def read_checksums(bundle: Path) -> dict[str, str]:
                     digest.update(block)
             checksums[name] = digest.hexdigest()
     return checksums
+
+
+def entry_manifest(manifest: Mapping[str, Any], entry: str | None) -> Mapping[str, Any]:
+    """The part that describes an entry point. The whole describes the first, or the only one."""
+    entries: Mapping[str | None, Mapping[str, Any]] = manifest.get("entries", {})
+    return entries.get(entry, manifest)
 
 
 def matching_targets(manifest: Mapping[str, Any], wanted: str | None) -> list[str]:

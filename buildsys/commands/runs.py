@@ -10,6 +10,7 @@ import click
 import numpy as np
 from buildsys_runtime import Context, DeviceArray, Model
 
+from buildsys.bundle.reader import entry_manifest
 from buildsys.commands.opening import with_model_types
 from buildsys.commands.samples import read_sample
 from buildsys.errors import BuildError
@@ -35,7 +36,7 @@ class Runs:
             raise BuildError("--dim is for generated inputs, so it cannot go with --input")
         if len(files) > 1 and not model.has_state:
             raise BuildError("--input is given more than once, which only a bundle with state can use")
-        manifest = model.manifest.get("entries", {}).get(model.entry_name, model.manifest)
+        manifest = entry_manifest(model.manifest, model.entry_name)
         given = [with_model_types(read_sample(each).inputs, model) for each in files]
         *self._earlier, inputs = given or [_generate(manifest, dims)]
         self.model, self.context, self.steps = model, model.context(), manifest["targets"][model.target]["steps"]

@@ -14,7 +14,7 @@ import click
 import numpy as np
 
 from buildsys.bundle.locking import Lock
-from buildsys.bundle.reader import matching_targets, read_manifest
+from buildsys.bundle.reader import entry_manifest, matching_targets, read_manifest
 from buildsys.bundle.writer import write_bundle
 from buildsys.commands.comparison import Verdict, coarsest_type, compare
 from buildsys.commands.diagnosis import Diagnosis, quantised_graph
@@ -183,7 +183,7 @@ def _precision_built(options: TargetOptions, model: buildsys_runtime.Model) -> D
     """The bundle's label can only tighten the recipe's tolerance, for when no layer took an integer precision."""
     if options.coarsest_precision is not DType.INT8:
         return options.coarsest_precision
-    described = model.manifest.get("entries", {}).get(model.entry_name, model.manifest)
+    described = entry_manifest(model.manifest, model.entry_name)
     return next((each for each in DType if str(each) == described["targets"][model.target]["precision"]), None)
 
 
