@@ -142,10 +142,10 @@ class Choice:
             _folded(word): self.synonyms.get(word, word) for word in (*self.values, *self.synonyms, *self.advice)
         }
         word = spellings.get(_folded(text))
-        if word and word in self.advice:
-            raise BuildError(f"{mismatch(entry, name, expected)}; {self.advice[word]}")
         if word is None:
             raise BuildError(f"{mismatch(entry, name, expected)}{suggest(text, self.values)}")
+        if word in self.advice:
+            raise BuildError(f"{mismatch(entry, name, expected)}; {self.advice[word]}")
         return self.values[word]
 
     def json_schema(self) -> dict[str, Any]:
