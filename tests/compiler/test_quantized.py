@@ -239,7 +239,11 @@ def test_a_missed_accuracy_names_the_layer_and_a_rule_mends_it(tmp_path):
         ("precision: int8\ntiling: {match: third, split_k: 2}", None, "split_k does not apply"),
         ("precision: int8", {"z": np.zeros(1)}, r"b\.npz does not fit: it lacks the input 'x'"),
         ("precision: int8", {"x": np.zeros((1, 16, 6, 5), "f")}, r"'x' is float32 \[1, 16, 6, 5\], not float32 \[n"),
-        ("precision: int8", {"x": np.full((1, 16, 6, 6), np.nan, "f")}, r"b\.npz: it makes .* NaN, .* input 'x'"),
+        (
+            "precision: int8",
+            {"x": np.full((1, 16, 6, 6), np.nan, "f")},
+            r"b\.npz: it makes .* infinite or NaN, .* input 'x'",
+        ),
     ],
 )
 def test_what_cannot_be_done_is_refused(settings, sample, message, tmp_path):
