@@ -242,6 +242,9 @@ class Stage(NamedTuple):
     argument_count: int
     first_wait: int
     end_wait: int
+    first_delivery: int
+    end_delivery: int
+    is_awaited: int  # by its counters
     first_ticket: int
     blocks: int
     band_tasks: int
@@ -258,6 +261,16 @@ class Wait(NamedTuple):
     their_elements: int
 
 
+class Delivery(NamedTuple):
+    """A posted result that each task of a stage copies. `source` and `target` are the positions of pointers."""
+
+    source: int
+    target: int
+    units: int
+    element_bits: int
+
+
+POSTED_UNIT = 16  # the bytes that one thread looks at
 STATUS = Buffer("status", DType.INT32, "global", 1)
 BAD_INDEX = 1
 

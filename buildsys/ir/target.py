@@ -123,12 +123,21 @@ class Persistence(Protocol):
 
     @property
     def shell(self) -> str:
-        """The generic one, for the kernel that zeroes the counters."""
+        """The generic one, for the kernel that clears the counters."""
+
+    def may_post(self, dtype: DType, kernels: Sequence[Kernel]) -> bool:
+        """Whether the first kernel should post such a result to the others. See passes/execute/post.py."""
+
+    def inbox(self, kernel: Kernel) -> range:
+        """The bytes of shared memory that a task has for what is posted to it."""
 
     def clearing(self) -> tuple[int, Mapping[str, Any]]:
         """That kernel's threads, and the values for its shell."""
 
-    def launch(self, parts: Sequence[Kernel], table_bytes: int) -> tuple[Dispatch, Mapping[str, Any]]: ...
+    def launch(
+        self, parts: Sequence[Kernel], inbox_bytes: Sequence[int], table_bytes: int
+    ) -> tuple[Dispatch, Mapping[str, Any]]:
+        """`inbox_bytes` is the most that a task of each part collects."""
 
 
 class Chaining(Protocol):

@@ -19,6 +19,7 @@ OPTIONAL_PASSES = (
     "fuse_attention",
     "choose_layouts",
     "chain_launches",
+    "post_results",
     "reuse_memory",
     "parallel_branches",
 )

@@ -14,7 +14,7 @@ from buildsys.ir import block
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import IN_SLOTS, Buffer, Call, Launch, Plan
-from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, nonnegative, round_up
+from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, minimum, nonnegative, round_up
 from buildsys.ir.target import Persistence
 from buildsys.ir.tile import Group, Schedule
 from buildsys.passes.execute.bands import find_bands
@@ -27,6 +27,7 @@ from buildsys.passes.execute.calls import (
     typical_call,
     work_of_all,
 )
+from buildsys.passes.execute.post import Post, choose_post
 from buildsys.passes.execute.task_graph import COUNTER_STRIDE, TaskGraph, table_bytes_of
 
 # A kernel's arguments may have 32 KB on CUDA, where they and the tables are also copied to shared memory.
@@ -40,8 +41,9 @@ def stitch_persistent(
     kernels: Mapping[str, Kernel],
     schedules: Mapping[str, Schedule],
     persistence: Persistence,
+    posts: bool,
 ) -> tuple[Plan, dict[str, Kernel]]:
-    """Each stretch between two of the host's steps gets two launches: one zeroes counters, one does it all.
+    """Each stretch between two of the host's steps gets two launches: one clears counters, one does it all.
 
     Its own launches stay, for the shapes at which some of them have other schedules than at the typical one.
     """
@@ -55,12 +57,16 @@ def stitch_persistent(
         # A chain has no schedule, and a cluster's tasks are not its tiles.
         tiled = {n: call for n, call in working.items() if call.kernel in schedules and call.dispatch.cluster == 1}
         bands = {n: find_bands(groups[n], schedules[call.kernel]) for n, call in tiled.items()}
-        tasks = TaskGraph(plan, groups, kernels, stretch, working, bands, counters_buffer=len(buffers))
+        wanted = choose_post(plan, stretch, working, kernels, persistence) if posts else Post()
+        for post in (wanted, Post()):
+            tasks = TaskGraph(plan, groups, kernels, stretch, working, bands, post, counters_buffer=len(buffers))
+            if tasks.bytes <= _MOST_BYTES:
+                break
         length = round_up(tasks.counters * COUNTER_STRIDE, _ZEROED_BY_A_TASK)
-        guard = all_of(call.guard for call in working.values())
+        guard = all_of((*(call.guard for call in working.values()), post.guard))
         buffers.append(Buffer("counters", DType.INT32, (length,), "loop", slot=slot + number))
         parts = [kernels[name].as_part("task") for name in tasks.names]
-        stitched = (_clearing(persistence, length, len(buffers) - 1), _resident(persistence, tasks, parts))
+        stitched = (_clearing(persistence, length, tasks.blanks, len(buffers) - 1), _resident(persistence, tasks, parts))
         made |= {each.name: each for each in (*parts, *(kernel for kernel, _ in stitched))}
         own = [plan.launches[position] for position in stretch]
         for launch in () if nonnegative(guard) else own:
@@ -99,25 +105,27 @@ def _stretches(plan: Plan, calls: Sequence[Call]) -> Iterator[range]:
 
 
 def _resident(persistence: Persistence, tasks: TaskGraph, parts: Sequence[Kernel]) -> tuple[Kernel, Call]:
-    dispatch, own = persistence.launch(parts, tasks.bytes)
+    dispatch, own = persistence.launch(parts, list(tasks.inbox_bytes.values()), tasks.bytes)
     values = {**tasks.values(), **own}
     name = f"persistent_{hashlib.sha256(repr(values).encode()).hexdigest()[:10]}"
-    call = Call(0, name, tuple(tasks.pointers), tuple(tasks.sizes), dispatch)
+    call = Call(0, name, tuple(tasks.pointers), tasks.sizes, dispatch)
     return Kernel(name, persistence.file, (), (), (), dispatch, values), call
 
 
-def _clearing(persistence: Persistence, length: Index, buffer: int) -> tuple[Kernel, Call]:
-    size, (threads, values) = Symbol("size0", 0, 1 << 48), persistence.clearing()
+def _clearing(persistence: Persistence, length: Index, blanks: range, buffer: int) -> tuple[Kernel, Call]:
+    """Sets every bit of the words in `blanks`, and zeroes the others."""
+    sizes = size, end = tuple(Symbol(f"size{number}", 0, 1 << 48) for number in range(2))
+    threads, values = persistence.clearing()
     counters = block.Buffer("tensor0", DType.INT32, "global", size)
     task, thread = Symbol("task", 0, 1 << 38), coordinate("thread", max(threads, 2))
     turn = coordinate("turn", _ZEROED_BY_A_TASK // threads)
     place = block.Element(counters, task * _ZEROED_BY_A_TASK + turn * threads + thread)
-    zeroing = block.For(
-        turn, _ZEROED_BY_A_TASK // threads, "serial", (block.Assign(place, block.Number(0, DType.INT32)),)
-    )
+    is_blank = block.Integer(minimum(place.index - blanks.start, end - 1 - place.index), DType.BOOL)
+    word = block.Apply("select", (is_blank, *(block.Number(each, DType.INT32) for each in (-1, 0))), DType.INT32)
+    clearing = block.For(turn, _ZEROED_BY_A_TASK // threads, "serial", (block.Assign(place, word),))
     function = block.Function(
-        "run_task", (task, thread), (block.Buffer("shared", DType.UINT8, "shared", 0),), (zeroing,)
+        "run_task", (task, thread), (block.Buffer("shared", DType.UINT8, "shared", 0),), (clearing,)
     )
     dispatch = Dispatch(length // _ZEROED_BY_A_TASK, threads)
-    kernel = Kernel("zero_counters", persistence.shell, (counters,), (size,), (function,), Dispatch(0, threads), values)
-    return kernel, Call(0, kernel.name, (buffer,), (length,), dispatch)
+    kernel = Kernel("zero_counters", persistence.shell, (counters,), sizes, (function,), Dispatch(0, threads), values)
+    return kernel, Call(0, kernel.name, (buffer,), (length, blanks.stop), dispatch)

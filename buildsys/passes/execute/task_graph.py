@@ -1,18 +1,22 @@
 """The tables by which a persistent kernel finds each task's arguments, and what it must wait for.
 
 Whatever depends on the shapes is a word of the kernel's arguments, and the tables hold the positions of those words.
+The words are the buffers' pointers, the offsets of posted results among the counters, those of inboxes, and then sizes.
 """
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
-from buildsys.ir.block import Kernel, Stage, Wait
+from buildsys.ir.block import POSTED_UNIT, Delivery, Kernel, Stage, Wait
 from buildsys.ir.execute import Call, Plan
-from buildsys.ir.symbolic import Index, ceil_divide, maximum
+from buildsys.ir.symbolic import Index, Shape, ceil_divide, maximum
 from buildsys.ir.tile import Group
 from buildsys.passes.execute.bands import Bands
+from buildsys.passes.execute.post import Post, edges_left
 
 # Counters are a cache line apart, so that those who wait on one do not slow those who add to another.
 COUNTER_STRIDE = 32
@@ -36,17 +40,29 @@ class TaskGraph:
         stretch: range,
         calls: Mapping[int, Call],
         bands: Mapping[int, Bands | None],
+        post: Post,
         counters_buffer: int,
     ) -> None:
-        self._plan, self._groups, self._bands = plan, groups, bands
-        buffers = dict.fromkeys((counters_buffer, *(each for call in calls.values() for each in call.buffers)))
-        self.pointers = {buffer: word for word, buffer in enumerate(buffers)}
-        self.sizes: dict[Index, int] = {}
+        plan = edges_left(plan, stretch, calls, post) if post.sizes else plan
+        self._plan, self._groups, self._bands, self._post = plan, groups, bands, post
+        homes = [each for each in post.sizes if plan.buffers[each].place != "arena"]
+        given = (each for call in calls.values() for each in call.buffers if each not in post.sizes)
+        self.pointers = {buffer: word for word, buffer in enumerate(dict.fromkeys((counters_buffer, *given, *homes)))}
+        self._posted = {buffer: len(self.pointers) + word for word, buffer in enumerate(post.sizes)}
+        offsets = dict.fromkeys(offset for inbox in post.inboxes.values() for offset in inbox.values())
+        self._inboxes = {offset: len(self.pointers) + len(self._posted) + word for word, offset in enumerate(offsets)}
+        # The first counter deals the tickets, or counts the workers. The posted results come next.
+        *starts, end = accumulate((-(-size // _COUNTER_BYTES) for size in post.sizes.values()), initial=1)
+        self._offsets = (*(start * _COUNTER_BYTES for start in starts), *offsets)
+        self.blanks = range(COUNTER_STRIDE, end * COUNTER_STRIDE)
+        self.counters: Index = end
+        self._sizes: dict[Index, int] = {}
         self.names = list(dict.fromkeys(call.kernel for call in calls.values()))
-        self.counters: Index = 1  # The first deals the tickets, or counts the workers.
+        self.inbox_bytes = dict.fromkeys(self.names, 0)
         self._tickets: Index = 0
         self._stages: list[Stage] = []
         self._waits: list[Wait] = []
+        self._deliveries: list[Delivery] = []
         self._arguments: list[int] = []
         self._numbers = {position: number for number, position in enumerate(calls)}
         self._finished: dict[int, set[int]] = {}  # by launch, all that has ended before any of its tasks goes on
@@ -56,14 +72,22 @@ class TaskGraph:
         self._tickets_word = self._word(self._tickets)
 
     @property
+    def sizes(self) -> Shape:
+        return (*self._offsets, *self._sizes)
+
+    @property
     def bytes(self) -> int:
-        entries = sum(map(len, (*self._stages, *self._waits, self._arguments)))
+        entries = sum(map(len, (*self._stages, *self._waits, *self._deliveries, self._arguments)))
         return 8 * (len(self.pointers) + len(self.sizes)) + 2 * entries
 
     def values(self) -> dict[str, Any]:
+        awaited, pointers = {wait.stage for wait in self._waits}, len(self.pointers)
         return {
-            "stages": self._stages,
+            "stages": [stage._replace(is_awaited=int(n in awaited)) for n, stage in enumerate(self._stages)],
             "waits": self._waits,
+            "deliveries": self._deliveries,
+            "posted_words": range(pointers, pointers + len(self._posted)),
+            "inbox_words": range(pointers + len(self._posted), pointers + len(self._offsets)),
             "argument_words": self._arguments,
             "words": len(self.pointers) + len(self.sizes),
             "tickets_word": self._tickets_word,
@@ -71,24 +95,36 @@ class TaskGraph:
         }
 
     def _word(self, size: Index) -> int:
-        return len(self.pointers) + self.sizes.setdefault(size, len(self.sizes))
+        return len(self.pointers) + len(self._offsets) + self._sizes.setdefault(size, len(self._sizes))
 
     def _add_stage(self, position: int, call: Call, awaited: set[int], mail_bytes: int) -> None:
-        first_wait, first_argument = len(self._waits), len(self._arguments)
+        first_wait, first_delivery, first_argument = len(self._waits), len(self._deliveries), len(self._arguments)
         self._add_waits(position, awaited)
+        pointers = ChainMap(self._add_deliveries(position, call.kernel), self._posted, self.pointers)
         blocks, members = maximum(call.dispatch.blocks, 0), call.dispatch.members
         each_has = len(call.buffers) // members
         for member in range(members):
-            self._arguments += [self.pointers[buffer] for buffer in call.buffers[member * each_has :][:each_has]]
+            self._arguments += [pointers[buffer] for buffer in call.buffers[member * each_has :][:each_has]]
             self._arguments += map(self._word, call.sizes)
         mailboxes = self._claim_mailboxes(position, blocks * members * mail_bytes) if mail_bytes else 0
         bands = self._bands.get(position)
         count = maximum(bands.count, 0) if bands else 0
         words = map(self._word, (self._tickets, blocks, bands.tasks if bands else 0, count, self.counters, mailboxes))
         kernel, arguments = self.names.index(call.kernel), each_has + len(call.sizes)
-        self._stages.append(Stage(kernel, members, first_argument, arguments, first_wait, len(self._waits), *words))
+        spans = (first_wait, len(self._waits), first_delivery, len(self._deliveries))
+        self._stages.append(Stage(kernel, members, first_argument, arguments, *spans, 0, *words))
         self._tickets += maximum(blocks * members, 1)
         self.counters += 1 + count
+
+    def _add_deliveries(self, position: int, kernel: str) -> dict[int, int]:
+        """Returns the pointer by which the stage reads each buffer that it collects."""
+        inbox, collected = self._post.inboxes.get(position, {}), self._post.collected.get(position, ())
+        targets = {each: self._inboxes[inbox[each]] if each in inbox else self.pointers[each] for each in collected}
+        for buffer, target in targets.items():
+            units, bits = self._post.sizes[buffer] // POSTED_UNIT, 8 * self._plan.buffers[buffer].dtype.bytes
+            self._deliveries.append(Delivery(self._posted[buffer], target, units, bits))
+        self.inbox_bytes[kernel] = max(self.inbox_bytes[kernel], sum(self._post.sizes[each] for each in collected))
+        return targets
 
     def _add_waits(self, position: int, awaited: set[int]) -> None:
         """Each is a trip to memory, so those that another implies are left out."""

@@ -6,15 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import POSTED_UNIT, Dispatch, Kernel, Verbatim
+from buildsys.ir.dtypes import DType
 from buildsys.ir.target import Template
 from buildsys.targets.cuda.chips import KIB, Chip
+from buildsys.targets.cuda.printer import POSTED_TYPES
 from buildsys.targets.cuda.stream import LARGEST_CHUNK, aligned, in_turn, needs_of, with_stream
+from buildsys.targets.cuda.tiles import ceiling
 
 _OWN_BYTES = 64  # beside the tables
 _REGISTERS = 128
 _CLEARING_THREADS = 256
-_PHASED = ("generic", "streaming_gemv", "query_attention", "chain")
+_GENERIC = "cuda/generic.cu.jinja"
+_PHASED = (_GENERIC, *(f"cuda/{name}.cu.jinja" for name in ("streaming_gemv", "query_attention", "chain")))
+_MOST_TURNS = 10  # units of the post that a thread has in flight
 
 
 def as_tasks_see_it(chip: Chip) -> Chip:
@@ -29,14 +34,32 @@ class CudaPersistence:
     chip: Chip
     templates: tuple[Template, ...]
     file: str = "cuda/persistent.cu.jinja"
-    shell: str = "cuda/generic.cu.jinja"
+    shell: str = _GENERIC
 
     def clearing(self) -> tuple[int, Mapping[str, Any]]:
         return _CLEARING_THREADS, {"constants": {"THREADS": _CLEARING_THREADS}, "small_constants": ()}
 
-    def launch(self, parts: Sequence[Kernel], table_bytes: int) -> tuple[Dispatch, Mapping[str, Any]]:
+    def may_post(self, dtype: DType, kernels: Sequence[Kernel]) -> bool:
+        """Only a float can spare a value for a blank, and a recipe's own template may store in any way. Generic
+        kernels alone may have thousands of tasks, which should not all copy the same thing."""
+        statements = (each for kernel in kernels for function in kernel.functions for each in function.body)
+        files = {kernel.template for kernel in kernels}
+        is_ours = files <= set(_PHASED) and not any(isinstance(each, Verbatim) for each in statements)
+        return dtype in POSTED_TYPES and is_ours and files != {_GENERIC}
+
+    def inbox(self, kernel: Kernel) -> range:
+        needs = needs_of(kernel)
+        start = aligned(needs.shared_bytes)
+        end = start + _MOST_TURNS * needs.threads * POSTED_UNIT
+        return range(start, min(end, as_tasks_see_it(self.chip).shared_limit()))
+
+    def launch(
+        self, parts: Sequence[Kernel], inbox_bytes: Sequence[int], table_bytes: int
+    ) -> tuple[Dispatch, Mapping[str, Any]]:
         """With weights to stream, one block has the whole of each core."""
         needs, chip = in_turn(parts), self.chip
+        inboxes = list(zip(parts, inbox_bytes, strict=True))
+        needs = replace(needs, shared_bytes=max(self.inbox(each).start + aligned(size) for each, size in inboxes))
         own = replace(needs, shared_bytes=needs.shared_bytes + aligned(table_bytes + _OWN_BYTES))
         on_core = 1 if needs.chunks else chip.blocks_per_core(own.threads, _REGISTERS, own.shared_bytes)
         dispatch, values = with_stream(own, chip.cores * on_core, chip, is_alone=True)
@@ -45,13 +68,10 @@ class CudaPersistence:
                 "name": each.name,
                 "needs": needs_of(each),
                 "mail_bytes": each.mail_bytes,
-                "is_phased": each.template in _phased_files(),
+                "is_phased": each.template in _PHASED,
+                "turns": ceiling(size, needs_of(each).threads * POSTED_UNIT),
             }
-            for each in parts
+            for each, size in inboxes
         ]
         constants = {"THREADS": needs.threads, "OWN_AT": needs.shared_bytes, "OWN_END": own.shared_bytes}
         return dispatch, values | {"constants": constants, "parts": described, "blocks_per_core": on_core}
-
-
-def _phased_files() -> list[str]:
-    return [f"cuda/{name}.cu.jinja" for name in _PHASED]

@@ -14,6 +14,7 @@ from buildsys.ir.operations import PREDICATES, TRANSCENDENTAL
 from buildsys.targets.printer import Printer
 
 NARROW_TYPES = {DType.FLOAT16: "Half", DType.BFLOAT16: "BFloat"}
+POSTED_TYPES = (DType.FLOAT32, *NARROW_TYPES)
 # The C library's functions that kernels call, and how many operands each takes.
 MATH_FUNCTIONS = dict.fromkeys([*sorted(TRANSCENDENTAL), "sqrt", "floor", "ceil", "rint", "fabs"], 1)
 MATH_FUNCTIONS |= {"pow": 2, "fmod": 2}
@@ -35,6 +36,8 @@ class CudaPrinter(Printer):
         self.exact_functions = ("erf",) if kernel.template == "cuda/generic.cu.jinja" else ()
         self.unrounded: dict[Expression, Expression] = {}
         self.packed: set[Buffer] = set()
+        # A persistent kernel may post what a stitched one stores.
+        self.results = {each.name for each in kernel.parameters if kernel.is_stitched and each.dtype in POSTED_TYPES}
 
     def function(self, function: Function, kernel: Kernel) -> str:
         """One instruction rounds two floats and packs their bytes. So bytes that are only staged stay floats."""
@@ -62,6 +65,10 @@ class CudaPrinter(Printer):
                 return [f"{self.place(target)} = {self.expression(self.unrounded[value])};"]
             case block.Copy(target, source, count) if source.buffer in self.packed:
                 return [f"store_saturated<{count}>(&{self.place(target)}, &{self.place(source)});"]
+            case block.Assign(block.Element(buffer) as target, value) if buffer.name in self.results:
+                return [f"store_result(&{self.place(target)}, {self.narrow(self.expression(value), buffer.dtype)});"]
+            case block.Copy(target, source, count) if target.buffer.name in self.results:
+                return [f"store_results<{count}>(&{self.place(target)}, &{self.place(source)});"]
         return super().statement(statement)
 
     def expression(self, expression: Expression) -> str:

@@ -87,7 +87,7 @@ DEVICE void sync_warp() { emulator::gather_warp({}); }
 DEVICE int32_t take_ticket(int32_t* counter) { return (*counter)++; }
 DEVICE int32_t read_count(const int32_t* counter) { return emulator::let_others_run(true), *counter; }
 DEVICE void replace_if(int32_t* counter, int32_t old, int32_t count) { *counter = *counter == old ? count : *counter; }
-DEVICE void post_word(Bytes<16>* to, Bytes<16> word) { *to = word; }
+template <int BYTES> DEVICE void post_word(Bytes<BYTES>* to, Bytes<BYTES> word) { copy_vector<BYTES>(to, &word); }
 DEVICE Bytes<16> read_word(const Bytes<16>* from) { return emulator::let_others_run(false), *from; }
 DEVICE void count_one(int32_t* counter) { ++*counter; }
 DEVICE void publish_writes() {}

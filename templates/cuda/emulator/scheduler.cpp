@@ -20,7 +20,7 @@ Thread* current;
 namespace {
 
 constexpr int MOST_THREADS = 8 * 1024;
-constexpr int MOST_RESIDENT = 3, MOST_POLLS = 16;
+constexpr int MOST_RESIDENT = 3, MOST_POLLS = 32;
 constexpr int GUARD_BYTES = 1024;  // after shared memory, where a write through a plain pointer leaves a trace
 constexpr uint8_t POISON = 0xFF;   // NaN in every floating type
 

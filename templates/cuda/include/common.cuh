@@ -35,6 +35,35 @@ template <int RESULTS> DEVICE float add_across_warp(float (&sums)[RESULTS]) {
   return sums[0];
 }
 
+// A posted result is blank until it is stored. A blank is a NaN with its upper 16 bits set, so such a result is stored as
+// the NaN below it. See passes/execute/post.py.
+constexpr uint32_t BLANK = 0xFFFF0000;
+template <class T> DEVICE uint32_t not_blank(uint32_t word) {
+  if (word >= BLANK) word -= 0x10000;
+  return sizeof(T) == 2 && word << 16 >= BLANK ? word - 1 : word;
+}
+
+template <int COUNT, class T> DEVICE void store_results(T* to, const void* from) {
+  constexpr int BYTES = COUNT * sizeof(T);
+#ifdef POSTS_RESULTS
+  Bytes<BYTES> bits;
+  copy_vector<BYTES>(&bits, from);
+  if constexpr (BYTES == 2) {
+    bits.word = not_blank<T>(bits.word);
+  } else {
+#pragma unroll
+    for (uint32_t& word : bits.words) word = not_blank<T>(word);
+  }
+  post_word((Bytes<BYTES>*)to, bits);
+#else
+  copy_vector<BYTES>(to, from);
+#endif
+}
+template <class T, class Value> DEVICE void store_result(T* to, Value value) {
+  const T stored = value;
+  store_results<1>(to, &stored);
+}
+
 // `buildsys profile` compiles a bundle's kernels again with TRACED. Each block then notes where and when it ran.
 #ifdef TRACED
 struct BlockTime { int64_t launch, lane, start, end; };  // as buildsys_task

@@ -1,0 +1,109 @@
+"""Chooses the small results that a persistent kernel's tasks post to each other, so that the data is its own signal.
+
+Behind a counter, a result takes three trips to memory: the writer's fence, the count, and the reader's load. A posted
+one takes one. It has a place of its own, which is blank when a run starts, and a reader copies it from there as soon as
+no element is blank: to its *inbox* on the chip or, if the result is part of the state, to where the state keeps it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from buildsys.ir.block import POSTED_UNIT, Kernel
+from buildsys.ir.execute import Buffer, Call, Plan
+from buildsys.ir.symbolic import Index, Symbol, evaluate, symbols
+from buildsys.ir.target import Persistence
+from buildsys.passes.execute.calls import all_of
+
+_LARGEST_RESULT = 64 << 10
+
+
+@dataclass(frozen=True)
+class Post:
+    """Launches are named by position. It all holds only where `guard` does."""
+
+    sizes: Mapping[int, int] = field(default_factory=dict)  # in bytes, by buffer
+    collected: Mapping[int, Sequence[int]] = field(default_factory=dict)  # the buffers, by launch
+    inboxes: Mapping[int, Mapping[int, int]] = field(default_factory=dict)  # by launch, where in shared memory they go
+    guard: Index = 0
+
+
+def choose_post(
+    plan: Plan, stretch: range, calls: Mapping[int, Call], kernels: Mapping[str, Kernel], persistence: Persistence
+) -> Post:
+    """A result must have one size at all the shapes that the kernel serves, since a reader waits for each element."""
+    guard, users = all_of(call.guard for call in calls.values()), plan.users()
+    pinned = {symbol: typical for symbol, typical in plan.dimensions.items() if _is_pinned(plan, symbol, guard)}
+    room = {position: persistence.inbox(kernels[call.kernel]) for position, call in calls.items()}
+    sizes: dict[int, int] = {}
+    collected: dict[int, list[int]] = {}
+    inboxes: dict[int, dict[int, int]] = {}
+    relied_on: set[Symbol] = set()
+    for number, (writer, *readers) in _results(plan, stretch, calls):
+        buffer, all_calls = plan.buffers[number], [calls[each] for each in (writer, *readers)]
+        counts = (buffer.bytes, *(call.dispatch.blocks for call in all_calls))
+        needed = frozenset().union(*map(symbols, counts))
+        if not needed <= pinned.keys() or min(evaluate(each, pinned) for each in counts) <= 0:
+            continue
+        size = evaluate(buffer.bytes, pinned)
+        if buffer.place == "arena":
+            stays_within = max(users[number]) in stretch
+        else:  # Only its readers will put it in its place.
+            others = (plan.buffers[each] for each in calls[writer].buffers if each != number)
+            stays_within = bool(readers) and _memory(buffer) not in map(_memory, others)
+        fits = size % POSTED_UNIT == 0 and size <= min((_LARGEST_RESULT, *(len(room[each]) for each in readers)))
+        if stays_within and fits and persistence.may_post(buffer.dtype, [kernels[each.kernel] for each in all_calls]):
+            sizes[number] = size
+            relied_on |= needed
+            for reader in readers:
+                collected.setdefault(reader, []).append(number)
+                if buffer.place == "arena":
+                    inboxes.setdefault(reader, {})[number] = room[reader].start
+                room[reader] = room[reader][size:]
+    exact = (side * (symbol - pinned[symbol]) for symbol in pinned if symbol in relied_on for side in (1, -1))
+    return Post(sizes, collected, inboxes, all_of(exact))
+
+
+def _is_pinned(plan: Plan, symbol: Symbol, guard: Index) -> bool:
+    neighbours = (plan.dimensions[symbol] + step for step in (-1, 1))
+    possible = (each for each in neighbours if symbol.low <= each <= symbol.high)
+    return all(evaluate(guard, {**plan.dimensions, symbol: each}) < 0 for each in possible)
+
+
+def _results(plan: Plan, stretch: range, calls: Mapping[int, Call]) -> Iterator[tuple[int, list[int]]]:
+    """Each buffer that the stretch computes, with the launches that are given it: its writer first."""
+    given: dict[object, list[int]] = {}
+    for position, call in calls.items():
+        for memory in dict.fromkeys(_memory(plan.buffers[each]) or each for each in call.buffers):
+            given.setdefault(memory, []).append(position)
+    for position in stretch:
+        for number in plan.launches[position].writes:
+            buffer = plan.buffers[number]
+            if buffer.place in ("arena", "present") and (launches := given.get(_memory(buffer) or number)):
+                yield number, launches
+
+
+def _memory(buffer: Buffer) -> object:
+    """What is added to a growing tensor of the state is read as a part of the whole, which has the same slot."""
+    return (buffer.place, buffer.slot) if buffer.place == "present" else None
+
+
+def edges_left(plan: Plan, stretch: range, calls: Mapping[int, Call], post: Post) -> Plan:
+    """The plan with only the edges that still need a counter. Posted results are not in the arena, so each of the
+    others takes over from the last one that really was in its slot."""
+    given = {buffer for call in calls.values() for buffer in call.buffers}
+    users, launches = plan.users(), list(plan.launches)
+    tenants: dict[Index, int] = {}  # by offset
+    for position, launch in enumerate(launches[: stretch.stop]):
+        overwrites: set[int] = set()
+        for number in launch.writes:
+            buffer = plan.buffers[number]
+            is_used = position not in stretch or (number in given and number not in post.sizes)
+            if buffer.place == "arena" and buffer.bytes != 0 and is_used:
+                overwrites.update(users[tenants[buffer.offset]] if buffer.offset in tenants else ())
+                tenants[buffer.offset] = number
+        writers = {users[each][0] for each in launch.reads if each in users and each not in post.sizes}
+        after = sorted(each for each in writers | overwrites if each < position)
+        launches[position] = replace(launch, after=tuple(after), overwrites=tuple(sorted(overwrites)))
+    return replace(plan, launches=tuple(launches))
