@@ -150,11 +150,11 @@ def _may_follow(host: _Step, follower: _Step, tiles: TileGraph) -> bool:
 def _join(
     chain: Sequence[_Step], plan: Plan, users: Mapping[int, list[int]], kernels: dict[str, Kernel], chaining: Chaining
 ) -> Call:
-    """Adds the chain's kernel to `kernels`. What only the chain reads of its lead's results stays on the chip."""
+    """Adds the chain's kernel to `kernels`. A result that only the chain reads stays on the chip, if it fits."""
     guards = [step.guard for step in chain]
     kept: dict[int, int] = {}
     kept_bytes = 0
-    for buffer in chain[0].launch.writes if chain[0].is_lead else ():
+    for buffer in (each for step in chain[:-1] for each in step.launch.writes):
         size = evaluate(round_up(plan.buffers[buffer].bytes, ALIGNMENT), plan.dimensions)
         is_own = plan.buffers[buffer].place == "arena" and max(users[buffer]) <= chain[-1].position
         if is_own and kept_bytes + size <= _MOST_KEPT_BYTES:
