@@ -53,17 +53,17 @@ class Decoder:
     """A bundle whose cache is its state, so that each run makes it one token longer."""
 
     def __init__(self, model: buildsys_runtime.Model, steps: Tensor, logits: Tensor, stream: torch.cuda.Stream) -> None:
+        """The model's inputs are a token and its position, and so is each of `steps`."""
         self.context, self.steps, self.logits, self.stream = model.context(), steps, logits, stream
-        self.token, self.position = steps[:1, :1].clone(), steps[0, 1:].clone()
+        self.inputs = {each.name: steps.new_zeros([1] * len(each.shape)) for each in model.inputs}
 
     def restart(self, cached: int) -> None:
         """Runs that many of the steps from an empty cache, and leaves the next one's inputs bound."""
         self.context.reset()
-        inputs = {"token": self.token, "position": self.position}
-        self.context.bind(inputs, {"logits": self.logits}, stream=self.stream.cuda_stream)
-        for number, (token, position) in enumerate(self.steps[: cached + 1]):
-            self.token.copy_(token)
-            self.position.copy_(position)
+        self.context.bind(self.inputs, {"logits": self.logits}, stream=self.stream.cuda_stream)
+        for number, step in enumerate(self.steps[: cached + 1]):
+            for tensor, value in zip(self.inputs.values(), step, strict=True):
+                tensor.copy_(value)
             if number < cached:
                 self.context.submit()
 
