@@ -138,7 +138,8 @@ class Diagnosis:
                 return Cause(f"the first kernel that differs is {place}: {verdict.text}", origins)
         if not self.agrees(evaluate_graph(tiles.source, self.inputs), self.intended):
             return Cause("every kernel does what it is meant to; try a finer `precision`, or switching off `passes`")
-        return Cause("each kernel is right alone, so rounding adds up, or `reuse_memory` or `chain_launches` is wrong")
+        suspects = "`reuse_memory`, `chain_launches` or `stitch`"
+        return Cause(f"each kernel is right alone, so rounding adds up, or {suspects} is wrong")
 
     def _first_node(self) -> Cause:
         """Compares every tensor that the model names."""

@@ -66,7 +66,10 @@ def stitch_persistent(
         guard = all_of((*(call.guard for call in working.values()), post.guard))
         buffers.append(Buffer("counters", DType.INT32, (length,), "loop", slot=slot + number))
         parts = [kernels[name].as_part("task") for name in tasks.names]
-        stitched = (_clearing(persistence, length, tasks.blanks, len(buffers) - 1), _resident(persistence, tasks, parts))
+        stitched = (
+            _clearing(persistence, length, tasks.blanks, len(buffers) - 1),
+            _resident(persistence, tasks, parts),
+        )
         made |= {each.name: each for each in (*parts, *(kernel for kernel, _ in stitched))}
         own = [plan.launches[position] for position in stretch]
         for launch in () if nonnegative(guard) else own:
