@@ -12,7 +12,7 @@ from buildsys.commands.durations import Seconds
 @click.command("tune")
 @click.argument("recipe", type=Path)
 @click.option("--target", metavar="T", help="Tune only this target, or this family of targets.")
-@click.option("--budget", type=Seconds(), default=600, show_default=True, help="Seconds to spend, about.")
+@click.option("--budget", type=Seconds(is_limit=True), default=600, show_default=True, help="Seconds to spend, about.")
 @click.option("--candidates", type=click.IntRange(2, 256), default=12, show_default=True, help="To time for a group.")
 @click.option("--input", "sample", type=Path, metavar="IN.npz", help="Inputs of the typical shape, to time with.")
 @click.option("--entry", metavar="NAME", help="Tune only this entry point.")

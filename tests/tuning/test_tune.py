@@ -208,6 +208,7 @@ def test_it_keeps_to_the_budget(recipe):
     assert not winners(recipe)
     assert "keep any winner" in tune(recipe, "--budget", "0", "--again").output
     assert "nan is not a number of seconds" in tune(recipe, "--budget", "nan").output
+    assert "tuned 2 groups" in tune(recipe, "--budget", "inf").output
 
 
 def test_a_winner_that_is_no_longer_legal_is_passed_over(recipe):
