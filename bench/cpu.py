@@ -19,6 +19,7 @@ from typing import Any
 import buildsys_runtime
 import click
 import numpy as np
+import onnx
 import onnxruntime
 
 from bench import ROOT, cpu_peers
@@ -118,6 +119,8 @@ def measure(recipe: Recipe, settings: Settings, folder: Path) -> list[CpuResult]
     for name, each in builds.items():
         write_bundle(folder / name, [compile_graph(graph, each)])
     loaders = {name: partial(cpu_peers.load_bundle, folder / name, cpu_level=settings.cpu_level) for name in builds}
+    if onnx.serialization.registry.get_format_from_file_extension(model_file.suffix) not in (None, "protobuf"):
+        onnx.save(onnx.load(model_file), model_file := folder / "model.onnx")  # The peers read no text.
     loaders[PEER] = partial(cpu_peers.load_onnxruntime, model_file)
     if cpu_peers.HAS_OPENVINO and precision is DType.FLOAT32:
         loaders[OPENVINO] = partial(cpu_peers.load_openvino, model_file)
