@@ -56,7 +56,8 @@ class Diagnosis:
         emulate: bool,
         folder: Path,
     ) -> None:
-        self.model, self.interface, self.options = model, interface, options
+        self.model, self.interface, self.options = model, interface, options.in_separate_launches()
+        self.stitched_options = options
         self.inputs, self.emulate, self.folder = inputs, emulate, folder
         self.graph, self.tensors = import_with_tensors(model, interface)
 
@@ -123,6 +124,9 @@ class Diagnosis:
                 other = Diagnosis(self.model, interface, self.options, self.inputs, self.emulate, self.folder)
                 if not other.fresh_build_agrees():
                     return Cause(f"the template of the operator rule '{rule.match}' ({rule.place}) is at fault")
+            stitched = self.stitched_options
+            if stitched != self.options and not self.agrees(self._run_build(stitched), self.intended):
+                return Cause("it matches with `stitch: graph`, so the persistent kernel is at fault")
             return Cause("a fresh build matches, so the bundle is out of date")
         tiles, stored = self.isolated
         for each in stored:
@@ -138,8 +142,7 @@ class Diagnosis:
                 return Cause(f"the first kernel that differs is {place}: {verdict.text}", origins)
         if not self.agrees(evaluate_graph(tiles.source, self.inputs), self.intended):
             return Cause("every kernel does what it is meant to; try a finer `precision`, or switching off `passes`")
-        suspects = "`reuse_memory`, `chain_launches` or `stitch`"
-        return Cause(f"each kernel is right alone, so rounding adds up, or {suspects} is wrong")
+        return Cause("each kernel is right alone, so rounding adds up, or `reuse_memory` or `chain_launches` is wrong")
 
     def _first_node(self) -> Cause:
         """Compares every tensor that the model names."""

@@ -126,8 +126,8 @@ class Verification:
 
         @cache
         def diagnosis(number: int) -> Diagnosis:
-            stateless, apart = replace(self.recipe.interface, state={}, operators=()), options.in_separate_launches()
-            return Diagnosis(self.model, stateless, apart, samples[number].inputs, emulated, folder)
+            stateless = replace(self.recipe.interface, state={}, operators=())
+            return Diagnosis(self.model, stateless, options, samples[number].inputs, emulated, folder)
 
         is_close, verdicts = True, _verdicts(pairs, precision)
         if options.is_calibrated and built is DType.INT8:
