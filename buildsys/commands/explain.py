@@ -89,5 +89,6 @@ def _echo_launch(number: int, launch: Mapping[str, Any]) -> None:
         ("cost", "not modelled" if launch["microseconds"] is None else f"{launch['microseconds']:g} us, modelled")
     )
     rows += [("chained with", ", ".join(map(str, launch["chained_with"])))] * bool(launch["chained_with"])
+    rows += [("result", "posted to its readers")] * launch["is_posted"]
     rows += [("not fused", f"with {each['launch']}: {each['reason']}") for each in launch["not_fused"]]
     echo_table(rows, indent=3)

@@ -198,7 +198,8 @@ def lower_tiles(tiles: TileGraph, target: Target, options: TargetOptions, dump: 
     lowered = Lowered(plan, kernels, schedules, tiles, plan)
     if persistence:
         posts = options.disabled_passes.isdisjoint(("post_results", "parallel_branches"))
-        plan, kernels = stitch_persistent(plan, tiles.groups, kernels, schedules, persistence, posts)
+        plan, kernels, posted = stitch_persistent(plan, tiles.groups, kernels, schedules, persistence, posts)
+        lowered = replace(lowered, posted=posted)
         dump.stage("stitch_persistent", "execute", partial(format_plan, plan))
     if target.steering_file and any(loop.copies for loop in plan.loops):
         plan, kernels = steer_loops(plan, kernels, target.steering_file)

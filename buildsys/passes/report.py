@@ -25,11 +25,12 @@ def describe(lowered: Lowered, target: Target) -> dict[str, Any]:
     writers |= {whole: writers[added] for whole, added in tiles.source.state.completed_by.items()}
     structures = {group.id: group for group in reversed(tiles.groups)}
     costs: dict[tuple[object, ...], float] = {}
+    posts = (not lowered.posted.isdisjoint(each.writes) for each in lowered.unstitched.launches)
     return {
         "dims": {symbol.name: size for symbol, size in tiles.source.dimensions.items()},
         "launches": [
-            _launch(group, tiles, target, writers, costs) | {"chained_with": chained}
-            for group, chained in zip(tiles.groups, _chains(lowered.unstitched), strict=True)
+            _launch(group, tiles, target, writers, costs) | {"chained_with": chained, "is_posted": is_posted}
+            for group, chained, is_posted in zip(tiles.groups, _chains(lowered.unstitched), posts, strict=True)
         ]
         + list(_steering(lowered.plan)),
         "arena": list(_arena(lowered.unstitched)),
@@ -73,7 +74,7 @@ def _steering(plan: Plan) -> Iterator[dict[str, Any]]:
         name = plan.launches[number].group
         entry: dict[str, Any] = {key: [] for key in ("nodes", "other_shapes", "not_fused", "chained_with")}
         entry |= {"group": name, "kernel": name, "members": 1, "template": "steer_loop", "tiles": ""}
-        yield entry | {"precision": "copies bytes", "on_chip_bytes": {}, "microseconds": None}
+        yield entry | {"precision": "copies bytes", "on_chip_bytes": {}, "microseconds": None, "is_posted": False}
 
 
 def _chains(plan: Plan) -> Iterator[list[int]]:

@@ -168,6 +168,7 @@ function choose(number) {
     ["precision", launch.precision],
     ["on chip", onChip.join(", ") || "registers only"],
     ...(launch.chained_with?.length ? [["chained with", launch.chained_with.join(", ")]] : []),
+    ...(launch.is_posted ? [["result", "posted to its readers"]] : []),
     ...launch.not_fused.map((each) => ["not fused", `with ${each.launch}: ${each.reason}`]),
   ];
   byId("facts").replaceChildren(...facts.flatMap(([name, text]) => [element("dt", name), element("dd", text)]));

@@ -3,16 +3,18 @@
 from itertools import combinations, pairwise
 
 import numpy as np
+import onnx
 import pytest
 
 from buildsys.frontend import import_model
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import evaluate
 from buildsys.passes.dump import Dump
+from buildsys.passes.execute import persistent
 from buildsys.passes.execute.calls import typical_call
 from buildsys.passes.order import lower
 from buildsys.pipeline import compile_graph
-from buildsys.recipe.options import Dimension, Interface, TargetOptions
+from buildsys.recipe.options import Dimension, Fusion, Interface, TargetOptions
 from buildsys.targets import find_target
 from tests.cuda.devices import HOPPER, OnBestDevice
 from tests.cuda.test_decoding import LAYER, layer
@@ -74,6 +76,45 @@ def test_a_result_that_looks_like_a_blank_arrives(dtype):
     with built.load() as model:
         assert np.isnan(model.run({"x": np.full(64 * dtype().itemsize, 0xFF, np.uint8).view(dtype)[None]})["y"]).all()
         np.testing.assert_equal(model.run({"x": np.ones((1, 64), dtype)})["y"], 2)
+
+
+BITS = Case(
+    """(float[1, 32] x, int32[1, 8] i) => (float[1, 32] y, float[1, 8] f, int32[1, 8] back) {
+         a = MatMul(x, w)  y = MatMul(a, w)  f = BitCast<to = 1>(i)  r = Gather<axis = 1>(f, order)
+         back = BitCast<to = 6>(r)
+       }""",
+    {"w": (32, 32), "order": np.arange(7, -1, -1)},
+    opset=26,
+)
+LIKE_BLANKS = {"x": np.ones((1, 32), np.float32), "i": np.array([[-1, -2, -65536, -65537, 0, 1, 5, 7]], np.int32)}
+
+
+def test_integers_keep_their_bits_on_their_way_through_floats():
+    with OnBestDevice(compile_graph(BITS.graph(), options(None, fusion=Fusion(depth=False)))).load() as model:
+        np.testing.assert_equal(model.run(LIKE_BLANKS)["back"], LIKE_BLANKS["i"][:, ::-1])
+
+
+def recipe_of(case, folder, more=""):
+    onnx.save(case.model(), folder / "net.onnx")
+    (folder / "net.yaml").write_text(f"model: net.onnx\ntarget: {HOPPER}\nstitch: persistent\n{more}")
+    return folder / "net.yaml"
+
+
+def test_verify_blames_the_persistent_kernel_for_a_fault_that_only_it_has(tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(persistent, "shows_bits_of_floats", lambda groups: False)
+    np.savez(tmp_path / "in.npz", **LIKE_BLANKS)
+    recipe = recipe_of(BITS, tmp_path, "fusion: {depth: false}")
+    printed = cli("verify", recipe, "--emulate", "--input", tmp_path / "in.npz", status=1)
+    assert "the persistent kernel is at fault" in printed
+
+
+@pytest.mark.parametrize(("rows", "posted"), [(2, 1), (2048, 0)])
+def test_explain_shows_a_result_as_posted_unless_too_many_tasks_read_it(rows, posted, tmp_path, cli):
+    case = Case(
+        f"(float[1, 64] x, float[{rows}, 4096] z) => (float[{rows}, 4096] y) {{ a = MatMul(x, w)  y = Mul(z, a) }}",
+        {"w": (64, 4096)},
+    )
+    assert cli("explain", recipe_of(case, tmp_path)).count("posted to its readers") == posted
 
 
 def test_results_that_fill_no_whole_unit_or_overfill_an_inbox_are_counted():

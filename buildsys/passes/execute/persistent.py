@@ -27,7 +27,7 @@ from buildsys.passes.execute.calls import (
     typical_call,
     work_of_all,
 )
-from buildsys.passes.execute.post import Post, choose_post
+from buildsys.passes.execute.post import Post, choose_post, shows_bits_of_floats
 from buildsys.passes.execute.task_graph import COUNTER_STRIDE, TaskGraph, table_bytes_of
 
 # A kernel's arguments may have 32 KB on CUDA, where they and the tables are also copied to shared memory.
@@ -42,15 +42,17 @@ def stitch_persistent(
     schedules: Mapping[str, Schedule],
     persistence: Persistence,
     posts: bool,
-) -> tuple[Plan, dict[str, Kernel]]:
+) -> tuple[Plan, dict[str, Kernel], frozenset[int]]:
     """Each stretch between two of the host's steps gets two launches: one clears counters, one does it all.
 
     Its own launches stay, for the shapes at which some of them have other schedules than at the typical one.
+    Also returns the buffers that are posted.
     """
     buffers, launches, made = list(plan.buffers), list[Launch](), dict(kernels)
     calls = [typical_call(plan, launch) for launch in plan.launches]
     slot = max((bounds(each.slot)[1] + 1 for each in buffers if each.place in IN_SLOTS), default=0)
-    moved = {len(plan.launches): 0}
+    moved, posted = {len(plan.launches): 0}, frozenset[int]()
+    posts = posts and not shows_bits_of_floats(groups)
     for number, stretch in enumerate(_stretches(plan, calls)):
         first = moved[stretch.start] = len(launches)
         working = {position: calls[position] for position in stretch if not is_skipping(calls[position])}
@@ -62,6 +64,7 @@ def stitch_persistent(
             tasks = TaskGraph(plan, groups, kernels, stretch, working, bands, post, counters_buffer=len(buffers))
             if tasks.bytes <= _MOST_BYTES:
                 break
+        posted = posted.union(post.sizes)
         length = round_up(tasks.counters * COUNTER_STRIDE, _ZEROED_BY_A_TASK)
         guard = all_of((*(call.guard for call in working.values()), post.guard))
         buffers.append(Buffer("counters", DType.INT32, (length,), "loop", slot=slot + number))
@@ -83,7 +86,7 @@ def stitch_persistent(
         nodes = tuple(node for each in own for node in each.nodes)
         launches[-1] = replace(launches[-1], nodes=nodes, work=work_of_all(own))
         moved[stretch.stop] = len(launches)
-    return replace(
+    stitched_plan = replace(
         plan,
         buffers=tuple(buffers),
         launches=tuple(launches),
@@ -91,7 +94,8 @@ def stitch_persistent(
         loops=tuple(
             replace(each, launches=range(moved[each.launches.start], moved[each.launches.stop])) for each in plan.loops
         ),
-    ), made
+    )
+    return stitched_plan, made, posted
 
 
 def _stretches(plan: Plan, calls: Sequence[Call]) -> Iterator[range]:

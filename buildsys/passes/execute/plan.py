@@ -27,6 +27,7 @@ class Lowered:
     schedules: dict[str, Schedule]  # by kernel
     tiles: TileGraph
     unstitched: Plan  # with a launch for each group
+    posted: frozenset[int] = frozenset()  # the buffers that a persistent kernel's tasks post
 
 
 def kernel_name(group: Group, schedule: Schedule) -> str:

@@ -7,16 +7,18 @@ no element is blank: to its *inbox* on the chip or, if the result is part of the
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from buildsys.ir.block import POSTED_UNIT, Kernel
 from buildsys.ir.execute import Buffer, Call, Plan
 from buildsys.ir.symbolic import Index, Symbol, evaluate, symbols
 from buildsys.ir.target import Persistence
+from buildsys.ir.tile import Apply, Group
 from buildsys.passes.execute.calls import all_of
 
 _LARGEST_RESULT = 64 << 10
+_MOST_READING_TASKS = 512  # of one launch; each copies the whole result
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,12 @@ class Post:
     collected: Mapping[int, Sequence[int]] = field(default_factory=dict)  # the buffers, by launch
     inboxes: Mapping[int, Mapping[int, int]] = field(default_factory=dict)  # by launch, where in shared memory they go
     guard: Index = 0
+
+
+def shows_bits_of_floats(groups: Iterable[Group]) -> bool:
+    """Then nothing is posted: a kernel that posts stores any float that looks like a blank as another NaN."""
+    applied = (each for group in groups for each in group.program.operations if isinstance(each, Apply))
+    return any(each.type.is_float or each.operands[0].type.is_float for each in applied if each.operation == "bitcast")
 
 
 def choose_post(
@@ -45,6 +53,9 @@ def choose_post(
         counts = (buffer.bytes, *(call.dispatch.blocks for call in all_calls))
         needed = frozenset().union(*map(symbols, counts))
         if not needed <= pinned.keys() or min(evaluate(each, pinned) for each in counts) <= 0:
+            continue
+        tasks = (evaluate(each.dispatch.blocks, pinned) * each.dispatch.members for each in all_calls[1:])
+        if max(tasks, default=0) > _MOST_READING_TASKS:
             continue
         size = evaluate(buffer.bytes, pinned)
         if buffer.place == "arena":

@@ -40,8 +40,8 @@ class CudaPersistence:
         return _CLEARING_THREADS, {"constants": {"THREADS": _CLEARING_THREADS}, "small_constants": ()}
 
     def may_post(self, dtype: DType, kernels: Sequence[Kernel]) -> bool:
-        """Only a float can spare a value for a blank, and a recipe's own template may store in any way. Generic
-        kernels alone may have thousands of tasks, which should not all copy the same thing."""
+        """Only a float can spare a value for a blank, and a recipe's own template may store in any way. Among
+        generic kernels alone, it is not known to pay."""
         statements = (each for kernel in kernels for function in kernel.functions for each in function.body)
         files = {kernel.template for kernel in kernels}
         is_ours = files <= set(_PHASED) and not any(isinstance(each, Verbatim) for each in statements)
