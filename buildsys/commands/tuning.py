@@ -59,7 +59,10 @@ class Tuning:
         graph = replace(graph, feedback={})  # Timing repeats one run, which state would make another each time.
         inputs = self._inputs(graph, with_state.feedback.values())
         for options in map(entry.options, targets):
-            name = find_target(options.arch).name
+            name = (target := find_target(options.arch)).name
+            if not (options.stitch_is_open or target.takes_winners(options.stitch)):
+                click.echo(f"{name}: skipped, since its persistent kernel keeps the cost model's schedules")
+                continue
             if name.startswith("cuda") and not has_events():
                 click.echo(f"{name}: timing by the host's clock; with buildsys[pycuda], short kernels are timed better")
             session = Session(graph, options, inputs, partial(_agreement_at, graph))

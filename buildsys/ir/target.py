@@ -125,6 +125,10 @@ class Persistence(Protocol):
     def shell(self) -> str:
         """The generic one, for the kernel that clears the counters."""
 
+    @property
+    def takes_winners(self) -> bool:
+        """Whether a schedule that was fastest in a launch of its own also suits a task."""
+
     def may_post(self, dtype: DType, kernels: Sequence[Kernel]) -> bool:
         """Whether the first kernel should post such a result to the others. See passes/execute/post.py."""
 
@@ -195,6 +199,10 @@ class Target:
                 f"{self.name} has no persistent kernel; its `stitch` may be graph, which is one submission"
             )
         return replace(self, templates=self.persistence.templates, variants=1)
+
+    def takes_winners(self, stitch: str) -> bool:
+        """Whether a build in that mode uses the schedules that tuning has chosen."""
+        return stitch != "persistent" or self.persistence is None or self.persistence.takes_winners
 
     def template(self, name: str) -> Template:
         known = (*self.templates, *(self.persistence.templates if self.persistence else ()))

@@ -159,7 +159,8 @@ def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: D
     persistent = target.as_persistent() if options.stitch == "persistent" else None
     options = bound_options(graph, target, options)
     groups = _form_groups(graph, target, options, dump)
-    choose = partial(choose_schedules, groups, rules=options.tiling, tuned=options.tuned, refused=options.refused)
+    tuned = options.tuned if target.takes_winners(options.stitch) else None
+    choose = partial(choose_schedules, groups, rules=options.tiling, tuned=tuned, refused=options.refused)
     tiles = with_typical_schedules(choose(target), choose(persistent)) if persistent else choose(target)
     if options.least_cosine is not None:
         exact = replace(options, precision=DType.FLOAT32, precision_rules=(), weight_bits=None)

@@ -13,6 +13,9 @@ import buildsys
 from buildsys.bundle.reader import read_manifest
 from buildsys.commands.main import cli
 from buildsys.errors import Refused
+from buildsys.ir.target import TileRequest
+from buildsys.passes.tile.schedule import candidate_schedules, tuning_key
+from buildsys.targets import find_target
 from buildsys.targets.cpu.backend import CpuBackend
 from buildsys.tuning.modes import time_bundles
 from buildsys.tuning.search import Search
@@ -147,6 +150,27 @@ def test_the_faster_mode_is_kept_where_the_recipe_names_none(recipe, monkeypatch
     assert built_mode() == winner
     recipe.write_text(named)
     assert built_mode() == "graph"
+
+
+@pytest.mark.parametrize(
+    ("arch", "stitch", "is_taken"),
+    [("cpu", "persistent", True), ("cuda:sm_90a", "graph", True), ("cuda:sm_90a", "persistent", False)],
+)
+def test_only_a_persistent_kernel_on_cuda_passes_winners_over(arch, stitch, is_taken):
+    tiles = CASE.tiles(arch=arch, stitch=stitch)
+    group = tiles.groups[-1]
+    chosen = [each.schedule for each in group.variants]
+    candidates = candidate_schedules(group.program, find_target(arch).as_persistent(), TileRequest())
+    winner = next(each for each in candidates if each not in chosen)
+    tuned = CASE.tiles(arch=arch, stitch=stitch, tuned={tuning_key(group, tiles): str(winner)})
+    assert (winner in [each.schedule for each in tuned.groups[-1].variants]) == is_taken
+
+
+def test_a_target_that_would_use_no_winner_is_not_tuned(recipe, monkeypatch):
+    recipe.write_text("model: net.onnx\ndims: {rows: 1}\ntarget: cuda:sm_90a\nstitch: persistent\n")
+    monkeypatch.setattr(buildsys_runtime, "devices", lambda: {"cuda": ["a card"]})
+    result = tune(recipe)
+    assert result.exit_code == 0 and "cuda:sm_90a: skipped" in result.output
 
 
 def test_the_modes_are_timed_with_the_state_and_never_overfill_it(tmp_path):

@@ -19,6 +19,7 @@ class CpuPersistence:
     templates: tuple[Template, ...]
     file: str = "cpu/persistent.c.j2"
     shell: str = "cpu/shell.c.j2"
+    takes_winners: bool = True
 
     def clearing(self) -> tuple[int, Mapping[str, Any]]:
         return 1, {}

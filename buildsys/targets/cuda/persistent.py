@@ -35,6 +35,7 @@ class CudaPersistence:
     templates: tuple[Template, ...]
     file: str = "cuda/persistent.cu.jinja"
     shell: str = _GENERIC
+    takes_winners: bool = False  # A winner may count on several blocks sharing a core, where tasks take turns.
 
     def clearing(self) -> tuple[int, Mapping[str, Any]]:
         return _CLEARING_THREADS, {"constants": {"THREADS": _CLEARING_THREADS}, "small_constants": ()}
