@@ -6,6 +6,7 @@ expression that is valid at every shape.
 
 from __future__ import annotations
 
+from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 
 from buildsys.ir.execute import ALIGNMENT, Plan
@@ -22,17 +23,13 @@ class _Slot:
 
 def plan_arena(plan: Plan, reuse: bool, lag: int = 0) -> Plan:
     """Memory rests for `lag` launches before it is used again."""
-    users = plan.users()
     ending: dict[int, list[int]] = {}
-    for buffer, numbers in users.items():
+    for buffer, numbers in plan.users().items():
         ending.setdefault(max(numbers), []).append(buffer)
     slots: list[_Slot] = []
     free: list[_Slot] = []
     homes: dict[int, _Slot] = {}
-    launches = []
     for number, launch in enumerate(plan.launches):
-        after = {users[buffer][0] for buffer in launch.reads if buffer in users}
-        overwrites: set[int] = set()
         for buffer in launch.writes:
             if plan.buffers[buffer].place != "arena":
                 continue
@@ -40,7 +37,6 @@ def plan_arena(plan: Plan, reuse: bool, lag: int = 0) -> Plan:
             typical = evaluate(size, plan.dimensions)
             if slot := _best_fit([each for each in free if each.unknown.isdisjoint(symbols(size))], typical):
                 free.remove(slot)
-                overwrites.update(users[slot.tenants[-1]])
             else:
                 slots.append(slot := _Slot(plan.unknown_at(number)))
             slot.bytes, slot.typical_bytes = maximum(slot.bytes, size), max(slot.typical_bytes, typical)
@@ -48,14 +44,29 @@ def plan_arena(plan: Plan, reuse: bool, lag: int = 0) -> Plan:
             homes[buffer] = slot
         if reuse:
             free += [homes[each] for each in ending.get(number - lag, ()) if each in homes]
-        launches.append(replace(launch, after=tuple(sorted(after | overwrites)), overwrites=tuple(sorted(overwrites))))
     buffers = list(plan.buffers)
     offset: Index = 0
     for slot in slots:
         for tenant in slot.tenants:
             buffers[tenant] = replace(buffers[tenant], offset=offset)
         offset = offset + round_up(slot.bytes, ALIGNMENT)
-    return replace(plan, buffers=tuple(buffers), launches=tuple(launches), arena_bytes=offset)
+    return with_edges(replace(plan, buffers=tuple(buffers), arena_bytes=offset), homes)
+
+
+def with_edges(plan: Plan, homes: Mapping[int, Hashable], posted: Container[int] = ()) -> Plan:
+    """Each launch waits for the writers of what it reads, unless that is `posted`, and for the users of what it
+    overwrites. `homes` gives the slot of each buffer that has one."""
+    users, launches = plan.users(), []
+    tenants: dict[Hashable, int] = {}
+    for launch in plan.launches:
+        after = {users[buffer][0] for buffer in launch.reads if buffer in users and buffer not in posted}
+        overwrites: set[int] = set()
+        for buffer in (each for each in launch.writes if each in homes):
+            if (slot := homes[buffer]) in tenants:
+                overwrites.update(users[tenants[slot]])
+            tenants[slot] = buffer
+        launches.append(replace(launch, after=tuple(sorted(after | overwrites)), overwrites=tuple(sorted(overwrites))))
+    return replace(plan, launches=tuple(launches))
 
 
 def plan_roomy_arena(plan: Plan, reuse: bool, workspace: int) -> Plan:

@@ -8,13 +8,14 @@ no element is blank: to its *inbox* on the chip or, if the result is part of the
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from buildsys.ir.block import POSTED_UNIT, Kernel
 from buildsys.ir.execute import Buffer, Call, Plan
 from buildsys.ir.symbolic import Index, Symbol, evaluate, symbols
 from buildsys.ir.target import Persistence
 from buildsys.ir.tile import Apply, Group
+from buildsys.passes.execute.arena import with_edges
 from buildsys.passes.execute.calls import all_of
 
 _LARGEST_RESULT = 64 << 10
@@ -104,17 +105,10 @@ def edges_left(plan: Plan, stretch: range, calls: Mapping[int, Call], post: Post
     """The plan with only the edges that still need a counter. Posted results are not in the arena, so each of the
     others takes over from the last one that really was in its slot."""
     given = {buffer for call in calls.values() for buffer in call.buffers}
-    users, launches = plan.users(), list(plan.launches)
-    tenants: dict[Index, int] = {}  # by offset
-    for position, launch in enumerate(launches[: stretch.stop]):
-        overwrites: set[int] = set()
-        for number in launch.writes:
-            buffer = plan.buffers[number]
-            is_used = position not in stretch or (number in given and number not in post.sizes)
-            if buffer.place == "arena" and buffer.bytes != 0 and is_used:
-                overwrites.update(users[tenants[buffer.offset]] if buffer.offset in tenants else ())
-                tenants[buffer.offset] = number
-        writers = {users[each][0] for each in launch.reads if each in users and each not in post.sizes}
-        after = sorted(each for each in writers | overwrites if each < position)
-        launches[position] = replace(launch, after=tuple(after), overwrites=tuple(sorted(overwrites)))
-    return replace(plan, launches=tuple(launches))
+    unused = {each for n in stretch for each in plan.launches[n].writes if each not in given or each in post.sizes}
+    homes = {
+        number: buffer.offset
+        for number, buffer in enumerate(plan.buffers)
+        if buffer.place == "arena" and buffer.bytes != 0 and number not in unused
+    }
+    return with_edges(plan, homes, post.sizes)
