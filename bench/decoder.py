@@ -73,6 +73,35 @@ class Decoder:
         return milliseconds(self.context.submit)
 
 
+class Contest:
+    """Times the contenders that leave the `reference` in `logits`."""
+
+    def __init__(self, case: str, steps: Tensor, logits: Tensor, reference: Tensor, stream: torch.cuda.Stream) -> None:
+        self.result, self.steps, self.logits, self.reference = Result(case), steps, logits, reference
+        self.stream = stream
+        self.timers: dict[str, Callable[[], float]] = {}
+
+    def admit(self, contender: str, run: Callable[[], None], timer: Callable[[], float]) -> None:
+        self.logits.fill_(torch.nan)
+        run()
+        try:
+            self.result.errors[contender] = checked_error(self.logits.cpu().numpy(), self.reference.cpu().numpy(), 1e-2)
+            self.timers[contender] = timer
+        except ValueError as error:
+            self.result.failures[contender] = str(error)
+
+    def admit_model(self, contender: str, model: buildsys_runtime.Model) -> Decoder:
+        """All the steps but the last fill its cache."""
+        decoder, cached = Decoder(model, self.steps, self.logits, self.stream), len(self.steps) - 1
+        decoder.restart(cached)
+        self.admit(contender, decoder.context.submit, partial(decoder.milliseconds, cached))
+        return decoder
+
+    def run(self) -> Result:
+        self.result.rounds = interleave(self.timers, ROUNDS)
+        return self.result
+
+
 def round_to_four_bits(module: llama.Llama) -> None:
     """So that narrowing loses nothing, and every contender can be held to the same tolerance."""
     for weight in (each for each in module.parameters() if each.ndim == 2):
@@ -113,7 +142,6 @@ def main(
         round_to_four_bits(module)
     steps = torch.stack((torch.randint(module.shape.vocabulary, (cached + 1,)), torch.arange(cached + 1)), 1).cuda()
     llama.export(module, path)
-    result = Result(f"{shape}:{cached}")
     with ThreadPoolExecutor(1 + len(others)) as pool:
         building = [pool.submit(build, path, cached, each) for each in others]
         building.append(pool.submit(build, path, cached, OURS, tuning if tune else None))
@@ -123,27 +151,15 @@ def main(
         replay, logits = capture(partial(compiled, token, position, cache), stream)
         bundles = {name: bundle for each in building for name, bundle in each.result().items()}
 
-    timers: dict[str, Callable[[], float]] = {}
-
-    def admit(contender: str, run: Callable[[], None], timer: Callable[[], float]) -> None:
-        logits.fill_(torch.nan)
-        run()
-        try:
-            result.errors[contender] = checked_error(logits.cpu().numpy(), reference.cpu().numpy(), 1e-2)
-            timers[contender] = timer
-        except ValueError as error:
-            result.failures[contender] = str(error)
-
+    contest = Contest(f"{shape}:{cached}", steps, logits, reference, stream)
     with turn_at_the_device():
         peer = EAGER if eager else COMPILE
-        admit(peer, replay, partial(milliseconds, replay))
+        contest.admit(peer, replay, partial(milliseconds, replay))
         for contender, bundle in bundles.items():
-            decoder = Decoder(buildsys_runtime.load(bundle, "cuda"), steps, logits, stream)
-            decoder.restart(cached)
-            admit(contender, decoder.context.submit, partial(decoder.milliseconds, cached))
+            decoder = contest.admit_model(contender, buildsys_runtime.load(bundle, "cuda"))
             if contender == OURS:
-                result.launches = sum(map(bool, decoder.context.kernels()))
-        result.rounds = interleave(timers, ROUNDS)
+                contest.result.launches = sum(map(bool, decoder.context.kernels()))
+        result = contest.run()
         title = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, fp16"
         is_whole = report(title, [result], [peer, *[UNTUNED] * tune, *others])
         if launches:

@@ -15,10 +15,10 @@ import onnxruntime
 import torch
 
 from bench import ROOT
-from bench.decoder import LONGEST_CACHE, OTHER_MODES, ROUNDS, Decoder
+from bench.decoder import LONGEST_CACHE, OTHER_MODES, Contest
 from bench.decoding import with_cache
 from bench.gpu import SPAWN
-from bench.method import OURS, Result, checked_error, interleave, report
+from bench.method import OURS, report
 from buildsys.bundle.writer import write_bundle
 from buildsys.frontend import fetch_model, import_model
 from buildsys.pipeline import compile_graph
@@ -52,21 +52,12 @@ def main(cached: tuple[int, ...]) -> None:
     for length in cached or (128, 512, 2048):
         tokens, positions = torch.randint(1000, 20000, (length + 1,)), torch.arange(length + 1)
         reference = with_cache(session)({"input_ids": tokens[None].numpy(), "position_ids": positions[None].numpy()})
-        steps, logits = torch.stack((tokens, positions), 1).cuda(), torch.tensor(reference).cuda()
-        result, timers = Result(f"{length} cached"), {}
+        steps, expected = torch.stack((tokens, positions), 1).cuda(), torch.tensor(reference)
+        contest = Contest(f"{length} cached", steps, expected.cuda(), expected, stream)
         with turn_at_the_device():
             for contender, model in models.items():
-                decoder = Decoder(model, steps, logits, stream)
-                decoder.restart(length)
-                logits.fill_(torch.nan)
-                decoder.context.submit()
-                try:
-                    result.errors[contender] = checked_error(logits.cpu().numpy(), reference, 1e-2)
-                    timers[contender] = partial(decoder.milliseconds, length)
-                except ValueError as error:
-                    result.failures[contender] = str(error)
-            result.rounds = interleave(timers, ROUNDS)
-        results.append(result)
+                contest.admit_model(contender, model)
+            results.append(contest.run())
     sys.exit(0 if report(f"{torch.cuda.get_device_name()}, fp16; {OURS} is `graph`", results, others) else 1)
 
 
