@@ -30,6 +30,7 @@ from buildsys.commands.comparison import coarsest_type, compare
 from buildsys.commands.profiling.limits import large_product
 from buildsys.commands.samples import generate_sample
 from buildsys.frontend import fetch_model, import_model
+from buildsys.frontend.model_reader import TEXT_SUFFIX, read_model
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import evaluate, product
 from buildsys.ir.tensor import Contract
@@ -119,8 +120,8 @@ def measure(recipe: Recipe, settings: Settings, folder: Path) -> list[CpuResult]
     for name, each in builds.items():
         write_bundle(folder / name, [compile_graph(graph, each)])
     loaders = {name: partial(cpu_peers.load_bundle, folder / name, cpu_level=settings.cpu_level) for name in builds}
-    if onnx.serialization.registry.get_format_from_file_extension(model_file.suffix) not in (None, "protobuf"):
-        onnx.save(onnx.load(model_file), model_file := folder / "model.onnx")  # The peers read no text.
+    if model_file.suffix == TEXT_SUFFIX:
+        onnx.save(read_model(model_file), model_file := folder / "model.onnx")  # The peers read no text.
     loaders[PEER] = partial(cpu_peers.load_onnxruntime, model_file)
     if cpu_peers.HAS_OPENVINO and precision is DType.FLOAT32:
         loaders[OPENVINO] = partial(cpu_peers.load_openvino, model_file)

@@ -16,6 +16,7 @@ from buildsys.passes.order import lower
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import Dimension, Fusion, Interface, TargetOptions
 from buildsys.targets import find_target
+from tests.cases import integers
 from tests.cuda.devices import HOPPER, OnBestDevice
 from tests.cuda.test_decoding import LAYER, layer
 from tests.runtime.test_state import STATE, check_sequence
@@ -63,13 +64,13 @@ def test_posting_changes_no_bit(precision):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_a_result_that_looks_like_a_blank_arrives(dtype):
     """The reversal copies bits, and two products far apart read it."""
-    kind, constant = {np.float16: "float16", np.float32: "float"}[dtype], np.array
+    kind = {np.float16: "float16", np.float32: "float"}[dtype]
     case = Case(
         f"""({kind}[1, 64] x) => ({kind}[1, 64] y) {{
               r = Slice(x, last, before, axis, last)
               a = MatMul(r, w)  b = MatMul(a, w)  c = MatMul(b, w)  y = Add(c, r)
             }}""",
-        {"w": np.eye(64, dtype=dtype), "last": constant([-1]), "before": constant([-99]), "axis": constant([1])},
+        {"w": np.eye(64, dtype=dtype), "last": integers(-1), "before": integers(-99), "axis": integers(1)},
     )
     built = OnBestDevice(compile_graph(case.graph(), options(None)))
     assert len(tables_of(built.executable)["deliveries"]) >= 2
