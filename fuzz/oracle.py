@@ -1,0 +1,164 @@
+"""Decides whether a bundle's answer, or its refusal, is right.
+
+Each element's tolerance is measured. The graph is evaluated in float64 many times, with every operand disturbed by
+twice what the recipe's precision may round it by, and an element may be twice as far off as it ever was there. So a
+cancellation widens the tolerance of just the elements that it reaches, and a sum of small terms is held to their size.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from buildsys.ir.operations import Array
+from fuzz.float64 import APPROXIMATED, EXACT, OPERATORS, PRODUCTS, SUMS
+from fuzz.graphs import MASKED, Arrays, Node
+from fuzz.trials import Trial
+
+# The relative error of one rounding, and the absolute error of the smallest numbers. In float32 sums are rounded at
+# each step and functions are approximated, so it counts as eight roundings. Devices may flush its subnormal numbers.
+_ROUNDING = {"fp32": (2**-21, 2**-126), "fp16": (2**-11, 2**-25), "bf16": (2**-8, 2**-126)}
+_FUNCTION_ERROR, _COARSE_FUNCTION_ERROR = 2**-22, 3e-5
+_INPUT_STEPS, _WEIGHT_STEPS = 255, 96  # the largest magnitude, in roundings of int8
+_READ_AS_INT8 = ("Add", "MaxPool", "AveragePool", "GlobalAveragePool")  # between two products
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_LARGEST_SQUARED = 1e18
+_NEAR_FP16_OVERFLOW = 65504 / 2
+# Most answers pass against the first few evaluations. Only one that fails against all of them is wrong.
+_EVALUATIONS = (4, 16, 96)
+
+
+def largest(arrays: Iterable[Array]) -> float:
+    return max((float(np.abs(each[np.isfinite(each)]).max(initial=0)) for each in arrays), default=0.0)
+
+
+class Oracle:
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.graph, self.counts = trial, trial.graph, Counter[str]()
+        around_int8 = "fp16" if trial.family == "cuda" else "fp32"
+        self.floats = around_int8 if trial.precision == "int8" else trial.precision
+        self._random = np.random.default_rng(0)
+
+    def evaluate(self, inputs: Arrays, is_disturbed: bool = False) -> Arrays:
+        """Every tensor, in float64 but within the range of float32."""
+        given = (self.graph.weights | inputs).items()
+        values = {name: each.astype(np.float64) if each.dtype.kind == "f" else each for name, each in given}
+        with np.errstate(all="ignore"):
+            for node in self.graph.nodes:
+                operands = [self._operand(node, n, values[n]) if is_disturbed else values[n] for n in node.inputs]
+                result = np.asarray(OPERATORS[node.operator](*operands, **node.attributes))
+                if is_disturbed and node.operator in APPROXIMATED:
+                    error = _FUNCTION_ERROR if self.trial.precision == "fp32" else _COARSE_FUNCTION_ERROR
+                    size = np.nan_to_num(np.abs(operands[0]), posinf=0) if node.operator == "Gelu" else 1
+                    result = result + self._noise(result) * error * size
+                if result.dtype.kind == "f":
+                    result = np.where(np.abs(result) > _LARGEST_FLOAT, result * np.inf, result)
+                values[node.output] = result
+            if is_disturbed:
+                values |= {name: self._rounded(values[name]) for name in self.graph.outputs}
+        return values
+
+    def fault(self, inputs: Arrays, actual: Arrays) -> str | None:
+        """ONNX Runtime's answer is right, and so is float64's where the two differ."""
+        exact = self.evaluate(inputs)
+        for name in self.graph.outputs:
+            if actual[name].shape != exact[name].shape:
+                return f"'{name}' has the shape {actual[name].shape}, not {exact[name].shape}"
+        theirs = self._onnx_runtime(inputs, exact)
+        spreads = {name: np.zeros(exact[name].shape) for name in self.graph.outputs}
+        for done in range(1, _EVALUATIONS[-1] + 1):
+            disturbed = self.evaluate(inputs, is_disturbed=True)
+            spreads = {
+                name: np.maximum(each, _distance(disturbed[name], exact[name])) for name, each in spreads.items()
+            }
+            if done not in _EVALUATIONS:
+                continue
+            wrong = {
+                name: np.minimum(*(_distance(actual[name], each[name]) for each in (theirs, exact))) > 2 * spread
+                for name, spread in spreads.items()
+            }
+            if not any(each.any() for each in wrong.values()):
+                self.counts["elements compared"] += sum(int(np.isfinite(each).sum()) for each in spreads.values())
+                self.counts["elements undefined"] += sum(int(np.isinf(each).sum()) for each in spreads.values())
+                return None
+        name = next(name for name, each in wrong.items() if each.any())
+        at = tuple(map(int, np.argwhere(wrong[name])[0]))
+        return (
+            f"{wrong[name].sum()} of {wrong[name].size} elements of '{name}' are wrong: {list(at)} is "
+            f"{actual[name][at]:.7g}, not {exact[name][at]:.7g} within {2 * spreads[name][at]:.2g}"
+            + f" (ONNX Runtime gives {theirs[name][at]:.7g})"
+            * (theirs is not exact)
+        )
+
+    def excuse_for_run(self, inputs: Arrays, message: str) -> str | None:
+        """The kind of a refusal, if the inputs give cause for it."""
+        values = self.evaluate(inputs)
+        data = [each for name, each in values.items() if each.dtype.kind == "f" and not name.startswith(MASKED)]
+        if "overflows fp16" in message and self.floats == "fp16" and largest(data) > _NEAR_FP16_OVERFLOW:
+            return "a value overflows fp16"
+        if "NaN" in message and self.trial.precision == "int8" and not all(np.isfinite(each).all() for each in data):
+            return "a NaN reaches int8"
+        return None
+
+    def excuse_for_build(self, message: str) -> str | None:
+        if "cannot calibrate" not in message:
+            return None
+        tensors = ([each[name] for each in self._samples] for name in self._ranges)
+        is_unusable = any(not largest(each) or not all(np.isfinite(x).all() for x in each) for each in tensors)
+        return "a tensor is zero or not finite in the samples" if is_unusable else None
+
+    @cached_property
+    def _samples(self) -> list[Arrays]:
+        return [self.evaluate(run.inputs) for run in self.trial.runs if run.is_ordinary]
+
+    @cached_property
+    def _ranges(self) -> dict[str, float]:
+        names = (name for name in self._samples[0] if name in self.graph.shapes and not name.startswith(MASKED))
+        return {name: largest(each[name] for each in self._samples) for name in names}
+
+    def _noise(self, like: Array) -> Any:
+        return self._random.uniform(1, 3, like.shape) * (2 * self._random.integers(2, size=like.shape) - 1)
+
+    def _rounded(self, x: Array, step: float = 0.0) -> Any:
+        """Zeros, infinities and NaNs are exact in every format."""
+        relative, absolute = _ROUNDING[self.floats]
+        error = self._noise(x) * (np.abs(x) * relative + absolute + step)
+        return np.where(np.isfinite(x) & (x != 0), x + error, x)
+
+    def _operand(self, node: Node, name: str, x: Array) -> Any:
+        if x.dtype.kind != "f" or node.operator in EXACT or (name.startswith(MASKED) and name in self.graph.weights):
+            return x
+        if node.operator in SUMS and self._random.integers(2):
+            x = np.where(np.isfinite(x) & (np.abs(x) > _LARGEST_SQUARED), np.nan, x)
+        has_weights = node.operator in PRODUCTS and node.inputs[1] in self.graph.weights
+        if self.trial.precision != "int8" or not (has_weights or node.operator in _READ_AS_INT8):
+            return self._rounded(x)
+        if has_weights and name == node.inputs[1]:
+            return self._rounded(x, largest([x]) / _WEIGHT_STEPS)
+        return self._rounded(x, self._ranges.get(name, 0.0) / _INPUT_STEPS)
+
+    @cached_property
+    def _session(self) -> Any:
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        return onnxruntime.InferenceSession(self.graph.model().SerializeToString(), options)
+
+    def _onnx_runtime(self, inputs: Arrays, exact: Arrays) -> Arrays:
+        """Or `exact`, if there is an empty tensor: many of its kernels refuse one, or leave their output unwritten."""
+        if not all(each.size for each in exact.values()):
+            self.counts["runs with an empty tensor"] += 1
+            return exact
+        return dict(zip(self.graph.outputs, self._session.run(None, inputs), strict=True))
+
+
+def _distance(a: Array, b: Array) -> Any:
+    """Infinite between a NaN or an infinity and anything else. As a spread, that leaves an element undefined."""
+    with np.errstate(invalid="ignore"):
+        gap = np.abs(a.astype(np.float64) - b)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(gap), np.inf, gap))
