@@ -1,4 +1,4 @@
-"""Writes a zip whose entries are stored and aligned, so that they can be mapped.
+"""Writes a zip whose entries are stored and aligned, so that a copy of the file can be used in place.
 
 `zipfile` is not used, because its bytes differ between versions of Python. Every archive is zip64, whatever its size,
 so that large bundles take no path of their own.

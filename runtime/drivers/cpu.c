@@ -1,6 +1,5 @@
-// Runs kernels from shared objects on a pool of threads. Weights are used where the bundle is mapped.
+// Runs kernels from shared objects on a pool of threads.
 #include <dlfcn.h>
-#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,7 +20,6 @@
 #endif
 
 #define HUGE_PAGE ((size_t)2 << 20)
-#define LARGE_TABLE ((size_t)16 << 20)
 
 struct cpu_device {
   unsigned levels;
@@ -52,11 +50,7 @@ static buildsys_status cpu_describe(int32_t device, char* text, size_t capacity)
 }
 
 static buildsys_status open_descriptor(int descriptor, struct bytes code, void** library) {
-  for (size_t written = 0; written < code.count;) {
-    ssize_t count = write(descriptor, code.data + written, code.count - written);
-    if (count < 0 && errno != EINTR) return fail(BUILDSYS_SYSTEM_ERROR, "cannot copy the kernels: %m");
-    if (count > 0) written += (size_t)count;
-  }
+  if (!write_whole(descriptor, code)) return fail(BUILDSYS_SYSTEM_ERROR, "cannot copy the kernels: %m");
   // The dynamic linker hands back any library it has under the same path, and descriptors are reused. So the path also
   // spells the file's inode number, in components that lead nowhere.
   struct stat status;
@@ -119,13 +113,7 @@ static buildsys_status cpu_open(buildsys_model* model, const buildsys_load_optio
   TRY(name_device(options->device, device->levels, device->threads, model->device_name, sizeof model->device_name));
   FOR_ROWS(call, program->calls)
     if (device->scratch_bytes < (size_t)call->shared_bytes) device->scratch_bytes = (size_t)call->shared_bytes;
-  FOR_ROWS(buffer, program->buffers) {
-    struct bytes weight = {0};
-    if (buffer->place == PLACE_WEIGHT) TRY(read_weight(model, buffer, &weight));
-    // The checksum read it all, but a run may need only a few rows of a table. Packed weights have more axes.
-    if (weight.count >= LARGE_TABLE && buffer->axes.count == 2) archive_release(model->archive, weight);
-    model->weights[buffer - program->buffers.rows] = weight.data;
-  }
+  TRY(read_weights(model, program, device->threads, model->weights));
   return load_kernels(model, device);
 }
 

@@ -9,40 +9,43 @@ buildsys_status find_function(void* library, const char* vendor, const char* nam
   return symbol ? BUILDSYS_OK : fail(BUILDSYS_UNAVAILABLE, "%s is too old: it has no %s", vendor, name);
 }
 
-// A weight's file is named by its content.
-static const void* uploaded_before(const buildsys_model* model, const struct buffer_record* buffer) {
-  const struct file_record* file = &model->program.files.rows[buffer->file];
-  for (const buildsys_model* other = model->first; other && model->driver->shares_addresses; other = other->first) {
-    FOR_ROWS(theirs, other->program.buffers) {
-      if (theirs->place != PLACE_WEIGHT || other->device_number != model->device_number) continue;
-      const struct file_record* their_file = &other->program.files.rows[theirs->file];
-      if (their_file->bytes == file->bytes &&
-          !strcmp(text_at(&other->program, their_file->name), text_at(&model->program, file->name)))
-        return other->weights[theirs - other->program.buffers.rows];
-    }
-  }
-  return NULL;
+static const void* uploaded_before(const buildsys_model* model, struct listed_file file) {
+  const void* found = NULL;
+  for (const buildsys_model* other = model->first; other && !found; other = other->first)
+    if (model->driver->shares_addresses && other->device_number == model->device_number) found = find_weight(other, file);
+  return found;
+}
+
+struct upload {
+  const buildsys_model* model;
+  char* next;
+};
+
+static buildsys_status upload_piece(void* state, struct bytes piece) {
+  struct upload* upload = state;
+  TRY(upload->model->driver->copy(upload->model, upload->next, BUILDSYS_DEVICE, piece.data, BUILDSYS_HOST, piece.count));
+  upload->next += piece.count;
+  return BUILDSYS_OK;
 }
 
 buildsys_status upload_weights(buildsys_model* model, void** memory) {
   const struct tables* program = &model->program;
   size_t total = 0;
   FOR_ROWS(buffer, program->buffers) {
-    struct bytes weight = {0};
-    if (buffer->place == PLACE_WEIGHT && !uploaded_before(model, buffer)) TRY(read_weight(model, buffer, &weight));
-    model->weights[buffer - program->buffers.rows] = weight.data;
-    total += align_up(weight.count);
+    if (buffer->place != PLACE_WEIGHT) continue;
+    struct listed_file file = tables_file(program, buffer->file);
+    if ((model->weights[buffer - program->buffers.rows] = uploaded_before(model, file))) continue;
+    if (__builtin_add_overflow(total, align_up(file.bytes), &total)) return fail_damaged("its weights are too large");
   }
   TRY(model->driver->allocate(model, total ? total : 1, memory));
   char* next = *memory;
   FOR_ROWS(buffer, program->buffers) {
-    if (buffer->place != PLACE_WEIGHT) continue;
-    const void **weight = &model->weights[buffer - program->buffers.rows], *on_host = *weight;
-    if ((*weight = uploaded_before(model, buffer))) continue;
-    size_t bytes = (size_t)program->files.rows[buffer->file].bytes;
-    if (bytes) TRY(model->driver->copy(model, next, BUILDSYS_DEVICE, on_host, BUILDSYS_HOST, bytes));
+    const void** weight = &model->weights[buffer - program->buffers.rows];
+    if (buffer->place != PLACE_WEIGHT || *weight) continue;
+    struct listed_file file = tables_file(program, buffer->file);
+    TRY(archive_stream(model->archive, file, upload_piece, &(struct upload){model, next}));
     *weight = next;
-    next += align_up(bytes);
+    next += align_up(file.bytes);
   }
   return BUILDSYS_OK;
 }

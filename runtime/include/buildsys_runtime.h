@@ -91,8 +91,8 @@ typedef struct buildsys_load_options {
   const char* module_folder;   // CUDA modules are read from here, unchecked, in place of the bundle's; for profilers
 } buildsys_load_options;
 
-// `path` is a bundle or a folder that one was unpacked into; `options` may be NULL. The files are mapped: while the
-// model lives they may be renamed over or removed, but not written to.
+// `path` is a bundle or a folder that one was unpacked into; `options` may be NULL. What the model needs is
+// copied, so once this returns the files may be overwritten or removed. If they are written to meanwhile, it fails.
 buildsys_status buildsys_load(const char* path, const buildsys_load_options* options, buildsys_model** model);
 
 // Copies the bytes, so the caller may free them at once.

@@ -6,7 +6,7 @@
 #include "support.h"
 
 #ifdef __x86_64__
-#include <wmmintrin.h>
+#include <immintrin.h>
 #endif
 
 // crc_table[n][b] is the remainder of the byte b followed by n zero bytes.
@@ -36,10 +36,12 @@ static uint32_t crc_by_table(uint32_t crc, const uint8_t* data, size_t bytes) {
 }
 
 #ifdef __x86_64__
-// Checking the weights is most of a load. Carry-less products fold each 64 bytes onto the next 64 and keep the
+// Checking the weights is much of a load. Carry-less products fold each 64 bytes onto the next 64 and keep the
 // remainder, so the table sees only the last ones.
+#define FOLDING_POWERS _mm_set_epi64x(0x1c6e41596, 0x154442bd4)  // x^(512-32) and x^(512+32), reduced and reflected
+
 __attribute__((target("pclmul"))) static uint32_t crc_by_folding(uint32_t crc, const uint8_t* data, size_t blocks) {
-  const __m128i powers = _mm_set_epi64x(0x1c6e41596, 0x154442bd4);  // x^(512-32) and x^(512+32), reduced and reflected
+  const __m128i powers = FOLDING_POWERS;
   __m128i lanes[4];
   memcpy(lanes, data, sizeof lanes);
   lanes[0] ^= _mm_cvtsi32_si128((int)crc);
@@ -52,20 +54,36 @@ __attribute__((target("pclmul"))) static uint32_t crc_by_folding(uint32_t crc, c
   }
   return crc_by_table(0, (const uint8_t*)lanes, sizeof lanes);
 }
+
+__attribute__((target("avx2,vpclmulqdq"))) static uint32_t crc_by_wide_folding(uint32_t crc, const uint8_t* data,
+                                                                               size_t blocks) {
+  const __m256i powers = _mm256_broadcastsi128_si256(FOLDING_POWERS);
+  const __m256i_u* at = (const __m256i_u*)data;
+  __m256i low = at[0] ^ _mm256_set_epi64x(0, 0, 0, crc), high = at[1];
+  for (size_t i = 2; i < 2 * blocks; i += 2) {
+    low = _mm256_clmulepi64_epi128(low, powers, 0x00) ^ _mm256_clmulepi64_epi128(low, powers, 0x11) ^ at[i];
+    high = _mm256_clmulepi64_epi128(high, powers, 0x00) ^ _mm256_clmulepi64_epi128(high, powers, 0x11) ^ at[i + 1];
+  }
+  const __m256i lanes[] = {low, high};
+  return crc_by_table(0, (const uint8_t*)lanes, sizeof lanes);
+}
 #endif
 
-uint32_t crc32_of(const uint8_t* data, size_t bytes) {
+uint32_t crc32_extend(uint32_t crc, const uint8_t* data, size_t bytes) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, fill_crc_table);
 #ifdef __x86_64__
-  if (bytes >= 64 && __builtin_cpu_supports("pclmul"))
-    return ~crc_by_table(crc_by_folding(~0u, data, bytes / 64), data + bytes / 64 * 64, bytes % 64);
+  if (bytes >= 64 && __builtin_cpu_supports("pclmul")) {
+    bool is_wide = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq");
+    crc = ~(is_wide ? crc_by_wide_folding : crc_by_folding)(~crc, data, bytes / 64);
+    data += bytes / 64 * 64, bytes %= 64;
+  }
 #endif
-  return ~crc_by_table(~0u, data, bytes);
+  return ~crc_by_table(~crc, data, bytes);
 }
 
 // The fractions of the square roots of the first 8 primes, and of the cube roots of the first 64.
-static const uint32_t sha256_start[8] = {
+static const uint32_t sha256_first_state[8] = {
     0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a, 0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19,
 };
 static const uint32_t sha256_rounds[64] = {
@@ -102,16 +120,24 @@ static void sha256_block(uint32_t state[8], const uint8_t* block) {
   for (int i = 0; i < 8; i++) state[i] += result[i];
 }
 
-void sha256_of(const uint8_t* data, size_t bytes, char hexadecimal[65]) {
-  uint32_t state[8];
-  memcpy(state, sha256_start, sizeof state);
-  size_t rest = bytes % 64, tail_bytes = rest < 56 ? 64 : 128;
-  for (size_t at = 0; at < bytes - rest; at += 64) sha256_block(state, data + at);
-  uint8_t tail[128] = {0};
-  if (rest) memcpy(tail, data + bytes - rest, rest);
-  tail[rest] = 0x80;
-  uint64_t bits = __builtin_bswap64((uint64_t)bytes * 8);
-  memcpy(tail + tail_bytes - 8, &bits, 8);
-  for (size_t at = 0; at < tail_bytes; at += 64) sha256_block(state, tail + at);
-  for (int i = 0; i < 8; i++) snprintf(hexadecimal + 8 * i, 9, "%08x", state[i]);
+struct sha256 sha256_start(void) {
+  struct sha256 hash = {0};
+  memcpy(hash.state, sha256_first_state, sizeof hash.state);
+  return hash;
+}
+
+void sha256_add(struct sha256* hash, struct bytes piece) {
+  size_t rest = piece.count % 64;
+  for (size_t at = 0; at < piece.count - rest; at += 64) sha256_block(hash->state, piece.data + at);
+  memcpy(hash->tail, piece.data + piece.count - rest, rest);
+  hash->bytes += piece.count;
+}
+
+void sha256_finish(struct sha256* hash, char hexadecimal[65]) {
+  size_t rest = hash->bytes % 64, tail_bytes = rest < 56 ? 64 : 128;
+  hash->tail[rest] = 0x80;
+  uint64_t bits = __builtin_bswap64(hash->bytes * 8);
+  memcpy(hash->tail + tail_bytes - 8, &bits, 8);
+  for (size_t at = 0; at < tail_bytes; at += 64) sha256_block(hash->state, hash->tail + at);
+  for (int i = 0; i < 8; i++) snprintf(hexadecimal + 8 * i, 9, "%08x", hash->state[i]);
 }

@@ -48,10 +48,7 @@ static void close_target(buildsys_model* model) {
 
 static buildsys_status open_target(buildsys_model* model, const struct target_record* target,
                                    const buildsys_load_options* options) {
-  struct bytes content;
-  TRY(tables_read_file(&model->index, target->program, model->archive, &content));
-  TRY(tables_read(content, &model->program));
-  TRY(tables_check_program(&model->program));
+  TRY(tables_read_program(&model->index, target, model->archive, &model->program));
   model->stitch = model->program.programs.rows->stitch;
   if (options->stitch) model->stitch = strcmp(options->stitch, "off") ? STITCH_GRAPH : STITCH_OFF;
   ALLOCATE(model->weights, model->program.buffers.count);
@@ -129,7 +126,12 @@ static buildsys_status open_model(buildsys_model* model, const char* path, struc
   if (model->index.bundles.count != 1) return fail(BUILDSYS_INVALID_BUNDLE, "damaged: its index is empty");
   TRY(tables_read_file(&model->index, model->index.bundles.rows->manifest, model->archive, &model->manifest));
   TRY(open_best_target(model, &options));
+  if (!model->first) TRY(keep_other_entries(model, options.threads));
   return describe_interface(model);
+}
+
+static buildsys_status fail_changed(void) {
+  return fail(BUILDSYS_INVALID_BUNDLE, "the file changed while it was being loaded; load it again once it is complete");
 }
 
 static buildsys_status load(const char* path, struct bytes zip, const buildsys_load_options* options,
@@ -139,6 +141,7 @@ static buildsys_status load(const char* path, struct bytes zip, const buildsys_l
   ALLOCATE(*model, 1);
   atomic_init(&(*model)->references, 1);
   buildsys_status status = open_model(*model, path, zip, options);
+  if (archive_has_changed((*model)->archive)) status = fail_changed();
   if (!status) return BUILDSYS_OK;
   buildsys_model_free(*model);
   *model = NULL;
@@ -174,6 +177,7 @@ buildsys_status buildsys_load_entry(buildsys_model* model, const char* name, con
   buildsys_model_retain(model);
   (*entry)->first = model, (*entry)->archive = model->archive, (*entry)->entry = (int64_t)position;
   buildsys_status status = open_model(*entry, NULL, (struct bytes){0}, options);
+  if (status == BUILDSYS_INVALID_BUNDLE && archive_has_changed(model->archive)) status = fail_changed();
   if (!status) return BUILDSYS_OK;
   buildsys_model_free(*entry);
   *entry = NULL;
@@ -214,12 +218,6 @@ buildsys_status choose_module(const buildsys_model* model, const struct kernel_r
   }
   if (*unmet) return fail(BUILDSYS_UNAVAILABLE, "it needs %s, and the device is %s", unmet, model->device_name);
   return fail(BUILDSYS_UNAVAILABLE, "the bundle has no compiled code for %s", text_at(program, kernel->name));
-}
-
-buildsys_status read_weight(const buildsys_model* model, const struct buffer_record* buffer, struct bytes* content) {
-  TRY(tables_read_file(&model->program, buffer->file, model->archive, content));
-  if ((uintptr_t)content->data % ALIGNMENT) return fail(BUILDSYS_INVALID_BUNDLE, "damaged: a weight is not aligned");
-  return BUILDSYS_OK;
 }
 
 const char* buildsys_model_target(const buildsys_model* model) { return model->target; }

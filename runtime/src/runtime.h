@@ -122,8 +122,15 @@ struct buildsys_context {
 buildsys_status choose_module(const buildsys_model* model, const struct kernel_record* kernel,
                               bool (*meets)(const void* device, const char* need), int64_t* module);
 
-// A weight's checked and aligned bytes, on the host.
-buildsys_status read_weight(const buildsys_model* model, const struct buffer_record* buffer, struct bytes* content);
+// Puts a program's weights on the host, checked and aligned, and their addresses in `weights`, by buffer, unless that is NULL.
+buildsys_status read_weights(const buildsys_model* model, const struct tables* program, int threads,
+                             const void** weights);
+
+// Where the model has the weight in that file on its device, or NULL.
+const void* find_weight(const buildsys_model* model, struct listed_file file);
+
+// Copies what loading the bundle's other entry points will need, beyond what `model` can share with them.
+buildsys_status keep_other_entries(const buildsys_model* model, int threads);
 
 // Checks the bound inputs' shapes, evaluates every expression, chooses calls and makes room in the workspace.
 buildsys_status prepare_shapes(buildsys_context* context);

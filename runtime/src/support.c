@@ -1,8 +1,10 @@
 #include "support.h"
 
+#include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 static _Thread_local char message[MESSAGE_BYTES];
 
@@ -17,6 +19,19 @@ buildsys_status fail(buildsys_status status, const char* format, ...) {
 }
 
 buildsys_status fail_memory(void) { return fail(BUILDSYS_OUT_OF_MEMORY, "out of host memory"); }
+
+buildsys_status fail_damaged(const char* why) {
+  return fail(BUILDSYS_INVALID_BUNDLE, "damaged or not a bundle: %s", why);
+}
+
+bool write_whole(int descriptor, struct bytes content) {
+  for (size_t written = 0; written < content.count;) {
+    ssize_t count = write(descriptor, content.data + written, content.count - written);
+    if (count < 0 && errno != EINTR) return false;
+    if (count > 0) written += (size_t)count;
+  }
+  return true;
+}
 
 void append(char list[MESSAGE_BYTES], const char* separator, const char* format, ...) {
   size_t used = strlen(list);

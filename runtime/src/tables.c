@@ -138,7 +138,8 @@ bool ends_segment(const struct tables* tables, const struct step_record* step) {
   return step->kind == STEP_MEASURE || (step->kind != STEP_LAUNCH && tables->loops.rows[step->row].ends_segments);
 }
 
-buildsys_status tables_check_program(const struct tables* tables) {
+// What a target's program must satisfy beyond the schema.
+static buildsys_status check_program(const struct tables* tables) {
   if (tables->programs.count != 1) return invalid("a target has no program");
   FOR_ROWS(expression, tables->expressions)
     if (!operands_exist(tables, expression)) return invalid("an expression has no operand");
@@ -178,12 +179,20 @@ buildsys_status tables_check_program(const struct tables* tables) {
   return BUILDSYS_OK;
 }
 
+struct listed_file tables_file(const struct tables* tables, int64_t file) {
+  const struct file_record* record = &tables->files.rows[file];
+  return (struct listed_file){text_at(tables, record->name), (size_t)record->bytes, (uint32_t)record->checksum};
+}
+
 buildsys_status tables_read_file(const struct tables* tables, int64_t file, struct archive* archive,
                                  struct bytes* content) {
-  const struct file_record* record = &tables->files.rows[file];
-  const char* name = text_at(tables, record->name);
-  TRY(archive_read(archive, name, content));
-  if (content->count != (size_t)record->bytes || crc32_of(content->data, content->count) != record->checksum)
-    return fail(BUILDSYS_INVALID_BUNDLE, "damaged: the checksum of %s is wrong", name);
-  return BUILDSYS_OK;
+  return archive_read_checked(archive, tables_file(tables, file), IN_MEMORY, content);
+}
+
+buildsys_status tables_read_program(const struct tables* index, const struct target_record* target,
+                                    struct archive* archive, struct tables* program) {
+  struct bytes content;
+  TRY(tables_read_file(index, target->program, archive, &content));
+  TRY(tables_read(content, program));
+  return check_program(program);
 }

@@ -26,8 +26,11 @@ static inline const char* text_at(const struct tables* tables, int64_t offset) {
 buildsys_status tables_read(struct bytes content, struct tables* tables);
 void tables_free(struct tables* tables);
 
-// What a target's program must satisfy beyond the schema.
-buildsys_status tables_check_program(const struct tables* tables);
+struct listed_file tables_file(const struct tables* tables, int64_t file);
+
+// Reads and checks a target's program. `tables_free` must follow, even after a failure.
+buildsys_status tables_read_program(const struct tables* index, const struct target_record* target,
+                                    struct archive* archive, struct tables* program);
 
 // Reads the file in row `file`, and checks its size and checksum.
 buildsys_status tables_read_file(const struct tables* tables, int64_t file, struct archive* archive,

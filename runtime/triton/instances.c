@@ -98,14 +98,24 @@ static buildsys_status load(const struct version* version, struct loaded* loaded
   return status;
 }
 
+// Instances on different devices load the file one after another, and it may have been replaced in between.
+static buildsys_status check_same_bundle(const buildsys_model* earlier, const buildsys_model* model) {
+  size_t earlier_bytes, bytes;
+  const char *known = buildsys_model_manifest(earlier, &earlier_bytes), *text = buildsys_model_manifest(model, &bytes);
+  if (bytes == earlier_bytes && !memcmp(known, text, bytes)) return BUILDSYS_OK;
+  return fail(BUILDSYS_INVALID_BUNDLE, "the bundle has changed since this version's other instances loaded it");
+}
+
 static buildsys_status share_or_load(struct version* version, int32_t place, struct loaded** found) {
   for (*found = version->loaded; *found; *found = (*found)->next)
     if ((*found)->place == place) return BUILDSYS_OK;
   ALLOCATE(*found, 1);
   **found = (struct loaded){.next = version->loaded, .place = place};
   buildsys_status status = load(version, *found);
-  if (status) free(*found);
-  else version->loaded = *found;
+  if (!status && version->loaded) status = check_same_bundle(version->loaded->model, (*found)->model);
+  if (!status) return version->loaded = *found, BUILDSYS_OK;
+  buildsys_model_free((*found)->model);
+  free(*found);
   return status;
 }
 

@@ -65,10 +65,15 @@ def test_a_large_tables_unused_rows_are_not_resident():
     table = np.arange(6 << 20, dtype=np.float32).reshape(-1, 256)
     case = Case("(int64[2] ids) => (float[2, 256] y) { y = Gather(table, ids) }", {"table": table}, integers_below=9000)
     built = case.build()
+
+    def resident():
+        return int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+    built.load().close()  # The first load brings in libraries.
+    before = resident()
     with built.load() as model:
         model.run({"ids": np.array([5, 20000])})
-        mapping = Path("/proc/self/smaps").read_text().partition(str(built.path))[2]
-        assert int(re.findall(r"Rss: *(\d+)", mapping)[0]) << 10 < table.nbytes // 4
+        assert resident() - before < table.nbytes // 4
     case.check(built)
     with buildsys_runtime.load(built.path.read_bytes()) as model:  # This copy has no file to come back from.
         np.testing.assert_array_equal(model.run({"ids": np.array([5, 20000])})["y"], table[[5, 20000]])
