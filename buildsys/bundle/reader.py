@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -53,6 +53,21 @@ def read_checksums(bundle: Path) -> dict[str, str]:
                     digest.update(block)
             checksums[name] = digest.hexdigest()
     return checksums
+
+
+def watch(bundle: Path) -> Callable[[], None]:
+    """For whoever opens a bundle more than once. The result raises if it has been replaced or written to since."""
+
+    def state() -> list[tuple[int, int, int]]:
+        files = sorted(each for each in bundle.rglob("*") if each.is_file()) if bundle.is_dir() else [bundle]
+        return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in map(Path.stat, filter(Path.exists, files))]
+
+    def check() -> None:
+        if state() != before:
+            raise BuildError(f"{bundle} changed while it was being read; try again once it is complete")
+
+    before = state()
+    return check
 
 
 def entry_manifest(manifest: Mapping[str, Any], entry: str | None) -> Mapping[str, Any]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from google.protobuf import text_format
@@ -15,8 +16,9 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from bench.servers import HOST, free_ports
 from buildsys.bundle.reader import read_checksums, read_manifest
 from buildsys.commands.serving import repository
+from buildsys.commands.serving.compatibility import broken_interface
 from buildsys.commands.serving.triton_config import update_config
-from tests.serving.served import CENTRED, build, build_with_entries, build_with_state
+from tests.serving.served import CENTRED, LOOKUP, build, build_with_entries, build_with_state
 
 SETTINGS = """# Ours, with a "quote and a { brace
 instance_group [{ count: 2, kind: KIND_CPU }]  # two
@@ -80,6 +82,111 @@ def test_the_batch_size_follows_the_bundle_until_the_user_lowers_it(lookup):
     assert parsed(update_config(config, with_limit(manifest, 64), None)).max_batch_size == 0
 
 
+def test_a_bundle_with_other_inputs_needs_force_and_a_rollback_restores_the_config(lookup, tmp_path, cli):
+    centred, path = build(CENTRED, tmp_path / "centred.bundle"), tmp_path / "lookup" / "config.pbtxt"
+    cli("deploy", lookup, "--triton", tmp_path)
+    labelled = path.read_text().replace('name: "pooled"', 'name: "pooled" label_filename:  # ours\n "a # b.txt"')
+    path.write_text(labelled.replace("size: 24", "size: 8") + "instance_group { count: 2 }\n")
+    before, edited = snapshot(tmp_path), parsed(path.read_text())
+    printed = cli("deploy", centred, "--triton", tmp_path, "--name", "lookup", status=2)
+    assert "no input 'ids'" in printed and "new input 'x'" in printed and "--force" in printed
+    assert snapshot(tmp_path) == before
+    for _ in range(2):
+        cli("deploy", centred, "--triton", tmp_path, "--name", "lookup", "--force")
+        assert parsed(path.read_text()).max_batch_size == 0
+    cli("deploy", tmp_path / "lookup" / "1" / "model.bundle", "--triton", tmp_path, "--name", "lookup", "--force")
+    assert parsed(path.read_text()) == edited and "not in this bundle" not in path.read_text()
+
+
+@pytest.mark.parametrize("meanwhile", ["nothing", "comments are dropped", "the version is removed"])
+def test_a_rollback_from_a_bundle_that_cannot_be_batched_batches_again(tmp_path, cli, meanwhile):
+    case = replace(CENTRED, text="(float[n, 4] x) => (float[n, 4] y) { y = Neg(x) }")
+    plain, centred = build(case, tmp_path / "net.bundle"), build(CENTRED, tmp_path / "centred.bundle")
+    path = tmp_path / "net" / "config.pbtxt"
+    cli("deploy", plain, "--triton", tmp_path)
+    first = parsed(path.read_text())
+    cli("deploy", centred, "--triton", tmp_path, "--name", "net")
+    if meanwhile == "comments are dropped":
+        path.write_text(str(parsed(path.read_text())))
+    elif meanwhile == "the version is removed":
+        shutil.rmtree(tmp_path / "net" / "2")
+    cli("deploy", plain, "--triton", tmp_path)
+    assert parsed(path.read_text()) == first and first.max_batch_size > 0
+
+
+def test_narrower_limits_are_refused_except_in_a_rollback(tmp_path, cli):
+    for rows in (8, 16, 32):
+        case = replace(LOOKUP, shapes=({"batch": 1, "seq": 3}, {"batch": rows, "seq": 9}))
+        build(case, tmp_path / f"{rows}.bundle")
+    flags = ("--triton", tmp_path, "--name", "net")
+    for rows in (16, 32, 16):
+        cli("deploy", tmp_path / f"{rows}.bundle", *flags)
+        assert parsed((tmp_path / "net" / "config.pbtxt").read_text()).max_batch_size == rows
+    assert "to 16, and would be from" in cli("deploy", tmp_path / "8.bundle", *flags, status=2)
+
+
+def interface(text):
+    """Of `inputs -> outputs`, each as `name:type:extent,extent`."""
+
+    def tensors(words):
+        parts = (word.split(":") for word in words.split())
+        return [
+            {"name": name, "dtype": dtype, "shape": [int(n) if n.isdecimal() else n for n in shape.split(",")]}
+            for name, dtype, shape in parts
+        ]
+
+    inputs, outputs = map(tensors, text.split("->"))
+    return {"inputs": inputs, "outputs": outputs, "dims": {"n": {}, "m": {}, "k": {}}}
+
+
+@pytest.mark.parametrize(
+    ("new", "cause"),
+    [
+        ("b:f:k a:f:m,4 -> z:f:1 y:f:m,4", None),
+        ("a:f:n,k b:f:m -> y:f:n,k", None),
+        ("a:i:n,4 b:f:m -> y:f:n,4", "input 'a' was f [n, 4], and would be i [n, 4]"),
+        ("a:f:n,5 b:f:m -> y:f:n,4", "input 'a'"),
+        ("a:f:n,4,1 b:f:m -> y:f:n,4", "input 'a'"),
+        ("a:f:n,4 b:f:3 -> y:f:n,4", "input 'b'"),
+        ("a:f:n,4 b:f:n -> y:f:n,4", "input 'b'"),
+        ("a:f:n,4 -> y:f:n,4", "no input 'b'"),
+        ("a:f:n,4 b:f:m -> z:f:n,4", "no output 'y'"),
+        ("a:f:n,4 b:f:m -> y:h:n,4", "output 'y'"),
+        ("a:f:n,4 b:f:m -> y:f:n,8", "output 'y'"),
+        ("a:f:n,4 b:f:m -> y:f:m,4", "output 'y'"),
+        ("a:f:n,4 b:f:m -> y:f:n,2*m", "output 'y'"),
+    ],
+)
+def test_what_breaks_a_client(new, cause):
+    found = list(broken_interface(interface("a:f:n,4 b:f:m -> y:f:n,4"), interface(new)))
+    assert [cause in each for each in found] == [True] * bool(cause)
+
+
+def test_another_entry_point_is_another_interface(lookup, tmp_path, cli):
+    entries, flags = build_with_entries(tmp_path / "net.bundle"), ("--triton", tmp_path, "--name", "lookup")
+    cli("deploy", lookup, *flags)
+    first = (tmp_path / "lookup" / "config.pbtxt").read_text()
+    assert "no input 'ids'" in cli("deploy", entries, *flags, "--entry", "centred", status=2)
+    cli("deploy", entries, *flags, "--entry", "lookup")
+    cli("deploy", lookup, *flags)
+    assert (tmp_path / "lookup" / "config.pbtxt").read_text() == first
+
+
+def test_a_model_of_another_back_end_that_has_no_config_is_left_alone(lookup, tmp_path, cli):
+    (tmp_path / "lookup" / "1").mkdir(parents=True)
+    (tmp_path / "lookup" / "1" / "model.onnx").write_bytes(LOOKUP.model().SerializeToString())
+    before = snapshot(tmp_path)
+    assert "hold no bundle" in cli("deploy", lookup, "--triton", tmp_path, status=2)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_bundle_that_is_overwritten_while_it_is_deployed_makes_no_version(lookup, tmp_path, cli, monkeypatch):
+    bundle, copy = shutil.copy(lookup, tmp_path / "net.bundle"), shutil.copyfileobj
+    monkeypatch.setattr(shutil, "copyfileobj", lambda *arguments: (bundle.write_bytes(b"PK"), copy(*arguments)))
+    assert "changed while" in cli("deploy", bundle, "--triton", tmp_path, status=2)
+    assert not list((tmp_path / "net").iterdir())
+
+
 def test_a_tensors_name_stays_text(lookup):
     manifest, name = read_manifest(lookup), 'a" } ] backend: "python" #\n\\é'
     manifest["inputs"][0]["name"] = name
@@ -121,6 +228,7 @@ def test_a_deployment_that_is_killed_leaves_no_version(lookup, tmp_path, cli):
         ("\ninstance_group [{ count: 2 ]", (), "config.pbtxt: line 2: expected"),
         ("max_batch_size: many", (), "must be a number"),
         ('parameters { key: "target" value { string_value: "vulkan" } }', (), "no target 'vulkan'"),
+        ('default_model_filename: "../../mine.onnx"', (), "must name a file of its own"),
         ("", ("--target", "cuda"), "no target 'cuda'"),
         ("", ("--entry", "decoder"), "no entry point 'decoder'"),
         ("", ("--name", "../outside"), "cannot be called"),
@@ -158,12 +266,15 @@ def test_a_stateless_successor_needs_no_sequences(lookup, tmp_path, cli):
     config.write_text(made.replace("60000000", "5000000"))
     assert "remove sequence_batching" in cli("deploy", lookup, "--triton", tmp_path, "--name", "counter", status=2)
     config.write_text(made)
-    cli("deploy", lookup, "--triton", tmp_path, "--name", "counter")
+    cli("deploy", lookup, "--triton", tmp_path, "--name", "counter", "--force")
     assert parsed(config.read_text()).WhichOneof("scheduling_choice") == "dynamic_batching"
+    cli("deploy", tmp_path / "counter.bundle", "--triton", tmp_path, "--force")
+    assert config.read_text() == made
 
 
 def test_an_unpacked_bundle_is_deployed_whole(lookup, tmp_path, cli):
     shutil.unpack_archive(lookup, tmp_path / "net", "zip")
+    assert "write over the bundle" in cli("deploy", tmp_path / "net", "--triton", tmp_path, status=2)
     cli("deploy", tmp_path / "net", "--triton", tmp_path / "models")
     assert read_checksums(tmp_path / "models" / "net" / "1" / "model.bundle") == read_checksums(lookup)
 

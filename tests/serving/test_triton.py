@@ -59,6 +59,8 @@ def test_serve_answers_many_clients_and_ends_cleanly(lookup):
             socket.create_server(("127.0.0.2", port)).close()
         (triton,) = server.children()
         repository = re.search(r"repository=([^\0]+)", Path(f"/proc/{triton}/cmdline").read_text())[1]
+        os.truncate(Path(repository, "lookup", "1", "model.bundle"), 0)  # as `cp` begins
+        served.check_traffic(server, WAYS, 100)
         assert server.stop() == 0 and not Path(f"/proc/{triton}").exists() and not Path(repository).exists()
 
 

@@ -15,10 +15,19 @@ from buildsys_runtime.compile import TRITON_BACKEND, find_library
 
 from buildsys.bundle.atomic import replacing
 from buildsys.bundle.provenance import sha256_of
-from buildsys.bundle.reader import matching_targets, read_checksums, read_manifest
+from buildsys.bundle.reader import matching_targets, read_checksums, read_manifest, watch
+from buildsys.commands.serving.compatibility import broken_interface, narrowed_limits
 from buildsys.commands.serving.text_proto import parse, scalar
-from buildsys.commands.serving.triton_config import read_parameter, update_config, with_parameter
+from buildsys.commands.serving.triton_config import (
+    BACKEND,
+    batch_limit,
+    read_parameter,
+    update_config,
+    with_parameter,
+    without_parameter,
+)
 from buildsys.errors import BuildError
+from buildsys.recipe.lock import listed
 
 CONFIG_FILE = "config.pbtxt"
 _DEFAULT_FILE = "model.bundle"  # as the backend has it
@@ -40,46 +49,95 @@ def read_servable(bundle: Path, name: str, target: str | None, entry: str | None
 
 
 def add_version(
-    bundle: Path, folder: Path, target: str | None, first_config: str = "", entry: str | None = None
+    bundle: Path,
+    folder: Path,
+    target: str | None,
+    first_config: str = "",
+    entry: str | None = None,
+    *,
+    force: bool = False,
 ) -> int:
-    """Returns the version's number. `first_config` stands in for a missing `config.pbtxt`."""
+    """Returns the version's number. `first_config` stands in for a missing `config.pbtxt`.
+
+    Without `force`, a bundle that would break the clients of the live version is refused.
+    """
+    check_unchanged = watch(bundle)
     read_servable(bundle, folder.name, target, entry)
+    path, staging = folder / CONFIG_FILE, folder / _STAGING
+    if folder.resolve().is_relative_to(bundle.resolve()) or bundle.resolve().is_relative_to(staging.resolve()):
+        raise BuildError(f"cannot deploy into {folder}: that would write over the bundle, {bundle}")
     read_checksums(bundle)  # Reading every entry checks it. The target's device may be on another machine.
     backend = find_library(TRITON_BACKEND)
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
-        path, staging = folder / CONFIG_FILE, folder / _STAGING
         before = path.read_bytes().decode(errors="surrogateescape") if path.exists() else None
-        config = _checked_config(path, first_config if before is None else before, bundle, target, entry)
-        numbers = [int(each.name) for each in folder.iterdir() if each.name.isdecimal()]
-        version = max(numbers, default=0) + 1
+        try:
+            config = _checked_config(folder, first_config if before is None else before, bundle, target, entry, force)
+        except (ValueError, BuildError) as error:
+            raise BuildError(f"{path}: {error}") from error
+        version = max(_versions(folder), default=0) + 1
         shutil.rmtree(staging, ignore_errors=True)
         try:
             staging.mkdir()
-            _copy(bundle, staging / (scalar(parse(config), "default_model_filename") or _DEFAULT_FILE))
+            _copy(bundle, staging / _bundle_name(config))
+            check_unchanged()
             _copy(backend, staging / TRITON_BACKEND)
             if config != before:
                 with replacing(path) as file:
                     file.write(config.encode(errors="surrogateescape"))
-                    if before is not None:
-                        os.fchmod(file.fileno(), path.stat().st_mode)
             staging.rename(folder / str(version))
         finally:
             shutil.rmtree(staging, ignore_errors=True)
     return version
 
 
-def _checked_config(path: Path, before: str, bundle: Path, target: str | None, entry: str | None) -> str:
-    try:
-        config = with_parameter(before, "entry", entry)
-        target = target or read_parameter(config, "target")
-        manifest = read_servable(bundle, path.parent.name, target, read_parameter(config, "entry"))
-        pinned = read_parameter(config, "sha256")
-        if pinned and bundle.is_file() and pinned.lower() != (actual := sha256_of(bundle)):
-            raise BuildError(f"its sha256 parameter would refuse this bundle: remove it, or change it to {actual}")
-        return update_config(config, manifest, target)
-    except (ValueError, BuildError) as error:
-        raise BuildError(f"{path}: {error}") from error
+def _checked_config(folder: Path, before: str, bundle: Path, target: str | None, entry: str | None, force: bool) -> str:
+    config = with_parameter(before, "entry", entry)
+    if "entries" not in read_manifest(bundle):  # What `--entry` wrote was for another bundle.
+        config = without_parameter(config, "entry")
+    target = target or read_parameter(config, "target")
+    manifest = read_servable(bundle, folder.name, target, read_parameter(config, "entry"))
+    pinned = read_parameter(config, "sha256")
+    if pinned and bundle.is_file() and pinned.lower() != (actual := sha256_of(bundle)):
+        raise BuildError(f"its sha256 parameter would refuse this bundle: remove it, or change it to {actual}")
+    deployed = dict(_deployed(folder, _bundle_name(config)))
+    if not deployed:
+        config = update_config(config, manifest, target)
+        if scalar(parse(before), "backend") != BACKEND and any(
+            any(each.glob("*")) for each in _versions(folder).values()
+        ):
+            raise BuildError("that model's versions hold no bundle, and would stop working: choose another --name")
+        return config
+    whole = deployed[max(deployed)]
+    live = whole | whole.get("entries", {}).get(read_parameter(before, "entry"), {})
+    config = update_config(config, manifest, target, batch_limit(live)[0])
+    breaks = list(broken_interface(live, manifest))
+    if read_manifest(bundle) not in deployed.values():  # A rollback may take back what a later version allowed.
+        breaks += narrowed_limits(live, manifest)
+    if breaks and not force:
+        raise BuildError(
+            f"{bundle} would break the clients of version {max(deployed)}:{listed(breaks)}\n"
+            "Nothing was changed. Deploy it under another --name, or give --force."
+        )
+    return config
+
+
+def _versions(folder: Path) -> dict[int, Path]:
+    return {int(each.name): each for each in folder.iterdir() if each.name.isdecimal()}
+
+
+def _deployed(folder: Path, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """The manifest of each version that has a bundle. Triton serves no other."""
+    for number, version in _versions(folder).items():
+        with suppress(BuildError):
+            yield number, read_manifest(version / name)
+
+
+def _bundle_name(config: str) -> str:
+    name = scalar(parse(config), "default_model_filename") or _DEFAULT_FILE
+    if os.path.isabs(name) or ".." in Path(name).parts or Path(name) in (Path(), Path(TRITON_BACKEND)):
+        raise BuildError(f"default_model_filename is {name!r}, but must name a file of its own in a version's folder")
+    return name
 
 
 def _copy(source: Path, destination: Path) -> None:

@@ -39,6 +39,11 @@ def quote(text: str) -> str:
     return '"' + "".join(chr(byte) if byte in plain else f"\\{byte:03o}" for byte in text.encode()) + '"'
 
 
+def one_line(text: str) -> str:
+    """The same fields, without comments and line breaks."""
+    return _TOKEN.sub(lambda token: "" if token[0].startswith("#") else token[0], text).replace("\n", " ")
+
+
 class _Parser:
     def __init__(self, text: str) -> None:
         self.text, self.position = text, 0

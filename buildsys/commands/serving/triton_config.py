@@ -9,14 +9,16 @@ from typing import Any
 from buildsys_runtime.protocol import DATATYPES, served_shape
 
 from buildsys.commands.serving.options import why_not_batched
-from buildsys.commands.serving.text_proto import Field, messages, parse, quote, scalar
+from buildsys.commands.serving.text_proto import Field, messages, one_line, parse, quote, scalar
 from buildsys.errors import BuildError
 
 BACKEND = "buildsys"
 DEFAULT_QUEUE = 256
 IDLE_SECONDS = 60  # after which a sequence loses its instance and its state
 _SEQUENCES = f"sequence_batching {{ max_sequence_idle_microseconds: {IDLE_SECONDS * 10**6} }}"
-_LIMIT_NOTE = re.compile(r"[ \t]*# the bundle allows (\d+)")
+_LIMIT_NOTE = re.compile(r"[ \t]*# the bundle allows (\d+)(?:; you chose (\d+))?")
+_SET_ASIDE = re.compile(r"^# not in this bundle: (input|output) (\{.*\})\r?\n?", re.MULTILINE)
+_SCHEDULERS = ("dynamic_batching", "sequence_batching")
 _MADE_KEYS = ("name", "data_type", "dims", "reshape", "allow_ragged_batch")
 
 
@@ -45,50 +47,57 @@ def read_parameter(config: str, key: str) -> str | None:
     return next((scalar(value, "string_value") for entry in entries for value in messages(entry, "value")), None)
 
 
-def update_config(config: str, manifest: Mapping[str, Any], target: str | None) -> str:
-    """`config` is empty for a new model. Raises `ValueError` if it cannot be parsed."""
+def update_config(config: str, manifest: Mapping[str, Any], target: str | None, live_limit: int | None = None) -> str:
+    """`config` is empty for a new model, which has no `live_limit`. Raises `ValueError` if it cannot be parsed."""
     fields = parse(config)
     other = scalar(fields, "platform") or scalar(fields, "backend")
     if other not in (None, "", BACKEND):
         raise BuildError(f"that model runs on {other}, whose versions would stop working: choose another --name")
     config = _replace(config, "backend", f"backend: {quote(BACKEND)}")
-    config, batched = _with_batch_size(config, batch_limit(manifest)[0])
+    config, batched = _with_batch_size(config, batch_limit(manifest)[0], live_limit)
     for kind in ("input", "output"):
-        config = _replace(config, kind, _tensors(config, kind, manifest[f"{kind}s"], batched))
-    scheduler = next((field.name for field in fields if field.name in ("dynamic_batching", "sequence_batching")), None)
-    if manifest.get("state") and scheduler == "dynamic_batching":
-        raise BuildError("the bundle keeps state between runs, and needs sequences: remove dynamic_batching")
-    if not manifest.get("state") and scheduler == "sequence_batching":
-        if _SEQUENCES not in (_text(config, field) for field in parse(config)):
-            raise BuildError("the bundle keeps no state, and needs no sequences: remove sequence_batching")
-        config = _replace(config, scheduler, scheduling(manifest, DEFAULT_QUEUE))
+        config = _with_tensors(config, kind, manifest[f"{kind}s"], batched)
+    scheduler = next((field for field in parse(config) if field.name in _SCHEDULERS), None)
+    if scheduler and bool(manifest.get("state")) != (scheduler.name == "sequence_batching"):
+        if _text(config, scheduler) not in (_SEQUENCES, scheduling({}, DEFAULT_QUEUE)):
+            why = "keeps state between runs, and needs" if manifest.get("state") else "keeps no state, and needs no"
+            raise BuildError(f"the bundle {why} sequences: remove {scheduler.name}")
+        config = _replace(config, scheduler.name, scheduling(manifest, DEFAULT_QUEUE))
     if not scheduler and (not other or manifest.get("state")):
         config = _append(config, scheduling(manifest, DEFAULT_QUEUE))
     return with_parameter(config, "target", target)
 
 
-def _with_batch_size(config: str, limit: int) -> tuple[str, bool]:
-    """The size follows the bundle's limit until the user lowers it, which the note beside it tells."""
-    size = limit
-    fields = parse(config)
-    for field in fields:
-        if field.name == "max_batch_size":
-            if not field.scalar.isdecimal():
-                raise ValueError(f"max_batch_size is {field.scalar!r}, but must be a number")
-            note = _LIMIT_NOTE.match(config, field.end)
-            if not note or int(note[1]) != int(field.scalar):
-                size = min(limit, int(field.scalar))
-            if note:
-                config = config[: note.start()] + config[note.end() :]
-            break
+def _with_batch_size(config: str, limit: int, live_limit: int | None) -> tuple[str, bool]:
+    """The size follows the bundle's limit until the user lowers it, which the note beside it tells.
+
+    The note also keeps the user's choice while a bundle allows no more than that.
+    """
+    chosen = None
+    if field := next((field for field in parse(config) if field.name == "max_batch_size"), None):
+        if not field.scalar.isdecimal():
+            raise ValueError(f"max_batch_size is {field.scalar!r}, but must be a number")
+        note = _LIMIT_NOTE.match(config, field.end)
+        allowed = int(note[1]) if note else live_limit  # Tools that rewrite the file drop its comments.
+        if int(field.scalar) != allowed:
+            chosen = int(field.scalar)
+        elif note and note[2]:
+            chosen = int(note[2])
+        if note:
+            config = config[: note.start()] + config[note.end() :]
+    size = limit if chosen is None else min(limit, chosen)
     config = _replace(config, "max_batch_size", f"max_batch_size: {size}")
     end = next(field.end for field in parse(config) if field.name == "max_batch_size")
+    remark = f"# the bundle allows {limit}" + f"; you chose {chosen}" * (chosen is not None and chosen >= limit)
     line_break = "" if re.match(r"[ \t]*(#|\r?\n|\Z)", config[end:]) else "\n"
-    return f"{config[:end]}  # the bundle allows {limit}{line_break}{config[end:]}", size > 0
+    return f"{config[:end]}  {remark}{line_break}{config[end:]}", size > 0
 
 
-def _tensors(config: str, kind: str, tensors: list[dict[str, Any]], batched: bool) -> str:
-    existing = {scalar(message, "name"): message for message in messages(parse(config), kind)}
+def _with_tensors(config: str, kind: str, tensors: list[dict[str, Any]], batched: bool) -> str:
+    """What the user wrote for a tensor that this bundle lacks waits in a comment, for a bundle that has it again."""
+    waiting = "".join(f"{kind} {match[2]}\n" for match in _SET_ASIDE.finditer(config) if match[1] == kind)
+    own = _users_fields(waiting, kind) | _users_fields(config, kind)
+    config = _SET_ASIDE.sub(lambda match: "" if match[1] == kind else match[0], config)
     lines = []
     for tensor in tensors:
         parts = [
@@ -98,9 +107,26 @@ def _tensors(config: str, kind: str, tensors: list[dict[str, Any]], batched: boo
         ]
         if batched and kind == "input":  # Triton then hands over every waiting request, and the backend sorts them.
             parts.append("allow_ragged_batch: true")
-        kept = (field for field in existing.get(tensor["name"], ()) if field.name not in _MADE_KEYS)
-        lines.append(f"  {{ {' '.join((*parts, *(_text(config, field) for field in kept)))} }}")
-    return f"{kind} [\n" + ",\n".join(lines) + "\n]"
+        lines.append(f"  {{ {' '.join((*parts, *own.pop(tensor['name'], ())))} }}")
+    config = _replace(config, kind, f"{kind} [\n" + ",\n".join(lines) + "\n]")
+    for name, fields in own.items():
+        if fields:
+            config = _append(
+                config, f"# not in this bundle: {kind} {{ name: {quote(name)} {one_line(' '.join(fields))} }}"
+            )
+    return config
+
+
+def _users_fields(config: str, kind: str) -> dict[str, list[str]]:
+    return {
+        scalar(message, "name") or "": [_text(config, field) for field in message if field.name not in _MADE_KEYS]
+        for message in messages(parse(config), kind)
+    }
+
+
+def without_parameter(config: str, key: str) -> str:
+    """Only one that stands as `with_parameter` wrote it."""
+    return config.replace(parameter(key, read_parameter(config, key)) + "\n", "")
 
 
 def with_parameter(config: str, key: str, value: str | None) -> str:
