@@ -6,7 +6,6 @@ to the value given, and the model is built again whenever that value changes.
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, defs, helper, numpy_helper
 from onnx.backend import base
 
+from buildsys.bundle.scratch import temporary_folder
 from buildsys.bundle.writer import write_bundle
 from buildsys.commands.opening import open_bundle
 from buildsys.errors import BuildError
@@ -54,7 +54,7 @@ class PreparedModel(base.BackendRep):
 
     def execute(self, graph: Graph, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
         if self._loaded is None:
-            with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
+            with temporary_folder() as folder:
                 path = Path(folder, "model.bundle")
                 write_bundle(path, [compile_graph(graph, TargetOptions(self.target))])
                 self._loaded = open_bundle(path, emulate=self.emulate, device=self.device)

@@ -15,11 +15,12 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
-from buildsys.bundle.atomic import replacing
 from buildsys.bundle.jobs import run_jobs
 from buildsys.bundle.locking import Lock
+from buildsys.bundle.outputs import BUNDLE, DUMP, check_outputs, writing
 from buildsys.bundle.provenance import describe_data, describe_model, describe_outputs, describe_settings
 from buildsys.bundle.stamp import Signatures, Stamp, signatures
+from buildsys.bundle.termination import cleaning_up
 from buildsys.bundle.writer import write_archive
 from buildsys.errors import BuildError, Refused
 from buildsys.ir.execute import Batching, Executable
@@ -27,10 +28,18 @@ from buildsys.ir.target import Job
 from buildsys.ir.tensor import Graph
 from buildsys.progress import step
 from buildsys.recipe.loader import load_recipe
-from buildsys.recipe.lock import Pins, pinned_model, pinned_ranges, ranges_key, refused_choices, tuned_schedules
+from buildsys.recipe.lock import (
+    Pins,
+    lock_path,
+    pinned_model,
+    pinned_ranges,
+    ranges_key,
+    refused_choices,
+    tuned_schedules,
+)
 from buildsys.recipe.model_file import newest_model
 from buildsys.recipe.options import Calibration, Recipe, TargetOptions
-from buildsys.recipe.sample_files import is_sample
+from buildsys.recipe.sample_files import existing_samples
 from buildsys.targets import find_target
 
 if TYPE_CHECKING:
@@ -42,6 +51,7 @@ _MOST_FALLBACKS = 8
 _log = logging.getLogger("buildsys")
 
 
+@cleaning_up()
 def build(
     recipe: AnyPath,
     output: AnyPath | None = None,
@@ -62,12 +72,11 @@ def build(
         _log.info("Nothing changed since the last build")
         return path
     source = Source(options, settings, locked.pins)
-    inputs = map(Path.resolve, (*options.files, locked.path, *map(Path, source.files)))
-    if path.resolve() in inputs or any(is_sample(path, entry.samples) for entry in options.entries):
-        raise BuildError(f"cannot write the bundle to {path}: that file is an input of the build")
+    dumped = [(each, DUMP) for each in _earlier_dumps(options, Path(dump))] if dump else []
+    check_outputs([(path, BUNDLE), *dumped], input_files(options, source.entries), "build")
     locked.check("inputs", source.inputs)
     executables = source.compile(Path(dump) if dump else None)
-    with replacing(path) as file:
+    with writing(path, BUNDLE) as file:
         pins = source.write(file, executables)
         locked.check("outputs", pins["outputs"])
     if lock:
@@ -76,11 +85,28 @@ def build(
     return path
 
 
+def input_files(recipe: Recipe, entries: Sequence[LockedEntry]) -> Iterator[Path]:
+    """Every file that a recipe is made of or names."""
+    yield from (*recipe.files, lock_path(recipe.path))
+    for entry in entries:
+        yield from (entry.model, *(entry.model.parent / name for name in entry.external))
+        yield from existing_samples(entry.recipe.samples)
+
+
+def _earlier_dumps(recipe: Recipe, folder: Path) -> Iterator[Path]:
+    from buildsys.passes.dump import Dump
+
+    for entry in recipe.entries:
+        for options in entry.targets:
+            yield from Dump(folder / entry.name, find_target(options.arch).name).files_at_stake()
+
+
 def update_lock(recipe: AnyPath, *, newest: bool = False) -> Path:
     """Brings a recipe's lock file up to date, and keeps no bundle. `newest` also asks the hub for its latest commit."""
     options = load_recipe(Path(recipe))
     locked = Lock(options.path, frozen=False)
     source = Source(options, describe_settings(options), locked.pins, newest)
+    locked.check("inputs", source.inputs)  # This hashes the models before they are read, as a build does.
     with open(os.devnull, "wb") as nowhere:
         locked.save(source.write(nowhere, source.compile(None)), required=True)
     return locked.path
@@ -99,13 +125,18 @@ class LockedEntry:
         self.files: Signatures = {}
 
     @cached_property
-    def description(self) -> Pins:
-        """Of the model. Its `files` are noted as they were when they were hashed."""
+    def external(self) -> list[str]:
+        """The names of the files beside the model that hold its data."""
         from buildsys.frontend import external_data
 
+        self.files |= signatures([self.model])
+        return external_data(self.model)
+
+    @cached_property
+    def description(self) -> Pins:
+        """Of the model. Its `files` are noted as they were before they were read."""
         with step("Hashing the model"):
-            self.files |= signatures([self.model])
-            external = external_data(self.model)
+            external = self.external
             self.files |= signatures(self.model.parent / name for name in external)
             return describe_model(self.recipe.model, self.model, external)
 
@@ -126,18 +157,26 @@ class LockedEntry:
 
 
 class Source:
-    """A recipe with its models found and hashed."""
+    """A recipe with its models found."""
 
     def __init__(self, recipe: Recipe, settings: Pins, locked: Pins | None, newest: bool = False) -> None:
-        self.entries, self.inputs = [LockedEntry(each, locked, newest) for each in recipe.entries], deepcopy(settings)
+        self.entries, self.settings = [LockedEntry(each, locked, newest) for each in recipe.entries], settings
         self.tuned = {"tuned": locked["tuned"]} if locked and "tuned" in locked else {}
-        self.files: Signatures = {}
-        for entry in self.entries:
-            self.inputs.setdefault("model", deepcopy(entry.description))
-            if entry.recipe.name:
-                self.inputs["entries"][entry.recipe.name]["model"] = entry.description
-            self.files |= entry.files
         self.ranges: dict[str, dict[str, str]] = {}
+
+    @cached_property
+    def inputs(self) -> Pins:
+        """The settings, with the models' hashes."""
+        inputs = deepcopy(self.settings)
+        for entry in self.entries:
+            inputs.setdefault("model", deepcopy(entry.description))
+            if entry.recipe.name:
+                inputs["entries"][entry.recipe.name]["model"] = entry.description
+        return inputs
+
+    @property
+    def files(self) -> Signatures:
+        return {path: signature for entry in reversed(self.entries) for path, signature in entry.files.items()}
 
     def compile(self, dump_folder: Path | None) -> list[Executable]:
         return [each for entry in self.entries for each in self._compile_entry(entry, dump_folder)]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import re
-import subprocess
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from pathlib import Path
+from threading import Thread
 
 from buildsys.bundle.cache import Cache, key_of
+from buildsys.bundle.children import run_in, stop_children
+from buildsys.bundle.scratch import temporary_folder
 from buildsys.errors import BuildError, Refused
 from buildsys.ir.target import Job
 from buildsys.progress import step
@@ -41,22 +43,40 @@ def run_jobs(jobs: Sequence[Job]) -> list[bytes]:
     missing = [key for key in distinct if key not in results]
     refusals: dict[str, Refused] = {}
     if missing:
-        with step("Compiling", len(missing)) as advance, ThreadPoolExecutor(parallel_jobs()) as pool:
+        with step("Compiling", len(missing)) as advance, job_pool() as pool:
             futures = {pool.submit(_run, distinct[key]): key for key in missing}
-            try:
-                for future in as_completed(futures):
-                    try:
-                        results[futures[future]] = future.result()
-                        cache.put(futures[future], future.result())
-                    except Refused as refusal:
-                        refusals[futures[future]] = refusal
-                    advance()
-            finally:
-                pool.shutdown(cancel_futures=True)
+            for future in as_completed(futures):
+                try:
+                    results[futures[future]] = future.result()
+                    cache.put(futures[future], future.result())
+                except Refused as refusal:
+                    refusals[futures[future]] = refusal
+                advance()
         cache.trim()
     if refused := [number for number, key in enumerate(keys) if key in refusals]:
         raise Refused(str(refusals[keys[refused[0]]]), frozenset(refused))
     return [results[key] for key in keys]
+
+
+@contextmanager
+def job_pool() -> Iterator[ThreadPoolExecutor]:
+    """Threads that run compilers. After an error none is started, and after an interruption none is waited for."""
+    pool = ThreadPoolExecutor(parallel_jobs())
+    try:
+        try:
+            yield pool
+        except Exception:
+            pool.shutdown(cancel_futures=True)
+            raise
+        pool.shutdown()
+    except BaseException as error:
+        if not isinstance(error, Exception):
+            closing = Thread(target=pool.shutdown, kwargs={"cancel_futures": True})
+            closing.start()
+            while closing.is_alive():  # A thread may have been just about to start its compiler.
+                stop_children()
+                closing.join(0.02)
+        raise
 
 
 def parallel_jobs() -> int:
@@ -79,23 +99,14 @@ def _run(job: Job) -> bytes:
     # Huge pages spare a compiler a quarter of its time where page faults are dear, as in a virtual machine.
     environment.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     try:
-        with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
+        with temporary_folder() as folder:
             for name, content in job.files.items():
                 path = Path(folder, name)
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content.encode() if isinstance(content, str) else content)
-            process = subprocess.run(
-                [*job.program, *job.arguments],
-                cwd=folder,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                check=False,
-            )
-            printed = process.stdout.decode(errors="replace")
-            if process.returncode:
-                raise BuildError(_account(job, f"failed with status {process.returncode}", printed))
+            status, printed = run_in(folder, [*job.program, *job.arguments], environment)
+            if status:
+                raise BuildError(_account(job, f"failed with status {status}", printed))
             for pattern in job.forbidden:
                 if match := re.search(pattern, printed):
                     raise Refused(_account(job, f"reported {match[0]!r}", printed))

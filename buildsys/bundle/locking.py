@@ -55,6 +55,8 @@ class Lock:
         try:
             with replacing(self.path) as file:
                 file.write(format_lock(pins).encode())
+                if (read_lock(self.path) or {}).get("tuned", {}) != (self.pins or {}).get("tuned", {}):
+                    raise BuildError(f"{self.path} was left as it is: its tuned winners changed during the build")
         except BuildError as error:
             if required:
                 raise

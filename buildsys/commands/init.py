@@ -30,15 +30,15 @@ targets:
 @click.option("--force", is_flag=True, help="Replace the recipe if it exists.")
 def command(model: Path, output: Path | None, force: bool) -> None:
     """Write a commented recipe for a model."""
-    from buildsys.bundle.atomic import replacing
+    from buildsys.bundle.outputs import RECIPE, check_outputs, writing
+    from buildsys.frontend import external_data
 
     path = output or Path(f"{model.stem}.yaml")
-    if path.resolve() == model.resolve():
-        raise BuildError(f"cannot write the recipe to {path}: that is the model")
+    check_outputs([(path, RECIPE)], [model, *(model.parent / name for name in external_data(model))])
     if path.exists() and not force:
         raise BuildError(f"{path} exists; choose another file with -o, or replace it with --force")
     text = recipe_text(model, path.parent)
-    with replacing(path) as file:
+    with writing(path, RECIPE) as file:
         file.write(text.encode())
     click.echo(f"Wrote {path}; build it with `buildsys build {path}`")
 

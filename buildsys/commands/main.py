@@ -44,8 +44,11 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
+        from buildsys.bundle.termination import cleaning_up  # Other systems cannot import it.
+
         try:
-            return super().invoke(ctx)
+            with cleaning_up():
+                return super().invoke(ctx)
         except KeyboardInterrupt:
             _fail("interrupted", INTERRUPTED)
         except BrokenPipeError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from typing import Any
 import buildsys_runtime
 import click
 
-from buildsys.bundle.reader import matching_targets, read_manifest, read_sources
+from buildsys.bundle.reader import matching_targets, read_manifest, read_sources, watch
+from buildsys.bundle.scratch import temporary_folder
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
@@ -28,19 +28,22 @@ def open_bundle(
         return buildsys_runtime.load(bundle, target, **options)
     from buildsys.bundle.jobs import run_jobs
 
+    check_unchanged = watch(bundle)
     names = matching_targets(read_manifest(bundle), target)
     name = next((name for name in names if has_emulator(name)), None)
     if name is None:
         raise BuildError(f"--emulate is for {' and '.join(_EMULATORS)} targets, not for {', '.join(names)}")
     emulator = importlib.import_module(_EMULATORS[name.partition(":")[0]])
-    with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
+    with temporary_folder() as folder:
         library = Path(folder, "emulator.so")
         sources = {
             file: "#define TRACED\n" * (traced and file.endswith(".cu")) + text
             for file, text in read_sources(bundle, name).items()
         }
         library.write_bytes(emulator.build_emulator(sources, run_jobs))
-        return buildsys_runtime.load(bundle, name, driver_library=library, **options)
+        model = buildsys_runtime.load(bundle, name, driver_library=library, **options)
+    check_unchanged()  # Otherwise the emulator may hold the kernels of another bundle.
+    return model
 
 
 def has_emulator(target: str) -> bool:

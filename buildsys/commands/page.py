@@ -10,7 +10,7 @@ from typing import Any
 
 import jinja2
 
-from buildsys.bundle.atomic import replacing
+from buildsys.bundle.outputs import PAGE, writing
 from buildsys.targets.rendering import read_headers
 
 
@@ -28,6 +28,6 @@ def write_page(path: Path, title: str, views: Sequence[View]) -> None:
     # Names from a model stay data: no `<` is left to end the element, and the script sets only text.
     data = json.dumps([vars(view) for view in views], separators=(",", ":")).replace("<", "\\u003c")
     template = jinja2.Template(files["page.html.j2"], autoescape=True, undefined=jinja2.StrictUndefined)
-    with replacing(path) as file:
+    with writing(path, PAGE) as file:
         text = template.render(title=title, data=data, style=files["page.css"], script=files["page.js"])
         file.write(text.encode(errors="replace"))

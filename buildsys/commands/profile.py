@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from buildsys.bundle.reader import read_report, read_sources
+from buildsys.bundle.outputs import PAGE, TRACE, check_outputs
+from buildsys.bundle.reader import read_report, read_sources, watch
 from buildsys.commands.durations import Seconds
 from buildsys.commands.opening import load_options
 from buildsys.commands.page import View, write_page
@@ -41,8 +42,12 @@ def command(
     **options: Any,
 ) -> None:
     """Time each kernel within a whole run, against the device's limits, and show what ran where."""
+    check_outputs([(html, PAGE), (trace, TRACE)], [bundle, *input_files])
+    check_unchanged = watch(bundle)
     with open_traced(bundle, emulate, **options) as whole:
         model = whole.entry(entry)
+        report, sources = read_report(bundle, model.target, entry), read_sources(bundle, model.target)
+        check_unchanged()
         if whole.manifest["targets"][model.target]["stitch"] == "persistent":
             raise BuildError("a persistent kernel hides its launches; profile a build with `stitch: graph`")
         runs = Runs(model, input_files, dims)
@@ -51,14 +56,13 @@ def command(
         precision = whole.manifest["targets"][target]["precision"]
     if not emulate:
         profile.hold_against(measure_limits(target, precision, options))
-    report = read_report(bundle, target, entry)
     click.echo(printable(f"{target} on {device}\n{runs.label}".replace("\n", "; ")))
     click.echo(profile.summary + "\n")
     _echo_kernels(profile, report["launches"])
     _echo_lanes(profile)
     if html:
         summary = f"{device}; {runs.label}. {profile.summary}"
-        view = View(target, summary, report, read_sources(bundle, target), profile.for_page())
+        view = View(target, summary, report, sources, profile.for_page())
         write_page(html, bundle.name, [view])
     if trace:
         write_trace(trace, profile, report["launches"], f"{target} on {device}")

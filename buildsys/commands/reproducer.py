@@ -13,6 +13,7 @@ import buildsys_runtime
 import numpy as np
 import yaml
 
+from buildsys.bundle.atomic import named_errors, replacing, require_regular
 from buildsys.commands.diagnosis import Cause, Diagnosis
 from buildsys.errors import BuildError
 from buildsys.frontend.dimensions import DeclaredShape
@@ -36,6 +37,14 @@ def files_in(folder: Path) -> list[Path]:
     return [folder / name for name in _FILES if os.path.lexists(folder / name)]
 
 
+def check_free(folder: Path) -> None:
+    """A reproducer's files are of the same kinds as a user's own model and recipe, so it replaces none at all."""
+    if taken := files_in(folder):
+        raise BuildError(f"{taken[0]} exists; give --reproducer another folder")
+    with named_errors(folder):
+        require_regular(folder / _FILES[0])  # It fails if a file stands where a folder should.
+
+
 def write_reproducer(diagnosis: Diagnosis, cause: Cause, folder: Path) -> str:
     """Says what came of it. Nothing is written unless it differs from the reference too."""
     draft = diagnosis.folder / "draft"
@@ -48,12 +57,10 @@ def write_reproducer(diagnosis: Diagnosis, cause: Cause, folder: Path) -> str:
             except (BuildError, buildsys_runtime.Error):
                 continue
             if fails:
-                try:
-                    folder.mkdir(parents=True, exist_ok=True)
-                    for name in _FILES:
-                        shutil.copyfile(draft / name, folder / name)
-                except OSError as error:
-                    raise BuildError(f"cannot write the reproducer to {folder}: {error.strerror}") from None
+                check_free(folder)
+                for name in _FILES:
+                    with (draft / name).open("rb") as content, replacing(folder / name) as file:
+                        shutil.copyfileobj(content, file)
                 return f"{folder / _FILES[-1]} reproduces it with {len(excerpt.nodes)} of the model's nodes"
     return "no reproducer was written: given equal inputs, those nodes and their neighbours show no difference"
 

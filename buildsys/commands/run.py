@@ -9,7 +9,7 @@ from typing import Any
 import click
 import numpy as np
 
-from buildsys.bundle.atomic import replacing
+from buildsys.bundle.outputs import ARRAYS, check_outputs, writing
 from buildsys.commands.opening import load_options, open_bundle, with_model_types
 from buildsys.commands.samples import read_sample
 from buildsys.commands.text import echo_table
@@ -26,12 +26,13 @@ def command(
     bundle: Path, input_file: Path, output_file: Path | None, entry: str | None, emulate: bool, **options: Any
 ) -> None:
     """Run a bundle on the arrays in a file, and list its outputs."""
+    check_outputs([(output_file, ARRAYS)], [bundle, input_file])
     inputs = read_sample(input_file).inputs
     with open_bundle(bundle, emulate=emulate, **options) as model:
         outputs = model.run(with_model_types(inputs, model.entry(entry)), entry=entry)
     if output_file:
         # `numpy.savez` takes the names as keywords, so an output could not be called `file`.
-        with replacing(output_file) as file, zipfile.ZipFile(file, "w") as archive:
+        with writing(output_file, ARRAYS) as file, zipfile.ZipFile(file, "w") as archive:
             for name, array in outputs.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)

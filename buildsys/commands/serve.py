@@ -53,8 +53,9 @@ def command(bundle: Path, name: str | None, cluster: str | None, max_request_mib
 
 @contextmanager
 def _stopped_by_signals() -> Iterator[None]:
-    """A supervisor's SIGTERM gets the same orderly end as Ctrl-C."""
-    before = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGTERM)}
+    """A supervisor's SIGTERM, and a closed terminal's SIGHUP, get the same orderly end as Ctrl-C."""
+    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:
         yield
     finally:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
@@ -15,6 +14,7 @@ import click
 
 from buildsys.bundle.jobs import parallel_jobs
 from buildsys.bundle.locking import Lock
+from buildsys.bundle.scratch import temporary_folder
 from buildsys.bundle.writer import write_bundle
 from buildsys.commands.comparison import coarsest_type, compare
 from buildsys.commands.samples import generate_sample, read_sample
@@ -98,7 +98,7 @@ class Tuning:
         name, winners = session.target.name, session.winners
         if time.monotonic() >= self.deadline or ("stitch" in winners and not self.again):
             return
-        with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
+        with temporary_folder() as folder:
             bundles = {mode: Path(folder, mode) for mode in MODES}
             try:
                 for mode, bundle in bundles.items():

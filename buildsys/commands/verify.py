@@ -28,8 +28,11 @@ def command(
 ) -> None:
     """Compare a recipe's bundle with a reference that runs the original model."""
     from buildsys.commands.entries import chosen_entries
+    from buildsys.commands.reproducer import check_free
     from buildsys.commands.verification import Verification
     from buildsys.recipe.loader import load_recipe
 
+    if reproducer:
+        check_free(reproducer)
     for each in chosen_entries(load_recipe(recipe), entry, bool(inputs)):
         Verification(each, inputs, emulate, reproducer).check(target, bundle)

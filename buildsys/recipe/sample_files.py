@@ -23,8 +23,8 @@ def expand_samples(patterns: Iterable[Path]) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
-def is_sample(path: Path, patterns: Iterable[Path]) -> bool:
-    return path.exists() and path.resolve() in (each.resolve() for pattern in patterns for each in _matches(pattern))
+def existing_samples(patterns: Iterable[Path]) -> list[Path]:
+    return [each for pattern in patterns for each in _matches(pattern)]
 
 
 def _matches(pattern: Path) -> list[Path]:

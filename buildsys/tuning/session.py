@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import buildsys_runtime
 
+from buildsys.bundle.scratch import temporary_folder
 from buildsys.bundle.writer import write_bundle
 from buildsys.errors import Refused
 from buildsys.ir.dtypes import DType
@@ -66,7 +66,7 @@ class Session:
 
     def time_whole(self) -> dict[str, list[float]]:
         """Rounds of microseconds of the builds `untuned` and `tuned`; the latter only if its results agree."""
-        with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
+        with temporary_folder() as folder:
             bundles = {name: Path(folder, name) for name in ("untuned", "tuned")}
             for bundle, winners in zip(bundles.values(), ({}, self.winners), strict=True):
                 write_bundle(bundle, [self._whole(winners)])
@@ -74,7 +74,7 @@ class Session:
 
     @contextmanager
     def searching(self, trial: Executable, contests: Sequence[Contest]) -> Iterator[Search]:
-        with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
+        with temporary_folder() as folder:
             write_bundle(Path(folder, "trial.bundle"), [trial])
             with (
                 turn_at_the_device(),

@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from buildsys.bundle.jobs import parallel_jobs, run_jobs
+from buildsys.bundle.jobs import job_pool, run_jobs
 from buildsys.errors import BuildError, Refused
 from buildsys.ir.block import Kernel
 from buildsys.ir.dtypes import DType
@@ -134,5 +133,5 @@ def _uncompilable(
             advance()
         return False
 
-    with step("Compiling candidates", len(kernels)) as advance, ThreadPoolExecutor(parallel_jobs()) as pool:
+    with step("Compiling candidates", len(kernels)) as advance, job_pool() as pool:
         return {name for name, failed in zip(kernels, pool.map(fails, kernels.values()), strict=True) if failed}

@@ -15,7 +15,9 @@ from buildsys.bundle.atomic import replacing
 from buildsys.bundle.cache import Cache, key_of
 from buildsys.bundle.jobs import run_jobs
 from buildsys.ir.target import Job
-from tests.project.conftest import SCALE, Project, finish
+from tests.project.conftest import ROOT, SCALE, Project, finish
+
+EARLIER = (ROOT / "tests" / "runtime" / "format1.zip").read_bytes()
 
 
 @pytest.fixture
@@ -37,7 +39,7 @@ def test_builds_killed_at_random_moments(small, cache, tmp_path):
     finish(small.start("build", "net.yaml", BUILDSYS_CACHE=tmp_path / "other cache"))
     duration, moments = time.monotonic() - started, random.Random(0)
     small.lock.unlink()
-    small.bundle.write_bytes(b"the earlier bundle")
+    small.bundle.write_bytes(EARLIER)
     for _ in range(6):
         process = small.start("build", "net.yaml", TMPDIR=tmp_path)
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -45,21 +47,23 @@ def test_builds_killed_at_random_moments(small, cache, tmp_path):
         if process.returncode is None:
             os.killpg(process.pid, signal.SIGKILL)
         process.communicate()
-        assert small.bundle.read_bytes() in (b"the earlier bundle", small.expected)
+        assert small.bundle.read_bytes() in (EARLIER, small.expected)
     finish(small.start("build", "net.yaml"))
     assert small.bundle.read_bytes() == small.expected
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_what_a_killed_writer_left_is_removed_but_not_what_a_live_one_holds(tmp_path):
+@pytest.mark.parametrize("has_nameless_files", [True, False])
+def test_what_a_killed_writer_left_is_removed_but_not_what_a_live_one_holds(tmp_path, monkeypatch, has_nameless_files):
+    if not has_nameless_files:
+        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # which is what the flag means to a kernel without them
     path = tmp_path / "file"
     path.write_bytes(b"old")
     if not (child := os.fork()):
-        with replacing(path) as file:
-            file.write(b"half"), file.flush()
+        with replacing(tmp_path / "another file"):
             os.kill(os.getpid(), signal.SIGKILL)
     os.waitpid(child, 0)
-    assert path.read_bytes() == b"old" and len(list(tmp_path.iterdir())) == 2
+    assert path.read_bytes() == b"old" and len(list(tmp_path.iterdir())) == (1 if has_nameless_files else 2)
     with replacing(path) as slow:
         slow.write(b"slow"), slow.flush()
         with replacing(path) as quick:
@@ -92,11 +96,11 @@ def test_running_out_of_room(small, cache, warm):
     if warm:
         buildsys.build(small.recipe, small.folder / "other.bundle")
     small.bundle.parent.mkdir()
-    small.bundle.write_bytes(b"the earlier bundle")
+    small.bundle.write_bytes(EARLIER)
     limit = ("sh", "-c", f'ulimit -c 0; ulimit -f {len(small.expected) // 1024 if warm else 1}; exec "$@"', "sh")
     printed = finish(small.start("build", "net.yaml", prefix=limit, PYTHONDONTWRITEBYTECODE=1), status=2)
     assert "File too large" in printed and "Traceback" not in printed
-    assert [path.read_bytes() for path in small.bundle.parent.iterdir()] == [b"the earlier bundle"]
+    assert [path.read_bytes() for path in small.bundle.parent.iterdir()] == [EARLIER]
     assert buildsys.build(small.recipe, small.bundle).read_bytes() == small.expected
 
 

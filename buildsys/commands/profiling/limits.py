@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -13,6 +12,7 @@ from typing import Any
 import buildsys_runtime
 import numpy as np
 
+from buildsys.bundle.scratch import temporary_folder
 from buildsys.bundle.writer import write_bundle
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
@@ -70,7 +70,7 @@ def _operands(dtype: DType) -> tuple[Value, Value]:
 
 def _load(node: Node, x: Value, target: str, load_options: Mapping[str, Any]) -> buildsys_runtime.Model:
     graph = Graph((x,), {"y": node.output}, (node,), {_ROWS: _MOST_ROWS // 8})
-    with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
+    with temporary_folder() as folder:
         write_bundle(Path(folder, "probe"), [compile_graph(graph, TargetOptions(target, x.dtype))])
         return buildsys_runtime.load(Path(folder, "probe"), **{**load_options, "target": target})
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import numpy as np
 
 from buildsys.bundle.jobs import run_jobs
 from buildsys.bundle.reader import read_sources
+from buildsys.bundle.scratch import temporary_folder
 from buildsys.commands.opening import open_bundle
 from buildsys.commands.profiling.limits import Limits
 from buildsys.commands.runs import Runs
@@ -118,7 +118,7 @@ def open_traced(bundle: Path, emulate: bool, target: str | None, **options: Any)
     model = open_bundle(bundle, target, **options)
     if not model.target.startswith("cuda"):
         return model
-    with model, tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
+    with model, temporary_folder() as folder:
         name, sources = model.target, read_sources(bundle, model.target)
         cubins = CudaBackend(name.partition(":")[2]).compile_traced(sources, run_jobs)
         for entry in (model.manifest, *model.manifest.get("entries", {}).values()):

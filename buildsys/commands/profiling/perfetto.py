@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from buildsys.bundle.atomic import replacing
+from buildsys.bundle.outputs import TRACE, writing
 from buildsys.commands.profiling.measuring import Profile
 
 _MOST_LAYERS = 64
@@ -27,7 +27,7 @@ def write_trace(path: Path, profile: Profile, launches: Sequence[Mapping[str, An
         about = {"launch": launch, "node": "".join(launches[launch]["nodes"][:1])}
         times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
         events.append({"name": profile.kernels[launch], "ph": "X", "pid": 1, "tid": track, **times, "args": about})
-    with replacing(path) as file:
+    with writing(path, TRACE) as file:
         file.write(json.dumps({"displayTimeUnit": "ns", "traceEvents": events}).encode())
 
 

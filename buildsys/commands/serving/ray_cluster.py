@@ -6,9 +6,8 @@ import logging
 import shutil
 import signal
 import socket
-import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,8 @@ from urllib.parse import urlsplit
 import buildsys_runtime
 from buildsys_runtime.compile import find_library
 
-from buildsys.bundle.reader import matching_targets, read_checksums
+from buildsys.bundle.reader import matching_targets, read_checksums, watch
+from buildsys.bundle.scratch import temporary_folder
 from buildsys.commands.serving.options import ServeOptions, Server, address, why_not_batched
 from buildsys.errors import BuildError
 
@@ -40,6 +40,7 @@ def serving(options: ServeOptions, manifest: Mapping[str, Any], cluster: str) ->
         )
     if options.bundle.is_dir():
         raise BuildError(f"--ray sends the bundle's file to the cluster, and {options.bundle} is a folder")
+    check_unchanged = watch(options.bundle)
     read_checksums(options.bundle)
     with _connected(cluster) as ray:
         from ray import serve
@@ -54,8 +55,11 @@ def serving(options: ServeOptions, manifest: Mapping[str, Any], cluster: str) ->
         name = _MODEL_PREFIX + options.name
         if name in serve.status().applications:
             raise BuildError(f"the cluster already has the Serve application {name}: delete it, or give --name")
+        # The object store keeps the bundle, for replicas that start later, as long as this process lives.
+        fetch = partial(ray.get, ray.put(options.bundle.read_bytes()))
         try:
-            handle = _deploy(ray, options, resources, replicas)
+            check_unchanged()
+            handle = _deploy(fetch, options, resources, replicas)
             facts = {
                 "runs": f"{handle.describe.remote().result()}, in {replicas} replica{'s' * (replicas > 1)}",
                 "HTTP": f"http://{address(options.host, options.port)}/v2/models/{options.name} on each of their nodes",
@@ -80,7 +84,7 @@ def _connected(cluster: str) -> Iterator[Any]:
     except ImportError as error:
         raise BuildError(f"--ray needs the `serve` extra: pip install 'buildsys[serve]' ({error})") from error
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-    with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
+    with temporary_folder() as folder:
         package = Path(folder, "buildsys_runtime")
         shutil.copytree(Path(buildsys_runtime.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(find_library(), package)
@@ -131,7 +135,7 @@ def _placement(options: ServeOptions, manifest: Mapping[str, Any], nodes: list[A
     return {f"num_{kind.lower()}s": count for kind, count in needs.items()}, replicas
 
 
-def _deploy(ray: Any, options: ServeOptions, resources: dict[str, int], replicas: int) -> Any:
+def _deploy(fetch: Callable[[], bytes], options: ServeOptions, resources: dict[str, int], replicas: int) -> Any:
     from buildsys_runtime.endpoints import ModelEndpoint, ServerEndpoint
     from ray import serve
 
@@ -143,8 +147,6 @@ def _deploy(ray: Any, options: ServeOptions, resources: dict[str, int], replicas
         max_queued_requests=options.queue,
         max_constructor_retry_count=2,
     )
-    # The object store keeps the bundle, for replicas that start later, as long as this process lives.
-    fetch = partial(ray.get, ray.put(options.bundle.read_bytes()))
     loading = {"target": options.target, "threads": resources["num_cpus"]}
     bound = model.bind(fetch, options.name, options.request_bytes, options.entry, **loading)
     quiet = {"enable_access_log": False}

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import importlib.metadata
 import logging
+import os
 import shutil
-import subprocess
 import sys
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 from buildsys.bundle.cache import Cache
+from buildsys.bundle.children import run_in
+from buildsys.bundle.scratch import temporary_folder
 from buildsys.errors import BuildError
 
 _PACKAGE, _VERSION = "nvidia-pytriton", "0.7.0"
@@ -36,15 +37,15 @@ def find_tritonserver() -> Path:
 def _install(folder: Path) -> None:
     logging.getLogger("buildsys").info(f"There is no tritonserver on PATH: installing {_PACKAGE}'s into {folder}")
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
+    with temporary_folder(folder.parent) as temporary:
         staging = Path(temporary, "package")
         flags = ("--quiet", "--disable-pip-version-check", "--no-deps", "--no-compile", "--only-binary=:all:")
         command = (sys.executable, "-m", "pip", "install", *flags, f"--target={staging}", f"{_PACKAGE}=={_VERSION}")
-        process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-        if process.returncode:
+        status, printed = run_in(temporary, command, os.environ)
+        if status:
             raise BuildError(
                 f"there is no tritonserver on PATH, and installing {_PACKAGE} failed. That needs the `serve` extra, "
-                f"a package index and glibc 2.35 or newer.\n{process.stderr[-1000:].strip()}"
+                f"a package index and glibc 2.35 or newer.\n{printed[-1000:].strip()}"
             )
         try:
             staging.rename(folder)

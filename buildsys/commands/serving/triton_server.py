@@ -9,7 +9,6 @@ import secrets
 import signal
 import socket
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -18,6 +17,7 @@ from typing import Any
 
 import buildsys_runtime
 
+from buildsys.bundle.scratch import temporary_folder
 from buildsys.commands.serving.options import ServeOptions, Server, address
 from buildsys.commands.serving.repository import add_version
 from buildsys.commands.serving.triton_config import batch_limit, parameter, scheduling
@@ -43,7 +43,7 @@ def serving(options: ServeOptions, manifest: Mapping[str, Any]) -> Iterator[Serv
     }
     host = _claimable_host(options.host, ports)
     program = find_tritonserver()
-    with tempfile.TemporaryDirectory(prefix="buildsys-") as repository:
+    with temporary_folder() as repository:
         add_version(
             options.bundle, Path(repository, options.name), target, _config(options, manifest, target), options.entry
         )
