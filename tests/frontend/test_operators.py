@@ -62,6 +62,16 @@ def scaled_by_the_run(attributes, opset=19):
     return unary(body, "1,2,n", opset, (4, 7, 12, 1), two=[2], wanted=np.float32([9]), ones=np.float32([1, 1]))
 
 
+def causal_heads(queries, keys, past=None):
+    """ONNX Runtime reads a cache only if it is asked for the new one."""
+    cache = f", float[2,2,{past},4] past" if past else ""
+    text = f"""(float[2,{queries},8] q, float[2,{keys},8] k {cache}) =>
+        (float[2,?,8] y, float[2,2,?,4] keys, float[2,2,?,4] values) {{
+        y, keys, values = com.microsoft.MultiHeadAttention<num_heads=2, unidirectional=1>(
+            q, k, k {', "", "", "", past, past' * bool(past)}) }}"""
+    return Example(parse(text))
+
+
 def grouped_queries(attributes, operands="q, k, k"):
     """A first prompt, then a step and a chunk on caches that are not full, and whose rows differ in length."""
     text = f"""(float[b,n,64] q, float[b,n,32] k, float[b,2,p,16] past, int32[b] lasts, int32[1] total) =>
@@ -254,6 +264,10 @@ EXAMPLES = {
             b=floats(24),
         )
     ),
+    "causal heads with any number of keys": causal_heads(3, "n"),
+    "causal heads with any number of queries": causal_heads("n", 5),
+    "causal heads with a cache and more keys than queries": causal_heads(3, 5, "n"),
+    "causal heads with a cache and any number of queries": causal_heads("n", 5, 2),
     "grouped queries": grouped_queries(", do_rotary=1"),
     "packed queries in a window": grouped_queries(", local_window_size=3, softcap=2.0, scale=0.5", 'packed, "", ""'),
     "rotary": rotary("2,n,8", "interleaved=0", "2,n"),

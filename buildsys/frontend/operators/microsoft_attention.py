@@ -42,8 +42,16 @@ def _is_visible(graph: Builder, mask: Value, shape: Shape, at: Shape) -> Scalar:
 
 
 def _attend(
-    graph: Builder, call: Call, query: Value, key: Value, value: Value, mask: Value | None, bias: Value | None
+    graph: Builder,
+    call: Call,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    bias: Value | None,
+    past: Index,
 ) -> Value:
+    """`past` is how many of the keys come from the cache."""
     scores = matrix_product(graph, query, graph.transpose(key, [0, 1, 3, 2]))
     scale = call.get("scale") or 1 / apply("sqrt", number(query.shape[3], scores.dtype))
     penalty, is_causal = call.get("mask_filter_value", -10000.0), call.get("unidirectional")
@@ -54,7 +62,13 @@ def _attend(
         score = load(scores, at) * scale + (broadcast_load(bias, at) if bias else 0)
         if mask is not None:
             score = select(_is_visible(graph, mask, scores.shape, at), score, score + penalty)
-        return select(holds(at[2] + key.shape[2] - query.shape[2] - at[3]), score, -math.inf) if is_causal else score
+        if not is_causal:
+            return score
+        # ONNX Runtime lines the first query up with the first new key, and hides nothing from the last query.
+        is_seen = holds(past + at[2] - at[3])
+        if not nonnegative(past + query.shape[2] - key.shape[2]):
+            is_seen = apply("or", is_seen, holds(at[2] + 1 - query.shape[2]))
+        return select(is_seen, score, -math.inf)
 
     mixed = matrix_product(graph, softmax(graph, graph.map(scores.shape, masked), [3]), value, query.dtype)
     return join_heads(graph, mixed)
@@ -79,7 +93,7 @@ def attention(graph: Builder, call: Call) -> list[Value]:
     if past is not None:
         key, value = (concatenate(graph, [take(graph, past, 0, n), new], 2) for n, new in enumerate((key, value)))
     present = [stack(graph, [key, value], 0)] if call.wants(1) else []
-    return [_attend(graph, call, query, key, value, mask, bias), *present]
+    return [_attend(graph, call, query, key, value, mask, bias, key.shape[2] - query.shape[2]), *present]
 
 
 @microsoft("MultiHeadAttention")
@@ -91,7 +105,9 @@ def multi_head_attention(graph: Builder, call: Call) -> list[Value]:
         biases = split(graph, bias, 0, [part.shape[2] for part in parts])
         parts = [plus(graph, *pair) for pair in zip(parts, biases, strict=True)]
     key, value = (part if len(part.shape) == 4 else split_heads(graph, part, heads) for part in parts[1:])
+    past: Index = 0
     if call.optional(6) is not None:
+        past = call[6].shape[2]
         key, value = concatenate(graph, [call[6], key], 2), concatenate(graph, [call[7], value], 2)
     query = split_heads(graph, parts[0], heads)
-    return [_attend(graph, call, query, key, value, call.optional(4), call.optional(5)), key, value]
+    return [_attend(graph, call, query, key, value, call.optional(4), call.optional(5), past), key, value]
