@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from buildsys.frontend.dimensions import TYPICAL_EXTENT, Dimensions
 from buildsys.frontend.element_types import NARROW_TYPES, ElementType
-from buildsys.frontend.knowledge import Knowledge, Source, exact_index
+from buildsys.frontend.knowledge import Knowledge, Source
 from buildsys.frontend.refusal import Refusal, expect
+from buildsys.frontend.sizes import exact_index
 from buildsys.ir import scalar, symbolic
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import coordinates, flatten, unflatten
@@ -20,6 +22,8 @@ from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Scalar, Value, load
 from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, Shape, Symbol, nonnegative
 from buildsys.ir.tensor import Contract, Custom, Loop, Map, Node, Origin, Reduce, Requirement, UserKernel
+
+_MOST_EXTENT_STEPS = 64
 
 
 @dataclass
@@ -87,13 +91,38 @@ class Builder:
     def typical(self, index: Index) -> int:
         return int(symbolic.evaluate(index, self.typical_sizes()))
 
+    def index(self, element: Scalar) -> Index | None:
+        """The index that `element` equals, if it follows from the dimensions with no rounding or wrapping."""
+        found = exact_index(self.known.expand(element), self.known.shapes)
+        if found is None:
+            return None
+        for condition, dtype in found[1].items():
+            names = ", ".join(sorted(symbol.name for symbol in symbolic.symbols(condition)))
+            message = (
+                f"node {self.origin.name!r}: a size that the model computes from {names} is too large to be exact in "
+                f"{dtype}; to serve this shape, give {names} a `max` under `dims` in the recipe"
+            )
+            self.region.requirements.setdefault(condition, Requirement(condition, message))
+        return found[0]
+
     def measure(self, count: Scalar, most: Index = LARGEST_DIMENSION, typical: int = TYPICAL_EXTENT) -> Index:
         """`count` as an extent. If it depends on data, the run stops to read it, and fails unless it is in 0..most."""
         count = scalar.cast(count, DType.INT64)
-        if (known := exact_index(self.known.expand(count))) is not None:
+        if (known := self.index(count)) is not None:
             return known
         if (array := self.known.array(self.single(count))) is not None:
             return int(array)
+        return self._read_back(count, most, typical)
+
+    def with_short_extents(self, value: Value) -> Value:
+        """Has a kernel compute each extent whose formula is too long. A chain of nodes can double one at every step."""
+        shape = tuple(
+            self._read_back(scalar.integer(extent), extent, self.typical(extent)) if _is_long(extent) else extent
+            for extent in value.shape
+        )
+        return value if shape == value.shape else self.view(value, shape, lambda at: at)
+
+    def _read_back(self, count: Scalar, most: Index, typical: int) -> Index:
         if count not in self.region.measures:
             high = min(symbolic.bounds(most)[1], LARGEST_DIMENSION)
             symbol = self.region.measures[count] = self.new_symbol("count", high, min(self.typical(most), typical))
@@ -201,7 +230,7 @@ class Builder:
         elements, flat = self.known.elements(value), self.reshape(value, [value.size])
         if elements is None:
             raise Refusal(f"{role} must have a small, fixed number of elements, not {value.size}")
-        indices = [exact_index(element) for element in elements]
+        indices = [self.index(element) for element in elements]
         if None in indices:
             self.measured_operands.append(value)
         return [
@@ -227,7 +256,7 @@ class Builder:
         if self.known.source(value) is Source.CONSTANTS:
             return [int(number) for number in self.array(value, role).flat]
         elements = self.known.elements(value)
-        indices = [index for element in elements or () if (index := exact_index(element)) is not None]
+        indices = [index for element in elements or () if (index := self.index(element)) is not None]
         if elements is None or len(indices) < len(elements):
             raise self.known.not_known(value, role)
         return indices
@@ -305,6 +334,10 @@ def broadcast_indices(shape: Shape, at: Sequence[Index]) -> Shape:
     return tuple(
         0 if _is_stretched(extent) else index for extent, index in zip(shape, at[len(at) - len(shape) :], strict=True)
     )
+
+
+def _is_long(extent: Index) -> bool:
+    return next(islice(symbolic.compounds(extent), _MOST_EXTENT_STEPS, None), None) is not None
 
 
 def _is_stretched(extent: Index) -> bool:

@@ -98,6 +98,7 @@ class _Importer:
         for name, each in declared.items():
             inputs.append(Value(graph.fresh_name(name), storage_of(each.type), graph.dimensions.shape(name)))
             scope.values[name] = graph.typed(inputs[-1], each.type)
+            graph.known.shapes.add(inputs[-1].shape)
         try:
             results = self._graph(self.model.graph, scope, output_names)
         except _Skipped:
@@ -213,7 +214,7 @@ class _Importer:
                 is_newest = len(self.graph.region.nodes) > first_new and self.graph.region.nodes[-1].output is result
                 if isinstance(result, Value) and is_newest and len(node.output) == 1:
                     result = self.graph.name_result(result, scope.prefix + name)
-                scope.values[name] = result
+                scope.values[name] = self.graph.with_short_extents(result) if isinstance(result, Value) else result
 
     def _function(
         self,

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Iterable
 from enum import IntEnum
-from fractions import Fraction
 from functools import reduce
 
 import numpy as np
@@ -16,14 +15,13 @@ from buildsys.ir import scalar, symbolic
 from buildsys.ir.indexing import bind, bounds_conditions
 from buildsys.ir.interning import postorder
 from buildsys.ir.operations import Array, RequirementError, identity_of
-from buildsys.ir.scalar import Apply, Integer, Literal, Load, Scalar, Value
-from buildsys.ir.symbolic import Index, Shape
+from buildsys.ir.scalar import Apply, Literal, Load, Scalar, Value
+from buildsys.ir.symbolic import Shape
 from buildsys.ir.tensor import Custom, Map, Node, Reduce
 from buildsys.ir.tensor_evaluator import evaluate_node
 
 _MOST_ELEMENTS = 1024
 _MOST_UNROLLED = 16
-_LARGEST_EXACT_DENOMINATOR = 1024
 
 
 class Source(IntEnum):
@@ -37,6 +35,7 @@ class Source(IntEnum):
 class Knowledge:
     def __init__(self) -> None:
         self.producers: dict[Value, Node] = {}
+        self.shapes: set[Shape] = set()  # of every tensor so far
         self._hidden: dict[Value, Value] = {}
         self._sources: dict[Value, Source] = {}
         self._arrays: dict[Value, Array] = {}
@@ -45,6 +44,7 @@ class Knowledge:
 
     def add(self, node: Node) -> None:
         self.producers[node.output] = node
+        self.shapes.add(node.output.shape)
         source = max(map(self.source, node.inputs), default=Source.CONSTANTS)
         source = Source.DATA if isinstance(node, Custom) else source
         if source is Source.CONSTANTS:
@@ -56,9 +56,17 @@ class Knowledge:
     def hide(self, value: Value, source: Value) -> None:
         """Notes that a loop makes `value` from `source`. Nothing is known of its elements."""
         self._hidden[value] = source
+        self.shapes.add(value.shape)
 
     def source(self, value: Value) -> Source:
         return Source.CONSTANTS if value.data is not None else self._sources.get(value, Source.DATA)
+
+    def operation(self, value: Value) -> str | None:
+        """The last elementwise operation that made the value, or the tensor that it is a view of."""
+        node = self.producers.get(value)
+        while isinstance(node, Map) and node.is_view:
+            node = self.producers.get(node.inputs[0])
+        return node.body.operation if isinstance(node, Map) and isinstance(node.body, Apply) else None
 
     def array(self, value: Value) -> Array | None:
         """The value's elements, if they are the same in every run."""
@@ -151,75 +159,6 @@ class Knowledge:
 def static_shape(shape: Shape) -> tuple[int, ...] | None:
     numbers = tuple(extent for extent in shape if isinstance(extent, int))
     return numbers if len(numbers) == len(shape) else None
-
-
-def exact_index(root: Scalar) -> Index | None:
-    """The index that `root` equals. Sees through the floats, narrow integers and choices in exporters' shape code."""
-    ratios: dict[Scalar, tuple[Index, int] | None] = {}
-    for part in scalar.walk(root):
-        operands = [ratio for child in part.children if (ratio := ratios[child]) is not None]
-        ratios[part] = _ratio(part, operands) if len(operands) == len(part.children) else None
-    result = ratios[root]
-    return result[0] if result is not None and result[1] == 1 else None
-
-
-def _ratio(part: Scalar, operands: list[tuple[Index, int]]) -> tuple[Index, int] | None:
-    """`part` as a numerator and a positive denominator. A Boolean is 0 or 1."""
-    if isinstance(part, Literal):
-        exact = Fraction(part.value) if math.isfinite(part.value) else None
-        return (
-            exact.as_integer_ratio() if exact is not None and exact.denominator <= _LARGEST_EXACT_DENOMINATOR else None
-        )
-    if isinstance(part, Integer):
-        return part.index, 1
-    if isinstance(part, scalar.Holds):
-        return indicator(part.index), 1
-    if not isinstance(part, Apply):
-        return None
-    (top, bottom), (other_top, other_bottom) = operands[0], operands[-1]
-    left, right, common = top * other_bottom, other_top * bottom, bottom * other_bottom
-    is_boolean = not part.dtype.is_float and not part.dtype.is_integer
-    match part.operation:
-        case "cast" if part.type.is_float and part.type.bytes >= 4:
-            return top, bottom
-        case "cast" if part.type.is_integer and part.type.bytes >= 4:
-            return _truncate(top, bottom), 1
-        case "floor":
-            return top // bottom, 1
-        case "ceil":
-            return -(-top // bottom), 1
-        case "add" | "sub":
-            return (left + right if part.operation == "add" else left - right), common
-        case "min" | "max":
-            return (symbolic.minimum if part.operation == "min" else symbolic.maximum)(left, right), common
-        case "neg":
-            return -top, bottom
-        case "mul":
-            return top * other_top, common
-        case "div" if part.dtype.is_float and isinstance(right, int) and right > 0:
-            return left, right
-        case "div" | "rem" if part.dtype.is_integer and symbolic.nonnegative(right):
-            return (_truncate(left, right) if part.operation == "div" else left - _truncate(left, right) * right), 1
-        case "less" | "less_equal":
-            return indicator(right - left - (part.operation == "less")), 1
-        case "equal":
-            return indicator(right - left) * indicator(left - right), 1
-        case "not" if is_boolean:
-            return 1 - top, 1
-        case "and" | "or" if is_boolean:
-            return (symbolic.minimum if part.operation == "and" else symbolic.maximum)(top, other_top), 1
-        case "select" if operands[1][1] == other_bottom:
-            return other_top + top * (operands[1][0] - other_top), other_bottom
-    return None
-
-
-def indicator(condition: Index) -> Index:
-    """1 where `condition >= 0`, and 0 elsewhere."""
-    return symbolic.minimum(symbolic.maximum(condition + 1, 0), 1)
-
-
-def _truncate(top: Index, bottom: Index) -> Index:
-    return symbolic.divide(symbolic.maximum(top, 0), bottom)[0] - symbolic.divide(symbolic.maximum(-top, 0), bottom)[0]
 
 
 def _progression(value: Value, position: Shape) -> Scalar | None:

@@ -332,10 +332,9 @@ def _as_index_arithmetic(operation: str, operands: tuple[Scalar, ...]) -> Scalar
         return None
     divisible = operation in ("div", "rem") and nonnegative(left) and nonnegative(right)
     match operation:
-        case "add" | "sub":
-            return integer(left + right if operation == "add" else left - right)
-        case "mul":
-            return integer(left * right)
+        case "add" | "sub" | "mul":
+            result = left * right if operation == "mul" else left + right if operation == "add" else left - right
+            return integer(result) if _never_wraps(result) else None
         case "neg":
             return integer(-left)
         case "abs":
@@ -344,11 +343,16 @@ def _as_index_arithmetic(operation: str, operands: tuple[Scalar, ...]) -> Scalar
             return integer(symbolic.minimum(left, right) if operation == "min" else symbolic.maximum(left, right))
         case "div" | "rem" if divisible and (symbolic.bounds(right)[0] > 0 or symbolic.divide(left, right)[1] == 0):
             return integer(symbolic.divide(left, right)[operation == "rem"])
-        case "less" | "less_equal":
-            return holds(right - left - (operation == "less"))
-        case "equal":
-            return holds(left - right, right - left)
+        case "less" | "less_equal" | "equal":
+            sides = (left - right, right - left) if operation == "equal" else (right - left - (operation == "less"),)
+            test = holds(*sides)
+            return test if isinstance(test, Literal) or all(map(_never_wraps, sides)) else None
     return None
+
+
+def _never_wraps(index: Index) -> bool:
+    """An index is exact and int64 is not, so arithmetic that may overflow is left to the kernel."""
+    return symbolic.magnitude(index) <= DType.INT64.highest
 
 
 def _without_identity(operation: str, operands: tuple[Scalar, ...]) -> Scalar | None:

@@ -8,12 +8,15 @@ occurs only for empty tensors, and gives zero.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 LARGEST_DIMENSION = 2**31 - 1
+# No memory holds more elements, so no coordinate is larger, whatever the product of the dimensions' ranges.
+_LARGEST_COORDINATE = 2**48
 _CACHE_SIZE = 1 << 16
+_MOST_PROOF_STEPS = 256
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
@@ -147,6 +150,16 @@ def bounds(index: Index) -> tuple[int, int]:
     return (index.low, index.high) if isinstance(index, Expr) else (index, index)
 
 
+def magnitude(index: Index) -> int:
+    """A bound on each factor, product and partial sum in `index`."""
+
+    def largest(atom: Atom) -> int:
+        is_coordinate = isinstance(atom, Symbol) and atom.extent is not None
+        return max(1, -atom.low, min(atom.high, _LARGEST_COORDINATE) if is_coordinate else atom.high)
+
+    return sum(abs(factor) * math.prod(map(largest, atoms)) for atoms, factor in terms(index).items())
+
+
 def symbols(index: Index) -> frozenset[Symbol]:
     return index.symbols if isinstance(index, Expr) else frozenset()
 
@@ -192,13 +205,13 @@ def round_up(index: Index, multiple: int) -> Index:
 def minimum(left: Index, right: Index) -> Index:
     if nonnegative(right - left):
         return left
-    return right if nonnegative(left - right) else Compound("min", *sorted((left, right), key=_key))
+    return right if nonnegative(left - right) else _extreme("min", left, right)
 
 
 def maximum(left: Index, right: Index) -> Index:
     if nonnegative(left - right):
         return left
-    return right if nonnegative(right - left) else Compound("max", *sorted((left, right), key=_key))
+    return right if nonnegative(right - left) else _extreme("max", left, right)
 
 
 def substitute(index: Index, mapping: Mapping[Symbol, Index]) -> Index:
@@ -253,10 +266,23 @@ def from_terms(summed: Terms) -> Index:
 
 @lru_cache(maxsize=_CACHE_SIZE)
 def nonnegative(index: Index) -> bool:
-    """Whether `index >= 0` can be proved. Replaces one atom at a time by its worst case, outermost first."""
-    low, high = bounds(index)
-    if low >= 0 or high < 0:
-        return low >= 0
+    """Whether `index >= 0` can be proved in a few steps. Each minimum and maximum multiplies the cases."""
+    outcomes: dict[Index, bool] = {}
+
+    def proves(claim: Index) -> bool:
+        low, high = bounds(claim)
+        if low >= 0 or high < 0:
+            return low >= 0
+        if claim not in outcomes and len(outcomes) < _MOST_PROOF_STEPS:
+            outcomes[claim] = False
+            outcomes[claim] = _holds_in_the_worst_case(claim, proves)
+        return outcomes.get(claim, False)
+
+    return proves(index)
+
+
+def _holds_in_the_worst_case(index: Index, proves: Callable[[Index], bool]) -> bool:
+    """Replaces the outermost atom by its worst case."""
     atom = max(
         (atom for atoms in terms(index) for atom in atoms),
         key=lambda atom: (any(symbol.extent is not None for symbol in atom.symbols), type(atom) is Compound, atom.key),
@@ -268,22 +294,22 @@ def nonnegative(index: Index) -> bool:
     rising = bounds(slope)[0] >= 0
     if not rising and bounds(slope)[1] > 0:
         return False
-    if nonnegative(slope * (atom.low if rising else atom.high) + rest):
+    if proves(slope * (atom.low if rising else atom.high) + rest):
         return True
     if isinstance(atom, Symbol):
-        return not rising and atom.extent is not None and nonnegative(slope * (atom.extent - 1) + rest)
+        return not rising and atom.extent is not None and proves(slope * _last(atom.extent) + rest)
     assert isinstance(atom, Compound)
     left, right = atom.left, atom.right
     if atom.operator == "%":
-        return not rising and nonnegative(slope * (right - 1) + rest)
+        return not rising and proves(slope * (right - 1) + rest)
     if atom.operator == "//":
         # Where a coordinate exists, the tensor is not empty, so no divisor is zero.
         if bounds(right)[0] < 1 and all(symbol.extent is None for symbol in atom.symbols):
             return False
         # Scaled by the divisor, the quotient lies less than one divisor below the dividend.
-        return nonnegative(slope * (left - right + 1 if rising else left) + right * rest + right - 1)
+        return proves(slope * (left - right + 1 if rising else left) + right * rest + right - 1)
     either_suffices = (atom.operator == "max") == rising
-    return (any if either_suffices else all)(nonnegative(slope * side + rest) for side in (left, right))
+    return (any if either_suffices else all)(proves(slope * side + rest) for side in (left, right))
 
 
 @lru_cache(maxsize=_CACHE_SIZE)
@@ -319,6 +345,27 @@ def _combine(operator: str, left: Index, right: Index) -> Index:
     if operator in ("min", "max"):
         return minimum(left, right) if operator == "min" else maximum(left, right)
     return divide(left, right)[operator == "%"]
+
+
+def _extreme(operator: str, left: Index, right: Index) -> Index:
+    """Drops an inner clamp that this one covers: `max(max(n - 1, 0) - 1, 0)` is `max(n - 2, 0)`."""
+    sign = 1 if operator == "max" else -1
+    for side, other in ((left, right), (right, left)):
+        for atoms, factor in terms(side).items():
+            inner = atoms[0] if len(atoms) == 1 else None
+            if isinstance(inner, Compound) and inner.operator == ("max" if factor * sign > 0 else "min"):
+                rest = side - inner * factor
+                for kept, dropped in ((inner.left, inner.right), (inner.right, inner.left)):
+                    if nonnegative((other - rest - dropped * factor) * sign):
+                        return _combine(operator, rest + kept * factor, other)
+    return Compound(operator, *sorted((left, right), key=_key))
+
+
+def _last(extent: Index) -> Index:
+    """The greatest coordinate along an axis. The axis is not empty, so a clamp of its extent at zero does nothing."""
+    if isinstance(extent, Compound) and extent.operator == "max" and 0 in (extent.left, extent.right):
+        return extent.left + extent.right - 1
+    return extent - 1
 
 
 def _accumulate(summed: Terms, more: Terms, sign: int = 1) -> None:

@@ -9,14 +9,28 @@ import numpy as np
 from buildsys.frontend import loops
 from buildsys.frontend.builder import Builder, Region, replaced
 from buildsys.frontend.call import Appended, Call, Operand, StackedList, TensorList, normal_axis, operator, tensor
-from buildsys.frontend.knowledge import Source, exact_index
+from buildsys.frontend.knowledge import Source
 from buildsys.frontend.loops import TRUE, Iteration, Step
 from buildsys.frontend.operators.generators import only_element
 from buildsys.frontend.operators.movement import concatenate, stack, take
 from buildsys.frontend.operators.sequences import stacked
 from buildsys.frontend.refusal import Refusal, expect
-from buildsys.ir.scalar import Apply, Literal, Scalar, Value, apply, holds, integer, is_literal, load, select, walk
-from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, maximum, nonnegative, product
+from buildsys.ir.dtypes import DType
+from buildsys.ir.scalar import (
+    Apply,
+    Literal,
+    Scalar,
+    Value,
+    apply,
+    holds,
+    integer,
+    is_literal,
+    literal,
+    load,
+    select,
+    walk,
+)
+from buildsys.ir.symbolic import LARGEST_DIMENSION, Expr, Index, maximum, nonnegative, product
 from buildsys.ir.tensor import Map
 
 # Only an unrolled loop can do all that ONNX allows with a sequence, so a fixed one is unrolled up to this length.
@@ -79,8 +93,10 @@ def _appended_items(operand: Operand, state: int) -> tuple[Value, ...]:
 
 def _truth(graph: Builder, condition: Operand) -> Scalar:
     element = only_element(tensor(condition))
-    expanded = graph.known.expand(element)
-    return element if exact_index(expanded) is None else expanded
+    index = graph.index(element)
+    if index is None:
+        return element
+    return graph.known.expand(element) if isinstance(index, Expr) else literal(index, DType.BOOL)
 
 
 def _is_harmless(graph: Builder, region: Region) -> bool:
@@ -126,7 +142,7 @@ def branch(graph: Builder, call: Call) -> list[Operand]:
         with graph.inside(region):
             sides.append(body([]))
     forms = [[(type(each), [len(x.shape) for x in _flattened([each])]) for each in side] for side in sides]
-    if forms[0] != forms[1] and (chosen := exact_index(condition)) is not None:
+    if forms[0] != forms[1] and (chosen := graph.index(condition)) is not None:
         # Ranks are static, so only the branch that the typical shape takes can be served.
         takes_then = graph.typical(chosen)
         graph.require(chosen - 1 if takes_then else -chosen, "the branch that this shape takes gives another rank")

@@ -8,7 +8,9 @@ from functools import partial, reduce
 
 from buildsys.frontend.builder import Builder, broadcast_load, relu
 from buildsys.frontend.call import Call, operator
+from buildsys.frontend.knowledge import Source
 from buildsys.frontend.refusal import expect
+from buildsys.frontend.sizes import unfused
 from buildsys.ir.dtypes import DType
 from buildsys.ir.scalar import Literal, Scalar, Value, apply, cast, literal, load, select
 from buildsys.ir.symbolic import Shape
@@ -103,7 +105,17 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Scalar], tuple[str, ...]]] = {
 
 @operator(*_FORMULAS)
 def formula(graph: Builder, call: Call) -> Value:
-    return graph.elementwise(_FORMULAS[call.operator], *call.values, dtype=call[0].dtype)
+    function, dtype = _FORMULAS[call.operator], call[0].dtype
+    if not dtype.is_float or max(map(graph.known.source, call.values)) is not Source.DIMENSIONS:
+        return graph.elementwise(function, *call.values, dtype=dtype)
+    # This may become a size or an index, where the last bit counts. So each step rounds, however it is fused.
+    products = [call.operator in ("Add", "Sub") and graph.known.operation(each) == "mul" for each in call.values]
+
+    def rounded(*operands: Scalar) -> Scalar:
+        apart = (unfused(x) if is_product else x for x, is_product in zip(operands, products, strict=True))
+        return cast(function(*apart), dtype)
+
+    return graph.elementwise(rounded, *call.values, dtype=dtype)
 
 
 @operator(*_PREDICATES)

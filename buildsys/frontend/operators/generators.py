@@ -7,7 +7,6 @@ import numpy as np
 from buildsys.frontend.builder import Builder, number, relu
 from buildsys.frontend.call import Call, operator
 from buildsys.frontend.element_types import plain_type
-from buildsys.frontend.knowledge import exact_index
 from buildsys.frontend.refusal import Refusal, expect
 from buildsys.ir import symbolic
 from buildsys.ir.dtypes import DType
@@ -63,7 +62,7 @@ def range_operator(graph: Builder, call: Call) -> Value:
     dtype = call[0].dtype
     call.choice("stash_type", 1)
     start, limit, delta = map(only_element, call.values)
-    first, last, step = (exact_index(graph.known.expand(each)) for each in (start, limit, delta))
+    first, last, step = map(graph.index, (start, limit, delta))
     if first is not None and last is not None and isinstance(step, int):
         expect(step != 0, "delta is zero")
         count = symbolic.maximum(symbolic.ceil_divide(last - first if step > 0 else first - last, abs(step)), 0)

@@ -8,10 +8,10 @@ from itertools import accumulate
 
 from buildsys.frontend.builder import Builder, broadcast_indices, relu, replaced
 from buildsys.frontend.call import Call, Operand, normal_axis, operator
-from buildsys.frontend.knowledge import indicator
 from buildsys.frontend.operators.elementwise import clamp
 from buildsys.frontend.operators.generators import only_element
 from buildsys.frontend.refusal import Refusal, expect
+from buildsys.frontend.sizes import indicator
 from buildsys.ir import symbolic
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten, unflatten
@@ -200,11 +200,16 @@ def split_operator(graph: Builder, call: Call) -> list[Value]:
     return split(graph, x, axis, lengths)
 
 
-def _clamped(position: Index, extent: Index, low: int, high: Index) -> Index:
+def _from_the_front(position: Index, extent: Index) -> Index:
     """Where a slice's bound lies. The limits of int32 and int64 stand for an open end."""
     if isinstance(position, int) and abs(position) >= LARGEST_DIMENSION and not isinstance(extent, int):
-        return high if position > 0 else minimum(low, high)
-    return minimum(maximum(position + extent * indicator(-1 - position), low), high)
+        return extent if position > 0 else -1
+    return position + extent * indicator(-1 - position)
+
+
+def _stepped(first: Scalar, count: Index, step: Scalar) -> Index | Scalar:
+    start, stride = as_index(first), as_index(step)
+    return first + integer(count) * step if start is None or stride is None else start + count * stride
 
 
 def _cut(graph: Builder, start: Scalar, end: Scalar, step: Scalar, extent: Index) -> tuple[Scalar, Index, Scalar]:
@@ -212,16 +217,18 @@ def _cut(graph: Builder, start: Scalar, end: Scalar, step: Scalar, extent: Index
     first, last, stride = as_index(start), as_index(end), as_index(step)
     expect(stride != 0, "a step is zero")
     if first is not None and last is not None and isinstance(stride, int):
-        stride, shift = max(-LARGEST_DIMENSION, min(stride, LARGEST_DIMENSION)), int(stride < 0)
-        first, last = _clamped(first, extent, 0, extent - shift), _clamped(last, extent, -shift, extent - shift)
-        span = first - last if shift else last - first
-        return integer(first), symbolic.ceil_divide(maximum(span, 0), abs(stride)), integer(stride)
+        stride = max(-LARGEST_DIMENSION, min(stride, LARGEST_DIMENSION))
+        first, last = maximum(_from_the_front(first, extent), 0), _from_the_front(last, extent)
+        # ONNX's other clamps act only on an empty slice. Left out, they do not pile up along a chain of slices.
+        first, last = (first, minimum(last, extent)) if stride > 0 else (minimum(first, extent - 1), maximum(last, -1))
+        count = maximum(symbolic.ceil_divide(last - first if stride > 0 else first - last, abs(stride)), 0)
+        return integer(first if count != 0 else 0), count, integer(stride)
     step = clamp(step, -LARGEST_DIMENSION, LARGEST_DIMENSION)
     backward, size = cast(apply("less", step, 0), DType.INT64), integer(extent)
     start, end = (select(apply("less", each, 0), each + size, each) for each in (start, end))
     start, end = clamp(start, 0, size - backward), clamp(end, -backward, size - backward)
-    count = relu((end - start + step + 2 * backward - 1) / require(step, apply("not", apply("equal", step, 0))))
-    return start, graph.measure(count, extent), step
+    steps = relu((end - start + step + 2 * backward - 1) / require(step, apply("not", apply("equal", step, 0))))
+    return start, graph.measure(steps, extent), step
 
 
 @operator("Slice", narrow=True)
@@ -240,8 +247,8 @@ def slice_operator(graph: Builder, call: Call) -> Value:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         cuts[axis] = _cut(graph, start, end, step, x.shape[axis])
 
-    def source(at: Shape) -> list[Scalar]:
-        return [first + integer(index) * step for (first, _, step), index in zip(cuts, at, strict=True)]
+    def source(at: Shape) -> list[Index | Scalar]:
+        return [_stepped(first, index, step) for (first, _, step), index in zip(cuts, at, strict=True)]
 
     return graph.view(x, [count for _, count, _ in cuts], source)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from fractions import Fraction
 from functools import reduce
 
 from buildsys.frontend.builder import Builder, number, replaced
@@ -12,6 +11,7 @@ from buildsys.frontend.call import Call, operator
 from buildsys.frontend.operators.casts import round_and_saturate
 from buildsys.frontend.operators.elementwise import clamp
 from buildsys.frontend.refusal import Refusal, expect
+from buildsys.frontend.sizes import simplest_ratio
 from buildsys.ir.dtypes import DType
 from buildsys.ir.scalar import Literal, Load, Scalar, Value, apply, cast, integer, literal, load, require, select
 from buildsys.ir.symbolic import Index, Shape, ceil_divide, divide, maximum, minimum, nonnegative, product
@@ -22,13 +22,14 @@ _TRANSFORMS = (
     *("tf_half_pixel_for_nn", "tf_crop_and_resize"),
 )
 _MOST_UNROLLED_TAPS = 4
+_FINEST_EXACT_SCALE = 4096
 
 
 @dataclass(frozen=True)
 class _Axis:
     """The scale is `top / bottom`. Positions are kept as exact ratios, so that no tie depends on rounding.
 
-    Only a `scale` that is computed during the run is a float, and so are the positions that follow from it.
+    A `scale` that is computed during the run, or that float32 has rounded, is a float. So are its positions.
     """
 
     old: Index
@@ -71,17 +72,15 @@ def cubic_weight(distance: Scalar, a: float) -> Scalar:
     return select(apply("less_equal", distance, 1), near, select(apply("less", distance, 2), far, 0))
 
 
-def _simplest_ratio(scale: float) -> Fraction:
-    """The fraction that a float32 scale was meant as: 3/5 for 0.6."""
-    expect(0 < scale < math.inf, f"the scale {scale} is not positive")
-    simple = Fraction(scale).limit_denominator(4096)
-    return simple if abs(simple - scale) <= scale * 2**-24 else Fraction(scale).limit_denominator(2**24)
-
-
 def _scaled_axis(graph: Builder, old: Index, scale: float | Scalar) -> _Axis:
     if not isinstance(scale, Scalar):
-        top, bottom = _simplest_ratio(scale).as_integer_ratio()
-        return _Axis(old, old * top // bottom, top, bottom)
+        expect(0 < scale < math.inf, f"the scale {scale} is not positive")
+        top, bottom = simplest_ratio(scale).as_integer_ratio()
+        if top / bottom == scale and bottom <= _FINEST_EXACT_SCALE:
+            return _Axis(old, old * top // bottom, top, bottom)
+        # Such as 0.7, which float32 does not hold. Its product with an extent may round up to an integer, or not.
+        new = graph.measure(number(old, DType.FLOAT32) * scale, typical=graph.typical(old) * top // bottom)
+        return _Axis(old, new, top, bottom, literal(scale, DType.FLOAT32))
     scale = require(scale, apply("less", 0, scale))
     count = apply("min", number(old, scale.dtype) * scale, 2.0**32)
     new = graph.measure(select(apply("less", 0, count), count, 0), typical=graph.typical(old))
