@@ -25,6 +25,7 @@ def encode_program(executable: Executable, weights: Mapping[int, StoredFile], mo
         tables.add("carries", dimension=list(plan.dimensions).index(symbol), next=expression(following))
     for requirement in plan.requirements:
         tables.add("requirements", condition=expression(requirement.condition), message=requirement.message)
+    tables.extend("failures", ({"message": message} for message in plan.failures))
     for position, buffer in enumerate(plan.buffers):
         tables.add(
             "buffers",

@@ -220,6 +220,7 @@ TABLES = {
         bytes=_EXPRESSION,
     ),
     "entries": _table("entry", "The index has a row for each entry point, if they have names.", name=_TEXT),
+    "failures": _table("failure", "What a kernel means by each status code, from 2 on.", message=_TEXT),
 }
 
 Span: TypeAlias = tuple[int, int]

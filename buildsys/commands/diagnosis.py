@@ -135,9 +135,6 @@ class Diagnosis:
                 len(origins) > _SHOWN_NODES
             )
             place = f"launch {each.launch} ({each.group.id}; nodes {nodes})"
-            # Minus infinity is what a mask's lowest float becomes, and is meant.
-            if each.defined.dtype == np.float16 and (np.isposinf(each.defined) | np.isnan(each.defined)).any():
-                return Cause(f"fp16 first overflows in {place}; try precision bf16 or fp32", origins)
             if not (verdict := compare(each.actual, each.defined, self.precision)).agrees:
                 return Cause(f"the first kernel that differs is {place}: {verdict.text}", origins)
         if not self.agrees(evaluate_graph(tiles.source, self.inputs), self.intended):

@@ -84,7 +84,10 @@ def _echo_launch(number: int, launch: Mapping[str, Any]) -> None:
     on_chip = ", ".join(f"{count} bytes of {level}" for level, count in launch["on_chip_bytes"].items())
     rows = [("nodes", ", ".join(launch["nodes"])), ("template", f"{launch['template']} {launch['tiles']}")]
     rows += [("other shapes", each) for each in launch["other_shapes"]]
-    rows += [("precision", launch["precision"]), ("on chip", on_chip or "registers only")]
+    rows += [("precision", launch["precision"])]
+    rows += [("kept wide", f"{', '.join(each['tensors'])}: {each['reason']}") for each in launch["kept_wide"]]
+    rows += [("checked", each) for each in launch["checked"]]
+    rows += [("on chip", on_chip or "registers only")]
     rows.append(
         ("cost", "not modelled" if launch["microseconds"] is None else f"{launch['microseconds']:g} us, modelled")
     )

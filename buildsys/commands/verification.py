@@ -11,7 +11,6 @@ from typing import TypeAlias
 
 import buildsys_runtime
 import click
-import numpy as np
 
 from buildsys.bundle.locking import Lock
 from buildsys.bundle.reader import entry_manifest, matching_targets, read_manifest
@@ -29,6 +28,7 @@ from buildsys.frontend.reference import Reference
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
 from buildsys.ir.tensor_evaluator import evaluate_graph
+from buildsys.passes.tile.checks import is_failed_check
 from buildsys.pipeline import LockedEntry, compile_graph
 from buildsys.progress import step
 from buildsys.recipe.loader import sample_files
@@ -142,8 +142,6 @@ class Verification:
         agreed = _report(title, samples, verdicts)
         if not all(agreed):
             self._explain(diagnosis(agreed.index(False)))
-        elif not is_close and not all(np.isfinite(each).all() for pair in pairs for _, each in pair.values()):
-            click.echo("  no kernel is at fault; the reference has infinities or NaNs, which bytes cannot hold")
         elif not is_close:
             click.echo("  no kernel is at fault; given a `cosine`, a build names the layers that lose most")
         return is_close and all(agreed)
@@ -175,6 +173,8 @@ class Verification:
                 {name: each for name, each in sample.inputs.items() if name not in self.graph.feedback.values()}
             )
         except buildsys_runtime.Error as error:
+            if is_failed_check(str(error)):
+                raise CheckFailed(f"{sample.label}: {error}") from None
             advice = "; the generated inputs do not suit this model, so give it `samples`" if self.is_generated else ""
             raise BuildError(f"{sample.label}: {error}{advice}") from None
 

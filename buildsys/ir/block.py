@@ -149,6 +149,15 @@ class Exchange(Statement):
 
 
 @dataclass(frozen=True)
+class Check(Statement):
+    """Writes `code` to `STATUS` if an element of a local buffer fails the test, which is as in `tile.Check`."""
+
+    kind: Literal["fp16", "finite"]
+    values: Buffer
+    code: Element
+
+
+@dataclass(frozen=True)
 class Barrier(Statement):
     """Every thread of the core arrives before any goes on, and then sees the others' writes to shared buffers."""
 
@@ -273,6 +282,7 @@ class Delivery(NamedTuple):
 POSTED_UNIT = 16  # the bytes that one thread looks at
 STATUS = Buffer("status", DType.INT32, "global", 1)
 BAD_INDEX = 1
+FIRST_FAILED_CHECK = 2  # Codes from here on number the messages in `Plan.failures`.
 
 
 def parts(root: object) -> Iterator[object]:

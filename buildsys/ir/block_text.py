@@ -51,6 +51,8 @@ def _format_statement(statement: Statement) -> list[str]:
             return _nested(f"if {_format(condition)}", body) + (_nested("else", otherwise) if otherwise else [])
         case block.Exchange(variable, combiner, threads):
             return [f"exchange {combiner} {variable.name} among {threads} threads"]
+        case block.Check(kind, values, code):
+            return [f"check {kind} {values.name} else {_format(code)}"]
         case block.Verbatim(text):
             return text.splitlines()
         case block.Barrier():

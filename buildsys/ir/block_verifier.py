@@ -61,6 +61,9 @@ def _check(statements: tuple[Statement, ...], scope: _Scope) -> None:
                 diverges = _use(condition, scope)
                 _check(body, scope.nested(diverges))
                 _check(otherwise, scope.nested(diverges))
+            case block.Check(_, values, code):
+                for element in (Element(values, 0), code, Element(block.STATUS, 0)):
+                    _locate(element, scope)
             case block.Barrier() | block.Exchange():
                 if scope.diverged:
                     raise _FaultError("only some threads reach a barrier or an exchange")

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+FP16_OVERFLOW = 65520.0  # the least magnitude that rounds to an infinity
+FP16_TINY = 2.0**-10  # If no element of a tensor is larger, most of them are subnormal.
+
 
 class DType(Enum):
     """How an element is stored. Each value is NumPy's name for the type."""

@@ -117,6 +117,7 @@ class Plan:
     measures: tuple[Measure, ...] = ()
     loops: tuple[Loop, ...] = ()  # each before those within it
     carried: Mapping[Symbol, Index] = field(default_factory=dict)  # as `tensor.State.dimensions`
+    failures: tuple[str, ...] = ()  # as `tile.TileGraph.failures`
 
     @property
     def input_dimensions(self) -> dict[Symbol, int]:

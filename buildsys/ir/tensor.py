@@ -304,6 +304,15 @@ class Cuts:
 
 
 @dataclass(frozen=True)
+class Narrowing:
+    """What was found out in choosing 16-bit types."""
+
+    kept_wide: Mapping[Value, str] = field(default_factory=dict)  # with the reason
+    multiplied_wide: Mapping[Value, str] = field(default_factory=dict)  # the same for GEMMs, by their results
+    fitting: frozenset[Value] = frozenset()  # proved never to overflow fp16
+
+
+@dataclass(frozen=True)
 class Graph:
     """Nodes in an order in which they can run.
 
@@ -325,6 +334,7 @@ class Graph:
     cuts: Cuts = Cuts()
     feedback: Mapping[str, str] = field(default_factory=dict)  # output -> input; a pass makes `state` of it
     state: State = State()
+    narrowing: Narrowing = Narrowing()
 
     @property
     def input_dimensions(self) -> dict[Symbol, int]:
@@ -383,6 +393,15 @@ class Graph:
         operands = (value for loop in self.loops_before(node) for value in loop.operands if value in self.producers)
         added = (self.state.completed_by[value] for value in node.inputs if value in self.state.completed_by)
         return [*self.measures_before(node), *operands, *added]
+
+    def name_in_model(self, value: Value) -> str:
+        """For messages. The frontend and the passes name what they derive from a tensor by adding a suffix."""
+        if not (producer := self.producers.get(value)):
+            return value.name
+        for source in producer.inputs:
+            if value.name.startswith(f"{source.name}."):
+                return self.name_in_model(source)
+        return next((each.name for each in producer.origins if value.name.startswith(f"{each.name}.")), value.name)
 
     def sole_consumer(self, value: Value) -> Node | None:
         """The one node that needs `value`, if the caller does not need it too and no cut lies between them."""

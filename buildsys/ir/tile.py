@@ -134,12 +134,22 @@ class Reduce(Operation):
 
 
 @dataclass(frozen=True)
+class Check:
+    """Fails the run with the status `code` if an element of `value` overflows fp16, or else if it is not finite."""
+
+    kind: Literal["fp16", "finite"]
+    value: Operation
+    code: Load
+
+
+@dataclass(frozen=True)
 class Store:
     """Writes a tile, rounded to the parameter's type. One whose offset lacks `column` writes an element a row."""
 
     parameter: int
     offset: Index
     value: Operation
+    check: Check | None = None
 
 
 @dataclass(frozen=True)
@@ -148,6 +158,18 @@ class Region:
 
     result: Operation | None = None
     stores: tuple[Store, ...] = ()
+    check: Check | None = None  # of `result`
+
+    @property
+    def checks(self) -> list[Check]:
+        return [each for each in (self.check, *(store.check for store in self.stores)) if each]
+
+    def rewritten(self, new: Mapping[Operation, Operation]) -> Region:
+        def moved(check: Check | None) -> Check | None:
+            return check and replace(check, value=new[check.value])
+
+        stores = tuple(replace(each, value=new[each.value], check=moved(each.check)) for each in self.stores)
+        return Region(self.result and new[self.result], stores, moved(self.check))
 
     @cached_property
     def operations(self) -> list[Operation]:
@@ -343,6 +365,11 @@ class TileGraph:
     source: Graph
     groups: tuple[Group, ...]
     loops: tuple[Repeated, ...] = ()  # each before those within it
+    failures: tuple[str, ...] = ()  # what each check's status code means
+
+    def graph_of(self, group: Group) -> Graph:
+        """`source`, or the body of the loop that the group is in."""
+        return next(graph for graph in self.source.nested() if group.nodes[0].output in graph.producers)
 
 
 def walk(roots: Iterable[Operation]) -> list[Operation]:

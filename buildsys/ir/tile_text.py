@@ -1,4 +1,4 @@
-"""Prints Tile IR. A program's text says all of it, and is what its id is a hash of."""
+"""Prints Tile IR. A program's text says all of it. Its id is a hash of that text, taken before checks are added."""
 
 from __future__ import annotations
 
@@ -57,6 +57,9 @@ def _format_region(region: Region) -> list[str]:
         for each, name in names.items()
     ]
     lines += [f"tensor{store.parameter}[{store.offset}] = {names[store.value]}" for store in region.stores]
+    lines += [
+        f"check {each.kind} {names[each.value]} else {_format_operation(each.code, names)}" for each in region.checks
+    ]
     return lines + ([f"yield {names[region.result]}"] if region.result else [])
 
 

@@ -52,6 +52,7 @@ from buildsys.passes.tensor.state import keep_state
 from buildsys.passes.tensor.weights import fold_scales, merge_contractions, pack_weights
 from buildsys.passes.tensor.zero_padding import pad_with_zeros
 from buildsys.passes.tile.breadth import fuse_breadth
+from buildsys.passes.tile.checks import add_checks
 from buildsys.passes.tile.fuse import fuse
 from buildsys.passes.tile.loops import fuse_with_loops
 from buildsys.passes.tile.scalars import share_programs
@@ -138,6 +139,8 @@ def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dum
     dump.stage("fuse", "tile", partial(format_tile_graph, tiles))
     tiles = share_programs(tiles)
     dump.stage("share_programs", "tile", partial(format_tile_graph, tiles))
+    tiles = add_checks(tiles, options.precision_of)
+    dump.stage("add_checks", "tile", partial(format_tile_graph, tiles))
     return tiles
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Any
 
 from buildsys.ir.block_text import format_kernel
@@ -10,6 +11,7 @@ from buildsys.ir.execute import Plan
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import evaluate
 from buildsys.ir.target import Target
+from buildsys.ir.tensor import Graph
 from buildsys.ir.tensor_text import format_node
 from buildsys.ir.tile import Group, TileGraph
 from buildsys.ir.tile_text import format_program
@@ -51,6 +53,7 @@ def _launch(
         costs[key] = target.template(schedule.template).cost(program, schedule, sizes) * len(group.members)
     stored = dict.fromkeys(str(each.dtype) for each in program.parameters if each.written)
     multiplies = program.kind in ("contract", "attention")
+    graph = tiles.graph_of(group)
     weights = f" by int{program.weight_bits} weights" if program.weight_bits else ""
     return {
         "group": group.id,
@@ -61,6 +64,8 @@ def _launch(
         "tiles": schedule.settings,
         "other_shapes": list(dict.fromkeys(str(each.schedule) for each in group.variants if each.schedule != schedule)),
         "precision": f"multiplies {program.operand_type}{weights}, " * multiplies + f"stores {' and '.join(stored)}",
+        "kept_wide": _kept_wide(group, graph),
+        "checked": list(_checked(group, graph)),
         "on_chip_bytes": dict(schedule.footprint),
         # Rounded, since the last digits of a logarithm may differ between hosts and the bundle's bytes may not.
         "microseconds": float(f"{costs[key]:.3g}") if target.has_cost_model and program.kind != "custom" else None,
@@ -68,11 +73,36 @@ def _launch(
     }
 
 
+def _kept_wide(group: Group, graph: Graph) -> list[dict[str, Any]]:
+    """The tensors that it computes or reads in fp32, though the recipe asks for 16 bits."""
+    by_reason: dict[str, dict[str, None]] = {}
+    for member in group.members:
+        for value in (*(x for x in member.arguments if x.data is not None), *(node.output for node in member.nodes)):
+            reason = graph.narrowing.kept_wide.get(value)
+            if value in graph.narrowing.multiplied_wide:
+                reason = f"multiplied in fp32, since {graph.narrowing.multiplied_wide[value]}"
+            if reason:
+                by_reason.setdefault(reason, {})[graph.name_in_model(value)] = None
+    return [{"tensors": list(names), "reason": reason} for reason, names in by_reason.items()]
+
+
+def _checked(group: Group, graph: Graph) -> Iterator[str]:
+    tests = {"fp16": "overflow of fp16", "finite": "NaN and infinity"}
+    for name, region in group.program.regions.items():
+        if region.check:
+            yield f"the {name} operand, for {tests[region.check.kind]}"
+        for member, store in product(group.members, region.stores):
+            if store.check:
+                yield f"{graph.name_in_model(member.arguments[store.parameter])}, for {tests[store.check.kind]}"
+
+
 def _steering(plan: Plan) -> Iterator[dict[str, Any]]:
     """The launches that no group has, which come last."""
     for number in sorted(each for loop in plan.loops for each in loop.steering):
         name = plan.launches[number].group
-        entry: dict[str, Any] = {key: [] for key in ("nodes", "other_shapes", "not_fused", "chained_with")}
+        entry: dict[str, Any] = {
+            key: [] for key in ("nodes", "other_shapes", "not_fused", "chained_with", "kept_wide", "checked")
+        }
         entry |= {"group": name, "kernel": name, "members": 1, "template": "steer_loop", "tiles": ""}
         yield entry | {"precision": "copies bytes", "on_chip_bytes": {}, "microseconds": None, "is_posted": False}
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from buildsys.ir import block
 from buildsys.ir.block import Buffer, Expression, Function, Kernel, Statement
-from buildsys.ir.dtypes import DType
-from buildsys.ir.symbolic import Atom, Compound, Expr, Index, Symbol, bounds, nonnegative, terms
+from buildsys.ir.dtypes import FP16_OVERFLOW, DType
+from buildsys.ir.symbolic import Atom, Compound, Expr, Index, Symbol, bounds, coordinate, nonnegative, terms
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"equal": "==", "less": "<", "less_equal": "<="}
@@ -114,6 +114,8 @@ class Printer:
                 return self.copy(statement)
             case block.Exchange():
                 return self.exchange(statement)
+            case block.Check():
+                return self.check(statement)
             case block.Verbatim(text):
                 return text.splitlines()
             case block.Barrier():
@@ -142,6 +144,19 @@ class Printer:
 
     def unroll_hint(self) -> str:
         return "#pragma unroll"
+
+    def check(self, check: block.Check) -> list[str]:
+        """The lanes only count, so that their loop has no branch and can be vectorised."""
+        values, infinity = check.values, self.number(math.inf, DType.FLOAT32)
+        lane = coordinate("lane", values.size)
+        x = self.expression(block.Element(values, lane))
+        failing = f"!(size < {infinity})"
+        if check.kind == "fp16":
+            failing = f"(size >= {self.number(FP16_OVERFLOW, DType.FLOAT32)}) && (size < {infinity})"
+        step = block.Verbatim(f"const float size = {x} < 0 ? -{x} : {x};\nfailures += {failing} ? 1 : 0;", ())
+        counting = self.loop(block.For(lane, values.size, "lanes", (step,)))
+        report = self.statement(block.Assign(block.Element(block.STATUS, 0), check.code))
+        return self.braced("", ["int failures = 0;", *counting, *self.braced("if (failures > 0)", report)])
 
     def copy(self, copy: block.Copy) -> list[str]:
         raise NotImplementedError

@@ -5,7 +5,7 @@
 
 #include "runtime.h"
 
-enum { STATUS_BAD_INDEX = 1 };
+enum { STATUS_BAD_INDEX = 1, STATUS_FIRST_FAILED_CHECK = 2 };
 
 static buildsys_status fill_context(buildsys_context* context) {
   const struct tables* program = &context->model->program;
@@ -212,6 +212,10 @@ static buildsys_status wait_for_runs(buildsys_context* context) {
   if (!code) return BUILDSYS_OK;
   *context->status = 0;
   if (code == STATUS_BAD_INDEX) return fail(BUILDSYS_INVALID_INPUT, "an index taken from the data is out of range");
+  const struct tables* program = &context->model->program;
+  int64_t row = (int64_t)code - STATUS_FIRST_FAILED_CHECK;
+  if (row >= 0 && row < program->failures.count)
+    return fail(BUILDSYS_INVALID_INPUT, "%s", text_at(program, program->failures.rows[row].message));
   return fail(BUILDSYS_INVALID_INPUT, "a kernel refused the data, with code %d", code);
 }
 

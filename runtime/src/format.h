@@ -230,6 +230,11 @@ struct entry_record {
   int64_t name;  // text
 };
 
+// What a kernel means by each status code, from 2 on.
+struct failure_record {
+  int64_t message;  // text
+};
+
 // TABLE(name, record type, the rule of each field)
 #define FOR_EACH_TABLE(TABLE) \
   TABLE(text, char,) \
@@ -335,4 +340,6 @@ struct entry_record {
     REFERENCE(operations, expressions, 0) \
     REFERENCE(bytes, expressions, 0)) \
   TABLE(entries, struct entry_record, \
-    REFERENCE(name, text, 0))
+    REFERENCE(name, text, 0)) \
+  TABLE(failures, struct failure_record, \
+    REFERENCE(message, text, 0))

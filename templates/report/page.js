@@ -166,6 +166,8 @@ function choose(number) {
     ["template", `${launch.template} ${launch.tiles}`],
     ...launch.other_shapes.map((each) => ["other shapes", each]),
     ["precision", launch.precision],
+    ...(launch.kept_wide ?? []).map((each) => ["kept wide", `${each.tensors.join(", ")}: ${each.reason}`]),
+    ...(launch.checked ?? []).map((each) => ["checked", each]),
     ["on chip", onChip.join(", ") || "registers only"],
     ...(launch.chained_with?.length ? [["chained with", launch.chained_with.join(", ")]] : []),
     ...(launch.is_posted ? [["result", "posted to its readers"]] : []),

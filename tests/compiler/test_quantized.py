@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import yaml
-from buildsys_runtime import load
+from buildsys_runtime import Error, load
 
 import buildsys
 from buildsys import BuildError
@@ -94,6 +94,19 @@ def test_a_calibrated_bundle_is_close_on_other_inputs_and_rounds_in_its_producer
     assert [(each.operand_type, each.short_sums) for each in found] == [(DType.INT8, 4)] * 4
     for program in found[:-1]:
         assert [each.dtype for each in program.parameters if each.written] == [DType.UINT8]
+
+
+@pytest.mark.parametrize("arch", ["cpu", "cuda:sm_90a"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_int8_refuses_what_is_not_finite(arch, bad, tmp_path):
+    write_recipe(tmp_path, "")
+    inputs = NETWORK.inputs({"n": 9})
+    damaged = {"x": inputs["x"].copy()}
+    damaged["x"][4, 3, 2, 1] = bad
+    with NETWORK.build(arch=arch, precision=DType.INT8, samples=(tmp_path,)).load() as model:
+        with pytest.raises(Error, match="has a NaN or an infinity, which int8 cannot hold"):
+            model.run(damaged)
+        assert cosine(model.run(inputs)["y"], NETWORK.expected(inputs)["y"]) > 0.995
 
 
 def test_verify_holds_kernels_to_the_quantised_graph_and_reports_the_loss_apart(tmp_path, cli):
@@ -200,14 +213,6 @@ def test_a_precision_that_no_layer_takes_is_told_and_loosens_nothing(setting, tm
     assert "no layer takes" in cli("build", recipe, "-o", tmp_path / "bundle")
     assert "cpu: float32" in cli("inspect", tmp_path / "bundle")
     assert "(limit 1e-04)" in cli("verify", recipe, "--bundle", tmp_path / "bundle")
-
-
-def test_verify_says_that_bytes_hold_no_nan(tmp_path, cli):
-    recipe, inputs = write_recipe(tmp_path, "precision: int8"), NETWORK.inputs({"n": 2})
-    inputs["x"][0, 0, 0, 0] = np.nan
-    with (tmp_path / "faulty").open("wb") as file:
-        np.savez(file, **inputs)
-    assert "bytes cannot hold" in cli("verify", recipe, "--input", tmp_path / "faulty", status=1)
 
 
 def test_a_missed_accuracy_names_the_layer_and_a_rule_mends_it(tmp_path):
@@ -319,7 +324,7 @@ def test_residual_sums_and_pooling_stay_in_bytes_unless_a_norm_follows(tmp_path)
 
 @pytest.mark.parametrize("compiler", [None, "cc"])
 def test_a_gelu_is_rounded_and_saturated_as_defined(compiler, tmp_path):
-    """Its bytes come out through an identity. Some inputs are far beyond what was calibrated, and some are NaN."""
+    """Its bytes come out through an identity. Some inputs are far beyond what was calibrated."""
     case = Case(
         """(float[n, 64] x, float[n, 64] extra) => (float[n, 64] y) {
              a = MatMul(x, w)  b = Add(a, extra)  g = Gelu(b)  y = MatMul(g, identity)
@@ -329,7 +334,7 @@ def test_a_gelu_is_rounded_and_saturated_as_defined(compiler, tmp_path):
     )
     inputs = case.inputs(case.shapes[0])
     np.savez(tmp_path / "a.npz", **inputs)
-    inputs["extra"][:8] = np.resize([np.nan, np.inf, 3e9, 1e20, 70000, 9, -9, -3.1, -1e20, 2.9, 300], (8, 64))
+    inputs["extra"][:8] = np.resize([3e9, 1e20, 70000, 9, -9, -3.1, -1e20, 2.9, 300], (8, 64))
     options = {"precision": DType.INT8, "samples": (tmp_path,)}
     built, wanted = case.build(**options, compiler=compiler), evaluate_graph(case.tiles(**options).source, inputs)["y"]
     assert any(

@@ -72,7 +72,8 @@ def test_a_node_that_is_read_wrongly_is_named_and_reproduced(tmp_path, monkeypat
 
 def test_an_overflow_of_fp16_is_placed(tmp_path):
     recipe = write_recipe(tmp_path, "[grow] a = MatMul(x, w) b = MatMul(a, w) y = Relu(b)", "precision: fp16", 20000)
-    assert re.search("fp16 first overflows in launch .*grow", run("verify", recipe).output)
+    result = run("verify", recipe)
+    assert result.exit_code == 1 and "the tensor 'a' overflows fp16" in result.output
 
 
 def test_a_reproducer_replaces_no_file(tmp_path):

@@ -41,6 +41,7 @@ def lower_hook(
 
     def work(run: Run) -> None:
         if body.result is not None:
+            run.check(body.check)
             run.write(values, body.result)
         for store in body.stores:
             run.store(store)

@@ -37,7 +37,8 @@ def parameter_buffers(program: tile.Program) -> tuple[Buffer, ...]:
 
 
 def reports_errors(program: tile.Program) -> bool:
-    return any(isinstance(each, tile.Apply) and each.operation == "require" for each in program.operations)
+    requires = any(isinstance(each, tile.Apply) and each.operation == "require" for each in program.operations)
+    return requires or any(region.checks for region in program.regions.values())
 
 
 def locate_task(grid: Shape, band: int | None) -> Shape:

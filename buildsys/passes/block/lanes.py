@@ -60,10 +60,11 @@ class Run:
         self.before: list[Statement] = []
         self.inside: list[Statement] = []
         self.after: list[Statement] = []
+        self.checks: list[Statement] = []  # last, so that no store waits for them
 
     def statements(self) -> list[Statement]:
         loop = [For(self.frame.lane, self.count, "lanes", tuple(self.inside))] if self.inside else []
-        return [*self.before, *loop, *self.after]
+        return [*self.before, *loop, *self.after, *self.checks]
 
     def value(self, root: tile.Operation) -> Expression:
         def pending(operation: tile.Operation) -> tuple[tile.Operation, ...]:
@@ -91,6 +92,7 @@ class Run:
     def store(self, store: tile.Store, conditions: Shape = ()) -> None:
         buffer, offset = self.frame.parameters[store.parameter], substitute(store.offset, self.bindings)
         guard = block.all_hold(condition for condition in conditions if not nonnegative(condition))
+        self.check(store.check)
         start, width = self._vector_access(buffer, offset)
         if width > 1:
             staged = self.frame.local("stored", buffer.dtype)
@@ -101,6 +103,14 @@ class Run:
         else:
             value = self.value(store.value)
             self.inside += _when(guard, [Assign(Element(buffer, offset), value)])
+
+    def check(self, check: tile.Check | None) -> None:
+        if check:
+            values, value = self.frame.local("checked", DType.FLOAT32), self.value(check.value)
+            self.before += [Allocate(values), *([self.frame.fill(values, 0)] if self.count != self.frame.lanes else [])]
+            self.inside.append(Assign(Element(values, self.frame.lane), value))
+            code = Element(self.frame.parameters[check.code.parameter], check.code.offset)
+            self.checks.append(block.Check(check.kind, values, code))
 
     def _lower(self, operation: tile.Operation) -> Expression:
         if isinstance(operation, tile.Splat):

@@ -1,148 +1,141 @@
-"""Chooses how tensors are stored and what matrix products multiply in. Arithmetic stays in float32 either way.
-
-Only activations and large tables are narrowed. Masks, statistics, squares and whatever comes from positions alone keep
-their range.
-"""
+"""Chooses how tensors are stored and what GEMMs multiply in. Arithmetic stays in float32 either way."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import ml_dtypes
 import numpy as np
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import coordinates
-from buildsys.ir.scalar import Apply, Literal, Load, Scalar, Value
-from buildsys.ir.symbolic import bounds
+from buildsys.ir.scalar import Load, Product, Scalar, Value
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Origin, Reduce
+from buildsys.ir.tensor import Attention, Contract, Graph, Map, Narrowing, Node, Origin, Reduce
+from buildsys.passes.tensor.narrowing import NarrowType, operands_of
+from buildsys.passes.tensor.ranges import Ranges
 from buildsys.passes.tensor.rewriting import Rewriter, is_constant
+from buildsys.passes.tensor.sensitivity import find_sensitive
 
 _NARROW = (DType.FLOAT16, DType.BFLOAT16)
-_SMALLEST_NARROWED_TABLE = 1 << 15
 
 
 def choose_precision(graph: Graph, target: Target, precision_of: Callable[[Sequence[Origin]], DType | None]) -> Graph:
     """`precision_of` gives the recipe's choice for a node. Without one, it keeps the types that the model gives it."""
-    rewriter = Rewriter(graph)
     wanted = {node: precision_of(node.origins) for node in graph.nodes}
     # What can be quantised is so later.
     wanted |= {node: target.around_bytes for node, each in wanted.items() if each is DType.INT8}
-    ranges = {dtype: _Ranges(dtype) for dtype in (DType.FLOAT32, *_NARROW)}
-    narrowed: dict[Value, DType] = {}
-    for dtype in (each for each in _NARROW if each in wanted.values()):
-        for value in _activations(graph, ranges[dtype]):
-            # A node that is pinned to a wider type is spared the rounding of its inputs too.
-            users = [*graph.consumers[value], *([graph.producers[value]] if value in graph.producers else [])]
-            # Where narrow types save only memory, what a norm amplifies is not worth rounding.
-            is_spared = dtype not in target.operand_types and any(isinstance(user, Reduce) for user in users)
-            if all(wanted[user] is dtype for user in users) and not is_spared:
-                narrowed[value] = dtype
-    for value in graph.consumers:
-        if value.data is not None and value in narrowed:
-            rewriter.redirect(value, scalar.constant(value.name, value.data.astype(narrowed[value].numpy)))
-    copies: dict[tuple[Value, DType], Value] = {}
-    for original, precision in wanted.items():
-        node = rewriter.updated(original)
-        if isinstance(node, Contract | Attention) and node.operand_type is not DType.INT8:
-            operand_type = _operand_type(node, precision, ranges[precision or DType.FLOAT32])
-            if operand_type in target.operand_types:
-                node = _with_operands_stored_as(replace(node, operand_type=operand_type), rewriter, copies)
-        old = node.output
-        if precision and old.dtype.arithmetic is DType.FLOAT32 and old not in graph.results:
-            dtype = narrowed.get(old, DType.FLOAT32)
-            if dtype is not old.dtype:
-                node = replace(node, output=replace(old, dtype=dtype))
-                rewriter.redirect(old, node.output)
-        rewriter.nodes.append(node)
-    return rewriter.finish()
+    return _Chooser(graph, target, wanted).finish()
 
 
-class _Ranges:
-    """Tells which constants a type cannot hold."""
+class _Chooser:
+    def __init__(self, graph: Graph, target: Target, wanted: dict[Node, DType | None]) -> None:
+        self.graph, self.target, self.wanted = graph, target, wanted
+        self.rewriter = Rewriter(graph)
+        self.types: dict[DType | None, NarrowType] = {}
+        if used := [each for each in _NARROW if each in wanted.values()]:
+            ranges = Ranges(graph)
+            sensitive = find_sensitive(graph, ranges)
+            self.types = {each: NarrowType(each, ranges, sensitive) for each in used}
+        self.narrowed = {
+            value: dtype for dtype in used for value in self.types[dtype].narrowed if self._is_stored_as(value, dtype)
+        }
+        self.copies: dict[tuple[Value, DType, float], Value] = {}
+        self.kept_wide: dict[Value, str] = {}
+        self.multiplied_wide: dict[Value, str] = {}
+        self.fitting: set[Value] = set()
 
-    def __init__(self, dtype: DType) -> None:
-        self.dtype = dtype
-        self.limit = float(ml_dtypes.finfo(dtype.numpy).max)  # type: ignore[no-untyped-call]
-        self.verdicts: dict[Value, bool] = {}
+    def finish(self) -> Graph:
+        for value in self.graph.consumers:
+            if value.data is not None and value in self.narrowed:
+                narrow = value.data.astype(self.narrowed[value].numpy)
+                self.rewriter.redirect(value, scalar.constant(value.name, narrow))
+            elif value.data is not None:
+                self._note(value, value, self.wanted[self.graph.consumers[value][0]])
+        for original, precision in self.wanted.items():
+            node, old = self.rewriter.updated(original), original.output
+            if precision and old.dtype.arithmetic is DType.FLOAT32 and old not in self.graph.results:
+                dtype = self.narrowed.get(old, DType.FLOAT32)
+                if dtype is not old.dtype:
+                    node = replace(node, output=replace(old, dtype=dtype))
+                    self.rewriter.redirect(old, node.output)
+            self._note(old, node.output, precision)
+            if isinstance(node, Contract | Attention) and node.operand_type is not DType.INT8:
+                self._add_gemm(node, original, precision)
+            else:
+                self.rewriter.nodes.append(node)
+        narrowing = Narrowing(self.kept_wide, self.multiplied_wide, frozenset(self.fitting))
+        return replace(self.rewriter.finish(), narrowing=narrowing)
 
-    def exceeded_by(self, value: Value) -> bool:
-        if value.data is None or value.dtype is not DType.FLOAT32 or self.dtype is DType.FLOAT32:
-            return False
-        if value not in self.verdicts:
-            suspect = not -self.limit <= value.data.min(initial=0) <= value.data.max(initial=0) <= self.limit
-            self.verdicts[value] = suspect and bool((np.abs(value.data[np.isfinite(value.data)]) > self.limit).any())
-        return self.verdicts[value]
+    def _is_stored_as(self, value: Value, dtype: DType) -> bool:
+        producer = self.graph.producers.get(value)
+        # A node that is pinned to a wider type is spared the rounding of its inputs too.
+        users = [*self.graph.consumers[value], *([producer] if producer else [])]
+        # Where narrow types save only memory, what a norm amplifies is not worth rounding.
+        is_spared = dtype not in self.target.operand_types and any(isinstance(user, Reduce) for user in users)
+        # A matrix unit with no epilogue cannot check what it rounds.
+        is_unchecked = isinstance(producer, Contract) and not self.target.fuses_into_anchors
+        is_spared |= is_unchecked and dtype is DType.FLOAT16 and not self._fits(value)
+        return all(self.wanted[user] is dtype for user in users) and not is_spared
 
-    def exceeded_in(self, *expressions: Scalar) -> bool:
-        return any(
-            self.exceeded_by(part.value)
-            if isinstance(part, Load)
-            else isinstance(part, Literal) and part.dtype.is_float and self.limit < abs(part.value) < math.inf
-            for part in scalar.walk(*expressions)
-        )
+    def _fits(self, value: Value, scale: float = 1.0) -> bool:
+        fp16 = self.types.get(DType.FLOAT16)
+        return fp16 is not None and fp16.fits(fp16.ranges.of_value(value).magnitude * scale)
+
+    def _note(self, old: Value, new: Value, precision: DType | None) -> None:
+        if precision in self.types and old not in self.graph.results and old in self.types[precision].kept_wide:
+            self.kept_wide[new] = self.types[precision].kept_wide[old]
+        if old.data is None and self._fits(old):
+            self.fitting.add(new)
+
+    def _add_gemm(self, node: Contract | Attention, original: Node, precision: DType | None) -> None:
+        narrow = self.types.get(precision)
+        operand_type = precision or _type_in_model(node)
+        if narrow and operand_type in self.target.operand_types and (reason := narrow.refusal_to_multiply(original)):
+            operand_type, self.multiplied_wide[node.output] = DType.FLOAT32, reason
+        if operand_type not in self.target.operand_types:
+            self.rewriter.nodes.append(node)
+            return
+        node = replace(node, operand_type=operand_type)
+        scales = dict.fromkeys(node.body_fields, 1.0)
+        for name in node.body_fields[: len(operands_of(node))] if operand_type is not DType.FLOAT32 else ():
+            scales[name] = narrow.scale_of(getattr(original, name)) if narrow else 1.0
+            operand = self._operand(node, getattr(node, name), getattr(original, name), scales[name])
+            node = replace(node, **{name: operand})  # type: ignore[arg-type]
+        if isinstance(node, Attention):
+            factor = 1 / (scales["query"] * scales["key"])
+            score = scalar.rewrite(node.score, lambda part: part * factor if isinstance(part, Product) else part)
+            self._add_unscaled(replace(node, score=score), scales["value"])
+        else:
+            self._add_unscaled(node, scales["left"] * scales["right"])
+
+    def _operand(self, node: Contract | Attention, operand: Scalar, original: Scalar, scale: float) -> Scalar:
+        """Gives a wide input a narrow copy. Fusion folds it back into the GEMM where that is cheaper."""
+        if not isinstance(operand, Load) or not isinstance(original, Load):
+            return operand * scale
+        source, dtype = operand.value, node.operand_type
+        if scale == 1 and (source.dtype is dtype or is_constant(operand) or len(node.inner) > 2):
+            return operand
+        if (key := (source, dtype, scale)) not in self.copies:
+            if source.data is not None and scale != 1:
+                self.copies[key] = scalar.constant(source.name, source.data.astype(np.float32) * np.float32(scale))
+            else:
+                copy = self.copies[key] = Value(f"{source.name}.{dtype}", dtype, source.shape)
+                body = scalar.load(source, coordinates(source.shape)) * scale
+                self.rewriter.nodes.append(Map(copy, node.origins, body))
+                self.fitting |= {copy} if self._fits(original.value, scale) else set()
+        return scalar.load(self.copies[key], operand.indices)
+
+    def _add_unscaled(self, node: Contract | Attention, scale: float) -> None:
+        if scale == 1:
+            self.rewriter.nodes.append(node)
+            return
+        scaled = Value(f"{node.output.name}.scaled", DType.FLOAT32, node.output.shape)
+        unscaled = Map(node.output, node.origins, scalar.load(scaled, node.axes) * (1 / scale))
+        self.rewriter.nodes += [replace(node, output=scaled), unscaled]
 
 
-def _operands(node: Node) -> tuple[Scalar, ...]:
-    return node.bodies[:3] if isinstance(node, Contract | Attention) and node.output.dtype.is_float else ()
-
-
-def _activations(graph: Graph, ranges: _Ranges) -> set[Value]:
-    multiplied = {load.value for node in graph.nodes for load in scalar.loads(*_operands(node))}
-    narrowed: set[Value] = set()
-    masked: set[Value] = set()
-    for node in graph.nodes:
-        value = node.output
-        follows_activation = isinstance(node, Map) and not narrowed.isdisjoint(node.inputs)
-        if isinstance(node, Map) and (ranges.exceeded_in(node.body) or not masked.isdisjoint(node.inputs)):
-            if not any(isinstance(part, Apply) and part.operation == "exp" for part in scalar.walk(node.body)):
-                masked.add(value)
-            follows_activation = False
-        if _grows_fast(node) and any(isinstance(consumer, Reduce) for consumer in graph.consumers[value]):
-            follows_activation = False
-        if value in multiplied or _operands(node) or follows_activation:
-            narrowed.add(value)
-    for value in graph.consumers:
-        # Weights are narrowed when they are packed.
-        is_table = value.data is not None and value.dtype is DType.FLOAT32 and value not in multiplied
-        if is_table and bounds(value.size)[0] >= _SMALLEST_NARROWED_TABLE and not ranges.exceeded_by(value):
-            narrowed.add(value)
-    return narrowed
-
-
-def _grows_fast(node: Node) -> bool:
-    return any(
-        part.operation in ("exp", "pow") or (part.operation == "mul" and part.operands[0] is part.operands[1])
-        for part in scalar.walk(*node.bodies)
-        if isinstance(part, Apply)
-    )
-
-
-def _operand_type(node: Contract | Attention, precision: DType | None, ranges: _Ranges) -> DType:
-    if precision:
-        return DType.FLOAT32 if ranges.exceeded_in(*_operands(node)) else precision
-    stored = {load.value.dtype for load in scalar.loads(*_operands(node)) if load.value.data is None}
+def _type_in_model(node: Contract | Attention) -> DType:
+    stored = {load.value.dtype for load in scalar.loads(*operands_of(node)) if load.value.data is None}
     return stored.pop() if len(stored) == 1 and stored <= {node.output.dtype} else DType.FLOAT32
-
-
-def _with_operands_stored_as(
-    node: Contract | Attention, rewriter: Rewriter, copies: dict[tuple[Value, DType], Value]
-) -> Node:
-    """Gives a wide input a narrow copy. Fusion folds it back into the product where that is cheaper."""
-
-    def narrow(body: Scalar) -> Scalar:
-        if body not in _operands(node) or not isinstance(body, Load) or is_constant(body) or len(node.inner) > 2:
-            return body
-        source = body.value
-        if source.dtype is node.operand_type or node.operand_type is DType.FLOAT32:
-            return body
-        if (key := (source, node.operand_type)) not in copies:
-            copies[key] = Value(f"{source.name}.{node.operand_type}", node.operand_type, source.shape)
-            rewriter.nodes.append(Map(copies[key], node.origins, scalar.load(source, coordinates(source.shape))))
-        return scalar.load(copies[key], body.indices)
-
-    return node.with_bodies(narrow)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from buildsys.ir import scalar
-from buildsys.ir.dtypes import DType
+from buildsys.ir.dtypes import FP16_TINY, DType
 from buildsys.ir.indexing import coordinates, flatten
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Apply, Scalar, Value
@@ -56,7 +56,7 @@ def merge_contractions(graph: Graph) -> Graph:
             loses_epilogue = isinstance(follower, Map) and follower.output.size == last.output.size
             is_kept = last.output in graph.results or not graph.cuts.after.isdisjoint(last.origins)
             if scalar.is_literal(scale, 1) and not loses_epilogue and not is_kept:
-                key = (node.left, node.extents, node.output.shape[:-1], node.output.dtype)
+                key = (node.left, node.extents, node.output.shape[:-1], node.output.dtype, _is_tiny(node))
                 families.setdefault(key, []).append((node, last, shift))
     before: dict[Node, list[Node]] = {}
     slices: dict[Node, Node] = {}
@@ -123,6 +123,12 @@ def _packed(matrix: Array, node: Contract, target: Target) -> Array:
 
 def has_weights(node: Contract) -> bool:
     return is_constant(node.right) and static_extents(node.inner) is not None
+
+
+def _is_tiny(node: Contract) -> bool:
+    """In fp16 such weights are scaled up, which they could not be as part of a matrix of ordinary ones."""
+    weights = evaluate_over(node.right, _among(node, node.right) + node.inner)
+    return bool(weights.min(initial=0) > -FP16_TINY and weights.max(initial=0) < FP16_TINY)
 
 
 def _width(node: Contract) -> int:

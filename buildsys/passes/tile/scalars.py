@@ -9,7 +9,7 @@ import numpy as np
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
-from buildsys.ir.tile import Apply, Group, Load, Operation, Parameter, Program, Reduce, Region, Splat, TileGraph
+from buildsys.ir.tile import Apply, Group, Load, Operation, Parameter, Program, Reduce, Splat, TileGraph
 from buildsys.passes.tile.programs import program_id
 
 # A literal is a little faster than a load, so up to this many kernels of one form are worth compiling.
@@ -70,8 +70,4 @@ def _rewritten(program: Program, replaced: Mapping[Operation, Operation]) -> Pro
                 done[each] = Reduce(each.combiner, children[0], each.over, each.type)
             case _:
                 done.setdefault(each, each)
-    regions = {
-        name: Region(each.result and done[each.result], tuple(replace(x, value=done[x.value]) for x in each.stores))
-        for name, each in program.regions.items()
-    }
-    return replace(program, regions=regions)
+    return replace(program, regions={name: each.rewritten(done) for name, each in program.regions.items()})

@@ -21,8 +21,7 @@ def without_divisions(program: Program) -> Program:
                     old.operation, tuple(map(_product, operands)) if old.operation == "erf" else operands, old.type
                 )
                 done[old] = _product(new) if name == "score" and isinstance(operands[0], Accumulator) else new
-        stores = tuple(replace(store, value=done[store.value]) for store in region.stores)
-        return Region(done[region.result] if region.result else None, stores)
+        return region.rewritten(done)
 
     return replace(program, regions={name: rewritten(name, region) for name, region in program.regions.items()})
 

@@ -103,7 +103,8 @@ def lower_epilogue(
     loads = epilogue_loads(program)
     counts = [TABLE_LANES if each in tabled else lanes for each in loads]
     if posted:
-        program = replace(program, regions={**program.regions, "store": Region(posted)})
+        (store,) = program.regions["store"].stores
+        program = replace(program, regions={**program.regions, "store": Region(posted, check=store.check)})
     buffers, functions = _lower_fetches(program, "store", lanes, loads, counts)
     fetches = [Fetch(buffer, varies_by_row(program, each), each in tabled) for each, buffer in buffers.items()]
     if not posted:

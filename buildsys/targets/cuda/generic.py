@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from buildsys.ir.block import Buffer, Kernel
-from buildsys.ir.tile import Program, Schedule
+from buildsys.ir.tile import Load, Program, Schedule
 from buildsys.passes.block.generic_template import GenericTemplate
 from buildsys.passes.block.kernel import parameter_buffers
 
@@ -22,8 +22,12 @@ class GenericShell(GenericTemplate):
 
 def small_constants(program: Program) -> list[Buffer]:
     """Biases and scales: a kernel of few rows would otherwise stall on each one's first trip to memory."""
+    read = {each.parameter for each in program.operations if isinstance(each, Load)}
     return [
         buffer
-        for buffer in parameter_buffers(program)
-        if buffer.constant and isinstance(buffer.size, int) and 0 < buffer.size * buffer.dtype.bytes <= _SMALL_BYTES
+        for number, buffer in enumerate(parameter_buffers(program))
+        if number in read
+        and buffer.constant
+        and isinstance(buffer.size, int)
+        and 0 < buffer.size * buffer.dtype.bytes <= _SMALL_BYTES
     ]

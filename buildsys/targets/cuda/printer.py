@@ -17,7 +17,7 @@ NARROW_TYPES = {DType.FLOAT16: "Half", DType.BFLOAT16: "BFloat"}
 POSTED_TYPES = (DType.FLOAT32, *NARROW_TYPES)
 # The C library's functions that kernels call, and how many operands each takes.
 MATH_FUNCTIONS = dict.fromkeys([*sorted(TRANSCENDENTAL), "sqrt", "floor", "ceil", "rint", "fabs"], 1)
-MATH_FUNCTIONS |= {"pow": 2, "fmod": 2}
+MATH_FUNCTIONS |= {"pow": 2, "fmod": 2, "fmax": 2}
 
 _QUICK_FUNCTIONS = ("exp", "erf", "tanh", "sqrt")
 _DISCONTINUOUS = frozenset({"floor", "ceil", "round", "rem", "bitcast"}) | PREDICATES - {"is_nan"}
@@ -96,6 +96,11 @@ class CudaPrinter(Printer):
         size = copy.count * copy.target.buffer.dtype.bytes
         function = "copy_constant" if copy.source.buffer.constant and size == 16 else f"copy_vector<{size}>"
         return [f"{function}(&{self.place(copy.target)}, &{self.place(copy.source)});"]
+
+    def check(self, check: block.Check) -> list[str]:
+        test = "overflows_fp16" if check.kind == "fp16" else "has_nonfinite"
+        report = self.statement(block.Assign(block.Element(block.STATUS, 0), check.code))
+        return self.braced(f"if ({test}({check.values.name}))", report)
 
     def exchange(self, exchange: block.Exchange) -> list[str]:
         name, dtype = exchange.variable.name, exchange.variable.dtype

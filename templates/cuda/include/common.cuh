@@ -116,6 +116,21 @@ template <int COUNT> DEVICE void store_saturated(uint8_t* to, const float* steps
   copy_vector<COUNT>(to, words);
 }
 
+// x * 0 + x is x, or NaN for an infinity, and fmaxf passes over a NaN. So the test takes one FMA and one FMNMX an
+// element, and no branch. A tree hides their latency, which counts in kernels that last a few microseconds.
+template <int COUNT> DEVICE float largest_finite(const float* x) {
+  if constexpr (COUNT == 1) return MATH(fabsf)(x[0] * 0 + x[0]);
+  else return MATH(fmaxf)(largest_finite<COUNT / 2>(x), largest_finite<COUNT - COUNT / 2>(x + COUNT / 2));
+}
+template <int COUNT> DEVICE bool overflows_fp16(const float (&x)[COUNT]) { return largest_finite<COUNT>(x) >= 65520.0f; }
+
+template <int COUNT> DEVICE bool has_nonfinite(const float (&x)[COUNT]) {
+  float zero = 0;
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) zero += x[i] * 0;
+  return zero != 0;
+}
+
 // Starts a small constant on its way to the L2 cache, while earlier kernels still run.
 template <class Pointer> DEVICE void prefetch_constant(Pointer constant, int elements, int threads) {
   constexpr int PER_LINE = 128 / sizeof(constant[0]);

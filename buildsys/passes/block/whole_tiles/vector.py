@@ -5,6 +5,7 @@ A value's tile has the extent of its form on each axis that it varies along: a f
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Flag
@@ -12,7 +13,7 @@ from enum import Flag
 from buildsys.ir import block, tile
 from buildsys.ir.block import Assign, DefineIndex, Element, Expression, For, Number, Statement
 from buildsys.ir.block_tiles import GlobalView, Instruction, Operand, TileView, new_tile
-from buildsys.ir.dtypes import DType
+from buildsys.ir.dtypes import FP16_OVERFLOW, DType
 from buildsys.ir.indexing import extent_of, strides_of
 from buildsys.ir.interning import postorder
 from buildsys.ir.operations import identity_of
@@ -232,6 +233,8 @@ class VectorLowering:
 
     def _store(self, store: tile.Store, form: Form) -> None:
         buffer = self.frame.parameters[store.parameter]
+        if store.check:
+            self._check(store.check, form)
         if store.value.dtype is DType.FLOAT32:
             source = self._converted(self._tile(store.value, form), buffer.dtype, form)
         else:
@@ -250,6 +253,23 @@ class VectorLowering:
             with self._each_element(form, []) as (run, element):
                 run.before.append(Assign(Element(single.tile, 0), element(source)))
                 run.before.append(Instruction("move", self._line(Element(buffer, store.offset), single, 0)[::-1]))
+
+    def _check(self, check: tile.Check, form: Form) -> None:
+        """The vector unit finds each row's largest finite magnitude, which leaves the scalar unit one test a row."""
+        assert check.kind == "fp16"
+        size = tile.Apply("abs", (check.value,), DType.FLOAT32)
+        is_finite = tile.Apply("less", (size, tile.Splat(math.inf, DType.FLOAT32)), DType.BOOL)
+        largest: tile.Operation = tile.Apply("select", (is_finite, size, tile.Splat(0.0, DType.FLOAT32)), DType.FLOAT32)
+        with self._nested([]):
+            if form is Form.FULL:
+                largest = tile.Reduce("max", largest, (self.column,), DType.FLOAT32)
+                self.tiles[largest, Form.ROWS] = total = self._identity(largest, Form.ROWS)
+                self._accumulate(largest, total)
+            with self._each_element(Form.ROWS, [largest]) as (run, _):
+                limit = Number(FP16_OVERFLOW, DType.FLOAT32)
+                overflows = block.Apply("less_equal", (limit, run.value(largest)), DType.BOOL)
+                code = Element(self.frame.parameters[check.code.parameter], check.code.offset)
+                run.before.append(block.If(overflows, (Assign(Element(block.STATUS, 0), code),)))
 
     def _by_scalars(self, operation: tile.Operation, dtype: DType, form: Form) -> TileView:
         result = self._new(dtype, form)

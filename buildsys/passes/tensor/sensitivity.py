@@ -1,0 +1,145 @@
+"""Finds the tensors whose rounding to 16 bits a later node would amplify.
+
+A logarithm, a root or a division makes much of small values, which fp16 flushes. A coordinate needs the same absolute
+precision at pixel 4,000 as at pixel 1, and fp16 has none left there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from buildsys.ir import scalar
+from buildsys.ir.scalar import Apply, Load, Scalar, Value
+from buildsys.ir.symbolic import bounds, product
+from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
+from buildsys.passes.tensor.norms import is_square
+from buildsys.passes.tensor.ranges import Ranges
+
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "abs", "min", "max", "select", "cast", "require", "sqrt"})
+# These are about as small as their first operand, when that is small.
+_ZERO_AT_ZERO = frozenset({"div", "pow", "tanh", "erf", "sin", "tan", "sinh", "asin", "atan", "asinh"})
+_STEPS_OR_PERIODS = frozenset({"floor", "ceil", "rem", "sin", "cos", "tan"})
+# Beside a bias or an epsilon of this size, what fp16 flushes is negligible.
+_FLOOR = 2.0**-10.5
+# A GEMM with so few terms applies an affine map to coordinates, and would gain nothing from tensor cores.
+_LARGEST_GEOMETRIC_K = 16
+
+Starts = Callable[[Apply], Iterable[Scalar]]
+
+
+@dataclass
+class Sensitive:
+    """With the reason for each. `operands` has the results of the GEMMs that must also multiply in fp32."""
+
+    values: dict[Value, str] = field(default_factory=dict)
+    operands: dict[Value, str] = field(default_factory=dict)
+
+
+def find_sensitive(graph: Graph, ranges: Ranges) -> Sensitive:
+    found = Sensitive()
+
+    def trace(what: str, starts: Starts, follows: Callable[[Scalar], bool], crosses: Callable[[Node], bool]) -> None:
+        """Goes back from the operands that `starts` gives, through the parts it `follows` and nodes it `crosses`."""
+        reasons: dict[Value, str] = {}
+        for node in reversed(graph.nodes):
+            needed: dict[Scalar, str] = {}
+            if node.output in reasons and crosses(node):
+                needed = dict.fromkeys(_terms(node), reasons[node.output])
+                if isinstance(node, Contract | Attention):
+                    found.operands.setdefault(node.output, reasons[node.output])
+            for part in reversed(scalar.walk(*node.bodies)):
+                if isinstance(part, Load) and part in needed:
+                    reasons.setdefault(part.value, needed[part])
+                elif isinstance(part, Apply):
+                    if part in needed and follows(part):
+                        needed |= {each: needed[part] for each in part.operands if each.dtype.is_float}
+                    needed |= dict.fromkeys(starts(part), f"{what} in '{node.origins[0].name}'")
+        found.values = reasons | found.values
+
+    def is_floored(part: Apply) -> bool:
+        floor = _FLOOR if part.operation == "div" else _FLOOR**2
+        return all(ranges.of(each).least_magnitude >= floor for each in _under(part))
+
+    # A quiet passage stays quiet after the whole signal is normalised, so to a logarithm a norm gives no scale.
+    quiet, unscaled = _unscaled(graph, ranges, True), _unscaled(graph, ranges, False)
+    trace(
+        "an input of unknown scale reaches the logarithm",
+        lambda part: quiet.intersection(part.operands) if part.operation == "log" else (),
+        lambda part: part in quiet and part not in ranges.normalised,
+        lambda node: not quiet.isdisjoint(_terms(node)),
+    )
+    trace(
+        "an input of unknown scale reaches the root or divisor",
+        lambda part: () if is_floored(part) else unscaled.intersection(_under(part)),
+        lambda part: part in unscaled,
+        lambda node: not unscaled.isdisjoint(_terms(node)),
+    )
+    # A norm with an ordinary epsilon amplifies nothing that fp16 flushes, so what it sums may be rounded.
+    trace(
+        "an input of unknown scale reaches the root or divisor",
+        lambda part: unscaled.intersection(_under(part)),
+        lambda part: part in unscaled,
+        lambda node: not unscaled.isdisjoint(_terms(node)) and not isinstance(node, Reduce),
+    )
+    trace(
+        "it reaches the logarithm, root or divisor",
+        lambda part: part.operands if part.operation == "log" else _under(part),
+        lambda part: isinstance(part, Apply) and part.operation in _ARITHMETIC and not is_square(part),
+        lambda node: isinstance(node, Map | Reduce),
+    )
+    trace("it is a coordinate or a phase", _coordinates, lambda part: part not in ranges.normalised, _is_geometric)
+    return found
+
+
+def _terms(node: Node) -> tuple[Scalar, ...]:
+    """The expressions that the node's result is proportional to."""
+    return (node.value,) if isinstance(node, Attention) else node.bodies
+
+
+def _under(part: Apply) -> tuple[Scalar, ...]:
+    """What it takes the root of, or divides by."""
+    if not part.dtype.is_float:
+        return ()
+    return part.operands[1:] if part.operation == "div" else part.operands[:1] * (part.operation in ("sqrt", "pow"))
+
+
+def _coordinates(part: Apply) -> tuple[Scalar, ...]:
+    # A cast to 8 bits is quantisation, which is coarser than either 16-bit float.
+    is_index = part.operation == "cast" and part.type.is_integer and part.type.bytes > 1
+    is_coordinate = is_index or part.operation in _STEPS_OR_PERIODS
+    return tuple(each for each in part.operands if is_coordinate and each.dtype.is_float)
+
+
+def _is_geometric(node: Node) -> bool:
+    if isinstance(node, Contract):
+        return bounds(product(node.extents))[1] <= _LARGEST_GEOMETRIC_K
+    return isinstance(node, Map | Reduce)
+
+
+def _unscaled(graph: Graph, ranges: Ranges, includes_norms: bool) -> set[Scalar]:
+    """The expressions that shrink with an input, because no bias or norm on the way has given them a scale."""
+    values = {value for value in graph.inputs if value.dtype.bytes > 1 and value not in graph.state.completed_by}
+    parts: set[Scalar] = set()
+
+    def shrinks(part: Scalar) -> bool:
+        if not isinstance(part, Apply):
+            return isinstance(part, Load) and part.value in values
+        if part in ranges.normalised:
+            return includes_norms
+        if part.operation in _ZERO_AT_ZERO:
+            return part.operands[0] in parts
+        if part.operation in ("add", "sub"):
+            # A single number is an epsilon or an offset, not a bias.
+            others = (each for each in part.operands if each not in parts and each.symbols)
+            if any(ranges.of(each).magnitude >= _FLOOR for each in others):
+                return False
+        return part.operation in _ARITHMETIC and not parts.isdisjoint(part.operands)
+
+    for node in graph.nodes:
+        for part in scalar.walk(*node.bodies):
+            if shrinks(part):
+                parts.add(part)
+        if not parts.isdisjoint(_terms(node)):
+            values.add(node.output)
+    return parts
