@@ -10,13 +10,14 @@ from typing import Any
 import click
 
 from buildsys.bundle.locking import Lock
+from buildsys.bundle.outputs import PAGE, check_outputs
 from buildsys.commands.page import View, write_page
 from buildsys.commands.text import echo_table, printable, size
 from buildsys.ir.execute import Loop
 from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower
 from buildsys.passes.report import describe
-from buildsys.pipeline import LockedEntry
+from buildsys.pipeline import LockedEntry, input_files
 from buildsys.progress import step
 from buildsys.recipe.loader import load_recipe
 from buildsys.targets import find_target, select_targets
@@ -29,7 +30,7 @@ from buildsys.targets import find_target, select_targets
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(recipe: Path, target: str | None, html: Path | None, as_json: bool) -> None:
     """Show each group's nodes, template, tiles, precision and cost, and why it was not fused with its neighbours."""
-    views = list(views_of(recipe, target))
+    views = list(views_of(recipe, target, html))
     if html:
         write_page(html, recipe.name, views)
         click.echo(printable(f"Wrote {html}"), err=as_json)
@@ -42,12 +43,13 @@ def command(recipe: Path, target: str | None, html: Path | None, as_json: bool) 
         click.echo()
 
 
-def views_of(path: Path, wanted: str | None) -> Iterator[View]:
-    """Nothing is compiled, so no toolchain is needed."""
+def views_of(path: Path, wanted: str | None, page: Path | None = None) -> Iterator[View]:
+    """Nothing is compiled, so no toolchain is needed. `page` is where they will be written."""
     recipe, pins = load_recipe(path), Lock(path, frozen=False).pins
     asked = select_targets([find_target(each.arch).name for each in recipe.targets], wanted, "the recipe")
-    for entry in recipe.entries:
-        locked = LockedEntry(entry, pins)
+    entries = [LockedEntry(entry, pins) for entry in recipe.entries]
+    check_outputs([(page, PAGE)], input_files(recipe, entries))
+    for entry, locked in zip(recipe.entries, entries, strict=True):
         graph = locked.read()
         for options in entry.targets:
             if (target := find_target(options.arch)).name not in asked:

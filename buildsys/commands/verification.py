@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -14,6 +13,7 @@ import click
 
 from buildsys.bundle.locking import Lock
 from buildsys.bundle.reader import entry_manifest, matching_targets, read_manifest
+from buildsys.bundle.scratch import temporary_folder
 from buildsys.bundle.writer import write_bundle
 from buildsys.commands.comparison import Verdict, coarsest_type, compare
 from buildsys.commands.diagnosis import Diagnosis, quantised_graph
@@ -42,8 +42,6 @@ Pairs: TypeAlias = dict[str, tuple[Array, Array]]  # by tensor: what a bundle ga
 class Verification:
     def __init__(self, recipe: Recipe, inputs: Sequence[Path], emulate: bool, reproducer: Path | None = None) -> None:
         self.recipe, self.emulate, self.reproducer = recipe, emulate, reproducer
-        if reproducer and (taken := files_in(reproducer)):
-            raise BuildError(f"{taken[0]} exists; give --reproducer another folder")
         given = [read_sample(path) for path in inputs or sample_files(self.recipe)]
         self.locked = LockedEntry(recipe, Lock(recipe.path, frozen=False).pins)
         self.model, self.graph = self.locked.model, self.locked.read()
@@ -70,8 +68,8 @@ class Verification:
         """Raises `CheckFailed` if an output differs, and `BuildError` if nothing that was asked for could run."""
         targets = {find_target(options.arch).name: options for options in self.recipe.targets}
         names = select_targets(targets, wanted, "the recipe")
-        with tempfile.TemporaryDirectory(prefix="buildsys-") as folder:
-            verdicts = {name: self._check_target(name, targets[name], bundle, Path(folder)) for name in names}
+        with temporary_folder() as folder:
+            verdicts = {name: self._check_target(name, targets[name], bundle, folder) for name in names}
         if failed := [name for name, agrees in verdicts.items() if agrees is False]:
             raise CheckFailed(f"the results on {', '.join(failed)} differ from the reference")
         if not any(verdicts.values()) and (bundle is None or wanted):
