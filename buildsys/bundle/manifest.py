@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from buildsys.bundle.archive import StoredFile
-from buildsys.ir.execute import Executable, Place, Plan
+from buildsys.ir.execute import Executable, Launch, Place, Plan
 from buildsys.ir.symbolic import Expr, evaluate
+from buildsys.passes.execute.calls import is_skipping, typical_call
 
 
 def describe_interface(plan: Plan) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def describe_target(executable: Executable, folder: str, weights: Mapping[int, S
         "toolchain": executable.toolchain,
         "flags": list(executable.flags),
         "dims": describe_interface(plan)["dims"],
-        "launches": len(plan.launches),
+        "launches": sum(map(partial(_starts_a_kernel, plan), plan.launches)),
         "typical_arena_bytes": int(evaluate(plan.arena_bytes, plan.dimensions)),
         "weight_bytes": sum(file.bytes for file in set(weights.values())),
         "kernels": [
@@ -62,6 +64,11 @@ def describe_target(executable: Executable, folder: str, weights: Mapping[int, S
         "modules": [{"file": module.file, "needs": list(module.needs)} for module in executable.modules],
         "weights": [{"name": plan.buffers[position].name, "file": file.name} for position, file in weights.items()],
     }
+
+
+def _starts_a_kernel(plan: Plan, launch: Launch) -> bool:
+    """At the typical shape, where a chain or a persistent kernel may do its work instead."""
+    return not is_skipping(typical_call(plan, launch))
 
 
 def _tensors(plan: Plan, place: Place) -> list[dict[str, Any]]:

@@ -185,11 +185,11 @@ def lower(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> L
 
 
 def lower_tiles(tiles: TileGraph, target: Target, options: TargetOptions, dump: Dump) -> Lowered:
-    kernels = lower_kernels(tiles, target)
+    persistence = target.persistence if options.stitch == "persistent" else None
+    kernels = lower_kernels(tiles, target, persistence)
     dump.stage("lower_kernels", "block", partial(format_kernels, kernels.values()))
     for kernel in kernels.values():
         verify_kernel(kernel)
-    persistence = target.persistence if options.stitch == "persistent" else None
     plan, reuse = list_launches(tiles, kernels), "reuse_memory" not in options.disabled_passes
     schedules = {kernel_name(group, each.schedule): each.schedule for group in tiles.groups for each in group.variants}
     if target.chaining and "chain_launches" not in options.disabled_passes:

@@ -17,7 +17,7 @@ from buildsys.ir.execute import IN_SLOTS, Buffer, Call, Launch, Plan
 from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, minimum, nonnegative, round_up
 from buildsys.ir.target import Persistence
 from buildsys.ir.tile import Group, Schedule
-from buildsys.passes.execute.bands import find_bands
+from buildsys.passes.execute.bands import Bands, find_bands
 from buildsys.passes.execute.calls import (
     all_of,
     between_host_steps,
@@ -56,9 +56,7 @@ def stitch_persistent(
     for number, stretch in enumerate(_stretches(plan, calls)):
         first = moved[stretch.start] = len(launches)
         working = {position: calls[position] for position in stretch if not is_skipping(calls[position])}
-        # A chain has no schedule, and a cluster's tasks are not its tiles.
-        tiled = {n: call for n, call in working.items() if call.kernel in schedules and call.dispatch.cluster == 1}
-        bands = {n: find_bands(groups[n], schedules[call.kernel]) for n, call in tiled.items()}
+        bands = {n: _bands_of(groups[n], call, schedules.get(call.kernel)) for n, call in working.items()}
         wanted = choose_post(plan, stretch, working, kernels, persistence) if posts else Post()
         for post in (wanted, Post()):
             tasks = TaskGraph(plan, groups, kernels, stretch, working, bands, post, counters_buffer=len(buffers))
@@ -96,6 +94,13 @@ def stitch_persistent(
         ),
     )
     return stitched_plan, made, posted
+
+
+def _bands_of(group: Group, call: Call, schedule: Schedule | None) -> Bands | None:
+    """Bands count tiles, so they hold only for a call with one task a tile. A chain has no schedule, and a template
+    may split a tile over a cluster or give a task several."""
+    bands = find_bands(group, schedule) if schedule else None
+    return bands if bands and bands.count * bands.tasks == call.dispatch.blocks else None
 
 
 def _stretches(plan: Plan, calls: Sequence[Call]) -> Iterator[range]:

@@ -12,12 +12,12 @@ from buildsys.ir.execute import Buffer, Call, Launch, Measure, Plan
 from buildsys.ir.indexing import bind
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, bounds, substitute
-from buildsys.ir.target import Target
+from buildsys.ir.target import Persistence, Target
 from buildsys.ir.tile import Group, Schedule, TileGraph
 from buildsys.passes.execute.loops import loop_buffers, with_loops
 from buildsys.passes.execute.state import state_buffers
 from buildsys.passes.execute.work import work_of
-from buildsys.passes.tile.schedule import choice_key
+from buildsys.passes.tile.schedule import choice_key, typical_variant
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,19 @@ def choices_behind(graph: TileGraph, kernels: Collection[object]) -> frozenset[s
     return frozenset(choice_key(*pair) for pair in pairs if kernel_name(*pair) in kernels)
 
 
-def lower_kernels(graph: TileGraph, target: Target) -> dict[str, Kernel]:
+def lower_kernels(graph: TileGraph, target: Target, persistence: Persistence | None = None) -> dict[str, Kernel]:
+    """A persistent kernel runs the typical shape's variants, so its own templates lower those: tasks of several
+    kernels are in flight together there, and cannot count on all that a launch has to itself."""
+    as_tasks = {template.name: template for template in persistence.templates} if persistence else {}
+    typical = {kernel_name(group, typical_variant(group, graph).schedule) for group in graph.groups if as_tasks}
     kernels: dict[str, Kernel] = {}
     for group in graph.groups:
         for variant in group.variants:
             name = kernel_name(group, variant.schedule)
             if name not in kernels:
-                kernel = target.template(variant.schedule.template).lower(group.program, variant.schedule, name)
+                template = target.template(variant.schedule.template)
+                template = as_tasks.get(template.name, template) if name in typical else template
+                kernel = template.lower(group.program, variant.schedule, name)
                 kernels[name] = replace(kernel, dispatch=replace(kernel.dispatch, members=len(group.members)))
     return kernels
 

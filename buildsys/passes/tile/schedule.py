@@ -66,7 +66,7 @@ def with_typical_schedules(graph: TileGraph, others: TileGraph) -> TileGraph:
     """Each group's variant for the typical shape takes the one schedule that the same group has in `others`."""
 
     def updated(group: Group, other: Group) -> Group:
-        typical = next(each for each in group.variants if evaluate(each.guard, typical_sizes(group, graph)) >= 0)
+        typical = typical_variant(group, graph)
         new = replace(typical, schedule=other.variants[0].schedule)
         return replace(group, variants=tuple(new if each is typical else each for each in group.variants))
 
@@ -84,6 +84,10 @@ def ruling_of(group: Group, rules: Sequence[TilingRule]) -> TilingRule | None:
 
 def typical_sizes(group: Group, graph: TileGraph) -> dict[Symbol, int]:
     return dict(zip(group.program.sizes, (graph.source.dimensions[d] for d in group.dimensions), strict=True))
+
+
+def typical_variant(group: Group, graph: TileGraph) -> Variant:
+    return next(each for each in group.variants if evaluate(each.guard, typical_sizes(group, graph)) >= 0)
 
 
 def tuning_key(group: Group, graph: TileGraph) -> str:
