@@ -187,11 +187,13 @@ class Builder:
         extents: Iterable[Index],
         operands: Callable[[Shape, Shape], tuple[Scalar, Scalar]],
         dtype: DType | None = None,
+        terms: Callable[[Shape, Shape], Scalar] | None = None,
     ) -> Value:
         shape, extents = tuple(shape), tuple(extents)
         left, right = operands(coordinates(shape), coordinates(extents, "k"))
         output = self._value(dtype or left.dtype, shape)
-        return self._add(Contract(output, (self.origin,), extents, left, right, left.dtype))
+        node = Contract(output, (self.origin,), extents, left, right, left.dtype)
+        return self._add(node.with_padding(terms(node.axes, node.inner)) if terms else node)
 
     def custom(self, dtype: DType, shape: Shape, operands: tuple[Value, ...], kernel: UserKernel) -> Value:
         return self._add(Custom(self._value(dtype, shape), (self.origin,), operands, kernel))

@@ -77,7 +77,7 @@ class Map(Node):
 
     body: Scalar
 
-    body_fields = ("body",)
+    body_fields: ClassVar[tuple[str, ...]] = ("body",)
 
     @property
     def is_view(self) -> bool:
@@ -103,6 +103,27 @@ class Map(Node):
             return part
 
         return scalar.select(valid, scalar.rewrite(body, excuse), 0)
+
+
+@dataclass(frozen=True, eq=False)
+class Recompute(Map):
+    """`output[axes] = body` where that is finite, and elsewhere the sum over inner of `term`.
+
+    `body` is a fast way to that sum, but may turn a NaN or an infinity among its operands into more NaNs.
+    """
+
+    extents: Shape
+    term: Scalar
+
+    body_fields: ClassVar[tuple[str, ...]] = ("body", "term")
+
+    @property
+    def inner_extents(self) -> Shape:
+        return self.extents
+
+    @property
+    def is_view(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,6 +155,9 @@ class Contract(Node):
     With `weight_bits`, `right` takes a signed field of that width from an int32, lowest first, and multiplies it by a
     scale that `SCALED_STEPS` steps share. The words and the scales are each packed in panels. With panels of 1, a
     column's words and then its scales lie in one piece, which is padded to a multiple of 16 bytes.
+
+    With `terms`, a condition on the coordinates, the sum is only of the terms that meet it. The others are padding,
+    in which one operand is zero.
     """
 
     extents: Shape
@@ -143,8 +167,23 @@ class Contract(Node):
     panel: int | None = None
     short_sums: int = 1
     weight_bits: int | None = None
+    terms: Scalar | None = None
 
     body_fields = ("left", "right")
+
+    @property
+    def term(self) -> Scalar:
+        product = self.left * self.right
+        return product if self.terms is None else scalar.select(self.terms, product, 0)
+
+    def with_bodies(self, change: Callable[[Scalar], Scalar]) -> Self:
+        node = super().with_bodies(change)
+        return node if self.terms is None else replace(node, terms=change(self.terms))
+
+    def with_padding(self, terms: Scalar) -> Self:
+        """With the terms that do not meet `terms` as padding too."""
+        terms = terms if self.terms is None else scalar.apply("and", self.terms, terms)
+        return self if scalar.is_literal(terms, True) else replace(self, terms=terms)
 
     @property
     def inner_extents(self) -> Shape:

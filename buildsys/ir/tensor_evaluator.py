@@ -14,7 +14,7 @@ from buildsys.ir.indexing import bounds_conditions, extent_of, strides_of
 from buildsys.ir.operations import Array, compute, identity_of
 from buildsys.ir.scalar import Apply, Holds, Integer, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import Shape, Symbol
-from buildsys.ir.tensor import Attention, Contract, Graph, Loop, Map, Node, Reduce
+from buildsys.ir.tensor import Attention, Contract, Graph, Loop, Map, Node, Recompute, Reduce
 
 # Is shown each graph or body whenever it has run, with all values so far and the dimensions' sizes.
 Observer: TypeAlias = Callable[[Graph, Mapping[Value, Array], Mapping[Symbol, int]], None]
@@ -96,7 +96,9 @@ def evaluate_node(node: Node, arrays: Mapping[Value, Array], sizes: Mapping[Symb
     space = Space(node.axes + node.inner, arrays, sizes)
     rank = len(node.axes)
     with np.errstate(all="ignore"):
-        if isinstance(node, Map):
+        if isinstance(node, Recompute):
+            result = _mended(Space(node.axes, arrays, sizes).evaluate(node.body), node, space)
+        elif isinstance(node, Map):
             result = space.evaluate(node.body)
         elif isinstance(node, Reduce):
             body = np.broadcast_to(space.evaluate(node.body), space.shape)
@@ -115,10 +117,19 @@ def evaluate_node(node: Node, arrays: Mapping[Value, Array], sizes: Mapping[Symb
             else:
                 result = space.contract(left, right, *inner)
             result = result.reshape(result.shape[:rank])
+            result = result if node.terms is None else _mended(result, node, space)
         else:
             assert isinstance(node, Attention)
             result = _attend(node, space)
         return np.broadcast_to(np.asarray(result).astype(node.output.dtype.numpy, copy=False), space.shape[:rank])
+
+
+def _mended(sums: Array, node: Recompute | Contract, space: Space) -> Array:
+    """With those that are not finite added up term by term."""
+    if np.isfinite(sums).all():
+        return sums
+    terms = np.broadcast_to(space.evaluate(node.term), space.shape)
+    return np.where(np.isfinite(sums), sums, terms.sum(tuple(range(len(node.axes), terms.ndim)), np.float64))
 
 
 class Space:

@@ -133,6 +133,26 @@ class Reduce(Operation):
         return self.operand.axes.difference(self.over)
 
 
+@dataclass(frozen=True, eq=False)
+class Recompute(Operation):
+    """`value` where it is finite, and elsewhere `fallback`, which is computed only there.
+
+    That is rare, so `fallback` is no child: cost models and prefetching do not see it.
+    """
+
+    value: Operation
+    fallback: Reduce
+    type: DType
+
+    @property
+    def children(self) -> tuple[Operation, ...]:
+        return (self.value,)
+
+    @cached_property
+    def axes(self) -> frozenset[Symbol]:
+        return self.value.axes | self.fallback.axes
+
+
 @dataclass(frozen=True)
 class Check:
     """Fails the run with the status `code` if an element of `value` overflows fp16, or else if it is not finite."""
@@ -174,6 +194,15 @@ class Region:
     @cached_property
     def operations(self) -> list[Operation]:
         return walk([self.result] if self.result else [store.value for store in self.stores])
+
+    @cached_property
+    def with_fallbacks(self) -> list[Operation]:
+        """All that it may ever compute."""
+        return walk([*(each.fallback for each in self.operations if isinstance(each, Recompute)), *self.operations])
+
+    @property
+    def loads(self) -> list[Load]:
+        return [each for each in self.with_fallbacks if isinstance(each, Load)]
 
 
 @dataclass(frozen=True)

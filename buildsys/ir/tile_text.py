@@ -3,7 +3,20 @@
 from __future__ import annotations
 
 from buildsys.ir.indexing import extent_of
-from buildsys.ir.tile import Accumulator, Apply, Group, Iota, Load, Operation, Program, Reduce, Region, Splat, TileGraph
+from buildsys.ir.tile import (
+    Accumulator,
+    Apply,
+    Group,
+    Iota,
+    Load,
+    Operation,
+    Program,
+    Recompute,
+    Reduce,
+    Region,
+    Splat,
+    TileGraph,
+)
 
 
 def format_tile_graph(graph: TileGraph) -> str:
@@ -51,7 +64,7 @@ def format_program(program: Program) -> str:
 
 
 def _format_region(region: Region) -> list[str]:
-    names = {operation: f"%{number}" for number, operation in enumerate(region.operations)}
+    names = {operation: f"%{number}" for number, operation in enumerate(region.with_fallbacks)}
     lines = [
         f"{name}: {each.dtype}[{', '.join(sorted(axis.name for axis in each.axes))}] = {_format_operation(each, names)}"
         for each, name in names.items()
@@ -76,6 +89,8 @@ def _format_operation(operation: Operation, names: dict[Operation, str]) -> str:
             conditions = [*(f"{condition} >= 0" for condition in valid), *operands[1:]]
             place = f"tensor{parameter}[{' + '.join([str(offset), *operands[:1]])}]"
             return f"{place} where {', '.join(conditions)}" if conditions else place
+        case Recompute(_, fallback):
+            return f"{operands[0]} if finite, else {names[fallback]}"
         case Reduce(combiner, _, over):
             return f"reduce {combiner} {operands[0]} over {', '.join(f'{axis} < {extent_of(axis)}' for axis in over)}"
     assert isinstance(operation, Apply)

@@ -38,6 +38,7 @@ from buildsys.passes.tensor.integers import lift_scales, multiply_bytes
 from buildsys.passes.tensor.isolate import isolate_contractions
 from buildsys.passes.tensor.layouts import choose_layouts
 from buildsys.passes.tensor.narrow_weights import narrow_weights
+from buildsys.passes.tensor.non_finite import recompute_non_finite
 from buildsys.passes.tensor.precision import choose_precision
 from buildsys.passes.tensor.precision_in_effect import idle_settings
 from buildsys.passes.tensor.quantize import quantize
@@ -88,6 +89,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("quantize", partial(quantize, options=options, target=target)),
         ("fold_rounding", partial(fold_rounding, precision_of=options.precision_of)),
         ("pad_with_zeros", pad_with_zeros),
+        ("recompute_non_finite", recompute_non_finite),
         ("split_depth", partial(split_depth, rules=options.tiling)),
         ("demote", demote),
         ("isolate_contractions", isolate_contractions),

@@ -10,7 +10,7 @@ from buildsys.frontend.call import Call, operator
 from buildsys.frontend.operators.windows import Window, declared_windows, padding_mode, sliding_windows, taps
 from buildsys.frontend.refusal import expect
 from buildsys.ir.dtypes import DType
-from buildsys.ir.scalar import Scalar, Value, holds, load, select
+from buildsys.ir.scalar import Scalar, Value, apply, holds, inside, load, select
 from buildsys.ir.symbolic import Index, Shape, ceil_divide, divide, maximum, product
 
 
@@ -80,19 +80,28 @@ def conv_transpose(graph: Builder, call: Call) -> Value:
     depth, filters = channels // groups, weights.shape[1]
     graph.agree(depth * groups, channels, "the channels and a multiple of group")
 
-    def operands(at: Shape, inner: Shape) -> tuple[Scalar, Scalar]:
-        group, member = divide(at[1], filters)
-        channel, phases, steps = group * depth + inner[0], at[2 : 2 + rank], at[2 + rank :]
+    def meeting(at: Shape, inner: Shape) -> tuple[Shape, Shape, Scalar]:
+        """A term's pixel and tap, and whether the phase has that tap."""
+        phases, steps = at[2 : 2 + rank], at[2 + rank :]
         pairs = [divide(p + k * w.stride, w.dilation) for w, p, k in zip(windows, phases, inner[1:], strict=True)]
-        weight = load(weights, (channel, member, *(tap for tap, _ in pairs)))
-        image = load(x, (at[0], channel, *(step - k for step, k in zip(steps, inner[1:], strict=True))))
-        return image, select(holds(*(-remainder for _, remainder in pairs)), weight, 0)
+        pixel = tuple(step - k for step, k in zip(steps, inner[1:], strict=True))
+        return pixel, tuple(tap for tap, _ in pairs), holds(*(-remainder for _, remainder in pairs))
+
+    def operands(at: Shape, inner: Shape) -> tuple[Scalar, Scalar]:
+        (group, member), (pixel, tap, is_tap) = divide(at[1], filters), meeting(at, inner)
+        channel = group * depth + inner[0]
+        return load(x, (at[0], channel, *pixel)), select(is_tap, load(weights, (channel, member, *tap)), 0)
+
+    def terms(at: Shape, inner: Shape) -> Scalar:
+        pixel, tap, is_tap = meeting(at, inner)
+        return apply("and", is_tap, inside((*pixel, *tap), (*x.shape[2:], *kernel)))
 
     steps = [ceil_divide(w.count + w.before, w.stride) for w in windows]
     phased = graph.contract(
         (x.shape[0], filters * groups, *(w.stride for w in windows), *steps),
         (depth, *(ceil_divide(w.span, w.stride) for w in windows)),
         operands,
+        terms=terms,
     )
 
     def interleave(at: Shape) -> Scalar:

@@ -68,7 +68,8 @@ class Run:
 
     def value(self, root: tile.Operation) -> Expression:
         def pending(operation: tile.Operation) -> tuple[tile.Operation, ...]:
-            return () if operation in self.known or isinstance(operation, tile.Reduce) else operation.children
+            has_own_loop = isinstance(operation, tile.Reduce | tile.Recompute)
+            return () if operation in self.known or has_own_loop else operation.children
 
         for operation in postorder([root], pending):
             if operation not in self.known:
@@ -123,6 +124,8 @@ class Run:
             return self._load(operation)
         if isinstance(operation, tile.Reduce):
             return self._reduce_window(operation)
+        if isinstance(operation, tile.Recompute):
+            return self._recompute(operation)
         assert isinstance(operation, tile.Apply)
         operands = tuple(self.known[operand] for operand in operation.operands)
         if operation.operation == "require":
@@ -195,16 +198,53 @@ class Run:
     def _reduce_window(self, reduce: tile.Reduce) -> Expression:
         """A reduction over axes of its own is a loop in which each lane keeps its own total."""
         totals = self.frame.local("totals", reduce.type)
+        loops = self._window_loops(reduce, Element(totals, self.frame.lane), unrolls=True)
+        self.before += [Allocate(totals), self.frame.fill(totals, identity_of(reduce.combiner, reduce.type)), *loops]
+        return self._define(Element(totals, self.frame.lane), True)
+
+    def _window_loops(self, reduce: tile.Reduce, total: Element | block.Variable, unrolls: bool) -> list[Statement]:
         step = Run(self.frame, self.bindings, self.count, self.inherited)
-        step.accumulate(totals, reduce)
+        combined = block.Apply(reduce.combiner, (total, step.value(reduce.operand)), reduce.type)
+        step.inside.append(Assign(total, combined))
         body = step.statements()
         steps = math.prod(bounds(extent_of(axis))[1] for axis in reduce.over)
         whole = self.frame.vector_bytes and steps * len(tile.walk([reduce.operand])) <= _UNROLLED_OPERATIONS
         for axis in reversed(reduce.over):
             unrolled = whole or (axis is reduce.over[-1] and bounds(extent_of(axis))[1] <= _UNROLLED_WINDOW)
-            body = [For(axis, extent_of(axis), "unrolled" if unrolled else "serial", tuple(body))]
-        self.before += [Allocate(totals), self.frame.fill(totals, identity_of(reduce.combiner, reduce.type)), *body]
-        return self._define(Element(totals, self.frame.lane), True)
+            body = [For(axis, extent_of(axis), "unrolled" if unrolls and unrolled else "serial", tuple(body))]
+        return body
+
+    def _recompute(self, operation: tile.Recompute) -> Expression:
+        """The run pays a comparison for each lane and one branch, and skips the fallback if every lane is finite."""
+        frame, dtype = self.frame, operation.type
+        uniform = {each: known for each, known in self.known.items() if known not in self.varying}
+        quick = Run(frame, self.bindings, self.count, {**self.inherited, **uniform})
+        value = quick.value(operation.value)
+        (result, declared), (total, zeroed) = self._zeros("checked", dtype), self._zeros("totals", dtype)
+        is_needed = block.Variable(frame.name("needed"), DType.BOOL)
+        is_bad = block.Apply("not", (self._is_finite(value),), DType.BOOL)
+        quick.inside += [Assign(result, value), Assign(is_needed, block.Apply("or", (is_needed, is_bad), DType.BOOL))]
+        loops = self._window_loops(operation.fallback, total, unrolls=False)
+        mended = Assign(result, block.Apply("select", (self._is_finite(result), result, total), dtype))
+        self.before += [declared[0], Define(is_needed, Number(False, DType.BOOL)), *quick.statements()]
+        self.before.append(If(is_needed, (*zeroed, *loops, For(frame.lane, self.count, "lanes", (mended,)))))
+        return self._define(result, frame.lanes > 1)
+
+    def _zeros(self, stem: str, dtype: DType) -> tuple[Element | block.Variable, list[Statement]]:
+        """A value for each lane, and the statements that declare and zero it. A scalar unit may have no arrays."""
+        if self.frame.lanes == 1:
+            variable = block.Variable(self.frame.name(stem), dtype)
+            return variable, [Define(variable, Number(0, dtype))]
+        buffer = self.frame.local(stem, dtype)
+        return Element(buffer, self.frame.lane), [Allocate(buffer), self.frame.fill(buffer, 0)]
+
+    def _is_finite(self, value: Expression) -> Expression:
+        if self.frame.lanes == 1:  # A scalar unit may have no `abs` either.
+            return block.Apply(
+                "equal", (block.Apply("sub", (value, value), value.dtype), Number(0, value.dtype)), DType.BOOL
+            )
+        size = block.Apply("abs", (value,), value.dtype)
+        return block.Apply("less", (size, Number(math.inf, value.dtype)), DType.BOOL)
 
 
 def lower_run(

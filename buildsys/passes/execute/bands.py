@@ -41,7 +41,7 @@ def find_bands(group: tile.Group, schedule: tile.Schedule) -> Bands | None:
     sizes, elements = bind(program.sizes, group.dimensions), {}
     for number, (value, parameter) in enumerate(zip(group.arguments, program.parameters, strict=True)):
         share, left_over = divide(parameter.size, units)
-        loads = [each for each in program.operations if isinstance(each, tile.Load) and each.parameter == number]
+        loads = [each for region in program.regions.values() for each in region.loads if each.parameter == number]
         offsets = [each.offset for each in program.regions["store"].stores if each.parameter == number]
         offsets += [each.offset for each in loads]
         is_plain = left_over == 0 and share != 0 and not any(each.gather for each in loads)

@@ -140,8 +140,7 @@ def _may_follow(host: _Step, follower: _Step, tiles: TileGraph) -> bool:
     return all(
         has_same_tiles and name == "store" and not load.gather and stored.get(value) == load.offset
         for name, region in ours.regions.items()
-        for load in region.operations
-        if isinstance(load, tile.Load)
+        for load in region.loads
         for value in (member.arguments[load.parameter] for member in follower.group.members)
         if tiles.source.state.completed_by.get(value, value) in stored
     )

@@ -15,7 +15,7 @@ from buildsys.ir.indexing import bind, coordinates, coordinates_in, extent_of
 from buildsys.ir.scalar import Scalar, Value
 from buildsys.ir.symbolic import Index, Shape, ceil_divide, evaluate, minimum, product
 from buildsys.ir.target import Rates
-from buildsys.ir.tensor import Contract, Graph, Map, Node, Origin, Reduce
+from buildsys.ir.tensor import Contract, Graph, Map, Node, Origin, Recompute, Reduce
 from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, is_constant
 from buildsys.recipe.options import TargetOptions, TilingRule
 
@@ -45,7 +45,7 @@ def choose_algorithms(graph: Graph, options: TargetOptions, rates: Rates | None)
             is_faster = rates and is_free and fits_winograd(node) and _winograd_pays(node, graph, rates)
             rewriter.nodes += _winograd(node) if is_faster else [node]
         elif rule.algorithm == "direct":
-            rewriter.nodes.append(Reduce(node.output, node.origins, "add", node.extents, node.left * node.right))
+            rewriter.nodes.append(Reduce(node.output, node.origins, "add", node.extents, node.term))
         elif rule.algorithm == "im2col":
             copy, plain = as_patch_matrix(node, node.left.dtype)
             # The cut after it keeps fusion from folding the copy straight back into the product.
@@ -143,7 +143,8 @@ def _winograd(node: Contract) -> list[Node]:
         return a + (b + c) * _parity(across)
 
     result = gathered(0) + (gathered(1) + gathered(2)) * _parity(down)
-    return [spreading, multiplying, Map(node.output, node.origins, result)]
+    # The transforms subtract pixels, so an infinity would become a NaN, and a huge sum could overflow.
+    return [spreading, multiplying, Recompute(node.output, node.origins, result, node.extents, node.term)]
 
 
 # The four points of a line of pixels are d0 - d2, d1 + d2, d2 - d1 and d1 - d3.

@@ -91,7 +91,8 @@ def _split(node: Contract, place: int, filters: int, together: int) -> Contract:
     left = scalar.substitute(node.left, at(source * filters))
     right = scalar.select(own, scalar.substitute(node.right, at(member)), 0)
     output = replace(node.output, name=f"{node.output.name}.grouped", shape=shape)
-    return replace(node, output=output, extents=extents, left=left, right=right)
+    terms = node.terms and scalar.substitute(node.terms, at(member))
+    return replace(node, output=output, extents=extents, left=left, right=right, terms=terms).with_padding(own)
 
 
 def _put_in_place(node: Contract, split: Contract, place: int, rewriter: Rewriter) -> None:

@@ -92,4 +92,7 @@ def _as_padded_image(
     outer = (substitute(position[axis], mapping) for axis in (0, *spatial[:-1]))
     left = scalar.load(staged, (*outer, output * stride + new[-2] * dilation, new[-1]))
     right = scalar.select(scalar.inside(new, map(extent_of, old)), scalar.substitute(node.right, mapping), 0)
-    return [copy, replace(node, extents=extents, left=left, right=right)]
+    terms = node.terms and scalar.substitute(node.terms, mapping)
+    # A padded channel holds zeros, but a padded tap meets a real pixel.
+    is_tap = scalar.holds(lines[-1][2] - 1 - new[-2])
+    return [copy, replace(node, extents=extents, left=left, right=right, terms=terms).with_padding(is_tap)]

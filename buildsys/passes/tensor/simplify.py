@@ -88,7 +88,7 @@ def demote(graph: Graph) -> Graph:
         if isinstance(node, Contract) and node.operand_type is not DType.INT8:
             is_matrix_product = node.roles[2] and only_symbols(node.inner) and 0 not in node.extents
             if node.left.dtype is not DType.FLOAT32 or not is_matrix_product:
-                node = Reduce(node.output, node.origins, "add", node.extents, node.left * node.right)
+                node = Reduce(node.output, node.origins, "add", node.extents, node.term)
         if isinstance(node, Reduce) and not only_symbols(node.inner):
             node = Map(node.output, node.origins, node.body)
         rewriter.nodes.append(node)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from buildsys.ir import scalar
 from buildsys.ir.indexing import bind, coordinates_in, extent_of, flatten, invert
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, product, substitute
-from buildsys.ir.tensor import Attention, Contract, Custom, Node, Reduce
+from buildsys.ir.tensor import Attention, Contract, Custom, Map, Node, Reduce
 from buildsys.passes.tensor.rewriting import offset_of, only_symbols, safe_position
 
 
@@ -84,8 +85,11 @@ class Draft:
         return Refusal("it reads elements that other tiles compute")
 
     def _proposals(self, node: Node) -> Iterator[Placement]:
-        own = node.axes + node.inner
-        for load in node.loads:
+        # A fallback's sum has coordinates of its own, wherever the node is placed.
+        own, loads = (
+            (node.axes, scalar.loads(node.body)) if isinstance(node, Map) else (node.axes + node.inner, node.loads)
+        )
+        for load in loads:
             offset, known = offset_of(load), self.offsets.get(load.value, self.inputs.get(load.value))
             if offset is None or known is None or invert(offset, own, load.value.size, 0) is None:
                 continue
@@ -99,7 +103,7 @@ class Draft:
             yield Placement(tuple(substitute(axis, bind(theirs, ours)) for axis in own))
 
     def _reads_in_place(self, node: Node, placement: Placement) -> bool:
-        mapping = bind(node.axes + node.inner, placement.position)
+        mapping = bind((node.axes + node.inner)[: len(placement.position)], placement.position)
         rebase = bind(self.space, placement.rebase) if placement.rebase is not None else {}
         for load in node.loads:
             if load.value in self.offsets:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from buildsys.ir.scalar import Value
-from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node
+from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Recompute
 from buildsys.ir.tile import TileGraph
 from buildsys.passes.tensor.rewriting import joined_origins, replace_loads
 from buildsys.passes.tile import profit
@@ -45,7 +45,12 @@ class _Fuser:
             self.homes[node.output] = latest
             return
         assert not isinstance(verdict, Placement)
-        if self.depth and isinstance(node, Map) and node.output not in self.graph.results:
+        if (
+            self.depth
+            and isinstance(node, Map)
+            and not isinstance(node, Recompute)
+            and node.output not in self.graph.results
+        ):
             self.waiting[node.output] = (node, verdict)
         else:
             self._open(node, verdict)

@@ -11,7 +11,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, bounds_conditions, extent_of, flatten, row_major_strides, strides_of, unflatten
 from buildsys.ir.scalar import Scalar, Value
 from buildsys.ir.symbolic import Expr, Index, Shape, Symbol, coordinate, nonnegative, product, substitute, symbols
-from buildsys.ir.tensor import Attention, Contract, Custom, Graph, Node, Reduce
+from buildsys.ir.tensor import Attention, Contract, Custom, Graph, Node, Recompute, Reduce
 from buildsys.ir.tile_text import format_program
 from buildsys.passes.tensor.rewriting import joined_origins, only_symbols
 from buildsys.passes.tile.draft import Draft
@@ -150,10 +150,14 @@ class _ProgramWriter:
         for extent in () if over else node.inner_extents:
             indices.append(0 if extent == 1 else coordinate(f"window{self.windows}", self._renamed(extent)))
             self.windows += 1
-        body = self._convert(node.bodies[0], {**self.sizes, **bind(node.axes + node.inner, indices)})
+        mapping = {**self.sizes, **bind(node.axes + node.inner, indices)}
+        body, window = self._convert(node.bodies[0], mapping), only_symbols(tuple(indices[len(node.axes) :]))
+        if isinstance(node, Recompute):
+            fallback = tile.Reduce("add", self._convert(node.term, mapping), window, body.dtype)
+            return tile.Recompute(body, fallback, body.dtype)
         if not isinstance(node, Reduce):
             return body
-        return tile.Reduce(node.combiner, body, over or only_symbols(tuple(indices[len(node.axes) :])), body.dtype)
+        return tile.Reduce(node.combiner, body, over or window, body.dtype)
 
     def _convert(self, body: Scalar, mapping: Mapping[Symbol, Index]) -> tile.Operation:
         done: dict[Scalar, tile.Operation] = {}

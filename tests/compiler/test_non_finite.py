@@ -1,0 +1,87 @@
+"""A NaN or an infinity reaches just the outputs that the plain operator carries it to, whatever a kernel pads."""
+
+import numpy as np
+import pytest
+
+from buildsys.ir.dtypes import DType
+from buildsys.ir.target import TileRequest
+from buildsys.ir.tensor import Recompute
+from buildsys.ir.tensor_evaluator import evaluate_graph
+from buildsys.recipe.options import Fusion, TilingRule
+from tests.cuda.devices import AMPERE, HOPPER, build
+from tests.support import Case, assert_close
+
+
+def convolution(call, image, weights, result="[a, b, c, d]"):
+    """With an epilogue, which has to take the recomputed sums."""
+    return Case(f"(float{image} x) => (float{result} y) {{ s = {call}(x, w)  y = Neg(s) }}", {"w": weights})
+
+
+TRANSPOSED = convolution("ConvTranspose<strides = [2, 2]>", [1, 16, 5, 6], (16, 8, 3, 3))
+DILATED = convolution("ConvTranspose<strides = [3], dilations = [2], group = 2>", [2, 4, 9], (4, 3, 3), "[a, b, c]")
+STEM = convolution("Conv<strides = [2, 2], pads = [3, 3, 3, 3]>", [1, 3, 20, 20], (16, 3, 7, 7))
+GROUPED = convolution("Conv<group = 8, pads = [1, 1, 1, 1]>", [1, 64, 6, 6], (64, 8, 3, 3))
+PLAIN = convolution("Conv<pads = [1, 1, 1, 1]>", [1, 8, 7, 7], (16, 8, 3, 3))
+WINOGRAD = (TilingRule("s", TileRequest(), section="conv", algorithm="winograd"),)
+
+
+def spoiled(case, name, value):
+    inputs = case.inputs({})
+    inputs[name].flat[[inputs[name].size // 3, -3]] = value, -value
+    return inputs
+
+
+def check(case, built, name="x"):
+    with built.load() as model:
+        for inputs in (spoiled(case, name, value) for value in (np.nan, np.inf)):
+            expected = case.expected(inputs)
+            assert 0 < np.isfinite(expected["y"]).mean() < 1
+            assert_close(model.run(inputs), expected, built.executable.precision)
+
+
+@pytest.mark.parametrize("arch", ["cpu", "ascend:a2"])
+@pytest.mark.parametrize("case", [TRANSPOSED, DILATED], ids=["strided", "dilated"])
+def test_transposed(case, arch):
+    check(case, case.build(arch=arch))
+
+
+def test_transposed_on_vulkan(vulkan_device):
+    check(TRANSPOSED, TRANSPOSED.build(arch="vulkan"))
+
+
+def test_transposed_with_no_fusion():
+    check(TRANSPOSED, TRANSPOSED.build(fusion=Fusion(depth=False)))
+
+
+def test_a_transposed_filter_does_not_meet_pixels_outside_the_image():
+    case = Case("(float[1, 4, 5] x, float[4, 3, 4] w) => (float[a, b, c] y) { y = ConvTranspose<strides = [2]>(x, w) }")
+    check(case, case.build(), "w")
+
+
+@pytest.mark.parametrize(
+    ("case", "arch"),
+    [(STEM, HOPPER), (STEM, AMPERE), (GROUPED, HOPPER), (TRANSPOSED, HOPPER)],
+    ids=["stem", "stem on Ampere", "merged groups", "transposed"],
+)
+def test_on_cuda(case, arch):
+    built = build(case, arch=arch)
+    check(case, built)
+    groups = case.tiles(arch=arch, precision=DType.FLOAT16).groups
+    assert [each.program.kind for each in groups if Recompute in map(type, each.nodes)] == ["contract"]
+
+
+def test_winograd():
+    check(PLAIN, PLAIN.build(tiling=WINOGRAD))
+
+
+def test_the_evaluator_agrees():
+    inputs = spoiled(TRANSPOSED, "x", np.inf)
+    for graph in (TRANSPOSED.graph(), TRANSPOSED.tiles().source):
+        assert_close(evaluate_graph(graph, inputs), TRANSPOSED.expected(inputs))
+
+
+def test_nothing_is_tested_where_no_tap_is_padded():
+    whole = convolution("ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1]>", [1, 16, 5, 6], (16, 8, 4, 4))
+    for case in (whole, PLAIN):
+        nodes = case.tiles(arch=HOPPER, precision=DType.FLOAT16).source.nodes
+        assert not any(isinstance(node, Recompute) for node in nodes)
