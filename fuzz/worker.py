@@ -24,8 +24,7 @@ from fuzz.devices import is_emulated
 from fuzz.oracle import Oracle
 from fuzz.trials import Trial
 
-# Compilers and the reference take longer than a run does.
-_PATIENCE = 5
+_SLOW_STAGE_SECONDS = 600  # for the compilers or the reference, on a busy machine
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def examine(trial: Trial, timeout: float) -> Outcome:
         worker.start()
         sender.close()
         try:
-            while receiver.poll(limit := timeout * (1 if stage.name == "a run" else _PATIENCE)):
+            while receiver.poll(limit := timeout if stage.name == "a run" else max(timeout, _SLOW_STAGE_SECONDS)):
                 message = receiver.recv()
                 if isinstance(message, Outcome):
                     return Outcome(message.fault, message.detail, stage, message.counts)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from buildsys.commands.main import main
+from fuzz.devices import lavapipe
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it when it is imported.
 
@@ -19,7 +20,7 @@ def vulkan_device(monkeypatch, capfd):
     if os.environ.get("BUILDSYS_TEST_GPU"):
         yield
         return
-    driver = next(SHARE.glob("icd.d/lvp_icd*.json"), None)
+    driver = lavapipe()
     layer = SHARE / "explicit_layer.d/VkLayer_khronos_validation.json"
     if not (driver and layer.exists() and shutil.which("spirv-val")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the Vulkan tests need: apt-get install {PACKAGES}")

@@ -4,7 +4,6 @@ import pytest
 
 from buildsys.ir.dtypes import DType
 from tests.cases import CASES
-from tests.compiler.test_random_graphs import SEEDS, random_case
 
 MODELS = ("residual_network", "attention_masked_by_the_lowest_float")
 
@@ -20,9 +19,3 @@ def test_narrow_precisions(name, chip, precision):
     built = CASES[name].build(arch=f"ascend:{chip}", precision=precision)
     assert set(built.templates) == {"cube", "vector"}
     CASES[name].check(built)
-
-
-@pytest.mark.parametrize("seed", SEEDS[::3])
-def test_random_graph(seed):
-    case = random_case(seed)
-    case.check(case.build(arch="ascend:a5"))

@@ -4,15 +4,19 @@ import numpy as np
 import pytest
 
 from buildsys import BuildError
-from buildsys.ir import tile
+from buildsys.bundle.reader import read_manifest
+from buildsys.frontend import import_model
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, extent_of
 from buildsys.ir.symbolic import evaluate
+from buildsys.passes.dump import Dump
 from buildsys.passes.execute.bands import find_bands
+from buildsys.passes.order import lower, lower_to_tiles
 from buildsys.pipeline import compile_graph
-from buildsys.recipe.options import TargetOptions
-from tests.cases import CASES, each
-from tests.compiler.test_random_graphs import SEEDS, random_case
+from buildsys.recipe.options import Dimension, Interface, TargetOptions
+from buildsys.targets import find_target
+from fuzz.trials import draw_trial
+from tests.cases import CASES, each, integers
 from tests.compiler.test_sewing import SPELLED_OUT
 from tests.cuda.devices import OnBestDevice, working_kernels
 from tests.steering.test_rules import branches
@@ -28,6 +32,13 @@ WITH_EMPTY_STAGES = Case(
 )
 SELECTING = Case(
     "(float[50] x) => (float[1, k] y) { r = Relu(x)  i = NonZero(r)  f = Cast<to = 1>(i)  y = Softmax(f) }"
+)
+FEW_QUERIES = Case(
+    """(float[2, 4, m, 16] q, float[2, 4, 16, n] k, float[2, 4, n, 16] v) => (float[2, 4, 1, 16] y) {
+         s = MatMul(q, k)  p = Softmax(s)  o = MatMul(p, v)  y = ReduceMax(o, axes)
+       }""",
+    {"axes": integers(2)},
+    tuple({"m": m, "n": n} for m, n in ((8, 200), (1, 11), (4, 700), (0, 5), (5, 1))),
 )
 MODELS = {
     "encoder": ENCODER,
@@ -63,6 +74,32 @@ def test_on_cuda(name):
     MODELS[name].check(built)
 
 
+def test_attention_of_few_queries_on_the_cpu():
+    """A launch of its own splits the keys, through memory that all the pool's threads share."""
+    built = FEW_QUERIES.build(stitch="persistent")
+    (attention,) = (each for each in built.executable.kernels.values() if each.name.startswith("attention"))
+    assert attention.values["few"].most_pieces == 1
+    FEW_QUERIES.check(built, threads=5)
+
+
+@pytest.mark.parametrize("arch", ["cpu", "cuda:sm_90a"])
+def test_an_encoder_waits_band_by_band(arch):
+    options = TargetOptions(arch, DType.FLOAT16, stitch="persistent")
+    kernels = lower(ENCODER.graph(), find_target(arch), options, Dump(None, "")).kernels
+    assert any(wait.own_elements for each in kernels.values() for wait in each.values.get("waits", ()))
+
+
+def test_the_manifest_counts_the_launches_that_run():
+    case = Case(
+        "(float[n, 64] x) => (float[n, 64] y) { a = MatMul(x, w)  y = MatMul(a, w) }",
+        {"w": (64, 64)},
+        each("n", 1, 4096),
+    )
+    built = case.build(arch="cuda:sm_90a", precision=DType.FLOAT16, stitch="persistent")
+    target = read_manifest(built.path)["targets"]["cuda:sm_90a"]
+    assert target["launches"] == 2 < len(target["steps"])
+
+
 @pytest.mark.parametrize("arch", ["vulkan", "ascend:a2"])
 def test_other_targets_refuse(arch):
     with pytest.raises(BuildError, match=f"{arch} has no persistent kernel"):
@@ -72,15 +109,21 @@ def test_other_targets_refuse(arch):
 def test_a_band_touches_only_the_elements_that_it_claims():
     """Lists every access of every point, which the proof does not."""
     checked = 0
-    for case in (ENCODER, CASES["residual_network"], WITH_EMPTY_STAGES, *map(random_case, SEEDS)):
-        tiles = case.tiles()
+    graphs = [case.graph() for case in (ENCODER, CASES["residual_network"], WITH_EMPTY_STAGES)]
+    for trial in (draw_trial("cpu", seed) for seed in range(20)):
+        dims = {
+            name: Dimension(each["min"], each.get("max", 999), each["typical"]) for name, each in trial.dims.items()
+        }
+        graphs.append(import_model(trial.graph.model(), Interface(dims=dims)))
+    for graph in graphs:
+        tiles = lower_to_tiles(graph, find_target("cpu"), TargetOptions(), Dump(None, ""))
         for group, bands in ((g, find_bands(g, g.variants[-1].schedule)) for g in tiles.groups):
             if not bands:
                 continue
             program, dimensions = group.program, tiles.source.dimensions
             sizes = bind(program.sizes, (dimensions[symbol] for symbol in group.dimensions))
             accesses = [
-                *(op for op in program.operations if isinstance(op, tile.Load)),
+                *(load for region in program.regions.values() for load in region.loads),
                 *program.regions["store"].stores,
             ]
             is_batched = "batch" in program.axes and program.extent("batch") != 1

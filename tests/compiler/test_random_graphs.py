@@ -1,128 +1,105 @@
-"""Seeded random graphs: fused against the reference, so that fusion cannot fit only the models it was written for."""
+"""A seeded slice of the fuzzer on each target, and proof that it finds and shrinks planted faults."""
 
-import os
-import random
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
-from buildsys.recipe.options import Fusion
-from tests.cases import each, integers
-from tests.support import Case
+from fuzz.oracle import Oracle
+from fuzz.trials import TARGETS, draw_trial
 
-SEEDS = range(int(os.environ.get("RANDOM_GRAPHS", "12")))
-
-
-class Grower:
-    """Adds random nodes to a graph whose tensors are all [n, ...], with `n` symbolic."""
-
-    def __init__(self, seed):
-        self.random = random.Random(seed)
-        self.lines, self.weights = [], {}
-        self.shapes = {"x": tuple(self.random.choice([2, 3, 4, 6, 8, 17]) for _ in range(self.random.randint(1, 3)))}
-
-    def weight(self, shape_or_data):
-        self.weights[name := f"w{len(self.weights)}"] = shape_or_data
-        return name
-
-    def add(self, call, shape):
-        self.lines.append(f"t{len(self.lines)} = {call}")
-        self.shapes[name := f"t{len(self.lines) - 1}"] = tuple(shape)
-        return name
-
-    def grow(self):
-        choice = self.random.choice
-        source = choice(list(self.shapes)[-3:])
-        steps = [self.unary, self.binary, self.binary, self.transpose, self.reshape, self.reduce, self.normalise]
-        choice([*steps, self.matmul, self.slice, self.concat, self.convolve])(source, self.shapes[source])
-
-    def unary(self, source, shape):
-        self.add(f"{self.random.choice(['Relu', 'Tanh', 'Neg', 'Abs', 'Sigmoid', 'Erf'])}({source})", shape)
-
-    def binary(self, source, shape):
-        fitting = [
-            n
-            for n, s in self.shapes.items()
-            if len(s) == len(shape) and all(a in (1, b) for a, b in zip(s, shape, strict=True))
-        ]
-        constant = tuple(self.random.choice([1, extent]) for extent in shape)
-        other = self.random.choice(fitting) if self.random.random() < 0.7 else self.weight(constant)
-        self.add(f"{self.random.choice(['Add', 'Mul', 'Max'])}({source}, {other})", shape)
-
-    def transpose(self, source, shape):
-        order = self.random.sample(range(len(shape)), len(shape))
-        self.add(f"Transpose<perm = {[0, *(axis + 1 for axis in order)]}>({source})", [shape[axis] for axis in order])
-
-    def reshape(self, source, shape):
-        size, new = int(np.prod(shape)), []
-        for _ in range(self.random.randint(0, 2)):
-            new.append(self.random.choice([d for d in range(1, size + 1) if size % d == 0]))
-            size //= new[-1]
-        self.add(f"Reshape({source}, {self.weight(integers(0, *new, size))})", [*new, size])
-
-    def reduce(self, source, shape):
-        axes = self.random.sample(range(len(shape)), self.random.randint(1, len(shape)))
-        operator = self.random.choice(["ReduceMean", "ReduceMax", "ReduceL1"])
-        reduced = [1 if axis in axes else extent for axis, extent in enumerate(shape)]
-        result = self.add(f"{operator}({source}, {self.weight(integers(*(axis + 1 for axis in axes)))})", reduced)
-        self.add(f"Add({source}, {result})", shape)
-
-    def normalise(self, source, shape):
-        self.add(f"Softmax<axis = {self.random.randint(1, len(shape))}>({source})", shape)
-
-    def matmul(self, source, shape):
-        if len(shape) > 1 and self.random.random() < 0.4:
-            order = [*range(len(shape) - 1), len(shape), len(shape) - 1]
-            flipped = self.add(f"Transpose<perm = {order}>({source})", [*shape[:-2], shape[-1], shape[-2]])
-            scores = self.add(f"MatMul({source}, {flipped})", [*shape[:-1], shape[-2]])
-            axis = self.random.choice([-1, -1, -2])  # the last is a near miss of attention
-            weights = self.add(f"Softmax<axis = {axis}>({scores})", self.shapes[scores])
-            self.add(f"MatMul({weights}, {source})", shape)
-        else:
-            width = self.random.choice([1, 5, 16, shape[-1]])
-            self.add(f"MatMul({source}, {self.weight((shape[-1], width))})", [*shape[:-1], width])
-
-    def slice(self, source, shape):
-        axis = self.random.randrange(len(shape))
-        start, step = self.random.randrange(shape[axis]), self.random.choice([1, 2])
-        operands = ", ".join(self.weight(integers(value)) for value in (start, 99999, axis + 1, step))
-        self.add(
-            f"Slice({source}, {operands})", [*shape[:axis], len(range(start, shape[axis], step)), *shape[axis + 1 :]]
-        )
-
-    def concat(self, source, shape):
-        other = self.random.choice([name for name, each_shape in self.shapes.items() if each_shape == shape])
-        axis = self.random.randrange(len(shape))
-        self.add(f"Concat<axis = {axis + 1}>({source}, {other})", [*shape[:axis], 2 * shape[axis], *shape[axis + 1 :]])
-
-    def convolve(self, source, shape):
-        if len(shape) > 1:
-            filters, taps, spatial = self.random.choice([3, 8]), self.random.choice([1, 3]), len(shape) - 1
-            weight = self.weight((filters, shape[0], *[taps] * spatial))
-            self.add(f"Conv<pads = {[taps // 2] * 2 * spatial}>({source}, {weight})", [filters, *shape[1:]])
+ROOT = Path(__file__).parents[2]
+GRAPHS = {"cpu": 6, "cuda": 3, "vulkan": 3, "ascend": 3}
+WRONG_RELU = r"""
+import re
+from buildsys.targets.cpu.backend import CpuBackend
+render = CpuBackend.render
+CpuBackend.render = lambda *given: {
+    name: re.sub(r"(> 0.0f [|].* : )0.0f", r"\g<1>1e-2f", text) for name, text in render(*given).items()
+}
+"""
 
 
-def random_case(seed):
-    grower = Grower(seed)
-    while len(grower.lines) < 12:
-        grower.grow()
-    names = list(grower.shapes)[1:]
-    outputs = dict.fromkeys([names[-1], *grower.random.sample(names, 2)])
-
-    def declare(name):
-        return f"float[n, {', '.join(map(str, grower.shapes[name]))}] {name}"
-
-    text = f"({declare('x')}) => ({', '.join(map(declare, outputs))}) {{\n" + "\n".join(grower.lines) + "\n}"
-    return Case(text, grower.weights, each("n", 3, 1, 7))
+def python(folder, prelude, *arguments):
+    """In a process of its own, since the fuzzer forks and this one has threads."""
+    script = f"import sys; sys.path[:0] = {[str(ROOT), str(ROOT / 'runtime/python')]}\n{prelude}\nmain()"
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    print(result.stdout, result.stderr)
+    return result.returncode, result.stdout
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_fused(seed):
-    case = random_case(seed)
-    case.check(case.build())
+def fuzz(folder, family, seed, count, *arguments, planted=""):
+    prelude = f"from fuzz.__main__ import main\n{planted}"
+    return python(folder, prelude, "--target", family, "--seed", seed, "--count", count, "--jobs", 1, *arguments)
 
 
-@pytest.mark.parametrize("seed", SEEDS[::4])
-def test_unfused(seed):
-    case = random_case(seed)
-    case.check(case.build(fusion=Fusion(depth=False)))
+@pytest.mark.parametrize("family", TARGETS)
+def test_a_seeded_slice(family, tmp_path, request):
+    if family == "vulkan":
+        request.getfixturevalue("vulkan_device")
+    status, printed = fuzz(tmp_path, family, 1, GRAPHS[family], "--shrink", 0)
+    assert status == 0 and f" {GRAPHS[family]}  graphs" in printed and "elements compared" in printed
+
+
+def first_seed(is_suitable):
+    return next(seed for seed in range(999) if is_suitable(draw_trial("cpu", seed)))
+
+
+def test_a_planted_fault_is_found_and_shrunk(tmp_path):
+    """The kernels' ReLU gives 0.01 for zero."""
+
+    def is_suitable(trial):
+        operators = [node.operator for node in trial.graph.nodes]
+        return trial.precision == "fp32" and "Relu" in operators[1:3] and len(operators) > 4
+
+    seed = first_seed(is_suitable)
+    status, printed = fuzz(tmp_path, "cpu", seed, 1, planted=WRONG_RELU)
+    assert status == 1 and "wrong value" in printed
+    folder = tmp_path / f"build/fuzz/cpu-{seed}"
+    assert [node.op_type for node in onnx.load(folder / "model.onnx").graph.node] == ["Relu"]
+    assert len(list(folder.glob("*.npz"))) == 1
+    replay = (folder / "finding.txt").read_text().partition("replay: buildsys ")[2].split()
+    verify = "from buildsys.commands.main import main"
+    assert "DIFFERS" in python(tmp_path, verify + WRONG_RELU, *replay)[1]
+    assert python(tmp_path, verify, *replay)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("action", "finding"),
+    [
+        ("time.sleep(60)", "hang: a run did not end"),
+        ("os.kill(os.getpid(), signal.SIGFPE)", "crash: a run died of SIGFPE"),
+        ("1 / 0", "traceback"),
+        ("raise Error('t1 overflows fp16')", "refusal"),
+    ],
+)
+def test_a_run_that_gives_no_answer_is_a_finding(action, finding, tmp_path):
+    planted = (
+        f"import os, signal, time\nfrom buildsys_runtime import Error, Model\ndef run(*_): {action}\nModel.run = run"
+    )
+    timeout = 2 if "hang" in finding else 120
+    status, printed = fuzz(tmp_path, "cpu", 1, 1, "--shrink", 0, "--timeout", timeout, planted=planted)
+    assert status == 1 and finding in printed
+
+
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-4), ("fp16", 2e-2), ("bf16", 0.2), ("int8", 0.3)])
+def test_tolerances_are_tight(precision, error):
+    """In most graphs, a single element that is off by this share of the output's typical size is noticed."""
+    trials = [each for each in (draw_trial("cpu", seed) for seed in range(90)) if each.precision == precision][:7]
+    noticed = 0
+    for trial in trials:
+        oracle, name = Oracle(trial), trial.graph.outputs[0]
+        inputs = min((run.inputs for run in trial.runs if run.is_ordinary), key=size_unless_empty)
+        actual = {each: oracle.evaluate(inputs)[each].astype(np.float32) for each in trial.graph.outputs}
+        assert oracle.fault(inputs, actual) is None
+        actual[name].flat[:1] += error * np.sqrt(np.nanmean(actual[name] ** 2))
+        noticed += oracle.fault(inputs, actual) is not None
+    assert noticed > len(trials) / 2
+
+
+def size_unless_empty(inputs):
+    return min(each.size for each in inputs.values()) == 0, sum(each.size for each in inputs.values())

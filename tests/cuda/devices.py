@@ -3,12 +3,8 @@
 Hopper has every instruction that the other architectures' kernels use, so their source is compiled for it and run too.
 """
 
-import os
 import re
 from dataclasses import replace
-from functools import cache
-
-import buildsys_runtime
 
 from buildsys.bundle.jobs import run_jobs
 from buildsys.commands.opening import open_bundle
@@ -21,15 +17,10 @@ from buildsys.passes.execute.calls import typical_call
 from buildsys.passes.execute.plan import list_launches, lower_kernels
 from buildsys.passes.tile.schedule import candidate_schedules
 from buildsys.targets import find_target
+from fuzz.devices import has_hopper
 from tests.support import Built
 
 HOPPER, AMPERE = "cuda:sm_90a", "cuda:sm_80"
-
-
-@cache
-def has_hopper():
-    found = buildsys_runtime.devices()["cuda"]
-    return isinstance(found, list) and found[0].endswith("sm_90") and not os.environ.get("BUILDSYS_TEST_EMULATE")
 
 
 class OnBestDevice(Built):

@@ -11,7 +11,6 @@ from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import TargetOptions
 from tests.cases import CASES
 from tests.compiler import test_functions
-from tests.compiler.test_random_graphs import SEEDS, random_case
 from tests.frontend.test_control_flow import EXAMPLES
 from tests.support import Built, Case
 
@@ -46,12 +45,6 @@ def test_narrow_precisions(name, precision):
         precision is DType.FLOAT16
     )
     CASES[name].check(built)
-
-
-@pytest.mark.parametrize("seed", SEEDS[1::4])
-def test_random_graph(seed):
-    case = random_case(seed)
-    case.check(build_validated(case))
 
 
 @pytest.mark.parametrize("name", ["matmul_with_epilogue", "attention_masked_by_the_lowest_float"])
