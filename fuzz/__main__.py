@@ -16,7 +16,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it when it is im
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # The jobs fill the cores.
 
 import click
+import numpy as np
 
+from buildsys.ir.operations import Array
 from fuzz.devices import lavapipe
 from fuzz.shrink import shrink
 from fuzz.trials import TARGETS, draw_trial
@@ -38,12 +40,17 @@ def try_seed(family: str, seed: int, timeout: float, attempts: int, output: Path
     lines = [
         f"{family} seed {seed}: {outcome.fault}: {outcome.detail}",
         f"nodes: {' '.join(node.operator for node in trial.graph.nodes)}",
-        f"inputs: { ({name: each.shape for name, each in trial.runs[outcome.stage.run or 0].inputs.items()}) }",
+        f"inputs: {'; '.join(_described(*each) for each in trial.runs[outcome.stage.run or 0].inputs.items())}",
         f"settings: {dict(trial.target) | dict(trial.load_options)}",
         f"replay: {replay}",
     ]
     (folder / "finding.txt").write_text("\n".join(lines) + "\n")
     return Counter([f"FAILED: {outcome.fault}"]), "\n  ".join(lines)
+
+
+def _described(name: str, array: Array) -> str:
+    extremes = np.unique(array[~((np.abs(array) > 1e-6) & (np.abs(array) < 1e4))])[:4]
+    return f"{name} {list(array.shape)}" + "".join(f" with {each:g}" for each in extremes)
 
 
 @click.command(context_settings={"show_default": True})

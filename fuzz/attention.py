@@ -23,13 +23,15 @@ def attention(g: Grower, x: str) -> str:
         return g.transpose(g.reshape(project(g, x, count * size), batch, queries, count, size), 0, 2, 1, 3)
 
     query = split(heads, depth) if g.chance(0.6) else g.input(batch, heads, queries, depth)
-    if g.chance(0.4):
+    # ONNX defines its operator through a Reshape that takes an extent of 0 to mean another, so that needs a key.
+    is_operator = g.chance(0.2)
+    if g.span(queries)[0] >= is_operator and g.chance(0.4):
         key, value = split(key_heads, depth), split(key_heads, width)
     else:
-        keys = g.extent(*LENGTHS, 257, 300, 600, dynamic=0.7)
+        keys = g.extent(*LENGTHS, 257, 300, 600, dynamic=0.7, least=int(is_operator))
         key, value = g.input(batch, key_heads, keys, depth), g.input(batch, key_heads, keys, width)
     shape = (batch, heads, queries, width)
-    if g.chance(0.2):
+    if is_operator:
         work = 2 * depth * g.span(g.shapes[key][2])[1] // width + 1
         y = g.add("Attention", query, key, value, shape=shape, depth=work, is_causal=g.pick(0, 1))
     else:

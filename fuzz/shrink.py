@@ -23,7 +23,8 @@ def shrink(trial: Trial, outcome: Outcome, examine: Callable[[Trial], Outcome], 
             if len(tried) == attempts:
                 return trial, outcome
             tried.add(change)
-            if (result := examine(candidate)).fault == outcome.fault:
+            result = examine(candidate)
+            if (result.fault, result.stage.name) == (outcome.fault, outcome.stage.name):
                 trial, outcome = candidate, result
                 break
         else:
