@@ -3,7 +3,8 @@
 import pytest
 
 from buildsys.ir.dtypes import DType
-from tests.cases import CASES
+from tests.cases import CASES, each
+from tests.support import Case
 
 MODELS = ("residual_network", "attention_masked_by_the_lowest_float")
 
@@ -19,3 +20,12 @@ def test_narrow_precisions(name, chip, precision):
     built = CASES[name].build(arch=f"ascend:{chip}", precision=precision)
     assert set(built.templates) == {"cube", "vector"}
     CASES[name].check(built)
+
+
+@pytest.mark.parametrize("stride", [1, 3])
+def test_a_convolution_of_images_whose_width_is_dynamic(stride):
+    """The output's width is a sum, which the index algebra cannot divide out of a count of pixels."""
+    call = f"Conv<pads = [2, 2, 2, 2], strides = [{stride}, {stride}]>"
+    text = f"(float[2, 6, 7, n] x) => (float[a, b, c, d] y) {{ y = {call}(x, w) }}"
+    case = Case(text, {"w": (16, 6, 4, 4)}, each("n", 8, 1, 21))
+    case.check(case.build(arch="ascend:a3"))

@@ -22,10 +22,13 @@ from buildsys.ir.symbolic import (
     ceil_divide,
     coordinate,
     evaluate,
+    from_terms,
     minimum,
     nonnegative,
     product,
     substitute,
+    terms,
+    total,
 )
 from buildsys.ir.target import TileRequest, TilingError, choose, require_multiple
 from buildsys.ir.tile import Kind, Program, Schedule
@@ -128,8 +131,25 @@ def _matrices(program: Program) -> _Matrices:
             attempt = {key: (parameter, substitute(offset, mapping)) for key, (parameter, offset) in accesses.items()}
             if all(strides_of(offset, [inner[name]]) is not None for _, offset in attempt.values()):
                 break
+        else:
+            # Every tensor has one stride along the last part, even where the algebra cannot divide its extent out.
+            start = {axis.symbol: outer[name] * axis.parts[-1]}
+            attempt = {
+                key: (parameter, substitute(offset, start) + inner[name] * _last_stride(offset, axis))
+                for key, (parameter, offset) in accesses.items()
+            }
         accesses = attempt
     return _Matrices(outer, inner, accesses)
+
+
+def _last_stride(offset: Index, axis: tile.Axis) -> Index:
+    """Within a run of the last part, only the axis itself and its remainder by that part change."""
+    moving = (axis.symbol, axis.symbol % axis.parts[-1])
+    return total(
+        from_terms({tuple(atom for atom in atoms if atom not in moving): factor})
+        for atoms, factor in terms(offset).items()
+        if any(atom in moving for atom in atoms)
+    )
 
 
 def _work(program: Program, schedule: Schedule) -> Work:
