@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,14 @@ class Unfit(Exception):
 
 
 class Grower:
-    def __init__(self, rng: random.Random, weight_bits: int | None = None) -> None:
+    def __init__(self, rng: random.Random, weight_bits: int | None, lacking: Container[str]) -> None:
         self.rng, self.numbers = rng, np.random.default_rng(rng.getrandbits(64))
-        self.weight_bits = weight_bits
+        self.weight_bits, self.lacking = weight_bits, lacking
         self.inputs: list[str] = []
         self.nodes: list[Node] = []
         self.weights: Arrays = {}
         self.shapes: dict[str, Shape] = {}
+        self.dimensions: list[str] = []  # the dynamic extents that follow from no others
         self.ranges: dict[str, range] = {}  # of every dynamic extent
 
     def pick(self, *options: Any) -> Any:
@@ -41,6 +43,7 @@ class Grower:
         if size < 2 or not self.chance(dynamic):
             return size
         self.ranges[name := f"n{len(self.ranges)}"] = range(least, size + 1)
+        self.dimensions.append(name)
         return name
 
     def derived(self, name: str, low: int, high: int) -> str:
@@ -51,9 +54,11 @@ class Grower:
     def span(self, extent: int | str) -> tuple[int, int]:
         return (self.ranges[extent][0], self.ranges[extent][-1]) if isinstance(extent, str) else (extent, extent)
 
-    def input(self, *shape: int | str, stem: str = "x") -> str:
+    def input(self, *shape: int | str) -> str:
+        if any(isinstance(extent, str) and extent not in self.dimensions for extent in shape):
+            raise Unfit
         self._require_small(shape)
-        self.inputs.append(name := f"{stem}{len(self.inputs)}")
+        self.inputs.append(name := f"x{len(self.inputs)}")
         self.shapes[name] = shape
         return name
 
@@ -85,6 +90,8 @@ class Grower:
         self, operator: str, *inputs: str, shape: Shape | None, depth: int | str = 1, stem: str = "t", **attributes: Any
     ) -> str:
         """`shape` is None for a tensor that holds no float32 data. Each element sums `depth` products."""
+        if operator in self.lacking:
+            raise Unfit
         name = f"{stem}{len(self.nodes)}"
         if shape is not None:
             self._require_small(shape, depth)

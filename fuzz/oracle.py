@@ -103,6 +103,9 @@ class Oracle:
             return "a value overflows fp16"
         if "NaN" in message and self.trial.precision == "int8" and not all(np.isfinite(each).all() for each in data):
             return "a NaN reaches int8"
+        depths = (values[node.inputs[0]].shape[-1] for node in self.graph.nodes if node.operator == "MatMul")
+        if "cannot sum over nothing" in message and self.trial.family == "ascend" and 0 in depths:
+            return "a GEMM's K is 0"
         return None
 
     def excuse_for_build(self, message: str) -> str | None:

@@ -18,7 +18,7 @@ import re
 from buildsys.targets.cpu.backend import CpuBackend
 render = CpuBackend.render
 CpuBackend.render = lambda *given: {
-    name: re.sub(r"(> 0.0f [|].* : )0.0f", r"\g<1>1e-2f", text) for name, text in render(*given).items()
+    name: re.sub(r"( > 0.0f [?] \w+ : )0.0f", r"\g<1>1e-2f", text) for name, text in render(*given).items()
 }
 """
 
