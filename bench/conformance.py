@@ -1,6 +1,7 @@
 """Runs ONNX's numeric node cases from the installed package: `python -m bench.conformance --help`.
 
 Each case is judged by ONNX's own comparison, with the case's tolerances, in a process that may crash without harm.
+One that fails it is evaluated in float64, which shows whether our answer or the expected one is the nearer.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.runner import Runner
 
+from bench.float64_reference import evaluate_in_float64, is_nearer
 from buildsys.errors import BuildError
 from buildsys.frontend.model_reader import all_nodes
 from buildsys.frontend.refusal import UnsupportedModel
@@ -37,7 +39,7 @@ from buildsys.ir.tensor_verifier import verify_graph
 from buildsys.onnx_backend import PreparedModel, as_array
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
-PASSING = ("passed", "passed with constants")
+PASSING = ("passed", "passed with constants", "nearer to float64")
 STATUSES = (*PASSING, "refused", "wrong", "crashed")
 FRONT_END = "evaluator"
 
@@ -74,9 +76,9 @@ def _excuses() -> Any:
 
 
 def is_excused(name: str, outcome: Outcome, target: str) -> bool:
-    """A case is excused for one status only, and never for a crash."""
-    sections = (_excuses().get(key, {}) for key in ("every target", target.partition(":")[0]))
-    return any(re.fullmatch(pattern, name) for section in sections for pattern in section.get(outcome.status, ()))
+    """Only a refusal can be excused."""
+    patterns = (each for key in ("every target", target.partition(":")[0]) for each in _excuses().get(key, ()))
+    return outcome.status == "refused" and any(re.fullmatch(pattern, name) for pattern in patterns)
 
 
 def unexpected(outcomes: Mapping[str, Outcome], target: str) -> dict[str, Outcome]:
@@ -111,19 +113,31 @@ def _prepare(case: Any, target: str, emulate: bool) -> PreparedModel:
 
 
 def _judge(case: Any, prepared: PreparedModel) -> Outcome:
+    is_corrected = False
     try:
         for inputs, expected in case.data_sets:
             outputs = prepared.run(list(inputs))
             try:
                 Runner.assert_similar_outputs(list(map(as_array, expected)), outputs, case.rtol, case.atol)
             except AssertionError as error:
-                return Outcome("wrong", str(error))
+                if not _is_nearer_to_float64(case, inputs, outputs, expected):
+                    return Outcome("wrong", str(error))
+                is_corrected = True
     except UnsupportedModel as error:
         return Outcome("crashed" if any(reason.__cause__ for reason in error.reasons) else "refused", str(error))
     except Exception as error:
         is_refusal = type(error) is BuildError and "while making" not in str(error)
         return Outcome("refused" if is_refusal else "crashed", f"{type(error).__name__}: {error}")
-    return Outcome(PASSING[bool(prepared.bound)])
+    return Outcome(PASSING[2 if is_corrected else bool(prepared.bound)])
+
+
+def _is_nearer_to_float64(case: Any, inputs: Sequence[Any], outputs: Sequence[Array], expected: Sequence[Any]) -> bool:
+    try:
+        exact = evaluate_in_float64(case.model, list(map(as_array, inputs)))
+    except Exception:  # Whatever stops ONNX's evaluator leaves the case wrong.
+        return False
+    triples = zip(outputs, map(as_array, expected), map(np.asarray, exact), strict=True)
+    return all(is_nearer(*triple, case.rtol, case.atol) for triple in triples)
 
 
 def _run_batch(names: Sequence[str], target: str, emulate: bool) -> list[Outcome]:
@@ -173,7 +187,7 @@ def support_table(outcomes: Mapping[str, Outcome], target: str) -> str:
         by_operator.setdefault(model.graph.node[-1].op_type, Counter())[outcome.status] += 1
     complete = []
     for operator, found in sorted(by_operator.items()):
-        if set(found) <= set(PASSING):
+        if set(found) <= set(PASSING[:2]):
             complete.append(operator + "*" * (PASSING[1] in found))
         else:
             lines.append(f"| {operator} | {found.total()} | " + " | ".join(str(found[s]) for s in STATUSES) + " |")

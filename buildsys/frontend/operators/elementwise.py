@@ -26,7 +26,7 @@ def clamp(x: Scalar, low: Scalar | float, high: Scalar | float) -> Scalar:
 
 def log1p(x: Scalar) -> Scalar:
     """The ratio makes up for the rounding of `1 + x`, here and in `expm1`."""
-    rounded = 1 + x
+    rounded = apply("max", 1 + x, -1)  # The maximum keeps a Vulkan driver from turning `1 + x - 1` into `x`.
     is_exact = apply("or", apply("equal", rounded, 1), apply("equal", x, math.inf))
     return select(is_exact, x, apply("log", rounded) * (x / (rounded - 1)))
 
@@ -65,7 +65,7 @@ def _through_floats(operation: str) -> Callable[[Scalar], Scalar]:
     )
 
 
-_SAME_NAME = "Abs Neg Sqrt Floor Ceil Round Exp Log Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh"
+_SAME_NAME = "Abs Neg Sqrt Floor Ceil Round Exp Sin Cos Tan Sinh Cosh Tanh Asin Acos Atan Asinh Acosh Atanh"
 _FORMULAS: dict[str, Callable[..., Scalar]] = {
     **{name: partial(apply, name.lower()) for name in f"{_SAME_NAME} Add Sub Mul Div".split()},
     **{f"Bitwise{name}": partial(apply, name.lower()) for name in ("Not", "And", "Or", "Xor")},

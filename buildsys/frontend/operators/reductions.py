@@ -10,8 +10,9 @@ from buildsys.frontend.call import Call, operator
 from buildsys.frontend.operators.elementwise import log1p
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten
-from buildsys.ir.scalar import Scalar, Value, apply, cast, integer, literal, load, select
+from buildsys.ir.scalar import Load, Scalar, Value, apply, cast, integer, literal, load, select
 from buildsys.ir.symbolic import Shape, minimum, product
+from buildsys.ir.tensor import Reduce
 
 
 def is_nan(x: Scalar) -> Scalar:
@@ -159,6 +160,24 @@ def log_softmax(graph: Builder, call: Call) -> Value:
     rest = reduce_over(graph, "add", x, axes, lambda at: select(load(is_top, at), 0, apply("exp", load(shifted, at))))
     logarithm = graph.elementwise(lambda count, others: log1p(count - 1 + others), ties, rest)
     return graph.elementwise(lambda element, total: element - total, shifted, logarithm, dtype=x.dtype)
+
+
+@operator("Log")
+def log_operator(graph: Builder, call: Call) -> Value:
+    x, node = call[0], graph.known.producers.get(call[0])
+    is_sum = isinstance(node, Reduce) and node.combiner == "add"
+    term = node.bodies[0] if node and is_sum else None
+    if node is None or not isinstance(term, Load) or graph.known.operation(term.value) != "exp":
+        return graph.elementwise(lambda element: apply("log", element), x, dtype=x.dtype)
+    # LogSoftmax spelled out, as in its function body. Its terms of 1 are summed apart, for the same reason.
+    is_one = apply("equal", term, 1)
+    ones = graph.reduce("add", x.shape, node.inner_extents, lambda at, inner: cast(is_one, term.dtype))
+    rest = graph.reduce("add", x.shape, node.inner_extents, lambda at, inner: select(is_one, 0, term))
+
+    def logarithm(count: Scalar, others: Scalar) -> Scalar:
+        return select(apply("equal", count, 0), apply("log", others), log1p(count - 1 + others))
+
+    return graph.elementwise(logarithm, ones, rest, dtype=x.dtype)
 
 
 @operator("Hardmax")
