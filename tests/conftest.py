@@ -32,6 +32,14 @@ def vulkan_device(monkeypatch, capfd):
     assert "Validation Error" not in printed and "Validation Warning" not in printed, printed
 
 
+@pytest.fixture(params=["cpu", "cuda:sm_90a", "ascend:a2", "vulkan"])
+def arch(request):
+    """Each target in turn."""
+    if request.param == "vulkan":
+        request.getfixturevalue("vulkan_device")
+    return request.param
+
+
 @pytest.fixture
 def cli(monkeypatch, capfd):
     """Runs the command in this process, checks its exit status, and returns all that it printed."""

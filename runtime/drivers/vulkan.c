@@ -77,7 +77,8 @@ static bool has_our_matrix_shape(const struct vulkan_device* device) {
 }
 
 static void learn_abilities(struct vulkan_device* device) {
-  device->allocation_limits = *VK_NEW(vk_allocation_limits, .next = NULL);
+  device->float_controls = *VK_NEW(vk_float_controls, .next = NULL);
+  device->allocation_limits = *VK_NEW(vk_allocation_limits, .next = &device->float_controls);
   device->subgroup_sizes = *VK_NEW(vk_subgroup_sizes, .next = &device->allocation_limits);
   device->subgroups = *VK_NEW(vk_subgroup_properties, .next = &device->subgroup_sizes);
   device->properties.next = &device->subgroups;

@@ -70,6 +70,9 @@ VK_STRUCTURE(vk_properties, 1000059001, uint32_t version, driver_version, vendor
 VK_STRUCTURE(vk_subgroup_properties, 1000094000, uint32_t size, stages, operations, quads_everywhere;);
 VK_STRUCTURE(vk_subgroup_sizes, 1000225000, uint32_t smallest, largest, most_subgroups, controlled_stages;);
 VK_STRUCTURE(vk_allocation_limits, 1000168000, uint32_t most_descriptors; uint64_t largest_allocation;);
+// Each array is for floats of 16, 32 and 64 bits.
+VK_STRUCTURE(vk_float_controls, 1000197000, uint32_t denormal_independence, rounding_independence, keeps_nan[3],
+             keeps_denormals[3], flushes_denormals[3], rounds_to_even[3], rounds_to_zero[3];);
 VK_STRUCTURE(vk_matrix_shape, 1000506001, uint32_t m, n, k, a, b, c, result, saturates, scope;);
 
 VK_STRUCTURE(vk_application, 0, const char* name; uint32_t version; const char* engine;

@@ -32,6 +32,7 @@ struct vulkan_device {
   struct vk_subgroup_properties subgroups;
   struct vk_subgroup_sizes subgroup_sizes;
   struct vk_allocation_limits allocation_limits;
+  struct vk_float_controls float_controls;
   struct vk_memory_types memory_types;
   struct vk_features features;
   struct vk_features_1_1 features_1_1;

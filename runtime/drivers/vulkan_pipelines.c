@@ -10,7 +10,7 @@
 #define LARGEST_SUBGROUP 128
 #define LARGEST_CACHE ((size_t)256 << 20)
 
-// Needs have the names of Vulkan's features and limits.
+// Needs have the names of Vulkan's features, properties and limits.
 static bool meets(const void* opaque, const char* need) {
   const struct vulkan_device* device = opaque;
   const struct {
@@ -30,6 +30,12 @@ static bool meets(const void* opaque, const char* need) {
       {"vulkanMemoryModelDeviceScope", device->features_1_2.has[VK_MEMORY_MODEL_DEVICE_SCOPE]},
       {"subgroupShuffle", device->subgroups.operations & VK_SUBGROUP_SHUFFLE},
       {"cooperativeMatrix", device->matrix_features.has[0]},
+      {"shaderSignedZeroInfNanPreserveFloat16", device->float_controls.keeps_nan[0]},
+      {"shaderSignedZeroInfNanPreserveFloat32", device->float_controls.keeps_nan[1]},
+      {"shaderSignedZeroInfNanPreserveFloat64", device->float_controls.keeps_nan[2]},
+      {"shaderRoundingModeRTEFloat16", device->float_controls.rounds_to_even[0]},
+      {"shaderRoundingModeRTEFloat32", device->float_controls.rounds_to_even[1]},
+      {"shaderRoundingModeRTEFloat64", device->float_controls.rounds_to_even[2]},
   };
   for (size_t i = 0; i < COUNT_OF(features); i++)
     if (!strcmp(features[i].name, need)) return features[i].has;

@@ -54,6 +54,7 @@ POSITIONS = {
     "a hash": positions(INT64, ("Mul", 400_000_007), ("Mul", 400_000_007), ("Mod", 1009)),
     "a hash with a long constant": positions(INT64, ("Mul", 5_000_000_029), ("Mul", 5_000_000_029), ("Mod", 1009)),
     "long constants that do not wrap": positions(INT64, ("Mul", 3_000_000_019), ("Sub", 2**40), ("Div", 2**32 + 1)),
+    "a bound of 32 bits": positions(INT64, ("Mul", -(2**25)), ("Max", -3_000_000_019), ("Min", -(2**31))),
     "a sum that wraps": positions(INT64, ("Add", 2**63 - 9), ("Max", 0)),
     "a comparison after wrapping": positions(INT64, ("Mul", 2**62), ("Less", 0)),
     "int32 that wraps": positions(INT32, ("Mul", I32(100_000_007)), ("Div", I32(3))),
@@ -71,7 +72,6 @@ def test_sizes_round_and_wrap(name, dims):
 
 
 @pytest.mark.parametrize("name", POSITIONS)
-@pytest.mark.parametrize("arch", ["cpu", "cuda:sm_90a", "ascend:a2"])
 def test_positions_round_and_wrap(name, arch):
     inputs = {"x": floats(200)}
     for dims in ({}, {"n": (0, 200)}):

@@ -1,3 +1,5 @@
+import itertools
+import subprocess
 from dataclasses import replace
 
 import buildsys_runtime
@@ -62,6 +64,17 @@ def test_a_device_is_refused_by_the_name_of_what_it_lacks(need):
     modules = tuple(replace(module, needs=(*module.needs, need)) for module in executable.modules)
     with pytest.raises(buildsys_runtime.Error, match=f"it needs {need}, and the device is llvmpipe"):
         Built(replace(executable, modules=modules)).load()
+
+
+@pytest.mark.parametrize(("kind", "widths"), [("float16", [16, 32]), ("double", [64]), ("int32", [])])
+def test_float_controls_are_asked_for_and_needed_for_each_width_in_use(kind, widths):
+    case = Case(f"({kind}[9] x) => ({kind}[9] y) {{ y = Mul(x, x) }}")
+    built = case.build(arch="vulkan")
+    (module,) = built.executable.modules
+    text = subprocess.run(["spirv-dis", "-"], input=module.data, capture_output=True, check=True).stdout.decode()
+    for mode, width in itertools.product(("SignedZeroInfNanPreserve", "RoundingModeRTE"), (16, 32, 64)):
+        assert (f"{mode} {width}" in text) == (f"shader{mode}Float{width}" in module.needs) == (width in widths)
+    case.check(built)
 
 
 def test_devices_are_chosen_by_index_and_software_only_on_request(tmp_path):

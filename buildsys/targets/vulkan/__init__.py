@@ -25,7 +25,7 @@ def target(name: str) -> Target:
             GemmTemplate(),
             AttentionTemplate(),
             VulkanGeneric("vulkan/shell.slang.j2", warp=128),
-            CustomTemplate("vulkan", "vulkan/shell.slang.j2", lambda _: SlangPrinter(), 256),
+            CustomTemplate("vulkan", "vulkan/shell.slang.j2", SlangPrinter, 256),
         ),
         backend=VulkanBackend(),
         composed_functions=("erf", "tanh"),  # SPIR-V has no erf, and its tanh may overflow

@@ -13,15 +13,16 @@ from buildsys.ir.execute import Module
 from buildsys.ir.target import Compiled, Job, RunJobs
 from buildsys.targets.rendering import read_headers, render_kernel
 from buildsys.targets.vulkan import spirv
-from buildsys.targets.vulkan.printer import SlangPrinter
+from buildsys.targets.vulkan.printer import SlangPrinter, rounds_to_integers
 
 _LIBRARY = "libslang-compiler.so.0."
+_PLAIN_TEMPLATE = "vulkan/shell.slang.j2"
 _FLAGS = ("-target", "spirv", "-O2", "-g0", "-fvk-use-scalar-layout", "-I.")
 
 
 class VulkanBackend:
     def render(self, kernels: Sequence[Kernel]) -> dict[str, str]:
-        sources = {f"{kernel.name}.slang": render_kernel(kernel, SlangPrinter()) for kernel in kernels}
+        sources = {f"{kernel.name}.slang": render_kernel(kernel, SlangPrinter(kernel)) for kernel in kernels}
         return sources | read_headers("vulkan/include")
 
     def toolchain(self, compiler: str | None) -> str:
@@ -49,20 +50,22 @@ class VulkanBackend:
         modules = (
             Module(
                 f"{kernel.name}{suffix}.spv",
-                spirv.without_source(code),
+                code,
                 (kernel.name,),
                 spirv.needs(code, kernel.dispatch.threads, shared_bytes),
             )
-            for (kernel, suffix, _, shared_bytes), code in zip(variants, run(jobs), strict=True)
+            for (kernel, suffix, _, shared_bytes), code in zip(variants, map(spirv.finished, run(jobs)), strict=True)
         )
         return Compiled(toolchain, tuple(modules))
 
 
 def _variants(kernel: Kernel) -> Iterator[tuple[str, tuple[str, ...], int]]:
     """The file's suffix, the compiler's flags and the shared bytes; best first."""
+    # This forbids the driver to reassociate, but also to fuse the multiply-adds that GEMM and attention live on.
+    flags = ("-fp-mode", "precise") if rounds_to_integers(kernel) and kernel.template == _PLAIN_TEMPLATE else ()
     if kernel.values.get("cooperative"):
         yield "_cooperative", ("-DCOOPERATIVE",), kernel.values["cooperative_shared_bytes"]
-    yield "", (), kernel.dispatch.shared_bytes
+    yield "", flags, kernel.dispatch.shared_bytes
 
 
 def _find_library(compiler: str | None) -> Path:

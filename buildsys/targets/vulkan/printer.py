@@ -10,8 +10,19 @@ from buildsys.ir.dtypes import DType
 from buildsys.targets.printer import Printer
 
 _CARRIERS = {2: "uint16_t", 4: "uint", 8: "uint2", 16: "uint4"}
-_FUNCTIONS = {"round": "round_even", "rem": "ieee_rem"}
-_FLOAT32_FUNCTIONS = {"sqrt": "ieee_sqrt", "log": "ieee_log", "pow": "ieee_pow"}
+# The rest are in functions.slang.
+_FUNCTIONS = {"round": "round_even", **{name: name for name in ("abs", "floor", "ceil", "exp")}}
+_ROUNDINGS = ("floor", "ceil", "round", "rem")
+
+
+def rounds_to_integers(kernel: Kernel) -> bool:
+    """Whether an error in the last bit of a float can become an error of one."""
+    return any(
+        part.operands[-1].dtype.is_float
+        and (part.operation in _ROUNDINGS or (part.operation == "cast" and part.type.is_integer))
+        for part in block.parts(kernel.functions)
+        if isinstance(part, block.Apply)
+    )
 
 
 class SlangPrinter(Printer):
@@ -19,6 +30,9 @@ class SlangPrinter(Printer):
     arguments_parameter = "Arguments arguments"
     arguments_member = "arguments."
     local_prefix = ""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.division = "exact_div" if rounds_to_integers(kernel) else "ieee_div"
 
     def exchanged_types(self, kernel: Kernel) -> list[str]:
         dtypes = [part.variable.dtype for part in block.parts(kernel.functions) if isinstance(part, block.Exchange)]
@@ -88,6 +102,8 @@ class SlangPrinter(Printer):
         return f"({self.type(dtype)}){text}" if dtype.is_integer and dtype.bytes < 4 else text
 
     def apply(self, operation: str, operands: list[str], operand_type: DType, dtype: DType) -> str:
+        if operation == "div" and dtype is DType.FLOAT32:
+            return f"{self.division}({', '.join(operands)})"
         # A driver may fold `a != a` away, but must answer `isnan`.
         return (
             super()
@@ -99,8 +115,7 @@ class SlangPrinter(Printer):
         return f"bit_cast<{self.type(dtype)}>({operand})"
 
     def math(self, operation: str, operands: list[str], dtype: DType) -> str:
-        names = _FUNCTIONS | (_FLOAT32_FUNCTIONS if dtype is DType.FLOAT32 else {})
-        return f"{names.get(operation, operation)}({', '.join(operands)})"
+        return f"{_FUNCTIONS.get(operation, f'ieee_{operation}')}({', '.join(operands)})"
 
     def remainder(self, a: str, b: str) -> str:
         # Vulkan leaves the remainder of a negative number undefined.

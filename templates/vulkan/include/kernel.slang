@@ -18,18 +18,3 @@ bfloat16 narrow_bfloat16(float value) {
 // and what a template adds to an index is an `index_t` too.
 int64_t to_int64(int value) { return (int64_t)((uint)value ^ 0x80000000u) - 0x80000000ll; }
 int64_t to_int64(int64_t value) { return value; }
-
-// SPIR-V's Round may take a half either way.
-T round_even<T : __BuiltinFloatingPointType>(T x) { return spirv_asm { result:$$T = OpExtInst glsl450 RoundEven $x }; }
-
-// Vulkan leaves each of these undefined outside its domain, where IEEE has an answer.
-float ieee_sqrt(float x) { return x < 0.0 ? NAN : sqrt(x); }
-float ieee_log(float x) { return x > 0.0 ? log(x) : x == 0.0 ? -INFINITY : NAN; }
-
-float ieee_pow(float x, float y) {
-  if (y == 0.0 || x == 1.0) return 1.0;
-  let size = x == 0.0 ? (y > 0.0 ? 0.0 : INFINITY) : pow(abs(x), y);
-  return x >= 0.0 ? size : floor(y) != y ? NAN : floor(y * 0.5) == y * 0.5 ? size : -size;
-}
-
-T ieee_rem<T : __BuiltinFloatingPointType>(T x, T y) { return isinf(y) && !isinf(x) ? x : x - y * trunc(x / y); }
