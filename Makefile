@@ -20,7 +20,7 @@ ifneq ($(shell uname -s),Linux)
 $(error buildsys runs only on Linux, not on $(shell uname -s): use WSL 2 or a container)
 endif
 
-.PHONY: model models locks test fuzz conformance lint runtime format-header bench clean help
+.PHONY: model models locks test fuzz render-diff conformance lint runtime format-header bench clean help
 .NOTPARALLEL:
 
 model: $(VENV)/.cuda $(NEEDED) ## Build RECIPE into build/NAME.bundle, check it and print a summary
@@ -39,6 +39,9 @@ test: $(VENV)/.dev ## Run the tests; ARGS goes to pytest
 
 fuzz: $(VENV)/.dev ## Compare bundles of random graphs with a reference, on every target; ARGS goes to the fuzzer
 	$(BIN)/python -m fuzz $(ARGS)
+
+render-diff: $(VENV)/.dev ## Show how the rendered kernels differ from HEAD's; ARGS may name commits, or be --quick
+	$(BIN)/python -m render_diff $(ARGS)
 
 conformance: $(VENV)/.dev ## Run ONNX's node cases on each of TARGETS, and write the results to docs/operators.md
 	@for target in $(TARGETS); do $(BIN)/python -m bench.conformance --target $$target --write $(ARGS) || exit; done
