@@ -65,6 +65,7 @@ class AscendBackend:
                 *(
                     "-xcce",
                     "-O2",
+                    "-fwrapv",  # Integers wrap, as the IR says and as they do in the emulator.
                     *self.chip.flags,
                     f"--cce-aicore-arch={self.chip.architecture}-{unit}",
                     "--cce-aicore-only",
