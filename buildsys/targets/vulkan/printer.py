@@ -102,7 +102,9 @@ class SlangPrinter(Printer):
         return f"({self.type(dtype)}){text}" if dtype.is_integer and dtype.bytes < 4 else text
 
     def apply(self, operation: str, operands: list[str], operand_type: DType, dtype: DType) -> str:
-        if operation == "div" and dtype is DType.FLOAT32:
+        # A plain reciprocal, as in a sigmoid, is flushed only where it is subnormal anyway.
+        is_plain_reciprocal = operands[0] == self.number(1, DType.FLOAT32) and self.division == "ieee_div"
+        if operation == "div" and dtype is DType.FLOAT32 and not is_plain_reciprocal:
             return f"{self.division}({', '.join(operands)})"
         # A driver may fold `a != a` away, but must answer `isnan`.
         return (
