@@ -164,6 +164,18 @@ class Rates:
 
 
 @dataclass(frozen=True)
+class Concurrency:
+    """How many tasks, and how many threads in all, it takes to saturate the device's memory."""
+
+    tasks: int
+    threads: int
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.threads > self.tasks
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     memory: Mapping[str, int]  # bytes that one task may hold at each level
@@ -187,6 +199,7 @@ class Target:
     # If given, weights of 1 or 2 bytes are packed in words of 4, and their depth is padded to this many bytes.
     weight_line_bytes: int = 0
     rates: Rates | None = None  # without them, a convolution's algorithm changes only by a rule
+    concurrency: Concurrency | None = None  # without it, no reduction is split
 
     @property
     def has_attention(self) -> bool:

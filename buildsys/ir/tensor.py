@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
@@ -128,11 +128,15 @@ class Recompute(Map):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Node):
-    """`output[axes] = combiner over inner of body`, for one of `operations.COMBINERS`."""
+    """`output[axes] = combiner over inner of body`, for one of `operations.COMBINERS`.
+
+    `stage` marks the two steps of a split reduction. The second has few outputs, so threads share out its terms.
+    """
 
     combiner: str
     extents: Shape
     body: Scalar
+    stage: Literal["partial", "combine"] | None = None
 
     body_fields = ("body",)
 

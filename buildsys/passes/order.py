@@ -49,6 +49,7 @@ from buildsys.passes.tensor.sampling import require_evaluable
 from buildsys.passes.tensor.sew import sew_loops
 from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
 from buildsys.passes.tensor.split_depth import split_depth
+from buildsys.passes.tensor.split_reductions import split_reductions
 from buildsys.passes.tensor.state import keep_state
 from buildsys.passes.tensor.weights import fold_scales, merge_contractions, pack_weights
 from buildsys.passes.tensor.zero_padding import pad_with_zeros
@@ -92,6 +93,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("recompute_non_finite", recompute_non_finite),
         ("split_depth", partial(split_depth, rules=options.tiling)),
         ("demote", demote),
+        ("split_reductions", partial(split_reductions, device=target.concurrency)),
         ("isolate_contractions", isolate_contractions),
         ("compose_functions", partial(compose_functions, names=target.composed_functions)),
         ("narrow_weights", partial(narrow_weights, target=target, options=options)),
@@ -137,7 +139,7 @@ def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dum
         graph = hand_loops_to_device(graph)
         dump.stage("hand_loops_to_device", "tensor", partial(format_graph, graph))
         verify_graph(graph, set())
-    tiles = fuse_with_loops(graph, lambda each: fuse(each, fuses_in_depth(options.fusion), target.fuses_into_anchors))
+    tiles = fuse_with_loops(graph, lambda each: fuse(each, fuses_in_depth(options.fusion), target))
     dump.stage("fuse", "tile", partial(format_tile_graph, tiles))
     tiles = share_programs(tiles)
     dump.stage("share_programs", "tile", partial(format_tile_graph, tiles))

@@ -18,6 +18,7 @@ OPTIONAL_PASSES = (
     "merge_contractions",
     "fuse_attention",
     "choose_layouts",
+    "split_reductions",
     "chain_launches",
     "post_results",
     "reuse_memory",

@@ -83,7 +83,16 @@ def rms_norm(graph: Builder, call: Call) -> list[Value]:
 def instance_norm(graph: Builder, call: Call) -> Value:
     x = call[0]
     normal, _, _ = normalize(graph, x, range(2, len(x.shape)), call.get("epsilon"))
-    return scale_and_shift(graph, normal, _per_channel(graph, call[1], x), _per_channel(graph, call[2], x), x.dtype)
+    scale, bias = (_per_channel(graph, _single_if_uniform(graph, call[position], x), x) for position in (1, 2))
+    return scale_and_shift(graph, normal, scale, bias, x.dtype)
+
+
+def _single_if_uniform(graph: Builder, parameter: Value, x: Value) -> Value:
+    """PyTorch exports a group norm as an instance norm with ones and zeros, which kernels need not load."""
+    data = parameter.data
+    if data is None or data.shape != x.shape[1:2] or data.size < 2 or (data != data[0]).any():
+        return parameter
+    return graph.constant(data[:1])
 
 
 @operator("GroupNormalization")

@@ -54,7 +54,8 @@ class TaskBuilder:
 
     def __init__(self, program: tile.Program, schedule: tile.Schedule, warp: int, vector_bytes: int) -> None:
         self.program, self.schedule, self.warp = program, schedule, warp
-        self.frame = Frame(parameter_buffers(program), schedule.options["lanes"], vector_bytes)
+        reductions = tuple(each for each in program.operations if isinstance(each, tile.Reduce))
+        self.frame = Frame(parameter_buffers(program), schedule.options["lanes"], vector_bytes, reductions=reductions)
         self.row_threads, self.column_threads = schedule.options["row_threads"], schedule.options["column_threads"]
         self.threads = self.row_threads * self.column_threads
         self.task = coordinate("task", task_count(program, schedule))

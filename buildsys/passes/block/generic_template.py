@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from buildsys.ir import tile
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.indexing import extent_of, strides_of
-from buildsys.ir.symbolic import Symbol, bounds, evaluate
+from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, evaluate, substitute
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.passes.block import register_tiles
 from buildsys.passes.block.generic import TaskBuilder, row_reductions, task_count
 from buildsys.passes.block.kernel import make_kernel
 
 _SIMD_LANES = 16
 _WIDEST_TILE = 4096
+_LONG_ROW = 8192
+# How many rows of a window reduction one thread may take, the registers that their totals may, and what it must save.
+_ROWS_TOGETHER, _MOST_TOTALS, _WORTHWHILE_GAIN = (2, 4, 7, 8), 32, 1.5
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class GenericTemplate:
 
     file: str
     threads: int = 128
+    most_threads: int = 128  # of a block that reduces a long row
     warp: int = 32
     vector_bytes: int = 16
     cores: int = 132
@@ -54,13 +59,23 @@ class GenericTemplate:
         if self.threads == 1:
             columns = longest if reduces else min(_WIDEST_TILE, -(-longest // lanes) * lanes)
             return [self._schedule(rows, columns, lanes, 1, 1) for rows in (1, 4, 16, 64, 256, 1024)]
-        widths = [1 << power for power in range(self.threads.bit_length())]
-        return [
-            self._schedule(
-                self.threads // width, longest if reduces else width * lanes, lanes, self.threads // width, width
-            )
-            for width in reversed(widths)
-        ]
+        widths = [1 << power for power in reversed(range(self.threads.bit_length()))]
+        shapes = [(1, count) for count in dict.fromkeys((self._lanes(program, in_runs=True), lanes))]
+        shapes += (
+            (together, min(lanes, 1 << (_MOST_TOTALS // together).bit_length() - 1))
+            for together in _ROWS_TOGETHER
+            if register_tiles.gain(program, together) >= _WORTHWHILE_GAIN
+        )
+        found = []
+        for together, count in shapes:
+            # A block of more threads keeps more of a long row in flight, and in registers between sweeps.
+            wider = (each for each in (256, 512) if each <= self.most_threads and each * count * 4 <= longest)
+            for width in (*widths, *(wider if reduces and longest > _LONG_ROW else ())):
+                rows = max(1, self.threads // width)
+                schedule = self._schedule(rows * together, longest if reduces else width * count, count, rows, width)
+                more = {"together": together} if together > 1 else {}
+                found.append(replace(schedule, options={**schedule.options, **more}))
+        return found
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         options, lanes = schedule.options, schedule.options["lanes"]
@@ -80,13 +95,17 @@ class GenericTemplate:
             // options["row_threads"]
         )
         coalesced = min(1, width * lanes / min(32, max(columns, 1)))
-        traffic = tasks * self.threads * steps * lanes * element_bytes / self.bytes_per_microsecond / coalesced
-        latency = 1 + 0.1 * steps * repeats + 0.1 * len(reductions) * (width > self.warp)
+        gain = register_tiles.gain(program, options.get("together", 1))
+        traffic = tasks * max(self.threads, width) * steps * lanes * element_bytes / gain
+        traffic /= self.bytes_per_microsecond * coalesced
+        latency = 1 + 0.1 * steps * repeats / gain + 0.1 * len(reductions) * (width > self.warp)
         latency += 0.15 * (bool(reductions) and columns % (lanes * width) != 0)  # A test at each step of each sweep.
         return float(latency + traffic)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        builder = TaskBuilder(program, schedule, self.warp, self.vector_bytes)
+        together = schedule.options.get("together", 1)
+        tiled = replace(schedule, tile={**schedule.tile, "row": schedule.tile["row"] // together})
+        builder = TaskBuilder(register_tiles.with_rows_together(program, together), tiled, self.warp, self.vector_bytes)
         function = builder.build()
         dispatch = Dispatch(task_count(program, schedule), builder.threads, builder.shared_bytes)
         return make_kernel(program, name, self.file, [function], dispatch)
@@ -100,7 +119,8 @@ class GenericTemplate:
         column_threads = min(self.threads, 1 << max(1, columns // lanes).bit_length() - 1)
         return self._schedule(rows, columns, lanes, math.gcd(self.threads // column_threads, rows), column_threads)
 
-    def _lanes(self, program: Program) -> int:
+    def _lanes(self, program: Program, in_runs: bool = False) -> int:
+        """With `in_runs`, an access counts as contiguous if it is so within each vector."""
         extent = program.extent("column")
         if not self.vector_bytes:
             return min(_SIMD_LANES, 1 << (max(1, bounds(extent)[1]) - 1).bit_length())
@@ -108,6 +128,9 @@ class GenericTemplate:
         accesses: list[tile.Load | tile.Store] = [each for each in program.operations if isinstance(each, tile.Load)]
         accesses += program.regions["store"].stores
         contiguous = [each for each in accesses if (strides_of(each.offset, [column]) or [()])[0] == (1,)]
+        if in_runs and not contiguous:
+            limits = ((x.offset, self.vector_bytes // program.parameters[x.parameter].dtype.bytes) for x in accesses)
+            return max(_longest_run(offset, column, limit) for offset, limit in limits)
         narrowest = min(
             (program.parameters[each.parameter].dtype.bytes for each in contiguous), default=self.vector_bytes
         )
@@ -116,3 +139,13 @@ class GenericTemplate:
         while extent % lanes != 0 and program.extent("row") != 1:
             lanes //= 2
         return lanes
+
+
+def _longest_run(offset: Index, column: Symbol, limit: int) -> int:
+    """The most lanes, up to `limit`, for which every run along the columns is contiguous."""
+    for count in (each for each in (8, 4, 2) if each <= limit and extent_of(column) % each == 0):
+        lane = coordinate("lane", count)
+        at = substitute(offset, {column: coordinate("chunk", extent_of(column) // count) * count + lane})
+        if (strides_of(at, [lane]) or [()])[0] == (1,):
+            return count
+    return 1

@@ -17,7 +17,7 @@ from buildsys.ir.symbolic import Index, Shape, Symbol, bounds, coordinate, minim
 
 # Loops over a window with at most this many steps are unrolled.
 _UNROLLED_WINDOW = 3
-# A GPU thread has a window's loads in flight together only if all of it is unrolled; up to this many operations.
+# A GPU thread has a window's loads in flight together only as far as it is unrolled; up to this many operations.
 _UNROLLED_OPERATIONS = 128
 
 
@@ -29,6 +29,7 @@ class Frame:
     lanes: int
     vector_bytes: int
     counter: itertools.count[int] = field(default_factory=itertools.count)
+    reductions: tuple[tile.Reduce, ...] = ()  # Those over one window share a loop.
 
     @property
     def lane(self) -> Symbol:
@@ -197,10 +198,22 @@ class Run:
 
     def _reduce_window(self, reduce: tile.Reduce) -> Expression:
         """A reduction over axes of its own is a loop in which each lane keeps its own total."""
-        totals = self.frame.local("totals", reduce.type)
-        loops = self._window_loops(reduce, Element(totals, self.frame.lane), unrolls=True)
-        self.before += [Allocate(totals), self.frame.fill(totals, identity_of(reduce.combiner, reduce.type)), *loops]
-        return self._define(Element(totals, self.frame.lane), True)
+        together = [each for each in self.frame.reductions if each.over == reduce.over] or [reduce]
+        totals = {each: self.frame.local("totals", each.type) for each in together}
+        step = Run(self.frame, self.bindings, self.count, self.inherited)
+        for each, buffer in totals.items():
+            step.accumulate(buffer, each)
+            self.before += [Allocate(buffer), self.frame.fill(buffer, identity_of(each.combiner, each.type))]
+        body = step.statements()
+        steps, operations = 1, len(tile.walk([reduce.operand]))
+        for axis in reversed(reduce.over):
+            steps *= bounds(extent_of(axis))[1]
+            limit = _UNROLLED_OPERATIONS // operations if self.frame.vector_bytes else 0
+            unrolled = steps <= max(limit, _UNROLLED_WINDOW * (axis is reduce.over[-1]))
+            body = [For(axis, extent_of(axis), "unrolled" if unrolled else "serial", tuple(body))]
+        self.before += body
+        self.known |= {each: self._define(Element(buffer, self.frame.lane), True) for each, buffer in totals.items()}
+        return self.known[reduce]
 
     def _window_loops(self, reduce: tile.Reduce, total: Element | block.Variable, unrolls: bool) -> list[Statement]:
         step = Run(self.frame, self.bindings, self.count, self.inherited)

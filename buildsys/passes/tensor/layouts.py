@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from buildsys.ir import scalar
-from buildsys.ir.indexing import bind, coordinates, extent_of
+from buildsys.ir.indexing import bind, coordinates, extent_of, invert, split_digits, strides_of, unflatten
 from buildsys.ir.scalar import Load, Scalar, Value
-from buildsys.ir.symbolic import Index, bounds, symbols
+from buildsys.ir.symbolic import Index, Shape, bounds, substitute, symbols
 from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
-from buildsys.passes.tensor.rewriting import Rewriter
+from buildsys.passes.tensor.rewriting import Rewriter, offset_of, safe_position
 
 Item = TypeVar("Item")
 
@@ -34,6 +35,7 @@ def choose_layouts(graph: Graph) -> Graph:
             in_filter = [axis in node.right.symbols for axis in node.axes]
             order = sorted(range(len(in_filter)), key=in_filter.__getitem__)
         elif isinstance(node, Map | Reduce):
+            node = _with_merged_axes_split(node, reordered, rewriter)
             order = _inherited_order(node, [load for load in node.loads if load.value in reordered])
         if order is not None and node.output not in graph.results:
             if order != sorted(order):
@@ -51,6 +53,43 @@ def _place_in(load: Load, axis: Index) -> int | None:
     """The innermost axis of the loaded tensor that `axis` moves along."""
     used = (index.symbols if isinstance(index, Scalar) else symbols(index) for index in load.indices)
     return max((place for place, among in enumerate(used) if axis in among), default=None)
+
+
+def _with_merged_axes_split(node: Map | Reduce, reordered: set[Value], rewriter: Rewriter) -> Map | Reduce:
+    """Undoes a reshape that merges axes which no longer lie together, as a group norm's does with channels last."""
+    own, old = node.axes + node.inner, node.output
+    offsets = ((offset_of(load), load.value.size) for load in node.loads if load.value in reordered)
+    merged = (x for x, size in offsets if x is not None and not strides_of(x, own) and invert(x, own, size, 0))
+    if (offset := next(merged, None)) is None:
+        return node
+    offset, digits, rebuilt = split_digits(offset, own)
+    of_axis: list[Shape] = [tuple(digit for digit in digits if digit in symbols(index)) or (0,) for index in rebuilt]
+    outer, inner = (sum(part, ()) for part in (of_axis[: len(node.axes)], of_axis[len(node.axes) :]))
+    is_reshaped = len(outer) > len(node.axes)
+    if is_reshaped and (old in rewriter.graph.results or _is_gathered(old, rewriter.graph)):
+        return node
+    strides = dict[Index, Index](zip(digits, (strides_of(offset, digits) or [()])[0], strict=True))
+    inner = tuple(sorted(inner, key=lambda digit: -bounds(strides.get(digit, 0))[1]))
+    shape, extents = (tuple(map(extent_of, each)) for each in (outer, inner))
+    renamed = bind(outer + inner, coordinates(shape) + coordinates(extents, "k"))
+    mapping = bind(own, (substitute(index, renamed) for index in rebuilt))
+    node = node.with_bodies(lambda body: scalar.substitute(body, mapping))
+    node = replace(node, extents=extents) if isinstance(node, Reduce) else node
+    if is_reshaped:
+        node = replace(node, output=replace(old, shape=shape))
+        rewriter.redirects[old] = partial(_load_digits, node.output, of_axis[: len(old.shape)], rewriter)
+    return node
+
+
+def _is_gathered(value: Value, graph: Graph) -> bool:
+    loads = (load for node in graph.consumers[value] for load in node.loads)
+    return any(load.value is value and safe_position(load) is None for load in loads)
+
+
+def _load_digits(value: Value, digits: list[Shape], rewriter: Rewriter, load: Load) -> Scalar:
+    pairs = zip(load.position or (), digits, strict=True)
+    split = scalar.load(value, (x for index, each in pairs for x in unflatten(index, [extent_of(d) for d in each])))
+    return rewriter.redirects[value](split) if isinstance(split, Load) and value in rewriter.redirects else split
 
 
 def _inherited_order(node: Node, loads: list[Load]) -> list[int] | None:

@@ -15,6 +15,7 @@ from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
 from buildsys.passes.tensor.intervals import Range
 from buildsys.passes.tensor.norms import is_square
 from buildsys.passes.tensor.ranges import Ranges
+from buildsys.passes.tensor.rewriting import is_constant
 from buildsys.passes.tensor.sensitivity import Sensitive
 
 _SMALLEST_NARROWED_TABLE = 1 << 15
@@ -87,7 +88,7 @@ class NarrowType:
         masked: set[Value] = set()
         for node in graph.nodes:
             value = node.output
-            follows = isinstance(node, Map) and not found.keys().isdisjoint(node.inputs)
+            follows = (isinstance(node, Map) or _is_convolution(node)) and not found.keys().isdisjoint(node.inputs)
             if isinstance(node, Map) and not any(_is(part, "exp") for part in scalar.walk(node.body)):
                 # An additive mask that comes in as an input has no constant to tell it by.
                 adds_input = follows and value in logits and any(self._may_be_mask(x, found) for x in node.inputs)
@@ -127,6 +128,12 @@ class NarrowType:
 
 def _is(part: Scalar, *operations: str) -> bool:
     return isinstance(part, Apply) and part.operation in operations
+
+
+def _is_convolution(node: Node) -> bool:
+    """A depthwise one is a reduction, but its result is an activation and no statistic."""
+    has_weights = isinstance(node, Reduce) and _is(node.body, "mul") and any(map(is_constant, node.body.children))
+    return has_weights and len(node.inner) > 1
 
 
 def _grows_fast(node: Node) -> bool:

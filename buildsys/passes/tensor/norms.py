@@ -95,7 +95,7 @@ def _of_own_row(
     total = graph.producers[inverse.total.value]
     assert isinstance(total, Reduce)
     if inverse.power == -0.5:
-        term = _squared(graph, total.body)
+        term = squared(graph, total.body)
     else:
         term = total.body if inverse.power == -1 and range_of(dividend).low >= 0 else None
     if not isinstance(term, Load) or term.value is not dividend.value or safe_position(dividend) is None:
@@ -110,7 +110,8 @@ def _of_own_row(
     return Normalised(inverse.factor, product(total.extents), is_contiguous, dividend)
 
 
-def _squared(graph: Graph, term: Scalar) -> Scalar | None:
+def squared(graph: Graph, term: Scalar) -> Scalar | None:
+    """What `term` is the square of, if it is one."""
     if isinstance(term, Load) and (position := term.position) is not None:
         producer = graph.producers.get(term.value)
         term = producer.element(position) if isinstance(producer, Map) else term

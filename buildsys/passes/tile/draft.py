@@ -71,6 +71,14 @@ class Draft:
                 dense = offset is not None and invert(offset, own, load.value.size, 0) is not None
                 self.inputs[load.value] = substitute(offset or 0, bind(own, placement.position)) if dense else None
 
+    def shares_window_with(self, node: Node) -> bool:
+        """Whether `node` and the root are partial results over the same elements, which one loop can compute."""
+        root = self.root
+        if not isinstance(node, Reduce) or not isinstance(root, Reduce) or self.columns:
+            return False
+        is_alike = node.stage == root.stage == "partial" and (node.axes, node.inner) == (root.axes, root.inner)
+        return is_alike and set(node.inputs) == set(root.inputs)
+
     def place(self, node: Node) -> Placement | Refusal:
         """Legality alone: whether `node` reads, of each member, just the element that the same point computes."""
         if isinstance(node, Custom) or isinstance(self.root, Custom):

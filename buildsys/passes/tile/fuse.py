@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from buildsys.ir.scalar import Value
+from buildsys.ir.target import Target
 from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Recompute
 from buildsys.ir.tile import TileGraph
 from buildsys.passes.tensor.rewriting import joined_origins, replace_loads
@@ -18,8 +19,8 @@ from buildsys.passes.tile.draft import Draft, Placement, Refusal
 from buildsys.passes.tile.programs import finish_group
 
 
-def fuse(graph: Graph, depth: bool, into_anchors: bool) -> TileGraph:
-    fuser = _Fuser(graph, depth, into_anchors)
+def fuse(graph: Graph, depth: bool, target: Target) -> TileGraph:
+    fuser = _Fuser(graph, depth, target)
     for node in graph.nodes:
         fuser.take(node)
     stored = graph.results | {value for draft in fuser.drafts for value in draft.inputs}
@@ -28,8 +29,8 @@ def fuse(graph: Graph, depth: bool, into_anchors: bool) -> TileGraph:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, depth: bool, into_anchors: bool) -> None:
-        self.graph, self.depth, self.into_anchors = graph, depth, into_anchors
+    def __init__(self, graph: Graph, depth: bool, target: Target) -> None:
+        self.graph, self.depth, self.target = graph, depth, target
         self.drafts: list[Draft] = []
         self.homes: dict[Value, Draft] = {}
         self.waiting: dict[Value, tuple[Map, Refusal | None]] = {}
@@ -39,6 +40,10 @@ class _Fuser:
             if value in self.waiting:
                 node = self._resolve(node, value)
         latest = max((self.homes[v] for v in node.inputs if v in self.homes), key=lambda d: d.number, default=None)
+        if self.depth and self.drafts and self.drafts[-1].shares_window_with(node):
+            self.drafts[-1].add(node, Placement(node.axes))
+            self.homes[node.output] = self.drafts[-1]
+            return
         verdict = self._judge(latest, node) if latest else None
         if latest and isinstance(verdict, Placement):
             latest.add(node, verdict)
@@ -57,7 +62,7 @@ class _Fuser:
 
     def _resolve(self, node: Node, value: Value) -> Node:
         producer = self.waiting[value][0]
-        is_legal = self.into_anchors or not isinstance(node, Contract)
+        is_legal = self.target.fuses_into_anchors or not isinstance(node, Contract)
         if (
             not is_legal
             or self.graph.cuts.separate(producer, node)
@@ -79,14 +84,14 @@ class _Fuser:
             return Refusal("the recipe turns depth fusion off")
         if any(member.output in node.inputs and self.graph.cuts.separate(member, node) for member in draft.positions):
             return Refusal("a fusion rule or a boundary of the recipe keeps them apart")
-        if draft.anchor and not self.into_anchors:
+        if draft.anchor and not self.target.fuses_into_anchors:
             return Refusal("the target's matrix unit can only write to global memory")
         if any(self.homes[value].number >= draft.number for value in self.graph.awaited_by(node)):
             return Refusal("it must wait for a loop, for the state, or for an extent that is read from data")
         placement = draft.place(node)
         if isinstance(placement, Refusal):
             return placement
-        return profit.refusal_to_join(self.graph, draft, node, placement) or placement
+        return profit.refusal_to_join(self.graph, draft, node, placement, self.target) or placement
 
     def _open(self, node: Node, refusal: Refusal | None) -> None:
         draft = self.homes[node.output] = Draft(node, len(self.drafts), profit.reduces_rows(node))

@@ -9,6 +9,7 @@ from buildsys.ir.indexing import extent_of, flatten, invert, strides_of
 from buildsys.ir.operations import TRANSCENDENTAL
 from buildsys.ir.scalar import Apply, Load
 from buildsys.ir.symbolic import Index, bounds, evaluate, product
+from buildsys.ir.target import Target
 from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
 from buildsys.passes.tensor.rewriting import is_tangled, offset_of, only_symbols
 from buildsys.passes.tile.draft import Draft, Placement, Refusal
@@ -26,13 +27,20 @@ _ALIGNED_RUN = 8
 _LONG_ROW = 1 << 15
 _ENOUGH_ROWS = 32
 _SHORTEST_SPARSE_ROW = 32
+# From this many taps on, sharing loads between neighbouring windows gains more than fusing the norm after them.
+_WIDE_WINDOW = 25
 
 
-def refusal_to_join(graph: Graph, draft: Draft, node: Node, placement: Placement) -> Refusal | None:
+def refusal_to_join(graph: Graph, draft: Draft, node: Node, placement: Placement, target: Target) -> Refusal | None:
     if len(draft.positions) >= _MOST_MEMBERS or len({*draft.inputs, *node.inputs}) > _MOST_INPUTS:
         return Refusal("the group is as large as a kernel should be")
+    if _is_partial(draft.root) and isinstance(node, Reduce) and not _is_partial(node):
+        return Refusal("it combines the pieces of a split reduction")
     if placement.rebase is not None and not reduces_rows(node):
         return Refusal("it reduces across rows")
+    is_wide_window = isinstance(draft.root, Reduce) and _typical(graph, draft.root.extents) >= _WIDE_WINDOW
+    if placement.rebase is not None and is_wide_window and target.concurrency and target.concurrency.is_gpu:
+        return Refusal("threads that share a row cannot each take several rows of a wide window")
     columns = _typical(graph, map(extent_of, node.inner if placement.rebase is not None else draft.columns))
     points = _typical(graph, map(extent_of, node.axes + node.inner))
     if _LONG_ROW < columns <= points < columns * _ENOUGH_ROWS:
@@ -71,6 +79,8 @@ def reduces_rows(node: Node) -> bool:
     """Whether a reduction's lanes should lie along the reduced axis. Otherwise each lane loops over a window."""
     if not isinstance(node, Reduce):
         return False
+    if node.stage:
+        return node.stage == "combine" or len(node.inner) == 1
     for load in node.loads:
         offset = offset_of(load)
         if offset is not None and _is_contiguous(offset, node.inner):
@@ -78,6 +88,10 @@ def reduces_rows(node: Node) -> bool:
             if is_dense or bounds(extent_of(only_symbols(node.inner)[-1]))[1] >= _SHORTEST_SPARSE_ROW:
                 return True
     return not only_symbols(node.axes)
+
+
+def _is_partial(node: Node) -> bool:
+    return isinstance(node, Reduce) and node.stage == "partial"
 
 
 def _typical(graph: Graph, extents: Iterable[Index]) -> int:

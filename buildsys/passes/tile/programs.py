@@ -84,7 +84,6 @@ class _ProgramWriter:
             self.mapping |= bind(members, unflatten(axis.symbol, parts))
         self.arguments: dict[Value, int] = {}
         self.computed: dict[Value, tile.Operation] = {}
-        self.windows = 0
 
     def program(self, stored: Set[Value]) -> tile.Program:
         if isinstance(self.draft.root, Custom):
@@ -147,9 +146,9 @@ class _ProgramWriter:
     def _member(self, node: Node, position: Shape) -> tile.Operation:
         indices = [substitute(index, self.mapping) for index in position]
         over = (self.axes["column"].symbol,) if len(position) > len(node.axes) else ()
-        for extent in () if over else node.inner_extents:
-            indices.append(0 if extent == 1 else coordinate(f"window{self.windows}", self._renamed(extent)))
-            self.windows += 1
+        # Only the root, and the partial results that share its loop, reduce over a window.
+        for number, extent in enumerate(() if over else node.inner_extents):
+            indices.append(0 if extent == 1 else coordinate(f"window{number}", self._renamed(extent)))
         mapping = {**self.sizes, **bind(node.axes + node.inner, indices)}
         body, window = self._convert(node.bodies[0], mapping), only_symbols(tuple(indices[len(node.axes) :]))
         if isinstance(node, Recompute):

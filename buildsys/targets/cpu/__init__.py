@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
-from buildsys.ir.target import Rates, Target, Template
+from buildsys.ir.target import Concurrency, Rates, Target, Template
 from buildsys.passes.block.generic_template import GenericTemplate
 from buildsys.targets.cpu import machine
 from buildsys.targets.cpu.attention import AttentionTemplate
@@ -41,5 +41,6 @@ def target(name: str) -> Target:
         copied_run={DType.FLOAT32: 1, DType.BFLOAT16: 1},
         reads_narrow_weights=True,
         has_short_sums=True,
+        concurrency=Concurrency(machine.CORES, machine.CORES),
         rates=Rates(machine.PRODUCTS_PER_MICROSECOND, machine.BYTES_PER_MICROSECOND),
     )

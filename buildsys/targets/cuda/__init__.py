@@ -6,7 +6,7 @@ from functools import cache
 
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
-from buildsys.ir.target import Target, Template
+from buildsys.ir.target import Concurrency, Target, Template
 from buildsys.targets.cuda.attention import FlashAttention
 from buildsys.targets.cuda.backend import CudaBackend
 from buildsys.targets.cuda.chain import CudaChaining
@@ -39,18 +39,19 @@ def target(name: str) -> Target:
         weight_panel=1,
         weight_depth_multiple=8,
         variants=4,
-        templates=(*_templates(chip), *decoding),
+        templates=(*_templates(chip, 512), *decoding),
         backend=CudaBackend(chip.architecture),
-        persistence=CudaPersistence(chip, (*_templates(as_tasks_see_it(chip)), *decoding)),
+        persistence=CudaPersistence(chip, (*_templates(as_tasks_see_it(chip), 128), *decoding)),
         chaining=CudaChaining(chip),
         steering_file="cuda/steer_loop.cu.jinja",
         copied_run={dtype: unit_of(dtype) for dtype in (*NARROW, DType.INT8)},
         reads_narrow_weights=True,
         around_bytes=DType.FLOAT16,
+        concurrency=Concurrency(chip.cores, chip.cores * 384),
     )
 
 
-def _templates(chip: Chip) -> tuple[Template, ...]:
+def _templates(chip: Chip, row_threads: int) -> tuple[Template, ...]:
     gemm = WarpgroupGemm(chip) if chip.has_warpgroups else WarpGemm(chip)
     attention = FlashAttention(chip, "warpgroup_attention" if chip.has_warpgroups else "warp_attention")
     return (
@@ -59,7 +60,7 @@ def _templates(chip: Chip) -> tuple[Template, ...]:
         Gemv(chip),
         PlainGemm(chip, gemm),
         PlainAttention(chip, attention),
-        GenericShell("cuda/generic.cu.jinja", cores=chip.cores),
+        GenericShell("cuda/generic.cu.jinja", most_threads=row_threads, cores=chip.cores),
         CustomTemplate(
             "cuda",
             "cuda/generic.cu.jinja",

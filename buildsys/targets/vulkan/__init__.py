@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
-from buildsys.ir.target import Target
+from buildsys.ir.target import Concurrency, Target
 from buildsys.targets.custom import CustomTemplate
 from buildsys.targets.vulkan.backend import VulkanBackend
 from buildsys.targets.vulkan.printer import SlangPrinter
@@ -28,5 +28,6 @@ def target(name: str) -> Target:
             CustomTemplate("vulkan", "vulkan/shell.slang.j2", SlangPrinter, 256),
         ),
         backend=VulkanBackend(),
+        concurrency=Concurrency(128, 128 * 384),
         composed_functions=("erf", "tanh"),  # SPIR-V has no erf, and its tanh may overflow
     )
