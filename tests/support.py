@@ -35,6 +35,7 @@ class Case:
     launches: int | None = None
     integers_below: int = 2
     opset: int = 20
+    least_size: int = 0
 
     def model(self):
         model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {self.opset}]> case {self.text}')
@@ -55,7 +56,7 @@ class Case:
     def graph(self):
         """Each dimension ranges up to the largest size that the case runs, so that the maximum is tested too."""
         largest = {name: max(sizes[name] for sizes in self.shapes) for name in self.shapes[0]}
-        dims = {name: Dimension(0, size, self.shapes[0][name] or 1) for name, size in largest.items()}
+        dims = {name: Dimension(self.least_size, size, self.shapes[0][name] or 1) for name, size in largest.items()}
         return import_model(self.model(), Interface(dims=dims))
 
     def inputs(self, sizes):

@@ -200,6 +200,7 @@ class Target:
     weight_line_bytes: int = 0
     rates: Rates | None = None  # without them, a convolution's algorithm changes only by a rule
     concurrency: Concurrency | None = None  # without it, no reduction is split
+    skips_keys_in: tuple[DType, ...] = ()  # the operand types in which its attention uses a mask's key ranges
 
     @property
     def has_attention(self) -> bool:

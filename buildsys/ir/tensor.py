@@ -19,6 +19,8 @@ from buildsys.ir.symbolic import Index, Shape, Symbol, symbols
 
 PACKED_STEPS = 4
 SCALED_STEPS = 32
+QUERY_BLOCK = 64
+KEY_RANGES = ("first_key", "end_key", "block_first", "block_end", "block_is_interval")
 
 
 @dataclass(frozen=True)
@@ -221,11 +223,30 @@ class Attention(Node):
     nan_rows_are_zero: bool
     operand_type: DType = DType.FLOAT32
 
-    body_fields = ("query", "key", "value", "score")
+    body_fields: ClassVar[tuple[str, ...]] = ("query", "key", "value", "score")
 
     @property
     def inner_extents(self) -> Shape:
         return (self.keys, self.depth)
+
+
+@dataclass(frozen=True, eq=False)
+class MaskedAttention(Attention):
+    """The same result as its `Attention`, with what a kernel needs to skip the keys that the score's mask hides.
+
+    Outside the keys from `block_first` up to `block_end`, the `QUERY_BLOCK` rows of a block have no weight. If
+    `block_is_interval`, each row's score is `unmasked` from its `first_key` up to its `end_key`, and has no weight
+    elsewhere. Those five are int32.
+    """
+
+    unmasked: Scalar = field(kw_only=True)
+    first_key: Scalar = field(kw_only=True)
+    end_key: Scalar = field(kw_only=True)
+    block_first: Scalar = field(kw_only=True)
+    block_end: Scalar = field(kw_only=True)
+    block_is_interval: Scalar = field(kw_only=True)
+
+    body_fields = (*Attention.body_fields, "unmasked", *KEY_RANGES)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import COMBINERS, OPERATIONS, TRANSCENDENTAL
 from buildsys.ir.scalar import Apply, Value
 from buildsys.ir.symbolic import Symbol
-from buildsys.ir.tensor import Contract, Graph, Loop, Node, Reduce
+from buildsys.ir.tensor import KEY_RANGES, Contract, Graph, Loop, Node, Reduce
 from buildsys.ir.tensor_text import format_node
 
 _FLOAT_ONLY = TRANSCENDENTAL | {"sqrt", "floor", "ceil", "round", "is_nan"}
@@ -66,8 +66,11 @@ def _faults(node: Node, defined: Set[Value], dimensions: Set[Symbol]) -> Iterato
         DType.INT32,
     ]:
         yield "a product of bytes takes uint8 and int8, and gives int32"
-    for body in node.bodies:
-        if body.dtype is not node.output.dtype.arithmetic and not multiplies_bytes:
+    for name, body in zip(node.body_fields, node.bodies, strict=True):
+        if (
+            body.dtype is not (DType.INT32 if name in KEY_RANGES else node.output.dtype.arithmetic)
+            and not multiplies_bytes
+        ):
             yield f"a {body.dtype} expression gives a {node.output.dtype} tensor"
         for symbol in body.symbols:
             if symbol not in dimensions and symbol not in node.axes and symbol not in node.inner:

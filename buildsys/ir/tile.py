@@ -16,7 +16,7 @@ from buildsys.ir.indexing import coordinates, coordinates_in, extent_of, flatten
 from buildsys.ir.interning import Interned, postorder
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, ceil_divide, product, substitute
-from buildsys.ir.tensor import Graph, Loop, Node, Origin, UserKernel
+from buildsys.ir.tensor import KEY_RANGES, Graph, Loop, Node, Origin, UserKernel
 
 Kind: TypeAlias = Literal["generic", "contract", "attention", "custom"]
 
@@ -27,7 +27,7 @@ REGION_AXES = {
     "query": ("batch", "row", "depth"),
     "key": ("batch", "key", "depth"),
     "value": ("batch", "key", "column"),
-    "score": ("batch", "row", "key"),
+    **dict.fromkeys(("score", "unmasked", *KEY_RANGES), ("batch", "row", "key")),
     "store": ("batch", "row", "column"),
 }
 
@@ -271,6 +271,8 @@ class Program:
     | contract  | batch, row, column, depth      | left, right, store               |
     | attention | batch, row, column, key, depth | query, key, value, score, store  |
     | custom    | none                           | none                             |
+
+    An attention may have the further regions of a `tensor.MaskedAttention`, which a template is free to ignore.
     """
 
     kind: Kind

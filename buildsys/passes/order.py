@@ -36,6 +36,7 @@ from buildsys.passes.tensor.groups import split_groups
 from buildsys.passes.tensor.images import stage_images
 from buildsys.passes.tensor.integers import lift_scales, multiply_bytes
 from buildsys.passes.tensor.isolate import isolate_contractions
+from buildsys.passes.tensor.key_ranges import find_key_ranges
 from buildsys.passes.tensor.layouts import choose_layouts
 from buildsys.passes.tensor.narrow_weights import narrow_weights
 from buildsys.passes.tensor.non_finite import recompute_non_finite
@@ -93,6 +94,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("recompute_non_finite", recompute_non_finite),
         ("split_depth", partial(split_depth, rules=options.tiling)),
         ("demote", demote),
+        ("find_key_ranges", partial(find_key_ranges, operand_types=target.skips_keys_in)),
         ("split_reductions", partial(split_reductions, device=target.concurrency)),
         ("isolate_contractions", isolate_contractions),
         ("compose_functions", partial(compose_functions, names=target.composed_functions)),

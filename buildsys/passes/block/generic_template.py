@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from buildsys.ir import tile
 from buildsys.ir.block import Dispatch, Kernel
-from buildsys.ir.indexing import extent_of, strides_of
+from buildsys.ir.indexing import coordinates_in, extent_of, strides_of
 from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, evaluate, substitute
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
@@ -19,6 +19,8 @@ from buildsys.passes.block.kernel import make_kernel
 _SIMD_LANES = 16
 _WIDEST_TILE = 4096
 _LONG_ROW = 8192
+# A GPU's caches move sectors, and look up one line a cycle, in which time memory gives an SM about 12 bytes.
+_SECTOR, _LINE, _WARP, _MEMORY_BYTES_A_CYCLE = 32, 128, 32, 12
 # How many rows of a window reduction one thread may take, the registers that their totals may, and what it must save.
 _ROWS_TOGETHER, _MOST_TOTALS, _WORTHWHILE_GAIN = (2, 4, 7, 8), 32, 1.5
 
@@ -97,10 +99,30 @@ class GenericTemplate:
         coalesced = min(1, width * lanes / min(32, max(columns, 1)))
         gain = register_tiles.gain(program, options.get("together", 1))
         traffic = tasks * max(self.threads, width) * steps * lanes * element_bytes / gain
-        traffic /= self.bytes_per_microsecond * coalesced
+        if transposing := self._transposing_cost(program, schedule, sizes):
+            traffic *= transposing / self.bytes_per_microsecond
+        else:
+            traffic /= self.bytes_per_microsecond * coalesced
         latency = 1 + 0.1 * steps * repeats / gain + 0.1 * len(reductions) * (width > self.warp)
         latency += 0.15 * (bool(reductions) and columns % (lanes * width) != 0)  # A test at each step of each sweep.
         return float(latency + traffic)
+
+    def _transposing_cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float | None:
+        """How many times slower than a copy the tile is, if an access runs along its rows and not its columns.
+
+        Such an access uses only the tile's rows of each sector, and takes a cycle of the L1 cache for each column.
+        """
+        lanes, across = schedule.options["lanes"], min(schedule.options["column_threads"], _WARP)
+        column, used, moved, cycles, is_transposing = program.axes["column"].symbol, 0, 0.0, 0.0, False
+        for each in _accesses(program):
+            size, affine = program.parameters[each.parameter].dtype.bytes, strides_of(each.offset, [column])
+            stride = evaluate(affine[0][0], sizes) if affine and not coordinates_in(affine[0][0]) else 1
+            is_transposed = abs(stride) * size >= _SECTOR
+            run = schedule.tile["row"] if is_transposed else schedule.options["column_threads"] * lanes
+            used, moved = used + size, moved + max(size, _SECTOR / run)
+            cycles += across / _WARP if is_transposed else max(size / _LINE, 1 / (across * lanes))
+            is_transposing |= is_transposed
+        return (moved + cycles * _MEMORY_BYTES_A_CYCLE) / used if is_transposing else None
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         together = schedule.options.get("together", 1)
@@ -125,8 +147,7 @@ class GenericTemplate:
         if not self.vector_bytes:
             return min(_SIMD_LANES, 1 << (max(1, bounds(extent)[1]) - 1).bit_length())
         column = program.axes["column"].symbol
-        accesses: list[tile.Load | tile.Store] = [each for each in program.operations if isinstance(each, tile.Load)]
-        accesses += program.regions["store"].stores
+        accesses = _accesses(program)
         contiguous = [each for each in accesses if (strides_of(each.offset, [column]) or [()])[0] == (1,)]
         if in_runs and not contiguous:
             limits = ((x.offset, self.vector_bytes // program.parameters[x.parameter].dtype.bytes) for x in accesses)
@@ -139,6 +160,10 @@ class GenericTemplate:
         while extent % lanes != 0 and program.extent("row") != 1:
             lanes //= 2
         return lanes
+
+
+def _accesses(program: Program) -> list[tile.Load | tile.Store]:
+    return [*(each for each in program.operations if isinstance(each, tile.Load)), *program.regions["store"].stores]
 
 
 def _longest_run(offset: Index, column: Symbol, limit: int) -> int:

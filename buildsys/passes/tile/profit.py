@@ -23,6 +23,7 @@ _CHEAP_OPERATIONS = 12
 # A prologue runs once for each tile of columns.
 _PROLOGUE_COLUMNS = 128
 _ALIGNED_RUN = 8
+_MANY_QUERIES = 1 << 21  # elements
 # A row belongs to one core, so a few long rows would leave the others idle.
 _LONG_ROW = 1 << 15
 _ENOUGH_ROWS = 32
@@ -68,7 +69,10 @@ def should_inline(graph: Graph, producer: Map, consumer: Node) -> bool:
     if isinstance(consumer, Attention):
         if not set(loads).isdisjoint(scalar.loads(consumer.key, consumer.value)):
             return False  # every tile of queries reads all of these
-        return _is_cheap(producer) or (used_once and loads[0] in scalar.loads(consumer.query))
+        is_query = loads[0] in scalar.loads(consumer.query)
+        if is_query and consumer.operand_type.bytes == 2 and _typical(graph, producer.output.shape) >= _MANY_QUERIES:
+            return False  # tensor cores outrun anything but a plain copy of their operands
+        return _is_cheap(producer) or (used_once and is_query)
     if isinstance(consumer, Contract):
         return used_once and _is_good_prologue(graph, producer, consumer, loads[0])
     points = _typical(graph, map(extent_of, consumer.axes + consumer.inner))

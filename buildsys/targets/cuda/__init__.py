@@ -47,6 +47,7 @@ def target(name: str) -> Target:
         copied_run={dtype: unit_of(dtype) for dtype in (*NARROW, DType.INT8)},
         reads_narrow_weights=True,
         around_bytes=DType.FLOAT16,
+        skips_keys_in=NARROW,
         concurrency=Concurrency(chip.cores, chip.cores * 384),
     )
 

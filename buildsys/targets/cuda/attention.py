@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, maximum, minimum, substitute
 from buildsys.ir.target import TileRequest, TilingError, choose
+from buildsys.ir.tensor import KEY_RANGES
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel
@@ -156,8 +158,10 @@ class FlashAttention:
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         shape, plan = _Shape.of(schedule), plan_operand if self.chip.has_warpgroups else plan_copied_operand
-        program, end = without_causal_mask(program)
-        is_causal = end != program.extent("key")
+        masked, program = program, _unmasked(program)
+        has_ranges = masked is not program
+        program, end = (program, program.extent("key")) if has_ranges else without_causal_mask(program)
+        is_causal = has_ranges or end != program.extent("key")
         operands = [
             plan(program, "query", shape.rows, shape.depth),
             plan(program, "key", shape.keys, shape.depth),
@@ -203,6 +207,7 @@ class FlashAttention:
             "operands": operands,
             **{each.name: each for each in operands},
             "biases": biases,
+            "key_ranges": KEY_RANGES if has_ranges else (),
             "scale": plain_scale(program.regions["score"].result),
             "tasks": tasks,
             "corner": (batch, row, column),
@@ -210,6 +215,9 @@ class FlashAttention:
             "counts_registers": all(each.map for each in operands) and _is_light(program),
         }
         functions = [*operand_hooks(program, operands), *score_functions, lower_hook(program, "store", 4)]
+        if has_ranges:
+            functions.append(replace(lower_hook(masked, "score", score_lanes), name="masked_score_hook"))
+            functions += (lower_hook(masked, each, 1, dtype=DType.INT32) for each in KEY_RANGES)
         maps = tuple(each.map for each in operands if each.map)
         blocks, file = (
             (minimum(tasks, self.chip.cores), "streaming_attention") if shape.persistent else (tasks, self.name)
@@ -221,7 +229,8 @@ class FlashAttention:
         return self.chip.blocks_per_core(shape.threads, self._registers(program, shape), shape.shared_bytes)
 
     def _registers(self, program: Program, shape: _Shape) -> int:
-        biases = sum(shape.keys // 2 if varies_by_row(program, each) else 8 for each in score_biases(program))
+        ranges, program = 8 * ("unmasked" in program.regions), _unmasked(program)
+        biases = ranges + sum(shape.keys // 2 if varies_by_row(program, each) else 8 for each in score_biases(program))
         working = (40 if _is_light(program) else 72) + 8 * has_wide_indices(program)
         addresses = 0 if self.chip.has_warpgroups else 32
         # A streaming block holds one step's weights beside the next step's scores.
@@ -229,6 +238,12 @@ class FlashAttention:
         return (
             shape.keys // 2 + shape.keys // (4 if overlaps else 8) + shape.columns // 2 + biases + working + addresses
         )
+
+
+def _unmasked(program: Program) -> Program:
+    """With the score that it has within its key ranges."""
+    unmasked = program.regions.get("unmasked")
+    return replace(program, regions={**program.regions, "score": unmasked}) if unmasked else program
 
 
 def _padded(extent: Index) -> int:
