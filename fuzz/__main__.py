@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import secrets
 import shutil
+import signal
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -73,6 +74,7 @@ def main(
         os.environ["VK_ICD_FILENAMES"] = str(driver)
     os.environ.setdefault("BUILDSYS_JOBS", str(max(1, 2 * len(os.sched_getaffinity(0)) // jobs)))
     click.echo(f"Seeds {seed} to {seed + count - 1} on {', '.join(counts)}")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers end, and the counts are printed
     pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"))
     try:
         futures = {

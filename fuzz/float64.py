@@ -39,12 +39,19 @@ def _log_softmax(x: Array, axis: int) -> Any:
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
-def _attention(query: Array, key: Array, value: Array, is_causal: int) -> Any:
+def _attention(query: Array, key: Array, value: Array, is_causal: int, skips: bool = False) -> Any:
     key, value = (np.repeat(each, query.shape[1] // each.shape[1], 1) for each in (key, value))
     scores = query @ key.swapaxes(2, 3) / math.sqrt(query.shape[3])
     if is_causal:
-        scores = scores + np.triu(np.full(scores.shape[2:], -np.inf), 1)
-    return np.exp(_log_softmax(scores, -1)) @ value
+        scores = (np.tril(scores) if skips else scores) + np.triu(np.full(scores.shape[2:], -np.inf), 1)
+    return (weigh_causally if skips and is_causal else np.matmul)(np.exp(_log_softmax(scores, -1)), value)
+
+
+def weigh_causally(weights: Array, value: Array) -> Any:
+    """With no term at all for a later key, whose weight of zero would pass a NaN on."""
+    is_finite = np.isfinite(value)
+    is_reached = np.tril(np.ones(weights.shape[-2:])) @ ~is_finite > 0
+    return np.where(is_reached, weights @ value, weights @ np.where(is_finite, value, 0))
 
 
 def _taps(

@@ -7,6 +7,7 @@ cancellation widens the tolerance of just the elements that it reaches, and a su
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
@@ -16,8 +17,8 @@ import numpy as np
 import onnxruntime
 
 from buildsys.ir.operations import Array
-from fuzz.float64 import APPROXIMATED, EXACT, OPERATORS, PRODUCTS, SUMS
-from fuzz.graphs import MASKED, Arrays, Node
+from fuzz.float64 import APPROXIMATED, EXACT, OPERATORS, PRODUCTS, SUMS, weigh_causally
+from fuzz.graphs import CAUSAL, MASKED, Arrays, Node
 from fuzz.trials import Trial
 
 # The relative error of one rounding, and the absolute error of the smallest numbers. In float32 sums are rounded at
@@ -43,15 +44,17 @@ class Oracle:
         around_int8 = "fp16" if trial.family == "cuda" else "fp32"
         self.floats = around_int8 if trial.precision == "int8" else trial.precision
         self._random = np.random.default_rng(0)
+        self._turns = itertools.count()
 
     def evaluate(self, inputs: Arrays, is_disturbed: bool = False) -> Arrays:
         """Every tensor, in float64 but within the range of float32."""
         given = (self.graph.weights | inputs).items()
         values = {name: each.astype(np.float64) if each.dtype.kind == "f" else each for name, each in given}
+        skips = is_disturbed and self.trial.family == "cuda" and next(self._turns) % 2 == 0
         with np.errstate(all="ignore"):
             for node in self.graph.nodes:
                 operands = [self._operand(node, n, values[n]) if is_disturbed else values[n] for n in node.inputs]
-                result = np.asarray(OPERATORS[node.operator](*operands, **node.attributes))
+                result = np.asarray((self._skipping if skips else _computed)(node, operands))
                 if is_disturbed and node.operator in APPROXIMATED:
                     error = _FUNCTION_ERROR if self.trial.precision == "fp32" else _COARSE_FUNCTION_ERROR
                     size = np.nan_to_num(np.abs(operands[0]), posinf=0) if node.operator == "Gelu" else 1
@@ -124,6 +127,20 @@ class Oracle:
         names = (name for name in self._samples[0] if name in self.graph.shapes and not name.startswith(MASKED))
         return {name: largest(each[name] for each in self._samples) for name in names}
 
+    def _skipping(self, node: Node, operands: list[Array]) -> Any:
+        """As flash attention does it, never reading the keys that a causal mask hides."""
+        if node.operator == "Attention":
+            return OPERATORS["Attention"](*operands, **node.attributes, skips=True)
+        if node.operator == "Add" and node.output.startswith(CAUSAL):
+            return np.tril(operands[0]) + operands[1]
+        sources = (
+            each.inputs[0]
+            for each in self.graph.nodes
+            if each.output == node.inputs[0] and each.attributes == {"axis": -1}
+        )
+        is_weighing = node.operator == "MatMul" and any(name.startswith(CAUSAL) for name in sources)
+        return weigh_causally(*operands) if is_weighing else _computed(node, operands)
+
     def _noise(self, like: Array) -> Any:
         return self._random.uniform(1, 3, like.shape) * (2 * self._random.integers(2, size=like.shape) - 1)
 
@@ -158,6 +175,10 @@ class Oracle:
             self.counts["runs with an empty tensor"] += 1
             return exact
         return dict(zip(self.graph.outputs, self._session.run(None, inputs), strict=True))
+
+
+def _computed(node: Node, operands: list[Array]) -> Any:
+    return OPERATORS[node.operator](*operands, **node.attributes)
 
 
 def _distance(a: Array, b: Array) -> Any:

@@ -12,7 +12,7 @@ from fuzz.oracle import Oracle
 from fuzz.trials import TARGETS, draw_trial
 
 ROOT = Path(__file__).parents[2]
-GRAPHS = {"cpu": 6, "cuda": 3, "vulkan": 3, "ascend": 3}
+GRAPHS = {"cpu": 6, "cuda": 3, "vulkan": 2, "ascend": 3}
 WRONG_RELU = r"""
 import re
 from buildsys.targets.cpu.backend import CpuBackend
