@@ -51,7 +51,7 @@ def describe_target(executable: Executable, folder: str, weights: Mapping[int, S
         "kernels": [
             {
                 "name": name,
-                "template": kernel.template,
+                "template": kernel.record.file,
                 "schedule": executable.schedules.get(name, ""),
                 "nodes": list(nodes[name]),
             }

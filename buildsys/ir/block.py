@@ -6,8 +6,9 @@ Printers and Jinja templates see this level and nothing above it.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any, Literal, NamedTuple, TypeAlias
+from dataclasses import KW_ONLY, dataclass, field, fields, is_dataclass, replace
+from enum import Flag, auto
+from typing import Literal, NamedTuple, TypeAlias
 
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Expr, Index, Shape, Symbol
@@ -209,24 +210,79 @@ class Dispatch:
     members: int = 1  # each has `blocks` blocks, and a block of arguments and tensor maps of its own
 
 
+class Grid(NamedTuple):
+    """How many tasks cover the output, and where the tile of a template's variable `task` starts."""
+
+    tasks: Index
+    batch: Index
+    row: Index
+    column: Index
+
+
+class Ability(Flag):
+    """What a template declares of its kernels, so that nothing else has to know which template it is."""
+
+    NONE = 0
+    # Its task is two functions, `before_wait` and `after_wait`, so a caller can put its own wait for inputs between.
+    SPLITS_AT_WAIT = auto()
+    # A block runs exactly one task, which is short enough to gain by sharing a launch. See passes/execute/chains.py.
+    HOSTS_CHAIN = auto()
+    # Its schedule was chosen by an exact count of registers, so a spill is a reason to take another.
+    NEVER_SPILLS = auto()
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What one task needs of the block that runs it. A producer warp may stream weights to it, in `chunks`."""
+
+    threads: int
+    shared_bytes: int
+    chunk_bytes: int = 0
+    chunks: int = 0
+
+
+@dataclass(frozen=True)
+class Record:
+    """A Jinja file under templates/, and what it substitutes: each field, by name. Subclasses add a template's own."""
+
+    file: str
+    _: KW_ONLY
+    abilities: Ability = Ability.NONE
+    constants: Mapping[str, int] = field(default_factory=dict)  # declared as compile-time constants
+    grid: Grid | None = None
+    needs: Needs | None = None  # if the dispatch has more
+
+
 @dataclass(frozen=True)
 class Kernel:
-    """All that a Jinja template needs.
+    """All that a back end needs to render and launch it.
 
     A kernel takes one block of 8-byte words: a pointer for each of `parameters`, then each of `sizes`; its tensor maps
     follow as arguments of their own. The parameter named `status`, if there is one, is last and takes an error code.
     """
 
     name: str
-    template: str  # a file under templates/
+    record: Record
     parameters: tuple[Buffer, ...]
     sizes: tuple[Symbol, ...]
     functions: tuple[Function, ...]
     dispatch: Dispatch
-    values: Mapping[str, Any] = field(default_factory=dict)  # the numbers and indices that the template substitutes
+    _: KW_ONLY
     index_type: DType = DType.INT64
-    mail_bytes: int = 0  # that a task may leave for a later one, in a persistent kernel, which has no clusters
+    # These four are its program's and its schedule's. A chain has the `kind` of its host.
+    kind: str = "generic"
+    operand_type: DType = DType.FLOAT32
+    extents: Mapping[str, Index] = field(default_factory=dict)
+    tile: Mapping[str, int] = field(default_factory=dict)
+    mail_bytes: int = 0  # of global memory for a task's partial result, in a persistent kernel, which has no clusters
     is_stitched: bool = False  # whether a chain or a persistent kernel calls it for each task, and nothing launches it
+
+    @property
+    def needs(self) -> Needs:
+        return self.record.needs or Needs(self.dispatch.threads, self.dispatch.shared_bytes)
+
+    def can(self, ability: Ability) -> bool:
+        return ability in self.record.abilities
 
     def as_part(self, role: str) -> Kernel:
         """A copy for another kernel to call, since at other shapes this one may be launched."""
@@ -277,6 +333,32 @@ class Delivery(NamedTuple):
     target: int
     units: int
     element_bits: int
+
+
+@dataclass(frozen=True)
+class TaskTables:
+    """What a persistent kernel runs. Its arguments are `words` in all: pointers, two kinds of offsets, and sizes."""
+
+    stages: tuple[Stage, ...]
+    waits: tuple[Wait, ...]
+    deliveries: tuple[Delivery, ...]
+    argument_words: tuple[int, ...]  # each stage's arguments, as positions of words
+    words: int
+    posted_words: range  # offsets from the first pointer, which is to the counters
+    inbox_words: range  # offsets into shared memory
+    tickets_word: int  # holds the number of tasks
+    counter_stride: int
+
+
+@dataclass(frozen=True)
+class PersistentRecord(Record):
+    tables: TaskTables
+    parts: tuple[Kernel, ...]  # by `Stage.kernel`
+
+
+@dataclass(frozen=True)
+class ChainRecord(Record):
+    links: tuple[Link, ...]
 
 
 POSTED_UNIT = 16  # the bytes that one thread looks at

@@ -14,11 +14,12 @@ def format_kernels(kernels: Iterable[Kernel]) -> str:
 
 def format_kernel(kernel: Kernel) -> str:
     dispatch = kernel.dispatch
-    lines = [f"template {kernel.template}, {kernel.index_type} indices"]
+    lines = [f"template {kernel.record.file}, {kernel.index_type} indices"]
     lines.append(f"{dispatch.blocks} blocks of {dispatch.threads} threads, {dispatch.shared_bytes} shared bytes")
     lines += [f"for each of {dispatch.members} members"] * (dispatch.members > 1)
     lines += [*map(_format_buffer, kernel.parameters), *map(str, dispatch.tensor_maps)]
-    lines += [f"{name} = {value}" for name, value in kernel.values.items()]
+    values = {"extents": kernel.extents, **vars(kernel.record)}
+    lines += [f"{name} = {value}" for name, value in values.items() if value and name != "file"]
     for function in kernel.functions:
         parameters = [*map(str, function.indices), *map(_format_buffer, function.buffers)]
         lines += _nested(f"function {function.name}({', '.join(parameters)})", function.body)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, TypeAlias
 
 from buildsys.errors import BuildError
-from buildsys.ir.block import Dispatch, Kernel, Link
+from buildsys.ir.block import Dispatch, Kernel, Link, Record, TaskTables
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Module
 from buildsys.ir.symbolic import Symbol
@@ -113,17 +113,14 @@ class Backend(Protocol):
 
 
 class Persistence(Protocol):
-    """How a target runs many launches' tasks in one kernel: its `file`, and the `templates` that it can call."""
+    """How a target runs many launches' tasks in one kernel, and the `templates` that it can call."""
 
     @property
     def templates(self) -> tuple[Template, ...]: ...
 
     @property
-    def file(self) -> str: ...
-
-    @property
-    def shell(self) -> str:
-        """The generic one, for the kernel that clears the counters."""
+    def clearing(self) -> tuple[Record, int]:
+        """The generic record and a block's threads, for the kernel that clears the counters."""
 
     @property
     def takes_winners(self) -> bool:
@@ -135,24 +132,14 @@ class Persistence(Protocol):
     def inbox(self, kernel: Kernel) -> range:
         """The bytes of shared memory that a task has for what is posted to it."""
 
-    def clearing(self) -> tuple[int, Mapping[str, Any]]:
-        """That kernel's threads, and the values for its shell."""
-
     def launch(
-        self, parts: Sequence[Kernel], inbox_bytes: Sequence[int], table_bytes: int
-    ) -> tuple[Dispatch, Mapping[str, Any]]:
+        self, tables: TaskTables, parts: Sequence[Kernel], inbox_bytes: Sequence[int], table_bytes: int
+    ) -> tuple[Dispatch, Record]:
         """`inbox_bytes` is the most that a task of each part collects."""
 
 
-class Chaining(Protocol):
-    """How a target runs one task of each of a few launches in one block."""
-
-    @property
-    def file(self) -> str: ...
-
-    def may_host(self, schedule: Schedule) -> bool: ...
-
-    def launch(self, links: Sequence[Link], kept_bytes: int) -> tuple[Dispatch, Mapping[str, Any]]: ...
+# How a target runs one task of each link in one block, given the bytes of results that stay in shared memory.
+Chaining: TypeAlias = Callable[[Sequence[Link], int], tuple[Dispatch, Record]]
 
 
 @dataclass(frozen=True)
@@ -188,7 +175,7 @@ class Target:
     fuses_into_anchors: bool = True  # if not, its matrix unit reads and writes nothing but strided tensors
     persistence: Persistence | None = None
     chaining: Chaining | None = None
-    steering_file: str | None = None  # the kernel by which the device drives a loop, if it can
+    steering: Record | None = None  # of the kernel by which the device drives a loop, if it can
     has_cost_model: bool = True  # if not, its templates' costs only rank schedules
     composed_functions: tuple[str, ...] = ()  # the operations that it lacks, and builds from others
     # For operand types that a copy engine gathers: the aligned run of elements that it needs.

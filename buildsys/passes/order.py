@@ -137,7 +137,7 @@ def _optimise(graph: Graph, target: Target, options: TargetOptions, dump: Dump) 
 
 def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
     graph = _optimise(graph, target, options, dump)
-    if graph.loops and target.steering_file and options.stitch != "off":
+    if graph.loops and target.steering and options.stitch != "off":
         graph = hand_loops_to_device(graph)
         dump.stage("hand_loops_to_device", "tensor", partial(format_graph, graph))
         verify_graph(graph, set())
@@ -211,8 +211,8 @@ def lower_tiles(tiles: TileGraph, target: Target, options: TargetOptions, dump: 
         plan, kernels, posted = stitch_persistent(plan, tiles.groups, kernels, schedules, persistence, posts)
         lowered = replace(lowered, posted=posted)
         dump.stage("stitch_persistent", "execute", partial(format_plan, plan))
-    if target.steering_file and any(loop.copies for loop in plan.loops):
-        plan, kernels = steer_loops(plan, kernels, target.steering_file)
+    if target.steering and any(loop.copies for loop in plan.loops):
+        plan, kernels = steer_loops(plan, kernels, target.steering)
         dump.stage("steer_loops", "execute", partial(format_plan, plan))
     called = {call.kernel for launch in plan.launches for call in launch.calls}
     kernels = {name: each for name, each in kernels.items() if name in called or each.is_stitched}

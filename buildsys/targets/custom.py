@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from buildsys.errors import BuildError
-from buildsys.ir.block import Allocate, Buffer, Dispatch, Function, Kernel, Statement, Verbatim
+from buildsys.ir.block import Allocate, Buffer, Dispatch, Function, Kernel, Record, Statement, Verbatim
 from buildsys.ir.dtypes import DType
 from buildsys.ir.extents import unwrapped
 from buildsys.ir.sandbox import ModelText, Sandbox, TensorView, as_attributes, blaming
@@ -22,14 +22,11 @@ from buildsys.targets.user_lines import with_line_directives
 
 @dataclass(frozen=True)
 class CustomTemplate:
-    """`values` gives what the `shell` substitutes, for a number of threads."""
-
     family: str
-    shell: str
+    record: Record
     printer: Callable[[Kernel], Printer]
     most_threads: int = 1
     most_shared_floats: int = 0
-    values: Callable[[int], Mapping[str, Any]] = field(default=lambda threads: {})
     is_whole_core: bool = False  # whether the shell calls `run_core(task)` rather than `run_task`
     name: str = "custom"
     kind: Kind = "custom"
@@ -47,7 +44,7 @@ class CustomTemplate:
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         assert program.custom
-        kernel = replace(make_kernel(program, name, self.shell, (), Dispatch(1)), index_type=DType.INT64)
+        kernel = replace(make_kernel(program, schedule, name, self.record, (), Dispatch(1)), index_type=DType.INT64)
         user, printer = program.custom.kernel, self.printer(kernel)
         source = user.templates[self.family]
         views = [
@@ -85,5 +82,4 @@ class CustomTemplate:
         )
         if self.is_whole_core:
             function = Function("run_core", (task,), (), tuple(body))
-        values = {**kernel.values, **self.values(threads)}
-        return replace(kernel, functions=(function,), dispatch=Dispatch(tasks, threads, 4 * floats), values=values)
+        return replace(kernel, functions=(function,), dispatch=Dispatch(tasks, threads, 4 * floats))

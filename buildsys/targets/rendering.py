@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from buildsys.ir.block import Kernel
+from buildsys.ir.block import Ability, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Expr, Symbol
 from buildsys.targets.printer import Printer
@@ -29,9 +29,9 @@ def read_headers(folder: str) -> dict[str, str]:
 
 
 def render_kernel(kernel: Kernel, printer: Printer) -> str:
-    """Besides the kernel's `values`, a template may use:
+    """Besides the fields of the kernel's record, a template may use:
 
-    - `kernel`, and its `name`;
+    - `kernel`, and its `name`, `operand_type`, `extents` and `tile`;
     - `prelude`: the `Arguments` structure, `index_t` and its helpers; `functions`: the hooks or the task;
     - `sizes`: declarations that a function needs before it substitutes an index.
 
@@ -39,15 +39,16 @@ def render_kernel(kernel: Kernel, printer: Printer) -> str:
     """
     return (
         _environment()
-        .get_template(kernel.template)
+        .get_template(kernel.record.file)
         .render(
+            Ability=Ability,
             printer=printer,
             kernel=kernel,
-            name=kernel.name,
+            **{key: getattr(kernel, key) for key in ("name", "operand_type", "extents", "tile")},
             prelude=printer.prelude(kernel),
             functions="\n\n".join(printer.function(function, kernel) for function in kernel.functions),
             sizes=" ".join(printer.size_declarations(kernel.sizes)),
-            **kernel.values,
+            **vars(kernel.record),
         )
     )
 

@@ -78,7 +78,7 @@ def test_attention_of_few_queries_on_the_cpu():
     """A launch of its own splits the keys, through memory that all the pool's threads share."""
     built = FEW_QUERIES.build(stitch="persistent")
     (attention,) = (each for each in built.executable.kernels.values() if each.name.startswith("attention"))
-    assert attention.values["few"].most_pieces == 1
+    assert attention.record.few.most_pieces == 1
     FEW_QUERIES.check(built, threads=5)
 
 
@@ -86,7 +86,8 @@ def test_attention_of_few_queries_on_the_cpu():
 def test_an_encoder_waits_band_by_band(arch):
     options = TargetOptions(arch, DType.FLOAT16, stitch="persistent")
     kernels = lower(ENCODER.graph(), find_target(arch), options, Dump(None, "")).kernels
-    assert any(wait.own_elements for each in kernels.values() for wait in each.values.get("waits", ()))
+    (tables,) = (each.record.tables for name, each in kernels.items() if name.startswith("persistent"))
+    assert any(wait.own_elements for wait in tables.waits)
 
 
 def test_the_manifest_counts_the_launches_that_run():

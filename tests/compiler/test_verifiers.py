@@ -55,7 +55,7 @@ def test_tile_level():
 
 def test_block_level():
     program = CASES["softmax_of_any_length"].tiles().groups[0].program
-    template = GenericTemplate("")
+    template = GenericTemplate(block.Record(""))
     kernel = template.lower(program, template.schedules(program, TileRequest(vec=(3, 8192)))[0], "kernel")
     verify_kernel(kernel)
     (function,) = kernel.functions

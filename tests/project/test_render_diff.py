@@ -35,5 +35,7 @@ def test_it_shows_each_kind_of_change_once_and_renders_a_commit_once(tmp_path):
 
     edit("buildsys/ir/tile_text.py", "    axis {name}", "    coordinate {name}")
     changes, counts = report(committed, rendered(), comments=False)
-    assert "/groups\n- " in changes[0] and counts["groups"] == counts["plan"] == 2
+    assert "/groups\n- " in changes[0] and counts["groups"] == 2
+    assert [each for each in changes if "/cuda" in each and ".cu" in each] == [changes[-1]]
+    assert changes[-1].endswith("(another name)")
     assert rendered("HEAD") == committed

@@ -6,7 +6,7 @@ It computes `y[b, s, :] = table[ids[b, s], :] + x[b, s, :]` in two launches, and
 import numpy as np
 
 from buildsys.bundle.jobs import run_jobs
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Dispatch, Kernel, Record
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Buffer, Call, Executable, Launch, Module, Plan
 from buildsys.ir.symbolic import Symbol
@@ -48,7 +48,7 @@ def modules():
 
 
 def executable(plan, target="cpu"):
-    kernels = {name: Kernel(name, "handmade", (), (), (), Dispatch(1)) for name in KERNELS}
+    kernels = {name: Kernel(name, Record("handmade"), (), (), (), Dispatch(1)) for name in KERNELS}
     return Executable(target, "model", "graph", plan, kernels, {"kernels.c": SOURCE}, modules(), "cc")
 
 

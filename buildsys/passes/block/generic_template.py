@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from buildsys.ir import tile
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Dispatch, Kernel, Record
 from buildsys.ir.indexing import coordinates_in, extent_of, strides_of
 from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, evaluate, substitute
 from buildsys.ir.target import TileRequest, TilingError, choose
@@ -27,12 +27,13 @@ _ROWS_TOGETHER, _MOST_TOTALS, _WORTHWHILE_GAIN = (2, 4, 7, 8), 32, 1.5
 
 @dataclass(frozen=True)
 class GenericTemplate:
-    """`file` is the launch shell, which calls `run_task(arguments, task, thread, shared)`. The defaults fit an H100.
+    """`record` is that of the launch shell, which calls `run_task(arguments, task, thread, shared)`.
 
-    With one thread to a core and no `vector_bytes` it describes a CPU. A `warp` of 1 uses shared memory alone.
+    The defaults fit an H100. With one thread to a core and no `vector_bytes` it describes a CPU.
+    A `warp` of 1 uses shared memory alone.
     """
 
-    file: str
+    record: Record
     threads: int = 128
     most_threads: int = 128  # of a block that reduces a long row
     warp: int = 32
@@ -130,7 +131,7 @@ class GenericTemplate:
         builder = TaskBuilder(register_tiles.with_rows_together(program, together), tiled, self.warp, self.vector_bytes)
         function = builder.build()
         dispatch = Dispatch(task_count(program, schedule), builder.threads, builder.shared_bytes)
-        return make_kernel(program, name, self.file, [function], dispatch)
+        return make_kernel(program, schedule, name, self.record, [function], dispatch)
 
     def _schedule(self, rows: int, columns: int, lanes: int, row_threads: int, column_threads: int) -> Schedule:
         options = {"lanes": lanes, "row_threads": row_threads, "column_threads": column_threads}

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from operator import mul
 
 from buildsys.ir import block, tile
-from buildsys.ir.block import Buffer, Dispatch, Function, Kernel
+from buildsys.ir.block import Buffer, Dispatch, Function, Grid, Kernel, Record
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import unflatten
 from buildsys.ir.symbolic import (
@@ -14,6 +14,7 @@ from buildsys.ir.symbolic import (
     Index,
     Shape,
     bounds,
+    ceil_divide,
     compounds,
     coordinate,
     divide,
@@ -26,7 +27,7 @@ from buildsys.ir.symbolic import (
 )
 
 # Half of int32's range, which leaves templates room to step a tile past the end of an axis.
-_NARROW_LIMIT = 2**30
+_INT32_LIMIT = 2**30
 
 
 def parameter_buffers(program: tile.Program) -> tuple[Buffer, ...]:
@@ -41,7 +42,7 @@ def reports_errors(program: tile.Program) -> bool:
     return requires or any(region.checks for region in program.regions.values())
 
 
-def locate_task(grid: Shape, band: int | None) -> Shape:
+def _locate_task(grid: Shape, band: int | None) -> Shape:
     """Where in a grid of (batch, row, column) tiles `task` is. Bands of that many columns are finished one by one."""
     task = coordinate("task", product(grid))
     batches, rows, columns = grid
@@ -53,35 +54,45 @@ def locate_task(grid: Shape, band: int | None) -> Shape:
     return batch, row, passed * band + column
 
 
-def task_origin(program: tile.Program, schedule: tile.Schedule) -> dict[str, Index]:
-    """`batch`, `first_row` and `first_column` of the tile that a template's variable `task` numbers."""
-    grid = tuple(schedule.tiles_along(program, axis) for axis in tile.REGION_AXES["store"])
-    batch, row, column = locate_task(grid, schedule.reuse)
-    return {"batch": batch, "first_row": row * schedule.tile["row"], "first_column": column * schedule.tile["column"]}
+def tile_grid(program: tile.Program, sizes: Mapping[str, int], reuse: int | None = None) -> Grid:
+    """A task for each tile of those `sizes`, which are 1 on any axis that they leave out."""
+    steps = [sizes.get(axis, 1) for axis in tile.REGION_AXES["store"]]
+    shape = tuple(map(ceil_divide, map(program.extent, tile.REGION_AXES["store"]), steps))
+    return Grid(product(shape), *map(mul, _locate_task(shape, reuse), steps))
 
 
 def make_kernel(
     program: tile.Program,
+    schedule: tile.Schedule,
     name: str,
-    template_file: str,
+    record: Record,
     functions: Iterable[Function],
     dispatch: Dispatch,
-    values: Mapping[str, Any] | None = None,
 ) -> Kernel:
-    """The template also gets `extents`: the extent of each of the program's axes."""
+    """It indexes in 32 bits if every index in it is proved to fit."""
     parameters = parameter_buffers(program) + ((block.STATUS,) if reports_errors(program) else ())
-    values = {"extents": {axis: program.extent(axis) for axis in program.axes}, **(values or {})}
-    functions = tuple(functions)
-    indices = [part for part in block.parts((parameters, functions, dispatch.blocks, values)) if isinstance(part, Expr)]
-    narrow = all(_stays_narrow(index) for index in (*indices, *(parameter.size for parameter in parameters)))
-    index_type = DType.INT32 if narrow else DType.INT64
-    return Kernel(name, template_file, parameters, program.sizes, functions, dispatch, values, index_type)
+    extents, functions = {axis: program.extent(axis) for axis in program.axes}, tuple(functions)
+    parts = block.parts((parameters, functions, dispatch.blocks, extents, record))
+    indices = (*(part for part in parts if isinstance(part, Expr)), *(parameter.size for parameter in parameters))
+    return Kernel(
+        name,
+        record,
+        parameters,
+        program.sizes,
+        functions,
+        dispatch,
+        index_type=DType.INT32 if all(map(_fits_int32, indices)) else DType.INT64,
+        kind=program.kind,
+        operand_type=program.operand_type,
+        extents=extents,
+        tile=schedule.tile,
+    )
 
 
-def _stays_narrow(index: Index) -> bool:
+def _fits_int32(index: Index) -> bool:
     """Whether every partial sum on the way to `index` fits in 32 bits."""
     sums = [index, *(side for atom in compounds(index) for side in (atom.left, atom.right))]
     return all(
-        sum(max(map(abs, bounds(from_terms({atoms: factor})))) for atoms, factor in terms(each).items()) < _NARROW_LIMIT
+        sum(max(map(abs, bounds(from_terms({atoms: factor})))) for atoms, factor in terms(each).items()) < _INT32_LIMIT
         for each in sums
     )

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from buildsys.ir import tile
-from buildsys.ir.block import Buffer, Kernel, Link
+from buildsys.ir.block import Ability, Buffer, Kernel, Link
 from buildsys.ir.execute import ALIGNMENT, Call, Launch, Plan, Work
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Symbol, evaluate, maximum, round_up
@@ -36,10 +36,11 @@ class _Step:
     launch: Launch
     call: Call
     schedule: Schedule
+    kernel: Kernel
 
     @property
     def is_lead(self) -> bool:
-        return self.group.program.kind == "generic"
+        return self.kernel.kind == "generic" and self.kernel.can(Ability.SPLITS_AT_WAIT)
 
     @property
     def guard(self) -> Index:
@@ -61,8 +62,11 @@ def chain_launches(
     completed_by: dict[int, int] = {}
     for stretch in between_host_steps(plan):
         calls = {position: typical_call(plan, launches[position]) for position in stretch}
-        steps = [_Step(n, tiles.groups[n], launches[n], call, schedules[call.kernel]) for n, call in calls.items()]
-        for chain in _find_chains(steps, plan, tiles, chaining, fusion):
+        steps = [
+            _Step(n, tiles.groups[n], launches[n], call, schedules[call.kernel], kernels[call.kernel])
+            for n, call in calls.items()
+        ]
+        for chain in _find_chains(steps, plan, tiles, fusion):
             call = _join(chain, plan, users, made, chaining)
             *earlier, last = chain
             for step in earlier:
@@ -84,16 +88,14 @@ def chain_launches(
     return replace(plan, launches=tuple(launches)), made
 
 
-def _find_chains(
-    steps: Sequence[_Step], plan: Plan, tiles: TileGraph, chaining: Chaining, fusion: Fusion
-) -> Iterator[list[_Step]]:
+def _find_chains(steps: Sequence[_Step], plan: Plan, tiles: TileGraph, fusion: Fusion) -> Iterator[list[_Step]]:
     def may_join(before: _Step, after: _Step) -> bool:
         pairs = [(a, b) for a in _nodes_of(before) for b in _nodes_of(after)]
         return (
             all(fusion.allows("depth", each.group.origins) for each in (before, after))
             and not any(tiles.source.cuts.separate(*pair) for pair in pairs)
             and all(evaluate(each.guard, plan.dimensions) >= 0 for each in (before, after))
-            and all(each.is_lead or chaining.may_host(each.schedule) for each in (before, after))
+            and all(each.is_lead or each.kernel.can(Ability.HOSTS_CHAIN) for each in (before, after))
         )
 
     def may_extend(chain: list[_Step], step: _Step) -> bool:
@@ -164,7 +166,7 @@ def _join(
     parameters: list[Buffer] = []
     links = []
     for step in chain:
-        whole = kernels[step.call.kernel]
+        whole = step.kernel
         part = whole.as_part("link")
         kernels[part.name] = part
         own_sizes = [sizes.setdefault(each, Symbol(f"size{len(sizes)}", 0, 1 << 62)) for each in step.call.sizes]
@@ -179,9 +181,10 @@ def _join(
                 given.append(kept[buffer] if buffer in kept else parameters[-1].name)
             links.append(Link(part, step.is_lead, tuple(given), tuple(each.name for each in own_sizes)))
     blocks = reduce(maximum, (step.call.dispatch.blocks for step in chain if not step.is_lead))
-    dispatch, values = chaining.launch(links, kept_bytes)
+    dispatch, record = chaining(links, kept_bytes)
     identity = repr((kept_bytes, [(each.kernel.name, each.pointers, each.sizes) for each in links]))
     name = f"chain_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
-    kernel = Kernel(name, chaining.file, tuple(parameters), tuple(sizes.values()), (), dispatch, values)
-    kernels[name] = replace(kernel, mail_bytes=links[-1].kernel.mail_bytes)
+    host = links[-1].kernel
+    kernel = Kernel(name, record, tuple(parameters), tuple(sizes.values()), (), dispatch)
+    kernels[name] = replace(kernel, kind=host.kind, mail_bytes=host.mail_bytes)
     return Call(all_of(guards), name, tuple(buffers), tuple(sizes), replace(dispatch, blocks=blocks))

@@ -117,17 +117,17 @@ def _stretches(plan: Plan, calls: Sequence[Call]) -> Iterator[range]:
 
 
 def _resident(persistence: Persistence, tasks: TaskGraph, parts: Sequence[Kernel]) -> tuple[Kernel, Call]:
-    dispatch, own = persistence.launch(parts, list(tasks.inbox_bytes.values()), tasks.bytes)
-    values = {**tasks.values(), **own}
-    name = f"persistent_{hashlib.sha256(repr(values).encode()).hexdigest()[:10]}"
-    call = Call(0, name, tuple(tasks.pointers), tasks.sizes, dispatch)
-    return Kernel(name, persistence.file, (), (), (), dispatch, values), call
+    tables = tasks.tables()
+    dispatch, record = persistence.launch(tables, parts, list(tasks.inbox_bytes.values()), tasks.bytes)
+    identity = repr((tables, dispatch, [each.name for each in parts]))
+    name = f"persistent_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
+    return Kernel(name, record, (), (), (), dispatch), Call(0, name, tuple(tasks.pointers), tasks.sizes, dispatch)
 
 
 def _clearing(persistence: Persistence, length: Index, blanks: range, buffer: int) -> tuple[Kernel, Call]:
     """Sets every bit of the words in `blanks`, and zeroes the others."""
     sizes = size, end = tuple(Symbol(f"size{number}", 0, 1 << 48) for number in range(2))
-    threads, values = persistence.clearing()
+    record, threads = persistence.clearing
     counters = block.Buffer("tensor0", DType.INT32, "global", size)
     task, thread = Symbol("task", 0, 1 << 38), coordinate("thread", max(threads, 2))
     turn = coordinate("turn", _ZEROED_BY_A_TASK // threads)
@@ -139,5 +139,5 @@ def _clearing(persistence: Persistence, length: Index, blanks: range, buffer: in
         "run_task", (task, thread), (block.Buffer("shared", DType.UINT8, "shared", 0),), (clearing,)
     )
     dispatch = Dispatch(length // _ZEROED_BY_A_TASK, threads)
-    kernel = Kernel("zero_counters", persistence.shell, (counters,), sizes, (function,), Dispatch(0, threads), values)
+    kernel = Kernel("zero_counters", record, (counters,), sizes, (function,), Dispatch(0, threads))
     return kernel, Call(0, kernel.name, (buffer,), (length, blanks.stop), dispatch)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from buildsys.ir import block
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Dispatch, Kernel, Record
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Call, Launch, Plan
 from buildsys.ir.symbolic import Symbol, ceil_divide, maximum, minimum, total
@@ -19,21 +19,21 @@ _UNIT_BYTES = 16
 _MOST_BLOCKS = 256
 
 
-def steer_loops(plan: Plan, kernels: Mapping[str, Kernel], file: str) -> tuple[Plan, dict[str, Kernel]]:
+def steer_loops(plan: Plan, kernels: Mapping[str, Kernel], record: Record) -> tuple[Plan, dict[str, Kernel]]:
     """They are listed after all other launches, which so keep their numbers."""
     made, launches, loops = dict(kernels), list(plan.launches), list(plan.loops)
     for row, loop in enumerate(plan.loops):
         if not loop.copies:
             continue
         (following, current), *carried = loop.copies
-        for kernel, call in (_steering(plan, file, current, ()), _steering(plan, file, following, carried)):
+        for kernel, call in (_steering(plan, record, current, ()), _steering(plan, record, following, carried)):
             made[kernel.name] = kernel
             launches.append(Launch(kernel.name, (), (call,), (), ()))
         loops[row] = replace(loop, steering=(len(launches) - 2, len(launches) - 1))
     return replace(plan, launches=tuple(launches), loops=tuple(loops)), made
 
 
-def _steering(plan: Plan, file: str, flag: int, copies: Sequence[tuple[int, int]]) -> tuple[Kernel, Call]:
+def _steering(plan: Plan, record: Record, flag: int, copies: Sequence[tuple[int, int]]) -> tuple[Kernel, Call]:
     """Its last size is left for the driver, which puts the handle of the loop's condition there."""
     units = [ceil_divide(plan.buffers[source].bytes, _UNIT_BYTES) for source, _ in copies]
     parameters = [block.Buffer("flag", DType.INT64, "global", 1)]
@@ -43,8 +43,7 @@ def _steering(plan: Plan, file: str, flag: int, copies: Sequence[tuple[int, int]
     parameters += [block.STATUS] * len(status)
     sizes = tuple(Symbol(name, 0, 1 << 62) for name in (*(f"units{n}" for n in range(len(copies))), "condition"))
     dispatch = Dispatch(maximum(minimum(ceil_divide(total(units), _THREADS), _MOST_BLOCKS), 1), _THREADS)
-    values = {"constants": {"THREADS": _THREADS}, "copies": len(copies), "may_fail": bool(status)}
-    kernel = Kernel(f"steer_loop_{len(copies)}", file, tuple(parameters), sizes, (), Dispatch(0, _THREADS), values)
+    kernel = Kernel(f"steer_loop_{len(copies)}", record, tuple(parameters), sizes, (), Dispatch(0, _THREADS))
     return kernel, Call(
         0, kernel.name, (flag, *(each for pair in copies for each in pair), *status), (*units, 0), dispatch
     )

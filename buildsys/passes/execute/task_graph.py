@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from typing import Any
 
-from buildsys.ir.block import POSTED_UNIT, Delivery, Kernel, Stage, Wait
+from buildsys.ir.block import POSTED_UNIT, Delivery, Kernel, Stage, TaskTables, Wait
 from buildsys.ir.execute import Call, Plan
 from buildsys.ir.symbolic import Index, Shape, ceil_divide, maximum
 from buildsys.ir.tile import Group
@@ -80,19 +79,19 @@ class TaskGraph:
         entries = sum(map(len, (*self._stages, *self._waits, *self._deliveries, self._arguments)))
         return 8 * (len(self.pointers) + len(self.sizes)) + 2 * entries
 
-    def values(self) -> dict[str, Any]:
+    def tables(self) -> TaskTables:
         awaited, pointers = {wait.stage for wait in self._waits}, len(self.pointers)
-        return {
-            "stages": [stage._replace(is_awaited=int(n in awaited)) for n, stage in enumerate(self._stages)],
-            "waits": self._waits,
-            "deliveries": self._deliveries,
-            "posted_words": range(pointers, pointers + len(self._posted)),
-            "inbox_words": range(pointers + len(self._posted), pointers + len(self._offsets)),
-            "argument_words": self._arguments,
-            "words": len(self.pointers) + len(self.sizes),
-            "tickets_word": self._tickets_word,
-            "counter_stride": COUNTER_STRIDE,
-        }
+        return TaskTables(
+            tuple(stage._replace(is_awaited=int(n in awaited)) for n, stage in enumerate(self._stages)),
+            tuple(self._waits),
+            tuple(self._deliveries),
+            tuple(self._arguments),
+            words=pointers + len(self.sizes),
+            posted_words=range(pointers, pointers + len(self._posted)),
+            inbox_words=range(pointers + len(self._posted), pointers + len(self._offsets)),
+            tickets_word=self._tickets_word,
+            counter_stride=COUNTER_STRIDE,
+        )
 
     def _word(self, size: Index) -> int:
         return len(self.pointers) + len(self._offsets) + self._sizes.setdefault(size, len(self._sizes))

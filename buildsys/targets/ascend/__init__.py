@@ -9,6 +9,7 @@ from buildsys.targets.ascend.backend import AscendBackend
 from buildsys.targets.ascend.chips import CHIPS
 from buildsys.targets.ascend.cube import CubeTemplate
 from buildsys.targets.ascend.printer import AscendPrinter
+from buildsys.targets.ascend.tasks import CoreRecord
 from buildsys.targets.ascend.vector import VectorTemplate
 from buildsys.targets.custom import CustomTemplate
 
@@ -20,11 +21,7 @@ def target(name: str) -> Target:
             f"there is no target '{name}'; the Ascend targets are {', '.join(f'ascend:{each}' for each in CHIPS)}"
         )
     custom = CustomTemplate(
-        "ascend",
-        "ascend/vector.cpp.j2",
-        lambda _: AscendPrinter(),
-        values=lambda _: {"chip": chip.name},
-        is_whole_core=True,
+        "ascend", CoreRecord("ascend/vector.cpp.j2", chip.name), lambda _: AscendPrinter(), is_whole_core=True
     )
     return Target(
         name,

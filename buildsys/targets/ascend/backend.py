@@ -60,7 +60,7 @@ class AscendBackend:
         headers = {name: text for name, text in sources.items() if name.endswith(".h")}
         jobs = []
         for kernel in kernels:
-            file, unit = f"{kernel.name}.cpp", "cube" if "cube" in kernel.template else "vec"
+            file, unit = f"{kernel.name}.cpp", "cube" if kernel.kind == "contract" else "vec"
             arguments = (
                 *(
                     "-xcce",

@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from buildsys.ir.block import DefineIndex, Dispatch, For, Function, Kernel, Statement
+from buildsys.ir.block import DefineIndex, Dispatch, For, Function, Kernel, Record, Statement
 from buildsys.ir.symbolic import Index, Symbol, ceil_divide, coordinate, minimum
 from buildsys.ir.target import TilingError
 from buildsys.ir.tile import Program, Schedule
 from buildsys.passes.block import whole_tiles
 from buildsys.passes.block.kernel import make_kernel
 from buildsys.targets.ascend.chips import Chip
+
+
+@dataclass(frozen=True)
+class CoreRecord(Record):
+    chip: str
 
 
 @dataclass(frozen=True)
@@ -50,5 +55,5 @@ def make_core_kernel(program: Program, schedule: Schedule, name: str, work: Work
     core = coordinate("core", cores)
     body = whole_tiles.finish(work.on_core(core, cores), chip.machine, schedule.options["buffers"])
     functions = [Function("run_core", (core,), (), body)]
-    dispatch = Dispatch(minimum(work.count, cores))
-    return make_kernel(program, name, f"ascend/{schedule.template}.cpp.j2", functions, dispatch, {"chip": chip.name})
+    record = CoreRecord(f"ascend/{schedule.template}.cpp.j2", chip.name)
+    return make_kernel(program, schedule, name, record, functions, Dispatch(minimum(work.count, cores)))

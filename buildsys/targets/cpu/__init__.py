@@ -10,7 +10,7 @@ from buildsys.targets.cpu import machine
 from buildsys.targets.cpu.attention import AttentionTemplate
 from buildsys.targets.cpu.backend import CpuBackend, CpuPrinter
 from buildsys.targets.cpu.gemm import GemmTemplate
-from buildsys.targets.cpu.persistent import CpuPersistence
+from buildsys.targets.cpu.persistent import SHELL, CpuPersistence
 from buildsys.targets.custom import CustomTemplate
 
 
@@ -18,14 +18,14 @@ def target(name: str) -> Target:
     if name not in machine.ARCHITECTURES:
         raise BuildError(f"there is no target '{name}'; the CPU targets are {', '.join(machine.ARCHITECTURES)}")
     generic = GenericTemplate(
-        "cpu/shell.c.j2",
+        SHELL,
         threads=1,
         warp=1,
         vector_bytes=0,
         cores=machine.CORES,
         bytes_per_microsecond=machine.BYTES_PER_MICROSECOND,
     )
-    custom = CustomTemplate("cpu", generic.file, lambda _: CpuPrinter(), 1, machine.SCRATCH_BYTES // 4)
+    custom = CustomTemplate("cpu", SHELL, lambda _: CpuPrinter(), 1, machine.SCRATCH_BYTES // 4)
     templates: tuple[Template, ...] = (generic, GemmTemplate(), AttentionTemplate(), custom)
     return Target(
         name,

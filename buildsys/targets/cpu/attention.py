@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from buildsys.ir.block import Buffer, Dispatch, Kernel
+from buildsys.ir.block import Buffer, Dispatch, Kernel, Record
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import (
     Index,
@@ -22,7 +22,7 @@ from buildsys.ir.symbolic import (
 from buildsys.ir.target import TileRequest, choose, require_multiple
 from buildsys.ir.tile import REGION_AXES, Accumulator, Kind, Operation, Program, Region, Schedule, walk
 from buildsys.passes.block.hooks import lower_hook
-from buildsys.passes.block.kernel import make_kernel, task_origin
+from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cpu import machine, shortcuts
 
 _RUN = 16
@@ -50,6 +50,17 @@ class _Few:
     offsets: Mapping[str, int]
     bytes: int
     ahead: Mapping[str, list[tuple[str, Index]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Attention(Record):
+    has_halves: bool
+    scores_stride: int
+    offsets: Mapping[str, int]
+    by_key: list[Buffer]
+    few: _Few | None
+    ahead: Mapping[str, list[tuple[str, Index]]]
+    nan_rows_are_zero: bool
 
 
 @dataclass(frozen=True)
@@ -89,21 +100,17 @@ class AttentionTemplate:
         if few and few.most_pieces > 1:
             is_few = maximum(minimum(few.rows + 1 - program.extent("row"), 1), 0)
             tasks = is_few * (program.extent("batch") // few.heads) * few.pieces + (1 - is_few) * tasks
-        values = {
-            "heads": tile.get("batch", 1),
-            "has_halves": _has_halves(program),
-            "scores_stride": _scores_stride(tile),
-            "tile_rows": tile["row"],
-            "tile_keys": tile["key"],
-            "padded_depth": tile["depth"],
-            "padded_width": tile["column"],
-            **task_origin(program, schedule),
-            "offsets": offsets,
-            "by_key": list(by_key.values()),
-            "few": few,
-            "ahead": {region: _ahead(program, region, _KEYS_AHEAD) for region in ("key", "value")},
-            "nan_rows_are_zero": program.nan_rows_are_zero,
-        }
+        record = _Attention(
+            "cpu/attention.c.j2",
+            grid=tile_grid(program, tile, schedule.reuse),
+            has_halves=_has_halves(program),
+            scores_stride=_scores_stride(tile),
+            offsets=offsets,
+            by_key=list(by_key.values()),
+            few=few,
+            ahead={region: _ahead(program, region, _KEYS_AHEAD) for region in ("key", "value")},
+            nan_rows_are_zero=program.nan_rows_are_zero,
+        )
         hooks = [
             lower_hook(program, name, _RUN, 0, fetched=by_key if name == "score" else {}) for name in program.regions
         ]
@@ -113,7 +120,7 @@ class AttentionTemplate:
             alone = replace(program, regions={"score": Region(operation)})
             hooks.append(replace(lower_hook(alone, "score", _RUN, 0, buffer.dtype), name=f"{buffer.name}_hook"))
         scratch_bytes = max(scratch_bytes, few.bytes if few else 0)
-        return make_kernel(program, name, "cpu/attention.c.j2", hooks, Dispatch(tasks, 1, scratch_bytes), values)
+        return make_kernel(program, schedule, name, record, hooks, Dispatch(tasks, 1, scratch_bytes))
 
 
 def _has_halves(program: Program) -> bool:

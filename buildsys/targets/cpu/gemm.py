@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Dispatch, Kernel, Record
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten, strides_of, unflatten
 from buildsys.ir.symbolic import (
@@ -26,7 +26,7 @@ from buildsys.ir.target import TileRequest, choose, require_multiple
 from buildsys.ir.tensor import SCALED_STEPS
 from buildsys.ir.tile import Kind, Load, Program, Schedule, Store
 from buildsys.passes.block.hooks import lower_hook
-from buildsys.passes.block.kernel import make_kernel, task_origin
+from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cpu import machine, shortcuts
 from buildsys.targets.cpu.machine import GROUP_COLUMNS, LINE_BYTES, PANEL_COLUMNS, STRIP_ROWS, TILE_STRIP_ROWS
 
@@ -56,6 +56,30 @@ class _Narrow:
     words: str
     scales: str
     group: Index
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Gemm(Record):
+    left: _Direct | None  # or else its hook packs it
+    right: _Direct | None
+    narrow: _Narrow | None
+    left_type: DType
+    right_type: DType
+    sum_type: DType
+    short_sums: int | None  # as in `Contract`, for int8
+    depth_lanes: int  # of the operands' hooks
+    store_lanes: int
+    offsets: Mapping[str, int]
+    packed_stride: int
+    pads_left: bool
+    keeps_left: bool  # from one panel to the next
+    keeps_sums: bool  # from one step of K to the next
+    unroll_packing: bool  # With constant steps, the divisions that find a window's taps fold away.
+    is_coarse: bool
+    has_whole_panels: bool
+    is_packed: bool
+    store_lines: list[tuple[str, Index]]
+    options: Mapping[str, int]
 
 
 class GemmTemplate:
@@ -110,7 +134,7 @@ class GemmTemplate:
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         tile, program = schedule.tile, shortcuts.without_divisions(program)
-        tasks = schedule.tasks(program)
+        grid = tile_grid(program, tile, schedule.reuse)
         left, right = _direct_left(program), _direct_right(program)
         narrow = _narrow_right(program)
         lanes, store_lanes = _depth_lanes(program), _store_lanes(program)
@@ -122,40 +146,32 @@ class GemmTemplate:
         ]
         offsets, scratch_bytes = _scratch(program, tile)
         depth = program.extent("depth")
-        values = {
-            "tile_rows": tile["row"],
-            "tile_columns": tile["column"],
-            "tile_depth": tile["depth"],
-            **task_origin(program, schedule),
-            "left_type": operand,
-            "right_type": _operand_type(program),
-            "words": {DType.UINT8: "bytes", DType.BFLOAT16: "halves"}.get(operand),
-            "pads_left": operand is DType.BFLOAT16 and depth % _steps_at_once(program) != 0,
-            "sum_type": summed,
-            "short_sums": program.short_sums if _multiplies_bytes(program) else None,
-            "left": left,
-            "right": right,
-            "left_lanes": lanes,
-            "right_lanes": lanes,
-            "store_lanes": store_lanes,
-            "offsets": offsets,
-            "packed_stride": _packed_stride(program, tile),
-            "keeps_left": tile["column"] > PANEL_COLUMNS,
-            "keeps_sums": bounds(depth)[1] > tile["depth"],
-            # With constant steps, the divisions that find a window's taps fold away.
-            "unroll_packing": isinstance(depth, int) and depth <= min(tile["depth"], _MOST_UNROLLED_RUNS * lanes),
-            "is_coarse": shortcuts.is_coarse(program),
-            "has_whole_panels": program.extent("column") % PANEL_COLUMNS == 0,
-            "narrow": narrow,
-            "store_lines": _store_lines(program),
-            "is_packed": bool(program.panel and right),
-            "panels_ahead": schedule.options.get("buffers", 2 if program.panel and right else 1) - 1,
-            "inner_rows": schedule.options.get("inner_m"),
-            "inner_columns": schedule.options.get("inner_n", PANEL_COLUMNS),
-            "inner_depth": schedule.options.get("inner_k", tile["depth"]),
-        }
+        record = _Gemm(
+            "cpu/gemm.c.j2",
+            grid=grid,
+            left=left,
+            right=right,
+            narrow=narrow,
+            left_type=operand,
+            right_type=_operand_type(program),
+            sum_type=summed,
+            short_sums=program.short_sums if _multiplies_bytes(program) else None,
+            depth_lanes=lanes,
+            store_lanes=store_lanes,
+            offsets=offsets,
+            packed_stride=_packed_stride(program, tile),
+            pads_left=operand is DType.BFLOAT16 and depth % _steps_at_once(program) != 0,
+            keeps_left=tile["column"] > PANEL_COLUMNS,
+            keeps_sums=bounds(depth)[1] > tile["depth"],
+            unroll_packing=isinstance(depth, int) and depth <= min(tile["depth"], _MOST_UNROLLED_RUNS * lanes),
+            is_coarse=shortcuts.is_coarse(program),
+            has_whole_panels=program.extent("column") % PANEL_COLUMNS == 0,
+            is_packed=bool(program.panel and right),
+            store_lines=_store_lines(program),
+            options=schedule.options,
+        )
         functions = [*hooks, lower_hook(program, "store", store_lanes, 0, summed)]
-        return make_kernel(program, name, "cpu/gemm.c.j2", functions, Dispatch(tasks, 1, scratch_bytes), values)
+        return make_kernel(program, schedule, name, record, functions, Dispatch(grid.tasks, 1, scratch_bytes))
 
 
 def _multiplies_bytes(program: Program) -> bool:

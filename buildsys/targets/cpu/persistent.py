@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Dispatch, Kernel, PersistentRecord, Record, TaskTables
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import Template
 
+SHELL = Record("cpu/shell.c.j2")
 # Up to this many threads work. Workers that start late find no ticket left, and end at once.
 _WORKERS = 256
 
@@ -17,12 +17,8 @@ _WORKERS = 256
 @dataclass(frozen=True)
 class CpuPersistence:
     templates: tuple[Template, ...]
-    file: str = "cpu/persistent.c.j2"
-    shell: str = "cpu/shell.c.j2"
+    clearing: tuple[Record, int] = (SHELL, 1)
     takes_winners: bool = True
-
-    def clearing(self) -> tuple[int, Mapping[str, Any]]:
-        return 1, {}
 
     def may_post(self, dtype: DType, kernels: Sequence[Kernel]) -> bool:
         """A counter costs a processor next to nothing."""
@@ -32,7 +28,7 @@ class CpuPersistence:
         return range(0)
 
     def launch(
-        self, parts: Sequence[Kernel], inbox_bytes: Sequence[int], table_bytes: int
-    ) -> tuple[Dispatch, Mapping[str, Any]]:
+        self, tables: TaskTables, parts: Sequence[Kernel], inbox_bytes: Sequence[int], table_bytes: int
+    ) -> tuple[Dispatch, Record]:
         dispatch = Dispatch(_WORKERS, 1, max(each.dispatch.shared_bytes for each in parts))
-        return dispatch, {"parts": [{"name": each.name} for each in parts]}
+        return dispatch, PersistentRecord("cpu/persistent.c.j2", tables, tuple(parts))

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import Concurrency, Target, Template
 from buildsys.targets.cuda.attention import FlashAttention
 from buildsys.targets.cuda.backend import CudaBackend
-from buildsys.targets.cuda.chain import CudaChaining
+from buildsys.targets.cuda.chain import chain_kernel
 from buildsys.targets.cuda.chips import CHIPS, Chip
 from buildsys.targets.cuda.gemv import Gemv
-from buildsys.targets.cuda.generic import GenericShell
+from buildsys.targets.cuda.generic import GENERIC, GenericShell
 from buildsys.targets.cuda.operands import unit_of
 from buildsys.targets.cuda.persistent import CudaPersistence, as_tasks_see_it
 from buildsys.targets.cuda.plain import PlainAttention, PlainGemm
 from buildsys.targets.cuda.printer import CudaPrinter
 from buildsys.targets.cuda.query_attention import QueryAttention
+from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.streaming_gemv import StreamingGemv
 from buildsys.targets.cuda.tiles import NARROW
 from buildsys.targets.cuda.warp_gemm import WarpGemm
@@ -42,8 +43,8 @@ def target(name: str) -> Target:
         templates=(*_templates(chip, 512), *decoding),
         backend=CudaBackend(chip.architecture),
         persistence=CudaPersistence(chip, (*_templates(as_tasks_see_it(chip), 128), *decoding)),
-        chaining=CudaChaining(chip),
-        steering_file="cuda/steer_loop.cu.jinja",
+        chaining=partial(chain_kernel, chip),
+        steering=CudaRecord("cuda/steer_loop.cu.jinja"),
         copied_run={dtype: unit_of(dtype) for dtype in (*NARROW, DType.INT8)},
         reads_narrow_weights=True,
         around_bytes=DType.FLOAT16,
@@ -61,13 +62,6 @@ def _templates(chip: Chip, row_threads: int) -> tuple[Template, ...]:
         Gemv(chip),
         PlainGemm(chip, gemm),
         PlainAttention(chip, attention),
-        GenericShell("cuda/generic.cu.jinja", most_threads=row_threads, cores=chip.cores),
-        CustomTemplate(
-            "cuda",
-            "cuda/generic.cu.jinja",
-            CudaPrinter,
-            1024,
-            chip.shared_limit() // 4,
-            lambda threads: {"constants": {"THREADS": threads}, "small_constants": ()},
-        ),
+        GenericShell(GENERIC, most_threads=row_threads, cores=chip.cores),
+        CustomTemplate("cuda", GENERIC, CudaPrinter, 1024, chip.shared_limit() // 4),
     )

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Ability, Dispatch, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, maximum, minimum, substitute
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tensor import KEY_RANGES
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
-from buildsys.passes.block.kernel import make_kernel
+from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import KIB, WARPGROUP, Chip, register_limit
 from buildsys.targets.cuda.fetches import lower_with_fetches, score_biases, varies_by_row
 from buildsys.targets.cuda.operands import (
@@ -26,12 +26,12 @@ from buildsys.targets.cuda.operands import (
     plan_operand,
     slab_width,
 )
+from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.scores import plain_scale, without_causal_mask
 from buildsys.targets.cuda.tiles import (
     ceiling,
     check_inner,
     extents_at,
-    grid,
     not_wasteful,
     tensor_core_refusal,
 )
@@ -86,6 +86,13 @@ class _Shape:
     @property
     def shared_bytes(self) -> int:
         return self.barriers_at + (32 + 32 * self.stages if self.persistent else 8 + 16 * self.teams * self.stages)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Record(CudaRecord):
+    key_ranges: tuple[str, ...]  # the regions that bound a row's keys, if the program has them
+    scale: float | None  # if the score is nothing but Q times K times this
+    visible_keys: Index  # over the symbol `row`
 
 
 @dataclass(frozen=True)
@@ -170,13 +177,13 @@ class FlashAttention:
         score_lanes, ahead = 2 if program.extent("key") % 2 == 0 else 1, score_biases(program)
         fetch_lanes = [score_lanes if varies_by_row(program, each) else 1 for each in ahead]
         biases, score_functions = lower_with_fetches(program, "score", score_lanes, ahead, fetch_lanes)
-        tasks, (batch, row, column) = grid(program, shape.rows, shape.columns)
+        grid = tile_grid(program, schedule.tile)
         # Under a causal mask the last rows have the most keys, so their blocks start first.
-        row = (program.extent("row") - 1) // shape.rows * shape.rows - row if is_causal else row
+        if is_causal:
+            grid = grid._replace(row=(program.extent("row") - 1) // shape.rows * shape.rows - grid.row)
         any_row = coordinate("row", program.extent("row") + shape.rows)
         last_keys = program.extent("key") % shape.keys
         constants = {
-            "THREADS": shape.threads,
             "TEAMS": shape.teams,
             "TEAM_THREADS": shape.threads // shape.teams,
             "BLOCKS_PER_CORE": self._blocks_per_core(program, shape),
@@ -201,29 +208,27 @@ class FlashAttention:
         }
         if shape.persistent:
             constants |= {"PRODUCER_REGISTERS": _PRODUCER_REGISTERS, "CONSUMER_REGISTERS": _CONSUMER_REGISTERS}
-        values = {
-            "constants": constants,
-            "operand_type": program.operand_type,
-            "operands": operands,
-            **{each.name: each for each in operands},
-            "biases": biases,
-            "key_ranges": KEY_RANGES if has_ranges else (),
-            "scale": plain_scale(program.regions["score"].result),
-            "tasks": tasks,
-            "corner": (batch, row, column),
-            "visible_keys": maximum(0, substitute(end, {program.axes["row"].symbol: any_row})),
-            "counts_registers": all(each.map for each in operands) and _is_light(program),
-        }
+        record = _Record(
+            f"cuda/{'streaming_attention' if shape.persistent else self.name}.cu.jinja",
+            abilities=Ability.NEVER_SPILLS
+            if all(each.map for each in operands) and _is_light(program)
+            else Ability.NONE,
+            constants=constants,
+            grid=grid,
+            operands=operands,
+            fetches=biases,
+            key_ranges=KEY_RANGES if has_ranges else (),
+            scale=plain_scale(program.regions["score"].result),
+            visible_keys=maximum(0, substitute(end, {program.axes["row"].symbol: any_row})),
+        )
         functions = [*operand_hooks(program, operands), *score_functions, lower_hook(program, "store", 4)]
         if has_ranges:
             functions.append(replace(lower_hook(masked, "score", score_lanes), name="masked_score_hook"))
             functions += (lower_hook(masked, each, 1, dtype=DType.INT32) for each in KEY_RANGES)
         maps = tuple(each.map for each in operands if each.map)
-        blocks, file = (
-            (minimum(tasks, self.chip.cores), "streaming_attention") if shape.persistent else (tasks, self.name)
-        )
+        blocks = minimum(grid.tasks, self.chip.cores) if shape.persistent else grid.tasks
         dispatch = Dispatch(blocks, shape.threads, shape.shared_bytes, 1, maps)
-        return make_kernel(program, name, f"cuda/{file}.cu.jinja", functions, dispatch, values)
+        return make_kernel(program, schedule, name, record, functions, dispatch)
 
     def _blocks_per_core(self, program: Program, shape: _Shape) -> int:
         return self.chip.blocks_per_core(shape.threads, self._registers(program, shape), shape.shared_bytes)

@@ -15,7 +15,7 @@ from pathlib import Path
 import jinja2
 
 from buildsys.errors import BuildError, Refused
-from buildsys.ir.block import Kernel
+from buildsys.ir.block import Ability, Kernel
 from buildsys.ir.execute import Module
 from buildsys.ir.target import Compiled, Job, RunJobs
 from buildsys.targets.cuda.printer import MATH_FUNCTIONS, CudaPrinter
@@ -49,8 +49,7 @@ class CudaBackend:
         self, kernels: Sequence[Kernel], sources: Mapping[str, str], compiler: str | None, run: RunJobs
     ) -> Compiled:
         def forbidden(kernel: Kernel) -> tuple[str, ...]:
-            # Where the template counted on every register, a spill is a fault in its count.
-            spills = [_SPILLS] if kernel.values.get("counts_registers") else []
+            spills = [_SPILLS] if kernel.can(Ability.NEVER_SPILLS) else []
             return (_SERIALISED_PRODUCTS, _IGNORED_REGISTER_COUNTS, *spills)
 
         kernels = [each for each in kernels if not each.is_stitched]

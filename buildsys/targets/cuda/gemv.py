@@ -15,10 +15,11 @@ from buildsys.ir.target import TileRequest
 from buildsys.ir.tensor import SCALED_STEPS
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
-from buildsys.passes.block.kernel import make_kernel
+from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import WARP, Chip
 from buildsys.targets.cuda.operands import runs_along
-from buildsys.targets.cuda.tiles import ceiling, extents_at, grid, not_wasteful
+from buildsys.targets.cuda.record import CudaRecord
+from buildsys.targets.cuda.tiles import ceiling, extents_at, not_wasteful
 
 _FEW_ROWS = 16
 _ROWS = (1, 2, 4)
@@ -71,20 +72,19 @@ class Gemv:
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         (rows, columns, depth), lanes = schedule.tile.values(), run_lanes(program)
-        tasks, corner = grid(program, rows, columns)
+        grid = tile_grid(program, schedule.tile)
         loads = [each for each in program.regions["right"].operations if isinstance(each, tile.Load)]
         constants = {
-            "THREADS": depth // lanes,
             "ROWS": rows,
             "COLUMNS": columns,
             "LANES": lanes,
             "CONSTANT_WEIGHTS": all(program.parameters[each.parameter].constant for each in loads),
         }
         hooks = [lower_hook(program, region, lanes, dtype=program.operand_type) for region in ("left", "right")]
-        values = {"constants": constants, "operand_type": program.operand_type, "corner": corner}
-        dispatch = Dispatch(tasks, depth // lanes, schedule.footprint["shared"])
+        record = CudaRecord("cuda/gemv.cu.jinja", constants=constants, grid=grid)
+        dispatch = Dispatch(grid.tasks, depth // lanes, schedule.footprint["shared"])
         functions = [*hooks, lower_hook(program, "store", 1)]
-        return make_kernel(program, name, "cuda/gemv.cu.jinja", functions, dispatch, values)
+        return make_kernel(program, schedule, name, record, functions, dispatch)
 
 
 def weight_bytes(program: Program) -> float:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from buildsys.ir.block import Buffer, Kernel
+from buildsys.ir.block import Ability, Buffer, Kernel
 from buildsys.ir.tile import Load, Program, Schedule
 from buildsys.passes.block.generic_template import GenericTemplate
 from buildsys.passes.block.kernel import parameter_buffers
+from buildsys.targets.cuda.record import CudaRecord
 
+GENERIC = CudaRecord("cuda/generic.cu.jinja", abilities=Ability.SPLITS_AT_WAIT)
 _SMALL_BYTES = 32 * 1024
 
 
 @dataclass(frozen=True)
 class GenericShell(GenericTemplate):
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        kernel = super().lower(program, schedule, name)
-        values = {"constants": {"THREADS": kernel.dispatch.threads}, "small_constants": small_constants(program)}
-        return replace(kernel, values={**kernel.values, **values})
+        record = replace(GENERIC, small_constants=small_constants(program))
+        return replace(super().lower(program, schedule, name), record=record)
 
 
 def small_constants(program: Program) -> list[Buffer]:

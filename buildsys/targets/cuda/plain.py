@@ -11,10 +11,11 @@ from buildsys.ir.symbolic import Symbol
 from buildsys.ir.target import Template, TileRequest, choose
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
-from buildsys.passes.block.kernel import make_kernel
+from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import Chip
 from buildsys.targets.cuda.operands import is_light
-from buildsys.targets.cuda.tiles import ceiling, check_inner, extents_at, grid, not_wasteful
+from buildsys.targets.cuda.record import CudaRecord
+from buildsys.targets.cuda.tiles import ceiling, check_inner, extents_at, not_wasteful
 
 # As in plain_tiles.cu.jinja.
 _DEPTH = 16
@@ -61,11 +62,13 @@ class _Plain:
     def _kernel(self, program: Program, schedule: Schedule, name: str, more: Mapping[str, int]) -> Kernel:
         rows, columns = schedule.tile["row"], schedule.tile["column"]
         threads = min(256, rows * _LANES)
-        tasks, corner = grid(program, rows, columns, schedule.reuse)
+        grid = tile_grid(program, schedule.tile, schedule.reuse)
         hooks = [lower_hook(program, region, _LANES) for region in program.regions]
-        values = {"constants": {"THREADS": threads, "ROWS": rows, "COLUMNS": columns, **more}, "corner": corner}
-        dispatch = Dispatch(tasks, threads, schedule.footprint["shared"])
-        return make_kernel(program, name, f"cuda/{self.name}.cu.jinja", hooks, dispatch, values)
+        record = CudaRecord(
+            f"cuda/{self.name}.cu.jinja", constants={"ROWS": rows, "COLUMNS": columns, **more}, grid=grid
+        )
+        dispatch = Dispatch(grid.tasks, threads, schedule.footprint["shared"])
+        return make_kernel(program, schedule, name, record, hooks, dispatch)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class CudaPrinter(Printer):
     def __init__(self, kernel: Kernel) -> None:
         self.quick = _rounding_hides_quick_functions(kernel)
         # The quick erf is a few per cent off in a GELU's far tail, which only the time of tensor cores makes up for.
-        self.exact_functions = ("erf",) if kernel.template == "cuda/generic.cu.jinja" else ()
+        self.exact_functions = ("erf",) if kernel.kind == "generic" else ()
         self.unrounded: dict[Expression, Expression] = {}
         self.packed: set[Buffer] = set()
         # A persistent kernel may post what a stitched one stores.

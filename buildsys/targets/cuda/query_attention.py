@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Ability, Dispatch, Kernel
 from buildsys.ir.symbolic import Index, Symbol, bounds, substitute
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tile import REGION_AXES, Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
-from buildsys.passes.block.kernel import make_kernel, parameter_buffers
+from buildsys.passes.block.kernel import make_kernel, parameter_buffers, tile_grid
 from buildsys.targets.cuda.chips import WARP, Chip
-from buildsys.targets.cuda.tiles import ceiling, extents_at, grid
+from buildsys.targets.cuda.record import CudaRecord
+from buildsys.targets.cuda.tiles import ceiling, extents_at
 
 _FEW_ROWS = 4
 _THREADS = 256
@@ -22,6 +23,11 @@ _LOADED_BYTES = 64  # of keys that a thread has in flight, and as many of values
 _PARTIAL_BYTES = 16
 _LINE_BYTES = 128
 _PREFETCHED_KEYS = 1024
+
+
+@dataclass(frozen=True)
+class _Record(CudaRecord):
+    lines: list[tuple[str, Index]]  # to prefetch for each key
 
 
 @dataclass(frozen=True)
@@ -56,11 +62,10 @@ class QueryAttention:
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         split = schedule.options["split"]
-        tasks, corner = grid(program, 1, schedule.tile["column"])
+        grid = tile_grid(program, schedule.tile)
         hooks = [lower_hook(program, each, _LANES, dtype=program.operand_type) for each in ("query", "key", "value")]
         hooks += [lower_hook(program, each, 1) for each in ("score", "store")]
         constants = {
-            "THREADS": _THREADS,
             "LANES": _LANES,
             "KEY_THREADS": _key_threads(program),
             "TURN": _turn(program, split),
@@ -68,10 +73,15 @@ class QueryAttention:
             "PREFETCHED_KEYS": _PREFETCHED_KEYS,
             "NAN_IS_ZERO": program.nan_rows_are_zero,
         }
-        values = {"constants": constants, "operand_type": program.operand_type, "corner": corner}
-        dispatch = Dispatch(tasks * split, _THREADS, schedule.footprint["shared"], split)
-        file = "cuda/query_attention.cu.jinja"
-        kernel = make_kernel(program, name, file, hooks, dispatch, values | {"lines": list(_lines(program))})
+        record = _Record(
+            "cuda/query_attention.cu.jinja",
+            list(_lines(program)),
+            abilities=Ability.SPLITS_AT_WAIT | Ability.HOSTS_CHAIN,
+            constants=constants,
+            grid=grid,
+        )
+        dispatch = Dispatch(grid.tasks * split, _THREADS, schedule.footprint["shared"], split)
+        kernel = make_kernel(program, schedule, name, record, hooks, dispatch)
         return replace(kernel, mail_bytes=(split > 1) * schedule.tile["column"] * _PARTIAL_BYTES)
 
 

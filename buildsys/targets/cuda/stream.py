@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
 
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Dispatch, Kernel, Needs
 from buildsys.ir.symbolic import Index
 from buildsys.targets.cuda.chips import KIB, WARP, Chip
 from buildsys.targets.cuda.tiles import ceiling
@@ -20,24 +18,9 @@ _BYTES_IN_FLIGHT = 32 * KIB  # of each core; about what the memory's latency cal
 _OVERFLOW_BYTES = 128 * KIB  # that a core may have waiting in the L2 cache
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What a task needs of its block. It takes `chunks` pieces of weights from the stream."""
-
-    threads: int
-    shared_bytes: int
-    chunk_bytes: int = 0
-    chunks: int = 0
-
-
-def needs_of(kernel: Kernel) -> Needs:
-    needs: Needs = kernel.values.get("needs") or Needs(kernel.dispatch.threads, kernel.dispatch.shared_bytes)
-    return needs
-
-
 def in_turn(kernels: Iterable[Kernel]) -> Needs:
     """What a block needs to run a task of each, one after another."""
-    parts = list(map(needs_of, kernels))
+    parts = [each.needs for each in kernels]
     return Needs(
         max(each.threads for each in parts),
         aligned(max(each.shared_bytes for each in parts)),
@@ -52,13 +35,13 @@ def aligned(count: int) -> int:
 
 def with_stream(
     needs: Needs, blocks: Index, chip: Chip, is_alone: bool = False, cluster: int = 1
-) -> tuple[Dispatch, dict[str, Any]]:
-    """A block that meets `needs` and spends the rest of its shared memory on slots, and its template's values.
+) -> tuple[Dispatch, tuple[int, ...]]:
+    """A block that meets `needs` and spends the rest of its shared memory on slots, and its record's `stream`.
 
     Unless it `is_alone`, it takes half of a core, so that the next kernel's block can start to stream beside it.
     """
     if not needs.chunks:
-        return Dispatch(blocks, needs.threads, needs.shared_bytes, cluster), {"needs": needs, "stream": None}
+        return Dispatch(blocks, needs.threads, needs.shared_bytes, cluster), ()
     start, slot_bytes = aligned(needs.shared_bytes), aligned(needs.chunk_bytes)
     room = (chip.shared_limit(1 if is_alone else 2) - start) // (slot_bytes + _BARRIER_BYTES)
     slots = min(room, _MOST_SLOTS if is_alone else needs.chunks, _MOST_SLOTS)
@@ -66,4 +49,4 @@ def with_stream(
     pace = round(1000 * slot_bytes * chip.cores / chip.bytes_per_microsecond)
     ring = (start, slots, slot_bytes, in_flight, READING_THREADS // WARP, overflow, pace)
     dispatch = Dispatch(blocks, needs.threads + WARP, start + slots * (slot_bytes + _BARRIER_BYTES), cluster)
-    return dispatch, {"needs": needs, "stream": ring}
+    return dispatch, ring

@@ -6,19 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from buildsys.ir import tile
-from buildsys.ir.block import Kernel
+from buildsys.ir.block import Ability, Kernel, Needs
 from buildsys.ir.indexing import strides_of
 from buildsys.ir.symbolic import Index, Symbol, bounds, substitute
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
-from buildsys.passes.block.kernel import make_kernel, parameter_buffers
+from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import WARP, Chip
 from buildsys.targets.cuda.fetches import epilogue_loads, lower_with_fetches
 from buildsys.targets.cuda.gemv import Gemv, run_lanes, weight_bytes
 from buildsys.targets.cuda.generic import small_constants
-from buildsys.targets.cuda.stream import READING_THREADS, USUAL_CHUNK, Needs, with_stream
-from buildsys.targets.cuda.tiles import ceiling, extents_at, grid, not_wasteful
+from buildsys.targets.cuda.record import CudaRecord
+from buildsys.targets.cuda.stream import READING_THREADS, USUAL_CHUNK, with_stream
+from buildsys.targets.cuda.tiles import ceiling, extents_at, not_wasteful
 
 _ROWS = (1, 2)
 _TEAM_WARPS = (1, 2, 4, 8)
@@ -32,6 +33,11 @@ class _Weights:
     parameter: int
     column_start: Index  # in elements, over the symbols `batch` and `column`
     column_bytes: int
+
+
+@dataclass(frozen=True)
+class _Record(CudaRecord):
+    weights: _Weights
 
 
 @dataclass(frozen=True)
@@ -82,13 +88,15 @@ class StreamingGemv:
         team_columns = max((each for each in useful if teams * each * column_bytes <= usual), default=1)
         chunk = teams * team_columns
         needs = Needs(READING_THREADS, schedule.footprint["shared"], chunk * column_bytes, ceiling(columns, chunk))
-        tasks, corner = grid(program, rows, columns)
-        dispatch, values = with_stream(needs, tasks, self.chip)
+        grid = tile_grid(program, schedule.tile)
+        dispatch, stream = with_stream(needs, grid.tasks, self.chip)
         ahead = epilogue_loads(program)
         fetches, functions = lower_with_fetches(program, "store", 1, ahead, [1] * len(ahead))
-        values |= {
-            "constants": {
-                "THREADS": READING_THREADS,
+        record = _Record(
+            "cuda/streaming_gemv.cu.jinja",
+            weights,
+            abilities=Ability.SPLITS_AT_WAIT | Ability.HOSTS_CHAIN,
+            constants={
                 "ROWS": rows,
                 "COLUMNS": columns,
                 "LANES": lanes,
@@ -98,15 +106,14 @@ class StreamingGemv:
                 "COLUMN_BYTES": column_bytes,
                 "WEIGHT_BITS": program.weight_bits or 0,
             },
-            "operand_type": program.operand_type,
-            "corner": corner,
-            "weights": parameter_buffers(program)[weights.parameter].name,
-            "column_start": weights.column_start,
-            "fetches": fetches,
-            "small_constants": small_constants(program),
-        }
+            grid=grid,
+            fetches=fetches,
+            small_constants=small_constants(program),
+            needs=needs,
+            stream=stream,
+        )
         functions.append(lower_hook(program, "left", lanes, dtype=program.operand_type))
-        return make_kernel(program, name, "cuda/streaming_gemv.cu.jinja", functions, dispatch, values)
+        return make_kernel(program, schedule, name, record, functions, dispatch)
 
 
 def _lanes(program: Program) -> int:

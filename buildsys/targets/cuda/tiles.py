@@ -7,10 +7,9 @@ from functools import wraps
 from typing import TypeVar
 
 from buildsys.ir.dtypes import DType
-from buildsys.ir.symbolic import Index, Shape, Symbol, bounds, ceil_divide, evaluate, product
+from buildsys.ir.symbolic import Index, Symbol, bounds, evaluate
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Program
-from buildsys.passes.block.kernel import locate_task
 
 NARROW = (DType.FLOAT16, DType.BFLOAT16)
 
@@ -28,13 +27,6 @@ def not_wasteful(sizes: Sequence[int], extent: Index) -> list[int]:
     """Those of the ascending `sizes` that are no larger than the first to span the extent."""
     enough = next((size for size in sizes if size >= bounds(extent)[1]), sizes[-1])
     return [size for size in sizes if size <= enough]
-
-
-def grid(program: Program, rows: int, columns: int, reuse: int | None = None) -> tuple[Index, Shape]:
-    """How many tasks there are, and the (batch, row, column) at which the one numbered `task` begins."""
-    shape = (program.extent("batch"), *map(ceil_divide, map(program.extent, ("row", "column")), (rows, columns)))
-    batch, row, column = locate_task(shape, reuse)
-    return product(shape), (batch, row * rows, column * columns)
 
 
 def extents_at(program: Program, sizes: Mapping[Symbol, int]) -> Callable[[str], int]:

@@ -10,17 +10,16 @@ from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.symbolic import Symbol
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
-from buildsys.passes.block.kernel import make_kernel
+from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import WARP, Chip
 from buildsys.targets.cuda.fetches import lower_epilogue, pieces_ahead
 from buildsys.targets.cuda.operands import UNIT, operand_hooks, plan_copied_operand
+from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import (
     ceiling,
     check_inner,
     extents_at,
-    grid,
     not_wasteful,
-    sum_type,
     tensor_core_refusal,
 )
 
@@ -91,9 +90,8 @@ class WarpGemm:
         fetches, epilogue = lower_epilogue(program, UNIT)
         warp_rows, warp_columns = _warp_tile(rows, columns)
         pieces, sharers = warp_rows * warp_columns // (WARP * UNIT), warp_rows // 8
-        tasks, corner = grid(program, rows, columns, schedule.reuse)
+        grid = tile_grid(program, schedule.tile, schedule.reuse)
         constants = {
-            "THREADS": _threads(rows, columns),
             "ROWS": rows,
             "COLUMNS": columns,
             "DEPTH": depth,
@@ -109,17 +107,12 @@ class WarpGemm:
             "RAGGED_ROWS": program.extent("row") % rows != 0,
             "RAGGED_COLUMNS": program.extent("column") % columns != 0,
         }
-        values = {
-            "constants": constants,
-            "operand_type": program.operand_type,
-            "sum_type": sum_type(program),
-            "operands": operands,
-            "fetches": fetches,
-            "corner": corner,
-        }
-        dispatch = Dispatch(tasks, _threads(rows, columns), schedule.footprint["shared"])
+        record = CudaRecord(
+            "cuda/warp_gemm.cu.jinja", constants=constants, grid=grid, operands=operands, fetches=fetches
+        )
+        dispatch = Dispatch(grid.tasks, _threads(rows, columns), schedule.footprint["shared"])
         functions = [*operand_hooks(program, operands), *epilogue]
-        return make_kernel(program, name, "cuda/warp_gemm.cu.jinja", functions, dispatch, values)
+        return make_kernel(program, schedule, name, record, functions, dispatch)
 
 
 def _warp_tile(rows: int, columns: int) -> tuple[int, int]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from buildsys.ir import tile
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Ability, Dispatch, Kernel
 from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate, evaluate, maximum, minimum
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
-from buildsys.passes.block.kernel import make_kernel
+from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import WARP, WARPGROUP, Chip, register_limit
 from buildsys.targets.cuda.fetches import (
     TABLE_LANES,
@@ -25,6 +25,7 @@ from buildsys.targets.cuda.gemm_cost import Work, keeps_weights, microseconds
 from buildsys.targets.cuda.gemm_shape import BOX_COLUMNS, BOX_ROWS, PRODUCT_ROWS, GemmShape
 from buildsys.targets.cuda.generic import small_constants
 from buildsys.targets.cuda.operands import (
+    Operand,
     as_matrix,
     as_patches,
     can_step_by,
@@ -38,13 +39,12 @@ from buildsys.targets.cuda.operands import (
     result_operand,
     slab_width,
 )
+from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import (
     ceiling,
     check_inner,
-    grid,
     not_wasteful,
     per_program,
-    sum_type,
     tensor_core_refusal,
 )
 
@@ -77,6 +77,15 @@ class _Facts:
     @property
     def fills(self) -> bool:
         return self.filled_left or self.filled_right
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Record(CudaRecord):
+    result: Operand | None  # if it leaves by TMA store
+    first_step: Index  # of this block's share of K, over the symbol `rank`
+    steps: Index
+    producer_registers: int  # for `setmaxnreg`; 0 if it is not used
+    consumer_registers: int
 
 
 @dataclass(frozen=True)
@@ -171,12 +180,11 @@ class WarpgroupGemm:
         blocks_per_core = self._blocks_per_core(shape, facts)
         spare = _consumer_registers(shape, facts, blocks_per_core) - shape.sums - facts.working_registers
 
-        tasks, (batch, row, column) = grid(program, shape.rows * shape.multicast, shape.columns, schedule.reuse)
+        grid = tile_grid(program, {"row": shape.rows * shape.multicast, "column": shape.columns}, schedule.reuse)
         steps, rank = _steps(program, shape.depth), coordinate("rank", shape.cluster)
         part: Index = rank if shape.split > 1 else 0
         first_step = part * steps // shape.split
         constants = {
-            "THREADS": shape.threads(facts.fills),
             "BLOCKS_PER_CORE": blocks_per_core,
             "PRODUCER_THREADS": WARPGROUP if facts.fills else 1,
             "FILLERS": WARPGROUP * facts.fills + bool(mapped),
@@ -211,30 +219,27 @@ class WarpgroupGemm:
             "RAGGED_ROWS": program.extent("row") % (shape.rows * shape.multicast) != 0,
             "RAGGED_COLUMNS": program.extent("column") % shape.columns != 0,
         }
-        values = {
-            "constants": constants,
-            "operand_type": program.operand_type,
-            "sum_type": sum_type(program),
-            "operands": [left, right],
-            "right": right,
-            "result": result,
-            "fetches": fetches,
-            "small_constants": [each for each in small_constants(program) if not shape.persistent],
-            "tasks": tasks,
-            "corner": (batch, row + (rank * shape.rows if shape.multicast > 1 else 0), column),
-            "first_step": first_step,
-            "steps": (part + 1) * steps // shape.split - first_step,
-            "producer_registers": _producer_registers(facts) if shape.trades_registers else 0,
-            "consumer_registers": _consumer_registers(shape, facts, 1),
-            "counts_registers": facts.is_light and not facts.fills,
-        }
-        clusters = minimum(tasks, self.chip.cores // shape.cluster) if shape.persistent else tasks
+        record = _Record(
+            "cuda/warpgroup_gemm.cu.jinja",
+            abilities=Ability.NEVER_SPILLS if facts.is_light and not facts.fills else Ability.NONE,
+            constants=constants,
+            grid=grid._replace(row=grid.row + (rank * shape.rows if shape.multicast > 1 else 0)),
+            operands=[left, right],
+            fetches=fetches,
+            small_constants=() if shape.persistent else small_constants(program),
+            result=result,
+            first_step=first_step,
+            steps=(part + 1) * steps // shape.split - first_step,
+            producer_registers=_producer_registers(facts) if shape.trades_registers else 0,
+            consumer_registers=_consumer_registers(shape, facts, 1),
+        )
+        clusters = minimum(grid.tasks, self.chip.cores // shape.cluster) if shape.persistent else grid.tasks
         maps = tuple(each.map for each in (*mapped, result) if each and each.map)
         dispatch = Dispatch(
             clusters * shape.cluster, shape.threads(facts.fills), shape.shared_bytes, shape.cluster, maps
         )
         functions = [*operand_hooks(program, (left, right)), *epilogue]
-        return make_kernel(program, name, "cuda/warpgroup_gemm.cu.jinja", functions, dispatch, values)
+        return make_kernel(program, schedule, name, record, functions, dispatch)
 
     def _keeps_weights(self, program: Program, shape: GemmShape) -> bool:
         """At every shape, which only the rows may change."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from buildsys.errors import BuildError
+from buildsys.ir.block import Record
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import Concurrency, Target
 from buildsys.targets.custom import CustomTemplate
@@ -14,6 +15,7 @@ from buildsys.targets.vulkan.templates import SHARED_BYTES, AttentionTemplate, G
 def target(name: str) -> Target:
     if name != "vulkan":
         raise BuildError(f"there is no target '{name}'; one target, 'vulkan', serves every device")
+    shell = Record("vulkan/shell.slang.j2")
     return Target(
         name,
         memory={"shared": SHARED_BYTES},
@@ -24,8 +26,8 @@ def target(name: str) -> Target:
         templates=(
             GemmTemplate(),
             AttentionTemplate(),
-            VulkanGeneric("vulkan/shell.slang.j2", warp=128),
-            CustomTemplate("vulkan", "vulkan/shell.slang.j2", SlangPrinter, 256),
+            VulkanGeneric(shell, warp=128),
+            CustomTemplate("vulkan", shell, SlangPrinter, 256),
         ),
         backend=VulkanBackend(),
         concurrency=Concurrency(128, 128 * 384),

@@ -36,7 +36,8 @@ class SlangPrinter(Printer):
 
     def exchanged_types(self, kernel: Kernel) -> list[str]:
         dtypes = [part.variable.dtype for part in block.parts(kernel.functions) if isinstance(part, block.Exchange)]
-        return sorted({self.type(dtype) for dtype in (*dtypes, *kernel.values.get("exchanges", ()))})
+        dtypes += [DType.FLOAT32] * (kernel.kind == "attention")  # for the softmax
+        return sorted(set(map(self.type, dtypes)))
 
     def pointer(self, buffer: Buffer) -> str:
         return f"{self.stored_type(buffer.dtype)}*"

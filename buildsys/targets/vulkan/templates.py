@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from buildsys.ir import tile
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Dispatch, Kernel, Record
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import TRANSCENDENTAL
 from buildsys.ir.symbolic import Symbol, bounds, evaluate
@@ -14,7 +15,7 @@ from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.generic_template import GenericTemplate
 from buildsys.passes.block.hooks import lower_hook
-from buildsys.passes.block.kernel import make_kernel, task_origin
+from buildsys.passes.block.kernel import make_kernel, tile_grid
 
 # Every desktop driver offers this much, and most mobile ones.
 SHARED_BYTES = 32 << 10
@@ -30,6 +31,19 @@ def _missing_function(program: Program) -> str | None:
         if isinstance(each, tile.Apply) and each.operation in TRANSCENDENTAL and each.dtype is DType.FLOAT64:
             return f"SPIR-V has no {each.operation} for float64"
     return None
+
+
+@dataclass(frozen=True)
+class GemmRecord(Record):
+    buffers: int
+    cooperative_depth: int
+    cooperative_bytes: int  # of shared memory in the variant for cooperative matrices; 0 if there is none
+
+
+@dataclass(frozen=True)
+class AttentionRecord(Record):
+    depth_runs: int
+    nan_rows_are_zero: bool
 
 
 class VulkanGeneric(GenericTemplate):
@@ -78,24 +92,16 @@ class GemmTemplate:
         )
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        rows, columns = schedule.tile["row"], schedule.tile["column"]
-        cooperative = program.operand_type is DType.FLOAT16
-        line_bytes = schedule.options["buffers"] * (2 * schedule.options["cooperative_depth"] + 16)
-        values = {
-            **task_origin(program, schedule),
-            **schedule.options,
-            "tile_depth": schedule.tile["depth"],
-            "tile_rows": rows,
-            "tile_columns": columns,
-            "operand_type": program.operand_type,
-            "cooperative": cooperative,
-            "cooperative_shared_bytes": (rows + columns) * line_bytes + 8 * 16 * 9 * 16 if cooperative else 0,
-        }
+        buffers, depth = schedule.options["buffers"], schedule.options["cooperative_depth"]
+        cooperative_bytes = (schedule.tile["row"] + schedule.tile["column"]) * buffers * (
+            2 * depth + 16
+        ) + 8 * 16 * 9 * 16
+        cooperative_bytes *= program.operand_type is DType.FLOAT16
+        grid = tile_grid(program, schedule.tile, schedule.reuse)
+        record = GemmRecord("vulkan/gemm.slang.j2", buffers, depth, cooperative_bytes, grid=grid)
         hooks = [lower_hook(program, side, 8, dtype=program.operand_type) for side in ("left", "right")]
-        dispatch = Dispatch(schedule.tasks(program), 256, schedule.footprint["shared"])
-        return make_kernel(
-            program, name, "vulkan/gemm.slang.j2", [*hooks, lower_hook(program, "store", 8)], dispatch, values
-        )
+        dispatch = Dispatch(grid.tasks, 256, schedule.footprint["shared"])
+        return make_kernel(program, schedule, name, record, [*hooks, lower_hook(program, "store", 8)], dispatch)
 
 
 class AttentionTemplate:
@@ -128,18 +134,13 @@ class AttentionTemplate:
         return float(waves * evaluate(program.extent("key"), sizes) * schedule.tile["column"] / 2e3)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        values = {
-            **task_origin(program, schedule),
-            "tile_rows": schedule.tile["row"],
-            "tile_keys": schedule.tile["key"],
-            "depth_runs": _runs(program, "depth"),
-            "width_runs": _runs(program, "column"),
-            "nan_rows_are_zero": program.nan_rows_are_zero,
-            "exchanges": (DType.FLOAT32,),
-        }
+        grid = tile_grid(program, schedule.tile, schedule.reuse)
+        record = AttentionRecord(
+            "vulkan/attention.slang.j2", _runs(program, "depth"), program.nan_rows_are_zero, grid=grid
+        )
         hooks = [lower_hook(program, region, 1 if region == "score" else 4) for region in program.regions]
-        dispatch = Dispatch(schedule.tasks(program), 128, schedule.footprint["shared"])
-        return make_kernel(program, name, "vulkan/attention.slang.j2", hooks, dispatch, values)
+        dispatch = Dispatch(grid.tasks, 128, schedule.footprint["shared"])
+        return make_kernel(program, schedule, name, record, hooks, dispatch)
 
 
 def _runs(program: Program, axis: str) -> int:

@@ -1,0 +1,18 @@
+"""What templates/cuda/shell.cu.jinja and the files that it includes take from any CUDA kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from buildsys.ir.block import Buffer, Record
+from buildsys.targets.cuda.fetches import Fetch
+from buildsys.targets.cuda.operands import Operand
+
+
+@dataclass(frozen=True, kw_only=True)
+class CudaRecord(Record):
+    operands: Sequence[Operand] = ()  # that reach the tensor cores through shared memory
+    fetches: Sequence[Fetch] = ()
+    small_constants: Sequence[Buffer] = ()  # to prefetch while earlier kernels still run
+    stream: tuple[int, ...] = ()  # the arguments of `Pipeline` in stream.cu.jinja, if a producer warp streams weights
