@@ -9,10 +9,10 @@ from functools import partial
 
 from buildsys.errors import BuildError, VerifierError
 from buildsys.ir.block_text import format_kernels
-from buildsys.ir.block_verifier import verify_kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute_text import format_plan
 from buildsys.ir.execute_verifier import verify_plan
+from buildsys.ir.launch_verifier import verify_launches
 from buildsys.ir.target import Target
 from buildsys.ir.tensor import Graph
 from buildsys.ir.tensor_text import format_graph
@@ -194,8 +194,6 @@ def lower_tiles(tiles: TileGraph, target: Target, options: TargetOptions, dump: 
     persistence = target.persistence if options.stitch == "persistent" else None
     kernels = lower_kernels(tiles, target, persistence)
     dump.stage("lower_kernels", "block", partial(format_kernels, kernels.values()))
-    for kernel in kernels.values():
-        verify_kernel(kernel)
     plan, reuse = list_launches(tiles, kernels), "reuse_memory" not in options.disabled_passes
     schedules = {kernel_name(group, each.schedule): each.schedule for group in tiles.groups for each in group.variants}
     if target.chaining and "chain_launches" not in options.disabled_passes:
@@ -216,4 +214,5 @@ def lower_tiles(tiles: TileGraph, target: Target, options: TargetOptions, dump: 
         dump.stage("steer_loops", "execute", partial(format_plan, plan))
     called = {call.kernel for launch in plan.launches for call in launch.calls}
     kernels = {name: each for name, each in kernels.items() if name in called or each.is_stitched}
+    verify_launches(plan, kernels, target.memory)
     return replace(lowered, plan=plan, kernels=kernels)

@@ -7,12 +7,17 @@ import pytest
 
 from buildsys.ir.block import Ability
 from buildsys.ir.dtypes import DType
+from buildsys.ir.target import TileRequest
 from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower
+from buildsys.passes.tile.schedule import candidate_schedules
 from buildsys.recipe.options import TargetOptions
 from buildsys.targets import find_target
+from buildsys.targets.cuda import chip_target
+from buildsys.targets.cuda.chips import CHIPS, Feature
 from tests.cases import CASES
 from tests.cuda.devices import HOPPER
+from tests.cuda.graphs import attention, dense
 from tests.cuda.test_decoding import layer
 
 
@@ -66,3 +71,30 @@ def test_only_what_declares_it_can_is_chained_or_posted_to():
     assert chains(Ability.NONE) and not chains(Ability.HOSTS_CHAIN)
     assert lowered(layer(), HOPPER, "persistent", Ability.HOSTS_CHAIN).posted
     assert not lowered(layer(), HOPPER, "persistent", Ability.HOSTS_CHAIN | Ability.SPLITS_AT_WAIT).posted
+
+
+@pytest.mark.parametrize(
+    ("feature", "calls"),
+    [
+        (Feature.WGMMA, ["multiply_begin"]),
+        (Feature.TMA, ["load_box", "stream_bytes"]),
+        (Feature.CLUSTERS, ["multicast_box", "send_four"]),
+    ],
+    ids=str,
+)
+def test_a_chip_without_a_feature_gets_no_kernel_that_uses_it(feature, calls):
+    cases = (dense(1024, 128, 1, 300), attention(64, 64, [(1, 1, 530), (1, 200, 1)], narrow=True))
+    programs = [group.program for each in cases for group in each.tiles(arch=HOPPER, precision=DType.FLOAT16).groups]
+
+    def used(features):
+        target = chip_target(HOPPER, replace(CHIPS["sm_90a"], features=features))
+        modes = {
+            (each.template, each.options.get("split", 1) > 1, each.options.get("multicast")): (program, each)
+            for program in programs
+            for each in candidate_schedules(program, target, TileRequest())
+        }
+        kernels = [target.template(x.template).lower(p, x, f"k{n}") for n, (p, x) in enumerate(modes.values())]
+        sources = [text for name, text in target.backend.render(kernels).items() if name.endswith(".cu")]
+        return [call for call in calls if any(f"{call}(" in text for text in sources)]
+
+    assert used(CHIPS["sm_90a"].features) == calls and not used(CHIPS["sm_90a"].features & ~feature)

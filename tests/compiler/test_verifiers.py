@@ -9,16 +9,19 @@ from buildsys.ir import block, scalar
 from buildsys.ir.block_verifier import verify_kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute_verifier import verify_plan
+from buildsys.ir.launch_verifier import verify_launches
 from buildsys.ir.symbolic import coordinate
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tensor_verifier import verify_graph
 from buildsys.ir.tile_verifier import verify_tile_graph
 from buildsys.passes.block.generic_template import GenericTemplate
 from buildsys.passes.dump import Dump
+from buildsys.passes.execute import persistent
 from buildsys.passes.order import lower
 from buildsys.recipe.options import TargetOptions
 from buildsys.targets import find_target
 from tests.cases import CASES, RESIDUAL_NETWORK
+from tests.cuda.test_decoding import layer
 from tests.support import Case
 
 NEGATE = Case("(float[3, 4] x) => (float[3, 4] y) { y = Neg(x) }")
@@ -72,6 +75,55 @@ def test_execute_level():
         verify_plan(replace(plan, buffers=tuple(replace(buffer, offset=0) for buffer in plan.buffers)))
     with pytest.raises(VerifierError, match="no edge from its writer"):
         verify_plan(replace(plan, launches=tuple(replace(launch, after=()) for launch in plan.launches)))
+
+
+def stitched(prefix, stitch):
+    """The decoder on Hopper, and a function that verifies it with changes to the last kernel of that prefix."""
+    target = find_target("cuda:sm_90a")
+    lowered = lower(layer(), target, TargetOptions(target.name, DType.FLOAT16, stitch=stitch), Dump(None, ""))
+    *_, kernel = (each for name, each in lowered.kernels.items() if name.startswith(prefix))
+
+    def rejects(message, memory=target.memory, **changes):
+        with pytest.raises(VerifierError, match=message):
+            verify_launches(lowered.plan, lowered.kernels | {kernel.name: replace(kernel, **changes)}, memory)
+
+    return kernel, rejects
+
+
+def test_chains():
+    kernel, rejects = stitched("chain", "graph")
+    lead, *others = kernel.record.links
+    large = replace(lead.kernel, dispatch=replace(lead.kernel.dispatch, threads=1024))
+    rejects("needs more threads", record=replace(kernel.record, links=(lead._replace(kernel=large), *others)))
+    rejects("another type", parameters=tuple(replace(each, dtype=DType.INT8) for each in kernel.parameters))
+    rejects("only one of them is constant", parameters=tuple(replace(x, written=True) for x in kernel.parameters))
+    rejects("do not match", sizes=(*kernel.sizes, coordinate("more", 2)))
+    rejects("no entry point", is_stitched=True)
+    rejects("bytes of on-chip memory, and has 64", {"shared": 64})
+
+
+def test_persistent_kernels():
+    kernel, rejects = stitched("persistent", "persistent")
+    tables = kernel.record.tables
+
+    def having(**changes):
+        return replace(kernel.record, tables=replace(tables, **changes))
+
+    rejects("without waiting", record=having(stages=[each._replace(end_wait=0) for each in tables.stages]))
+    rejects("will not rise", record=having(waits=[each._replace(stage=len(tables.stages)) for each in tables.waits]))
+    rejects("no earlier stage posts", record=having(deliveries=[x._replace(source=0) for x in tables.deliveries]))
+    rejects("not given", record=having(words=tables.words + 1))
+
+
+def test_the_kernels_that_stitching_adds_are_verified_in_a_build(monkeypatch):
+    def without_sizes(*arguments):
+        kernel, call = clearing(*arguments)
+        return replace(kernel, sizes=()), call
+
+    clearing = persistent._clearing
+    monkeypatch.setattr(persistent, "_clearing", without_sizes)
+    with pytest.raises(VerifierError, match="size1 is not in scope in run_task of kernel zero_counters"):
+        lower(NEGATE.graph(), find_target("cpu"), TargetOptions(stitch="persistent"), Dump(None, ""))
 
 
 @pytest.mark.parametrize(("arch", "in_block"), [("cpu", "function score_hook"), ("ascend:a2", "wait MTE1 -> M")])

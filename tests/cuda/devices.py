@@ -12,10 +12,11 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Executable
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tile import Variant
-from buildsys.passes.execute.arena import plan_arena
+from buildsys.passes.dump import Dump
 from buildsys.passes.execute.calls import typical_call
-from buildsys.passes.execute.plan import list_launches, lower_kernels
+from buildsys.passes.order import lower_tiles
 from buildsys.passes.tile.schedule import candidate_schedules
+from buildsys.recipe.options import TargetOptions
 from buildsys.targets import find_target
 from fuzz.devices import has_hopper
 from tests.support import Built
@@ -46,8 +47,9 @@ def build(case, precision=DType.FLOAT16, template=None, request=None, arch=HOPPE
         return replace(group, variants=(Variant(0, fitting[0]),))
 
     tiles = replace(tiles, groups=tuple(map(forced, tiles.groups)))
-    kernels = lower_kernels(tiles, target)
-    plan = plan_arena(list_launches(tiles, kernels), reuse=True)
+    asked = TargetOptions(arch, precision, **settings or {})
+    lowered = lower_tiles(tiles, target, replace(asked, disabled_passes=frozenset({"chain_launches"})), Dump(None, ""))
+    plan, kernels = lowered.plan, lowered.kernels
     sources = target.backend.render(list(kernels.values()))
     compiled = target.backend.compile(list(kernels.values()), sources, None, run_jobs)
     executable = Executable(arch, str(precision), "graph", plan, kernels, sources, compiled.modules, compiled.toolchain)

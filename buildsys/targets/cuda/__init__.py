@@ -10,7 +10,7 @@ from buildsys.ir.target import Concurrency, Target, Template
 from buildsys.targets.cuda.attention import FlashAttention
 from buildsys.targets.cuda.backend import CudaBackend
 from buildsys.targets.cuda.chain import chain_kernel
-from buildsys.targets.cuda.chips import CHIPS, Chip
+from buildsys.targets.cuda.chips import CHIPS, Chip, Feature
 from buildsys.targets.cuda.gemv import Gemv
 from buildsys.targets.cuda.generic import GENERIC, GenericShell
 from buildsys.targets.cuda.operands import unit_of
@@ -32,7 +32,11 @@ def target(name: str) -> Target:
     if chip is None:
         known = ", ".join(f"cuda:{architecture}" for architecture in CHIPS)
         raise BuildError(f"there is no target '{name}'; the CUDA targets are {known}")
-    decoding: list[Template] = [QueryAttention(chip), *([StreamingGemv(chip)] if chip.has_warpgroups else [])]
+    return chip_target(name, chip)
+
+
+def chip_target(name: str, chip: Chip) -> Target:
+    decoding: list[Template] = [QueryAttention(chip), *([StreamingGemv(chip)] if chip.has(Feature.TMA) else [])]
     return Target(
         name,
         memory={"shared": chip.shared_limit()},
@@ -54,8 +58,9 @@ def target(name: str) -> Target:
 
 
 def _templates(chip: Chip, row_threads: int) -> tuple[Template, ...]:
-    gemm = WarpgroupGemm(chip) if chip.has_warpgroups else WarpGemm(chip)
-    attention = FlashAttention(chip, "warpgroup_attention" if chip.has_warpgroups else "warp_attention")
+    by_warpgroups = chip.has(Feature.WGMMA | Feature.TMA)
+    gemm = WarpgroupGemm(chip) if by_warpgroups else WarpGemm(chip)
+    attention = FlashAttention(chip, "warpgroup_attention" if by_warpgroups else "warp_attention")
     return (
         gemm,
         attention,

@@ -15,7 +15,7 @@ from buildsys.ir.tensor import KEY_RANGES
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
-from buildsys.targets.cuda.chips import KIB, WARPGROUP, Chip, register_limit
+from buildsys.targets.cuda.chips import KIB, WARPGROUP, Chip, Feature, register_limit
 from buildsys.targets.cuda.fetches import lower_with_fetches, score_biases, varies_by_row
 from buildsys.targets.cuda.operands import (
     as_matrix,
@@ -103,6 +103,10 @@ class FlashAttention:
     name: str
     kind: Kind = "attention"
 
+    @property
+    def by_warpgroups(self) -> bool:
+        return self.chip.has(Feature.WGMMA | Feature.TMA)
+
     def refusal(self, program: Program) -> str | None:
         if refusal := tensor_core_refusal(program):
             return refusal
@@ -132,7 +136,7 @@ class FlashAttention:
         even_shares = {_padded(ceiling(most_keys, steps)) for steps in (1, 2, 3, 4)}
         usual_keys = not_wasteful(sorted({32, 64, 128} | {k for k in even_shares if k <= 256}), program.extent("key"))
         usual_columns = [min(128, _padded(program.extent("column")))]
-        can_stream = self.chip.has_warpgroups and all(as_matrix(program, each) for each in ("query", "key", "value"))
+        can_stream = self.by_warpgroups and all(as_matrix(program, each) for each in ("query", "key", "value"))
         choose("buffers", request.buffers, range(1, 5), (), "there are 1 to 4 buffers")
         for rows, columns, keys in product(
             choose("m", request.m, _ROWS, not_wasteful(_ROWS, program.extent("row")), "a tile has 64 or 128 rows"),
@@ -141,7 +145,7 @@ class FlashAttention:
         ):
             steps = max(1, ceiling(most_keys, keys))
             tile = _Shape(rows, columns, keys, _padded(program.extent("depth")), request.buffers or 0)
-            for teams in range(1, min(4, steps) + 1) if rows == 64 and self.chip.has_warpgroups else (1,):
+            for teams in range(1, min(4, steps) + 1) if rows == 64 and self.by_warpgroups else (1,):
                 yield replace(tile, stages=tile.stages or min(2, ceiling(steps, teams)), teams=teams)
             if rows == 128 and can_stream and tile.stages != 1:
                 rings = [replace(tile, stages=tile.stages or stages, persistent=1) for stages in (4, 3, 2)]
@@ -164,7 +168,7 @@ class FlashAttention:
         return 0.7 + math.hypot(waves * latency, on_core * busy) / self.chip.cycles_per_microsecond
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        shape, plan = _Shape.of(schedule), plan_operand if self.chip.has_warpgroups else plan_copied_operand
+        shape, plan = _Shape.of(schedule), plan_operand if self.by_warpgroups else plan_copied_operand
         masked, program = program, _unmasked(program)
         has_ranges = masked is not program
         program, end = (program, program.extent("key")) if has_ranges else without_causal_mask(program)
@@ -237,7 +241,7 @@ class FlashAttention:
         ranges, program = 8 * ("unmasked" in program.regions), _unmasked(program)
         biases = ranges + sum(shape.keys // 2 if varies_by_row(program, each) else 8 for each in score_biases(program))
         working = (40 if _is_light(program) else 72) + 8 * has_wide_indices(program)
-        addresses = 0 if self.chip.has_warpgroups else 32
+        addresses = 0 if self.by_warpgroups else 32
         # A streaming block holds one step's weights beside the next step's scores.
         overlaps = shape.persistent and bounds(program.extent("key"))[1] > shape.keys
         return (

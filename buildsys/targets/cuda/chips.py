@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from enum import Flag, auto
 
 KIB = 1024
 WARP = 32
 WARPGROUP = 128
 _RESERVED_SHARED_BYTES = KIB  # the driver's own, in every block
 _REGISTERS_PER_LANE = 512  # in each of a core's four partitions
+
+
+class Feature(Flag):
+    """Beyond `mma.sync` and `cp.async`, which every chip has."""
+
+    NONE = 0
+    WGMMA = auto()  # with `setmaxnreg`
+    TMA = auto()  # tensor maps, bulk copies, and the mbarriers that count their bytes
+    CLUSTERS = auto()  # with distributed shared memory
 
 
 @dataclass(frozen=True)
@@ -21,8 +31,11 @@ class Chip:
     shared_bytes: int  # of one core
     cycles_per_microsecond: float
     products_per_cycle: int  # multiply-adds of one core's tensor cores, on narrow floats
-    has_warpgroups: bool = False
+    features: Feature = Feature.NONE
     bytes_per_microsecond: float = 2.9e6
+
+    def has(self, features: Feature) -> bool:
+        return features in self.features
 
     def shared_limit(self, blocks_per_core: int = 1) -> int:
         return self.shared_bytes // blocks_per_core - _RESERVED_SHARED_BYTES
@@ -38,13 +51,14 @@ def register_limit(threads: int, blocks_per_core: int) -> int:
 
 
 # Chips of one major version run each other's cubins, so each has the shared memory of the smallest that might.
+# Blackwell has TMA and clusters too. They are left off until kernels that use them have run there.
 CHIPS = {
     chip.architecture: chip
     for chip in (
         Chip("sm_80", 108, 100 * KIB, 1400, 1024),
         Chip("sm_86", 82, 100 * KIB, 1700, 256),
         Chip("sm_89", 128, 100 * KIB, 2500, 256),
-        Chip("sm_90a", 132, 228 * KIB, 1750, 2048, has_warpgroups=True),
+        Chip("sm_90a", 132, 228 * KIB, 1750, 2048, Feature.WGMMA | Feature.TMA | Feature.CLUSTERS),
         Chip("sm_100", 148, 228 * KIB, 1800, 1024),
         Chip("sm_120", 170, 100 * KIB, 2400, 256),
     )

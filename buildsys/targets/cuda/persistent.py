@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from buildsys.ir.block import POSTED_UNIT, Ability, Dispatch, Kernel, PersistentRecord, Record, TaskTables
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import Template
-from buildsys.targets.cuda.chips import KIB, Chip
+from buildsys.targets.cuda.chips import KIB, Chip, Feature
 from buildsys.targets.cuda.generic import GENERIC
 from buildsys.targets.cuda.printer import POSTED_TYPES
 from buildsys.targets.cuda.record import CudaRecord
@@ -21,10 +21,12 @@ _MOST_TURNS = 10  # units of the post that a thread has in flight
 
 
 def as_tasks_see_it(chip: Chip) -> Chip:
-    """Tasks share one block's threads and registers, so none may use tensor maps or warpgroups. Its shared
-    memory also holds the tables, and on Hopper at least two slots of the stream."""
-    taken = 33 * KIB + chip.has_warpgroups * (2 * LARGEST_CHUNK + KIB)
-    return replace(chip, has_warpgroups=False, shared_bytes=chip.shared_bytes - taken)
+    """Tasks share one block's threads, registers and arguments, so none may use wgmma, tensor maps or clusters.
+
+    The block's shared memory also holds the tables and, with TMA, at least two stages of streamed weights.
+    """
+    taken = 33 * KIB + chip.has(Feature.TMA) * (2 * LARGEST_CHUNK + KIB)
+    return replace(chip, features=Feature.NONE, shared_bytes=chip.shared_bytes - taken)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from buildsys.ir.target import TileRequest
 from buildsys.ir.tile import REGION_AXES, Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, parameter_buffers, tile_grid
-from buildsys.targets.cuda.chips import WARP, Chip
+from buildsys.targets.cuda.chips import WARP, Chip, Feature
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import ceiling, extents_at
 
@@ -47,7 +47,7 @@ class QueryAttention:
             return []
         width = _key_threads(program) * _LANES
         found = []
-        for split in _SPLITS if self.chip.has_warpgroups else _SPLITS[:1]:
+        for split in _SPLITS if self.chip.has(Feature.CLUSTERS) else _SPLITS[:1]:
             sizes = {"row": 1, "column": width, "key": _THREADS // _key_threads(program) * _turn(program, split)}
             shared_bytes = (_THREADS // WARP + split) * width * _PARTIAL_BYTES + 8
             found.append(Schedule(self.name, sizes, {"split": split}, {"shared": shared_bytes}))

@@ -12,7 +12,7 @@ from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate,
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.kernel import make_kernel, tile_grid
-from buildsys.targets.cuda.chips import WARP, WARPGROUP, Chip, register_limit
+from buildsys.targets.cuda.chips import WARP, WARPGROUP, Chip, Feature, register_limit
 from buildsys.targets.cuda.fetches import (
     TABLE_LANES,
     epilogue_loads,
@@ -142,7 +142,7 @@ class WarpgroupGemm:
             looping = replace(tile, consumers=2, persistent=1, multicast=multicast)
             ways += [replace(looping, alternate=1)] * (tile.rows <= 128) + [looping] * (tile.rows >= 128)
         ways += [posting for way in ways if _can_post(program, posting := replace(way, posts=1))]
-        for way in ways:
+        for way in (each for each in ways if each.cluster == 1 or self.chip.has(Feature.CLUSTERS)):
             if request.k is None and way.depth_bytes > 192 and (way.persistent or way.rows * way.columns > 8192):
                 continue
             if way.sums > min(_MOST_SUMS, _consumer_registers(way, facts, 1) - facts.working_registers):
