@@ -16,7 +16,7 @@ from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import KIB, WARPGROUP, Chip, Feature, register_limit
-from buildsys.targets.cuda.fetches import lower_with_fetches, score_biases, varies_by_row
+from buildsys.targets.cuda.fetches import Fetch, lower_with_fetches, score_biases, varies_by_row
 from buildsys.targets.cuda.operands import (
     as_matrix,
     has_wide_indices,
@@ -90,6 +90,7 @@ class _Shape:
 
 @dataclass(frozen=True, kw_only=True)
 class _Record(CudaRecord):
+    biases: list[Fetch]
     key_ranges: tuple[str, ...]  # the regions that bound a row's keys, if the program has them
     scale: float | None  # if the score is nothing but Q times K times this
     visible_keys: Index  # over the symbol `row`
@@ -220,7 +221,7 @@ class FlashAttention:
             constants=constants,
             grid=grid,
             operands=operands,
-            fetches=biases,
+            biases=biases,
             key_ranges=KEY_RANGES if has_ranges else (),
             scale=plain_scale(program.regions["score"].result),
             visible_keys=maximum(0, substitute(end, {program.axes["row"].symbol: any_row})),
