@@ -232,11 +232,11 @@ class Attention(Node):
 
 @dataclass(frozen=True, eq=False)
 class MaskedAttention(Attention):
-    """The same result as its `Attention`, with what a kernel needs to skip the keys that the score's mask hides.
+    """An attention with what a kernel needs to skip the keys that the score's mask hides.
 
     Outside the keys from `block_first` up to `block_end`, the `QUERY_BLOCK` rows of a block have no weight. If
     `block_is_interval`, each row's score is `unmasked` from its `first_key` up to its `end_key`, and has no weight
-    elsewhere. Those five are int32.
+    elsewhere. Those five are int32. Kernels may differ on a row whose range is empty, so a later node replaces it.
     """
 
     unmasked: Scalar = field(kw_only=True)

@@ -32,6 +32,7 @@ from buildsys.passes.tensor.attention import fuse_attention
 from buildsys.passes.tensor.convolutions import choose_algorithms
 from buildsys.passes.tensor.device_loops import hand_loops_to_device
 from buildsys.passes.tensor.functions import compose_functions
+from buildsys.passes.tensor.gates import split_gated
 from buildsys.passes.tensor.groups import split_groups
 from buildsys.passes.tensor.images import stage_images
 from buildsys.passes.tensor.integers import lift_scales, multiply_bytes
@@ -79,6 +80,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("fold_scales", fold_scales),
         ("merge_contractions", merge_contractions),
         ("inline_views", inline_views),
+        ("split_gated", split_gated),
         ("choose_layouts", choose_layouts),
         ("choose_algorithms", partial(choose_algorithms, options=options, rates=target.rates)),
         ("split_groups", partial(split_groups, target=target, precision=options.precision)),

@@ -17,6 +17,7 @@ OPTIONAL_PASSES = (
     "fold_scales",
     "merge_contractions",
     "fuse_attention",
+    "split_gated",
     "find_key_ranges",
     "choose_layouts",
     "split_reductions",

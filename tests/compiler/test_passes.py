@@ -149,3 +149,17 @@ def test_a_long_chain_of_views_is_stored_before_its_indices_explode():
 @pytest.mark.parametrize(("layers", "programs"), [(4, 4), (5, 1)])
 def test_many_groups_that_differ_only_in_scalars_share_a_program(layers, programs):
     assert len({group.id for group in scaled_layers(layers).tiles().groups}) == programs
+
+
+@pytest.mark.parametrize(("outputs", "kinds"), [("", ["contract"] * 2), (", float[] b", ["contract", "generic"])])
+def test_a_gate_fuses_into_the_halves_of_its_gemm(outputs, kinds):
+    case = Case(
+        f"""(float[n, 16] x) => (float[n, 32] y{outputs}) {{
+              p = MatMul(x, w)  b = Add(p, bias)  up, gate = Split<axis = 1, num_outputs = 2>(b)
+              g = Gelu(gate)  y = Mul(up, g)
+            }}""",
+        {"w": (16, 64), "bias": (64,)},
+        ({"n": 1 << 16}, {"n": 3}),
+    )
+    assert [group.program.kind for group in case.tiles().groups] == kinds
+    case.check(case.build())

@@ -61,6 +61,7 @@ def check(case, built):
         ("causal", "added", LOWEST),
         ("causal", "filled", -np.inf),
         ("window", "filled", LOWEST),
+        ("window", "with_a_bias", LOWEST),
     ],
 )
 def test_every_row_keeps_the_models_answer(pattern, spelling, hidden):
@@ -98,6 +99,14 @@ def test_a_window_leaves_each_block_of_queries_a_short_range():
     (node,) = (each for each in graph.nodes if isinstance(each, MaskedAttention))
     found = (arrays[each.value].ravel().tolist() for each in (node.block_first, node.block_end, node.block_is_interval))
     assert list(found) == [[0, 24, 88, 152], [104, 168, 232, 256], [1] * 4]
+
+
+def test_padded_queries_under_a_window_take_no_keys():
+    case = attention("window", "added")
+    graph = case.tiles(arch=HOPPER, precision=DType.FLOAT16).source
+    arrays = evaluate_values(graph, case.inputs({"batch": 1, "seq": 256}) | {"mask": np.arange(256)[None] < 60})
+    (node,) = (each for each in graph.nodes if isinstance(each, MaskedAttention))
+    assert arrays[node.block_end.value].ravel().tolist() == [60, 60, 0, 0]
 
 
 def test_a_mask_that_only_lowers_scores_skips_nothing():

@@ -2,25 +2,25 @@
 
 Padding, causal and sliding-window masks, and any product of them, leave each query one interval of keys. A few small
 kernels find those intervals once for all the layers that share the mask. The attention then neither visits the key
-tiles outside them nor evaluates the mask inside them. Any other mask, and any row that is masked whole, gets the score
-as the model wrote it.
+tiles outside them nor evaluates the mask inside them. Any other mask gets the score as the model wrote it.
 """
 
 from __future__ import annotations
 
+import math
 import operator
 from dataclasses import fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import bind, coordinates, extent_of
+from buildsys.ir.indexing import bind, coordinates, extent_of, strides_of
 from buildsys.ir.scalar import Apply, Holds, Literal, Load, Product, Scalar, Value, apply, cast, select
 from buildsys.ir.symbolic import Index, Shape, Symbol, ceil_divide, compounds, coordinate, evaluate, minimum, product
 from buildsys.ir.tensor import KEY_RANGES, QUERY_BLOCK, Attention, Graph, Map, MaskedAttention, Node, Reduce
 from buildsys.passes.tensor.ranges import Ranges
-from buildsys.passes.tensor.rewriting import only_symbols, remove_dead_nodes, safe_position
+from buildsys.passes.tensor.rewriting import offset_of, only_symbols, remove_dead_nodes, safe_position
 
 # A score that is lower by this much has a weight of exactly zero, whatever else is added to it.
 _HIDING = 1e30
@@ -33,38 +33,50 @@ def find_key_ranges(graph: Graph, operand_types: tuple[DType, ...]) -> Graph:
     """`operand_types` are those of the kernels that can use the ranges."""
     finder = _Finder(graph)
     for node in graph.nodes:
-        if isinstance(node, Attention) and node.operand_type in operand_types:
-            node = finder.with_ranges(node)
-        finder.nodes.append(node)
+        if not (isinstance(node, Attention) and node.operand_type in operand_types and finder.add_masked(node)):
+            finder.nodes.append(node)
     return remove_dead_nodes(replace(graph, nodes=tuple(finder.nodes)))
+
+
+class _Found(NamedTuple):
+    ranges: list[Scalar]  # as `KEY_RANGES` names them
+    averages: Scalar | None  # whether a row's result is the mean of all values
 
 
 class _Finder:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.nodes: list[Node] = []
-        self.found: dict[tuple[Scalar, Shape], tuple[Scalar, ...]] = {}
+        self.found: dict[tuple[Scalar, Shape], _Found] = {}
+        self.copies: dict[Scalar, Scalar] = {}
         self.hiding: dict[Value, bool] = {}
 
     @cached_property
     def ranges(self) -> Ranges:
         return Ranges(self.graph)
 
-    def with_ranges(self, node: Attention) -> Node:
+    def add_masked(self, node: Attention) -> bool:
+        """Whether it has a mask that is worth the trouble."""
         keys, rows, scores = (
             evaluate(product(each), self.graph.dimensions)
             for each in ([node.keys], node.output.shape[-2:-1], [*node.output.shape[:-1], node.keys])
         )
         if keys < _FEWEST_KEYS or rows < QUERY_BLOCK or scores < _FEWEST_SCORES or not self._hides(node.score):
-            return node
+            return False
         if not (parts := self._split(node.score, _DEEPEST_MASK)) or _is_plainly_causal(parts[2]):
-            return node
+            return False
         score, unmasked, mask = parts
         if (key := (mask, node.axes[:-1] + node.inner[:1])) not in self.found:
             self.found[key] = self._add_ranges(node, mask)
+        found = self.found[key]
         own: dict[str, Any] = {each.name: getattr(node, each.name) for each in fields(node)}
-        own |= dict(zip(KEY_RANGES, self.found[key], strict=True), score=score, unmasked=unmasked)
-        return MaskedAttention(**own)
+        own |= zip(KEY_RANGES, found.ranges, strict=True)
+        own |= {"score": self._along_keys(node, score), "unmasked": self._along_keys(node, unmasked)}
+        if found.averages:
+            self._add_with_averages(MaskedAttention(**own), found.averages)
+        else:
+            self.nodes.append(MaskedAttention(**own))
+        return True
 
     def _hides(self, expression: Scalar) -> bool:
         """Whether it can take a mask's huge negative constant, directly or through maps."""
@@ -101,60 +113,100 @@ class _Finder:
                     return inner and (_with(part, kept, inner[0]), inner[1], _with(part, kept, inner[2]))
         return None if _has_product(part) else (part, zero, part)
 
-    def _add_ranges(self, node: Attention, mask: Scalar) -> tuple[Scalar, ...]:
-        """The expressions that `KEY_RANGES` names."""
-        row = node.axes[-2] if node.axes[-2] in mask.symbols else 0
-        batch = [axis for axis in only_symbols(node.axes[:-2]) if axis in mask.symbols]
-        shares = [_rows_that_share(mask, axis) for axis in batch]
-        own = (*(axis // share for axis, share in zip(batch, shares, strict=True)), row)
-        shape = (*(extent_of(axis) // share for axis, share in zip(batch, shares, strict=True)), extent_of(row))
-        at, (key,) = coordinates(shape), coordinates([node.keys], "k")
-        mask = scalar.substitute(mask, bind((*batch, row), map(operator.mul, at, (*shares, 1))))
+    def _add(self, name: str, node: Node, combiner: str, shape: Shape, terms: Index, body: Scalar) -> Value:
+        value = Value(f"{node.output.name}.{name}", body.dtype, shape)
+        reduce = Reduce(value, node.origins, combiner, (terms,), body)
+        self.nodes.append(Map(value, node.origins, body) if terms == 1 else reduce)
+        return value
 
-        def add(name: str, combiner: str, extents: Shape, terms: Index, body: Scalar) -> Value:
-            value = Value(f"{node.output.name}.{name}", DType.INT32, extents)
-            is_one = terms == 1
-            self.nodes.append(
-                Map(value, node.origins, body) if is_one else Reduce(value, node.origins, combiner, (terms,), body)
-            )
-            return value
-
+    def _add_ranges(self, node: Attention, mask: Scalar) -> _Found:
+        own, shape, mask = _over_own_axes(mask, node.axes[:-2], node.axes[-2])
+        at, key, row = coordinates(shape), node.inner[0], own[-1]
+        number, keys, at_first_key = _int32(key), _int32(node.keys), scalar.substitute(mask, bind([key], [0]))
         # Each sweep reads the one before, which puts all three in one kernel.
-        is_hidden, number = apply("less_equal", mask, -_HIDING), _int32(key)
-        firsts = add("first_key", "min", shape, node.keys, select(is_hidden, _int32(node.keys), number))
+        is_hidden = apply("less_equal", mask, -_HIDING)
+        firsts = self._add("first_key", node, "min", shape, node.keys, select(is_hidden, keys, number))
         first = scalar.load(firsts, at)
-        ends = add("end_key", "max", shape, node.keys, select(is_hidden, first, number + 1))
-        is_inside = apply("and", apply("less_equal", first, number), apply("less", number, scalar.load(ends, at)))
-        is_clear = cast(apply("and", is_inside, apply("equal", mask, 0)), DType.INT32)
-        counts = add("clear_keys", "add", shape, node.keys, is_clear)
+        ends = self._add("end_key", node, "max", shape, node.keys, select(is_hidden, first, number + 1))
+        # In a row that is masked whole, this counts the keys that are masked just as the first is.
+        usual = select(apply("equal", first, scalar.load(ends, at)), at_first_key, 0)
+        counts = self._add("usual_keys", node, "add", shape, node.keys, cast(apply("equal", mask, usual), DType.INT32))
+
+        def is_uniform(place: Shape) -> Scalar:
+            return apply("and", *(apply("equal", scalar.load(each, place), keys) for each in (firsts, counts)))
 
         blocks = (*shape[:-1], ceil_divide(shape[-1], QUERY_BLOCK))
         rows = 1 if row == 0 else QUERY_BLOCK
         block, (member,) = coordinates(blocks), coordinates([rows], "k")
         place = (*block[:-1], minimum(block[-1] * QUERY_BLOCK + member, shape[-1] - 1))
         first, end, count = (scalar.load(each, place) for each in (firsts, ends, counts))
+        # Without a mask for each row, only an empty sequence is masked whole, which is too rare to provide for.
+        is_left_out = is_uniform(place) if row != 0 else scalar.literal(False, DType.BOOL)
         # Only beside a key that the mask leaves alone is the weight of a hidden one surely zero.
-        can_skip = apply("less", 0, count)
-        is_interval = cast(apply("and", can_skip, apply("equal", count, end - first)), DType.INT32)
+        can_skip = apply("and", apply("less", first, end), apply("less", 0, count))
+        is_interval = apply("or", is_left_out, apply("and", can_skip, apply("equal", count, end - first)))
         of_blocks = (
-            add("block_first", "min", blocks, rows, select(can_skip, first, 0)),
-            add("block_end", "max", blocks, rows, select(can_skip, end, _int32(node.keys))),
-            add("block_is_interval", "min", blocks, rows, is_interval),
+            self._add("block_first", node, "min", blocks, rows, select(is_left_out, keys, select(can_skip, first, 0))),
+            self._add("block_end", node, "max", blocks, rows, select(is_left_out, 0, select(can_skip, end, keys))),
+            self._add("block_is_interval", node, "min", blocks, rows, cast(is_interval, DType.INT32)),
         )
-        return (
-            *(scalar.load(each, own) for each in (firsts, ends)),
-            *(scalar.load(each, (*own[:-1], row // QUERY_BLOCK)) for each in of_blocks),
-        )
+        ranges = [scalar.load(each, own) for each in (firsts, ends)]
+        ranges += (scalar.load(each, (*own[:-1], row // QUERY_BLOCK)) for each in of_blocks)
+        # Minus infinity throughout gives no weights at all, just as an empty range does.
+        is_finite = apply("less", -math.inf, at_first_key)
+        if row == 0 or scalar.is_literal(is_finite, False):
+            return _Found(ranges, None)
+        averaging = self._add("averages", node, "max", shape, 1, apply("and", is_uniform(at), is_finite))
+        return _Found(ranges, scalar.load(averaging, own))
+
+    def _add_with_averages(self, node: Attention, averages: Scalar) -> None:
+        """A huge finite mask absorbs every product, so a row that it covers weighs all values alike.
+
+        Such rows are the padding under a sliding window. One mean serves them all, in place of a pass over every key.
+        """
+        own, shape, value = _over_own_axes(node.value, node.axes[:-2], node.axes[-1])
+        total = self._add("value_sum", node, "add", shape, node.keys, value)
+        mean = scalar.load(total, own) / cast(scalar.integer(node.keys), DType.FLOAT32)
+        weighed = Value(f"{node.output.name}.weighed", DType.FLOAT32, node.output.shape)
+        body = select(averages, mean, scalar.load(weighed, node.axes))
+        self.nodes += [replace(node, output=weighed), Map(node.output, node.origins, body)]
+
+    def _along_keys(self, node: Attention, score: Scalar) -> Scalar:
+        """Reads each bias from a copy that is contiguous along the keys, if it is not so itself."""
+
+        def copied(part: Scalar) -> Scalar:
+            offset = offset_of(part) if isinstance(part, Load) and part.dtype.is_float else None
+            affine = None if offset is None else strides_of(offset, node.inner[:1])
+            if not isinstance(part, Load) or offset is None or (affine and affine[0][0] in (0, 1, -1)):
+                return part
+            if part not in self.copies:
+                axes = tuple(axis for axis in (*node.axes, node.inner[0]) if axis in part.symbols)
+                copy = Value(f"{part.value.name}.along_keys", part.value.dtype, tuple(map(extent_of, axes)))
+                self.nodes.append(Map(copy, node.origins, scalar.substitute(part, bind(axes, coordinates(copy.shape)))))
+                self.copies[part] = scalar.load(copy, axes)
+            return self.copies[part]
+
+        return scalar.rewrite(score, copied)
 
 
-def _rows_that_share(mask: Scalar, axis: Symbol) -> int:
-    """How many neighbours along a batch axis have one mask, as heads do where a model merges them with the batch."""
-    indices = (index for load in scalar.loads(mask) for index in load.position or ())
+def _over_own_axes(expression: Scalar, batch: Shape, last: Index) -> tuple[Shape, Shape, Scalar]:
+    """For a tensor over just the axes that `expression` varies along: where to read it, its shape, and its element."""
+    axes = [axis for axis in only_symbols(batch) if axis in expression.symbols]
+    shares = [*(_rows_that_share(expression, axis) for axis in axes), 1]
+    pairs = list(zip((*axes, last if last in expression.symbols else 0), shares, strict=True))
+    shape = tuple(extent_of(axis) // share for axis, share in pairs)
+    mapping = bind((axis for axis, _ in pairs), map(operator.mul, coordinates(shape), shares))
+    return tuple(axis // share for axis, share in pairs), shape, scalar.substitute(expression, mapping)
+
+
+def _rows_that_share(expression: Scalar, axis: Symbol) -> int:
+    """How many neighbours along a batch axis read the same, as the heads of a group do."""
+    indices = (index for load in scalar.loads(expression) for index in load.position or ())
     for count in (atom.right for index in indices for atom in compounds(index) if atom.left == axis):
         if isinstance(count, int) and extent_of(axis) % count == 0:
             member = coordinate("member", count)
             split = coordinate("group", extent_of(axis) // count) * count + member
-            if member not in scalar.substitute(mask, {axis: split}).symbols:
+            if member not in scalar.substitute(expression, {axis: split}).symbols:
                 return count
     return 1
 

@@ -68,11 +68,12 @@ def _choose(graph: Graph, node: Reduce, term: Scalar, device: Concurrency) -> _S
         return None
     kept, reduced = only_symbols(node.axes), only_symbols(node.inner)
     largest = max(loads, key=lambda load: typical(load.value.shape), default=None)
-    affine = largest and strides_of(offset_of(largest) or 0, kept + reduced)
+    offset = (largest and offset_of(largest)) or 0
     # Windows that overlap, as a pool's and a convolution's do, have parallelism enough.
-    if not largest or not affine or typical(largest.value.shape) < outputs * terms:
+    if not largest or not strides_of(offset, reduced) or typical(largest.value.shape) < outputs * terms:
         return None
-    stride = {axis: abs(typical([each])) for axis, each in zip(kept + reduced, affine[0], strict=True)}
+    lines = {axis: strides_of(offset, [axis]) for axis in kept + reduced}
+    stride = {axis: abs(typical(line[0])) if line else 0 for axis, line in lines.items()}
     reduced = tuple(sorted(reduced, key=lambda axis: -stride[axis]))
     run, inner = 1, list[Symbol]()
     for axis in reversed(reduced):

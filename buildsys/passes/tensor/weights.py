@@ -32,7 +32,7 @@ def fold_scales(graph: Graph) -> Graph:
     for node in graph.nodes:
         if not isinstance(node, Contract) or not has_weights(node) or not node.output.dtype.is_float:
             continue
-        chain, scale, shift = _affine_chain(graph, node)
+        chain, scale, shift = affine_chain(graph, node)
         if scalar.is_literal(scale, 1) or not np.isfinite(evaluate_over(scale, _among(node, scale))).all():
             continue
         last, dtype = chain[-1].output, node.output.dtype.arithmetic
@@ -50,7 +50,7 @@ def merge_contractions(graph: Graph) -> Graph:
     families: dict[tuple[object, ...], list[tuple[Contract, Node, Scalar]]] = {}
     for node in graph.nodes:
         if isinstance(node, Contract) and has_weights(node) and node.roles[::2] == ((), node.axes[-1:]):
-            chain, scale, shift = _affine_chain(graph, node)
+            chain, scale, shift = affine_chain(graph, node)
             last = chain[-1] if chain else node
             follower = graph.sole_consumer(last.output)
             loses_epilogue = isinstance(follower, Map) and follower.output.size == last.output.size
@@ -67,7 +67,7 @@ def merge_contractions(graph: Graph) -> Graph:
             for contract, last, _ in family:
                 position = (*last.axes[:-1], last.axes[-1] + start)
                 slices[last] = Map(last.output, last.origins, scalar.load(merged[-1].output, position))
-                start += _width(contract)
+                start += width_of(contract)
     rewriter = Rewriter(graph)
     rewriter.nodes = [new for node in graph.nodes for new in (*before.get(node, ()), slices.get(node, node))]
     return rewriter.finish()
@@ -131,7 +131,7 @@ def _is_tiny(node: Contract) -> bool:
     return bool(weights.min(initial=0) > -FP16_TINY and weights.max(initial=0) < FP16_TINY)
 
 
-def _width(node: Contract) -> int:
+def width_of(node: Contract) -> int:
     return (static_extents(node.axes[-1:]) or [1])[0]
 
 
@@ -141,7 +141,7 @@ def _among(node: Node, expression: Scalar) -> Shape:
 
 def _merged(family: list[tuple[Contract, Node, Scalar]]) -> list[Node]:
     first = family[0][0]
-    name, shape = f"{first.output.name}.merged", (*first.output.shape[:-1], sum(_width(each[0]) for each in family))
+    name, shape = f"{first.output.name}.merged", (*first.output.shape[:-1], sum(width_of(each[0]) for each in family))
     axes = coordinates(shape)
     weights = np.concatenate([evaluate_over(node.right, (node.axes[-1], *node.inner)) for node, _, _ in family])
     bias = np.concatenate([evaluate_over(shift, node.axes[-1:]) for node, _, shift in family])
@@ -157,7 +157,7 @@ def _merged(family: list[tuple[Contract, Node, Scalar]]) -> list[Node]:
     ]
 
 
-def _affine_chain(graph: Graph, node: Contract) -> tuple[list[Node], Scalar, Scalar]:
+def affine_chain(graph: Graph, node: Contract) -> tuple[list[Node], Scalar, Scalar]:
     """The maps after `node` that together give `node * scale + shift`, with one scale and one shift a column."""
     chain: list[Node] = []
     value, line = node.output, (scalar.literal(1, node.output.dtype), scalar.literal(0, node.output.dtype))

@@ -10,7 +10,7 @@ from buildsys.ir.operations import TRANSCENDENTAL
 from buildsys.ir.scalar import Apply, Load
 from buildsys.ir.symbolic import Index, bounds, evaluate, product
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
+from buildsys.ir.tensor import Attention, Contract, Graph, Map, MaskedAttention, Node, Reduce
 from buildsys.passes.tensor.rewriting import is_tangled, offset_of, only_symbols
 from buildsys.passes.tile.draft import Draft, Placement, Refusal
 
@@ -69,6 +69,8 @@ def should_inline(graph: Graph, producer: Map, consumer: Node) -> bool:
     if isinstance(consumer, Attention):
         if not set(loads).isdisjoint(scalar.loads(consumer.key, consumer.value)):
             return False  # every tile of queries reads all of these
+        if isinstance(consumer, MaskedAttention) and producer.is_view:
+            return False  # it is a copy that runs along the keys
         is_query = loads[0] in scalar.loads(consumer.query)
         if is_query and consumer.operand_type.bytes == 2 and _typical(graph, producer.output.shape) >= _MANY_QUERIES:
             return False  # tensor cores outrun anything but a plain copy of their operands

@@ -228,7 +228,9 @@ class FlashAttention:
         )
         functions = [*operand_hooks(program, operands), *score_functions, lower_hook(program, "store", 4)]
         if has_ranges:
-            functions.append(replace(lower_hook(masked, "score", score_lanes), name="masked_score_hook"))
+            fetched = {operation: each.buffer for operation, each in zip(ahead, biases, strict=True)}
+            hook = lower_hook(masked, "score", score_lanes, fetched=fetched)
+            functions.append(replace(hook, name="masked_score_hook"))
             functions += (lower_hook(masked, each, 1, dtype=DType.INT32) for each in KEY_RANGES)
         maps = tuple(each.map for each in operands if each.map)
         blocks = minimum(grid.tasks, self.chip.cores) if shape.persistent else grid.tasks
