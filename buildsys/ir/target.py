@@ -188,6 +188,7 @@ class Target:
     rates: Rates | None = None  # without them, a convolution's algorithm changes only by a rule
     concurrency: Concurrency | None = None  # without it, no reduction is split
     skips_keys_in: tuple[DType, ...] = ()  # the operand types in which its attention uses a mask's key ranges
+    splits_operands: bool = False  # whether three fp16 GEMMs are much faster than one in float32
 
     @property
     def has_attention(self) -> bool:

@@ -51,6 +51,7 @@ from buildsys.passes.tensor.sampling import require_evaluable
 from buildsys.passes.tensor.sew import sew_loops
 from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
 from buildsys.passes.tensor.split_depth import split_depth
+from buildsys.passes.tensor.split_operands import split_operands
 from buildsys.passes.tensor.split_reductions import split_reductions
 from buildsys.passes.tensor.state import keep_state
 from buildsys.passes.tensor.weights import fold_scales, merge_contractions, pack_weights
@@ -88,6 +89,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("requantize", requantize),
         ("demote", demote),
         ("choose_precision", partial(choose_precision, target=target, precision_of=options.precision_of)),
+        ("split_operands", partial(split_operands, rules=options.tiling)),
         ("pad_with_zeros", pad_with_zeros),
         ("stage_images", partial(stage_images, target=target)),
         ("quantize", partial(quantize, options=options, target=target)),
@@ -104,6 +106,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("pack_weights", partial(pack_weights, target=target)),
     ]
     wanted = {
+        "split_operands": target.splits_operands and not (options.is_calibrated or options.weight_bits),
         "lift_scales": DType.INT8 in target.operand_types,
         "multiply_bytes": DType.INT8 in target.operand_types,
         "requantize": DType.INT8 in target.operand_types,

@@ -20,6 +20,7 @@ OPTIONAL_PASSES = (
     "split_gated",
     "find_key_ranges",
     "choose_layouts",
+    "split_operands",
     "split_reductions",
     "chain_launches",
     "post_results",

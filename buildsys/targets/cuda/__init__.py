@@ -53,6 +53,7 @@ def chip_target(name: str, chip: Chip) -> Target:
         reads_narrow_weights=True,
         around_bytes=DType.FLOAT16,
         skips_keys_in=NARROW,
+        splits_operands=True,
         concurrency=Concurrency(chip.cores, chip.cores * 384),
     )
 
