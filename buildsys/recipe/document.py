@@ -5,7 +5,6 @@ Every scalar stays text until the schema says what it is, so `off`, `"64"` and `
 
 from __future__ import annotations
 
-import codecs
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +17,7 @@ LARGEST_FILE = 256 * 1024
 DEEPEST_NESTING = 16
 MOST_VALUES = 50_000  # after aliases are expanded
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_WRONG_ENCODING = "this is neither UTF-8, nor UTF-16 with a byte-order mark; save it as UTF-8"
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
@@ -55,10 +49,22 @@ def read_document(path: Path) -> Entry:
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text, path) from None
     except yaml.reader.ReaderError as error:
-        raise _place_of(text, error.position, path).error("this is not text; is it really a recipe?") from None
+        # UTF-32, and UTF-16 with no mark, often decode as something else, with NULs between the letters.
+        message = _WRONG_ENCODING if "\0" in text else "this is not text; is it really a recipe?"
+        raise _place_of(text, error.position, path).error(message) from None
     if root is None:
         raise Place(path).error("the recipe is empty; the smallest one is `model: net.onnx`")
     return _Converter(path).convert(root, Place(path), 0)
+
+
+class _Decoder(yaml.reader.Reader):
+    """PyYAML's own decoding, which picks UTF-8 or UTF-16 by the byte-order mark."""
+
+    def check_printable(self, data: str) -> None:
+        """Left to the parser, since an error needs the whole text to find its line."""
+
+    def text(self) -> str:
+        return str(self.buffer).removeprefix("\ufeff").removesuffix("\0")  # The reader marks the end with a NUL.
 
 
 def _read_text(path: Path) -> str:
@@ -73,13 +79,11 @@ def _read_text(path: Path) -> str:
         raise BuildError(f"cannot read the recipe {path}: {error.strerror}") from None
     if len(content) > LARGEST_FILE:
         raise BuildError(f"{path}: a recipe may have at most {LARGEST_FILE // 1024} KiB")
-    unmarked = "utf-16-be" if content[:1] == b"\0" else "utf-16-le" if content[1:2] == b"\0" else "utf-8-sig"
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if content.startswith(mark)), unmarked)
     try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        before = content[: error.start].decode(encoding, errors="replace")
-        raise _place_of(before, len(before), path).error("this is neither UTF-8 nor UTF-16; save it as UTF-8") from None
+        text = _Decoder(content).text()
+    except yaml.reader.ReaderError as error:
+        before = _Decoder(content[: error.position]).text()
+        raise _place_of(before, len(before), path).error(_WRONG_ENCODING) from None
     if stray := re.search(r"^[ -]*(?:[\w.]+:)?(\u00a0)", text, flags=re.MULTILINE):
         raise _place_of(text, stray.start(1), path).error("this is a no-break space; replace it with a plain one")
     # YAML forbids even the tabs that nobody can see.

@@ -9,11 +9,14 @@ from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
 from buildsys.recipe.loader import load_recipe, sample_files
+from buildsys.recipe.lock import format_lock, read_lock
 from buildsys.recipe.model_file import locate_model
 from buildsys.recipe.options import Dimension, Fusion, HubFile, Interface, TargetOptions, TilingRule
 from buildsys.recipe.schema import RECIPE, json_schema
 
 DOCS = Path(__file__).parents[2] / "docs"
+MARK = "\ufeff"
+ENCODINGS = [("", "utf-8"), (MARK, "utf-8"), (MARK, "utf-16-le"), (MARK, "utf-16-be")]
 FULL = """\
 model: {hub: owner/name, file: onnx/model.onnx}
 inputs: {x: [batch, "3"]}
@@ -41,7 +44,7 @@ targets:
 def load(tmp_path):
     def load(text, name="net.yaml", encoding="utf-8"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_bytes(text.encode(encoding))
+        (tmp_path / name).write_bytes(text.encode(encoding, "surrogatepass"))
         return load_recipe(tmp_path / name)
 
     return load
@@ -52,10 +55,10 @@ def test_the_smallest_recipe_builds_for_the_cpu(load, tmp_path):
     assert (recipe.model, recipe.interface, recipe.targets) == (tmp_path / "net.onnx", Interface(), (TargetOptions(),))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(("mark", "encoding"), ENCODINGS)
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\t\n"])
-def test_every_key_is_read_however_the_file_was_saved(load, encoding, line_end):
-    recipe = load(FULL.replace("\n", line_end), encoding=encoding)
+def test_every_key_is_read_however_the_file_was_saved(load, mark, encoding, line_end):
+    recipe = load(mark + FULL.replace("\n", line_end), encoding=encoding)
     assert recipe.model == HubFile("owner/name", "onnx/model.onnx")
     dims = {"batch": Dimension(1, 64, 8), "seq": Dimension(128, 128, 128)}
     assert recipe.interface == Interface({"x": ("batch", 3)}, ("y",), dims)
@@ -101,6 +104,37 @@ def test_every_key_is_read_however_the_file_was_saved(load, encoding, line_end):
 def test_a_fault_is_named_with_its_place(load, text, message):
     with pytest.raises(BuildError, match=f"net.yaml:.*{message}"):
         load(f"model: net.onnx\n{text}")
+
+
+@pytest.mark.parametrize(("mark", "encoding"), ENCODINGS)
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{model: é.onnx, precison: fp16}", "1:17: unknown key"),
+        ("model: é.onnx\noutputs: [é, }", "2:14: .*expected the node content"),
+        ("model: é.onnx\noutputs: é\x07", "2:11: this is not text"),
+        ("model: é.onnx\noutputs: é\udc00x", "2:11: .*save it as UTF-8"),
+        ("", "1:1: the recipe is empty"),
+    ],
+    ids=["key", "syntax", "control", "undecodable", "empty"],
+)
+def test_a_place_counts_characters_in_every_encoding(load, mark, encoding, text, message):
+    with pytest.raises(BuildError, match=f"net.yaml:{message}"):
+        load(mark + text, encoding=encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "latin-1"])
+def test_another_encoding_is_refused_with_its_cure(load, encoding):
+    for name in ("é", "net")[: 1 if encoding == "latin-1" else 2]:
+        with pytest.raises(BuildError, match=r"net.yaml:1:\d+: .*save it as UTF-8"):
+            load(f"model: {name}.onnx", encoding=encoding)
+
+
+@pytest.mark.parametrize(("mark", "encoding"), ENCODINGS)
+def test_a_lock_file_is_read_however_it_was_saved(tmp_path, mark, encoding):
+    pins = {"format": 1, "inputs": {"model": "é"}, "outputs": {}}
+    (tmp_path / "net.lock").write_bytes((mark + format_lock(pins).replace("\n", "\r\n")).encode(encoding))
+    assert read_lock(tmp_path / "net.lock") == pins
 
 
 def test_a_recipe_extends_another_whose_paths_stay_its_own(load, tmp_path):
