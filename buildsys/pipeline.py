@@ -24,7 +24,7 @@ from buildsys.bundle.termination import cleaning_up
 from buildsys.bundle.writer import write_archive
 from buildsys.errors import BuildError, Refused
 from buildsys.ir.execute import Batching, Executable
-from buildsys.ir.target import Job
+from buildsys.ir.target import Job, Target
 from buildsys.ir.tensor import Graph
 from buildsys.progress import step
 from buildsys.recipe.loader import load_recipe
@@ -226,7 +226,7 @@ def compile_graph(
             sources = target.backend.render(list(lowered.kernels.values()))
             dump.sources(sources)
         try:
-            executable = compile_lowered(lowered, sources, options)
+            executable = compile_lowered(lowered, sources, target, options)
             break
         except Refused as error:
             if not tries_left or not (choices := choices_behind(lowered.tiles, error.culprits) - refused):
@@ -236,12 +236,11 @@ def compile_graph(
     return replace(executable, batching=batching or prove_independent_rows(graph), refused=refused)
 
 
-def compile_lowered(lowered: Lowered, sources: Mapping[str, str], options: TargetOptions) -> Executable:
+def compile_lowered(lowered: Lowered, sources: Mapping[str, str], target: Target, options: TargetOptions) -> Executable:
     from buildsys.passes.report import describe
     from buildsys.passes.tensor.precision_in_effect import coarsest_in_effect
     from buildsys.targets.user_lines import with_file_names
 
-    target = find_target(options.arch)
     flags: dict[str, None] = {}
 
     def run_and_record(jobs: Sequence[Job]) -> list[bytes]:

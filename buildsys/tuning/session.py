@@ -93,7 +93,7 @@ class Session:
             lowered = lower_tiles(self._scheduled(winners), self.target, self.options, Dump(None, ""))
             sources = self.target.backend.render(list(lowered.kernels.values()))
             try:
-                return compile_lowered(lowered, sources, self.options)
+                return compile_lowered(lowered, sources, self.target, self.options)
             except Refused as error:
                 self._give_up(error, choices_behind(lowered.tiles, error.culprits))
 

@@ -6,16 +6,15 @@ Hopper has every instruction that the other architectures' kernels use, so their
 import re
 from dataclasses import replace
 
-from buildsys.bundle.jobs import run_jobs
 from buildsys.commands.opening import open_bundle
 from buildsys.ir.dtypes import DType
-from buildsys.ir.execute import Executable
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tile import Variant
 from buildsys.passes.dump import Dump
 from buildsys.passes.execute.calls import typical_call
-from buildsys.passes.order import lower_tiles
+from buildsys.passes.order import lower_tiles, lower_to_tiles
 from buildsys.passes.tile.schedule import candidate_schedules
+from buildsys.pipeline import compile_lowered
 from buildsys.recipe.options import TargetOptions
 from buildsys.targets import find_target
 from fuzz.devices import has_hopper
@@ -32,9 +31,12 @@ class OnBestDevice(Built):
 def build(case, precision=DType.FLOAT16, template=None, request=None, arch=HOPPER, settings=None, **options):
     """Each group that `template` can run gets its first schedule that meets `request` and has these `options`.
 
-    `settings` are further options of the target.
+    `settings` are further options of the target. Launches are not chained, so each template is a kernel of its own.
     """
-    target, tiles = find_target(arch), case.tiles(arch=arch, precision=precision, **settings or {})
+    asked = TargetOptions(arch=arch, precision=precision, **settings or {})
+    asked = replace(asked, disabled_passes=asked.disabled_passes | {"chain_launches"})
+    target, dump = find_target(arch), Dump(None, "")
+    tiles = lower_to_tiles(case.graph(), target, asked, dump)
     if has_hopper():
         target = replace(target, backend=find_target(HOPPER).backend)
 
@@ -46,14 +48,10 @@ def build(case, precision=DType.FLOAT16, template=None, request=None, arch=HOPPE
         fitting = [each for each in own if options.items() <= {**each.tile, **each.options}.items()]
         return replace(group, variants=(Variant(0, fitting[0]),))
 
-    tiles = replace(tiles, groups=tuple(map(forced, tiles.groups)))
-    asked = TargetOptions(arch, precision, **settings or {})
-    lowered = lower_tiles(tiles, target, replace(asked, disabled_passes=frozenset({"chain_launches"})), Dump(None, ""))
-    plan, kernels = lowered.plan, lowered.kernels
-    sources = target.backend.render(list(kernels.values()))
-    compiled = target.backend.compile(list(kernels.values()), sources, None, run_jobs)
-    executable = Executable(arch, str(precision), "graph", plan, kernels, sources, compiled.modules, compiled.toolchain)
-    built = OnBestDevice(executable)
+    lowered = lower_tiles(replace(tiles, groups=tuple(map(forced, tiles.groups))), target, asked, dump)
+    executable = compile_lowered(lowered, target.backend.render(list(lowered.kernels.values())), target, asked)
+    # The label sets the tests' tolerance, which follows the arithmetic even where the weights are quantised.
+    built = OnBestDevice(replace(executable, precision=str(precision)))
     built.graph = tiles.source
     return built
 

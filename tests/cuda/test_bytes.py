@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from buildsys.ir.block import STATUS
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tensor_evaluator import evaluate_graph
@@ -115,7 +116,10 @@ def check_calibrated(case, folder, *arguments, **options):
 
 def written(built):
     kernels = (built.executable.kernels[each.calls[-1].kernel] for each in built.executable.plan.launches)
-    return [sorted(str(each.dtype) for each in kernel.parameters if each.written) for kernel in kernels]
+    return [
+        sorted(str(each.dtype) for each in kernel.parameters if each.written and each.name != STATUS.name)
+        for kernel in kernels
+    ]
 
 
 @pytest.mark.parametrize(
