@@ -32,7 +32,7 @@ def rendered(case, arch, settings=""):
     text = "".join(target.backend.render(list(lowered.kernels.values())).values()) + format_plan(lowered.plan)
     for name in lowered.kernels:
         text = text.replace(name, "")
-    return text + options.stitch
+    return text
 
 
 def checked(case, arch, settings=""):

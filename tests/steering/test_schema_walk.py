@@ -1,10 +1,15 @@
 """Every key that steers a target must change its kernels or its plan, and must not change the answer."""
 
+from dataclasses import replace
+
 import pytest
 
+from buildsys.errors import BuildError
 from buildsys.recipe.schema import TARGET_KEYS
 from tests.cases import CASES, number
 from tests.compiler.test_sewing import MAPPING
+from tests.cuda.test_masks import attention
+from tests.runtime.test_cuda_driver import Driver
 from tests.steering.recipes import checked, rendered
 from tests.support import Case
 
@@ -19,6 +24,7 @@ ATTENTION = Case(
          s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v)
        }"""
 )
+PADDED = replace(attention("padding", "added"), shapes=({"batch": 8, "seq": 512},))
 TWINS = Case("(float[5, 64] a, float[5, 64] b) => (float[5, 64] y, float[5, 64] z) { y = Exp(a)  z = Exp(b) }")
 FORK = Case("(float[5, 64] a, float[9, 3] b) => (float[5, 64] y, float[9, 3] z) { y = Exp(a)  z = Neg(b) }")
 CHAIN = Case(
@@ -27,6 +33,7 @@ CHAIN = Case(
        }""",
     {"w": (32, 32), "two": number(2)},
 )
+LONG_ROW = Case("(float[1, 300000] x) => (float[1, 1] y) { y = ReduceSumSquare(x) }")
 REPEATED = Case("(float[4, 64] x) => (float[4, 64] y) { a = Softmax(x)  b = Softmax(x)  y = Add(a, b) }")
 SHARED_INPUT = Case(
     "(float[20, 32] x) => (float[20, 20] y) { a = MatMul(x, u)  b = MatMul(x, v)  y = Gemm<transB = 1>(a, b) }",
@@ -72,16 +79,23 @@ KEYS = {
     "precision.rules.precision": switch(
         CHAIN, "precision: {default: fp16, rules: [{match: c, precision: fp32}]}", "precision: fp16"
     ),
-    "stitch.mode": switch(FORK, "stitch: {mode: off}"),
+    "stitch.mode": switch(CHAIN, "stitch: {mode: persistent}"),
     "stitch.depth": switch(MAPPING, "stitch: {depth: 4}", "stitch: {depth: 0}"),
     "stitch.workspace": switch(MAPPING, "stitch: {workspace: 8KiB}"),
     "passes.common_subexpressions": switch(REPEATED, "passes: {common_subexpressions: false}"),
     "passes.fold_scales": switch(CHAIN, "passes: {fold_scales: false}"),
     "passes.merge_contractions": switch(SHARED_INPUT, "passes: {merge_contractions: false}"),
     "passes.fuse_attention": switch(ATTENTION, "passes: {fuse_attention: false}"),
+    "passes.find_key_ranges": switch(PADDED, "passes: {find_key_ranges: false}"),
     "passes.choose_layouts": switch(CASES["residual_network"], "passes: {choose_layouts: false}"),
+    "passes.split_reductions": switch(LONG_ROW, "passes: {split_reductions: false}"),
     "passes.reuse_memory": switch(CHAIN, "passes: {reuse_memory: false}"),
     "passes.parallel_branches": switch(FORK, "passes: {parallel_branches: false}"),
+}
+WITHOUT = {
+    "passes.fuse_attention": ("ascend:a2",),
+    "passes.split_reductions": ("ascend:a2",),
+    "passes.find_key_ranges": ("cpu", "vulkan", "ascend:a2"),
 }
 
 
@@ -103,12 +117,26 @@ def test_every_key_of_the_schema_is_walked():
 
 @pytest.mark.parametrize("key", KEYS)
 def test_a_key_changes_the_kernels_or_the_plan_and_keeps_the_answer(key, arch):
-    if (key, arch) == ("passes.fuse_attention", "ascend:a2"):
-        pytest.skip("this target has no fused attention to switch off")
+    if arch in WITHOUT.get(key, ()):
+        pytest.skip("this target has no such pass to switch off")
     case, settings = KEYS[key]
     first, second = settings(arch.partition(":")[0])
-    assert rendered(case, arch, first) != rendered(case, arch, second)
+    if key == "stitch.mode" and arch in ("vulkan", "ascend:a2"):
+        with pytest.raises(BuildError, match="persistent"):
+            rendered(case, arch, second)
+        second = "stitch: {mode: off}"
+    else:
+        assert rendered(case, arch, first) != rendered(case, arch, second)
     checked(case, arch, second)
+
+
+@pytest.mark.parametrize(("mode", "captures"), [("graph", 1), ("off", 0)])
+def test_the_stitch_mode_decides_whether_a_run_is_a_cuda_graph(mode, captures, tmp_path):
+    """These two modes have the same kernels and plan, so the difference shows only in the calls to the driver."""
+    driver = Driver(tmp_path, checked(FORK, "cuda:sm_90a", f"stitch: {{mode: {mode}}}"))
+    with driver.load() as model:
+        model.run(FORK.inputs({}))
+    assert driver.take("captures") == captures
 
 
 @pytest.mark.parametrize("algorithm", ["im2col", "direct", "winograd"])
