@@ -20,7 +20,7 @@ ifneq ($(shell uname -s),Linux)
 $(error buildsys runs only on Linux, not on $(shell uname -s): use WSL 2 or a container)
 endif
 
-.PHONY: model models locks test fuzz render-diff conformance lint runtime format-header bench clean help
+.PHONY: model models locks quick test fuzz render-diff conformance lint runtime format-header bench clean help
 .NOTPARALLEL:
 
 model: $(VENV)/.cuda $(NEEDED) ## Build RECIPE into build/NAME.bundle, check it and print a summary
@@ -33,6 +33,9 @@ models: ## The same for every recipe in recipes/
 
 locks: $(VENV)/.cuda $(MISSING) ## Bring the shipped lock files up to date, after a change to the compiler
 	$(BIN)/buildsys lock $(RECIPES)
+
+quick: $(VENV)/.dev ## Run the tests in tests/quick.txt, in under a minute; ARGS goes to pytest
+	$(BIN)/python -m pytest -n auto @tests/quick.txt $(ARGS)
 
 test: $(VENV)/.dev ## Run the tests; ARGS goes to pytest
 	$(BIN)/python -m pytest -n auto $(ARGS)
