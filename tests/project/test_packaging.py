@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from importlib import metadata
 
 import numpy as np
 
@@ -12,7 +13,7 @@ import buildsys
 from tests.project.conftest import ROOT, SCALE, Project
 from tests.support import assert_close
 
-SHIPPED = ("buildsys", "runtime", "templates", "pyproject.toml", "setup.py", "MANIFEST.in")
+SHIPPED = ("buildsys", "runtime", "templates", "pyproject.toml", "setup.py", "MANIFEST.in", "LICENSE")
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
 
@@ -30,7 +31,7 @@ def copy_sources(folder):
     folder.mkdir()
     for name in SHIPPED:
         if (ROOT / name).is_dir():
-            shutil.copytree(ROOT / name, folder / name, ignore=ignore)
+            shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=ignore)
         else:
             shutil.copy(ROOT / name, folder)
     return folder
@@ -42,6 +43,12 @@ def run_installed(site, folder, *arguments):
     return run(sys.executable, "-S", *arguments, cwd=folder, env=os.environ | {"PYTHONPATH": paths, "CC": "false"})
 
 
+def assert_licensed(site):
+    (package,) = metadata.distributions(path=[str(site)])
+    assert package.metadata["License-Expression"] == "Apache-2.0"
+    assert package.read_text("licenses/LICENSE") == (ROOT / "LICENSE").read_text()
+
+
 def test_a_wheel_made_from_a_git_url_builds_and_runs(tmp_path):
     source, site = copy_sources(tmp_path / "source"), tmp_path / "site"
     git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false")
@@ -50,6 +57,7 @@ def test_a_wheel_made_from_a_git_url_builds_and_runs(tmp_path):
     run(*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, f"git+{source.as_uri()}")
     (wheel,) = tmp_path.glob("buildsys-*-py3-none-linux_*.whl")
     run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, wheel)
+    assert_licensed(site)
 
     def templates(folder):
         return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
@@ -66,6 +74,7 @@ def test_a_wheel_made_from_a_git_url_builds_and_runs(tmp_path):
 def test_the_runtime_installs_alone(tmp_path):
     source, site = copy_sources(tmp_path / "source"), tmp_path / "site"
     run(*PIP, "install", *OFFLINE, "--no-compile", "--target", site, source / "runtime")
+    assert_licensed(site)
     project = Project(tmp_path / "project", SCALE)
     buildsys.build(project.recipe, project.bundle)
     script = """
