@@ -85,3 +85,37 @@ def test_nothing_is_tested_where_no_tap_is_padded():
     for case in (whole, PLAIN):
         nodes = case.tiles(arch=HOPPER, precision=DType.FLOAT16).source.nodes
         assert not any(isinstance(node, Recompute) for node in nodes)
+
+
+def check_attention(queries, build_case):
+    """The last key's value is infinite, and is what a kernel may read again to fill its tile."""
+    case = Case(
+        f"""(float[2, {queries}, 32] q, float[2, 32, 37] k, float[2, 37, 32] v) => (float[2, {queries}, 32] y) {{
+              s = MatMul(q, k)  t = Tanh(s)  p = Softmax(t)  y = MatMul(p, v)
+            }}"""
+    )
+    built, inputs = build_case(case), case.inputs({})
+    inputs["v"][0, -1, 3] = np.inf
+    with built.load() as model:
+        assert_close(model.run(inputs), case.expected(inputs), built.executable.precision)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_attention_does_not_weigh_padded_keys(queries):
+    check_attention(queries, Case.build)
+
+
+@pytest.mark.parametrize("template", ["query_attention", "plain_attention", "warp_attention", "warpgroup_attention"])
+def test_attention_does_not_weigh_padded_keys_on_cuda(template):
+    precision = DType.FLOAT32 if template == "plain_attention" else DType.FLOAT16
+    arch = AMPERE if template == "warp_attention" else HOPPER
+    check_attention(
+        1 if template == "query_attention" else 20, lambda case: build(case, precision, template, arch=arch)
+    )
+
+
+def test_a_vulkan_driver_cannot_fold_a_nan_away(vulkan_device):
+    case = Case("(float[5, 1] x) => (float[5, 1] y, float[5, 1] z) { y = Softmax(x)  z = Div(x, x) }")
+    inputs = {"x": np.array([[np.nan], [np.inf], [-np.inf], [0], [2]], np.float32)}
+    with case.build(arch="vulkan").load() as model:
+        assert_close(model.run(inputs), case.expected(inputs))

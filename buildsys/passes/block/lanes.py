@@ -253,9 +253,8 @@ class Run:
 
     def _is_finite(self, value: Expression) -> Expression:
         if self.frame.lanes == 1:  # A scalar unit may have no `abs` either.
-            return block.Apply(
-                "equal", (block.Apply("sub", (value, value), value.dtype), Number(0, value.dtype)), DType.BOOL
-            )
+            pairs = (Number(-math.inf, value.dtype), value), (value, Number(math.inf, value.dtype))
+            return block.Apply("and", tuple(block.Apply("less", each, DType.BOOL) for each in pairs), DType.BOOL)
         size = block.Apply("abs", (value,), value.dtype)
         return block.Apply("less", (size, Number(math.inf, value.dtype)), DType.BOOL)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from buildsys.ir import block
@@ -103,6 +104,11 @@ class SlangPrinter(Printer):
         return f"({self.type(dtype)}){text}" if dtype.is_integer and dtype.bytes < 4 else text
 
     def apply(self, operation: str, operands: list[str], operand_type: DType, dtype: DType) -> str:
+        if operation in ("sub", "div") and dtype.is_float and operands[0] == operands[1]:
+            # A driver may fold these to 0 and 1, even for a NaN. A softmax over one element has both.
+            a, is_quotient = operands[0], operation == "div"
+            is_undefined = f"isnan({a}) || isinf({a})" + f" || {a} == 0" * is_quotient
+            return f"({is_undefined}) ? {self.number(math.nan, dtype)} : {self.number(int(is_quotient), dtype)}"
         # A plain reciprocal, as in a sigmoid, is flushed only where it is subnormal anyway.
         is_plain_reciprocal = operands[0] == self.number(1, DType.FLOAT32) and self.division == "ieee_div"
         if operation == "div" and dtype is DType.FLOAT32 and not is_plain_reciprocal:
