@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fuzz.graphs import CAUSAL, MASKED
+from fuzz.graphs import MASKED
 from fuzz.grower import Grower, Unfit, with_extent
 from fuzz.steps import project
 
@@ -78,8 +78,7 @@ def _masked(g: Grower, scores: str) -> str:
             return g.map("Add", scores, given)
         seen = g.add("Greater", given, g.constant(-0.5), shape=None)
     hidden = g.constant(g.pick(-np.inf, float(np.finfo(np.float32).min), -1e4), stem=f"{MASKED}_score")
-    stem = CAUSAL if kind == "causal" else MASKED
     if g.chance(0.5):
-        return g.add("Where", seen, scores, hidden, shape=shape, stem=stem)
+        return g.add("Where", seen, scores, hidden, shape=shape, stem=MASKED)
     mask = g.add("Where", seen, g.constant(0.0), hidden, shape=None, stem=MASKED)
-    return g.add("Add", scores, mask, shape=shape, stem=stem)
+    return g.add("Add", scores, mask, shape=shape, stem=MASKED)

@@ -44,13 +44,13 @@ def _attention(query: Array, key: Array, value: Array, is_causal: int, skips: bo
     scores = query @ key.swapaxes(2, 3) / math.sqrt(query.shape[3])
     if is_causal:
         scores = (np.tril(scores) if skips else scores) + np.triu(np.full(scores.shape[2:], -np.inf), 1)
-    return (weigh_causally if skips and is_causal else np.matmul)(np.exp(_log_softmax(scores, -1)), value)
+    return (weigh_visible if skips and is_causal else np.matmul)(np.exp(_log_softmax(scores, -1)), value)
 
 
-def weigh_causally(weights: Array, value: Array) -> Any:
-    """With no term at all for a later key, whose weight of zero would pass a NaN on."""
+def weigh_visible(weights: Array, value: Array) -> Any:
+    """With no term at all for a hidden key, whose weight of zero would pass a NaN on."""
     is_finite = np.isfinite(value)
-    is_reached = np.tril(np.ones(weights.shape[-2:])) @ ~is_finite > 0
+    is_reached = weights @ ~is_finite != 0
     return np.where(is_reached, weights @ value, weights @ np.where(is_finite, value, 0))
 
 

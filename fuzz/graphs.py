@@ -16,7 +16,6 @@ Arrays: TypeAlias = dict[str, Array]
 
 # Tensors with this prefix hold a mask's huge negative numbers, which say nothing about the range of the data.
 MASKED = "masked"
-CAUSAL = f"{MASKED}_causally"  # the prefix of scores under a causal mask
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ import numpy as np
 import onnxruntime
 
 from buildsys.ir.operations import Array
-from fuzz.float64 import APPROXIMATED, EXACT, OPERATORS, PRODUCTS, SUMS, weigh_causally
-from fuzz.graphs import CAUSAL, MASKED, Arrays, Node
+from fuzz.float64 import APPROXIMATED, EXACT, OPERATORS, PRODUCTS, SUMS, weigh_visible
+from fuzz.graphs import MASKED, Arrays, Node
 from fuzz.trials import Trial
 
 # The relative error of one rounding, and the absolute error of the smallest numbers. In float32 sums are rounded at
@@ -128,18 +128,18 @@ class Oracle:
         return {name: largest(each[name] for each in self._samples) for name in names}
 
     def _skipping(self, node: Node, operands: list[Array]) -> Any:
-        """As flash attention does it, never reading the keys that a causal mask hides."""
+        """As flash attention does it, never reading the keys that a mask hides."""
         if node.operator == "Attention":
             return OPERATORS["Attention"](*operands, **node.attributes, skips=True)
-        if node.operator == "Add" and node.output.startswith(CAUSAL):
-            return np.tril(operands[0]) + operands[1]
+        if node.operator == "Add" and node.output.startswith(MASKED):
+            return np.where(operands[1] < 0, 0, operands[0]) + operands[1]
         sources = (
             each.inputs[0]
             for each in self.graph.nodes
             if each.output == node.inputs[0] and each.attributes == {"axis": -1}
         )
-        is_weighing = node.operator == "MatMul" and any(name.startswith(CAUSAL) for name in sources)
-        return weigh_causally(*operands) if is_weighing else _computed(node, operands)
+        is_weighing = node.operator == "MatMul" and any(name.startswith(MASKED) for name in sources)
+        return weigh_visible(*operands) if is_weighing else _computed(node, operands)
 
     def _noise(self, like: Array) -> Any:
         return self._random.uniform(1, 3, like.shape) * (2 * self._random.integers(2, size=like.shape) - 1)

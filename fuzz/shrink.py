@@ -14,7 +14,7 @@ from fuzz.worker import Outcome
 
 
 def shrink(trial: Trial, outcome: Outcome, examine: Callable[[Trial], Outcome], attempts: int) -> tuple[Trial, Outcome]:
-    """Each attempt costs a build, so the cuts that would leave least are tried first, and none is tried twice."""
+    """Each attempt costs a build, so no change is tried twice."""
     tried: set[str] = set()
     while True:
         for change, candidate in _candidates(trial, outcome):
@@ -41,12 +41,12 @@ def _candidates(trial: Trial, outcome: Outcome) -> Iterator[tuple[str, Trial]]:
         yield "one run", replace(trial, runs=kept)
     tensors = [node.output for node in graph.nodes if node.output in graph.shapes]
     tensors = [name for name in tensors if not name.startswith(MASKED)]
-    for name in tensors:
+    for name in graph.outputs if len(graph.outputs) > 1 else ():
+        yield f"end at {name}", _cut(trial, (name,))
+    # Coarse to fine, as in a binary search: first the positions that the highest power of two divides.
+    for _, name in sorted(enumerate(tensors, 1), key=lambda pair: -(pair[0] & -pair[0])):
         if graph.outputs != (name,):
             yield f"end at {name}", _cut(trial, (name,))
-    for name in graph.outputs if len(graph.outputs) > 2 else ():
-        yield f"drop {name}", _cut(trial, tuple(each for each in graph.outputs if each != name))
-    for name in reversed(tensors):
         if name not in graph.outputs:
             yield f"start at {name}", _cut(trial, graph.outputs, (name,))
     for key in ("stitch", "tiling", "fusion", "precision"):

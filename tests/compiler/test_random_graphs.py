@@ -54,7 +54,7 @@ def test_a_planted_fault_is_found_and_shrunk(tmp_path):
 
     def is_suitable(trial):
         operators = [node.operator for node in trial.graph.nodes]
-        return trial.precision == "fp32" and "Relu" in operators[1:3] and len(operators) > 4
+        return trial.precision == "fp32" and "Relu" in operators[1:-1] and len(operators) <= 4
 
     seed = first_seed(is_suitable)
     status, printed = fuzz(tmp_path, "cpu", seed, 1, planted=WRONG_RELU)
