@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Literal, TypeAlias
 
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import coordinates, coordinates_in, extent_of, flatten, strides_of
+from buildsys.ir.indexing import coordinates_in, extent_of, strides_of
 from buildsys.ir.interning import Interned, postorder
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, ceil_divide, product, substitute
@@ -20,6 +20,7 @@ from buildsys.ir.tensor import KEY_RANGES, Graph, Loop, Node, Origin, UserKernel
 
 Kind: TypeAlias = Literal["generic", "contract", "attention", "custom"]
 
+OPERANDS = ("left", "right", "query", "key", "value")
 # The axes of each region. The last is the one along which a template asks for a run of elements.
 REGION_AXES = {
     "left": ("batch", "row", "depth"),
@@ -228,15 +229,6 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Strided:
-    """An operand that is simply a tensor: `strides[axis][part]` and `base` are in elements."""
-
-    parameter: int
-    base: Index
-    strides: Mapping[str, Shape]
-
-
-@dataclass(frozen=True)
 class Window:
     """`left` as the patch matrix of a dense channels-last image: rows (image, *output), depth (*kernel, channel).
 
@@ -253,6 +245,45 @@ class Window:
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     padding: Shape
+
+
+@dataclass(frozen=True)
+class Computed:
+    """An operand with arithmetic or a gather in it. Only its hook can produce it."""
+
+
+@dataclass(frozen=True)
+class Read:
+    """An operand that is one load, at any offsets and perhaps with zero padding. Its subclasses say more.
+
+    A template copies what it can by faster means, and takes any other access through the operand's hook.
+    """
+
+    load: Load
+
+
+@dataclass(frozen=True)
+class Strided(Read):
+    """A matrix with no padding. `base` may be any function of the batch; `strides` are by axis. Both count elements."""
+
+    base: Index
+    strides: Mapping[str, Index]
+
+
+@dataclass(frozen=True)
+class Windowed(Read):
+    window: Window
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Weights in a layout of the target's own: panels of several columns, or the words and `scales` of a format."""
+
+    words: Load
+    scales: Load | None = None
+
+
+Access: TypeAlias = Computed | Read | Packed
 
 
 @dataclass(frozen=True)
@@ -295,27 +326,40 @@ class Program:
     def operations(self) -> list[Operation]:
         return list(dict.fromkeys(each for region in self.regions.values() for each in region.operations))
 
-    def plain_load(self, region: str) -> Load | None:
-        """The load that is the whole of an operand's region, if it has no padding, gather or arithmetic."""
-        result = self.regions[region].result
-        return result if isinstance(result, Load) and not result.valid and not result.gather else None
+    @property
+    def accumulator_type(self) -> DType:
+        return DType.INT32 if self.operand_type is DType.INT8 else DType.FLOAT32
 
-    def strided(self, region: str, split: Iterable[str] = ("batch",)) -> Strided | None:
-        """An operand as a strided tensor. Axes in `split` get a stride a part; the others must make do with one."""
-        load = self.plain_load(region)
-        if load is None:
-            return None
-        digits: dict[str, Shape] = {name: (self.axes[name].symbol,) for name in REGION_AXES[region]}
-        offset = load.offset
-        for name in split:
-            axis = self.axes[name]
-            digits[name] = coordinates(axis.parts, name)
-            offset = substitute(offset, {axis.symbol: flatten(digits[name], axis.parts)})
-        affine = strides_of(offset, [digit for each in digits.values() for digit in each])
-        if affine is None:
-            return None
-        strides = iter(affine[0])
-        return Strided(load.parameter, affine[1], {name: tuple(next(strides) for _ in digits[name]) for name in digits})
+    @cached_property
+    def accesses(self) -> dict[str, Access]:
+        """Of each operand of the anchor; and of `store`, as it would be read back, if there is just one."""
+        return {
+            name: self._access(name) for name in (*OPERANDS, "store") if name in self.regions and "batch" in self.axes
+        }
+
+    def _access(self, name: str) -> Access:
+        region, load = self.regions[name], self.regions[name].result
+        if len(region.stores) == 1:
+            (store,) = region.stores
+            load = Load(store.parameter, self.parameters[store.parameter].dtype, store.offset, (), ())
+        if name == "right" and self.weight_bits:
+            return Packed(*region.loads[:2])
+        if not isinstance(load, Load) or load.gather:
+            return Computed()
+        if name == "right" and (self.panel or 1) > 1:
+            return Packed(load)
+        axes = REGION_AXES[name][1:]
+        if not load.valid and (affine := strides_of(load.offset, [self.axes[axis].symbol for axis in axes])):
+            return Strided(load, affine[1], dict(zip(axes, affine[0], strict=True)))
+        return Windowed(load, self.window) if name == "left" and self.window else Read(load)
+
+    def cache_lines(self, operand: str, elements: int, line_bytes: int) -> list[tuple[int, Index]]:
+        """For prefetching: the parameter and offset of each cache line in the first `elements` of an operand's row."""
+        access, along = self.accesses[operand], self.axes[REGION_AXES[operand][-1]].symbol
+        if not isinstance(access, Read) or access.load.valid:
+            return []
+        starts = range(0, elements, line_bytes // access.load.type.bytes)
+        return [(access.load.parameter, substitute(access.load.offset, {along: start})) for start in starts]
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,8 @@ def format_group(group: Group) -> str:
         lines.append(f"{'beside ' * bool(lines)}{each.id}({', '.join(arguments)})")
         lines.append(f"    nodes: {', '.join(origin.name for origin in each.origins)}")
         lines += [f"    not fused further back: {reason}" for reason in each.refusals]
+    if accesses := group.program.accesses:
+        lines.append(f"    accesses: {', '.join(f'{name} {type(each).__name__}' for name, each in accesses.items())}")
     for variant in group.variants:
         schedule = variant.schedule
         sizes = "".join(f" {level}:{size}B" for level, size in schedule.footprint.items())

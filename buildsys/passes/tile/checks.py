@@ -20,7 +20,6 @@ from buildsys.ir.tensor import Attention, Contract, Graph, Node, Origin
 from buildsys.ir.tile import Accumulator, Apply, Check, Group, Load, Operation, Parameter, Program, Splat, TileGraph
 
 _OVERFLOW, _NOT_FINITE = "overflows fp16, which ends at 65504", "has a NaN or an infinity, which int8 cannot hold"
-_OPERANDS = ("left", "right", "query", "key", "value")
 _CHOOSING = ("select", "min", "max", "neg", "abs", "require")
 _FINITE_IF_OPERANDS_ARE = (*_CHOOSING, "add", "sub", "mul", "cast", "tanh", "erf", "round", "floor")
 
@@ -65,7 +64,7 @@ def _needed(
     """Types that the model itself gives a tensor are left to behave as the model says."""
     program, fitting = group.program, graph.narrowing.fitting
     for name, region in program.regions.items():
-        if region.result and name in _OPERANDS and program.operand_type is DType.FLOAT16:
+        if region.result and name in tile.OPERANDS and program.operand_type is DType.FLOAT16:
             anchor = graph.producers[group.nodes[0].output]
             operand = getattr(anchor, name)
             is_safe = isinstance(operand, scalar.Load) and (operand.value in fitting or operand.value.data is not None)

@@ -117,10 +117,8 @@ class CubeTemplate:
 
 
 def _matrices(program: Program) -> _Matrices:
-    loads = {name: load for name in ("left", "right") if isinstance(load := program.regions[name].result, tile.Load)}
-    (store,) = program.regions["store"].stores
-    accesses = {name: (load.parameter, load.offset) for name, load in loads.items()}
-    accesses["store"] = (store.parameter, store.offset)
+    reads = {name: each.load for name, each in program.accesses.items() if isinstance(each, tile.Read)}
+    accesses = {name: (load.parameter, load.offset) for name, load in reads.items()}
     outer, inner = {"batch": program.axes["batch"].symbol}, {}
     for name in _AXES:
         axis = program.axes[name]

@@ -189,13 +189,11 @@ def _by_key(program: Program) -> dict[Operation, Buffer]:
 
 def _ahead(program: Program, region: str, keys: int) -> list[tuple[str, Index]]:
     """The cache lines that a later key will need. Keys lie too far apart for the processor to guess."""
-    load, along = program.plain_load(region), REGION_AXES[region][-1]
-    if load is None:
-        return []
     key = coordinate("key", program.extent("key")) + coordinate("first_key", program.extent("key")) + keys
-    starts = range(0, bounds(program.extent(along))[1], 64 // load.type.bytes)
-    places = ({program.axes["key"].symbol: key, program.axes[along].symbol: start} for start in starts)
-    return [(f"tensor{load.parameter}", substitute(load.offset, place)) for place in places]
+    lines = program.cache_lines(region, bounds(program.extent(REGION_AXES[region][-1]))[1], machine.LINE_BYTES)
+    return [
+        (f"tensor{parameter}", substitute(offset, {program.axes["key"].symbol: key})) for parameter, offset in lines
+    ]
 
 
 def _padded(program: Program, axis: str) -> int:

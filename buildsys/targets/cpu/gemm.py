@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from buildsys.ir.block import Dispatch, Kernel, Record
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import flatten, strides_of, unflatten
+from buildsys.ir.indexing import flatten, strides_of
 from buildsys.ir.symbolic import (
     Expr,
     Index,
@@ -20,11 +20,10 @@ from buildsys.ir.symbolic import (
     round_up,
     symbols,
     terms,
-    total,
 )
 from buildsys.ir.target import TileRequest, choose, require_multiple
 from buildsys.ir.tensor import SCALED_STEPS
-from buildsys.ir.tile import Kind, Load, Program, Schedule, Store
+from buildsys.ir.tile import REGION_AXES, Kind, Load, Packed, Program, Schedule, Store, Strided
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cpu import machine, shortcuts
@@ -138,7 +137,7 @@ class GemmTemplate:
         left, right = _direct_left(program), _direct_right(program)
         narrow = _narrow_right(program)
         lanes, store_lanes = _depth_lanes(program), _store_lanes(program)
-        operand, summed = _left_type(program), DType.INT32 if _multiplies_bytes(program) else DType.FLOAT32
+        operand, summed = _left_type(program), program.accumulator_type
         hooks = [
             lower_hook(program, region, lanes, 0, operand)
             for region, direct in (("left", left), ("right", right or narrow))
@@ -267,15 +266,14 @@ def _local(name: str, program: Program, axis: str) -> Symbol:
 
 
 def _strided(program: Program, region: str, contiguous: str, other: str, first: Symbol) -> _Direct | None:
-    operand = program.strided(region)
-    if operand is None or program.parameters[operand.parameter].dtype is not _left_type(program):
+    """From `first` on the region's outer axis."""
+    access = program.accesses[region]
+    if not isinstance(access, Strided) or access.load.type is not _left_type(program):
         return None
-    if operand.strides[contiguous] != (1,) or program.extent("depth") % _steps_at_once(program) != 0:
+    if access.strides[contiguous] != 1 or program.extent("depth") % _steps_at_once(program) != 0:
         return None
-    batch = unflatten(_local("batch", program, "batch"), program.axes["batch"].parts)
-    start = total(index * stride for index, stride in zip(batch, operand.strides["batch"], strict=True))
-    along_first = operand.strides["row" if region == "left" else "column"][0]
-    return _Direct(f"tensor{operand.parameter}", operand.base + start + first * along_first, operand.strides[other][0])
+    start = access.base + first * access.strides[REGION_AXES[region][1]]
+    return _Direct(f"tensor{access.load.parameter}", start, access.strides[other])
 
 
 def _left_is_direct(program: Program) -> bool:
@@ -299,10 +297,10 @@ def _store_lines(program: Program) -> list[tuple[str, Index]]:
 
 
 def _narrow_right(program: Program) -> _Narrow | None:
-    if not program.weight_bits:
+    access = program.accesses["right"]
+    if not (isinstance(access, Packed) and access.scales and program.weight_bits):
         return None
-    loads = {each.type: each for each in program.regions["right"].operations if isinstance(each, Load)}
-    words, scales = (f"tensor{loads[dtype].parameter}" for dtype in (DType.INT32, DType.FLOAT32))
+    words, scales = (f"tensor{each.parameter}" for each in (access.words, access.scales))
     return _Narrow(program.weight_bits, words, scales, _group_number(program))
 
 
@@ -313,9 +311,8 @@ def _group_number(program: Program) -> Index:
 
 def _direct_right(program: Program) -> _Direct | None:
     column = _local("column", program, "column")
-    weights = program.regions["right"].result
-    if program.panel and isinstance(weights, Load):
+    if isinstance(access := program.accesses["right"], Packed) and not access.scales:
         group = round_up(program.extent("depth"), _steps_at_once(program)) * GROUP_COLUMNS
-        return _Direct(f"tensor{weights.parameter}", _group_number(program) * group, GROUP_COLUMNS, group)
+        return _Direct(f"tensor{access.words.parameter}", _group_number(program) * group, GROUP_COLUMNS, group)
     # The micro-kernel reads whole vectors, which must not run past the tensor's end.
     return _strided(program, "right", "column", "depth", column) if program.extent("column") % 16 == 0 else None

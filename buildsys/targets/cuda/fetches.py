@@ -13,7 +13,6 @@ from buildsys.ir.interning import postorder
 from buildsys.ir.symbolic import bounds
 from buildsys.ir.tile import Program, Region
 from buildsys.passes.block.hooks import lower_hook
-from buildsys.targets.cuda.tiles import sum_type
 
 _MOST_FETCHES = 4
 TABLE_LANES = 4  # words that a thread moves to or from a table in shared memory
@@ -108,10 +107,13 @@ def lower_epilogue(
     buffers, functions = _lower_fetches(program, "store", lanes, loads, counts)
     fetches = [Fetch(buffer, varies_by_row(program, each), each in tabled) for each, buffer in buffers.items()]
     if not posted:
-        return fetches, [*functions, lower_hook(program, "store", lanes, dtype=sum_type(program), fetched=buffers)]
+        return fetches, [
+            *functions,
+            lower_hook(program, "store", lanes, dtype=program.accumulator_type, fetched=buffers),
+        ]
     axes = tuple(program.axes[name].symbol for name in tile.REGION_AXES["store"])
-    buffers[tile.Accumulator(axes, sum_type(program))] = Buffer(
-        "sums", sum_type(program), "local", lanes, written=False
+    buffers[tile.Accumulator(axes, program.accumulator_type)] = Buffer(
+        "sums", program.accumulator_type, "local", lanes, written=False
     )
     return fetches, [*functions, lower_hook(program, "store", lanes, fetched=buffers)]
 

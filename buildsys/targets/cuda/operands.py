@@ -23,7 +23,7 @@ from buildsys.ir.symbolic import (
     substitute,
     symbols,
 )
-from buildsys.ir.tile import REGION_AXES, Program, Window
+from buildsys.ir.tile import REGION_AXES, Program, Read, Strided, Window, Windowed
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import parameter_buffers
 from buildsys.targets.cuda.tiles import NARROW, per_program
@@ -124,24 +124,18 @@ def unit_of(dtype: DType) -> int:
 
 def type_of(program: Program, region: str) -> DType:
     """What the tile of an operand, or of a result, holds."""
-    if region == "store" and (read_back := program.plain_load(region)):
-        return read_back.type
+    if region == "store":
+        return program.parameters[program.regions[region].stores[0].parameter].dtype
     return DType.UINT8 if region == "left" and program.operand_type is DType.INT8 else program.operand_type
 
 
 def as_matrix(program: Program, region: str) -> Matrix | None:
     """The operand as the copy engine needs it, if it is one."""
-    load = program.plain_load(region)
-    batch, outer, inner = (program.axes[name] for name in REGION_AXES[region])
-    if load is None or load.type is not type_of(program, region):
+    access, (_, outer, inner) = program.accesses[region], REGION_AXES[region]
+    if not isinstance(access, Strided) or access.load.type is not type_of(program, region):
         return None
-    unit = unit_of(load.type)
-    affine = strides_of(load.offset, [outer.symbol, inner.symbol])
-    if affine is None:
-        return None
-    (stride, inner_stride), base = affine
-    stride = unit if outer.extent == 1 else stride
-    base = substitute(base, {batch.symbol: coordinate("batch", batch.extent)})
+    load, base, inner_stride, unit = access.load, access.base, access.strides[inner], unit_of(access.load.type)
+    stride = unit if program.extent(outer) == 1 else access.strides[outer]
     aligned = inner_stride == 1 and stride % unit == 0 and base % unit == 0 and stride != 0 and nonnegative(stride)
     in_reach = bounds(program.parameters[load.parameter].size)[1] // unit <= _LARGEST_COORDINATE
     has_elements = all(_is_never_read_empty(program, axis) for axis in REGION_AXES[region][1:])
@@ -153,10 +147,10 @@ def as_matrix(program: Program, region: str) -> Matrix | None:
 @per_program
 def as_patches(program: Program) -> Patches | None:
     """The left operand as the copy engine gathers it for a convolution, if it can."""
-    window = program.window
-    if window is None or as_matrix(program, "left") or len(window.kernel) not in _CORNER_BITS:
+    access = program.accesses.get("left")
+    if not isinstance(access, Windowed) or len(access.window.kernel) not in _CORNER_BITS:
         return None
-    groups, dtype = program.extent("batch"), type_of(program, "left")
+    window, groups, dtype = access.window, program.extent("batch"), type_of(program, "left")
     unit, pixel_bytes = unit_of(dtype), window.channels * dtype.bytes
     if groups != 1 and pixel_bytes % min(_SPANS):
         return None
@@ -176,8 +170,7 @@ def as_patches(program: Program) -> Patches | None:
     aligned = all(each % unit == 0 for each in (window.channels, *strides))
     corners = [pair for axis in reversed(range(len(window.kernel))) if (pair := _corners(window, axis))]
     if aligned and len(corners) == len(window.kernel):
-        is_narrow = program.parameters[window.parameter].dtype is dtype
-        return Patches(window, groups, tuple(strides), tuple(corners)) if is_narrow else None
+        return Patches(window, groups, tuple(strides), tuple(corners)) if access.load.type is dtype else None
     return None
 
 
@@ -227,12 +220,10 @@ def most_pairs(program: Program, columns: int, limit: int = 4) -> int:
 
 def result_operand(program: Program, rows: int, width: int) -> Operand | None:
     """Boxes of the program's result, if it has just one and the copy engine can write that."""
-    store, *others = program.regions["store"].stores
-    load = tile.Load(store.parameter, program.parameters[store.parameter].dtype, store.offset, (), ())
-    read_back = replace(program, regions={"store": tile.Region(load)}, window=None)
-    if others or program.extent("column") % (2 * UNIT) != 0 or not (load.type in NARROW or is_rounded(store)):
+    if not as_matrix(program, "store") or program.extent("column") % (2 * UNIT) != 0:
         return None
-    return plan_operand(read_back, "store", rows, width) if as_matrix(read_back, "store") else None
+    can_pack = type_of(program, "store") in NARROW or is_rounded(program.regions["store"].stores[0])
+    return plan_operand(program, "store", rows, width) if can_pack else None
 
 
 def is_rounded(store: tile.Store) -> bool:
@@ -248,7 +239,7 @@ def plan_operand(program: Program, region: str, rows: int, width: int, pairs: in
     outer = coordinate("outer", outer_extent + rows)
     inner = coordinate("inner", (padded_depth(program, slab) if inner_axis == "depth" else inner_extent) + width)
     position: Index = inner
-    patches = as_patches(program)
+    patches = as_patches(program) if inner_axis == "depth" else None
     if patches:
         tap, channel = divide(inner, round_up(patches.window.channels, slab))
         position = tap * patches.window.channels + channel
@@ -277,14 +268,12 @@ def plan_copied_operand(program: Program, region: str, rows: int, width: int, pa
 
 
 def as_runs(program: Program, region: str) -> Copied | None:
-    load, (batch, outer, inner) = program.regions[region].result, (program.axes[name] for name in REGION_AXES[region])
-    dtype = type_of(program, region)
-    unit = unit_of(dtype)
-    if not isinstance(load, tile.Load) or load.gather or load.type is not dtype or inner.extent % unit != 0:
+    access, (_, outer, inner) = program.accesses[region], (program.axes[name] for name in REGION_AXES[region])
+    unit = unit_of(type_of(program, region))
+    if not isinstance(access, Read) or access.load.type is not type_of(program, region) or inner.extent % unit != 0:
         return None
-    lane = coordinate("lane", unit)
+    load, lane = access.load, coordinate("lane", unit)
     names = {
-        batch.symbol: coordinate("batch", batch.extent),
         outer.symbol: coordinate("wanted", outer.extent),
         inner.symbol: coordinate("position", inner.extent // unit) * unit + lane,
     }

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from buildsys.ir.block import Ability, Dispatch, Kernel
-from buildsys.ir.symbolic import Index, Symbol, bounds, substitute
+from buildsys.ir.symbolic import Index, Symbol, bounds
 from buildsys.ir.target import TileRequest
-from buildsys.ir.tile import REGION_AXES, Kind, Program, Schedule
+from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
-from buildsys.passes.block.kernel import make_kernel, parameter_buffers, tile_grid
+from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import WARP, Chip, Feature
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import ceiling, extents_at
@@ -27,7 +27,7 @@ _PREFETCHED_KEYS = 1024
 
 @dataclass(frozen=True)
 class _Record(CudaRecord):
-    lines: list[tuple[str, Index]]  # to prefetch for each key
+    lines: list[tuple[int, Index]]  # as `Program.cache_lines`
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,13 @@ class QueryAttention:
             "PREFETCHED_KEYS": _PREFETCHED_KEYS,
             "NAN_IS_ZERO": program.nan_rows_are_zero,
         }
+        keys, values = (
+            program.cache_lines(name, bounds(program.extent(axis))[0], _LINE_BYTES)
+            for name, axis in (("key", "depth"), ("value", "column"))
+        )
         record = _Record(
             "cuda/query_attention.cu.jinja",
-            list(_lines(program)),
+            [*keys, *values],
             abilities=Ability.SPLITS_AT_WAIT | Ability.HOSTS_CHAIN,
             constants=constants,
             grid=grid,
@@ -93,12 +97,3 @@ def _key_threads(program: Program) -> int:
 def _turn(program: Program, split: int) -> int:
     """Keys that a team takes at a time. Blocks that split them have few, and with fewer registers start sooner."""
     return _LOADED_BYTES // min(split, 2) // (_LANES * program.operand_type.bytes)
-
-
-def _lines(program: Program) -> Iterator[tuple[str, Index]]:
-    """The parameter and offset of an element in each cache line of one key and its value, if they are plain tensors."""
-    for region in ("key", "value"):
-        if load := program.plain_load(region):
-            axis = program.axes[REGION_AXES[region][-1]]
-            for start in range(0, bounds(axis.extent)[0], _LINE_BYTES // load.type.bytes):
-                yield parameter_buffers(program)[load.parameter].name, substitute(load.offset, {axis.symbol: start})

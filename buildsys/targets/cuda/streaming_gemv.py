@@ -131,15 +131,14 @@ def _runs(program: Program, warps: int) -> int:
 
 
 def _packed_weights(program: Program) -> _Weights | None:
-    """Packing fills the gap between columns with zeros. Narrow weights read their words first, and then a scale."""
-    loads = (each for each in program.regions["right"].operations if isinstance(each, tile.Load))
-    load = next(loads) if program.weight_bits else program.plain_load("right")
-    if program.panel != 1 or load is None:
+    """Packing fills the gap between columns with zeros. A quantised column's scales follow its words."""
+    access = program.accesses["right"]
+    if isinstance(access, tile.Packed):
+        load = access.words
+    elif program.panel and isinstance(access, tile.Strided) and access.strides["depth"] == 1:
+        load = access.load
+    else:
         return None
-    column, depth = (program.axes[axis].symbol for axis in ("column", "depth"))
-    is_dense = load.type is program.operand_type and (strides_of(load.offset, [depth]) or [()])[0] == (1,)
-    start = substitute(load.offset, {depth: 0})
-    (pitch,) = (strides_of(start, [column]) or [(0,)])[0]
-    if not (is_dense or program.weight_bits) or not isinstance(pitch, int) or pitch <= 0:
-        return None
-    return _Weights(load.parameter, start, pitch * load.type.bytes)
+    start = substitute(load.offset, {program.axes["depth"].symbol: 0})
+    (pitch,) = (strides_of(start, [program.axes["column"].symbol]) or [(0,)])[0]
+    return _Weights(load.parameter, start, pitch * load.type.bytes) if isinstance(pitch, int) and pitch > 0 else None

@@ -54,7 +54,3 @@ def per_program(compute: Callable[[Program], _Result]) -> Callable[[Program], _R
 def tensor_core_refusal(program: Program) -> str | None:
     takes = program.operand_type in NARROW or (program.kind, program.operand_type) == ("contract", DType.INT8)
     return None if takes else f"tensor cores do not multiply {program.operand_type}"
-
-
-def sum_type(program: Program) -> DType:
-    return DType.INT32 if program.operand_type is DType.INT8 else DType.FLOAT32
