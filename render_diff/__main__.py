@@ -13,7 +13,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # The tests import ONNX Runtime, whic
 import click
 
 from render_diff.compilers import compiler_files, render_all
-from render_diff.recipes import ROOT, write_recipes
+from render_diff.recipes import ROOT, write_random_recipes, write_recipes
 from render_diff.report import report
 
 
@@ -22,6 +22,7 @@ from render_diff.report import report
 @click.argument("new", required=False)
 @click.option("--quick", is_flag=True, help="One setting for each graph and chip, and no shipped model.")
 @click.option("--only", multiple=True, metavar="GLOB", help="Over GRAPH/CHIP/PRECISION/STITCH, as in 'decoder/cuda*'.")
+@click.option("--random", default=0, metavar="N", help="Also the fuzzer's first N graphs for each family of targets.")
 @click.option("--ignore-comments", is_flag=True, help="And blank lines and indentation, in sources.")
 @click.option("--most", default=30, help="How many distinct changes to show.")
 @click.option("--jobs", type=click.IntRange(1), default=len(os.sched_getaffinity(0)))
@@ -31,6 +32,7 @@ def main(
     new: str | None,
     quick: bool,
     only: tuple[str, ...],
+    random: int,
     ignore_comments: bool,
     most: int,
     jobs: int,
@@ -40,6 +42,7 @@ def main(
     try:
         compilers = [compiler_files(ROOT, commit) for commit in (old, new)]
         recipes = write_recipes(cache / "recipes", lambda name: any(fnmatchcase(name, x) for x in only or "*"), quick)
+        recipes |= write_random_recipes(cache / "recipes", random)
         if not recipes:
             raise click.UsageError(f"no recipe matches {' or '.join(only)}")
         before, after = (render_all(files, recipes, cache, jobs) for files in compilers)

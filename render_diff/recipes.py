@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import huggingface_hub
 import numpy as np
 import yaml
 
-from fuzz.trials import TARGETS
+from fuzz.trials import TARGETS, draw_trial
 from tests.cases import CASES
 from tests.compiler.integer_cases import CONVOLUTIONS, RESIDUAL_BLOCK
 from tests.cuda.graphs import attention, convolution, dense
@@ -59,8 +60,8 @@ def write_recipes(folder: Path, is_wanted: Callable[[str], bool], quick: bool) -
         wanted = {name: each for name, each in wanted.items() if is_wanted(name)}
         if not wanted or not (subject := make()):
             continue
-        digest = hashlib.sha256(b"".join([repr((subject.recipe, subject.stamp)).encode(), *subject.files.values()]))
-        (home := folder / f"{graph}-{digest.hexdigest()[:12]}").mkdir(parents=True, exist_ok=True)
+        digest = _hash([repr((subject.recipe, subject.stamp)).encode(), *subject.files.values()])
+        (home := folder / f"{graph}-{digest}").mkdir(parents=True, exist_ok=True)
         for file, data in subject.files.items():
             (home / file).write_bytes(data)
         for name, target in wanted.items():
@@ -68,6 +69,21 @@ def write_recipes(folder: Path, is_wanted: Callable[[str], bool], quick: bool) -
                 recipes[name] = home / f"{name.partition('/')[2].replace('/', '-')}.yaml"
                 recipes[name].write_text(yaml.safe_dump({**subject.recipe, "targets": [target]}))
     return recipes
+
+
+def write_random_recipes(folder: Path, count: int) -> dict[str, Path]:
+    """The fuzzer's first `count` trials for each family of targets."""
+    recipes = {}
+    for family, seed in product(TARGETS, range(count)):
+        trial = draw_trial(family, seed)
+        inputs = [each.tobytes() for run in trial.runs for each in run.inputs.values()]
+        content = (trial.graph.model().SerializeToString(), repr((trial.dims, trial.target)).encode(), *inputs)
+        recipes[f"random{seed}/{family}"] = trial.write(folder / f"random-{_hash(content)}")
+    return recipes
+
+
+def _hash(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
 
 
 def _settings(turn: int | None) -> Iterator[tuple[str, dict[str, Any]]]:
