@@ -19,7 +19,7 @@ from torch import Tensor
 from bench import ROOT, llama
 from bench.gpu import capture, milliseconds, print_launches, run_command
 from bench.method import OURS, Result, checked_error, interleave, report
-from buildsys.ir.tensor import SCALED_STEPS
+from buildsys.ir.weight_formats import WEIGHT_FORMATS
 from buildsys.tuning.devices import turn_at_the_device
 
 EAGER, COMPILE, UNTUNED = "eager", "compile", "untuned"
@@ -105,7 +105,7 @@ class Contest:
 def round_to_four_bits(module: llama.Llama) -> None:
     """So that narrowing loses nothing, and every contender can be held to the same tolerance."""
     for weight in (each for each in module.parameters() if each.ndim == 2):
-        blocks = weight.view(-1, SCALED_STEPS)
+        blocks = weight.view(-1, WEIGHT_FORMATS["int4"].block)
         scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
         blocks.copy_((blocks.float() / scales).round().clamp(max=7) * scales)
 

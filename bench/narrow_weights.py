@@ -45,9 +45,9 @@ def main() -> None:
     tokens = list(tokenizer.encode(" ".join(sentences(topics["execmodel"], 64))).ids)[:SCORED_TOKENS]
     facts, timers = {}, {}
     with tempfile.TemporaryDirectory() as folder:
-        for name, bits in (("fp32", None), ("int8", 8), ("int4", 4)):
+        for name, stored in (("fp32", None), ("int8", "int8"), ("int4", "int4")):
             write_bundle(
-                path := Path(folder, name), [compile_graph(graph, replace(recipe.targets[0], weight_bits=bits))]
+                path := Path(folder, name), [compile_graph(graph, replace(recipe.targets[0], weight_format=stored))]
             )
             model = buildsys_runtime.load(path, threads=threads)
             facts[name] = f"{path.stat().st_size / 2**20:.0f} MiB, perplexity {perplexity(model, tokens):.2f}"

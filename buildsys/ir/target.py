@@ -180,7 +180,7 @@ class Target:
     composed_functions: tuple[str, ...] = ()  # the operations that it lacks, and builds from others
     # For operand types that a copy engine gathers: the aligned run of elements that it needs.
     copied_run: Mapping[DType, int] = field(default_factory=dict)
-    reads_narrow_weights: bool = False  # as `Contract.weight_bits` describes
+    unpacks_weights: bool = False  # whether its GEMMs read the formats of ir/weight_formats.py
     has_short_sums: bool = False  # whether weights of about 7 bits are faster, as `Contract.short_sums` describes
     around_bytes: DType = DType.FLOAT32  # the precision of what `precision: int8` does not quantise
     # If given, weights of 1 or 2 bytes are packed in words of 4, and their depth is padded to this many bytes.

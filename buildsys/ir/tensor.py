@@ -16,9 +16,9 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, bounds_conditions, coordinates
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, symbols
+from buildsys.ir.weight_formats import WeightFormat
 
 PACKED_STEPS = 4
-SCALED_STEPS = 32
 QUERY_BLOCK = 64
 KEY_RANGES = ("first_key", "end_key", "block_first", "block_end", "block_is_interval")
 
@@ -158,9 +158,8 @@ class Contract(Node):
     `PACKED_STEPS` of a column side by side. `short_sums` of their products surely add up within 16 bits: 1, or 2 for
     each pair of steps, or 4 for pairs 0 and 2, and pairs 1 and 3, of each 8 steps.
 
-    With `weight_bits`, `right` takes a signed field of that width from an int32, lowest first, and multiplies it by a
-    scale that `SCALED_STEPS` steps share. The words and the scales are each packed in panels. With panels of 1, a
-    column's words and then its scales lie in one piece, which is padded to a multiple of 16 bytes.
+    With a `weight_format`, `right` unpacks a word and scales it. Words and scales are each packed in panels. With
+    panels of 1, a column's words and then its scales lie in one piece, which is padded to a multiple of 16 bytes.
 
     With `terms`, a condition on the coordinates, the sum is only of the terms that meet it. The others are padding,
     in which one operand is zero.
@@ -172,7 +171,7 @@ class Contract(Node):
     operand_type: DType = DType.FLOAT32
     panel: int | None = None
     short_sums: int = 1
-    weight_bits: int | None = None
+    weight_format: WeightFormat | None = None
     terms: Scalar | None = None
 
     body_fields = ("left", "right")

@@ -17,6 +17,7 @@ from buildsys.ir.interning import Interned, postorder
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, ceil_divide, product, substitute
 from buildsys.ir.tensor import KEY_RANGES, Graph, Loop, Node, Origin, UserKernel
+from buildsys.ir.weight_formats import WeightFormat
 
 Kind: TypeAlias = Literal["generic", "contract", "attention", "custom"]
 
@@ -317,7 +318,7 @@ class Program:
     nan_rows_are_zero: bool = False
     custom: CustomCall | None = None
     short_sums: int = 1  # as in `tensor.Contract`, like the next
-    weight_bits: int | None = None
+    weight_format: WeightFormat | None = None
 
     def extent(self, axis: str) -> Index:
         return self.axes[axis].extent
@@ -342,7 +343,7 @@ class Program:
         if len(region.stores) == 1:
             (store,) = region.stores
             load = Load(store.parameter, self.parameters[store.parameter].dtype, store.offset, (), ())
-        if name == "right" and self.weight_bits:
+        if name == "right" and self.weight_format:
             return Packed(*region.loads[:2])
         if not isinstance(load, Load) or load.gather:
             return Computed()

@@ -113,7 +113,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         "pad_with_zeros": DType.INT8 in target.copied_run,
         "quantize": options.is_calibrated,
         "fold_rounding": options.is_calibrated,
-        "narrow_weights": bool(options.weight_bits),
+        "narrow_weights": bool(options.weight_format),
         "fuse_attention": target.has_attention,
         "mark_cuts": bool(options.fusion.rules or options.fusion.boundaries),
         "choose_algorithms": bool(target.rates) or any(rule.algorithm for rule in options.tiling),
@@ -156,8 +156,8 @@ def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dum
 
 
 def bound_options(graph: Graph, target: Target, options: TargetOptions) -> TargetOptions:
-    if options.weight_bits and not target.reads_narrow_weights:
-        raise BuildError(f"{target.name} has no kernels for `weights: int{options.weight_bits}`; the CPU and CUDA have")
+    if options.weight_format and not target.unpacks_weights:
+        raise BuildError(f"{target.name} has no kernels for `weights: {options.weight_format}`; the CPU and CUDA have")
     if options.is_calibrated:
         if DType.INT8 not in target.operand_types:
             raise BuildError(
@@ -177,7 +177,7 @@ def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: D
     choose = partial(choose_schedules, groups, rules=options.tiling, tuned=tuned, refused=options.refused)
     tiles = with_typical_schedules(choose(target), choose(persistent)) if persistent else choose(target)
     if options.least_cosine is not None:
-        exact = replace(options, precision=DType.FLOAT32, precision_rules=(), weight_bits=None)
+        exact = replace(options, precision=DType.FLOAT32, precision_rules=(), weight_format=None)
         layered = replace(options, disabled_passes=options.disabled_passes | {"fold_rounding"})
         optimised = partial(_optimise, graph, target, dump=Dump(None, ""))
         accuracy.check_accuracy(tiles.source, optimised(exact), partial(optimised, layered), options)

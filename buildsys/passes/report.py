@@ -54,7 +54,7 @@ def _launch(
     stored = dict.fromkeys(str(each.dtype) for each in program.parameters if each.written)
     multiplies = program.kind in ("contract", "attention")
     graph = tiles.graph_of(group)
-    weights = f" by int{program.weight_bits} weights" if program.weight_bits else ""
+    weights = f" by {program.weight_format.name} weights" if program.weight_format else ""
     return {
         "group": group.id,
         "members": len(group.members),

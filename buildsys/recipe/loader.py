@@ -93,7 +93,7 @@ def _target_options(fields: dict[str, Any]) -> TargetOptions:
         precision=fields.get("precision", {}).get("default"),
         precision_rules=fields.get("precision", {}).get("rules", ()),
         least_cosine=fields.get("precision", {}).get("cosine"),
-        weight_bits=fields.get("precision", {}).get("weights"),
+        weight_format=fields.get("precision", {}).get("weights"),
         samples=fields.get("samples", ()),
         tiling=fields.get("tiling", ()),
         fusion=Fusion(**fields.get("fusion", {})),

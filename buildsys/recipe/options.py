@@ -119,7 +119,7 @@ class TargetOptions:
     refused: frozenset[str] = field(default=frozenset(), compare=False)  # as `Executable.refused`
     precision_rules: tuple[PrecisionRule, ...] = ()
     least_cosine: float | None = None  # of each output with fp32's, on the samples
-    weight_bits: int | None = None
+    weight_format: str | None = None  # a key of `WEIGHT_FORMATS`
     samples: tuple[Path, ...] = field(default=(), compare=False)
     calibration: Calibration = field(default_factory=Calibration, compare=False)
 
@@ -148,7 +148,7 @@ class TargetOptions:
 
     @property
     def coarsest_precision(self) -> DType | None:
-        used = {self.precision, self.weight_bits and DType.INT8, *(rule.precision for rule in self.precision_rules)}
+        used = {self.precision, self.weight_format and DType.INT8, *(rule.precision for rule in self.precision_rules)}
         return next((each for each in (DType.INT8, DType.BFLOAT16, DType.FLOAT16) if each in used), self.precision)
 
 

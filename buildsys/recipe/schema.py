@@ -14,6 +14,7 @@ from typing import Any
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tensor import UserTemplate
+from buildsys.ir.weight_formats import WEIGHT_FORMATS
 from buildsys.recipe.document import Place
 from buildsys.recipe.kinds import (
     Boolean,
@@ -206,7 +207,9 @@ _PRECISIONS = Record(
             ListOf(Then(_PRECISION_RULE, lambda fields, place: PrecisionRule(**fields, place=str(place)))),
             "Pins the precision of some nodes.",
         ),
-        "weights": Key(Choice({"int8": 8, "int4": 4}), "How the weights of products in floats are stored."),
+        "weights": Key(
+            Choice({name: name for name in WEIGHT_FORMATS}), "How the weights of products in floats are stored."
+        ),
         "cosine": Key(Fraction(), "The least cosine of each output with fp32's, on the samples, or the build fails."),
     }
 )

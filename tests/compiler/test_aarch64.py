@@ -58,6 +58,6 @@ def test_sixteen_bit_storage(runner):
 
 def test_narrow_weights(runner):
     case = CASES["residual_network"]
-    defined = case.tiles(arch=ARCH, weight_bits=4).source
-    assert any(getattr(node, "weight_bits", None) for node in defined.nodes)
-    check(runner, case, lambda inputs: evaluate_graph(defined, inputs), weight_bits=4)
+    defined = case.tiles(arch=ARCH, weight_format="int4").source
+    assert any(getattr(node, "weight_format", None) for node in defined.nodes)
+    check(runner, case, lambda inputs: evaluate_graph(defined, inputs), weight_format="int4")

@@ -286,7 +286,7 @@ def test_narrow_weights_are_small_and_close_and_computed_as_defined(bits, least)
         {"u": (1120, 96), "v": (96, 23)},
         ({"n": 31}, {"n": 1}, {"n": 2}),
     )
-    built, defined = case.build(weight_bits=bits), case.tiles(weight_bits=bits).source
+    built, defined = case.build(weight_format=f"int{bits}"), case.tiles(weight_format=f"int{bits}").source
     stored = sum(value.data.nbytes for value in defined.consumers if value.data is not None)
     assert stored == (1120 * 96 + 96 * 32) * (bits + 1) // 8
     for level in LEVELS:

@@ -23,7 +23,7 @@ MODELS = {"avx512": WIDE, "avx_vnni": ("-D__AVXVNNI__",), "avx512_bf16": DOTS, "
 BF16 = {"precision": DType.BFLOAT16}
 GRAPHS = {
     "attention": (CASES["attention_masked_by_infinity"], {}, ["avx512"]),
-    "narrow_weights": (CASES["residual_network"], {"weight_bits": 4}, ["avx512"]),
+    "narrow_weights": (CASES["residual_network"], {"weight_format": "int4"}, ["avx512"]),
     "byte_convolutions": (integer_cases.CONVOLUTIONS, {}, list(MODELS)),
     "deep_bytes": (integer_cases.PRODUCTS["deeper_than_a_tile"][1], {}, ["amx"]),
     "bf16_products": (PRODUCTS, BF16, ["avx512", "avx512_bf16", "amx"]),

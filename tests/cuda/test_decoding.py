@@ -100,7 +100,7 @@ def test_a_layer_is_stitched_for_one_token_and_right_for_any_number(stitch, kern
 def test_a_persistent_kernel_reads_narrow_weights_as_a_graph_does(bits):
     steps, results = [LAYER.inputs({"seq": seq, "past": 0}) for seq in (1, 5, 1)], {}
     for stitch in ("graph", "persistent"):
-        options = TargetOptions(HOPPER, DType.FLOAT16, stitch=stitch, weight_bits=bits)
+        options = TargetOptions(HOPPER, DType.FLOAT16, stitch=stitch, weight_format=f"int{bits}")
         built = OnBestDevice(compile_graph(layer(), options))
         assert ("persistent" in working_kernels(built)) == (stitch == "persistent")
         with built.load() as model:

@@ -23,7 +23,7 @@ from tests.support import assert_close
 )
 def test_narrow_weights_are_computed_as_defined(bits, precision, template, arch, depth, rows):
     case = dense(depth, 300, rows)
-    built = build(case, precision, template, arch=arch, settings={"weight_bits": bits})
+    built = build(case, precision, template, arch=arch, settings={"weight_format": f"int{bits}"})
     assert built.templates[-1] == template
     stored = sum(value.data.nbytes for value in built.graph.consumers if value.data is not None)
     assert stored <= 300 * (depth * (bits + 1) // 8 + 16)

@@ -41,7 +41,7 @@ def choose_algorithms(graph: Graph, options: TargetOptions, rates: Rates | None)
             rewriter.nodes.append(node)
         elif not rule:
             is_free = not rules and (options.precision_of(node.origins) or node.output.dtype) is DType.FLOAT32
-            is_free &= not options.weight_bits
+            is_free &= not options.weight_format
             is_faster = rates and is_free and fits_winograd(node) and _winograd_pays(node, graph, rates)
             rewriter.nodes += _winograd(node) if is_faster else [node]
         elif rule.algorithm == "direct":

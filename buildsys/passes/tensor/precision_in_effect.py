@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from buildsys.ir.dtypes import DType
-from buildsys.ir.tensor import SCALED_STEPS, Attention, Contract, Graph
+from buildsys.ir.tensor import Attention, Contract, Graph
+from buildsys.ir.weight_formats import WEIGHT_FORMATS
 from buildsys.passes.tensor.integers import DEEPEST_EXACT_SUM
 from buildsys.passes.tensor.quantize import SHALLOWEST
 from buildsys.recipe.options import TargetOptions
@@ -26,10 +27,11 @@ def idle_settings(optimised: Graph, options: TargetOptions) -> Iterator[str]:
             f"no layer takes `precision: int8` on {options.arch}; it is for products of fp32 with constant weights, "
             f"{SHALLOWEST} to {DEEPEST_EXACT_SUM} deep"
         )
-    if options.weight_bits and not _has_narrow_weights(optimised):
+    if options.weight_format and not _has_narrow_weights(optimised):
         yield (
-            f"no layer takes `weights: int{options.weight_bits}` on {options.arch}; it is for products that stay in "
-            f"floats, that no precision rule names, and whose depth is a multiple of {SCALED_STEPS}"
+            f"no layer takes `weights: {options.weight_format}` on {options.arch}; it is for products that stay in "
+            "floats, that no precision rule names, and whose depth is a multiple of "
+            f"{WEIGHT_FORMATS[options.weight_format].block}"
         )
 
 
@@ -42,4 +44,4 @@ def _operand_types(graph: Graph) -> set[DType]:
 
 
 def _has_narrow_weights(graph: Graph) -> bool:
-    return any(isinstance(node, Contract) and node.weight_bits for node in _products(graph))
+    return any(isinstance(node, Contract) and node.weight_format for node in _products(graph))

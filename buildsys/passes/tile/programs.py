@@ -119,7 +119,7 @@ class _ProgramWriter:
                 panel=anchor.panel,
                 window=window,
                 short_sums=anchor.short_sums,
-                weight_bits=anchor.weight_bits,
+                weight_format=anchor.weight_format,
             )
         return program
 

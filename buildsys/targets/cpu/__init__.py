@@ -39,7 +39,7 @@ def target(name: str) -> Target:
         persistence=CpuPersistence((generic, GemmTemplate(), AttentionTemplate(splits_keys=False), custom)),
         backend=CpuBackend(machine.ARCHITECTURES[name]),
         copied_run={DType.FLOAT32: 1, DType.BFLOAT16: 1},
-        reads_narrow_weights=True,
+        unpacks_weights=True,
         has_short_sums=True,
         concurrency=Concurrency(machine.CORES, machine.CORES),
         rates=Rates(machine.PRODUCTS_PER_MICROSECOND, machine.BYTES_PER_MICROSECOND),

@@ -22,8 +22,8 @@ from buildsys.ir.symbolic import (
     terms,
 )
 from buildsys.ir.target import TileRequest, choose, require_multiple
-from buildsys.ir.tensor import SCALED_STEPS
 from buildsys.ir.tile import REGION_AXES, Kind, Load, Packed, Program, Schedule, Store, Strided
+from buildsys.ir.weight_formats import WeightFormat
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cpu import machine, shortcuts
@@ -48,10 +48,10 @@ class _Direct:
 
 
 @dataclass(frozen=True)
-class _Narrow:
-    """Weights of a few bits, and the group of columns that the template's `column` is in."""
+class _Quantised:
+    """Weight-only quantised weights, and the group of columns that the template's `column` is in."""
 
-    bits: int
+    format: WeightFormat
     words: str
     scales: str
     group: Index
@@ -61,7 +61,7 @@ class _Narrow:
 class _Gemm(Record):
     left: _Direct | None  # or else its hook packs it
     right: _Direct | None
-    narrow: _Narrow | None
+    quantised: _Quantised | None
     left_type: DType
     right_type: DType
     sum_type: DType
@@ -135,12 +135,12 @@ class GemmTemplate:
         tile, program = schedule.tile, shortcuts.without_divisions(program)
         grid = tile_grid(program, tile, schedule.reuse)
         left, right = _direct_left(program), _direct_right(program)
-        narrow = _narrow_right(program)
+        quantised = _quantised_right(program)
         lanes, store_lanes = _depth_lanes(program), _store_lanes(program)
         operand, summed = _left_type(program), program.accumulator_type
         hooks = [
             lower_hook(program, region, lanes, 0, operand)
-            for region, direct in (("left", left), ("right", right or narrow))
+            for region, direct in (("left", left), ("right", right or quantised))
             if not direct
         ]
         offsets, scratch_bytes = _scratch(program, tile)
@@ -150,7 +150,7 @@ class GemmTemplate:
             grid=grid,
             left=left,
             right=right,
-            narrow=narrow,
+            quantised=quantised,
             left_type=operand,
             right_type=_operand_type(program),
             sum_type=summed,
@@ -179,7 +179,7 @@ def _multiplies_bytes(program: Program) -> bool:
 
 def _is_in_words(program: Program) -> bool:
     """Whether the weights are packed for dot-product instructions. Two tensors of bfloat16 are multiplied as floats."""
-    return bool(program.panel) and not program.weight_bits and program.operand_type in (DType.INT8, DType.BFLOAT16)
+    return bool(program.panel) and not program.weight_format and program.operand_type in (DType.INT8, DType.BFLOAT16)
 
 
 def _operand_type(program: Program) -> DType:
@@ -193,7 +193,7 @@ def _left_type(program: Program) -> DType:
 def _steps_at_once(program: Program) -> int:
     if _is_in_words(program):
         return LINE_BYTES // program.operand_type.bytes
-    return SCALED_STEPS if program.weight_bits else 1
+    return program.weight_format.block if program.weight_format else 1
 
 
 def _strip_rows(program: Program) -> int:
@@ -296,12 +296,12 @@ def _store_lines(program: Program) -> list[tuple[str, Index]]:
     ]
 
 
-def _narrow_right(program: Program) -> _Narrow | None:
+def _quantised_right(program: Program) -> _Quantised | None:
     access = program.accesses["right"]
-    if not (isinstance(access, Packed) and access.scales and program.weight_bits):
+    if not (isinstance(access, Packed) and access.scales and program.weight_format):
         return None
     words, scales = (f"tensor{each.parameter}" for each in (access.words, access.scales))
-    return _Narrow(program.weight_bits, words, scales, _group_number(program))
+    return _Quantised(program.weight_format, words, scales, _group_number(program))
 
 
 def _group_number(program: Program) -> Index:

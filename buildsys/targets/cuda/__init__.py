@@ -50,7 +50,7 @@ def chip_target(name: str, chip: Chip) -> Target:
         chaining=partial(chain_kernel, chip),
         steering=CudaRecord("cuda/steer_loop.cu.jinja"),
         copied_run={dtype: unit_of(dtype) for dtype in (*NARROW, DType.INT8)},
-        reads_narrow_weights=True,
+        unpacks_weights=True,
         around_bytes=DType.FLOAT16,
         skips_keys_in=NARROW,
         splits_operands=True,

@@ -12,7 +12,6 @@ from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Symbol, bounds
 from buildsys.ir.target import TileRequest
-from buildsys.ir.tensor import SCALED_STEPS
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
@@ -40,7 +39,7 @@ class Gemv:
             return "it does not multiply bytes"
         if program.window:
             return "it is a convolution"
-        is_along_depth = program.weight_bits or runs_along(program, "right", "depth")
+        is_along_depth = program.weight_format or runs_along(program, "right", "depth")
         return None if is_along_depth else "its right operand does not run along the depth"
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
@@ -88,8 +87,7 @@ class Gemv:
 
 
 def weight_bytes(program: Program) -> float:
-    """Of one weight, with its share of a scale."""
-    return program.weight_bits / 8 + 4 / SCALED_STEPS if program.weight_bits else program.operand_type.bytes
+    return program.weight_format.bytes if program.weight_format else program.operand_type.bytes
 
 
 def run_lanes(program: Program) -> int:

@@ -11,6 +11,7 @@ from buildsys.ir.indexing import strides_of
 from buildsys.ir.symbolic import Index, Symbol, bounds, substitute
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.ir.weight_formats import WeightFormat
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import WARP, Chip
@@ -38,6 +39,7 @@ class _Weights:
 @dataclass(frozen=True)
 class _Record(CudaRecord):
     weights: _Weights
+    format: WeightFormat | None
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class StreamingGemv:
             return refusal
         if not program.operand_type.is_float or _packed_weights(program) is None:
             return "its right operand is not packed weights"
+        if program.weight_format and program.weight_format.block % _lanes(program):
+            return "a thread's 16 bytes of weights have more than one scale"
         return None if _runs(program, _TEAM_WARPS[-1]) <= _MOST_RUNS else "its left operand does not fit in registers"
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
@@ -84,7 +88,7 @@ class StreamingGemv:
         assert weights
         teams, column_bytes = READING_THREADS // WARP // warps, weights.column_bytes
         useful = not_wasteful(_TEAM_COLUMNS, ceiling(columns, teams))
-        usual = USUAL_CHUNK * 5 // 4 if program.weight_bits else USUAL_CHUNK  # Scales come on top.
+        usual = USUAL_CHUNK * 5 // 4 if program.weight_format else USUAL_CHUNK  # Scales come on top.
         team_columns = max((each for each in useful if teams * each * column_bytes <= usual), default=1)
         chunk = teams * team_columns
         needs = Needs(READING_THREADS, schedule.footprint["shared"], chunk * column_bytes, ceiling(columns, chunk))
@@ -95,6 +99,7 @@ class StreamingGemv:
         record = _Record(
             "cuda/streaming_gemv.cu.jinja",
             weights,
+            program.weight_format,
             abilities=Ability.SPLITS_AT_WAIT | Ability.HOSTS_CHAIN,
             constants={
                 "ROWS": rows,
@@ -104,7 +109,6 @@ class StreamingGemv:
                 "TEAM_WARPS": warps,
                 "TEAM_COLUMNS": team_columns,
                 "COLUMN_BYTES": column_bytes,
-                "WEIGHT_BITS": program.weight_bits or 0,
             },
             grid=grid,
             fetches=fetches,
@@ -118,7 +122,7 @@ class StreamingGemv:
 
 def _lanes(program: Program) -> int:
     """The weights in 16 bytes."""
-    return 128 // program.weight_bits if program.weight_bits else run_lanes(program)
+    return 128 // program.weight_format.bits if program.weight_format else run_lanes(program)
 
 
 def _steps(program: Program, warps: int) -> int:
