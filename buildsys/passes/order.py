@@ -106,7 +106,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("pack_weights", partial(pack_weights, target=target)),
     ]
     wanted = {
-        "split_operands": target.splits_operands and not (options.is_calibrated or options.weight_bits),
+        "split_operands": target.splits_operands and not (options.is_calibrated or options.weight_format),
         "lift_scales": DType.INT8 in target.operand_types,
         "multiply_bytes": DType.INT8 in target.operand_types,
         "requantize": DType.INT8 in target.operand_types,
