@@ -29,6 +29,7 @@ from buildsys.passes.execute.steering import steer_loops
 from buildsys.passes.rules import bind_rules, fuses_in_depth, mark_cuts
 from buildsys.passes.tensor import accuracy
 from buildsys.passes.tensor.attention import fuse_attention
+from buildsys.passes.tensor.batches import split_batches
 from buildsys.passes.tensor.convolutions import choose_algorithms
 from buildsys.passes.tensor.device_loops import hand_loops_to_device
 from buildsys.passes.tensor.functions import compose_functions
@@ -78,6 +79,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("sew_loops", partial(sew_loops, depth=options.stitch_depth, workspace=options.workspace)),
         ("inline_views", inline_views),
         ("fuse_attention", fuse_attention),
+        ("split_batches", split_batches),
         ("fold_scales", fold_scales),
         ("merge_contractions", merge_contractions),
         ("inline_views", inline_views),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from buildsys.ir.dtypes import DType
-from buildsys.ir.symbolic import evaluate
+from buildsys.ir.symbolic import evaluate, product
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.passes.block.generic import task_count
 from buildsys.passes.tile.schedule import typical_sizes
@@ -114,3 +114,32 @@ def test_a_depthwise_convolution_shares_loads_between_rows(taps, stride, side, c
     built = case.build(arch=CUDA, precision=DType.FLOAT16)
     assert any("together" in schedule for schedule in built.executable.schedules.values())
     Case(**vars(case) | {"shapes": each("n", 20, 3)}).check(built)
+
+
+@pytest.mark.parametrize("dtype", ["float", "int32"])
+def test_top_k_of_a_long_row_sorts_only_the_best_chunks(dtype):
+    case = Case(
+        f"({dtype}[3, n] x) => ({dtype}[3, 20] y, int64[3, 20] at) {{ y, at = TopK(x, k) }}",
+        {"k": integers(20)},
+        each("n", 50001, 1000, 21, 20),
+        integers_below=3000,  # so that there are ties
+        least_size=20,
+    )
+    graph = case.graph()
+    work = sum(evaluate(product(node.output.shape + node.inner_extents), graph.dimensions) for node in graph.nodes)
+    assert work < 40 * 3 * 50001
+    case.check(case.build())
+
+
+def test_heads_that_are_merged_with_the_batch_multiply_their_weights_in_place():
+    case = Case(
+        """(float[n, 5, 48] x) => (float[] y) {
+             a = Reshape(x, heads)  b = Transpose<perm = [0, 2, 1, 3]>(a)  c = Reshape(b, merged)
+             n = Shape<end = 1>(x)  repeats = Concat<axis = 0>(n, ones)  tiled = Tile(w, repeats)  y = MatMul(c, tiled)
+           }""",
+        {"heads": integers(0, 5, 3, 16), "merged": integers(-1, 5, 16), "ones": integers(1, 1), "w": (3, 16, 24)},
+        each("n", 4, 1),
+        least_size=1,
+    )
+    assert [group.program.kind for group in case.tiles(arch=CUDA).groups] == ["contract"]
+    case.check(case.build())

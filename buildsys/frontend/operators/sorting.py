@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -18,6 +19,7 @@ Order: TypeAlias = Callable[[Shape, Scalar, Scalar], Scalar]
 
 _LONGEST_COUNTED = 1024
 _RUN = 128
+_FEWEST_CHUNKS = 16  # for each element that is wanted
 
 
 def last_where(test: Callable[[Scalar], Scalar], low: Scalar, high: Scalar, most_steps: int) -> Scalar:
@@ -31,6 +33,9 @@ def last_where(test: Callable[[Scalar], Scalar], low: Scalar, high: Scalar, most
 def sorted_positions(graph: Builder, x: Value, axis: int, count: Index, descending: bool = False) -> Value:
     """The positions of the first `count` elements in order. NaN counts as largest; ties keep their order."""
     extent, rows = x.shape[axis], replaced(x.shape, axis)
+    is_few = isinstance(count, int) and 0 < count * _FEWEST_CHUNKS <= graph.typical(extent) > _LONGEST_COUNTED
+    if descending and is_few and x.dtype is not DType.BOOL:
+        return _largest_by_chunks(graph, x, axis, count)
 
     def precedes(row: Shape, first: Scalar, second: Scalar) -> Scalar:
         a, b = (load(x, (*row[:axis], position, *row[axis:])) for position in (first, second))
@@ -46,6 +51,32 @@ def sorted_positions(graph: Builder, x: Value, axis: int, count: Index, descendi
         runs = _merged(graph, runs, ceil_divide(extent, run), minimum(run, count), precedes)
     shape = replaced(x.shape, axis, count)
     return graph.map(shape, lambda at: load(runs, (*replaced(at, axis), 0, at[axis])) - 1)
+
+
+def _largest_by_chunks(graph: Builder, x: Value, axis: int, count: Index) -> Value:
+    """The `count` largest elements lie in the `count` chunks with the largest maxima, so only those are sorted."""
+    extent = x.shape[axis]
+    length = 2 ** round(math.log2(graph.typical(extent) / graph.typical(count)) / 2)
+
+    def element(at: Shape, position: Scalar) -> Scalar:
+        inside = apply("less", position, integer(extent))
+        return select(inside, load(x, replaced(at, axis, position)), x.dtype.lowest)
+
+    chunks = replaced(x.shape, axis, ceil_divide(extent, length))
+    maxima = graph.reduce("max", chunks, [length], lambda at, k: element(at, integer(at[axis] * length + k[0])))
+    kept = minimum(count, chunks[axis])
+    best = sorted_positions(graph, maxima, axis, kept, descending=True)
+    order = sorted_positions(graph, best, axis, kept)  # so that ties still go to the earlier element
+
+    def position(at: Shape, place: Scalar) -> Scalar:
+        chunk: Scalar = load(best, replaced(at, axis, load(order, replaced(at, axis, place / length))))
+        return apply("add", chunk * length, apply("rem", place, length))
+
+    candidates = graph.map(
+        replaced(x.shape, axis, kept * length), lambda at: element(at, position(at, integer(at[axis])))
+    )
+    places = sorted_positions(graph, candidates, axis, count, descending=True)
+    return graph.map(places.shape, lambda at: position(at, load(places, at)))
 
 
 def _sorted_runs(graph: Builder, rows: Shape, extent: Index, run: Index, count: Index, precedes: Order) -> Value:

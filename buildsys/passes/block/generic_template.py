@@ -19,6 +19,8 @@ from buildsys.passes.block.kernel import make_kernel
 _SIMD_LANES = 16
 _WIDEST_TILE = 4096
 _LONG_ROW = 8192
+# An SM works out where this many threads are in a microsecond. With no vectors, a thread needs steps to pay for that.
+_THREADS_LOCATED, _STEPS = 3000, 8
 # A GPU's caches move sectors, and look up one line a cycle, in which time memory gives an SM about 12 bytes.
 _SECTOR, _LINE, _WARP, _MEMORY_BYTES_A_CYCLE = 32, 128, 32, 12
 # How many rows of a window reduction one thread may take, the registers that their totals may, and what it must save.
@@ -78,6 +80,8 @@ class GenericTemplate:
                 schedule = self._schedule(rows * together, longest if reduces else width * count, count, rows, width)
                 more = {"together": together} if together > 1 else {}
                 found.append(replace(schedule, options={**schedule.options, **more}))
+        if lanes == 1 and not reduces and longest >= _STEPS * _WARP:
+            found += (self._schedule(self.threads // x, x * _STEPS, 1, self.threads // x, x) for x in widths[:5])
         return found
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
@@ -106,7 +110,8 @@ class GenericTemplate:
             traffic /= self.bytes_per_microsecond * coalesced
         latency = 1 + 0.1 * steps * repeats / gain + 0.1 * len(reductions) * (width > self.warp)
         latency += 0.15 * (bool(reductions) and columns % (lanes * width) != 0)  # A test at each step of each sweep.
-        return float(latency + traffic)
+        locating = tasks * self.threads / (self.cores * _THREADS_LOCATED) if lanes == 1 and not reductions else 0
+        return float(latency + traffic + locating)
 
     def _transposing_cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float | None:
         """How many times slower than a copy the tile is, if an access runs along its rows and not its columns.
