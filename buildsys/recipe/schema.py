@@ -104,7 +104,7 @@ def _tiling_rules(fields: dict[str, Any], place: Place) -> list[TilingRule]:
     if conv:
         algorithm = conv.pop("algorithm", None)
         if algorithm == "direct" and (conv or fields):
-            raise place.error("a direct convolution has no matrix product; size its tile with vec")
+            raise place.error("a direct convolution has no GEMM; size its tile with vec")
         rules.append(rule(_cube_request(conv, fields), "conv", algorithm))
     if attention:
         request = TileRequest(m=attention.get("queries"), k=attention.get("keys"), buffers=fields.get("buffers"))
@@ -157,12 +157,12 @@ _RANGE = Record(
     }
 )
 _TILE_SIZE = Either(Integer(), Then(ListOf(Integer(), 2), _two_levels))
-_SPLIT_K = Key(Integer(), "Into how many parts the summed axis is split.")
+_SPLIT_K = Key(Integer(), "Into how many parts K is split.")
 _CUBE = Record(
     {
         "m": Key(_TILE_SIZE, "Rows: a size, or [inner, outer]."),
         "n": Key(_TILE_SIZE, "Columns: a size, or [inner, outer]."),
-        "k": Key(_TILE_SIZE, "Depth: a size, or [inner, outer]."),
+        "k": Key(_TILE_SIZE, "K: a size, or [inner, outer]."),
         "split_k": _SPLIT_K,
     }
 )
@@ -175,8 +175,8 @@ _MATCH = Key(Text(), "A glob over the model's node names, an operator type, or a
 _TILING_RULE = Record(
     {
         "match": _MATCH,
-        "vec": Key(ListOf(Integer(), 2), "The [rows, columns] of a tile with no matrix product."),
-        "cube": Key(_CUBE, "The tile of a matrix product."),
+        "vec": Key(ListOf(Integer(), 2), "The [rows, columns] of a tile with no GEMM."),
+        "cube": Key(_CUBE, "The tile of a GEMM."),
         "conv": Key(_CONV, "The algorithm of a convolution, and its tile of pixels (m) and filters (n)."),
         "attention": Key(_ATTENTION, "The tile of attention."),
         "split_k": _SPLIT_K,
@@ -208,7 +208,7 @@ _PRECISIONS = Record(
             "Pins the precision of some nodes.",
         ),
         "weights": Key(
-            Choice({name: name for name in WEIGHT_FORMATS}), "How the weights of products in floats are stored."
+            Choice({name: name for name in WEIGHT_FORMATS}), "Weight-only quantisation: how GEMMs' weights are stored."
         ),
         "cosine": Key(Fraction(), "The least cosine of each output with fp32's, on the samples, or the build fails."),
     }
@@ -234,7 +234,7 @@ _OPERATOR = Record(
 _STITCH = Record(
     {
         "mode": Key(_STITCH_MODE, "One launch a kernel (off), one submission (graph), or one resident kernel."),
-        "depth": Key(Integer(0, 1024), "How many of a loop's iterations may be sewn together."),
+        "depth": Key(Integer(0, 1024), "How many of a loop's iterations may be unrolled together."),
         "workspace": Key(Bytes(), "How much memory stitching may cost."),
     }
 )

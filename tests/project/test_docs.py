@@ -1,4 +1,4 @@
-"""Every recipe shown in the docs builds, and every shipped recipe is locked."""
+"""The docs' recipes build, their listings and links are current, and every shipped recipe is locked."""
 
 import re
 from pathlib import Path
@@ -15,10 +15,19 @@ from tests.project.conftest import ROOT
 
 PAGES = sorted((*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")))
 SHIPPED = sorted(ROOT.glob("recipes/*.yaml"))
+WALK_THROUGH = ROOT / "docs" / "matmul.md"
+FENCED = re.compile(r"^(?:<!-- (\S+) -->\n)?```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def blocks(page, language):
+    return [text for _, name, text in FENCED.findall(page.read_text()) if name == language]
+
+
 EXAMPLES = {
     text: f"{page.name}-{number}"
     for page in PAGES
-    for number, text in enumerate(re.findall(r"^```ya?ml\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL), 1)
+    if page != WALK_THROUGH  # It has a model of its own.
+    for number, text in enumerate(blocks(page, "yaml"), 1)
 }
 
 
@@ -54,6 +63,39 @@ def test_a_shipped_recipe_has_ranges_and_a_lock(path):
     assert lock["inputs"]["targets"].keys() == {target.arch for target in recipe.targets}
 
 
+def test_the_matmul_page_shows_what_the_compiler_prints(cli, tmp_path, monkeypatch):
+    """A comment before each listing names its file in the dump. `...` is part of a line, or by itself any lines."""
+    monkeypatch.chdir(tmp_path)
+    (script,), (recipe,) = blocks(WALK_THROUGH, "python"), blocks(WALK_THROUGH, "yaml")
+    exec(script, {})
+    Path("dense.yaml").write_text(recipe)
+    cli("build", "dense.yaml", "--dump", "dump")
+    listings = [
+        (glob, text) for glob, name, text in FENCED.findall(WALK_THROUGH.read_text()) if name in ("text", "cpp")
+    ]
+    assert {Path(glob).suffix for glob, _ in listings} == {".tensor", ".tile", ".block", ".cu", ".execute"}
+    for glob, text in listings:
+        (file,) = Path("dump/cuda_sm_90a").glob(glob)
+        lines = ("(?s:.*)" if line == "..." else re.escape(line).replace(r"\.\.\.", ".*") for line in text.splitlines())
+        assert re.search("^" + "\n".join(lines) + "$", file.read_text(), re.MULTILINE), f"{text}\n{file.read_text()}"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", FENCED.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())]
-    assert links and not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
+    pattern = re.compile(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)")
+    links = [
+        (page.name, page.parent / (file or page.name), anchor)
+        for page in PAGES
+        for file, anchor in pattern.findall(FENCED.sub("", page.read_text()))
+    ]
+    assert links and not [link for link in links if not link[1].exists()]
+    assert not [(name, file.name, anchor) for name, file, anchor in links if anchor and anchor not in anchors(file)]
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text()))
+    assert listed == {page.name for page in ROOT.glob("docs/*.md")}
