@@ -8,6 +8,7 @@ from buildsys.errors import BuildError
 from buildsys.recipe.schema import TARGET_KEYS
 from tests.cases import CASES, number
 from tests.compiler.test_sewing import MAPPING
+from tests.cuda.test_float32 import layer
 from tests.cuda.test_masks import attention
 from tests.runtime.test_cuda_driver import Driver
 from tests.steering.recipes import checked, rendered
@@ -32,6 +33,12 @@ CHAIN = Case(
          a = MatMul(x, w)  b = Mul(a, two)  c = MatMul(b, w)  d = MatMul(c, w)  y = MatMul(d, w)
        }""",
     {"w": (32, 32), "two": number(2)},
+)
+GATED = Case(
+    """(float[4096, 16] x) => (float[4096, 512] y) {
+         p = MatMul(x, w)  up, gate = Split<axis = 1, num_outputs = 2>(p)  y = Mul(up, gate)
+       }""",
+    {"w": (16, 1024)},
 )
 LONG_ROW = Case("(float[1, 300000] x) => (float[1, 1] y) { y = ReduceSumSquare(x) }")
 REPEATED = Case("(float[4, 64] x) => (float[4, 64] y) { a = Softmax(x)  b = Softmax(x)  y = Add(a, b) }")
@@ -85,6 +92,8 @@ KEYS = {
     "passes.common_subexpressions": switch(REPEATED, "passes: {common_subexpressions: false}"),
     "passes.fold_scales": switch(CHAIN, "passes: {fold_scales: false}"),
     "passes.merge_contractions": switch(SHARED_INPUT, "passes: {merge_contractions: false}"),
+    "passes.split_gated": switch(GATED, "passes: {split_gated: false}"),
+    "passes.split_operands": switch(layer(), "precision: fp32\npasses: {split_operands: false}", "precision: fp32"),
     "passes.fuse_attention": switch(ATTENTION, "passes: {fuse_attention: false}"),
     "passes.find_key_ranges": switch(PADDED, "passes: {find_key_ranges: false}"),
     "passes.choose_layouts": switch(CASES["residual_network"], "passes: {choose_layouts: false}"),
@@ -95,6 +104,7 @@ KEYS = {
 WITHOUT = {
     "passes.fuse_attention": ("ascend:a2",),
     "passes.split_reductions": ("ascend:a2",),
+    "passes.split_operands": ("cpu", "vulkan", "ascend:a2"),
     "passes.find_key_ranges": ("cpu", "vulkan", "ascend:a2"),
 }
 
