@@ -232,6 +232,14 @@ class Ability(Flag):
 
 
 @dataclass(frozen=True)
+class Layout:
+    """Where a task's buffers lie in its on-chip memory, in bytes. `passes/block/buffers.py` makes it."""
+
+    offsets: Mapping[str, int] = field(default_factory=dict)
+    bytes: int = 0
+
+
+@dataclass(frozen=True)
 class Needs:
     """What one task needs of the block that runs it. A producer warp may stream weights to it, in `chunks`."""
 
@@ -250,6 +258,7 @@ class Record:
     abilities: Ability = Ability.NONE
     constants: Mapping[str, int] = field(default_factory=dict)  # declared as compile-time constants
     grid: Grid | None = None
+    shared: Layout = Layout()  # of shared memory, or of a CPU thread's scratch memory
     needs: Needs | None = None  # if the dispatch has more
 
 

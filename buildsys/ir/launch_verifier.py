@@ -32,6 +32,8 @@ def _call_faults(call: Call, buffers: Sequence[Buffer], kernels: Mapping[str, Ke
     for each in (kernel, *callees, *(record.parts if isinstance(record, PersistentRecord) else ())):
         if each.name not in kernels:
             yield f"{each.name} is called and not rendered"
+        if each.record.shared.bytes > each.needs.shared_bytes:
+            yield f"the buffers of {each.name} lie beyond its on-chip memory"
         if each.needs.threads > given.threads or each.needs.shared_bytes > given.shared_bytes:
             yield f"{each.name} needs more threads or shared memory than its block has"
     if isinstance(record, PersistentRecord):

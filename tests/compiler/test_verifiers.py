@@ -98,6 +98,7 @@ def test_chains():
     rejects("another type", parameters=tuple(replace(each, dtype=DType.INT8) for each in kernel.parameters))
     rejects("only one of them is constant", parameters=tuple(replace(x, written=True) for x in kernel.parameters))
     rejects("do not match", sizes=(*kernel.sizes, coordinate("more", 2)))
+    rejects("lie beyond", record=replace(kernel.record, shared=block.Layout({}, 1 << 17)))
     rejects("no entry point", is_stitched=True)
     rejects("bytes of on-chip memory, and has 64", {"shared": 64})
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from buildsys.ir.block import Buffer, Dispatch, Kernel, Record
+from buildsys.ir.block import Buffer, Dispatch, Kernel, Layout, Record
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import (
     Index,
@@ -56,7 +56,6 @@ class _Few:
 class _Attention(Record):
     has_halves: bool
     scores_stride: int
-    offsets: Mapping[str, int]
     by_key: list[Buffer]
     few: _Few | None
     ahead: Mapping[str, list[tuple[str, Index]]]
@@ -80,8 +79,8 @@ class AttentionTemplate:
         whole |= {"batch": heads} if (heads := _sharing_heads(program)) > 1 else {}
         heights = (32, 64, 128, 256) if _has_halves(program) else (36, 72, 132, 264)
         tiles = [{"row": rows, **whole} for rows in ([request.m] if request.m else heights)]
-        machine.require_scratch(_scratch(program, tiles[0])[1])
-        return [Schedule(self.name, tile, footprint={"scratch": _scratch(program, tile)[1]}) for tile in tiles]
+        machine.require_scratch(_scratch(program, tiles[0]).bytes)
+        return [Schedule(self.name, tile, footprint={"scratch": _scratch(program, tile).bytes}) for tile in tiles]
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         batch, rows, keys = (evaluate(program.extent(axis), sizes) for axis in ("batch", "row", "key"))
@@ -94,7 +93,7 @@ class AttentionTemplate:
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         tile, tasks = schedule.tile, schedule.tasks(program)
-        offsets, scratch_bytes = _scratch(program, tile)
+        layout = _scratch(program, tile)
         program = shortcuts.without_divisions(program)
         by_key, few = _by_key(program), _few(program, tile, self.splits_keys)
         if few and few.most_pieces > 1:
@@ -105,7 +104,7 @@ class AttentionTemplate:
             grid=tile_grid(program, tile, schedule.reuse),
             has_halves=_has_halves(program),
             scores_stride=_scores_stride(tile),
-            offsets=offsets,
+            shared=layout,
             by_key=list(by_key.values()),
             few=few,
             ahead={region: _ahead(program, region, _KEYS_AHEAD) for region in ("key", "value")},
@@ -119,7 +118,7 @@ class AttentionTemplate:
         for operation, buffer in by_key.items():
             alone = replace(program, regions={"score": Region(operation)})
             hooks.append(replace(lower_hook(alone, "score", _RUN, 0, buffer.dtype), name=f"{buffer.name}_hook"))
-        scratch_bytes = max(scratch_bytes, few.bytes if few else 0)
+        scratch_bytes = max(layout.bytes, few.bytes if few else 0)
         return make_kernel(program, schedule, name, record, hooks, Dispatch(tasks, 1, scratch_bytes))
 
 
@@ -161,15 +160,17 @@ def _few(program: Program, tile: Mapping[str, int], splits_keys: bool) -> _Few |
     has_many_keys = keys != program.extent("row") and bounds(keys)[1] >= _KEYS_IN_TWO_PIECES
     if not (splits_keys and has_many_keys and most_pieces >= _FEWEST_PIECES and chunks <= machine.COMMON_COUNTERS):
         heads, most_pieces = sharing, 1
-    floats = {"queries": heads * rows * tile["depth"], "scores": heads * rows * _scores_stride(tile)}
-    offsets, own = machine.lay_out(
-        floats | {"of_keys": _MOST_BY_KEY * 2 * tile["key"], "partial": partial_floats(heads)}
+    own = machine.place_floats(
+        queries=heads * rows * tile["depth"],
+        scores=heads * rows * _scores_stride(tile),
+        of_keys=_MOST_BY_KEY * 2 * tile["key"],
+        partial=partial_floats(heads),
     )
     common = 4 * (machine.COMMON_COUNTERS + chunks * most_pieces * partial_floats(heads)) if most_pieces > 1 else 0
     pieces = minimum(most_pieces, keys // _KEYS_IN_TWO_PIECES * 2 + 2)
     keys_ahead = max(4, _BYTES_AHEAD // (heads // sharing * 4 * max(1, tile["depth"])))
     ahead = {region: _ahead(program, region, keys_ahead) for region in ("key", "value")}
-    return _Few(rows, heads, pieces, most_pieces, offsets, max(own, common), ahead)
+    return _Few(rows, heads, pieces, most_pieces, own.offsets, max(own.bytes, common), ahead)
 
 
 def _by_key(program: Program) -> dict[Operation, Buffer]:
@@ -205,16 +206,18 @@ def _scores_stride(tile: Mapping[str, int]) -> int:
     return tile["key"] + 32
 
 
-def _scratch(program: Program, tile: Mapping[str, int]) -> tuple[dict[str, int], int]:
+def _scratch(program: Program, tile: Mapping[str, int]) -> Layout:
     rows, keys, depth, width = (tile[axis] for axis in ("row", "key", "depth", "column"))
     heads, stride = tile.get("batch", 1), _scores_stride(tile)
     rows, strip = heads * rows, machine.TILE_STRIP_ROWS if _has_halves(program) else machine.STRIP_ROWS
-    floats = {
-        "queries": rows * depth,
-        "keys": keys * depth,
-        "values": stride * width,
-        "scores": strip * stride,
-        "narrowed": strip * stride // 2 if _has_halves(program) else 0,
-        "of_keys": _MOST_BY_KEY * 2 * keys,  # of up to 8 bytes
-    }
-    return machine.lay_out(floats | {"sums": rows * width, "largest": rows, "totals": rows})
+    return machine.place_floats(
+        queries=rows * depth,
+        keys=keys * depth,
+        values=stride * width,
+        scores=strip * stride,
+        narrowed=strip * stride // 2 if _has_halves(program) else 0,
+        of_keys=_MOST_BY_KEY * 2 * keys,  # of up to 8 bytes
+        sums=rows * width,
+        largest=rows,
+        totals=rows,
+    )

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from buildsys.ir.block import Dispatch, Kernel, Record
+from buildsys.ir.block import Dispatch, Kernel, Layout, Record
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten, strides_of
 from buildsys.ir.symbolic import (
@@ -68,7 +68,6 @@ class _Gemm(Record):
     short_sums: int | None  # as in `Contract`, for int8
     depth_lanes: int  # of the operands' hooks
     store_lanes: int
-    offsets: Mapping[str, int]
     packed_stride: int
     pads_left: bool
     keeps_left: bool  # from one panel to the next
@@ -108,7 +107,7 @@ class GemmTemplate:
         heights = [request.m] if request.m else _heights(program, depth if _left_is_direct(program) else steps)
         widths = [request.n] if request.n else [PANEL_COLUMNS * count for count in (1, 2, 4)]
         tiles = [{"row": rows, "column": columns, "depth": steps} for rows in heights for columns in widths]
-        found = [Schedule(self.name, tile, options, {"scratch": _scratch(program, tile)[1]}) for tile in tiles]
+        found = [Schedule(self.name, tile, options, {"scratch": _scratch(program, tile).bytes}) for tile in tiles]
         machine.require_scratch(found[0].footprint["scratch"])
         return [each for each in found if each.footprint["scratch"] <= machine.SCRATCH_BYTES]
 
@@ -143,7 +142,6 @@ class GemmTemplate:
             for region, direct in (("left", left), ("right", right or quantised))
             if not direct
         ]
-        offsets, scratch_bytes = _scratch(program, tile)
         depth = program.extent("depth")
         record = _Gemm(
             "cpu/gemm.c.j2",
@@ -157,7 +155,7 @@ class GemmTemplate:
             short_sums=program.short_sums if _multiplies_bytes(program) else None,
             depth_lanes=lanes,
             store_lanes=store_lanes,
-            offsets=offsets,
+            shared=_scratch(program, tile),
             packed_stride=_packed_stride(program, tile),
             pads_left=operand is DType.BFLOAT16 and depth % _steps_at_once(program) != 0,
             keeps_left=tile["column"] > PANEL_COLUMNS,
@@ -170,7 +168,7 @@ class GemmTemplate:
             options=schedule.options,
         )
         functions = [*hooks, lower_hook(program, "store", store_lanes, 0, summed)]
-        return make_kernel(program, schedule, name, record, functions, Dispatch(grid.tasks, 1, scratch_bytes))
+        return make_kernel(program, schedule, name, record, functions, Dispatch(grid.tasks, 1, record.shared.bytes))
 
 
 def _multiplies_bytes(program: Program) -> bool:
@@ -241,7 +239,7 @@ def _packed_stride(program: Program, tile: Mapping[str, int]) -> int:
     return (math.ceil(tile["depth"] / line) | 1) * line
 
 
-def _scratch(program: Program, tile: Mapping[str, int]) -> tuple[dict[str, int], int]:
+def _scratch(program: Program, tile: Mapping[str, int]) -> Layout:
     keeps_sums = bounds(program.extent("depth"))[1] > tile["depth"]
     strip = _strip_rows(program)
     # One strip's sums may wait to be stored while the next one's are made.
@@ -257,7 +255,7 @@ def _scratch(program: Program, tile: Mapping[str, int]) -> tuple[dict[str, int],
         )
     if not _direct_right(program):
         floats["right"] = tile["depth"] * PANEL_COLUMNS
-    return machine.lay_out(floats)
+    return machine.place_floats(**floats)
 
 
 def _local(name: str, program: Program, axis: str) -> Symbol:

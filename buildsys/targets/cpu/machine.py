@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from buildsys.ir.block import Layout
 from buildsys.ir.target import TilingError
+from buildsys.passes.block.buffers import place_buffers
 
 # As in multiply.h and words.h.
 STRIP_ROWS = 6
@@ -72,10 +73,6 @@ def require_scratch(needed: int) -> None:
         )
 
 
-def lay_out(floats: Mapping[str, int]) -> tuple[dict[str, int], int]:
-    """The byte offset of each scratch buffer, on its own cache line, and the bytes of them all."""
-    offsets, end = {}, 0
-    for name, count in floats.items():
-        offsets[name] = end
-        end += -(-count // 16) * 64
-    return offsets, end
+def place_floats(**counts: int) -> Layout:
+    """Each scratch buffer starts a cache line."""
+    return place_buffers(LINE_BYTES, **{name: 4 * count for name, count in counts.items()})

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 
-from buildsys.ir.block import Ability, Dispatch, Kernel
+from buildsys.ir.block import Ability, Dispatch, Kernel, Layout
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, maximum, minimum, substitute
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tensor import KEY_RANGES
 from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.passes.block.buffers import place_buffers
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import KIB, WARPGROUP, Chip, Feature, register_limit
@@ -78,14 +79,17 @@ class _Shape:
         return self.values_at + ceiling(2 * self.keys * self.columns, KIB) * KIB
 
     @property
-    def barriers_at(self) -> int:
+    def layout(self) -> Layout:
         merging = (self.teams - 1) * 2 * self.rows * (2 * self.columns + 16)
-        queries = (1 + self.persistent) * 2 * self.rows * self.depth
-        return queries + max(self.teams * self.stages * self.stage_bytes, merging)
+        return place_buffers(
+            queries=(1 + self.persistent) * 2 * self.rows * self.depth,
+            stages=max(self.teams * self.stages * self.stage_bytes, merging),
+            barriers=32 + 32 * self.stages if self.persistent else 8 + 16 * self.teams * self.stages,
+        )
 
     @property
     def shared_bytes(self) -> int:
-        return self.barriers_at + (32 + 32 * self.stages if self.persistent else 8 + 16 * self.teams * self.stages)
+        return self.layout.bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -202,7 +206,6 @@ class FlashAttention:
             **{f"{each.name.upper()}_BYTES": each.bytes for each in operands},
             "STAGE_BYTES": shape.stage_bytes,
             "VALUES_AT": shape.values_at,
-            "BARRIERS_AT": shape.barriers_at,
             "SCORE_LANES": score_lanes,
             "MANY_STEPS": bounds(program.extent("key"))[1] > shape.keys * shape.teams,
             "RAGGED_ROWS": program.extent("row") % shape.rows != 0,
@@ -219,6 +222,7 @@ class FlashAttention:
             if all(each.map for each in operands) and _is_light(program)
             else Ability.NONE,
             constants=constants,
+            shared=shape.layout,
             grid=grid,
             operands=operands,
             biases=biases,

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from buildsys.ir.block import Layout
 from buildsys.ir.tile import Schedule
+from buildsys.passes.block.buffers import place_buffers
 from buildsys.targets.cuda.chips import KIB, WARP, WARPGROUP
 from buildsys.targets.cuda.tiles import ceiling
 
@@ -86,24 +88,20 @@ class GemmShape:
         """How many runs of a whole warp each block of a split finishes, at most."""
         return ceiling(self.rows * self.columns // (WARP * lanes), self.split)
 
-    @property
-    def inbox_at(self) -> int:
-        """Or the outboxes: no shape has both."""
-        return self.stages * self.stage_bytes
-
-    @property
-    def tables_at(self) -> int:
-        inbox = max(self.split * self.inbox_slots(lanes) * WARP * lanes * 4 for lanes in (2, 4, 8))
-        outboxes = 2 * self.consumers * WARPGROUP // WARP * self.result_bytes * BOX_ROWS * BOX_COLUMNS
-        return self.inbox_at + (inbox if self.split > 1 else outboxes * self.posts)
-
-    @property
-    def barriers_at(self) -> int:
-        return self.tables_at + (self.split == 1) * self.consumers * self.tables * self.columns * 4
+    @cached_property
+    def layout(self) -> Layout:
+        fragments = max(self.inbox_slots(lanes) * WARP * lanes * 4 for lanes in (2, 4, 8))
+        return place_buffers(
+            stages=self.stages * self.stage_bytes,
+            reduction=self.split * fragments if self.split > 1 else 0,
+            staging=self.posts * 2 * self.consumers * WARPGROUP // WARP * self.result_bytes * BOX_ROWS * BOX_COLUMNS,
+            tables=self.consumers * self.tables * self.columns * 4 if self.split == 1 else 0,
+            barriers=8 * (2 * self.stages + 1),
+        )
 
     @property
     def shared_bytes(self) -> int:
-        return self.barriers_at + 8 * (2 * self.stages + 1)
+        return self.layout.bytes
 
     def stages_within(self, limit: int) -> int:
         each = self.stage_bytes + 16

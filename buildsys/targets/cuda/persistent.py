@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from buildsys.ir.block import POSTED_UNIT, Ability, Dispatch, Kernel, PersistentRecord, Record, TaskTables
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import Template
+from buildsys.passes.block.buffers import place_buffers
 from buildsys.targets.cuda.chips import KIB, Chip, Feature
 from buildsys.targets.cuda.generic import GENERIC
 from buildsys.targets.cuda.printer import POSTED_TYPES
 from buildsys.targets.cuda.record import CudaRecord
-from buildsys.targets.cuda.stream import LARGEST_CHUNK, aligned, in_turn, with_stream
+from buildsys.targets.cuda.stream import ALIGNMENT, LARGEST_CHUNK, aligned, in_turn, with_stream
 from buildsys.targets.cuda.tiles import ceiling
 
 _OWN_BYTES = 64  # beside the tables
@@ -60,15 +61,16 @@ class CudaPersistence:
         """With weights to stream, one block has the whole of each core."""
         needs, chip = in_turn(parts), self.chip
         inboxes = list(zip(parts, inbox_bytes, strict=True))
-        needs = replace(needs, shared_bytes=max(self.inbox(each).start + aligned(size) for each, size in inboxes))
-        own = replace(needs, shared_bytes=needs.shared_bytes + aligned(table_bytes + _OWN_BYTES))
+        task_bytes = max(self.inbox(each).start + size for each, size in inboxes)
+        layout = place_buffers(ALIGNMENT, tasks=task_bytes, own=table_bytes + _OWN_BYTES)
+        own = replace(needs, shared_bytes=layout.bytes)
         on_core = 1 if needs.chunks else chip.blocks_per_core(own.threads, _REGISTERS, own.shared_bytes)
         dispatch, stream = with_stream(own, chip.cores * on_core, chip, is_alone=True)
         return dispatch, _Persistent(
             "cuda/persistent.cu.jinja",
             tables,
             tuple(parts),
-            constants={"OWN_AT": needs.shared_bytes, "OWN_END": own.shared_bytes},
+            shared=layout,
             needs=own,
             stream=stream,
             turns=[ceiling(size, each.needs.threads * POSTED_UNIT) for each, size in inboxes],

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Dispatch, Kernel, Layout
 from buildsys.ir.symbolic import Symbol
 from buildsys.ir.target import Template, TileRequest, choose
 from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.passes.block.buffers import place_buffers
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import Chip
@@ -59,13 +60,15 @@ class _Plain:
         cycles = steps * max(ceiling(tasks, self.chip.cores) * busy, 600 + busy)
         return 2 + cycles / self.chip.cycles_per_microsecond
 
-    def _kernel(self, program: Program, schedule: Schedule, name: str, more: Mapping[str, int]) -> Kernel:
+    def _kernel(
+        self, program: Program, schedule: Schedule, name: str, more: Mapping[str, int], shared: Layout
+    ) -> Kernel:
         rows, columns = schedule.tile["row"], schedule.tile["column"]
         threads = min(256, rows * _LANES)
         grid = tile_grid(program, schedule.tile, schedule.reuse)
         hooks = [lower_hook(program, region, _LANES) for region in program.regions]
         record = CudaRecord(
-            f"cuda/{self.name}.cu.jinja", constants={"ROWS": rows, "COLUMNS": columns, **more}, grid=grid
+            f"cuda/{self.name}.cu.jinja", constants={"ROWS": rows, "COLUMNS": columns, **more}, grid=grid, shared=shared
         )
         dispatch = Dispatch(grid.tasks, threads, schedule.footprint["shared"])
         return make_kernel(program, schedule, name, record, hooks, dispatch)
@@ -82,7 +85,7 @@ class PlainGemm(_Plain):
             Schedule(
                 self.name,
                 {"row": rows, "column": columns, "depth": _DEPTH},
-                footprint={"shared": 4 * _staging_floats(rows, columns)},
+                footprint={"shared": _operand_bytes(rows, columns)},
             )
             for rows, columns in self._tiles(program, request, _ROWS)
         ]
@@ -91,7 +94,7 @@ class PlainGemm(_Plain):
         return self._time(program, schedule, sizes, ceiling(extents_at(program, sizes)("depth"), _DEPTH) + 1)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        return self._kernel(program, schedule, name, {})
+        return self._kernel(program, schedule, name, {}, Layout())
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,7 @@ class PlainAttention(_Plain):
             Schedule(
                 self.name,
                 {"row": rows, "column": columns, "key": _KEYS, "depth": _DEPTH},
-                footprint={"shared": 4 * (_values_at(rows) + _KEYS * (columns + _PADDING))},
+                footprint={"shared": _attention_layout(rows, columns).bytes},
             )
             for rows, columns in self._tiles(program, request, _ROWS[:3])
         ]
@@ -116,16 +119,14 @@ class PlainAttention(_Plain):
         return self._time(program, schedule, sizes, steps)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        rows = schedule.tile["row"]
-        places = {"WEIGHTS_AT": _staging_floats(rows, _KEYS), "VALUES_AT": _values_at(rows)}
-        return self._kernel(
-            program, schedule, name, {"KEYS": _KEYS, "NAN_IS_ZERO": program.nan_rows_are_zero, **places}
-        )
+        layout = _attention_layout(schedule.tile["row"], schedule.tile["column"])
+        return self._kernel(program, schedule, name, {"KEYS": _KEYS, "NAN_IS_ZERO": program.nan_rows_are_zero}, layout)
 
 
-def _staging_floats(rows: int, columns: int) -> int:
-    return _DEPTH * (rows + columns + 2 * _PADDING)
+def _operand_bytes(rows: int, columns: int) -> int:
+    return 4 * _DEPTH * (rows + columns + 2 * _PADDING)
 
 
-def _values_at(rows: int) -> int:
-    return _staging_floats(rows, _KEYS) + _KEYS * (rows + _PADDING)
+def _attention_layout(rows: int, columns: int) -> Layout:
+    weights, values = (4 * _KEYS * (side + _PADDING) for side in (rows, columns))
+    return place_buffers(operands=_operand_bytes(rows, _KEYS), weights=weights, values=values)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from buildsys.ir.block import Ability, Dispatch, Kernel
+from buildsys.ir.block import Ability, Dispatch, Kernel, Layout
 from buildsys.ir.symbolic import Index, Symbol, bounds
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.passes.block.buffers import place_buffers
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import WARP, Chip, Feature
@@ -49,8 +50,7 @@ class QueryAttention:
         found = []
         for split in _SPLITS if self.chip.has(Feature.CLUSTERS) else _SPLITS[:1]:
             sizes = {"row": 1, "column": width, "key": _THREADS // _key_threads(program) * _turn(program, split)}
-            shared_bytes = (_THREADS // WARP + split) * width * _PARTIAL_BYTES + 8
-            found.append(Schedule(self.name, sizes, {"split": split}, {"shared": shared_bytes}))
+            found.append(Schedule(self.name, sizes, {"split": split}, {"shared": _layout(width, split).bytes}))
         return found
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
@@ -83,10 +83,16 @@ class QueryAttention:
             abilities=Ability.SPLITS_AT_WAIT | Ability.HOSTS_CHAIN,
             constants=constants,
             grid=grid,
+            shared=_layout(schedule.tile["column"], split),
         )
         dispatch = Dispatch(grid.tasks * split, _THREADS, schedule.footprint["shared"], split)
         kernel = make_kernel(program, schedule, name, record, hooks, dispatch)
         return replace(kernel, mail_bytes=(split > 1) * schedule.tile["column"] * _PARTIAL_BYTES)
+
+
+def _layout(width: int, split: int) -> Layout:
+    row = width * _PARTIAL_BYTES
+    return place_buffers(warp_partials=_THREADS // WARP * row, block_partials=split * row, barrier=8)
 
 
 def _key_threads(program: Program) -> int:

@@ -13,6 +13,7 @@ from buildsys.targets.cuda.operands import Operand
 @dataclass(frozen=True, kw_only=True)
 class CudaRecord(Record):
     operands: Sequence[Operand] = ()  # that reach the tensor cores through shared memory
+    result: Operand | None = None  # if it leaves by TMA store
     fetches: Sequence[Fetch] = ()
     small_constants: Sequence[Buffer] = ()  # to prefetch while earlier kernels still run
     stream: tuple[int, ...] = ()  # the arguments of `Pipeline` in stream.cu.jinja, if a producer warp streams weights

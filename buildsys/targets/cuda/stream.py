@@ -11,7 +11,7 @@ from buildsys.targets.cuda.tiles import ceiling
 
 READING_THREADS = 256
 USUAL_CHUNK, LARGEST_CHUNK = 16 * KIB, 32 * KIB
-_ALIGNMENT = 128
+ALIGNMENT = 128
 _BARRIER_BYTES = 16
 _MOST_SLOTS = 32
 _BYTES_IN_FLIGHT = 32 * KIB  # of each core; about what the memory's latency calls for
@@ -30,7 +30,7 @@ def in_turn(kernels: Iterable[Kernel]) -> Needs:
 
 
 def aligned(count: int) -> int:
-    return ceiling(count, _ALIGNMENT) * _ALIGNMENT
+    return ceiling(count, ALIGNMENT) * ALIGNMENT
 
 
 def with_stream(

@@ -25,7 +25,6 @@ from buildsys.targets.cuda.gemm_cost import Work, keeps_weights, microseconds
 from buildsys.targets.cuda.gemm_shape import BOX_COLUMNS, BOX_ROWS, PRODUCT_ROWS, GemmShape
 from buildsys.targets.cuda.generic import small_constants
 from buildsys.targets.cuda.operands import (
-    Operand,
     as_matrix,
     as_patches,
     can_step_by,
@@ -81,7 +80,6 @@ class _Facts:
 
 @dataclass(frozen=True, kw_only=True)
 class _Record(CudaRecord):
-    result: Operand | None  # if it leaves by TMA store
     first_step: Index  # of this block's share of K, over the symbol `rank`
     steps: Index
     producer_registers: int  # for `setmaxnreg`; 0 if it is not used
@@ -208,9 +206,6 @@ class WarpgroupGemm:
             "LEFT_BYTES": shape.left_bytes,
             "MAPPED_BYTES": sum(each.bytes for each in mapped),
             "STAGE_BYTES": shape.stage_bytes,
-            "OUTBOX_AT" if shape.posts else "INBOX_AT": shape.inbox_at,
-            "TABLES_AT": shape.tables_at,
-            "BARRIERS_AT": shape.barriers_at,
             "PAIRS": pairs,
             "LANES": lanes,
             "PIECES": pieces,
@@ -223,6 +218,7 @@ class WarpgroupGemm:
             "cuda/warpgroup_gemm.cu.jinja",
             abilities=Ability.NEVER_SPILLS if facts.is_light and not facts.fills else Ability.NONE,
             constants=constants,
+            shared=shape.layout,
             grid=grid._replace(row=grid.row + (rank * shape.rows if shape.multicast > 1 else 0)),
             operands=[left, right],
             fetches=fetches,
