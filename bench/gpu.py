@@ -13,7 +13,6 @@ import shlex
 import subprocess
 import sys
 import time
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -150,10 +149,9 @@ class Case:
 
     @contextmanager
     def recording_failure(self, contender: str) -> Iterator[None]:
-        try:
+        with self.result.recording_failure(contender):
             yield
-        except Exception:
-            self.result.failures[contender] = traceback.format_exc(limit=-2, chain=False)[-3500:]
+        if contender in self.result.failures:
             self.contenders.pop(contender, None)
 
     def add_peer(self, peer: str, module: Any) -> None:
@@ -300,8 +298,8 @@ def host_milliseconds(run: Callable[[], None]) -> float:
     return (time.perf_counter() - start) * 1e3 / REPLAYS
 
 
-def serve(name: str, settings: Settings, parent: Connection) -> None:
-    case = Case(name, settings)
+def serve(name: str, prepare: Callable[[str], Any], parent: Connection) -> None:
+    case = prepare(name)
     parent.send("ready")
     if parent.recv() == "tune":
         case.tune()
@@ -323,18 +321,19 @@ def tune_together(pipes: list[Connection]) -> None:
     print(f"Tuned in {time.perf_counter() - start:.0f} s", flush=True)
 
 
-def run_cases(cases: tuple[str, ...], settings: Settings) -> list[Result]:
+def run_cases(cases: tuple[str, ...], prepare: Callable[[str], Any], tunes: bool = False) -> list[Result]:
+    """`prepare` makes a `Case`, or anything else that can `measure`."""
     workers, start = {}, time.perf_counter()
     for case in cases:
         ours, theirs = SPAWN.Pipe()
-        process = SPAWN.Process(target=serve, args=(case, settings, theirs))
+        process = SPAWN.Process(target=serve, args=(case, prepare, theirs))
         process.start()
         theirs.close()
         workers[case] = process, ours
     for _, pipe in workers.values():
         pipe.poll(None)
     print(f"Exported, built and compiled in {time.perf_counter() - start:.0f} s", flush=True)
-    if settings.tune:
+    if tunes:
         tune_together([pipe for _, pipe in workers.values()])
     results = []
     for case, (_, pipe) in workers.items():
@@ -383,7 +382,8 @@ def main(cases: tuple[str, ...], peers: str, options: str, folder: Path, json_fi
     folder.mkdir(parents=True, exist_ok=True)
     threads = str(max(2, len(os.sched_getaffinity(0)) // len(cases)))
     os.environ.update(OMP_NUM_THREADS=threads, TORCHINDUCTOR_COMPILE_THREADS=threads)
-    results = run_cases(cases, Settings(chosen, options=yaml.safe_load(options), folder=folder.resolve(), **rest))
+    settings = Settings(chosen, options=yaml.safe_load(options), folder=folder.resolve(), **rest)
+    results = run_cases(cases, partial(Case, settings=settings), settings.tune)
     if json_file:
         json_file.write_text(json.dumps([asdict(result) for result in results], indent=1))
     title = f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, fp16, median of {rest['rounds']} rounds"

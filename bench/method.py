@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -25,6 +27,13 @@ class Result:
 
     def median(self, contender: str) -> float:
         return statistics.median(self.rounds[contender])
+
+    @contextmanager
+    def recording_failure(self, contender: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self.failures[contender] = traceback.format_exc(limit=-2, chain=False)[-3500:]
 
 
 def cosine_of(output: npt.ArrayLike, reference: npt.ArrayLike) -> float:

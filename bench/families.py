@@ -1,0 +1,193 @@
+"""The zoo: one model of each family that servers run, with seeded random weights and inputs as users give them."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+Feed = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Family:
+    make: Callable[[], Any]
+    call: Callable[..., torch.Tensor]
+    feed: Callable[[], Feed]
+    largest_batch: int = 64
+
+
+def _from(package: str, name: str, *arguments: Any, **options: Any) -> Callable[[], Any]:
+    return lambda: getattr(importlib.import_module(package), name)(*arguments, **options)
+
+
+def _transformer(name: str, config: str, **sizes: Any) -> Callable[[], Any]:
+    return lambda: _from("transformers", name, _from("transformers", f"{config}Config", **sizes)())()
+
+
+def _text(make: Callable[[], Any], batch: int, length: int, shortest: int) -> Family:
+    """A padded batch, whose first sequence has the full length."""
+
+    def feed() -> Feed:
+        lengths = torch.randint(shortest, length + 1, (batch, 1))
+        lengths[0] = length
+        return {"ids": torch.randint(5, 28000, (batch, length)), "mask": (torch.arange(length) < lengths).long()}
+
+    return Family(make, lambda model, ids, mask: model(input_ids=ids, attention_mask=mask)[0], feed)
+
+
+def _dense(make: Callable[[], Any], *shape: int, part: int | str | None = None) -> Family:
+    def call(model: Any, x: torch.Tensor) -> Any:
+        return model(x) if part is None else model(x)[part]
+
+    return Family(make, call, lambda: {"x": torch.randn(*shape)})
+
+
+def _timm(name: str, batch: int = 32, side: int = 224) -> Family:
+    return _dense(_from("timm", "create_model", name), batch, 3, side, side)
+
+
+class _Recommender(torch.nn.Module):
+    """As DLRM: embeddings and a dense tower, their pairwise dot products, and a tower on top."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table = torch.nn.Embedding(260_000, 64)
+        self.bottom, self.top = self._tower(13, 512, 256, 64), self._tower(27 * 27 + 64, 1024, 512, 256, 16)
+
+    @staticmethod
+    def _tower(*widths: int) -> Any:
+        layers = ((torch.nn.Linear(*pair), torch.nn.ReLU()) for pair in pairwise(widths))
+        return torch.nn.Sequential(*[each for layer in layers for each in layer][:-1])
+
+    def forward(self, x: torch.Tensor, items: torch.Tensor) -> Any:
+        dense = self.bottom(x)
+        features = torch.cat([dense[:, None], self.table(items)], 1)
+        return self.top(torch.cat([dense, (features @ features.transpose(1, 2)).flatten(1)], 1))
+
+
+_BASE = {"hidden_size": 768, "num_attention_heads": 12, "intermediate_size": 3072}
+_DECODER = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 8, "vocab_size": 30000}
+_DECODER |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128, "use_cache": False}
+_DEBERTA = {"num_hidden_layers": 6, "vocab_size": 30000, "relative_attention": True, "position_buckets": 256}
+_DEBERTA_BIASES = {"pos_att_type": ["p2c", "c2p"], "share_att_key": True, "position_biased_input": False}
+_T5 = {"d_model": 768, "d_ff": 2048, "num_heads": 12, "num_layers": 12, "feed_forward_proj": "gated-gelu"}
+_WHISPER = {"d_model": 768, "encoder_layers": 12, "encoder_attention_heads": 12, "encoder_ffn_dim": 3072}
+_VAE = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}
+_VAE_BLOCKS = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
+_UNET = {"block_out_channels": (320, 640), "layers_per_block": 1, "cross_attention_dim": 768}
+_UNET_BLOCKS = {"down_block_types": ("CrossAttnDownBlock2D",) * 2, "up_block_types": ("CrossAttnUpBlock2D",) * 2}
+
+FAMILIES = {
+    # Text.
+    "bert": _text(_transformer("BertModel", "Bert"), 32, 256, 8),
+    "modernbert": _text(_transformer("ModernBertModel", "ModernBert", num_hidden_layers=12), 4, 2048, 1024),
+    "deberta": _text(_transformer("DebertaV2Model", "DebertaV2", **_BASE, **_DEBERTA, **_DEBERTA_BIASES), 16, 256, 128),
+    "t5": _text(_transformer("T5EncoderModel", "T5", **_T5), 8, 512, 256),
+    "qwen3": _text(_transformer("Qwen3Model", "Qwen3", **_DECODER), 4, 2048, 1024),
+    "mpnet": _text(_transformer("MPNetModel", "MPNet", num_hidden_layers=6, max_position_embeddings=514), 16, 384, 64),
+    "gpt2": _text(_transformer("GPT2Model", "GPT2", n_layer=6, use_cache=False), 8, 1024, 256),
+    "gemma3": _text(_transformer("Gemma3TextModel", "Gemma3Text", **_DECODER, sliding_window=512), 4, 2048, 1024),
+    # Vision.
+    "swin": _timm("swin_tiny_patch4_window7_224"),
+    "convnext": _timm("convnext_tiny"),
+    "efficientnet": _timm("efficientnet_b0"),
+    "mobilenetv3": _timm("mobilenetv3_large_100"),
+    "regnet": _timm("regnety_016"),
+    "inception": _timm("inception_v3", side=299),
+    "mixer": _timm("mixer_s16_224"),
+    "poolformer": _timm("poolformer_s12"),
+    "clip": _dense(_transformer("CLIPVisionModel", "CLIPVision", num_hidden_layers=6), 64, 3, 224, 224, part=0),
+    # Detection and segmentation.
+    "darknet": _timm("cs3darknet_focus_m", 8, 640),
+    "yolos": _dense(_transformer("YolosModel", "Yolos", num_hidden_layers=4), 2, 3, 512, 864, part=0),
+    "segformer": _dense(_transformer("SegformerForSemanticSegmentation", "Segformer"), 8, 3, 512, 512, part=0),
+    "deeplab": _dense(
+        _from("torchvision.models.segmentation", "deeplabv3_resnet50", weights_backbone=None),
+        4,
+        3,
+        512,
+        512,
+        part="out",
+    ),
+    # Speech.
+    "whisper": Family(
+        _transformer("WhisperModel", "Whisper", **_WHISPER, decoder_layers=1, decoder_attention_heads=12),
+        lambda model, x: model.encoder(x)[0],
+        lambda: {"x": torch.randn(4, 80, 3000)},
+    ),
+    "wav2vec2": _dense(_transformer("Wav2Vec2Model", "Wav2Vec2"), 4, 160000, part=0),
+    "conformer": _dense(
+        _transformer("Wav2Vec2ConformerModel", "Wav2Vec2Conformer", num_hidden_layers=4), 4, 160000, part=0
+    ),
+    "hifigan": _dense(_transformer("SpeechT5HifiGan", "SpeechT5HifiGan", initializer_range=0.03), 4, 400, 80),
+    # Diffusion.
+    "vae": Family(
+        _from("diffusers", "AutoencoderKL", **_VAE, **_VAE_BLOCKS),
+        lambda model, x: model.decode(x, return_dict=False)[0],
+        lambda: {"x": torch.randn(2, 4, 64, 64)},
+        largest_batch=4,
+    ),
+    "unet": Family(
+        _from("diffusers", "UNet2DConditionModel", **_UNET, **_UNET_BLOCKS),
+        lambda model, x, t, c: model(x, t, c, return_dict=False)[0],
+        lambda: {"x": torch.randn(2, 4, 64, 64), "t": torch.tensor([500.0, 500.0]), "c": torch.randn(2, 77, 768)},
+        largest_batch=4,
+    ),
+    "dit": Family(
+        _from("diffusers", "DiTTransformer2DModel", num_layers=6),
+        lambda model, x, t, c: model(x, t, c, return_dict=False)[0],
+        lambda: {"x": torch.randn(16, 4, 32, 32), "t": torch.full((16,), 500), "c": torch.arange(16)},
+    ),
+    # Recurrent, and recommendation.
+    "lstm": _dense(_from("torch.nn", "LSTM", 256, 512, 2, batch_first=True), 16, 200, 256, part=0),
+    "dlrm": Family(
+        _Recommender,
+        lambda model, x, items: model(x, items),
+        lambda: {"x": torch.randn(4096, 13), "items": torch.randint(0, 260_000, (4096, 26))},
+        largest_batch=8192,
+    ),
+}
+
+
+class Module(torch.nn.Module):
+    """A family's model on the GPU, with weights that fp16 holds exactly, and its inputs as `feed`."""
+
+    def __init__(self, family: Family) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.family, self.feed = family, {name: each.cuda() for name, each in family.feed().items()}
+        self.inner = family.make().cuda()
+        self.requires_grad_(False)
+        # Fresh biases and norms are all zeros or ones, which a compiler could drop. Trained ones are not.
+        for tensor in (each for each in self.parameters() if each.ndim == 1):
+            tensor += 0.02 * torch.randn_like(tensor)
+        self.eval()
+        # With fresh statistics, a deep convolutional model's values vanish.
+        for norm in (each for each in self.modules() if isinstance(each, torch.nn.modules.batchnorm._BatchNorm)):
+            norm.train().momentum = 1.0
+        self(*self.feed.values())
+        self.eval().half().float()
+
+    def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
+        return self.family.call(self.inner, *tensors)
+
+    def export(self, path: Path) -> dict[str, dict[str, int]]:
+        """Writes it in float32, with a dynamic batch and length of text. Returns the recipe's `dims`."""
+        is_text, first = "ids" in self.feed, next(iter(self.feed.values()))
+        axes = tuple({0: "batch", 1: "length"} if is_text else {0: "batch"} for _ in self.feed)
+        example = tuple((each[:2, :160] if is_text else each[:2]).contiguous().cpu() for each in self.feed.values())
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            names = {"input_names": list(self.feed), "output_names": ["y"]}
+            torch.onnx.export(self.cpu(), example, path, dynamic_shapes=(axes,), verbose=False, **names)
+        self.cuda()
+        dims = {"batch": {"min": 1, "max": self.family.largest_batch, "typical": len(first)}}
+        length = {"min": 1, "max": max(512, first.shape[1]), "typical": first.shape[1]}
+        return dims | ({"length": length} if is_text else {})

@@ -1,0 +1,114 @@
+"""Times untuned bundles of many model families beside torch.compile on a GPU, both replayed as CUDA graphs.
+
+Each family is exported as users do, in float32 with masks and dynamic shapes. The method is that of `bench.gpu`.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import buildsys_runtime
+import click
+import torch
+import yaml
+
+from bench import ROOT
+from bench.families import FAMILIES, Module
+from bench.gpu import capture, print_launches, run_cases, run_command, settled_milliseconds
+from bench.method import OURS, Result, checked_error, interleave, report
+
+PEER = "compile"
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: Path
+    precision: str
+    has_peer: bool
+    launches: bool
+    rounds: int
+
+
+class Case:
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.settings, self.result = settings, Result(name)
+        self.contenders: dict[str, tuple[Callable[[], None], torch.Tensor]] = {}
+        torch.cuda.set_stream(stream := torch.cuda.Stream())
+        torch.set_grad_enabled(False)
+        torch.backends.cudnn.allow_tf32 = False
+        module, recipe = Module(FAMILIES[name]), settings.folder / f"{name}.yaml"
+        self.feed, self.stream, self.bundle = module.feed, stream, recipe.with_suffix(".bundle")
+        self.reference = module(*self.feed.values())
+        content = {"model": f"{name}.onnx", "dims": module.export(recipe.with_suffix(".onnx")), "target": "cuda:sm_90a"}
+        recipe.write_text(yaml.safe_dump(content | {"precision": settings.precision}))
+        torch.cuda.empty_cache()
+        with ThreadPoolExecutor(1) as pool:
+            building = pool.submit(run_command, "build", recipe, "-o", self.bundle)
+            with self.result.recording_failure(PEER):
+                self.alive = self._add_peer(module) if settings.has_peer else None
+            with self.result.recording_failure(OURS):
+                building.result()
+                self.contenders[OURS] = self._bind()
+        torch.cuda.synchronize()
+
+    def _add_peer(self, module: Any) -> object:
+        """Returns what its graph points into."""
+        function = torch.compile(module.half().to(memory_format=torch.channels_last))
+        inputs = [each.half() if each.is_floating_point() else each for each in self.feed.values()]
+        self.contenders[PEER] = capture(partial(function, *inputs), self.stream)
+        return function, inputs
+
+    def _bind(self, stitch: str | None = None) -> tuple[Callable[[], None], torch.Tensor]:
+        self.model = buildsys_runtime.load(self.bundle, "cuda", stitch=stitch)
+        self.context = self.model.context()
+        output = torch.empty_like(self.reference, memory_format=torch.contiguous_format)
+        self.context.bind(self.feed, {"y": output}, stream=self.stream.cuda_stream)
+        self.result.launches = sum(map(bool, self.context.kernels()))
+        return self.context.submit, output
+
+    def measure(self) -> Result:
+        real = self.feed["mask"].bool() if "mask" in self.feed else ...  # Padded positions are not compared.
+        for name, (replay, output) in self.contenders.items():
+            with self.result.recording_failure(name):
+                replay()
+                if name == OURS:
+                    self.context.wait()
+                pair = (each[real].float().cpu().numpy() for each in (output, self.reference))
+                # The peer also rounds between kernels that we fuse, and must only be computing the same thing.
+                self.result.errors[name] = checked_error(*pair, *((1e-2, 0.9999) if name == OURS else (1e-1, 0.99)))
+        timers = {name: partial(settled_milliseconds, self.contenders[name][0]) for name in self.result.errors}
+        self.result.rounds = interleave(timers, self.settings.rounds)
+        if self.settings.launches and OURS in timers:
+            self._bind(stitch="off")
+            print_launches(self.result.case, self.model, self.context)
+        return self.result
+
+
+@click.command(help=__doc__)
+@click.argument("families", nargs=-1, type=click.Choice(list(FAMILIES)))
+@click.option("--precision", type=click.Choice(["fp16", "fp32"]), default="fp16", help="Ours; the peer's is fp16.")
+@click.option("--peer/--no-peer", "has_peer", default=True)
+@click.option("--launches", is_flag=True, help="Also print each kernel's time.")
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+@click.option("--folder", type=Path, default=ROOT / "build" / "zoo", help="Keeps the models and bundles.")
+def main(families: tuple[str, ...], folder: Path, **rest: Any) -> None:
+    if not torch.cuda.is_available():
+        raise click.UsageError("PyTorch finds no GPU")
+    folder.mkdir(parents=True, exist_ok=True)
+    os.environ.update(OMP_NUM_THREADS="2", TORCHINDUCTOR_COMPILE_THREADS="2")
+    settings, names, cores = Settings(folder.resolve(), **rest), families or tuple(FAMILIES), os.cpu_count() or 1
+    waves = (names[first : first + cores] for first in range(0, len(names), cores))
+    results = [result for wave in waves for result in run_cases(wave, partial(Case, settings=settings))]
+    title = f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, median of {settings.rounds} rounds"
+    sys.exit(0 if report(title, results, [PEER] * settings.has_peer) else 1)
+
+
+if __name__ == "__main__":
+    main()
