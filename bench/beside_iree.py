@@ -27,11 +27,11 @@ from bench.cpu import milliseconds
 from bench.method import OURS, Result, checked_error, interleave, report
 from buildsys import BuildError
 from buildsys.bundle.writer import write_bundle
-from buildsys.commands.samples import generate_sample
 from buildsys.frontend import fetch_model, import_model
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.options import TargetOptions
+from buildsys.running.samples import generate_sample
 
 PEER = "iree"
 OLDEST_OPSET = 17  # that IREE imports well

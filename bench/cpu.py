@@ -26,18 +26,18 @@ from bench import ROOT, cpu_peers
 from bench.method import OURS, Result, interleave, report
 from buildsys import BuildError
 from buildsys.bundle.writer import write_bundle
-from buildsys.commands.comparison import coarsest_type, compare
-from buildsys.commands.profiling.limits import large_product
-from buildsys.commands.samples import generate_sample
 from buildsys.frontend import fetch_model, import_model
 from buildsys.frontend.model_reader import TEXT_SUFFIX, read_model
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import evaluate, product
 from buildsys.ir.tensor import Contract
+from buildsys.lock.file import lock_path, pinned_model, read_lock
 from buildsys.pipeline import compile_graph
+from buildsys.profiling.limits import large_product
 from buildsys.recipe.loader import load_recipe
-from buildsys.recipe.lock import lock_path, pinned_model, read_lock
 from buildsys.recipe.options import Recipe, TargetOptions
+from buildsys.running.comparison import coarsest_type, compare
+from buildsys.running.samples import generate_sample
 from buildsys.targets.cpu.machine import ARCHITECTURES
 
 PEER, OPENVINO, INT8, BF16, OPENVINO_BF16 = "onnxruntime", "openvino", "int8", "bf16", "openvino bf16"

@@ -22,9 +22,9 @@ from bench import ROOT
 from bench.cpu import PEER, SECONDS_TO_SETTLE, processor_name
 from bench.method import OURS, Result, interleave, report
 from buildsys.bundle.writer import write_bundle
-from buildsys.commands.profiling.measuring import own_times
 from buildsys.frontend import fetch_model, import_model
 from buildsys.pipeline import compile_graph
+from buildsys.profiling.measuring import own_times
 from buildsys.recipe.loader import load_recipe
 
 _LONGEST_RUN = 512

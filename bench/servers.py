@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Self
 
 from bench import ROOT
-from buildsys.commands.serving.triton_program import find_tritonserver
+from buildsys.serving.triton_program import find_tritonserver
 
 HOST = "127.0.0.1"
 

@@ -22,11 +22,11 @@ from bench import ROOT
 from bench.sealed_ray import ADDRESS_VARIABLE
 from bench.servers import Server, ray_replicas, resident_bytes, wait_until
 from bench.traffic import Traffic
-from buildsys.commands.serving.repository import add_version
 from buildsys.frontend import fetch_model
 from buildsys.frontend.reference import Reference
+from buildsys.lock.file import lock_path, pinned_model, read_lock
 from buildsys.recipe.loader import load_recipe
-from buildsys.recipe.lock import lock_path, pinned_model, read_lock
+from buildsys.serving.repository import add_version
 
 RECIPE, NAME, VERSIONS = ROOT / "recipes" / "minilm.yaml", "minilm", 5
 

@@ -19,7 +19,7 @@ from cupy.cuda import runtime as cuda
 import buildsys
 from bench.method import checked_error
 from bench.servers import Server
-from buildsys.commands.serving.repository import add_version
+from buildsys.serving.repository import add_version
 
 MODEL = """<ir_version: 10, opset_import: ["" : 20]> lookup (int64[batch, seq] ids) => (float[batch, seq, 64] y) {
   rows = Gather(table, ids)

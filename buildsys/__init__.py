@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from buildsys.errors import BuildError
-from buildsys.system import require_linux
+from buildsys.system.platform import require_linux
 
 if TYPE_CHECKING:
     from buildsys.pipeline import build

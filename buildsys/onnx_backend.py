@@ -15,9 +15,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, defs, helper, numpy_helper
 from onnx.backend import base
 
-from buildsys.bundle.scratch import temporary_folder
 from buildsys.bundle.writer import write_bundle
-from buildsys.commands.opening import open_bundle
 from buildsys.errors import BuildError
 from buildsys.frontend import import_model
 from buildsys.frontend.refusal import UnsupportedModel
@@ -26,6 +24,8 @@ from buildsys.ir.operations import Array
 from buildsys.ir.tensor import Graph
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import Interface, TargetOptions
+from buildsys.running.opening import open_bundle
+from buildsys.system.scratch import temporary_folder
 
 _TARGETS = {"CPU": "cpu", "CUDA": "cuda:sm_90a"}
 

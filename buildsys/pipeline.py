@@ -15,20 +15,14 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
-from buildsys.bundle.jobs import run_jobs
-from buildsys.bundle.locking import Lock
-from buildsys.bundle.outputs import BUNDLE, DUMP, check_outputs, writing
-from buildsys.bundle.provenance import describe_data, describe_model, describe_outputs, describe_settings
-from buildsys.bundle.stamp import Signatures, Stamp, signatures
-from buildsys.bundle.termination import cleaning_up
 from buildsys.bundle.writer import write_archive
+from buildsys.cache.jobs import run_jobs
 from buildsys.errors import BuildError, Refused
 from buildsys.ir.execute import Batching, Executable
 from buildsys.ir.target import Job, Target
 from buildsys.ir.tensor import Graph
-from buildsys.progress import step
-from buildsys.recipe.loader import load_recipe
-from buildsys.recipe.lock import (
+from buildsys.lock.check import Lock
+from buildsys.lock.file import (
     Pins,
     lock_path,
     pinned_model,
@@ -37,9 +31,15 @@ from buildsys.recipe.lock import (
     refused_choices,
     tuned_schedules,
 )
+from buildsys.lock.provenance import describe_data, describe_model, describe_outputs, describe_settings
+from buildsys.lock.stamp import Signatures, Stamp, signatures
+from buildsys.outputs import BUNDLE, DUMP, check_outputs, writing
+from buildsys.progress import step
+from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.model_file import newest_model
 from buildsys.recipe.options import Calibration, Recipe, TargetOptions
 from buildsys.recipe.sample_files import existing_samples
+from buildsys.system.termination import cleaning_up
 from buildsys.targets import find_target
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import buildsys_runtime
 
-from buildsys.commands.opening import has_emulator
+from buildsys.running.opening import has_emulator
 
 
 @cache

@@ -17,9 +17,9 @@ from pathlib import Path
 
 import buildsys_runtime
 
-from buildsys.commands.opening import open_bundle
 from buildsys.errors import BuildError, VerifierError
 from buildsys.pipeline import build
+from buildsys.running.opening import open_bundle
 from fuzz.devices import is_emulated
 from fuzz.oracle import Oracle
 from fuzz.trials import Trial

@@ -11,13 +11,13 @@ import onnx.parser
 import onnxruntime
 
 from buildsys.bundle.writer import write_bundle
-from buildsys.commands.opening import has_emulator, open_bundle
 from buildsys.frontend import import_model
 from buildsys.ir.dtypes import DType
 from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower_to_tiles
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import Dimension, Interface, TargetOptions
+from buildsys.running.opening import has_emulator, open_bundle
 from buildsys.targets import find_target
 
 

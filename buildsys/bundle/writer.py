@@ -12,12 +12,12 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from buildsys.bundle.archive import Archive, StoredFile
-from buildsys.bundle.atomic import replacing
 from buildsys.bundle.manifest import describe_batching, describe_interface, describe_target
 from buildsys.bundle.program import encode_program
 from buildsys.bundle.schema import FORMAT_VERSION, INDEX_FILE, MANIFEST_FILE, REPORT_FILE, Tables
 from buildsys.errors import VerifierError
 from buildsys.ir.execute import ALIGNMENT, Buffer, Executable
+from buildsys.system.atomic import replacing
 
 
 def write_bundle(path: Path, executables: Sequence[Executable], provenance: Mapping[str, Any] | None = None) -> None:

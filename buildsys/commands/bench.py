@@ -12,10 +12,10 @@ from typing import Any
 import click
 from buildsys_runtime import Context
 
-from buildsys.commands.durations import Seconds
-from buildsys.commands.opening import load_options, open_bundle
-from buildsys.commands.runs import Runs, input_options
-from buildsys.commands.text import echo_table, printable
+from buildsys.commands.flags import Seconds, input_options, load_options
+from buildsys.running.opening import open_bundle
+from buildsys.running.runs import Runs
+from buildsys.terminal import echo_table, printable
 
 _FEWEST_RUNS = 5
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from buildsys.commands.text import size
+from buildsys.terminal import size
 
 
 @click.command("build")

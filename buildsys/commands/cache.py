@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import click
 
-from buildsys.bundle.cache import Cache
-from buildsys.commands.text import echo_table, size
+from buildsys.cache.store import Cache
+from buildsys.terminal import echo_table, size
 
 
 @click.group("cache")

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from buildsys.commands.serving.repository import CONFIG_FILE, add_version, read_servable
-from buildsys.commands.serving.triton_config import batch_limit, read_parameter
-from buildsys.commands.text import printable
+from buildsys.serving.repository import CONFIG_FILE, add_version, read_servable
+from buildsys.serving.triton_config import batch_limit, read_parameter
+from buildsys.terminal import printable
 
 
 @click.command("deploy")

@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from buildsys.bundle.reader import read_checksums, read_manifest, read_sources
-from buildsys.commands.text import printable
-from buildsys.recipe.lock import differences
+from buildsys.lock.file import differences
+from buildsys.terminal import printable
 
 _TARGET_SETTINGS = ("precision", "stitch", "toolchain", "flags", "launches", "typical_arena_bytes", "weight_bytes")
 _SHOWN_NAMES = 6

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 import click
 
 from buildsys import __version__
-from buildsys.bundle.cache import Cache
-from buildsys.commands.text import echo_table
+from buildsys.cache.store import Cache
 from buildsys.errors import BuildError
+from buildsys.terminal import echo_table
 
 
 @click.command("doctor")

@@ -9,18 +9,18 @@ from typing import Any
 
 import click
 
-from buildsys.bundle.locking import Lock
-from buildsys.bundle.outputs import PAGE, check_outputs
-from buildsys.commands.page import View, write_page
-from buildsys.commands.text import echo_table, printable, size
 from buildsys.ir.execute import Loop
+from buildsys.lock.check import Lock
+from buildsys.outputs import PAGE, check_outputs
 from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower
 from buildsys.passes.report import describe
 from buildsys.pipeline import LockedEntry, input_files
+from buildsys.profiling.page import View, write_page
 from buildsys.progress import step
 from buildsys.recipe.loader import load_recipe
 from buildsys.targets import find_target, select_targets
+from buildsys.terminal import echo_table, printable, size
 
 
 @click.command("explain")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import click
 
-from buildsys.commands.text import printable
 from buildsys.errors import BuildError
+from buildsys.terminal import printable
 
 _SHOWN_TENSORS = 12
 _OPTIONS = """\
@@ -30,8 +30,8 @@ targets:
 @click.option("--force", is_flag=True, help="Replace the recipe if it exists.")
 def command(model: Path, output: Path | None, force: bool) -> None:
     """Write a commented recipe for a model."""
-    from buildsys.bundle.outputs import RECIPE, check_outputs, writing
     from buildsys.frontend import external_data
+    from buildsys.outputs import RECIPE, check_outputs, writing
 
     path = output or Path(f"{model.stem}.yaml")
     check_outputs([(path, RECIPE)], [model, *(model.parent / name for name in external_data(model))])

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from buildsys.bundle.reader import read_manifest
-from buildsys.commands.text import echo_table, printable, size
+from buildsys.terminal import echo_table, printable, size
 
 
 @click.command("inspect")

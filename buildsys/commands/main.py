@@ -11,7 +11,7 @@ import click
 
 from buildsys import __version__
 from buildsys.errors import BuildError, CheckFailed, VerifierError
-from buildsys.system import require_linux
+from buildsys.system.platform import require_linux
 
 COMMANDS = (
     "init",
@@ -44,7 +44,7 @@ class _Commands(click.Group):
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
-        from buildsys.bundle.termination import cleaning_up  # Other systems cannot import it.
+        from buildsys.system.termination import cleaning_up  # Other systems cannot import it.
 
         try:
             with cleaning_up():

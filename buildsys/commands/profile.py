@@ -7,17 +7,16 @@ from typing import Any
 
 import click
 
-from buildsys.bundle.outputs import PAGE, TRACE, check_outputs
 from buildsys.bundle.reader import read_report, read_sources, watch
-from buildsys.commands.durations import Seconds
-from buildsys.commands.opening import load_options
-from buildsys.commands.page import View, write_page
-from buildsys.commands.profiling.limits import measure_limits
-from buildsys.commands.profiling.measuring import Profile, open_traced, profile_runs
-from buildsys.commands.profiling.perfetto import write_trace
-from buildsys.commands.runs import Runs, input_options
-from buildsys.commands.text import echo_table, printable
+from buildsys.commands.flags import Seconds, input_options, load_options
 from buildsys.errors import BuildError
+from buildsys.outputs import PAGE, TRACE, check_outputs
+from buildsys.profiling.limits import measure_limits
+from buildsys.profiling.measuring import Profile, open_traced, profile_runs
+from buildsys.profiling.page import View, write_page
+from buildsys.profiling.perfetto import write_trace
+from buildsys.running.runs import Runs
+from buildsys.terminal import echo_table, printable
 
 _WIDTH = 96
 

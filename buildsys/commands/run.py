@@ -9,10 +9,11 @@ from typing import Any
 import click
 import numpy as np
 
-from buildsys.bundle.outputs import ARRAYS, check_outputs, writing
-from buildsys.commands.opening import load_options, open_bundle, with_model_types
-from buildsys.commands.samples import read_sample
-from buildsys.commands.text import echo_table
+from buildsys.commands.flags import load_options
+from buildsys.outputs import ARRAYS, check_outputs, writing
+from buildsys.running.opening import open_bundle, with_model_types
+from buildsys.running.samples import read_sample
+from buildsys.terminal import echo_table
 
 
 @click.command("run")

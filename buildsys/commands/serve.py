@@ -10,13 +10,13 @@ from typing import Any
 
 import click
 
-from buildsys.commands.opening import load_options
-from buildsys.commands.serving import ray_cluster, triton_server
-from buildsys.commands.serving.options import ServeOptions
-from buildsys.commands.serving.repository import read_servable
-from buildsys.commands.serving.triton_config import DEFAULT_QUEUE, IDLE_SECONDS
-from buildsys.commands.text import echo_table, size
+from buildsys.commands.flags import load_options
 from buildsys.errors import BuildError
+from buildsys.serving import ray_cluster, triton_server
+from buildsys.serving.options import ServeOptions
+from buildsys.serving.repository import read_servable
+from buildsys.serving.triton_config import DEFAULT_QUEUE, IDLE_SECONDS
+from buildsys.terminal import echo_table, size
 
 _PORT = click.IntRange(1, 65535)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from buildsys.commands.durations import Seconds
+from buildsys.commands.flags import Seconds
 
 
 @click.command("tune")
@@ -30,8 +30,8 @@ def command(
 ) -> None:
     """Time each group's best schedules on this machine's device, and record the winners in the lock file."""
     from buildsys.commands.entries import chosen_entries
-    from buildsys.commands.tuning import Tuning
     from buildsys.recipe.loader import load_recipe
+    from buildsys.tuning.targets import Tuning
 
     entries = load_recipe(recipe)
     for each in chosen_entries(entries, entry, sample is not None):

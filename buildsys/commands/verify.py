@@ -28,9 +28,9 @@ def command(
 ) -> None:
     """Compare a recipe's bundle with a reference that runs the original model."""
     from buildsys.commands.entries import chosen_entries
-    from buildsys.commands.reproducer import check_free
-    from buildsys.commands.verification import Verification
     from buildsys.recipe.loader import load_recipe
+    from buildsys.verification.reproducer import check_free
+    from buildsys.verification.targets import Verification
 
     if reproducer:
         check_free(reproducer)

@@ -14,7 +14,7 @@ import buildsys_runtime
 import numpy as np
 from filelock import FileLock
 
-from buildsys.bundle.cache import Cache
+from buildsys.cache.store import Cache
 from buildsys.ir.operations import Array
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import buildsys_runtime
 
-from buildsys.bundle.scratch import temporary_folder
 from buildsys.bundle.writer import write_bundle
 from buildsys.errors import Refused
 from buildsys.ir.dtypes import DType
@@ -24,6 +23,7 @@ from buildsys.passes.tensor.precision_in_effect import coarsest_in_effect
 from buildsys.passes.tile.schedule import choose_schedules
 from buildsys.pipeline import compile_lowered
 from buildsys.recipe.options import TargetOptions
+from buildsys.system.scratch import temporary_folder
 from buildsys.targets import find_target
 from buildsys.tuning.devices import device_of, turn_at_the_device
 from buildsys.tuning.modes import time_bundles

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from buildsys.bundle.jobs import job_pool, run_jobs
+from buildsys.cache.jobs import job_pool, run_jobs
 from buildsys.errors import BuildError, Refused
 from buildsys.ir.block import Kernel
 from buildsys.ir.dtypes import DType

@@ -134,7 +134,7 @@ def test_a_spread_rounding_passes_only_if_the_kernels_explain_the_bundle(is_the_
 
     recipe = write_recipe(tmp_path, "precision: int8")
     bundle = buildsys.build(recipe, tmp_path / "bundle")
-    monkeypatch.setattr("buildsys.commands.verification.evaluate_graph", spread)
+    monkeypatch.setattr("buildsys.verification.targets.evaluate_graph", spread)
     if not is_the_kernels:
         change_ranges(tmp_path / "net.lock", lambda text: re.sub(r"(?<=\.\d)\d", "0", text))
     printed = cli("verify", recipe, "--bundle", bundle, status=0 if is_the_kernels else 1)

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from buildsys.bundle.jobs import run_jobs
+from buildsys.cache.jobs import run_jobs
 from buildsys.ir.dtypes import DType
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.targets.cpu import backend

@@ -6,7 +6,6 @@ Hopper has every instruction that the other architectures' kernels use, so their
 import re
 from dataclasses import replace
 
-from buildsys.commands.opening import open_bundle
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tile import Variant
@@ -16,6 +15,7 @@ from buildsys.passes.order import lower_tiles, lower_to_tiles
 from buildsys.passes.tile.schedule import candidate_schedules
 from buildsys.pipeline import compile_lowered
 from buildsys.recipe.options import TargetOptions
+from buildsys.running.opening import open_bundle
 from buildsys.targets import find_target
 from fuzz.devices import has_hopper
 from tests.support import Built

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from buildsys.bundle.jobs import run_jobs
+from buildsys.cache.jobs import run_jobs
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest

@@ -6,13 +6,13 @@ import pytest
 from click.testing import CliRunner
 
 from buildsys import onnx_backend
-from buildsys.commands.comparison import coarsest_type, compare
 from buildsys.commands.main import cli
-from buildsys.commands.samples import generate_samples
 from buildsys.frontend.reference import Reference
 from buildsys.ir.dtypes import DType
 from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.options import Interface
+from buildsys.running.comparison import coarsest_type, compare
+from buildsys.running.samples import generate_samples
 from tests.frontend.models import floats, imported, parse
 
 EMBEDDING = """(int64[batch,"two: words"] ids, int64[batch,"two: words"] mask) => (float[batch,?] y) {

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from buildsys.commands.samples import generate_sample
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import TargetOptions
+from buildsys.running.samples import generate_sample
 from tests.frontend.models import floats, imported, integers, onnx_runtime, parse
 from tests.support import Built, assert_close
 

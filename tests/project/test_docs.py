@@ -9,8 +9,8 @@ import yaml
 import buildsys
 from buildsys.bundle.reader import read_manifest
 from buildsys.frontend import fetch_model
+from buildsys.lock.file import lock_path, pinned_model, read_lock
 from buildsys.recipe.loader import load_recipe
-from buildsys.recipe.lock import lock_path, pinned_model, read_lock
 from tests.project.conftest import ROOT
 
 PAGES = sorted((*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")))

@@ -11,10 +11,10 @@ import time
 import pytest
 
 import buildsys
-from buildsys.bundle.atomic import replacing
-from buildsys.bundle.cache import Cache, key_of
-from buildsys.bundle.jobs import run_jobs
+from buildsys.cache.jobs import run_jobs
+from buildsys.cache.store import Cache, key_of
 from buildsys.ir.target import Job
+from buildsys.system.atomic import replacing
 from tests.project.conftest import ROOT, SCALE, Project, finish
 
 EARLIER = (ROOT / "tests" / "runtime" / "format1.zip").read_bytes()

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from bench.servers import wait_until
-from buildsys.bundle.scratch import temporary_folder
+from buildsys.system.scratch import temporary_folder
 from tests.project.conftest import SCALE, Project, finish
 
 # As a real compiler does, it makes a temporary file and starts a child. That goes on until the file `go` exists.
@@ -94,8 +94,8 @@ def test_a_sweep_spares_a_running_build_and_what_is_not_ours(stalled):
 def test_a_process_that_is_stuck_in_native_code_still_ends_and_cleans_up(tmp_path):
     script = """if True:
         import ctypes
-        from buildsys.bundle.scratch import temporary_folder
-        from buildsys.bundle.termination import cleaning_up
+        from buildsys.system.scratch import temporary_folder
+        from buildsys.system.termination import cleaning_up
         libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
         with cleaning_up(), temporary_folder() as folder:
             libc.pthread_mutex_lock(mutex)

@@ -6,8 +6,10 @@ import pytest
 
 from tests.project.conftest import ROOT
 
-SHARED = ("errors", "progress", "system")
-LAYERS = ("ir", "recipe", "frontend", "passes", "targets", "bundle", "pipeline", "tuning", "commands")
+SHARED = ("errors", "progress", "system", "terminal")
+COMPILER = ("ir", "recipe", "frontend", "passes", "targets", "cache", "lock", "bundle", "outputs", "pipeline")
+TOOLS = ("emulators", "running", "tuning", "verification", "profiling", "serving", "commands")
+LAYERS = COMPILER + TOOLS
 
 
 def imports(path):
@@ -32,7 +34,7 @@ def test_a_layer_imports_only_from_those_above(layer):
         for package, *rest in imports(path):
             assert package != "buildsys" or not rest or rest[0] in allowed, f"{path} imports buildsys.{rest[0]}"
             assert package not in ("onnx", "onnxruntime") or layer == "frontend", f"{path} imports {package}"
-            assert package != "buildsys_runtime" or layer in ("tuning", "commands"), f"{path} imports the runtime"
+            assert package != "buildsys_runtime" or layer in TOOLS, f"{path} imports the runtime"
 
 
 def test_no_target_imports_a_sibling():

@@ -9,8 +9,8 @@ import pytest
 
 import buildsys
 from buildsys import pipeline
-from buildsys.bundle.locking import Lock
 from buildsys.commands import explain, init, profile, run
+from buildsys.lock.check import Lock
 from tests.project.conftest import SCALE, Project
 
 # Each command, the file that it wrote before, and those of its inputs that matter.

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from buildsys.lock.file import lock_path, read_lock
 from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower_to_tiles
 from buildsys.passes.tile.schedule import tuning_key, typical_variant
 from buildsys.pipeline import LockedEntry
 from buildsys.recipe.loader import load_recipe
-from buildsys.recipe.lock import lock_path, read_lock
 from buildsys.targets import find_target
 
 FOLDER = Path(__file__).with_name("released")

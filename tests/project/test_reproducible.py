@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import yaml
 
-from buildsys.bundle import jobs
+from buildsys.cache import jobs
 from buildsys.targets import FAMILIES
 from buildsys.targets.cpu.backend import CpuBackend
 from tests.project.conftest import SCALE, Project, finish

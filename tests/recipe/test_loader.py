@@ -8,8 +8,8 @@ import pytest
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
+from buildsys.lock.file import format_lock, read_lock
 from buildsys.recipe.loader import load_recipe, sample_files
-from buildsys.recipe.lock import format_lock, read_lock
 from buildsys.recipe.model_file import locate_model
 from buildsys.recipe.options import Dimension, Fusion, HubFile, Interface, TargetOptions, TilingRule
 from buildsys.recipe.schema import RECIPE, json_schema

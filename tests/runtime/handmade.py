@@ -5,7 +5,7 @@ It computes `y[b, s, :] = table[ids[b, s], :] + x[b, s, :]` in two launches, and
 
 import numpy as np
 
-from buildsys.bundle.jobs import run_jobs
+from buildsys.cache.jobs import run_jobs
 from buildsys.ir.block import Dispatch, Kernel, Record
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Buffer, Call, Executable, Launch, Module, Plan

@@ -14,9 +14,9 @@ from buildsys_runtime import DeviceArray, Error
 from buildsys_runtime.compile import RUNTIME
 from buildsys_runtime.library import library
 
-from buildsys.bundle.jobs import run_jobs
+from buildsys.cache.jobs import run_jobs
+from buildsys.emulators.cuda import build_emulator
 from buildsys.ir.dtypes import DType
-from buildsys.targets.cuda.emulator import build_emulator
 from tests.runtime.test_state import DECODER, build, check_sequence
 from tests.support import Case
 

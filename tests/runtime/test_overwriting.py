@@ -15,7 +15,7 @@ from buildsys_runtime import Error, Model
 from buildsys_runtime.library import LoadOptions, library
 
 from buildsys.bundle.writer import write_bundle
-from buildsys.commands.opening import open_bundle
+from buildsys.running.opening import open_bundle
 from tests.runtime.handmade import TABLE, executable, lookup_inputs, lookup_plan, lookup_result
 from tests.support import Case, assert_close
 

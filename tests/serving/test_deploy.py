@@ -15,9 +15,9 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from bench.servers import HOST, free_ports
 from buildsys.bundle.reader import read_checksums, read_manifest
-from buildsys.commands.serving import repository
-from buildsys.commands.serving.compatibility import broken_interface
-from buildsys.commands.serving.triton_config import update_config
+from buildsys.serving import repository
+from buildsys.serving.compatibility import broken_interface
+from buildsys.serving.triton_config import update_config
 from tests.serving.served import CENTRED, LOOKUP, build, build_with_entries, build_with_state
 
 SETTINGS = """# Ours, with a "quote and a { brace

@@ -15,11 +15,11 @@ from tritonclient.utils import shared_memory
 
 from bench.servers import Server, wait_until
 from bench.traffic import Client
-from buildsys.bundle.jobs import run_jobs
 from buildsys.bundle.reader import read_sources
-from buildsys.commands.serving.repository import add_version
-from buildsys.commands.serving.triton_config import parameter
-from buildsys.targets.cuda.emulator import build_emulator
+from buildsys.cache.jobs import run_jobs
+from buildsys.emulators.cuda import build_emulator
+from buildsys.serving.repository import add_version
+from buildsys.serving.triton_config import parameter
 from tests.serving import served
 from tests.serving.served import CENTRED, LOOKUP, ODD, build, lookup_inputs, lookup_traffic
 from tests.support import assert_close

@@ -11,7 +11,7 @@ import pytest
 import buildsys
 from buildsys import BuildError
 from buildsys.bundle.reader import read_manifest
-from buildsys.commands.opening import has_emulator, open_bundle
+from buildsys.running.opening import has_emulator, open_bundle
 from tests.cuda.devices import has_hopper
 from tests.project.conftest import NETWORK, ROOT, Project
 from tests.support import Case, assert_close

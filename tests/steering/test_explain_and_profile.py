@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from buildsys.commands.profiling.limits import Limits
-from buildsys.commands.profiling.measuring import Cost, Profile
+from buildsys.profiling.limits import Limits
+from buildsys.profiling.measuring import Cost, Profile
 from tests.cuda.devices import has_hopper
 from tests.project.conftest import NETWORK, Project
 from tests.runtime.test_state import RECURRENT

@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from buildsys.commands.explain import views_of
-from buildsys.commands.page import write_page
+from buildsys.profiling.page import write_page
 from tests.project.conftest import NETWORK, Project
 
 HOSTILE = "</script><img src=x onerror=alert(1)>"

@@ -145,7 +145,7 @@ def test_the_faster_mode_is_kept_where_the_recipe_names_none(recipe, monkeypatch
 
     named = recipe.read_text()
     recipe.write_text(named.replace("stitch: graph\n", ""))
-    monkeypatch.setattr("buildsys.commands.tuning.time_bundles", slanted)
+    monkeypatch.setattr("buildsys.tuning.targets.time_bundles", slanted)
     assert f"stitch: {winner}" in tune(recipe).output
     assert built_mode() == winner
     recipe.write_text(named)

@@ -48,7 +48,7 @@ def chip_target(name: str, chip: Chip) -> Target:
         backend=CudaBackend(chip.architecture),
         persistence=CudaPersistence(chip, (*_templates(as_tasks_see_it(chip), 128), *decoding)),
         chaining=partial(chain_kernel, chip),
-        steering=CudaRecord("cuda/steer_loop.cu.jinja"),
+        steering=CudaRecord("cuda/steer_loop.cu.j2"),
         copied_run={dtype: unit_of(dtype) for dtype in (*NARROW, DType.INT8)},
         unpacks_weights=True,
         around_bytes=DType.FLOAT16,

@@ -217,7 +217,7 @@ class FlashAttention:
         if shape.persistent:
             constants |= {"PRODUCER_REGISTERS": _PRODUCER_REGISTERS, "CONSUMER_REGISTERS": _CONSUMER_REGISTERS}
         record = _Record(
-            f"cuda/{'streaming_attention' if shape.persistent else self.name}.cu.jinja",
+            f"cuda/{'streaming_attention' if shape.persistent else self.name}.cu.j2",
             abilities=Ability.NEVER_SPILLS
             if all(each.map for each in operands) and _is_light(program)
             else Ability.NONE,

@@ -119,7 +119,7 @@ def _packaged_nvcc() -> str | None:
 def _headers() -> dict[str, str]:
     headers = read_headers("cuda/include")
     template = jinja2.Template(
-        headers.pop("ptx.cuh.jinja"),
+        headers.pop("ptx.cuh.j2"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

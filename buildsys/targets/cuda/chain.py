@@ -25,7 +25,7 @@ def chain_kernel(chip: Chip, links: Sequence[Link], kept_bytes: int) -> tuple[Di
     own = replace(needs, shared_bytes=layout.bytes)
     dispatch, stream = with_stream(own, 0, chip, cluster=links[-1].kernel.dispatch.cluster)
     return dispatch, _Chain(
-        "cuda/chain.cu.jinja",
+        "cuda/chain.cu.j2",
         tuple(links),
         abilities=Ability.SPLITS_AT_WAIT,
         shared=layout,

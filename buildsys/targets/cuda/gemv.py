@@ -80,7 +80,7 @@ class Gemv:
             "CONSTANT_WEIGHTS": all(program.parameters[each.parameter].constant for each in loads),
         }
         hooks = [lower_hook(program, region, lanes, dtype=program.operand_type) for region in ("left", "right")]
-        record = CudaRecord("cuda/gemv.cu.jinja", constants=constants, grid=grid)
+        record = CudaRecord("cuda/gemv.cu.j2", constants=constants, grid=grid)
         dispatch = Dispatch(grid.tasks, depth // lanes, schedule.footprint["shared"])
         functions = [*hooks, lower_hook(program, "store", 1)]
         return make_kernel(program, schedule, name, record, functions, dispatch)

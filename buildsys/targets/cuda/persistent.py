@@ -67,7 +67,7 @@ class CudaPersistence:
         on_core = 1 if needs.chunks else chip.blocks_per_core(own.threads, _REGISTERS, own.shared_bytes)
         dispatch, stream = with_stream(own, chip.cores * on_core, chip, is_alone=True)
         return dispatch, _Persistent(
-            "cuda/persistent.cu.jinja",
+            "cuda/persistent.cu.j2",
             tables,
             tuple(parts),
             shared=layout,

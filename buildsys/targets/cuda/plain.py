@@ -18,7 +18,7 @@ from buildsys.targets.cuda.operands import is_light
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import ceiling, check_inner, extents_at, not_wasteful
 
-# As in plain_tiles.cu.jinja.
+# As in plain_tiles.cu.j2.
 _DEPTH = 16
 _PADDING = 4
 _LANES = 4
@@ -68,7 +68,7 @@ class _Plain:
         grid = tile_grid(program, schedule.tile, schedule.reuse)
         hooks = [lower_hook(program, region, _LANES) for region in program.regions]
         record = CudaRecord(
-            f"cuda/{self.name}.cu.jinja", constants={"ROWS": rows, "COLUMNS": columns, **more}, grid=grid, shared=shared
+            f"cuda/{self.name}.cu.j2", constants={"ROWS": rows, "COLUMNS": columns, **more}, grid=grid, shared=shared
         )
         dispatch = Dispatch(grid.tasks, threads, schedule.footprint["shared"])
         return make_kernel(program, schedule, name, record, hooks, dispatch)

@@ -78,7 +78,7 @@ class QueryAttention:
             for name, axis in (("key", "depth"), ("value", "column"))
         )
         record = _Record(
-            "cuda/query_attention.cu.jinja",
+            "cuda/query_attention.cu.j2",
             [*keys, *values],
             abilities=Ability.SPLITS_AT_WAIT | Ability.HOSTS_CHAIN,
             constants=constants,

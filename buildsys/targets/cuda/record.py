@@ -1,4 +1,4 @@
-"""What templates/cuda/shell.cu.jinja and the files that it includes take from any CUDA kernel."""
+"""What templates/cuda/shell.cu.j2 and the files that it includes take from any CUDA kernel."""
 
 from __future__ import annotations
 
@@ -16,4 +16,4 @@ class CudaRecord(Record):
     result: Operand | None = None  # if it leaves by TMA store
     fetches: Sequence[Fetch] = ()
     small_constants: Sequence[Buffer] = ()  # to prefetch while earlier kernels still run
-    stream: tuple[int, ...] = ()  # the arguments of `Pipeline` in stream.cu.jinja, if a producer warp streams weights
+    stream: tuple[int, ...] = ()  # the arguments of `Pipeline` in stream.cu.j2, if a producer warp streams weights

@@ -97,7 +97,7 @@ class StreamingGemv:
         ahead = epilogue_loads(program)
         fetches, functions = lower_with_fetches(program, "store", 1, ahead, [1] * len(ahead))
         record = _Record(
-            "cuda/streaming_gemv.cu.jinja",
+            "cuda/streaming_gemv.cu.j2",
             weights,
             program.weight_format,
             abilities=Ability.SPLITS_AT_WAIT | Ability.HOSTS_CHAIN,

@@ -107,9 +107,7 @@ class WarpGemm:
             "RAGGED_ROWS": program.extent("row") % rows != 0,
             "RAGGED_COLUMNS": program.extent("column") % columns != 0,
         }
-        record = CudaRecord(
-            "cuda/warp_gemm.cu.jinja", constants=constants, grid=grid, operands=operands, fetches=fetches
-        )
+        record = CudaRecord("cuda/warp_gemm.cu.j2", constants=constants, grid=grid, operands=operands, fetches=fetches)
         dispatch = Dispatch(grid.tasks, _threads(rows, columns), schedule.footprint["shared"])
         functions = [*operand_hooks(program, operands), *epilogue]
         return make_kernel(program, schedule, name, record, functions, dispatch)

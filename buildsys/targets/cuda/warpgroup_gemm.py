@@ -215,7 +215,7 @@ class WarpgroupGemm:
             "RAGGED_COLUMNS": program.extent("column") % shape.columns != 0,
         }
         record = _Record(
-            "cuda/warpgroup_gemm.cu.jinja",
+            "cuda/warpgroup_gemm.cu.j2",
             abilities=Ability.NEVER_SPILLS if facts.is_light and not facts.fills else Ability.NONE,
             constants=constants,
             shared=shape.layout,

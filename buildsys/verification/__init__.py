@@ -1,0 +1,1 @@
+"""What `buildsys verify` does: compare with a reference, and find the first wrong kernel."""

@@ -1,0 +1,217 @@
+"""Runs a recipe's targets beside a reference, and reports how far apart they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import TypeAlias
+
+import buildsys_runtime
+import click
+
+from buildsys.bundle.reader import entry_manifest, matching_targets, read_manifest
+from buildsys.bundle.writer import write_bundle
+from buildsys.errors import BuildError, CheckFailed
+from buildsys.frontend.reference import Reference
+from buildsys.ir.dtypes import DType
+from buildsys.ir.operations import Array
+from buildsys.ir.tensor_evaluator import evaluate_graph
+from buildsys.lock.check import Lock
+from buildsys.passes.tile.checks import is_failed_check
+from buildsys.pipeline import LockedEntry, compile_graph
+from buildsys.progress import step
+from buildsys.recipe.loader import sample_files
+from buildsys.recipe.options import Recipe, TargetOptions
+from buildsys.running.comparison import Verdict, coarsest_type, compare
+from buildsys.running.opening import has_emulator, open_bundle
+from buildsys.running.samples import Sample, generate_samples, read_sample
+from buildsys.system.scratch import temporary_folder
+from buildsys.targets import find_target, select_targets
+from buildsys.terminal import echo_table, printable
+from buildsys.verification.diagnosis import Diagnosis, quantised_graph
+from buildsys.verification.partial_reference import PartialReference
+from buildsys.verification.reproducer import files_in, write_reproducer
+from buildsys.verification.sequences import run_in_sequence
+
+Expected: TypeAlias = list[tuple[Sample, dict[str, Array]]]
+Pairs: TypeAlias = dict[str, tuple[Array, Array]]  # by tensor: what a bundle gave, and what it should have
+
+
+class Verification:
+    def __init__(self, recipe: Recipe, inputs: Sequence[Path], emulate: bool, reproducer: Path | None = None) -> None:
+        self.recipe, self.emulate, self.reproducer = recipe, emulate, reproducer
+        given = [read_sample(path) for path in inputs or sample_files(self.recipe)]
+        self.locked = LockedEntry(recipe, Lock(recipe.path, frozen=False).pins)
+        self.model, self.graph = self.locked.model, self.locked.read()
+        self.given, self.is_generated = given, not given
+
+    @cached_property
+    def references(self) -> Expected:
+        outputs = tuple(self.graph.outputs) if self.recipe.interface.outputs else ()
+        with step("Loading the reference"):
+            reference = Reference(self.model, replace(self.recipe.interface, outputs=outputs))
+        return self._expected(reference)
+
+    def _expected(self, reference: Reference | PartialReference) -> Expected:
+        with step("Running the reference"):
+            if self.graph.feedback:
+                results = list(run_in_sequence(self.graph, self.given, reference.run))
+            else:
+                results = [(each, reference.run(each.inputs)) for each in self.given or generate_samples(self.graph)]
+        source = "generated inputs (the recipe has no samples)" if self.is_generated else "the given inputs"
+        click.echo(f"Comparing with {reference.name} on {source}")
+        return results
+
+    def check(self, wanted: str | None, bundle: Path | None) -> None:
+        """Raises `CheckFailed` if an output differs, and `BuildError` if nothing that was asked for could run."""
+        targets = {find_target(options.arch).name: options for options in self.recipe.targets}
+        names = select_targets(targets, wanted, "the recipe")
+        with temporary_folder() as folder:
+            verdicts = {name: self._check_target(name, targets[name], bundle, folder) for name in names}
+        if failed := [name for name, agrees in verdicts.items() if agrees is False]:
+            raise CheckFailed(f"the results on {', '.join(failed)} differ from the reference")
+        if not any(verdicts.values()) and (bundle is None or wanted):
+            raise BuildError("nothing was checked: this machine cannot run " + ", ".join(names))
+
+    def _check_target(self, name: str, options: TargetOptions, bundle: Path | None, folder: Path) -> bool | None:
+        emulated = self.emulate and has_emulator(name)
+        options = self.locked.options(options)
+        if bundle is not None:  # A missing or foreign bundle is an error even where it could not have run.
+            matching_targets(read_manifest(bundle), name)
+        try:
+            devices = buildsys_runtime.devices().get(name.partition(":")[0], [])
+            if isinstance(devices, str) and not emulated:
+                raise buildsys_runtime.Error(devices, buildsys_runtime.Status.UNAVAILABLE)
+            if bundle is None:
+                bundle = folder / "verify.bundle"
+                write_bundle(bundle, [compile_graph(self.graph, options)])
+            whole = open_bundle(bundle, name, emulate=emulated)
+            model = whole.entry((self.recipe.name or None) if whole.entries else None)
+        except buildsys_runtime.Error as error:
+            if error.status != buildsys_runtime.Status.UNAVAILABLE:
+                raise
+            hint = "; --emulate runs its kernels on the host" if has_emulator(name) else ""
+            click.echo(printable(f"{name}: not checked ({error}){hint}"))
+            return None
+        title, around = f"{name}, emulated" if emulated else name, None
+        built = _precision_built(options, model)
+        with whole:
+            try:
+                expected = self.references
+            except BuildError:
+                # If an input is at fault, the runtime names it, which the reference does not.
+                for sample in self.given or generate_samples(self.graph)[: 1 if not self.graph.feedback else 0]:
+                    self._run(model, sample)
+                if not self.recipe.interface.operators:
+                    raise
+                try:
+                    around = PartialReference(self.model, self.recipe.interface, options, emulated, folder / "shown")
+                    expected = self._expected(around)
+                except BuildError as error:
+                    why = f"its operators have no reference ({error})"
+                    click.echo(printable(f"{name}: ran, but was not compared, since {why}"))
+                    return True
+            with step(f"Running on {name}"):
+                results = [self._run(model, sample) for sample, _ in expected]
+        if any(actual.keys() != wanted.keys() for actual, (_, wanted) in zip(results, expected, strict=True)):
+            raise BuildError(f"the bundle's outputs are {', '.join(results[0])}; it was not built from this recipe")
+        precision, samples = coarsest_type(self.graph, built), [each for each, _ in expected]
+        pairs = [_paired(actual, wanted) for actual, (_, wanted) in zip(results, expected, strict=True)]
+        if around:
+            return self._check_around(around, title, precision, samples, pairs)
+
+        @cache
+        def diagnosis(number: int) -> Diagnosis:
+            stateless = replace(self.recipe.interface, state={}, operators=())
+            return Diagnosis(self.model, stateless, options, samples[number].inputs, emulated, folder)
+
+        is_close, verdicts = True, _verdicts(pairs, precision)
+        if options.is_calibrated and built is DType.INT8:
+            # Clipping puts single elements far off, so only the cosine bounds the loss.
+            losses = _verdicts(pairs, precision, limits_error=False)
+            is_close = all(_report(f"{title}, what quantisation loses", samples, losses))
+            with step("Evaluating the quantised graph"):
+                graph, title = quantised_graph(self.graph, options), f"{title}, against its quantised graph"
+                for number, (sample, actual) in enumerate(zip(samples, results, strict=True)):
+                    defined = evaluate_graph(graph, sample.inputs)
+                    verdicts[number] = _against_definition(actual, defined, partial(diagnosis, number))
+        agreed = _report(title, samples, verdicts)
+        if not all(agreed):
+            self._explain(diagnosis(agreed.index(False)))
+        elif not is_close:
+            click.echo("  no kernel is at fault; given a `cosine`, a build names the layers that lose most")
+        return is_close and all(agreed)
+
+    def _check_around(
+        self, around: PartialReference, title: str, precision: DType, samples: list[Sample], pairs: list[Pairs]
+    ) -> bool:
+        pairs = [
+            {name: pair for name, pair in (operands | outputs).items() if name not in around.trusted}
+            for operands, outputs in zip(around.operands, pairs, strict=True)
+        ]
+        agreed = _report(title, samples, _verdicts(pairs, precision)) if pairs[0] else []
+        operators = ", ".join(around.operators)
+        click.echo(printable(f"{title}: what {operators} computes was not compared, since it has no reference"))
+        return all(agreed)
+
+    def _explain(self, diagnosis: Diagnosis) -> None:
+        with step("Looking for the cause"):
+            cause = diagnosis.cause(self.recipe.interface.operators)
+        click.echo(f"  {printable(cause.text)}")
+        if self.reproducer and cause.nodes and not files_in(self.reproducer):
+            with step("Writing a reproducer"):
+                outcome = write_reproducer(diagnosis, cause, self.reproducer)
+            click.echo(f"  {printable(outcome)}")
+
+    def _run(self, model: buildsys_runtime.Model, sample: Sample) -> dict[str, Array]:
+        try:
+            return model.run(
+                {name: each for name, each in sample.inputs.items() if name not in self.graph.feedback.values()}
+            )
+        except buildsys_runtime.Error as error:
+            if is_failed_check(str(error)):
+                raise CheckFailed(f"{sample.label}: {error}") from None
+            advice = "; the generated inputs do not suit this model, so give it `samples`" if self.is_generated else ""
+            raise BuildError(f"{sample.label}: {error}{advice}") from None
+
+
+def _precision_built(options: TargetOptions, model: buildsys_runtime.Model) -> DType | None:
+    """The bundle's label can only tighten the recipe's tolerance, for when no layer took an integer precision."""
+    if options.coarsest_precision is not DType.INT8:
+        return options.coarsest_precision
+    described = entry_manifest(model.manifest, model.entry_name)
+    return next((each for each in DType if str(each) == described["targets"][model.target]["precision"]), None)
+
+
+def _paired(actual: dict[str, Array], expected: dict[str, Array]) -> Pairs:
+    return {name: (actual[name], wanted) for name, wanted in expected.items()}
+
+
+def _verdicts(pairs: list[Pairs], precision: DType, limits_error: bool = True) -> list[dict[str, Verdict]]:
+    return [{name: compare(*pair, precision, limits_error) for name, pair in each.items()} for each in pairs]
+
+
+def _against_definition(
+    actual: dict[str, Array], defined: dict[str, Array], diagnosis: Callable[[], Diagnosis]
+) -> dict[str, Verdict]:
+    """A rounding that falls the other way can grow, through many layers, past any limit. Then each kernel is tried."""
+    strict, lenient = (_verdicts([_paired(actual, defined)], DType.INT8, limited)[0] for limited in (True, False))
+    if all(each.agrees for each in strict.values()) or not all(each.agrees for each in lenient.values()):
+        return strict
+    if not diagnosis().only_roundings_differ(actual):
+        return strict
+    return {name: replace(each, text=f"{each.text}; each kernel is right to a step") for name, each in lenient.items()}
+
+
+def _report(title: str, samples: list[Sample], verdicts: list[dict[str, Verdict]]) -> list[bool]:
+    """A line for each sample, with the output that is furthest off."""
+    rows, agreed = [], []
+    for sample, each in zip(samples, verdicts, strict=True):
+        name, worst = max(each.items(), key=lambda item: (not item[1].agrees, item[1].error))
+        rows.append(("ok" if worst.agrees else "DIFFERS", sample.label, name, worst.text))
+        agreed.append(worst.agrees)
+    click.echo(f"{title}: {'matches' if all(agreed) else 'DIFFERS'}")
+    echo_table(rows, indent=2)
+    return agreed
