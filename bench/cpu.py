@@ -51,7 +51,7 @@ CALIBRATION_SAMPLES = 2
 
 @dataclass
 class CpuResult(Result):
-    operations: int = 0  # of the model's products, as they are defined
+    operations: int = 0  # of the model's GEMMs, as they are defined
     mebibytes: dict[str, float] = field(default_factory=dict)
     verdicts: dict[str, str] = field(default_factory=dict)
     device: str = ""
@@ -207,7 +207,7 @@ def main(paths: tuple[Path, ...], **options: Any) -> None:
     succeeded = report(title, results, peers)
     median, best = (each(products) / each(peaks) for each in (statistics.median, max))
     print(f"Multiply-adds alone reach {peak / 1e3:.0f} GFLOP/s.")
-    print(f"A large product has {median:.0%} of their speed by the median rounds, and {best:.0%} by the best.")
+    print(f"A large GEMM has {median:.0%} of their speed by the median rounds, and {best:.0%} by the best.")
     report_the_rest(results, peak)
     sys.exit(0 if succeeded else 1)
 

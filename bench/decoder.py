@@ -24,7 +24,7 @@ from buildsys.tuning.devices import turn_at_the_device
 
 EAGER, COMPILE, UNTUNED = "eager", "compile", "untuned"
 OTHER_MODES = ("off", "persistent")
-NARROW_WEIGHTS = ("int8", "int8-persistent", "int4", "int4-persistent")
+WEIGHT_ONLY = ("int8", "int8-persistent", "int4", "int4-persistent")
 SPARE_TOKENS = 64  # in PyTorch's static cache
 LONGEST_CACHE = 8192
 ROUNDS = 5  # Each fills the cache again.
@@ -35,7 +35,7 @@ def build(model: Path, cached: int, contender: str, tuning: str | None = None) -
     recipe = model.with_name(f"{model.stem}-{contender}.yaml")
     untuned, tuned = recipe.with_suffix(".bundle"), recipe.with_suffix(".tuned.bundle")
     words = contender.split("-")
-    precision = {"default": "fp16", "weights": words[0]} if contender in NARROW_WEIGHTS else "fp16"
+    precision = {"default": "fp16", "weights": words[0]} if contender in WEIGHT_ONLY else "fp16"
     stitch = words[-1] if words[-1] in OTHER_MODES else "graph"
     dims = {"cached": {"min": 0, "max": LONGEST_CACHE, "typical": cached}}
     content = {"model": model.name, "dims": dims, "state": {"present.*": "past.*"}}
@@ -103,7 +103,7 @@ class Contest:
 
 
 def round_to_four_bits(module: llama.Llama) -> None:
-    """So that narrowing loses nothing, and every contender can be held to the same tolerance."""
+    """So that quantising loses nothing, and every contender can be held to the same tolerance."""
     for weight in (each for each in module.parameters() if each.ndim == 2):
         blocks = weight.view(-1, WEIGHT_FORMATS["int4"].block)
         scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
@@ -137,7 +137,7 @@ def main(
     torch.set_grad_enabled(False)
     with torch.device("cuda"):
         module = llama.Llama(llama.SHAPES[shape])
-    others = (*OTHER_MODES, *NARROW_WEIGHTS * narrow)
+    others = (*OTHER_MODES, *WEIGHT_ONLY * narrow)
     if narrow:
         round_to_four_bits(module)
     steps = torch.stack((torch.randint(module.shape.vocabulary, (cached + 1,)), torch.arange(cached + 1)), 1).cuda()

@@ -1,4 +1,4 @@
-"""Times single products and attentions beside cuBLAS and cuDNN, in fp16, each replayed as a CUDA graph."""
+"""Times single GEMMs and attentions beside cuBLAS and cuDNN, in fp16, each replayed as a CUDA graph."""
 
 from __future__ import annotations
 

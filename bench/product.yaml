@@ -1,2 +1,2 @@
-# One of MiniLM's products, which a software Vulkan device finishes in seconds.
+# One of MiniLM's GEMMs, which a software Vulkan device finishes in seconds.
 model: product.onnxtxt

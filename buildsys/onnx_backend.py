@@ -45,11 +45,11 @@ class PreparedModel(base.BackendRep):
             graph = self._import(arrays)
             self.close()
             self._graph, self._key = graph, self._key_of(arrays)
-        narrow = self._graph.narrow_types
-        fed = {name: x.view(np.uint8) if x.dtype.name == narrow.get(name) else x for name, x in arrays.items()}
+        low_bit = self._graph.low_bit_types
+        fed = {name: x.view(np.uint8) if x.dtype.name == low_bit.get(name) else x for name, x in arrays.items()}
         results = self.execute(self._graph, {name: x for name, x in fed.items() if name not in self.bound})
         names = [info.name for info in self.model.graph.output]
-        outputs = (results[name].view(narrow[name]) if name in narrow else results[name] for name in names)
+        outputs = (results[name].view(low_bit[name]) if name in low_bit else results[name] for name in names)
         return base.namedtupledict("Outputs", names)(*outputs)
 
     def execute(self, graph: Graph, inputs: Mapping[str, Array]) -> Mapping[str, Array]:

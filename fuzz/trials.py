@@ -17,13 +17,13 @@ from fuzz.attention import LENGTHS, attention
 from fuzz.graphs import MASKED, Arrays, Graph
 from fuzz.grower import Grower, Unfit
 
-_NARROW_WEIGHTS = ("weights int8", "weights int4")
+_WEIGHT_ONLY = ("weights int8", "weights int4")
 # By family: its architectures, precisions and stitch modes.
 TARGETS = {
-    "cpu": (("cpu",), ("fp32", "fp32", "fp16", "bf16", "int8", *_NARROW_WEIGHTS), ("off", "graph", "persistent")),
+    "cpu": (("cpu",), ("fp32", "fp32", "fp16", "bf16", "int8", *_WEIGHT_ONLY), ("off", "graph", "persistent")),
     "cuda": (
         ("cuda:sm_90a", "cuda:sm_90a", "cuda:sm_80"),
-        ("fp32", "fp16", "fp16", "fp16", "bf16", "int8", *_NARROW_WEIGHTS),
+        ("fp32", "fp16", "fp16", "fp16", "bf16", "int8", *_WEIGHT_ONLY),
         ("off", "graph", "persistent"),
     ),
     "vulkan": (("vulkan",), ("fp32", "fp16"), ("off", "graph")),
@@ -96,7 +96,7 @@ def draw_trial(family: str, seed: int) -> Trial:
     rng = random.Random(f"{family} {seed}")
     arch, precision, stitch = map(rng.choice, TARGETS[family])
     precisions, weight_bits = {"default": precision}, None
-    if precision in _NARROW_WEIGHTS:
+    if precision in _WEIGHT_ONLY:
         weight_bits = int(precision[-1])
         precisions = {"default": "fp16" if family == "cuda" else "fp32", "weights": f"int{weight_bits}"}
     g = Grower(rng, weight_bits, lacking=("Sin", "Cos") if family == "ascend" else ())

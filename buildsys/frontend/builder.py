@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from buildsys.frontend.dimensions import TYPICAL_EXTENT, Dimensions
-from buildsys.frontend.element_types import NARROW_TYPES, ElementType
+from buildsys.frontend.element_types import LOW_BIT_TYPES, ElementType
 from buildsys.frontend.knowledge import Knowledge, Source
 from buildsys.frontend.refusal import Refusal, expect
 from buildsys.frontend.sizes import exact_index
@@ -53,7 +53,7 @@ class Builder:
         self.dimensions = dimensions
         self.region = self._outermost = Region(requirements={r.condition: r for r in dimensions.range_requirements()})
         self.known = Knowledge()
-        self.narrow_types: dict[Value, str] = {}
+        self.low_bit_types: dict[Value, str] = {}
         self.origin = Origin("", "")
         self.iterations: list[Index] = []  # the number of the current one, in each loop around what is being built
         self._names: dict[str, int] = {}
@@ -144,17 +144,17 @@ class Builder:
         return self.typed(self._add(replace(node, output=replace(value, name=self.fresh_name(name)))), self.type(value))
 
     def type(self, value: Value) -> ElementType:
-        return self.narrow_types.get(value, value.dtype)
+        return self.low_bit_types.get(value, value.dtype)
 
     def typed(self, value: Value, element: ElementType) -> Value:
         if not isinstance(element, DType):
-            self.narrow_types[value] = element
+            self.low_bit_types[value] = element
         return value
 
     def constant(self, data: Any, name: str = "") -> Value:
         array = np.asarray(data)
         name = self.fresh_name(name or self.origin.name)
-        if array.dtype.name in NARROW_TYPES:
+        if array.dtype.name in LOW_BIT_TYPES:
             return self.typed(scalar.constant(name, array.view(np.uint8)), array.dtype.name)
         return scalar.constant(name, array)
 

@@ -128,18 +128,18 @@ Function = TypeVar("Function", bound=Implementation)
 @dataclass(frozen=True)
 class Operator:
     implementation: Implementation
-    narrow: bool  # whether it knows what to do with 8-bit floats and 4-bit types
+    low_bit: bool  # whether it knows what to do with 8-bit floats and 4-bit types
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(*names: str, narrow: bool = False) -> Callable[[Function], Function]:
+def operator(*names: str, low_bit: bool = False) -> Callable[[Function], Function]:
     """Registers an implementation. Outside ONNX's own domain, a name is `domain.Operator`."""
 
     def register(function: Function) -> Function:
         for name in names:
-            OPERATORS[name] = Operator(function, narrow)
+            OPERATORS[name] = Operator(function, low_bit)
         return function
 
     return register

@@ -10,10 +10,10 @@ from onnx import TensorProto, helper
 from buildsys.frontend.refusal import Refusal
 from buildsys.ir.dtypes import DType
 
-# A `DType`, or NumPy's name for a narrow type.
+# A `DType`, or NumPy's name for a low-bit type.
 ElementType: TypeAlias = "DType | str"
 
-NARROW_TYPES = (
+LOW_BIT_TYPES = (
     *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
     *("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn", "int4", "uint4", "int2", "uint2"),
 )
@@ -23,7 +23,7 @@ def element_type(code: int) -> ElementType:
     if code not in TensorProto.DataType.values() or code == TensorProto.UNDEFINED:
         raise Refusal(f"{code} is not an element type")
     name = numpy_type(code).name
-    if name in NARROW_TYPES:
+    if name in LOW_BIT_TYPES:
         return name
     try:
         return DType(name)

@@ -43,7 +43,7 @@ def import_model(model: str | PathLike[str] | ModelProto, interface: Interface |
 def import_with_tensors(
     model: str | PathLike[str] | ModelProto, interface: Interface
 ) -> tuple[Graph, dict[str, Value]]:
-    """Also gives the tensors of the outermost graph by the model's names, in order; but none of a narrow type."""
+    """Also gives the tensors of the outermost graph by the model's names, in order; but none of a low-bit type."""
     path = None
     if not isinstance(model, ModelProto):
         path = Path(model)
@@ -117,13 +117,13 @@ class _Importer:
             outputs[name] = value
         requirements = tuple(graph.region.requirements.values())
         ends = [*((value.name, value) for value in inputs), *outputs.items()]
-        narrow = {name: graph.narrow_types[value] for name, value in ends if value in graph.narrow_types}
+        low_bit = {name: graph.low_bit_types[value] for name, value in ends if value in graph.low_bit_types}
         region = graph.region
         in_use = {*graph.dimensions.typical(), *region.symbols}
         sizes = {symbol: size for symbol, size in graph.typical_sizes().items() if symbol in in_use}
         nodes, loops = tuple(region.nodes), tuple(region.loops)
-        named = {name: x for name, x in scope.values.items() if isinstance(x, Value) and x not in graph.narrow_types}
-        return Graph(tuple(inputs), outputs, nodes, sizes, requirements, narrow, region.measured, loops), named
+        named = {name: x for name, x in scope.values.items() if isinstance(x, Value) and x not in graph.low_bit_types}
+        return Graph(tuple(inputs), outputs, nodes, sizes, requirements, low_bit, region.measured, loops), named
 
     def _graph(self, proto: GraphProto, scope: _Scope, outputs: Sequence[str]) -> list[Operand]:
         nodes = _needed_nodes(proto.node, outputs)
@@ -197,7 +197,7 @@ class _Importer:
                 raise Refusal("the operator is not supported with these inputs and attributes")
             return self._function(body, node, operands, defaults, replace(scope, origin=self.graph.origin))
         for element in types:
-            expect(operator.narrow or not isinstance(element, str), f"it cannot compute in {element}")
+            expect(operator.low_bit or not isinstance(element, str), f"it cannot compute in {element}")
         attributes = {each.name: self._attribute(each, scope) for each in (*defaults, *node.attribute)}
         call = Call(node.op_type, opset, operands, attributes, [bool(name) for name in node.output])
         call.sees_sequences = any(isinstance(scope.values.get(name), TensorList) for name in tensors_read(node))

@@ -283,7 +283,9 @@ class Kernel:
     operand_type: DType = DType.FLOAT32
     extents: Mapping[str, Index] = field(default_factory=dict)
     tile: Mapping[str, int] = field(default_factory=dict)
-    mail_bytes: int = 0  # of global memory for a task's partial result, in a persistent kernel, which has no clusters
+    partial_bytes: int = (
+        0  # of global memory for a task's partial result, in a persistent kernel, which has no clusters
+    )
     is_stitched: bool = False  # whether a chain or a persistent kernel calls it for each task, and nothing launches it
 
     @property
@@ -307,7 +309,7 @@ class Link(NamedTuple):
     sizes: tuple[str, ...]
 
 
-class Stage(NamedTuple):
+class Subgrid(NamedTuple):
     """One launch within a persistent kernel. From `first_ticket` on, each field is the position of an argument."""
 
     kernel: int
@@ -316,27 +318,27 @@ class Stage(NamedTuple):
     argument_count: int
     first_wait: int
     end_wait: int
-    first_delivery: int
-    end_delivery: int
+    first_copy: int
+    end_copy: int
     is_awaited: int  # by its counters
     first_ticket: int
     blocks: int
     band_tasks: int
     bands: int
     first_counter: int
-    mailboxes: int  # among the counters
+    partials: int  # among the counters
 
 
 class Wait(NamedTuple):
-    """For all of `stage`; or, given the positions of two counts of elements, for its bands that overlap the task's."""
+    """For all of `subgrid`; or, given the positions of two element counts, for its bands that overlap the task's."""
 
-    stage: int
+    subgrid: int
     own_elements: int
     their_elements: int
 
 
-class Delivery(NamedTuple):
-    """A posted result that each task of a stage copies. `source` and `target` are the positions of pointers."""
+class PostedCopy(NamedTuple):
+    """A posted result that each task of a subgrid copies. `source` and `target` are the positions of pointers."""
 
     source: int
     target: int
@@ -348,13 +350,13 @@ class Delivery(NamedTuple):
 class TaskTables:
     """What a persistent kernel runs. Its arguments are `words` in all: pointers, two kinds of offsets, and sizes."""
 
-    stages: tuple[Stage, ...]
+    subgrids: tuple[Subgrid, ...]
     waits: tuple[Wait, ...]
-    deliveries: tuple[Delivery, ...]
-    argument_words: tuple[int, ...]  # each stage's arguments, as positions of words
+    posted_copies: tuple[PostedCopy, ...]
+    argument_words: tuple[int, ...]  # each subgrid's arguments, as positions of words
     words: int
     posted_words: range  # offsets from the first pointer, which is to the counters
-    inbox_words: range  # offsets into shared memory
+    receive_words: range  # offsets into shared memory
     tickets_word: int  # holds the number of tasks
     counter_stride: int
 
@@ -362,7 +364,7 @@ class TaskTables:
 @dataclass(frozen=True)
 class PersistentRecord(Record):
     tables: TaskTables
-    parts: tuple[Kernel, ...]  # by `Stage.kernel`
+    parts: tuple[Kernel, ...]  # by `Subgrid.kernel`
 
 
 @dataclass(frozen=True)

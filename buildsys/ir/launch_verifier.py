@@ -53,26 +53,26 @@ def _call_faults(call: Call, buffers: Sequence[Buffer], kernels: Mapping[str, Ke
 
 
 def _table_faults(record: PersistentRecord, pointers: int, sizes: int) -> Iterator[str]:
-    """Waits go backwards, so there is no deadlock; and whatever a stage reads, it waits for or has posted to it."""
+    """Waits go backwards, so there is no deadlock; and whatever a subgrid reads, it waits for or has posted to it."""
     tables = record.tables
     if tables.words != pointers + sizes or max(tables.argument_words) >= tables.words:
         yield "the tables name an argument that is not given"
-    awaited: list[set[int]] = []  # by stage, directly or through others
+    awaited: list[set[int]] = []  # by subgrid, directly or through others
     writers: dict[int, int] = {}  # by word
-    for number, stage in enumerate(tables.stages):
-        part = record.parts[stage.kernel]
-        direct = {wait.stage for wait in tables.waits[stage.first_wait : stage.end_wait]}
-        if stage.argument_count != len(part.parameters) + len(part.sizes):
-            yield f"the arguments of stage {number} do not match its parameters"
-        if any(each >= number or not tables.stages[each].is_awaited for each in direct):
-            yield f"stage {number} waits for a counter that will not rise before it"
-        if any(each.source not in writers for each in tables.deliveries[stage.first_delivery : stage.end_delivery]):
-            yield f"stage {number} waits for a result that no earlier stage posts"
+    for number, subgrid in enumerate(tables.subgrids):
+        part = record.parts[subgrid.kernel]
+        direct = {wait.subgrid for wait in tables.waits[subgrid.first_wait : subgrid.end_wait]}
+        if subgrid.argument_count != len(part.parameters) + len(part.sizes):
+            yield f"the arguments of subgrid {number} do not match its parameters"
+        if any(each >= number or not tables.subgrids[each].is_awaited for each in direct):
+            yield f"subgrid {number} waits for a counter that will not rise before it"
+        if any(each.source not in writers for each in tables.posted_copies[subgrid.first_copy : subgrid.end_copy]):
+            yield f"subgrid {number} waits for a result that no earlier subgrid posts"
         awaited.append(direct.union(*(awaited[each] for each in direct)))
-        for member in range(stage.members):
-            words = tables.argument_words[stage.first_argument + member * stage.argument_count :]
+        for member in range(subgrid.members):
+            words = tables.argument_words[subgrid.first_argument + member * subgrid.argument_count :]
             for word, parameter in zip(words, part.parameters, strict=False):
                 if parameter.written:
                     writers[word] = number
                 elif writers.get(word, number) not in (number, *awaited[number]):
-                    yield f"stage {number} reads the result of stage {writers[word]} without waiting for it"
+                    yield f"subgrid {number} reads the result of subgrid {writers[word]} without waiting for it"

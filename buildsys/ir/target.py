@@ -127,15 +127,15 @@ class Persistence(Protocol):
         """Whether a schedule that was fastest in a launch of its own also suits a task."""
 
     def may_post(self, dtype: DType, kernels: Sequence[Kernel]) -> bool:
-        """Whether the first kernel should post such a result to the others. See passes/execute/post.py."""
+        """Whether the first kernel should post such a result to the others. See passes/execute/posted_results.py."""
 
-    def inbox(self, kernel: Kernel) -> range:
-        """The bytes of shared memory that a task has for what is posted to it."""
+    def receive_buffer(self, kernel: Kernel) -> range:
+        """The bytes of shared memory into which a task may copy the results that are posted to it."""
 
     def launch(
-        self, tables: TaskTables, parts: Sequence[Kernel], inbox_bytes: Sequence[int], table_bytes: int
+        self, tables: TaskTables, parts: Sequence[Kernel], receive_bytes: Sequence[int], table_bytes: int
     ) -> tuple[Dispatch, Record]:
-        """`inbox_bytes` is the most that a task of each part collects."""
+        """`receive_bytes` is the most that a task of each part receives."""
 
 
 # How a target runs one task of each link in one block, given the bytes of results that stay in shared memory.
@@ -146,7 +146,7 @@ Chaining: TypeAlias = Callable[[Sequence[Link], int], tuple[Dispatch, Record]]
 class Rates:
     """What one core does in a microsecond, for passes that choose between algorithms."""
 
-    products: float
+    macs: float  # multiply-accumulates
     bytes: float
 
 
@@ -178,11 +178,13 @@ class Target:
     steering: Record | None = None  # of the kernel by which the device drives a loop, if it can
     has_cost_model: bool = True  # if not, its templates' costs only rank schedules
     composed_functions: tuple[str, ...] = ()  # the operations that it lacks, and builds from others
-    # For operand types that a copy engine gathers: the aligned run of elements that it needs.
-    copied_run: Mapping[DType, int] = field(default_factory=dict)
+    # For each operand type whose patches are gathered by copying, as TMA does: the alignment needed, in elements.
+    copy_alignment: Mapping[DType, int] = field(default_factory=dict)
     unpacks_weights: bool = False  # whether its GEMMs read the formats of ir/weight_formats.py
-    has_short_sums: bool = False  # whether weights of about 7 bits are faster, as `Contract.short_sums` describes
-    around_bytes: DType = DType.FLOAT32  # the precision of what `precision: int8` does not quantise
+    accumulates_in_int16: bool = (
+        False  # whether weights of about 7 bits are faster, as `Contract.int16_terms` describes
+    )
+    int8_fallback: DType = DType.FLOAT32  # the precision of what `precision: int8` does not quantise
     # If given, weights of 1 or 2 bytes are packed in words of 4, and their depth is padded to this many bytes.
     weight_line_bytes: int = 0
     rates: Rates | None = None  # without them, a convolution's algorithm changes only by a rule

@@ -132,13 +132,13 @@ class Recompute(Map):
 class Reduce(Node):
     """`output[axes] = combiner over inner of body`, for one of `operations.COMBINERS`.
 
-    `stage` marks the two steps of a split reduction. The second has few outputs, so threads share out its terms.
+    `split_step` marks the two steps of a split reduction. The second has few outputs, so threads divide its terms.
     """
 
     combiner: str
     extents: Shape
     body: Scalar
-    stage: Literal["partial", "combine"] | None = None
+    split_step: Literal["partial", "combine"] | None = None
 
     body_fields = ("body",)
 
@@ -149,13 +149,13 @@ class Reduce(Node):
 
 @dataclass(frozen=True, eq=False)
 class Contract(Node):
-    """`output[axes] = sum over inner of left * right`: matrix products and, through zero padding, convolutions.
+    """`output[axes] = sum over inner of left * right`: GEMMs and, through zero padding, convolutions.
 
     The operands may be rounded to `operand_type`; the sum is never narrower than float32.
     With a `panel`, `right` loads weights packed as [batch, columns / panel, padded depth, panel], padded with zeros.
 
     With int8 as `operand_type`, `left` is uint8, `right` is int8 and the sum is int32. Packed, such weights have
-    `PACKED_STEPS` of a column side by side. `short_sums` of their products surely add up within 16 bits: 1, or 2 for
+    `PACKED_STEPS` of a column side by side. `int16_terms` of their products surely add up within 16 bits: 1, or 2 for
     each pair of steps, or 4 for pairs 0 and 2, and pairs 1 and 3, of each 8 steps.
 
     With a `weight_format`, `right` unpacks a word and scales it. Words and scales are each packed in panels. With
@@ -170,7 +170,7 @@ class Contract(Node):
     right: Scalar
     operand_type: DType = DType.FLOAT32
     panel: int | None = None
-    short_sums: int = 1
+    int16_terms: int = 1
     weight_format: WeightFormat | None = None
     terms: Scalar | None = None
 
@@ -391,7 +391,7 @@ class Graph:
     dimensions: Mapping[Symbol, int] = field(default_factory=dict)
     requirements: tuple[Requirement, ...] = ()
     # By name, the true type (`float8_e4m3fn`, `int4`) of each uint8 input or output that holds such bit patterns.
-    narrow_types: Mapping[str, str] = field(default_factory=dict)
+    low_bit_types: Mapping[str, str] = field(default_factory=dict)
     measured: Mapping[Symbol, Value] = field(default_factory=dict)
     loops: tuple[Loop, ...] = ()
     cuts: Cuts = Cuts()

@@ -59,18 +59,15 @@ def _faults(node: Node, defined: Set[Value], dimensions: Set[Symbol]) -> Iterato
     for extent in (*node.output.shape, *node.inner_extents):
         if symbolic.bounds(extent)[1] < 0 or not symbolic.symbols(extent) <= dimensions:
             yield f"{extent} is not an extent"
-    multiplies_bytes = isinstance(node, Contract) and node.operand_type is DType.INT8
-    if multiplies_bytes and [*(body.dtype for body in node.bodies), node.output.dtype] != [
+    is_int8_gemm = isinstance(node, Contract) and node.operand_type is DType.INT8
+    if is_int8_gemm and [*(body.dtype for body in node.bodies), node.output.dtype] != [
         DType.UINT8,
         DType.INT8,
         DType.INT32,
     ]:
-        yield "a product of bytes takes uint8 and int8, and gives int32"
+        yield "an int8 GEMM takes uint8 and int8, and gives int32"
     for name, body in zip(node.body_fields, node.bodies, strict=True):
-        if (
-            body.dtype is not (DType.INT32 if name in KEY_RANGES else node.output.dtype.arithmetic)
-            and not multiplies_bytes
-        ):
+        if body.dtype is not (DType.INT32 if name in KEY_RANGES else node.output.dtype.arithmetic) and not is_int8_gemm:
             yield f"a {body.dtype} expression gives a {node.output.dtype} tensor"
         for symbol in body.symbols:
             if symbol not in dimensions and symbol not in node.axes and symbol not in node.inner:

@@ -317,7 +317,7 @@ class Program:
     window: Window | None = None
     nan_rows_are_zero: bool = False
     custom: CustomCall | None = None
-    short_sums: int = 1  # as in `tensor.Contract`, like the next
+    int16_terms: int = 1  # as in `tensor.Contract`, like the next
     weight_format: WeightFormat | None = None
 
     def extent(self, axis: str) -> Index:

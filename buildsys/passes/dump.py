@@ -28,7 +28,7 @@ class Dump:
             raise BuildError(f"cannot write the dump to {self.folder}: {sources} holds files that are no dump's")
         return [each for each in (*stages, *rendered) if each.is_file()]
 
-    def stage(self, name: str, level: str, text: Callable[[], str]) -> None:
+    def after(self, name: str, level: str, text: Callable[[], str]) -> None:
         if self.folder:
             self._write(self.folder / f"{self.count:02}_{name}.{level}", text())
             self.count += 1

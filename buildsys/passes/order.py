@@ -35,26 +35,26 @@ from buildsys.passes.tensor.device_loops import hand_loops_to_device
 from buildsys.passes.tensor.functions import compose_functions
 from buildsys.passes.tensor.gates import split_gated
 from buildsys.passes.tensor.groups import split_groups
-from buildsys.passes.tensor.images import stage_images
-from buildsys.passes.tensor.integers import lift_scales, multiply_bytes
+from buildsys.passes.tensor.images import repack_images
+from buildsys.passes.tensor.integers import lift_scales, lower_int8_gemms
 from buildsys.passes.tensor.isolate import isolate_contractions
 from buildsys.passes.tensor.key_ranges import find_key_ranges
 from buildsys.passes.tensor.layouts import choose_layouts
-from buildsys.passes.tensor.narrow_weights import narrow_weights
 from buildsys.passes.tensor.non_finite import recompute_non_finite
 from buildsys.passes.tensor.precision import choose_precision
 from buildsys.passes.tensor.precision_in_effect import idle_settings
 from buildsys.passes.tensor.quantize import quantize
+from buildsys.passes.tensor.quantize_weights import quantize_weights
 from buildsys.passes.tensor.requantize import requantize
 from buildsys.passes.tensor.rewriting import remove_dead_nodes
 from buildsys.passes.tensor.rounding import fold_rounding
 from buildsys.passes.tensor.sampling import require_evaluable
-from buildsys.passes.tensor.sew import sew_loops
 from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
 from buildsys.passes.tensor.split_depth import split_depth
 from buildsys.passes.tensor.split_operands import split_operands
 from buildsys.passes.tensor.split_reductions import split_reductions
 from buildsys.passes.tensor.state import keep_state
+from buildsys.passes.tensor.unroll import unroll_loops
 from buildsys.passes.tensor.weights import fold_scales, merge_contractions, pack_weights
 from buildsys.passes.tensor.zero_padding import pad_with_zeros
 from buildsys.passes.tile.breadth import fuse_breadth
@@ -76,7 +76,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("inline_views", inline_views),
         ("common_subexpressions", common_subexpressions),
         ("keep_state", partial(keep_state, precision_of=options.precision_of)),
-        ("sew_loops", partial(sew_loops, depth=options.stitch_depth, workspace=options.workspace)),
+        ("unroll_loops", partial(unroll_loops, depth=options.stitch_depth, workspace=options.workspace)),
         ("inline_views", inline_views),
         ("fuse_attention", fuse_attention),
         ("split_batches", split_batches),
@@ -87,13 +87,13 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("choose_layouts", choose_layouts),
         ("choose_algorithms", partial(choose_algorithms, options=options, rates=target.rates)),
         ("split_groups", partial(split_groups, target=target, precision=options.precision)),
-        ("multiply_bytes", multiply_bytes),
+        ("lower_int8_gemms", lower_int8_gemms),
         ("requantize", requantize),
         ("demote", demote),
         ("choose_precision", partial(choose_precision, target=target, precision_of=options.precision_of)),
         ("split_operands", partial(split_operands, rules=options.tiling)),
         ("pad_with_zeros", pad_with_zeros),
-        ("stage_images", partial(stage_images, target=target)),
+        ("repack_images", partial(repack_images, target=target)),
         ("quantize", partial(quantize, options=options, target=target)),
         ("fold_rounding", partial(fold_rounding, precision_of=options.precision_of)),
         ("pad_with_zeros", pad_with_zeros),
@@ -104,18 +104,18 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("split_reductions", partial(split_reductions, device=target.concurrency)),
         ("isolate_contractions", isolate_contractions),
         ("compose_functions", partial(compose_functions, names=target.composed_functions)),
-        ("narrow_weights", partial(narrow_weights, target=target, options=options)),
+        ("quantize_weights", partial(quantize_weights, target=target, options=options)),
         ("pack_weights", partial(pack_weights, target=target)),
     ]
     wanted = {
         "split_operands": target.splits_operands and not (options.is_calibrated or options.weight_format),
         "lift_scales": DType.INT8 in target.operand_types,
-        "multiply_bytes": DType.INT8 in target.operand_types,
+        "lower_int8_gemms": DType.INT8 in target.operand_types,
         "requantize": DType.INT8 in target.operand_types,
-        "pad_with_zeros": DType.INT8 in target.copied_run,
+        "pad_with_zeros": DType.INT8 in target.copy_alignment,
         "quantize": options.is_calibrated,
         "fold_rounding": options.is_calibrated,
-        "narrow_weights": bool(options.weight_format),
+        "quantize_weights": bool(options.weight_format),
         "fuse_attention": target.has_attention,
         "mark_cuts": bool(options.fusion.rules or options.fusion.boundaries),
         "choose_algorithms": bool(target.rates) or any(rule.algorithm for rule in options.tiling),
@@ -131,10 +131,10 @@ def _everywhere(run: Callable[[Graph], Graph], graph: Graph) -> Graph:
 
 
 def _optimise(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> Graph:
-    dump.stage("imported", "tensor", partial(format_graph, graph))
+    dump.after("imported", "tensor", partial(format_graph, graph))
     for name, run in tensor_passes(target, options):
         graph, before = _everywhere(run, graph), graph
-        dump.stage(name, "tensor", partial(format_graph, graph))
+        dump.after(name, "tensor", partial(format_graph, graph))
         try:
             verify_graph(graph, {node for each in before.nested() for node in each.nodes if name != "dead_code"})
         except VerifierError as error:
@@ -146,14 +146,14 @@ def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dum
     graph = _optimise(graph, target, options, dump)
     if graph.loops and target.steering and options.stitch != "off":
         graph = hand_loops_to_device(graph)
-        dump.stage("hand_loops_to_device", "tensor", partial(format_graph, graph))
+        dump.after("hand_loops_to_device", "tensor", partial(format_graph, graph))
         verify_graph(graph, set())
     tiles = fuse_with_loops(graph, lambda each: fuse(each, fuses_in_depth(options.fusion), target))
-    dump.stage("fuse", "tile", partial(format_tile_graph, tiles))
+    dump.after("fuse", "tile", partial(format_tile_graph, tiles))
     tiles = share_programs(tiles)
-    dump.stage("share_programs", "tile", partial(format_tile_graph, tiles))
+    dump.after("share_programs", "tile", partial(format_tile_graph, tiles))
     tiles = add_checks(tiles, options.precision_of)
-    dump.stage("add_checks", "tile", partial(format_tile_graph, tiles))
+    dump.after("add_checks", "tile", partial(format_tile_graph, tiles))
     return tiles
 
 
@@ -183,9 +183,9 @@ def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: D
         layered = replace(options, disabled_passes=options.disabled_passes | {"fold_rounding"})
         optimised = partial(_optimise, graph, target, dump=Dump(None, ""))
         accuracy.check_accuracy(tiles.source, optimised(exact), partial(optimised, layered), options)
-    dump.stage("choose_schedules", "tile", partial(format_tile_graph, tiles))
+    dump.after("choose_schedules", "tile", partial(format_tile_graph, tiles))
     tiles = fuse_breadth(tiles, lambda group: options.fusion.allows("breadth", group.origins))
-    dump.stage("fuse_breadth", "tile", partial(format_tile_graph, tiles))
+    dump.after("fuse_breadth", "tile", partial(format_tile_graph, tiles))
     verify_tile_graph(tiles, target.memory)
     return tiles
 
@@ -200,7 +200,7 @@ def lower(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> L
 def lower_tiles(tiles: TileGraph, target: Target, options: TargetOptions, dump: Dump) -> Lowered:
     persistence = target.persistence if options.stitch == "persistent" else None
     kernels = lower_kernels(tiles, target, persistence)
-    dump.stage("lower_kernels", "block", partial(format_kernels, kernels.values()))
+    dump.after("lower_kernels", "block", partial(format_kernels, kernels.values()))
     plan, reuse = list_launches(tiles, kernels), "reuse_memory" not in options.disabled_passes
     schedules = {kernel_name(group, each.schedule): each.schedule for group in tiles.groups for each in group.variants}
     if target.chaining and "chain_launches" not in options.disabled_passes:
@@ -208,17 +208,17 @@ def lower_tiles(tiles: TileGraph, target: Target, options: TargetOptions, dump: 
     plan = plan_roomy_arena(plan, reuse, options.workspace) if persistence else plan_arena(plan, reuse)
     if "parallel_branches" in options.disabled_passes:
         plan = in_one_line(plan)
-    dump.stage("plan_arena", "execute", partial(format_plan, plan))
+    dump.after("plan_arena", "execute", partial(format_plan, plan))
     verify_plan(plan)
     lowered = Lowered(plan, kernels, schedules, tiles, plan)
     if persistence:
         posts = options.disabled_passes.isdisjoint(("post_results", "parallel_branches"))
         plan, kernels, posted = stitch_persistent(plan, tiles.groups, kernels, schedules, persistence, posts)
         lowered = replace(lowered, posted=posted)
-        dump.stage("stitch_persistent", "execute", partial(format_plan, plan))
+        dump.after("stitch_persistent", "execute", partial(format_plan, plan))
     if target.steering and any(loop.copies for loop in plan.loops):
         plan, kernels = steer_loops(plan, kernels, target.steering)
-        dump.stage("steer_loops", "execute", partial(format_plan, plan))
+        dump.after("steer_loops", "execute", partial(format_plan, plan))
     called = {call.kernel for launch in plan.launches for call in launch.calls}
     kernels = {name: each for name, each in kernels.items() if name in called or each.is_stitched}
     verify_launches(plan, kernels, target.memory)

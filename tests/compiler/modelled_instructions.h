@@ -4,20 +4,20 @@
 
 INLINE float without_subnormal(float value) { return __builtin_fabsf(value) < 0x1p-126f ? 0 : value; }
 
-static int32_t dot_word(bool is_bytes, int32_t sum, uint32_t a, uint32_t b) {
-  for (int shift = 0; is_bytes && shift < 32; shift += 8) sum += (uint8_t)(a >> shift) * (int8_t)(b >> shift);
-  for (int shift = 16; !is_bytes && shift >= 0; shift -= 16) {
+static int32_t dot_word(bool is_int8, int32_t sum, uint32_t a, uint32_t b) {
+  for (int shift = 0; is_int8 && shift < 32; shift += 8) sum += (uint8_t)(a >> shift) * (int8_t)(b >> shift);
+  for (int shift = 16; !is_int8 && shift >= 0; shift -= 16) {
     const float product = without_subnormal(widen_bfloat16(a >> shift)) * without_subnormal(widen_bfloat16(b >> shift));
     sum = reinterpret_uint32(without_subnormal(reinterpret_float32(sum) + product));
   }
   return sum;
 }
 
-static __attribute__((noinline)) void dot_lanes(bool is_bytes, Integers* sums, const Integers* a, const Integers* b) {
-  for (int i = 0; i < VECTOR_LANES; ++i) (*sums)[i] = dot_word(is_bytes, (*sums)[i], (*a)[i], (*b)[i]);
+static __attribute__((noinline)) void dot_lanes(bool is_int8, Integers* acc, const Integers* a, const Integers* b) {
+  for (int i = 0; i < VECTOR_LANES; ++i) (*acc)[i] = dot_word(is_int8, (*acc)[i], (*a)[i], (*b)[i]);
 }
-#define dot_bytes(sums, a, b) dot_lanes(true, sums, &(a), &(b))
-#define dot_halves(sums, a, b) dot_lanes(false, sums, &(a), &(b))
+#define dot_int8(acc, a, b) dot_lanes(true, acc, &(a), &(b))
+#define dot_bf16(acc, a, b) dot_lanes(false, acc, &(a), &(b))
 
 // One for all files of a library. So the tests run it on one thread.
 __attribute__((weak)) struct { TileShapes shapes; int32_t words[8][16][16]; } tiles;
@@ -46,14 +46,14 @@ static __attribute__((noinline)) void move_tile(int tile, const void* from, void
   }
 }
 
-static __attribute__((noinline)) void dot_tiles(bool is_bytes, int c, int a, int b) {
+static __attribute__((noinline)) void dot_tiles(bool is_int8, int c, int a, int b) {
   const TileShapes* shapes = &tiles.shapes;
   REQUIRE(c != a && a != b && b != c && shapes->lines[c] && shapes->lines[c] == shapes->lines[a]);
   REQUIRE(shapes->line_bytes[a] == 4 * shapes->lines[b] && shapes->line_bytes[b] == shapes->line_bytes[c]);
   for (int row = 0; row < shapes->lines[c]; ++row) {
     for (int word = 0; word < shapes->lines[b]; ++word) {
-      for (int32_t column = 0, *sums = tiles.words[c][row]; column < shapes->line_bytes[c] / 4; ++column)
-        sums[column] = dot_word(is_bytes, sums[column], tiles.words[a][row][word], tiles.words[b][word][column]);
+      for (int32_t column = 0, *acc = tiles.words[c][row]; column < shapes->line_bytes[c] / 4; ++column)
+        acc[column] = dot_word(is_int8, acc[column], tiles.words[a][row][word], tiles.words[b][word][column]);
     }
   }
 }
@@ -62,5 +62,5 @@ static __attribute__((noinline)) void dot_tiles(bool is_bytes, int c, int a, int
 #define LOAD_TILE(tile, start, stride) move_tile(tile, start, 0, stride)
 #define STREAM_TILE LOAD_TILE
 #define STORE_TILE(tile, start, stride) move_tile(tile, 0, start, stride)
-#define DOT_BYTE_TILES(sums, a, b) dot_tiles(true, sums, a, b)
-#define DOT_HALF_TILES(sums, a, b) dot_tiles(false, sums, a, b)
+#define DOT_INT8_TILES(acc, a, b) dot_tiles(true, acc, a, b)
+#define DOT_BF16_TILES(acc, a, b) dot_tiles(false, acc, a, b)

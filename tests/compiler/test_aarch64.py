@@ -16,7 +16,7 @@ from tests.compiler.integer_cases import CONVOLUTIONS, PRODUCTS
 from tests.support import assert_close
 
 ARCH, COMPILER = "cpu:aarch64", "aarch64-linux-gnu-gcc"
-EVERY_CASE = CASES | {"integer_convolutions": CONVOLUTIONS, "integer_product": PRODUCTS["sums_of_two"][1]}
+EVERY_CASE = CASES | {"integer_convolutions": CONVOLUTIONS, "integer_matmul": PRODUCTS["sums_of_two"][1]}
 
 
 @pytest.fixture(scope="module")

@@ -77,8 +77,8 @@ def test_only_what_declares_it_can_is_chained_or_posted_to():
     ("feature", "calls"),
     [
         (Feature.WGMMA, ["multiply_begin"]),
-        (Feature.TMA, ["load_box", "stream_bytes"]),
-        (Feature.CLUSTERS, ["multicast_box", "send_four"]),
+        (Feature.TMA, ["tma_load", "stream_bytes"]),
+        (Feature.CLUSTERS, ["tma_load_multicast", "send_four"]),
     ],
     ids=str,
 )

@@ -17,13 +17,13 @@ from buildsys.recipe.options import Dimension, Interface, TargetOptions
 from buildsys.targets import find_target
 from fuzz.trials import draw_trial
 from tests.cases import CASES, each, integers
-from tests.compiler.test_sewing import SPELLED_OUT
+from tests.compiler.test_unrolling import SPELLED_OUT
 from tests.cuda.devices import OnBestDevice, working_kernels
 from tests.steering.test_rules import branches
 from tests.support import Case
 
 ENCODER = CASES["attention_masked_by_the_lowest_float"]
-WITH_EMPTY_STAGES = Case(
+WITH_EMPTY_SUBGRIDS = Case(
     """(float[n, 64] x, float[40, 64] z) => (float[n, 64] y, float[40, 64] v) {
          a = MatMul(z, w)  b = MatMul(a, w)  c = MatMul(x, w)  y = MatMul(c, w)  d = MatMul(b, w)  v = Softmax(d)
        }""",
@@ -44,7 +44,7 @@ MODELS = {
     "encoder": ENCODER,
     "residual": CASES["residual_network"],
     "branches": branches(3),
-    "empty": WITH_EMPTY_STAGES,
+    "empty": WITH_EMPTY_SUBGRIDS,
     "loop": SPELLED_OUT,
     "measured": SELECTING,
 }
@@ -110,7 +110,7 @@ def test_other_targets_refuse(arch):
 def test_a_band_touches_only_the_elements_that_it_claims():
     """Lists every access of every point, which the proof does not."""
     checked = 0
-    graphs = [case.graph() for case in (ENCODER, CASES["residual_network"], WITH_EMPTY_STAGES)]
+    graphs = [case.graph() for case in (ENCODER, CASES["residual_network"], WITH_EMPTY_SUBGRIDS)]
     for trial in (draw_trial("cpu", seed) for seed in range(20)):
         dims = {
             name: Dimension(each["min"], each.get("max", 999), each["typical"]) for name, each in trial.dims.items()

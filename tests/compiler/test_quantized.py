@@ -28,8 +28,8 @@ def cosine(a, b):
 
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_integer_products_are_exact(name):
-    short_sums, case = PRODUCTS[name]
-    assert [(each.operand_type, each.short_sums) for each in products(case)] == [(DType.INT8, short_sums)]
+    int16_terms, case = PRODUCTS[name]
+    assert [(each.operand_type, each.int16_terms) for each in products(case)] == [(DType.INT8, int16_terms)]
     built, tables = case.build(), {name: table.astype(np.int64) for name, table in case.weights.items()}
     for level in LEVELS:
         with built.load(cpu_level=level) as model:
@@ -91,7 +91,7 @@ def test_a_calibrated_bundle_is_close_on_other_inputs_and_rounds_in_its_producer
         with load(buildsys.build(recipe, tmp_path / "bundle"), cpu_level=level) as model:
             assert 0.995 < cosine(model.run(inputs)["y"], NETWORK.expected(inputs)["y"]) < 1 - 1e-6
     found = products(NETWORK, precision=DType.INT8, samples=(tmp_path,))
-    assert [(each.operand_type, each.short_sums) for each in found] == [(DType.INT8, 4)] * 4
+    assert [(each.operand_type, each.int16_terms) for each in found] == [(DType.INT8, 4)] * 4
     for program in found[:-1]:
         assert [each.dtype for each in program.parameters if each.written] == [DType.UINT8]
 

@@ -57,7 +57,7 @@ def test_a_split_reduction_matches_the_reference(name, arch, request):
     if arch == "vulkan":
         request.getfixturevalue("vulkan_device")
     case = SPLIT[name]
-    assert any(getattr(node, "stage", None) for node in case.tiles(arch=arch).source.nodes)
+    assert any(getattr(node, "split_step", None) for node in case.tiles(arch=arch).source.nodes)
     case.check(case.build(arch=arch))
 
 

@@ -110,9 +110,13 @@ def test_persistent_kernels():
     def having(**changes):
         return replace(kernel.record, tables=replace(tables, **changes))
 
-    rejects("without waiting", record=having(stages=[each._replace(end_wait=0) for each in tables.stages]))
-    rejects("will not rise", record=having(waits=[each._replace(stage=len(tables.stages)) for each in tables.waits]))
-    rejects("no earlier stage posts", record=having(deliveries=[x._replace(source=0) for x in tables.deliveries]))
+    rejects("without waiting", record=having(subgrids=[each._replace(end_wait=0) for each in tables.subgrids]))
+    rejects(
+        "will not rise", record=having(waits=[each._replace(subgrid=len(tables.subgrids)) for each in tables.waits])
+    )
+    rejects(
+        "no earlier subgrid posts", record=having(posted_copies=[x._replace(source=0) for x in tables.posted_copies])
+    )
     rejects("not given", record=having(words=tables.words + 1))
 
 

@@ -10,7 +10,7 @@ from buildsys.ir.weight_formats import WEIGHT_FORMATS, WeightFormat
 from buildsys.targets import find_target
 from tests.cuda.devices import HOPPER, build
 from tests.cuda.graphs import dense
-from tests.cuda.test_bytes import cosine
+from tests.cuda.test_int8 import cosine
 from tests.support import assert_close
 
 

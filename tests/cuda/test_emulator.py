@@ -27,9 +27,21 @@ def working(name):
 
 WRONG = (AssertionError, "Not equal to tolerance")
 FAULTS = {
-    "no wait for the operands": ("gemm", "barrier_wait(filled(ring.stage), ring.lap);", "", Exception, "barrier|copy"),
+    "no wait for the operands": (
+        "gemm",
+        "barrier_wait(full_barrier(pipeline.stage), pipeline.phase);",
+        "",
+        Exception,
+        "barrier|copy",
+    ),
     "no wait for the products": ("gemm", "if (REFILLS) multiply_wait<(STAGES > 1)>();", "", *WRONG),
-    "a stage never handed back": ("gemm", "barrier_arrive(emptied(stage))", "{}", buildsys_runtime.Error, "deadlock"),
+    "a stage never handed back": (
+        "gemm",
+        "barrier_arrive(empty_barrier(stage))",
+        "{}",
+        buildsys_runtime.Error,
+        "deadlock",
+    ),
     "the wrong swizzle": ("gemm", "describe<SPAN>(right", "describe<64>(right", *WRONG),
     "no fence": ("gemm", "multiply_begin();", "", buildsys_runtime.Error, "no fence"),
     "no wait for earlier kernels": (
@@ -42,7 +54,7 @@ FAULTS = {
     "a wild store": ("gemm", "at.batch, at.row,", "at.batch, at.row + 9000,", buildsys_runtime.Error, "out of bounds"),
     "a copy that is not waited for": ("warp gemm", "copy_wait<STAGES - 2>()", "copy_wait<STAGES - 1>()", *WRONG),
     "no barrier after the copies": ("warp gemm", ", sync_block();", ";", *WRONG),
-    "values not waited for": ("attention", "barrier_wait(value_filled(stage), lap);", "", Exception, "barrier|copy"),
+    "values not waited for": ("attention", "barrier_wait(value_full(stage), phase);", "", Exception, "barrier|copy"),
 }
 
 

@@ -64,19 +64,19 @@ def test_a_block_keeps_weights_that_would_come_again(columns, buffers, keeps):
 @pytest.mark.parametrize(
     ("case", "copy"),
     [
-        (convolution(64, (9, 7), 32, (3, 3), "pads = [1, 1, 1, 1]"), "load_patches"),
+        (convolution(64, (9, 7), 32, (3, 3), "pads = [1, 1, 1, 1]"), "tma_load_im2col"),
         (
             convolution(24, (11, 12), 40, (3, 2), "strides = [2, 3], dilations = [2, 1], pads = [2, 0, 1, 1]"),
-            "load_patches",
+            "tma_load_im2col",
         ),
-        (convolution(16, (70,), 16, (5,), "pads = [4, 0]"), "load_patches"),
-        (convolution(8, (4, 5, 6), 16, (2, 3, 3), "pads = [0, 1, 1, 0, 1, 1]"), "load_patches"),
-        (convolution(3, (23, 21), 32, (7, 7), "strides = [2, 2], pads = [3, 3, 3, 3]"), "load_patches"),
-        (convolution(1, (9, 14), 16, (3, 3), "pads = [1, 1, 1, 1]"), "load_patches"),
-        (convolution(3, (72, 64), 32, (8, 8), "strides = [8, 8]"), "load_box"),
+        (convolution(16, (70,), 16, (5,), "pads = [4, 0]"), "tma_load_im2col"),
+        (convolution(8, (4, 5, 6), 16, (2, 3, 3), "pads = [0, 1, 1, 0, 1, 1]"), "tma_load_im2col"),
+        (convolution(3, (23, 21), 32, (7, 7), "strides = [2, 2], pads = [3, 3, 3, 3]"), "tma_load_im2col"),
+        (convolution(1, (9, 14), 16, (3, 3), "pads = [1, 1, 1, 1]"), "tma_load_im2col"),
+        (convolution(3, (72, 64), 32, (8, 8), "strides = [8, 8]"), "tma_load"),
         (convolution(8, (40, 9), 16, (10, 3), "strides = [9, 1]"), "fill_left"),
-        (convolution(96, (9, 7), 64, (3, 3), "pads = [1, 1, 1, 1]", groups=2), "load_patches"),
-        (convolution(128, (9, 7), 96, (3, 3), "strides = [2, 1]", groups=16), "load_patches"),
+        (convolution(96, (9, 7), 64, (3, 3), "pads = [1, 1, 1, 1]", groups=2), "tma_load_im2col"),
+        (convolution(128, (9, 7), 96, (3, 3), "strides = [2, 1]", groups=16), "tma_load_im2col"),
         (
             convolution(
                 16,

@@ -5,7 +5,7 @@ import pytest
 
 from buildsys.errors import BuildError
 from buildsys.frontend import import_model
-from buildsys.frontend.element_types import NARROW_TYPES, type_code
+from buildsys.frontend.element_types import LOW_BIT_TYPES, type_code
 from buildsys.ir.operations import RequirementError
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.ir.tensor_text import format_graph
@@ -199,7 +199,7 @@ def test_a_long_chain_of_shape_arithmetic_meets_no_recursion_limit():
     assert graph.outputs["y"].shape == (graph.inputs[0].shape[0] + 1500,)
 
 
-@pytest.mark.parametrize("name", [name for name in NARROW_TYPES if name.startswith("float") and "e8m0" not in name])
+@pytest.mark.parametrize("name", [name for name in LOW_BIT_TYPES if name.startswith("float") and "e8m0" not in name])
 def test_every_half_float_rounds_to_a_narrow_float_as_ml_dtypes_does(name):
     x = np.arange(2**16, dtype=np.uint16).view(np.float16)
     x = x[~np.isnan(x)].astype(np.float32)

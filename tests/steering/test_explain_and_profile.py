@@ -16,7 +16,7 @@ def test_explain_tells_each_group_and_why_it_stands_alone(tmp_path, cli):
     project = Project(tmp_path, NETWORK, "targets: [cpu, {arch: sm90, precision: fp16}, 'ascend:a2']")
     text = cli("explain", project.recipe, "--target", "cuda")
     assert "hidden, active" in text and "multiplies float16" in text and "bytes of shared" in text
-    assert "the product's tile does not span the reduced axis" in text and "cpu:" not in text
+    assert "the GEMM's tile does not span the reduced axis" in text and "cpu:" not in text
     launches = json.loads(cli("explain", project.recipe, "--json"))
     assert [each["nodes"] for each in launches["cpu"]] == [["hidden", "active"], ["scores"], ["y"]]
     assert all(each["microseconds"] > 0 for each in launches["cpu"])

@@ -7,7 +7,7 @@ import pytest
 from buildsys.errors import BuildError
 from buildsys.recipe.schema import TARGET_KEYS
 from tests.cases import CASES, number
-from tests.compiler.test_sewing import MAPPING
+from tests.compiler.test_unrolling import MAPPING
 from tests.cuda.test_float32 import layer
 from tests.cuda.test_masks import attention
 from tests.runtime.test_cuda_driver import Driver

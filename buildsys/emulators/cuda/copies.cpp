@@ -100,7 +100,7 @@ void store_tensor(uint32_t from, const TensorMap& opaque, int rank, const int* a
   current->stores.push_back([=] { copy_box(map, start, {}, source, from, false); });
 }
 
-void store_wait(int pending) {
+void tma_store_wait(int pending) {
   for (auto& stores = current->stores; int(stores.size()) > pending; stores.erase(stores.begin())) stores.front()();
 }
 

@@ -38,7 +38,7 @@ void send(int rank, uint32_t to, uint32_t barrier, const void* data, int bytes);
 void stream_bytes(uint32_t to, uint32_t barrier, const void* from, int bytes);
 void load_tensor(uint32_t to, uint32_t barrier, const TensorMap& map, int rank, const int* at, const int* tap, int blocks);
 void store_tensor(uint32_t from, const TensorMap& map, int rank, const int* at);
-void store_wait(int pending);
+void tma_store_wait(int pending);
 void copy_async(uint32_t to, const void* from, bool valid);
 void copy_commit();
 void copy_wait(int pending);
@@ -59,7 +59,7 @@ struct Product {
 };
 void load_matrices(uint32_t* to, uint32_t row, bool transposed);
 void warp_multiply(bool is_bfloat, float* d, const uint32_t* a, const uint32_t* b);
-void warp_multiply_bytes(int32_t* d, const uint32_t* a, const uint32_t* b);
+void warp_multiply_int8(int32_t* d, const uint32_t* a, const uint32_t* b);
 void multiply_begin();
 void multiply(const Product& product);
 void multiply_commit();

@@ -4,7 +4,7 @@
 
 #define MEMBER inline
 #define DEVICE static MEMBER
-#define KERNEL(threads, blocks_per_core) static void
+#define KERNEL(threads, blocks_per_sm) static void
 #define GRID_CONSTANT const
 
 // A pointer that fails on an access outside its allocation, and on one made while earlier kernels may be running.
@@ -110,7 +110,7 @@ DEVICE void load_matrices_transposed(uint32_t (&to)[4], uint32_t row) { emulator
 template <class T> DEVICE void warp_multiply(T type, float* d, const uint32_t (&a)[4], const uint32_t* b) {
   emulator::warp_multiply(is_bfloat(type), d, a, b);
 }
-DEVICE void warp_multiply(int8_t, int32_t* d, const uint32_t (&a)[4], const uint32_t* b) { emulator::warp_multiply_bytes(d, a, b); }
+DEVICE void warp_multiply(int8_t, int32_t* d, const uint32_t (&a)[4], const uint32_t* b) { emulator::warp_multiply_int8(d, a, b); }
 
 using emulator::barrier_init;
 using emulator::barrier_test;
@@ -127,23 +127,23 @@ DEVICE void send_four(int rank, uint32_t to, uint32_t barrier, const void* value
 DEVICE void publish_shared() {}
 using emulator::stream_bytes;
 DEVICE void prefetch_bytes(const void*, int) {}
-DEVICE void prefetch_map(const TensorMap&) {}
+DEVICE void prefetch_tensor_map(const TensorMap&) {}
 DEVICE const TensorMap& readable(const TensorMap& map) { return emulator::require_earlier_kernels(), map; }
 DEVICE const TensorMap& readable(const ConstantTensorMap& map) { return map; }
-template <class Map, int RANK> DEVICE void load_box(uint32_t to, uint32_t barrier, const Map& map, const int (&at)[RANK]) {
+template <class Map, int RANK> DEVICE void tma_load(uint32_t to, uint32_t barrier, const Map& map, const int (&at)[RANK]) {
   emulator::load_tensor(to, barrier, readable(map), RANK, at, nullptr, 0);
 }
 template <class Map, int RANK>
-DEVICE void multicast_box(uint32_t to, uint32_t barrier, const Map& map, const int (&at)[RANK], uint16_t blocks) {
+DEVICE void tma_load_multicast(uint32_t to, uint32_t barrier, const Map& map, const int (&at)[RANK], uint16_t blocks) {
   emulator::load_tensor(to, barrier, readable(map), RANK, at, nullptr, blocks);
 }
-template <int RANK> DEVICE void store_box(const TensorMap& map, const int (&at)[RANK], uint32_t from) {
+template <int RANK> DEVICE void tma_store(const TensorMap& map, const int (&at)[RANK], uint32_t from) {
   emulator::store_tensor(from, readable(map), RANK, at);
 }
-template <int PENDING> DEVICE void store_wait() { emulator::store_wait(PENDING); }
-template <int RANK> DEVICE void prefetch_box(const TensorMap&, const int (&)[RANK]) {}
+template <int PENDING> DEVICE void tma_store_wait() { emulator::tma_store_wait(PENDING); }
+template <int RANK> DEVICE void tma_prefetch(const TensorMap&, const int (&)[RANK]) {}
 template <class Map, int RANK>
-DEVICE void load_patches(uint32_t to, uint32_t barrier, const Map& map, const int (&at)[RANK], const int (&tap)[RANK - 2]) {
+DEVICE void tma_load_im2col(uint32_t to, uint32_t barrier, const Map& map, const int (&at)[RANK], const int (&tap)[RANK - 2]) {
   emulator::load_tensor(to, barrier, readable(map), RANK, at, tap, 0);
 }
 

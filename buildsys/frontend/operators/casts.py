@@ -1,4 +1,4 @@
-"""Conversions between element types. The narrow ones are plain operations on bits, which every target has."""
+"""Conversions between element types. The low-bit ones are plain operations on bits, which every target has."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def is_integer(element: ElementType) -> bool:
 
 
 def widen(graph: Builder, x: Value) -> Value:
-    """A value of a narrow type as int32 or float32; any other value as it is."""
+    """A value of a low-bit type as int32 or float32; any other value as it is."""
     element = graph.type(x)
     if isinstance(element, DType):
         return x
@@ -100,7 +100,7 @@ def round_and_saturate(x: Scalar, element: ElementType) -> Scalar:
     return clamp(apply("round", x), literal(int(info.min), x.dtype), int(info.max))
 
 
-@operator("Cast", "CastLike", narrow=True)
+@operator("Cast", "CastLike", low_bit=True)
 def cast_operator(graph: Builder, call: Call) -> Value:
     element = element_type(call.need("to")) if call.operator == "Cast" else graph.type(call[1])
     return convert(graph, call[0], element, call.get("saturate", 1), call.choice("round_mode", "up", "down", "nearest"))
@@ -112,7 +112,7 @@ def _width(element: ElementType) -> int:
     return int((_integer_info if is_integer(element) else _float_info)(element).bits)
 
 
-@operator("BitCast", narrow=True)
+@operator("BitCast", low_bit=True)
 def bit_cast(graph: Builder, call: Call) -> Value:
     x, element = call[0], element_type(call.need("to"))
     dtype = storage_of(element)

@@ -159,7 +159,7 @@ def branch(graph: Builder, call: Call) -> list[Operand]:
     ]
 
 
-@operator("Loop", narrow=True)
+@operator("Loop", low_bit=True)
 def loop(graph: Builder, call: Call) -> list[Operand]:
     body, limit, start, state = call.need("body"), call.optional(0), call.optional(1), call.operands[2:]
     count: Index = LARGEST_DIMENSION
@@ -205,7 +205,7 @@ def _scan(graph: Builder, call: Call, operands: Sequence[Value], directions: str
     return outputs
 
 
-@operator("Scan", narrow=True)
+@operator("Scan", low_bit=True)
 def scan(graph: Builder, call: Call) -> Sequence[Operand]:
     if call.opset >= 9:
         return _scan(graph, call, call.values, "scan_input_directions")

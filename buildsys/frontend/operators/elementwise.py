@@ -155,7 +155,7 @@ def variadic(graph: Builder, call: Call) -> Value:
     return graph.elementwise(lambda *parts: reduce(combine, parts) / divisor, *call.values, dtype=call[0].dtype)
 
 
-@operator("Where", narrow=True)
+@operator("Where", low_bit=True)
 def where(graph: Builder, call: Call) -> Value:
     return graph.typed(graph.elementwise(select, *call.values, dtype=call[1].dtype), graph.type(call[1]))
 

@@ -56,7 +56,7 @@ def _wrapped(index: Scalar, extent: Index) -> Scalar:
     return select(apply("less", index, 0), index + integer(extent), index)
 
 
-@operator("Gather", narrow=True)
+@operator("Gather", low_bit=True)
 def gather(graph: Builder, call: Call) -> Value:
     x, indices = call[0], call[1]
     axis = call.axis(len(x.shape))
@@ -74,7 +74,7 @@ def require_within(graph: Builder, indices: Value, x: Value, axis: int) -> None:
         graph.require(outer - inner, f"the indices' extent {inner} must not exceed the data's {outer}")
 
 
-@operator("GatherElements", narrow=True)
+@operator("GatherElements", low_bit=True)
 def gather_elements(graph: Builder, call: Call) -> Value:
     x, indices = call[0], call[1]
     axis = call.axis(len(x.shape))
@@ -89,7 +89,7 @@ def index_depth(indices: Value, available: int) -> int:
     return depth
 
 
-@operator("GatherND", narrow=True)
+@operator("GatherND", low_bit=True)
 def gather_nd(graph: Builder, call: Call) -> Value:
     x, indices, batch = call[0], call[1], call.get("batch_dims", 0)
     depth, outer = index_depth(indices, len(x.shape) - batch), len(indices.shape) - 1

@@ -47,12 +47,12 @@ def constant_of_shape(graph: Builder, call: Call) -> Value:
     return graph.view(fill, graph.integers(call[0], "the shape"), lambda at: ())
 
 
-@operator("Shape", narrow=True)
+@operator("Shape", low_bit=True)
 def shape_of(graph: Builder, call: Call) -> Value:
     return graph.vector(call[0].shape[call.get("start") : call.get("end")])
 
 
-@operator("Size", narrow=True)
+@operator("Size", low_bit=True)
 def size_of(graph: Builder, call: Call) -> Value:
     return graph.map((), lambda at: integer(call[0].size))
 

@@ -15,7 +15,7 @@ from buildsys.ir.symbolic import Index, Shape
 _LARGEST_DETERMINANT = 64
 
 
-def matrix_product(graph: Builder, a: Value, b: Value, dtype: DType | None = None) -> Value:
+def build_matmul(graph: Builder, a: Value, b: Value, dtype: DType | None = None) -> Value:
     expect(a.shape and b.shape, "an operand is a scalar")
     batch = graph.broadcast(a.shape[:-2], b.shape[:-2])
     rows, columns = a.shape[-2:-1], b.shape[-1:] if len(b.shape) > 1 else ()
@@ -38,7 +38,7 @@ def swap_last_axes(graph: Builder, x: Value) -> Value:
 
 @operator("MatMul")
 def matmul(graph: Builder, call: Call) -> Value:
-    return matrix_product(graph, call[0], call[1], call[0].dtype)
+    return build_matmul(graph, call[0], call[1], call[0].dtype)
 
 
 @operator("Gemm")
@@ -49,7 +49,7 @@ def gemm(graph: Builder, call: Call) -> Value:
     a, b = (swap_last_axes(graph, x) if call.get(name) else x for x, name in ((a, "transA"), (b, "transB")))
     bias = c if beta != 0 else None
     is_plain = bias is None and alpha == 1
-    result = matrix_product(graph, a, b, dtype if is_plain else None)
+    result = build_matmul(graph, a, b, dtype if is_plain else None)
     if is_plain:
         return result
     if bias is not None:

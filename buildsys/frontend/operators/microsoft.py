@@ -11,13 +11,13 @@ from buildsys.frontend.call import Call, Function, operator
 from buildsys.frontend.operators.convolution import conv
 from buildsys.frontend.operators.elementwise import ACTIVATIONS, clamp, gelu, sigmoid, tanh_gelu
 from buildsys.frontend.operators.gathers import checked_index
-from buildsys.frontend.operators.linear import gemm, matrix_product
+from buildsys.frontend.operators.linear import build_matmul, gemm
 from buildsys.frontend.operators.movement import concatenate
 from buildsys.frontend.operators.normalization import normalize, scale_and_shift
 from buildsys.frontend.operators.pooling import average
 from buildsys.frontend.operators.quantization import (
     dequantize,
-    integer_product,
+    integer_matmul,
     quantize,
     quantize_dynamically,
     rescale,
@@ -89,7 +89,7 @@ def _transposed(graph: Builder, call: Call, x: Value, side: str) -> Value:
 
 @microsoft("FusedMatMul", "TransposeMatMul")
 def fused_matmul(graph: Builder, call: Call) -> Value:
-    result = matrix_product(graph, _transposed(graph, call, call[0], "A"), _transposed(graph, call, call[1], "B"))
+    result = build_matmul(graph, _transposed(graph, call, call[0], "A"), _transposed(graph, call, call[1], "B"))
     return graph.elementwise(lambda x: x * call.get("alpha", 1.0), result, dtype=call[0].dtype)
 
 
@@ -133,7 +133,7 @@ def embed_layer_norm(graph: Builder, call: Call) -> list[Value]:
 
 @microsoft("MatMulIntegerToFloat")
 def matmul_integer_to_float(graph: Builder, call: Call) -> Value:
-    summed = integer_product(graph, call[0], call.optional(4), call[1], call.optional(5))
+    summed = integer_matmul(graph, call[0], call.optional(4), call[1], call.optional(5))
     return graph.convert(
         plus(graph, rescale(graph, summed, (call[2], -1), (call[3], -1)), call.optional(6)), call[2].dtype
     )
@@ -142,14 +142,14 @@ def matmul_integer_to_float(graph: Builder, call: Call) -> Value:
 @microsoft("DynamicQuantizeMatMul")
 def dynamic_quantize_matmul(graph: Builder, call: Call) -> Value:
     a, scale, zero = quantize_dynamically(graph, call[0])
-    summed = integer_product(graph, a, zero, call[1], call.optional(3))
+    summed = integer_matmul(graph, a, zero, call[1], call.optional(3))
     return plus(graph, rescale(graph, summed, (scale, -1), (call[2], -1)), call.optional(4))
 
 
 @microsoft("QGemm")
 def quantized_gemm(graph: Builder, call: Call) -> Value:
     a, b = _transposed(graph, call, call[0], "A"), _transposed(graph, call, call[3], "B")
-    summed = plus(graph, integer_product(graph, a, call[2], b, call[5]), call.optional(6))
+    summed = plus(graph, integer_matmul(graph, a, call[2], b, call[5]), call.optional(6))
     scaled = rescale(graph, summed, (call[1], -2), (call[4], -1))
     scaled = graph.elementwise(lambda x: x * call.get("alpha", 1.0), scaled)
     return quantize(graph, scaled, call[7], call[8], call[8].dtype) if call.optional(7) else scaled
@@ -183,9 +183,7 @@ def matmul_packed(graph: Builder, call: Call) -> Value:
             zero = load(zeros, where) if zeros.dtype.is_float else unpack(zeros, at[1:], where[1], bits)
         return (unpack(packed, at[1:], at[0], bits) - zero) * load(scales, where)
 
-    return plus(
-        graph, matrix_product(graph, x, graph.map((depth, columns), weight, x.dtype), x.dtype), call.optional(5)
-    )
+    return plus(graph, build_matmul(graph, x, graph.map((depth, columns), weight, x.dtype), x.dtype), call.optional(5))
 
 
 def _real(graph: Builder, call: Call, position: int) -> Value:

@@ -6,10 +6,10 @@ import math
 
 from buildsys.frontend.builder import Builder, broadcast_load, number
 from buildsys.frontend.call import Call
-from buildsys.frontend.operators.linear import matrix_product
+from buildsys.frontend.operators.linear import build_matmul
 from buildsys.frontend.operators.microsoft import microsoft, plus
 from buildsys.frontend.operators.movement import concatenate, split, stack, take
-from buildsys.frontend.operators.quantization import integer_product, rescale
+from buildsys.frontend.operators.quantization import integer_matmul, rescale
 from buildsys.frontend.operators.reductions import softmax
 from buildsys.frontend.refusal import expect
 from buildsys.ir.dtypes import DType
@@ -52,7 +52,7 @@ def _attend(
     past: Index,
 ) -> Value:
     """`past` is how many of the keys come from the cache."""
-    scores = matrix_product(graph, query, graph.transpose(key, [0, 1, 3, 2]))
+    scores = build_matmul(graph, query, graph.transpose(key, [0, 1, 3, 2]))
     scale = call.get("scale") or 1 / apply("sqrt", number(query.shape[3], scores.dtype))
     penalty, is_causal = call.get("mask_filter_value", -10000.0), call.get("unidirectional")
     if bias is not None:
@@ -70,7 +70,7 @@ def _attend(
             is_seen = apply("or", is_seen, holds(at[2] + 1 - query.shape[2]))
         return select(is_seen, score, -math.inf)
 
-    mixed = matrix_product(graph, softmax(graph, graph.map(scores.shape, masked), [3]), value, query.dtype)
+    mixed = build_matmul(graph, softmax(graph, graph.map(scores.shape, masked), [3]), value, query.dtype)
     return join_heads(graph, mixed)
 
 
@@ -79,10 +79,10 @@ def attention(graph: Builder, call: Call) -> list[Value]:
     for name in ("do_rotary", "past_present_share_buffer"):
         call.choice(name, 0)
     if call.operator == "Attention":
-        projected = matrix_product(graph, call[0], call[1], call[0].dtype)
+        projected = build_matmul(graph, call[0], call[1], call[0].dtype)
         mask, past, bias = call.optional(3), call.optional(4), call.optional(5)
     else:
-        summed = integer_product(graph, call[0], call.optional(6), call[1], call.optional(7))
+        summed = integer_matmul(graph, call[0], call.optional(6), call[1], call.optional(7))
         projected = graph.convert(rescale(graph, summed, (call[3], -1), (call[4], -1)), call[3].dtype)
         mask, past, bias = call.optional(5), call.optional(8), None
     projected = plus(graph, projected, call.optional(2))

@@ -11,7 +11,7 @@ from buildsys.frontend.call import Call, normal_axis, operator
 from buildsys.frontend.operators.casts import widen
 from buildsys.frontend.operators.gathers import checked_index
 from buildsys.frontend.operators.generators import only_element, only_integer
-from buildsys.frontend.operators.linear import matrix_product
+from buildsys.frontend.operators.linear import build_matmul
 from buildsys.frontend.operators.microsoft import microsoft, unpack
 from buildsys.frontend.operators.microsoft_attention import join_heads, split_heads
 from buildsys.frontend.operators.movement import split
@@ -123,7 +123,7 @@ def group_query_attention(graph: Builder, call: Call) -> list[Value]:
         graph.view(x, replaced(x.shape, 1, heads), lambda at: replaced(at, 1, at[1] // (heads // shared)))
         for x in present
     )
-    scores = matrix_product(graph, query, graph.transpose(key, [0, 1, 3, 2]))
+    scores = build_matmul(graph, query, graph.transpose(key, [0, 1, 3, 2]))
     scale = call.get("scale") or 1 / apply("sqrt", number(query.shape[3], scores.dtype))
     cap, window = call.get("softcap"), call.get("local_window_size", -1)
     if bias is not None:
@@ -137,10 +137,10 @@ def group_query_attention(graph: Builder, call: Call) -> list[Value]:
         return select(is_seen, score + (broadcast_load(bias, at) if bias else 0), -math.inf)
 
     weights = softmax(graph, graph.map(scores.shape, masked), [3])
-    return [join_heads(graph, matrix_product(graph, weights, value, query.dtype)), *present]
+    return [join_heads(graph, build_matmul(graph, weights, value, query.dtype)), *present]
 
 
-@operator("com.microsoft.GatherBlockQuantized", narrow=True)
+@operator("com.microsoft.GatherBlockQuantized", low_bit=True)
 def gather_block_quantized(graph: Builder, call: Call) -> Value:
     table, indices, scales, zeros = call[0], call[1], call[2], call.optional(3)
     rank, block, bits = len(table.shape), call.get("block_size", 128), call.choice("bits", 4, 2, 8)

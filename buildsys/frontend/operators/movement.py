@@ -34,7 +34,7 @@ from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, Shape, maximum, minim
 _WIDEST_CONCATENATION = 32
 
 
-@operator("Identity", narrow=True)
+@operator("Identity", low_bit=True)
 def identity(graph: Builder, call: Call) -> Operand:
     return call.operands[0]
 
@@ -57,7 +57,7 @@ def _resolved(x: Value, shape: list[Scalar], zero_copies: bool) -> list[Scalar]:
     return [select(apply("equal", extent, -1), rest, extent) for extent in shape]
 
 
-@operator("Reshape", narrow=True)
+@operator("Reshape", low_bit=True)
 def reshape(graph: Builder, call: Call) -> Value:
     x, asked, zero_copies = call[0], graph.scalars(call[1], "the shape"), not call.get("allowzero")
     if any(as_index(extent) is None for extent in asked):
@@ -78,14 +78,14 @@ def reshape(graph: Builder, call: Call) -> Value:
     return graph.reshape(x, shape)
 
 
-@operator("Flatten", narrow=True)
+@operator("Flatten", low_bit=True)
 def flatten_operator(graph: Builder, call: Call) -> Value:
     shape, axis = call[0].shape, call.get("axis")
     expect(-len(shape) <= axis <= len(shape), f"axis {axis} is out of range for rank {len(shape)}")
     return graph.reshape(call[0], [product(shape[:axis]), product(shape[axis:])])
 
 
-@operator("Squeeze", narrow=True)
+@operator("Squeeze", low_bit=True)
 def squeeze(graph: Builder, call: Call) -> Value:
     x = call[0]
     axes = call.axes(graph, 1, len(x.shape))
@@ -104,7 +104,7 @@ def squeeze(graph: Builder, call: Call) -> Value:
     )
 
 
-@operator("Unsqueeze", narrow=True)
+@operator("Unsqueeze", low_bit=True)
 def unsqueeze(graph: Builder, call: Call) -> Value:
     x, added = call[0], call.fixed_integers(graph, "axes", 1) or []
     rank = len(x.shape) + len(added)
@@ -114,7 +114,7 @@ def unsqueeze(graph: Builder, call: Call) -> Value:
     return graph.view(x, shape, lambda at: [at[axis] for axis in kept])
 
 
-@operator("Transpose", narrow=True)
+@operator("Transpose", low_bit=True)
 def transpose(graph: Builder, call: Call) -> Value:
     axes = list(range(len(call[0].shape)))
     order = call.get("perm", axes[::-1])
@@ -122,7 +122,7 @@ def transpose(graph: Builder, call: Call) -> Value:
     return graph.transpose(call[0], order)
 
 
-@operator("Expand", narrow=True)
+@operator("Expand", low_bit=True)
 def expand(graph: Builder, call: Call) -> Value:
     x, asked, fits = call[0], graph.scalars(call[1], "the shape"), literal(True, DType.BOOL)
     for axis in range(-min(len(asked), len(x.shape)), 0):
@@ -134,7 +134,7 @@ def expand(graph: Builder, call: Call) -> Value:
     return graph.typed(result, graph.type(x))
 
 
-@operator("Tile", narrow=True)
+@operator("Tile", low_bit=True)
 def tile(graph: Builder, call: Call) -> Value:
     x, repeats = call[0], graph.integers(call[1], "repeats")
     expect(len(repeats) == len(x.shape), "repeats must have one entry an axis")
@@ -179,12 +179,12 @@ def split(graph: Builder, x: Value, axis: int, lengths: Sequence[Index]) -> list
     return [section(graph, x, axis, start, n) for start, n in zip([0, *accumulate(lengths)], lengths, strict=False)]
 
 
-@operator("Concat", narrow=True)
+@operator("Concat", low_bit=True)
 def concat(graph: Builder, call: Call) -> Value:
     return concatenate(graph, call.values, call.axis(len(call[0].shape)))
 
 
-@operator("Split", narrow=True)
+@operator("Split", low_bit=True)
 def split_operator(graph: Builder, call: Call) -> list[Value]:
     x, count = call[0], len(call.wanted)
     axis, lengths = call.axis(len(x.shape)), call.integers(graph, "split", 1)
@@ -231,7 +231,7 @@ def _cut(graph: Builder, start: Scalar, end: Scalar, step: Scalar, extent: Index
     return start, graph.measure(steps, extent), step
 
 
-@operator("Slice", narrow=True)
+@operator("Slice", low_bit=True)
 def slice_operator(graph: Builder, call: Call) -> Value:
     x = call[0]
 
@@ -265,7 +265,7 @@ def _padded_index(mode: str, index: Index, extent: Index) -> Index:
     return minimum(folded, 2 * extent - 2 - folded)
 
 
-@operator("Pad", narrow=True)
+@operator("Pad", low_bit=True)
 def pad(graph: Builder, call: Call) -> Value:
     x, mode = call[0], call.choice("mode", "constant", "reflect", "edge", "wrap")
     pads, axes = call.integers(graph, "pads", 1, signed=True) or [], call.axes(graph, 3, len(x.shape))

@@ -7,7 +7,7 @@ from buildsys.frontend.call import Call, normal_axis, operator
 from buildsys.frontend.element_types import ElementType, element_type, plain_type
 from buildsys.frontend.operators.casts import convert, is_integer, round_and_saturate, widen
 from buildsys.frontend.operators.convolution import add_channel_bias, convolve
-from buildsys.frontend.operators.linear import matrix_product
+from buildsys.frontend.operators.linear import build_matmul
 from buildsys.frontend.operators.reductions import reduce_over
 from buildsys.frontend.refusal import expect
 from buildsys.ir.dtypes import DType
@@ -73,7 +73,7 @@ def quantize(graph: Builder, x: Value, scale: Value, zero: Value | None, element
     return _store(graph, ratio, zero and spread(graph, zero, x, 1), element)
 
 
-@operator("QuantizeLinear", "com.microsoft.QuantizeLinear", narrow=True)
+@operator("QuantizeLinear", "com.microsoft.QuantizeLinear", low_bit=True)
 def quantize_linear(graph: Builder, call: Call) -> Value:
     x, zero, axis, block = call[0], call.optional(2), call.get("axis", 1), call.get("block_size", 0)
     scale, asked = spread(graph, call[1], x, axis, block), call.get("output_dtype")
@@ -85,7 +85,7 @@ def quantize_linear(graph: Builder, call: Call) -> Value:
     return _store(graph, ratio, zero and spread(graph, zero, x, axis, block), element, call.get("saturate", 1))
 
 
-@operator("DequantizeLinear", "com.microsoft.DequantizeLinear", narrow=True)
+@operator("DequantizeLinear", "com.microsoft.DequantizeLinear", low_bit=True)
 def dequantize_linear(graph: Builder, call: Call) -> Value:
     dtype = plain_type(call.get("output_dtype")) if call.get("output_dtype") else call[1].dtype
     dtype = dtype if dtype.is_float else DType.FLOAT32
@@ -117,8 +117,8 @@ def dynamic_quantize_linear(graph: Builder, call: Call) -> list[Value]:
     return quantize_dynamically(graph, call[0])
 
 
-def integer_product(graph: Builder, a: Value, a_zero: Value | None, b: Value, b_zero: Value | None) -> Value:
-    return matrix_product(graph, centred(graph, a, a_zero, -2), centred(graph, b, b_zero, -1))
+def integer_matmul(graph: Builder, a: Value, a_zero: Value | None, b: Value, b_zero: Value | None) -> Value:
+    return build_matmul(graph, centred(graph, a, a_zero, -2), centred(graph, b, b_zero, -1))
 
 
 def rescale(graph: Builder, summed: Value, *scales: tuple[Value, int]) -> Value:
@@ -129,7 +129,7 @@ def rescale(graph: Builder, summed: Value, *scales: tuple[Value, int]) -> Value:
 
 @operator("MatMulInteger")
 def matmul_integer(graph: Builder, call: Call) -> Value:
-    return integer_product(graph, call[0], call.optional(2), call[1], call.optional(3))
+    return integer_matmul(graph, call[0], call.optional(2), call[1], call.optional(3))
 
 
 @operator("ConvInteger")
@@ -138,9 +138,9 @@ def conv_integer(graph: Builder, call: Call) -> Value:
     return convolve(graph, call, x, weights)
 
 
-@operator("QLinearMatMul", narrow=True)
+@operator("QLinearMatMul", low_bit=True)
 def quantized_matmul(graph: Builder, call: Call) -> Value:
-    summed = integer_product(graph, call[0], call[2], call[3], call[5])
+    summed = integer_matmul(graph, call[0], call[2], call[3], call[5])
     return quantize(graph, rescale(graph, summed, (call[1], -2), (call[4], -1)), call[6], call[7], graph.type(call[7]))
 
 

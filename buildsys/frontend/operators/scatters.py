@@ -135,7 +135,7 @@ def max_unpool(graph: Builder, call: Call) -> Value:
     return _scatter_rows(graph, zeros, len(shape), targets, x, "none")
 
 
-@operator("TensorScatter", narrow=True)
+@operator("TensorScatter", low_bit=True)
 def tensor_scatter(graph: Builder, call: Call) -> Value:
     cache, update, starts = call[0], call[1], call.optional(2)
     axis, wraps = call.axis(len(cache.shape)), call.choice("mode", "linear", "circular") == "circular"

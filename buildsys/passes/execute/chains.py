@@ -186,5 +186,5 @@ def _join(
     name = f"chain_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
     host = links[-1].kernel
     kernel = Kernel(name, record, tuple(parameters), tuple(sizes.values()), (), dispatch)
-    kernels[name] = replace(kernel, kind=host.kind, mail_bytes=host.mail_bytes)
+    kernels[name] = replace(kernel, kind=host.kind, partial_bytes=host.partial_bytes)
     return Call(all_of(guards), name, tuple(buffers), tuple(sizes), replace(dispatch, blocks=blocks))

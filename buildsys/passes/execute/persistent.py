@@ -27,7 +27,7 @@ from buildsys.passes.execute.calls import (
     typical_call,
     work_of_all,
 )
-from buildsys.passes.execute.post import Post, choose_post, shows_bits_of_floats
+from buildsys.passes.execute.posted_results import PostedResults, choose_posted_results, shows_bits_of_floats
 from buildsys.passes.execute.task_graph import COUNTER_STRIDE, TaskGraph, table_bytes_of
 
 # A kernel's arguments may have 32 KB on CUDA, where they and the tables are also copied to shared memory.
@@ -57,8 +57,8 @@ def stitch_persistent(
         first = moved[stretch.start] = len(launches)
         working = {position: calls[position] for position in stretch if not is_skipping(calls[position])}
         bands = {n: _bands_of(groups[n], call, schedules.get(call.kernel)) for n, call in working.items()}
-        wanted = choose_post(plan, stretch, working, kernels, persistence) if posts else Post()
-        for post in (wanted, Post()):
+        wanted = choose_posted_results(plan, stretch, working, kernels, persistence) if posts else PostedResults()
+        for post in (wanted, PostedResults()):
             tasks = TaskGraph(plan, groups, kernels, stretch, working, bands, post, counters_buffer=len(buffers))
             if tasks.bytes <= _MOST_BYTES:
                 break
@@ -68,7 +68,7 @@ def stitch_persistent(
         buffers.append(Buffer("counters", DType.INT32, (length,), "loop", slot=slot + number))
         parts = [kernels[name].as_part("task") for name in tasks.names]
         stitched = (
-            _clearing(persistence, length, tasks.blanks, len(buffers) - 1),
+            _clearing(persistence, length, tasks.sentinels, len(buffers) - 1),
             _resident(persistence, tasks, parts),
         )
         made |= {each.name: each for each in (*parts, *(kernel for kernel, _ in stitched))}
@@ -118,26 +118,26 @@ def _stretches(plan: Plan, calls: Sequence[Call]) -> Iterator[range]:
 
 def _resident(persistence: Persistence, tasks: TaskGraph, parts: Sequence[Kernel]) -> tuple[Kernel, Call]:
     tables = tasks.tables()
-    dispatch, record = persistence.launch(tables, parts, list(tasks.inbox_bytes.values()), tasks.bytes)
+    dispatch, record = persistence.launch(tables, parts, list(tasks.receive_bytes.values()), tasks.bytes)
     identity = repr((tables, dispatch, [each.name for each in parts]))
     name = f"persistent_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
     return Kernel(name, record, (), (), (), dispatch), Call(0, name, tuple(tasks.pointers), tasks.sizes, dispatch)
 
 
-def _clearing(persistence: Persistence, length: Index, blanks: range, buffer: int) -> tuple[Kernel, Call]:
-    """Sets every bit of the words in `blanks`, and zeroes the others."""
+def _clearing(persistence: Persistence, length: Index, sentinels: range, buffer: int) -> tuple[Kernel, Call]:
+    """Sets every bit of the words in `sentinels`, and zeroes the others."""
     sizes = size, end = tuple(Symbol(f"size{number}", 0, 1 << 48) for number in range(2))
     record, threads = persistence.clearing
     counters = block.Buffer("tensor0", DType.INT32, "global", size)
     task, thread = Symbol("task", 0, 1 << 38), coordinate("thread", max(threads, 2))
     turn = coordinate("turn", _ZEROED_BY_A_TASK // threads)
     place = block.Element(counters, task * _ZEROED_BY_A_TASK + turn * threads + thread)
-    is_blank = block.Integer(minimum(place.index - blanks.start, end - 1 - place.index), DType.BOOL)
-    word = block.Apply("select", (is_blank, *(block.Number(each, DType.INT32) for each in (-1, 0))), DType.INT32)
+    is_sentinel = block.Integer(minimum(place.index - sentinels.start, end - 1 - place.index), DType.BOOL)
+    word = block.Apply("select", (is_sentinel, *(block.Number(each, DType.INT32) for each in (-1, 0))), DType.INT32)
     clearing = block.For(turn, _ZEROED_BY_A_TASK // threads, "serial", (block.Assign(place, word),))
     function = block.Function(
         "run_task", (task, thread), (block.Buffer("shared", DType.UINT8, "shared", 0),), (clearing,)
     )
     dispatch = Dispatch(length // _ZEROED_BY_A_TASK, threads)
     kernel = Kernel("zero_counters", record, (counters,), sizes, (function,), Dispatch(0, threads))
-    return kernel, Call(0, kernel.name, (buffer,), (length, blanks.stop), dispatch)
+    return kernel, Call(0, kernel.name, (buffer,), (length, sentinels.stop), dispatch)

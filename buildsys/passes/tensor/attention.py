@@ -41,7 +41,7 @@ def _fits_on_chip(extent: Index) -> bool:
 
 
 class _Matcher:
-    """Works back from the product with V. Every expression is in that product's coordinates."""
+    """Works back from the GEMM with V. Every expression is in that GEMM's coordinates."""
 
     def __init__(self, graph: Graph, last: Contract) -> None:
         self.producers, self.cuts, self.last = graph.producers, graph.cuts, last

@@ -102,7 +102,7 @@ def _winograd_pays(node: Contract, graph: Graph, rates: Rates) -> bool:
     channels, points = depth // 9, 16 * pixels // max(1, down * across) * math.ceil(down / 2) * math.ceil(across / 2)
 
     def microseconds(products: int, floats: int) -> float:
-        return products / rates.products + 4 * floats / rates.bytes
+        return products / rates.macs + 4 * floats / rates.bytes
 
     transformed = microseconds(points * channels * filters, 16 * channels * filters + 2 * points * (channels + filters))
     return transformed < microseconds(pixels * depth * filters, depth * filters)

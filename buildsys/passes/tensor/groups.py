@@ -29,7 +29,7 @@ def split_groups(graph: Graph, target: Target, precision: DType | None) -> Graph
             rewriter.nodes.append(node)
             continue
         place = node.axes.index(node.roles[0][0])
-        can_merge = target.copied_run.get(precision or node.output.dtype, 1) > 1
+        can_merge = target.copy_alignment.get(precision or node.output.dtype, 1) > 1
         filters = _filters_of_a_group(node, place)
         merged = _merged(node, place, filters) if can_merge else None
         if merged or filters >= _FEWEST_FILTERS:

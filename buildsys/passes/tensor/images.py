@@ -20,10 +20,10 @@ from buildsys.passes.tensor.convolutions import as_patch_matrix
 from buildsys.passes.tensor.rewriting import Rewriter, is_constant, static_extents
 
 
-def stage_images(graph: Graph, target: Target) -> Graph:
+def repack_images(graph: Graph, target: Target) -> Graph:
     rewriter = Rewriter(graph)
     for node in graph.nodes:
-        run = target.copied_run.get(node.operand_type) if isinstance(node, Contract) else None
+        run = target.copy_alignment.get(node.operand_type) if isinstance(node, Contract) else None
         rewriter.nodes += _staged(node, run) if isinstance(node, Contract) and run else [node]
     return rewriter.finish()
 

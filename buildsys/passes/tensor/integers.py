@@ -24,7 +24,7 @@ from buildsys.passes.tensor.rewriting import (
 )
 
 # The most that the weights of one sign may add up to, if their products with bytes are to fit in 16 bits.
-SHORT_SUM_WEIGHT = 128
+INT16_WEIGHT_LIMIT = 128
 # No sum of this many products of two differences of bytes overflows 32 bits.
 DEEPEST_EXACT_SUM = 1 << 15
 
@@ -36,19 +36,19 @@ def lift_scales(graph: Graph) -> Graph:
     return rewriter.finish()
 
 
-def multiply_bytes(graph: Graph) -> Graph:
+def lower_int8_gemms(graph: Graph) -> Graph:
     """For integer products with constant weights, whose other operand is bytes less one zero point."""
     rewriter = Rewriter(graph)
     found: dict[Value, tuple[Value, Scalar] | None] = {}
     for node in graph.nodes:
-        if isinstance(node, Contract) and node.left.dtype is DType.INT32 and is_matrix_product_with_weights(node):
+        if isinstance(node, Contract) and node.left.dtype is DType.INT32 and is_gemm_with_weights(node):
             assert isinstance(node.left, Load)
             weights = weight_matrix(node).astype(np.int64)
             # Unsigned weights, or those with a zero point, are moved into a signed byte's range column by column.
             offsets = np.clip(0, weights.max(-1, keepdims=True) - 127, weights.min(-1, keepdims=True) + 128)
             source = _as_bytes(node.left.value, graph, rewriter, found)
             if source and (np.ptp(weights, axis=-1) <= 255).all():
-                nodes, body = byte_product(node, *source, (weights - offsets).astype(np.int8))
+                nodes, body = int8_gemm(node, *source, (weights - offsets).astype(np.int8))
                 if offsets.any():
                     totals = Value(f"{node.output.name}.totals", DType.INT32, _without_columns(node))
                     position = [0 if axis in node.roles[2] else axis for axis in node.axes]
@@ -61,7 +61,7 @@ def multiply_bytes(graph: Graph) -> Graph:
     return rewriter.finish()
 
 
-def is_matrix_product_with_weights(node: Contract) -> bool:
+def is_gemm_with_weights(node: Contract) -> bool:
     is_plain = isinstance(node.left, Load) and node.left.position is not None and not is_constant(node.left)
     extents = static_extents(_weight_axes(node) + node.inner)
     has_shape = bool(node.roles[2] and only_symbols(node.inner)) and extents is not None and 0 not in extents
@@ -80,7 +80,7 @@ def by_column(node: Contract, name: str, table: Array) -> Scalar:
     return scalar.load(scalar.constant(f"{node.output.name}.{name}", table.reshape(static_extents(axes) or ())), axes)
 
 
-def byte_product(node: Contract, image: Value, zero: Scalar, weights: Array) -> tuple[list[Node], Scalar]:
+def int8_gemm(node: Contract, image: Value, zero: Scalar, weights: Array) -> tuple[list[Node], Scalar]:
     """The nodes and the expression for `node` with `image - zero` as its left tensor, and an int8 `weight_matrix`."""
     assert isinstance(node.left, Load) and node.left.position is not None
     left = scalar.load(image, node.left.position)
@@ -89,9 +89,9 @@ def byte_product(node: Contract, image: Value, zero: Scalar, weights: Array) -> 
     axes = _weight_axes(node) + node.inner
     table = scalar.constant(f"{node.output.name}.bytes", weights.reshape(static_extents(axes) or ()))
     sums = Value(f"{node.output.name}.sums", DType.INT32, node.output.shape)
-    short_sums = next((count for count in (4, 2) if heaviest_sums(weights, count).max() <= SHORT_SUM_WEIGHT), 1)
+    int16_terms = next((count for count in (4, 2) if heaviest_sums(weights, count).max() <= INT16_WEIGHT_LIMIT), 1)
     summing = replace(
-        node, output=sums, left=left, right=scalar.load(table, axes), operand_type=DType.INT8, short_sums=short_sums
+        node, output=sums, left=left, right=scalar.load(table, axes), operand_type=DType.INT8, int16_terms=int16_terms
     )
     result = scalar.load(sums, node.axes)
     if not scalar.is_literal(zero, 0):
@@ -133,8 +133,8 @@ def _centred_bytes(body: Scalar) -> tuple[Scalar, Scalar] | None:
     """`(bytes, zero)` if `body` is `bytes - zero` in int32."""
     is_difference = isinstance(body, Apply) and body.operation == "sub"
     widened, zero = body.children if is_difference else (body, scalar.literal(0, DType.INT32))
-    is_bytes = body.dtype is DType.INT32 and _uncast(widened).dtype in (DType.INT8, DType.UINT8)
-    return (_uncast(widened), zero) if is_bytes else None
+    is_int8 = body.dtype is DType.INT32 and _uncast(widened).dtype in (DType.INT8, DType.UINT8)
+    return (_uncast(widened), zero) if is_int8 else None
 
 
 def _as_bytes(
@@ -189,7 +189,7 @@ def _with_scales_lifted(node: Node, graph: Graph) -> list[Node] | None:
     left, right = (_dequantised(operand, node, graph) for operand in node.bodies)
     if not left or not right or not _is_uniform(left[1]) or bounds(product(node.extents))[1] > DEEPEST_EXACT_SUM:
         return None
-    # Anything that `multiply_bytes` would pass over is quicker in floats.
+    # Anything that `lower_int8_gemms` would pass over is quicker in floats.
     activations, weights = (graph.producers[each[0].value].bodies[0] for each in (left, right))
     has_columns = any(axis not in node.left.symbols for axis in only_symbols(node.axes) if axis in node.right.symbols)
     if not has_columns or not is_constant(weights) or not _is_uniform((_centred_bytes(activations) or left)[1]):

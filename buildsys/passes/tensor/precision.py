@@ -25,7 +25,7 @@ def choose_precision(graph: Graph, target: Target, precision_of: Callable[[Seque
     """`precision_of` gives the recipe's choice for a node. Without one, it keeps the types that the model gives it."""
     wanted = {node: precision_of(node.origins) for node in graph.nodes}
     # What can be quantised is so later.
-    wanted |= {node: target.around_bytes for node, each in wanted.items() if each is DType.INT8}
+    wanted |= {node: target.int8_fallback for node, each in wanted.items() if each is DType.INT8}
     return _Chooser(graph, target, wanted).finish()
 
 

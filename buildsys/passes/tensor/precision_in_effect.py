@@ -17,7 +17,7 @@ def coarsest_in_effect(optimised: Graph, options: TargetOptions) -> DType | None
     if options.coarsest_precision is not DType.INT8:
         return options.coarsest_precision
     used = _operand_types(optimised) | {node.output.dtype for node in optimised.nodes if node.output.dtype.is_float}
-    used |= {DType.INT8} if _has_narrow_weights(optimised) else set()
+    used |= {DType.INT8} if _has_quantised_weights(optimised) else set()
     return next((each for each in (DType.INT8, DType.BFLOAT16, DType.FLOAT16) if each in used), DType.FLOAT32)
 
 
@@ -27,7 +27,7 @@ def idle_settings(optimised: Graph, options: TargetOptions) -> Iterator[str]:
             f"no layer takes `precision: int8` on {options.arch}; it is for products of fp32 with constant weights, "
             f"{SHALLOWEST} to {DEEPEST_EXACT_SUM} deep"
         )
-    if options.weight_format and not _has_narrow_weights(optimised):
+    if options.weight_format and not _has_quantised_weights(optimised):
         yield (
             f"no layer takes `weights: {options.weight_format}` on {options.arch}; it is for products that stay in "
             "floats, that no precision rule names, and whose depth is a multiple of "
@@ -43,5 +43,5 @@ def _operand_types(graph: Graph) -> set[DType]:
     return {node.operand_type for node in _products(graph)}
 
 
-def _has_narrow_weights(graph: Graph) -> bool:
+def _has_quantised_weights(graph: Graph) -> bool:
     return any(isinstance(node, Contract) and node.weight_format for node in _products(graph))

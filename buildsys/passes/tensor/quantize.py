@@ -83,7 +83,7 @@ def quantize(graph: Graph, options: TargetOptions, target: Target) -> Graph:
     """Ranges that `options.calibration` lacks are measured, and added to it."""
     products = (node for node in graph.nodes if isinstance(node, Contract))
     chosen = {node: node.left for node in products if _qualifies(node, options, target)}
-    kept = residuals.kept_as_bytes(graph, chosen, lambda node: options.precision_of(node.origins) is DType.INT8)
+    kept = residuals.kept_in_int8(graph, chosen, lambda node: options.precision_of(node.origins) is DType.INT8)
     images = {value: bool(value.shape) and isinstance(value.shape[-1], int) for value in kept}
     for user, left in chosen.items():
         assert isinstance(left, Load)
@@ -111,7 +111,7 @@ def quantize(graph: Graph, options: TargetOptions, target: Target) -> Graph:
         if isinstance(node, Contract) and node in chosen and isinstance(node.left, Load):
             if node.left.value not in rounded:  # an input of the graph
                 round_image(node.left.value, node)
-            rewriter.nodes += _product(node, rounded[node.left.value], target.has_short_sums)
+            rewriter.nodes += _product(node, rounded[node.left.value], target.accumulates_in_int16)
         else:
             node = rewriter.updated(node)
             rewriter.nodes.append(node)
@@ -124,10 +124,10 @@ def _qualifies(node: Contract, options: TargetOptions, target: Target) -> bool:
     return (
         options.precision_of(node.origins) is DType.INT8
         and node.left.dtype is DType.FLOAT32
-        and integers.is_matrix_product_with_weights(node)
+        and integers.is_gemm_with_weights(node)
         and SHALLOWEST <= bounds(product(node.extents))[1] <= integers.DEEPEST_EXACT_SUM
         # What a copy engine can gather as floats but not as bytes, like a stem's few channels, is quicker as it is.
-        and node.extents[-1] % target.copied_run.get(DType.INT8, 1) == 0
+        and node.extents[-1] % target.copy_alignment.get(DType.INT8, 1) == 0
         and bool(np.isfinite(integers.weight_matrix(node)).all())
     )
 
@@ -203,16 +203,18 @@ def _widened(source: _Bytes, load: Load) -> Scalar:
     return centred * _per_channel(f"{source.value.name}.sizes", source.sizes, load.position[-1])
 
 
-def _product(node: Contract, image: _Bytes, has_short_sums: bool) -> list[Node]:
+def _product(node: Contract, image: _Bytes, accumulates_in_int16: bool) -> list[Node]:
     assert isinstance(node.left, Load) and node.left.position is not None
     weights = integers.weight_matrix(node, node.right * _per_channel("sizes", image.sizes, node.left.position[-1]))
-    if has_short_sums:  # Each column's scale leaves room for sums of four in 16 bits, even if all four are rounded up.
-        scales = integers.heaviest_sums(weights, 4) / (integers.SHORT_SUM_WEIGHT - 2)
+    if (
+        accumulates_in_int16
+    ):  # Each column's scale leaves room for sums of four in 16 bits, even if all four are rounded up.
+        scales = integers.heaviest_sums(weights, 4) / (integers.INT16_WEIGHT_LIMIT - 2)
     else:
         scales = np.abs(weights).max(-1) / 127
     scales = np.maximum(scales, np.float32(1e-37))
     rounded = np.rint(weights / scales[:, None]).astype(np.int8)
-    summing = integers.byte_product(node, image.value, scalar.literal(image.zero, DType.INT32), rounded)[0][0]
+    summing = integers.int8_gemm(node, image.value, scalar.literal(image.zero, DType.INT32), rounded)[0][0]
     body = scalar.cast(scalar.load(summing.output, node.axes), DType.FLOAT32) * integers.by_column(
         node, "scales", scales
     )

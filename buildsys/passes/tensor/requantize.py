@@ -14,14 +14,14 @@ from buildsys.passes.tensor.rewriting import AnyNode, Rewriter, is_constant, joi
 
 
 def requantize(graph: Graph) -> Graph:
-    if not any(_multiplies_bytes(node) for node in graph.nodes):
+    if not any(_is_int8_gemm(node) for node in graph.nodes):
         return graph
     rewriter = Rewriter(graph)
     computed: set[Value] = set()  # from a product's sums, by maps
     shifted: dict[Value, tuple[Value, int]] = {}  # integers that are unsigned bytes less a number
     dequantised: dict[Value, Map] = {}
     for node in map(rewriter.updated, graph.nodes):
-        if _multiplies_bytes(node) or (isinstance(node, Map) and not computed.isdisjoint(node.inputs)):
+        if _is_int8_gemm(node) or (isinstance(node, Map) and not computed.isdisjoint(node.inputs)):
             computed.add(node.output)
         if isinstance(node, Map | Reduce):
             for producer in (dequantised[value] for value in node.inputs if value in dequantised):
@@ -41,7 +41,7 @@ def requantize(graph: Graph) -> Graph:
     return rewriter.finish()
 
 
-def _multiplies_bytes(node: Node) -> bool:
+def _is_int8_gemm(node: Node) -> bool:
     return isinstance(node, Contract) and node.operand_type is DType.INT8
 
 

@@ -11,7 +11,7 @@ from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
 from buildsys.passes.tensor.rewriting import safe_position
 
 
-def kept_as_bytes(graph: Graph, products: Collection[Contract], is_allowed: Callable[[Node], bool]) -> list[Value]:
+def kept_in_int8(graph: Graph, products: Collection[Contract], is_allowed: Callable[[Node], bool]) -> list[Value]:
     """The inputs of `products` that nothing needs more exactly, and the first of two products that are added.
 
     Whatever else reads one is on its way to being rounded again. So a sum before a norm is still given floats.
@@ -25,7 +25,7 @@ def kept_as_bytes(graph: Graph, products: Collection[Contract], is_allowed: Call
             node = graph.sole_consumer(node.output)
         return False
 
-    def can_take_bytes(node: Node, value: Value) -> bool:
+    def can_take_int8(node: Node, value: Value) -> bool:
         loads = (load for load in node.loads if load.value is value)
         return (
             isinstance(node, Map) and all(safe_position(load) is not None for load in loads) and is_rounded_again(node)
@@ -45,7 +45,7 @@ def kept_as_bytes(graph: Graph, products: Collection[Contract], is_allowed: Call
         value
         for value in (*images, *(value for values in branches.values() for value in values[:-1]))
         if value not in graph.results
-        and all(node in products or can_take_bytes(node, value) for node in graph.consumers[value])
+        and all(node in products or can_take_int8(node, value) for node in graph.consumers[value])
     ]
 
 

@@ -127,7 +127,7 @@ class _Splitter:
         outputs, terms = (_typical(self.graph, each) for each in (node.output.shape, combining.extents))
         is_shared = self.device.is_gpu and outputs < self.device.threads and terms > _SHORTEST_PIECE
         if only_symbols(combining.inner):
-            self.nodes.append([replace(combining, stage="combine") if is_shared else combining])
+            self.nodes.append([replace(combining, split_step="combine") if is_shared else combining])
         else:
             self.nodes.append([Map(node.output, node.origins, body)])
 

@@ -107,7 +107,7 @@ def _packed(matrix: Array, node: Contract, target: Target) -> Array:
     batch, columns, depth = matrix.shape
     panel, multiple = target.weight_panel, target.weight_depth_multiple
     if node.operand_type is DType.INT8:
-        multiple = math.lcm(multiple, 2 * PACKED_STEPS, target.copied_run.get(DType.INT8, 1))
+        multiple = math.lcm(multiple, 2 * PACKED_STEPS, target.copy_alignment.get(DType.INT8, 1))
     if (steps := _steps_in_word(node, target)) > 1:
         multiple = math.lcm(multiple, target.weight_line_bytes // node.operand_type.bytes or 1)
     panels = np.zeros((batch, -(-columns // panel), -(-depth // multiple) * multiple, panel), node.operand_type.numpy)

@@ -29,7 +29,7 @@ class Placement:
 class Draft:
     """Every member computes one element at each point of `space`, or one a row if the group reduces rows.
 
-    So a value passes from one member to the next without leaving the core.
+    So a value passes from one member to the next without a trip to global memory.
     """
 
     def __init__(self, root: Node, number: int, reduces_rows: bool) -> None:
@@ -76,7 +76,10 @@ class Draft:
         root = self.root
         if not isinstance(node, Reduce) or not isinstance(root, Reduce) or self.columns:
             return False
-        is_alike = node.stage == root.stage == "partial" and (node.axes, node.inner) == (root.axes, root.inner)
+        is_alike = node.split_step == root.split_step == "partial" and (node.axes, node.inner) == (
+            root.axes,
+            root.inner,
+        )
         return is_alike and set(node.inputs) == set(root.inputs)
 
     def place(self, node: Node) -> Placement | Refusal:
@@ -84,9 +87,9 @@ class Draft:
         if isinstance(node, Custom) or isinstance(self.root, Custom):
             return Refusal("a template of the recipe's own runs by itself")
         if isinstance(node, Contract | Attention):
-            return Refusal("a group has one matrix product or attention, and it comes first")
+            return Refusal("a group has one GEMM or attention, and it comes first")
         if isinstance(node, Reduce) and self.anchor:
-            return Refusal("the product's tile does not span the reduced axis")
+            return Refusal("the GEMM's tile does not span the reduced axis")
         for placement in self._proposals(node):
             if self._reads_in_place(node, placement) and self._reduces_columns(node, placement):
                 return placement

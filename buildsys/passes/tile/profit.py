@@ -24,7 +24,7 @@ _CHEAP_OPERATIONS = 12
 _PROLOGUE_COLUMNS = 128
 _ALIGNED_RUN = 8
 _MANY_QUERIES = 1 << 21  # elements
-# A row belongs to one core, so a few long rows would leave the others idle.
+# One task reduces a whole row, so a few long rows would leave most of the device idle.
 _LONG_ROW = 1 << 15
 _ENOUGH_ROWS = 32
 _SHORTEST_SPARSE_ROW = 32
@@ -45,7 +45,7 @@ def refusal_to_join(graph: Graph, draft: Draft, node: Node, placement: Placement
     columns = _typical(graph, map(extent_of, node.inner if placement.rebase is not None else draft.columns))
     points = _typical(graph, map(extent_of, node.axes + node.inner))
     if _LONG_ROW < columns <= points < columns * _ENOUGH_ROWS:
-        return Refusal("the rows are too few and too long to keep every core busy")
+        return Refusal("the rows are too few and too long to keep the whole device busy")
     feeds_reduction = isinstance(node, Map) and isinstance(graph.sole_consumer(node.output), Reduce) and _is_cheap(node)
     if feeds_reduction and draft.anchor and not any(graph.sole_consumer(v) for v in node.inputs if v in draft.offsets):
         return Refusal("the reduction after it can compute it from what is stored anyway")
@@ -85,8 +85,8 @@ def reduces_rows(node: Node) -> bool:
     """Whether a reduction's lanes should lie along the reduced axis. Otherwise each lane loops over a window."""
     if not isinstance(node, Reduce):
         return False
-    if node.stage:
-        return node.stage == "combine" or len(node.inner) == 1
+    if node.split_step:
+        return node.split_step == "combine" or len(node.inner) == 1
     for load in node.loads:
         offset = offset_of(load)
         if offset is not None and _is_contiguous(offset, node.inner):
@@ -97,7 +97,7 @@ def reduces_rows(node: Node) -> bool:
 
 
 def _is_partial(node: Node) -> bool:
-    return isinstance(node, Reduce) and node.stage == "partial"
+    return isinstance(node, Reduce) and node.split_step == "partial"
 
 
 def _typical(graph: Graph, extents: Iterable[Index]) -> int:

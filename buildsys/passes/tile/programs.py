@@ -118,7 +118,7 @@ class _ProgramWriter:
                 operand_type=anchor.operand_type,
                 panel=anchor.panel,
                 window=window,
-                short_sums=anchor.short_sums,
+                int16_terms=anchor.int16_terms,
                 weight_format=anchor.weight_format,
             )
         return program

@@ -32,7 +32,7 @@ def choose_schedules(
     rules = [rule for rule in rules if rule.request != TileRequest()]
     for rule in rules:
         if not any(_applies(rule, group) for group in graph.groups):
-            kind = "without a matrix product" if rule.request.vec else "with a matrix product"
+            kind = "without a GEMM" if rule.request.vec else "with a GEMM"
             kind = "with attention" if rule.section == "attention" else kind
             raise BuildError(f"{rule.place}: the tiling rule '{rule.match}' matches no group {kind}")
     chosen: dict[tuple[object, ...], tuple[Variant, ...]] = {}

@@ -38,9 +38,9 @@ def target(name: str) -> Target:
         templates=templates,
         persistence=CpuPersistence((generic, GemmTemplate(), AttentionTemplate(splits_keys=False), custom)),
         backend=CpuBackend(machine.ARCHITECTURES[name]),
-        copied_run={DType.FLOAT32: 1, DType.BFLOAT16: 1},
+        copy_alignment={DType.FLOAT32: 1, DType.BFLOAT16: 1},
         unpacks_weights=True,
-        has_short_sums=True,
+        accumulates_in_int16=True,
         concurrency=Concurrency(machine.CORES, machine.CORES),
-        rates=Rates(machine.PRODUCTS_PER_MICROSECOND, machine.BYTES_PER_MICROSECOND),
+        rates=Rates(machine.MACS_PER_MICROSECOND, machine.BYTES_PER_MICROSECOND),
     )

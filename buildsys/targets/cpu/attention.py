@@ -54,7 +54,7 @@ class _Few:
 
 @dataclass(frozen=True, kw_only=True)
 class _Attention(Record):
-    has_halves: bool
+    is_bf16: bool
     scores_stride: int
     by_key: list[Buffer]
     few: _Few | None
@@ -77,15 +77,15 @@ class AttentionTemplate:
         keys = request.k or _TILE_KEYS
         whole = {"column": _padded(program, "column"), "key": keys, "depth": _padded(program, "depth")}
         whole |= {"batch": heads} if (heads := _sharing_heads(program)) > 1 else {}
-        heights = (32, 64, 128, 256) if _has_halves(program) else (36, 72, 132, 264)
+        heights = (32, 64, 128, 256) if _is_bf16(program) else (36, 72, 132, 264)
         tiles = [{"row": rows, **whole} for rows in ([request.m] if request.m else heights)]
         machine.require_scratch(_scratch(program, tiles[0]).bytes)
         return [Schedule(self.name, tile, footprint={"scratch": _scratch(program, tile).bytes}) for tile in tiles]
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         batch, rows, keys = (evaluate(program.extent(axis), sizes) for axis in ("batch", "row", "key"))
-        row = keys * (schedule.tile["depth"] + schedule.tile["column"]) / machine.PRODUCTS_PER_MICROSECOND
-        packing = _PACKING_IN_ROWS * (3 if _has_halves(program) else 1)
+        row = keys * (schedule.tile["depth"] + schedule.tile["column"]) / machine.MACS_PER_MICROSECOND
+        packing = _PACKING_IN_ROWS * (3 if _is_bf16(program) else 1)
         everything = row * (batch * rows + evaluate(schedule.tasks(program), sizes) * packing)
         return float(
             everything / machine.CORES + row * schedule.tile.get("batch", 1) * min(rows, schedule.tile["row"]) / 8
@@ -102,7 +102,7 @@ class AttentionTemplate:
         record = _Attention(
             "cpu/attention.c.j2",
             grid=tile_grid(program, tile, schedule.reuse),
-            has_halves=_has_halves(program),
+            is_bf16=_is_bf16(program),
             scores_stride=_scores_stride(tile),
             shared=layout,
             by_key=list(by_key.values()),
@@ -113,7 +113,7 @@ class AttentionTemplate:
         hooks = [
             lower_hook(program, name, _RUN, 0, fetched=by_key if name == "score" else {}) for name in program.regions
         ]
-        for region in ("query", "key", "value") if _has_halves(program) else ():
+        for region in ("query", "key", "value") if _is_bf16(program) else ():
             hooks.append(replace(lower_hook(program, region, _RUN, 0, DType.BFLOAT16), name=f"halves_{region}_hook"))
         for operation, buffer in by_key.items():
             alone = replace(program, regions={"score": Region(operation)})
@@ -122,7 +122,7 @@ class AttentionTemplate:
         return make_kernel(program, schedule, name, record, hooks, Dispatch(tasks, 1, scratch_bytes))
 
 
-def _has_halves(program: Program) -> bool:
+def _is_bf16(program: Program) -> bool:
     return program.operand_type is DType.BFLOAT16
 
 
@@ -198,7 +198,7 @@ def _ahead(program: Program, region: str, keys: int) -> list[tuple[str, Index]]:
 
 
 def _padded(program: Program, axis: str) -> int:
-    return bounds(round_up(program.extent(axis), 2 * _RUN if axis == "depth" and _has_halves(program) else _RUN))[1]
+    return bounds(round_up(program.extent(axis), 2 * _RUN if axis == "depth" and _is_bf16(program) else _RUN))[1]
 
 
 def _scores_stride(tile: Mapping[str, int]) -> int:
@@ -209,15 +209,15 @@ def _scores_stride(tile: Mapping[str, int]) -> int:
 def _scratch(program: Program, tile: Mapping[str, int]) -> Layout:
     rows, keys, depth, width = (tile[axis] for axis in ("row", "key", "depth", "column"))
     heads, stride = tile.get("batch", 1), _scores_stride(tile)
-    rows, strip = heads * rows, machine.TILE_STRIP_ROWS if _has_halves(program) else machine.STRIP_ROWS
+    rows, strip = heads * rows, machine.TILE_STRIP_ROWS if _is_bf16(program) else machine.STRIP_ROWS
     return machine.place_floats(
         queries=rows * depth,
         keys=keys * depth,
         values=stride * width,
         scores=strip * stride,
-        narrowed=strip * stride // 2 if _has_halves(program) else 0,
+        narrowed=strip * stride // 2 if _is_bf16(program) else 0,
         of_keys=_MOST_BY_KEY * 2 * keys,  # of up to 8 bytes
-        sums=rows * width,
+        acc=rows * width,
         largest=rows,
         totals=rows,
     )

@@ -64,14 +64,14 @@ class _Gemm(Record):
     quantised: _Quantised | None
     left_type: DType
     right_type: DType
-    sum_type: DType
-    short_sums: int | None  # as in `Contract`, for int8
+    accumulator_type: DType
+    int16_terms: int | None  # as in `Contract`, for int8
     depth_lanes: int  # of the operands' hooks
     store_lanes: int
     packed_stride: int
     pads_left: bool
     keeps_left: bool  # from one panel to the next
-    keeps_sums: bool  # from one step of K to the next
+    keeps_accumulators: bool  # from one step of K to the next
     unroll_packing: bool  # With constant steps, the divisions that find a window's taps fold away.
     is_coarse: bool
     has_whole_panels: bool
@@ -118,8 +118,8 @@ class GemmTemplate:
         left, right = (2 if _left_is_direct(program) else 8), (24 if program.panel else 60)
         if _is_in_words(program):  # Their products are quicker, and tiles' very much so.
             left, right = 24 * left, 32
-        speed = machine.SPEED_OF_BYTES[program.short_sums] if _multiplies_bytes(program) else 1
-        step = depth / machine.PRODUCTS_PER_MICROSECOND / speed
+        speed = machine.INT8_SPEEDUP[program.int16_terms] if _is_int8_gemm(program) else 1
+        step = depth / machine.MACS_PER_MICROSECOND / speed
         task = step * (height * width + height * left + width * right)
         # A tile at the edge has fewer products, but still brings in all of one operand.
         down, across = math.ceil(rows / schedule.tile["row"]), math.ceil(columns / schedule.tile["column"])
@@ -151,15 +151,15 @@ class GemmTemplate:
             quantised=quantised,
             left_type=operand,
             right_type=_operand_type(program),
-            sum_type=summed,
-            short_sums=program.short_sums if _multiplies_bytes(program) else None,
+            accumulator_type=summed,
+            int16_terms=program.int16_terms if _is_int8_gemm(program) else None,
             depth_lanes=lanes,
             store_lanes=store_lanes,
             shared=_scratch(program, tile),
             packed_stride=_packed_stride(program, tile),
             pads_left=operand is DType.BFLOAT16 and depth % _steps_at_once(program) != 0,
             keeps_left=tile["column"] > PANEL_COLUMNS,
-            keeps_sums=bounds(depth)[1] > tile["depth"],
+            keeps_accumulators=bounds(depth)[1] > tile["depth"],
             unroll_packing=isinstance(depth, int) and depth <= min(tile["depth"], _MOST_UNROLLED_RUNS * lanes),
             is_coarse=shortcuts.is_coarse(program),
             has_whole_panels=program.extent("column") % PANEL_COLUMNS == 0,
@@ -171,7 +171,7 @@ class GemmTemplate:
         return make_kernel(program, schedule, name, record, functions, Dispatch(grid.tasks, 1, record.shared.bytes))
 
 
-def _multiplies_bytes(program: Program) -> bool:
+def _is_int8_gemm(program: Program) -> bool:
     return program.operand_type is DType.INT8
 
 
@@ -185,7 +185,7 @@ def _operand_type(program: Program) -> DType:
 
 
 def _left_type(program: Program) -> DType:
-    return DType.UINT8 if _multiplies_bytes(program) else _operand_type(program)
+    return DType.UINT8 if _is_int8_gemm(program) else _operand_type(program)
 
 
 def _steps_at_once(program: Program) -> int:
@@ -240,11 +240,13 @@ def _packed_stride(program: Program, tile: Mapping[str, int]) -> int:
 
 
 def _scratch(program: Program, tile: Mapping[str, int]) -> Layout:
-    keeps_sums = bounds(program.extent("depth"))[1] > tile["depth"]
+    keeps_accumulators = bounds(program.extent("depth"))[1] > tile["depth"]
     strip = _strip_rows(program)
     # One strip's sums may wait to be stored while the next one's are made.
     floats = {
-        "sums": tile["row"] * tile["column"] if keeps_sums else (1 + _is_in_words(program)) * strip * PANEL_COLUMNS
+        "acc": tile["row"] * tile["column"]
+        if keeps_accumulators
+        else (1 + _is_in_words(program)) * strip * PANEL_COLUMNS
     }
     if not _left_is_direct(program):
         floats["left"] = (

@@ -19,8 +19,8 @@ COMMON_COUNTERS = 1024  # as in kernel.h
 SCRATCH_BYTES = 16 << 20
 CORES = 8
 BYTES_PER_MICROSECOND = 2e4  # of one core
-PRODUCTS_PER_MICROSECOND = 5e4
-SPEED_OF_BYTES = {1: 1.2, 2: 1.8, 4: 2.4}  # over that of floats, by how many products make a short sum
+MACS_PER_MICROSECOND = 5e4
+INT8_SPEEDUP = {1: 1.2, 2: 1.8, 4: 2.4}  # over that of floats, by how many products make a short sum
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Architecture:
     levels: tuple[Level, ...]
 
 
-_BYTES, _HALVES = frozenset({"multiply_bytes.c"}), frozenset({"multiply_halves.c"})
+_BYTES, _HALVES = frozenset({"multiply_int8.c"}), frozenset({"multiply_bf16.c"})
 _AVX512 = ("-march=x86-64-v4", "-mprefer-vector-width=512")
 _AMX = ("-mavx512vnni", "-mavx512bf16", "-mamx-tile", "-mamx-int8", "-mamx-bf16")
 

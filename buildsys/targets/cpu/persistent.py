@@ -24,11 +24,11 @@ class CpuPersistence:
         """A counter costs a processor next to nothing."""
         return False
 
-    def inbox(self, kernel: Kernel) -> range:
+    def receive_buffer(self, kernel: Kernel) -> range:
         return range(0)
 
     def launch(
-        self, tables: TaskTables, parts: Sequence[Kernel], inbox_bytes: Sequence[int], table_bytes: int
+        self, tables: TaskTables, parts: Sequence[Kernel], receive_bytes: Sequence[int], table_bytes: int
     ) -> tuple[Dispatch, Record]:
         dispatch = Dispatch(_WORKERS, 1, max(each.dispatch.shared_bytes for each in parts))
         return dispatch, PersistentRecord("cpu/persistent.c.j2", tables, tuple(parts))

@@ -20,7 +20,7 @@ from buildsys.targets.cuda.printer import CudaPrinter
 from buildsys.targets.cuda.query_attention import QueryAttention
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.streaming_gemv import StreamingGemv
-from buildsys.targets.cuda.tiles import NARROW
+from buildsys.targets.cuda.tiles import HALF_TYPES
 from buildsys.targets.cuda.warp_gemm import WarpGemm
 from buildsys.targets.cuda.warpgroup_gemm import WarpgroupGemm
 from buildsys.targets.custom import CustomTemplate
@@ -49,12 +49,12 @@ def chip_target(name: str, chip: Chip) -> Target:
         persistence=CudaPersistence(chip, (*_templates(as_tasks_see_it(chip), 128), *decoding)),
         chaining=partial(chain_kernel, chip),
         steering=CudaRecord("cuda/steer_loop.cu.j2"),
-        copied_run={dtype: unit_of(dtype) for dtype in (*NARROW, DType.INT8)},
+        copy_alignment={dtype: unit_of(dtype) for dtype in (*HALF_TYPES, DType.INT8)},
         unpacks_weights=True,
-        around_bytes=DType.FLOAT16,
-        skips_keys_in=NARROW,
+        int8_fallback=DType.FLOAT16,
+        skips_keys_in=HALF_TYPES,
         splits_operands=True,
-        concurrency=Concurrency(chip.cores, chip.cores * 384),
+        concurrency=Concurrency(chip.sm_count, chip.sm_count * 384),
     )
 
 
@@ -68,6 +68,6 @@ def _templates(chip: Chip, row_threads: int) -> tuple[Template, ...]:
         Gemv(chip),
         PlainGemm(chip, gemm),
         PlainAttention(chip, attention),
-        GenericShell(GENERIC, most_threads=row_threads, cores=chip.cores),
+        GenericShell(GENERIC, most_threads=row_threads, cores=chip.sm_count),
         CustomTemplate("cuda", GENERIC, CudaPrinter, 1024, chip.shared_limit() // 4),
     )

@@ -1,4 +1,4 @@
-"""The record of attention on tensor cores: by warpgroups and the copy engine on Hopper, by warps elsewhere."""
+"""Flash attention on tensor cores: with wgmma and TMA on Hopper, with mma.sync elsewhere."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class _Shape:
     depth: int
     stages: int  # of keys and values, for each team
     teams: int = 1  # that share the queries and take turns at the keys
-    persistent: int = 0  # 1 if there is one block a core, with a producer; else a block a tile
+    persistent: int = 0  # 1 if one block on each SM loops over tiles, with a producer warp; else one block per tile
 
     @staticmethod
     def of(schedule: Schedule) -> _Shape:
@@ -120,7 +120,7 @@ class FlashAttention:
         return None
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
-        check_inner(request, {"m": (64,), "n": (request.n or 64,), "k": (16,)}, "one product is 64 x n x 16")
+        check_inner(request, {"m": (64,), "n": (request.n or 64,), "k": (16,)}, "one wgmma is 64 x n x 16")
         shapes = list(self._shapes(program, request))
         fitting = [
             shape.schedule(self.name)
@@ -153,24 +153,24 @@ class FlashAttention:
             for teams in range(1, min(4, steps) + 1) if rows == 64 and self.by_warpgroups else (1,):
                 yield replace(tile, stages=tile.stages or min(2, ceiling(steps, teams)), teams=teams)
             if rows == 128 and can_stream and tile.stages != 1:
-                rings = [replace(tile, stages=tile.stages or stages, persistent=1) for stages in (4, 3, 2)]
-                yield next((each for each in rings if each.shared_bytes <= self.chip.shared_limit()), rings[-1])
+                pipelines = [replace(tile, stages=tile.stages or stages, persistent=1) for stages in (4, 3, 2)]
+                yield next((each for each in pipelines if each.shared_bytes <= self.chip.shared_limit()), pipelines[-1])
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         shape, extent = _Shape.of(schedule), extents_at(program, sizes)
         tasks = extent("batch") * ceiling(extent("row"), shape.rows) * ceiling(extent("column"), shape.columns)
-        steps, on_core = ceiling(extent("key"), shape.keys), ceiling(tasks, self.chip.cores)
-        # Cycles of one step: of the core's units, and from its start to its end in a team that is alone.
-        multiplying = shape.rows * shape.keys * (shape.depth + shape.columns) / self.chip.products_per_cycle
+        steps, per_sm = ceiling(extent("key"), shape.keys), ceiling(tasks, self.chip.sm_count)
+        # Cycles of one step: of the SM's units, and from its start to its end in a team that is alone.
+        multiplying = shape.rows * shape.keys * (shape.depth + shape.columns) / self.chip.macs_per_cycle
         weighing = shape.rows * (shape.keys / 14 + shape.columns / 64)
         if shape.persistent:
-            cycles = 2500 + on_core * (500 + steps * (100 + max(multiplying, weighing) * 1.25))
+            cycles = 2500 + per_sm * (500 + steps * (100 + max(multiplying, weighing) * 1.25))
             return 0.7 + cycles / self.chip.cycles_per_microsecond
         busy = steps * (weighing + 0.5 * multiplying) + shape.teams * shape.rows * 3
         latency = 2200 + ceiling(steps, shape.teams) * (350 + multiplying + 2 * weighing)
         latency += (shape.teams > 1) * (700 + 100 * shape.teams)
-        waves = on_core / min(max(on_core, 1), self._blocks_per_core(program, shape))
-        return 0.7 + math.hypot(waves * latency, on_core * busy) / self.chip.cycles_per_microsecond
+        waves = per_sm / min(max(per_sm, 1), self._blocks_per_sm(program, shape))
+        return 0.7 + math.hypot(waves * latency, per_sm * busy) / self.chip.cycles_per_microsecond
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         shape, plan = _Shape.of(schedule), plan_operand if self.by_warpgroups else plan_copied_operand
@@ -195,7 +195,7 @@ class FlashAttention:
         constants = {
             "TEAMS": shape.teams,
             "TEAM_THREADS": shape.threads // shape.teams,
-            "BLOCKS_PER_CORE": self._blocks_per_core(program, shape),
+            "BLOCKS_PER_SM": self._blocks_per_sm(program, shape),
             "ROWS": shape.rows,
             "COLUMNS": shape.columns,
             "KEYS": shape.keys,
@@ -237,12 +237,12 @@ class FlashAttention:
             functions.append(replace(hook, name="masked_score_hook"))
             functions += (lower_hook(masked, each, 1, dtype=DType.INT32) for each in KEY_RANGES)
         maps = tuple(each.map for each in operands if each.map)
-        blocks = minimum(grid.tasks, self.chip.cores) if shape.persistent else grid.tasks
+        blocks = minimum(grid.tasks, self.chip.sm_count) if shape.persistent else grid.tasks
         dispatch = Dispatch(blocks, shape.threads, shape.shared_bytes, 1, maps)
         return make_kernel(program, schedule, name, record, functions, dispatch)
 
-    def _blocks_per_core(self, program: Program, shape: _Shape) -> int:
-        return self.chip.blocks_per_core(shape.threads, self._registers(program, shape), shape.shared_bytes)
+    def _blocks_per_sm(self, program: Program, shape: _Shape) -> int:
+        return self.chip.blocks_per_sm(shape.threads, self._registers(program, shape), shape.shared_bytes)
 
     def _registers(self, program: Program, shape: _Shape) -> int:
         ranges, program = 8 * ("unmasked" in program.regions), _unmasked(program)

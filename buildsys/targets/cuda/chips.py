@@ -27,27 +27,27 @@ class Chip:
     """The rates are those of one typical card; they steer the choice of tiles and nothing else."""
 
     architecture: str
-    cores: int
+    sm_count: int
     shared_bytes: int  # of one core
     cycles_per_microsecond: float
-    products_per_cycle: int  # multiply-adds of one core's tensor cores, on narrow floats
+    macs_per_cycle: int  # multiply-adds of one core's tensor cores, on narrow floats
     features: Feature = Feature.NONE
     bytes_per_microsecond: float = 2.9e6
 
     def has(self, features: Feature) -> bool:
         return features in self.features
 
-    def shared_limit(self, blocks_per_core: int = 1) -> int:
-        return self.shared_bytes // blocks_per_core - _RESERVED_SHARED_BYTES
+    def shared_limit(self, blocks_per_sm: int = 1) -> int:
+        return self.shared_bytes // blocks_per_sm - _RESERVED_SHARED_BYTES
 
-    def blocks_per_core(self, threads: int, registers: int, shared_bytes: int) -> int:
+    def blocks_per_sm(self, threads: int, registers: int, shared_bytes: int) -> int:
         by_registers = _REGISTERS_PER_LANE // (-(-registers // 8) * 8) * 4 // (threads // WARP)
         return max(1, min(by_registers, self.shared_bytes // (shared_bytes + _RESERVED_SHARED_BYTES), 1536 // threads))
 
 
-def register_limit(threads: int, blocks_per_core: int) -> int:
+def register_limit(threads: int, blocks_per_sm: int) -> int:
     """The most registers that a thread may have if that many blocks are to share a core."""
-    return min(255, _REGISTERS_PER_LANE // math.ceil(threads // WARP * blocks_per_core / 4) // 8 * 8)
+    return min(255, _REGISTERS_PER_LANE // math.ceil(threads // WARP * blocks_per_sm / 4) // 8 * 8)
 
 
 # Chips of one major version run each other's cubins, so each has the shared memory of the smallest that might.

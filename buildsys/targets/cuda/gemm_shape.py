@@ -11,7 +11,7 @@ from buildsys.passes.block.buffers import place_buffers
 from buildsys.targets.cuda.chips import KIB, WARP, WARPGROUP
 from buildsys.targets.cuda.tiles import ceiling
 
-PRODUCT_ROWS = 64  # of one wgmma instruction
+WGMMA_ROWS = 64  # of one wgmma instruction
 BOX_ROWS, BOX_COLUMNS = 16, 64  # what a warp posts at a time
 _OPTIONS = ("stages", "consumers", "alternate", "persistent", "split", "multicast", "posts")
 
@@ -42,7 +42,7 @@ class GemmShape:
         tile = {"row": self.rows, "column": self.columns, "depth": self.depth}
         return Schedule(template, tile, options, {"shared": self.shared_bytes})
 
-    def in_halves(self) -> GemmShape:
+    def as_fp16(self) -> GemmShape:
         """Two steps of bytes take the room and the time of one step of narrow floats."""
         return replace(self, depth=self.depth_bytes // 2, element_bytes=2)
 
@@ -57,7 +57,7 @@ class GemmShape:
     @property
     def row_blocks(self) -> int:
         """Products that one consumer issues for each 32 bytes of depth."""
-        return self.rows * WARPGROUP // (PRODUCT_ROWS * self.tile_threads)
+        return self.rows * WARPGROUP // (WGMMA_ROWS * self.tile_threads)
 
     @property
     def sums(self) -> int:
@@ -84,13 +84,13 @@ class GemmShape:
     def stage_bytes(self) -> int:
         return self.left_bytes + ceiling(self.columns * self.depth_bytes, KIB) * KIB
 
-    def inbox_slots(self, lanes: int) -> int:
+    def fragments_per_block(self, lanes: int) -> int:
         """How many runs of a whole warp each block of a split finishes, at most."""
         return ceiling(self.rows * self.columns // (WARP * lanes), self.split)
 
     @cached_property
     def layout(self) -> Layout:
-        fragments = max(self.inbox_slots(lanes) * WARP * lanes * 4 for lanes in (2, 4, 8))
+        fragments = max(self.fragments_per_block(lanes) * WARP * lanes * 4 for lanes in (2, 4, 8))
         return place_buffers(
             stages=self.stages * self.stage_bytes,
             reduction=self.split * fragments if self.split > 1 else 0,

@@ -55,11 +55,11 @@ class Gemv:
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         (rows, columns, depth), extent = schedule.tile.values(), extents_at(program, sizes)
         tasks = extent("batch") * ceiling(extent("row"), rows) * ceiling(extent("column"), columns)
-        on_core, steps = ceiling(tasks, self.chip.cores), ceiling(extent("depth"), depth)
+        per_sm, steps = ceiling(tasks, self.chip.sm_count), ceiling(extent("depth"), depth)
         warps, lanes = depth // run_lanes(program) // WARP, run_lanes(program)
         step = lanes * (rows * columns + rows + columns) + 30  # instructions of a warp
-        issuing = on_core * warps * (steps * step + 4 * rows * columns + 150) / 3
-        waves = ceiling(on_core, self.chip.blocks_per_core(warps * WARP, 8 * columns + rows * columns + 32, 0))
+        issuing = per_sm * warps * (steps * step + 4 * rows * columns + 150) / 3
+        waves = ceiling(per_sm, self.chip.blocks_per_sm(warps * WARP, 8 * columns + rows * columns + 32, 0))
         latency = waves * (600 + steps * (700 + step))
         weights = extent("batch") * extent("column") * extent("depth") * weight_bytes(program)
         working = math.hypot(issuing / 2, latency) / self.chip.cycles_per_microsecond

@@ -26,7 +26,7 @@ from buildsys.ir.symbolic import (
 from buildsys.ir.tile import REGION_AXES, Program, Read, Strided, Window, Windowed
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import parameter_buffers
-from buildsys.targets.cuda.tiles import NARROW, per_program
+from buildsys.targets.cuda.tiles import HALF_TYPES, per_program
 
 ALIGNMENT = 16  # bytes, of addresses and strides
 UNIT = ALIGNMENT // 2  # narrow floats
@@ -222,7 +222,7 @@ def result_operand(program: Program, rows: int, width: int) -> Operand | None:
     """Boxes of the program's result, if it has just one and the copy engine can write that."""
     if not as_matrix(program, "store") or program.extent("column") % (2 * UNIT) != 0:
         return None
-    can_pack = type_of(program, "store") in NARROW or is_rounded(program.regions["store"].stores[0])
+    can_pack = type_of(program, "store") in HALF_TYPES or is_rounded(program.regions["store"].stores[0])
     return plan_operand(program, "store", rows, width) if can_pack else None
 
 

@@ -33,7 +33,7 @@ def as_tasks_see_it(chip: Chip) -> Chip:
 @dataclass(frozen=True, kw_only=True)
 class _Persistent(CudaRecord, PersistentRecord):
     turns: Sequence[int]  # for each part, the units of posted results that a thread collects
-    blocks_per_core: int
+    blocks_per_sm: int
 
 
 @dataclass(frozen=True)
@@ -49,23 +49,23 @@ class CudaPersistence:
         kinds, can_collect = {each.kind for each in kernels}, all(each.can(Ability.SPLITS_AT_WAIT) for each in kernels)
         return dtype in POSTED_TYPES and can_collect and "custom" not in kinds and kinds != {"generic"}
 
-    def inbox(self, kernel: Kernel) -> range:
+    def receive_buffer(self, kernel: Kernel) -> range:
         needs = kernel.needs
         start = aligned(needs.shared_bytes)
         end = start + _MOST_TURNS * needs.threads * POSTED_UNIT
         return range(start, min(end, as_tasks_see_it(self.chip).shared_limit()))
 
     def launch(
-        self, tables: TaskTables, parts: Sequence[Kernel], inbox_bytes: Sequence[int], table_bytes: int
+        self, tables: TaskTables, parts: Sequence[Kernel], receive_bytes: Sequence[int], table_bytes: int
     ) -> tuple[Dispatch, Record]:
         """With weights to stream, one block has the whole of each core."""
         needs, chip = in_turn(parts), self.chip
-        inboxes = list(zip(parts, inbox_bytes, strict=True))
-        task_bytes = max(self.inbox(each).start + size for each, size in inboxes)
+        receive_buffers = list(zip(parts, receive_bytes, strict=True))
+        task_bytes = max(self.receive_buffer(each).start + size for each, size in receive_buffers)
         layout = place_buffers(ALIGNMENT, tasks=task_bytes, own=table_bytes + _OWN_BYTES)
         own = replace(needs, shared_bytes=layout.bytes)
-        on_core = 1 if needs.chunks else chip.blocks_per_core(own.threads, _REGISTERS, own.shared_bytes)
-        dispatch, stream = with_stream(own, chip.cores * on_core, chip, is_alone=True)
+        per_sm = 1 if needs.chunks else chip.blocks_per_sm(own.threads, _REGISTERS, own.shared_bytes)
+        dispatch, stream = with_stream(own, chip.sm_count * per_sm, chip, is_alone=True)
         return dispatch, _Persistent(
             "cuda/persistent.cu.j2",
             tables,
@@ -73,6 +73,6 @@ class CudaPersistence:
             shared=layout,
             needs=own,
             stream=stream,
-            turns=[ceiling(size, each.needs.threads * POSTED_UNIT) for each, size in inboxes],
-            blocks_per_core=on_core,
+            turns=[ceiling(size, each.needs.threads * POSTED_UNIT) for each, size in receive_buffers],
+            blocks_per_sm=per_sm,
         )

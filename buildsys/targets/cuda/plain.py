@@ -57,7 +57,7 @@ class _Plain:
         rows, columns, extent = schedule.tile["row"], schedule.tile["column"], extents_at(program, sizes)
         tasks = extent("batch") * ceiling(extent("row"), rows) * ceiling(extent("column"), columns)
         busy = _DEPTH * (rows * columns / 100 + (rows + columns) / 6)
-        cycles = steps * max(ceiling(tasks, self.chip.cores) * busy, 600 + busy)
+        cycles = steps * max(ceiling(tasks, self.chip.sm_count) * busy, 600 + busy)
         return 2 + cycles / self.chip.cycles_per_microsecond
 
     def _kernel(

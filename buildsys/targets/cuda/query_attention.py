@@ -55,9 +55,9 @@ class QueryAttention:
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         extent, split = extents_at(program, sizes), schedule.options["split"]
-        on_core = ceiling(extent("batch") * extent("row") * split, self.chip.cores)
+        per_sm = ceiling(extent("batch") * extent("row") * split, self.chip.sm_count)
         steps = ceiling(ceiling(extent("key"), split), schedule.tile["key"])
-        cycles = 2400 + 600 * (split > 1) + on_core * (500 + steps * (350 + 110 * _turn(program, split)))
+        cycles = 2400 + 600 * (split > 1) + per_sm * (500 + steps * (350 + 110 * _turn(program, split)))
         return 0.7 + cycles / self.chip.cycles_per_microsecond
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
@@ -87,7 +87,7 @@ class QueryAttention:
         )
         dispatch = Dispatch(grid.tasks * split, _THREADS, schedule.footprint["shared"], split)
         kernel = make_kernel(program, schedule, name, record, hooks, dispatch)
-        return replace(kernel, mail_bytes=(split > 1) * schedule.tile["column"] * _PARTIAL_BYTES)
+        return replace(kernel, partial_bytes=(split > 1) * schedule.tile["column"] * _PARTIAL_BYTES)
 
 
 def _layout(width: int, split: int) -> Layout:

@@ -41,7 +41,7 @@ def without_causal_mask(program: Program) -> tuple[Program, Index]:
 
 
 def plain_scale(score: tile.Operation | None) -> float | None:
-    """The factor, if the score is nothing but the product times a moderate positive number."""
+    """The factor, if the score is nothing but the dot product times a moderate positive number."""
     if isinstance(score, tile.Accumulator):
         return 1.0
     if not isinstance(score, tile.Apply) or score.operation not in ("mul", "div"):

@@ -46,7 +46,7 @@ def with_stream(
     room = (chip.shared_limit(1 if is_alone else 2) - start) // (slot_bytes + _BARRIER_BYTES)
     slots = min(room, _MOST_SLOTS if is_alone else needs.chunks, _MOST_SLOTS)
     in_flight, overflow = ceiling(_BYTES_IN_FLIGHT, slot_bytes), _OVERFLOW_BYTES * is_alone
-    pace = round(1000 * slot_bytes * chip.cores / chip.bytes_per_microsecond)
+    pace = round(1000 * slot_bytes * chip.sm_count / chip.bytes_per_microsecond)
     ring = (start, slots, slot_bytes, in_flight, READING_THREADS // WARP, overflow, pace)
     dispatch = Dispatch(blocks, needs.threads + WARP, start + slots * (slot_bytes + _BARRIER_BYTES), cluster)
     return dispatch, ring

@@ -67,7 +67,7 @@ class StreamingGemv:
             if _runs(program, warps) * rows > _MOST_RUNS:
                 continue
             width = bounds(program.extent("column"))[1]
-            cores = max(1, self.chip.cores // bounds(program.extent("batch"))[1])
+            cores = max(1, self.chip.sm_count // bounds(program.extent("batch"))[1])
             turns = ceiling(width, cores * (READING_THREADS // rows))  # A thread stores at most one result.
             for columns in dict.fromkeys(ceiling(width, cores * each) for each in (turns, 2 * turns)):
                 sizes = {"row": rows, "column": columns, "depth": warps * WARP * _lanes(program)}
@@ -79,8 +79,8 @@ class StreamingGemv:
         tasks = extent("batch") * ceiling(extent("row"), rows) * ceiling(extent("column"), columns)
         task_bytes = columns * extent("depth") * weight_bytes(program)
         # One core cannot take much more than twice its share of the memory's bandwidth.
-        reading = task_bytes * max(tasks, self.chip.cores / 2) / self.chip.bytes_per_microsecond
-        return 1.1 + reading + 0.1 * rows * ceiling(tasks, self.chip.cores)
+        reading = task_bytes * max(tasks, self.chip.sm_count / 2) / self.chip.bytes_per_microsecond
+        return 1.1 + reading + 0.1 * rows * ceiling(tasks, self.chip.sm_count)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         (rows, columns, depth), lanes = schedule.tile.values(), _lanes(program)

@@ -11,7 +11,7 @@ from buildsys.ir.symbolic import Index, Symbol, bounds, evaluate
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Program
 
-NARROW = (DType.FLOAT16, DType.BFLOAT16)
+HALF_TYPES = (DType.FLOAT16, DType.BFLOAT16)
 
 _Result = TypeVar("_Result")
 
@@ -52,5 +52,5 @@ def per_program(compute: Callable[[Program], _Result]) -> Callable[[Program], _R
 
 
 def tensor_core_refusal(program: Program) -> str | None:
-    takes = program.operand_type in NARROW or (program.kind, program.operand_type) == ("contract", DType.INT8)
+    takes = program.operand_type in HALF_TYPES or (program.kind, program.operand_type) == ("contract", DType.INT8)
     return None if takes else f"tensor cores do not multiply {program.operand_type}"

@@ -67,17 +67,14 @@ class WarpGemm:
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         (rows, columns, depth), extent = schedule.tile.values(), extents_at(program, sizes)
         tasks = extent("batch") * ceiling(extent("row"), rows) * ceiling(extent("column"), columns)
-        on_core, steps = ceiling(tasks, self.chip.cores), ceiling(extent("depth"), depth)
+        per_sm, steps = ceiling(tasks, self.chip.sm_count), ceiling(extent("depth"), depth)
         registers = rows * columns // _threads(rows, columns) + 80
-        together = self.chip.blocks_per_core(_threads(rows, columns), registers, schedule.footprint["shared"])
+        together = self.chip.blocks_per_sm(_threads(rows, columns), registers, schedule.footprint["shared"])
         busy = (
-            depth
-            * program.operand_type.bytes
-            / 2
-            * (rows * columns / self.chip.products_per_cycle + (rows + columns) / 24)
+            depth * program.operand_type.bytes / 2 * (rows * columns / self.chip.macs_per_cycle + (rows + columns) / 24)
         )
         latency = 1500 + steps * max(busy + 100, 800 / (schedule.options["stages"] - 1))
-        cycles = max(ceiling(on_core, together) * latency, on_core * steps * (busy + 30))
+        cycles = max(ceiling(per_sm, together) * latency, per_sm * steps * (busy + 30))
         weights = extent("batch") * extent("column") * extent("depth") * program.operand_type.bytes
         return 2 + max(cycles / self.chip.cycles_per_microsecond, weights / self.chip.bytes_per_microsecond)
 

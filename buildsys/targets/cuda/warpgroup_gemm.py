@@ -22,7 +22,7 @@ from buildsys.targets.cuda.fetches import (
     varies_by_row,
 )
 from buildsys.targets.cuda.gemm_cost import Work, keeps_weights, microseconds
-from buildsys.targets.cuda.gemm_shape import BOX_COLUMNS, BOX_ROWS, PRODUCT_ROWS, GemmShape
+from buildsys.targets.cuda.gemm_shape import BOX_COLUMNS, BOX_ROWS, WGMMA_ROWS, GemmShape
 from buildsys.targets.cuda.generic import small_constants
 from buildsys.targets.cuda.operands import (
     as_matrix,
@@ -97,7 +97,7 @@ class WarpgroupGemm:
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
         size = program.operand_type.bytes
-        inner = {"m": (PRODUCT_ROWS,), "n": (request.n or 64,), "k": (32 // size,)}
+        inner = {"m": (WGMMA_ROWS,), "n": (request.n or 64,), "k": (32 // size,)}
         check_inner(request, inner, f"one product is 64 x n x {32 // size}")
         choose("buffers", request.buffers, range(1, _MOST_STAGES + 1), (), f"a ring has up to {_MOST_STAGES} stages")
         rows, columns = (
@@ -133,7 +133,7 @@ class WarpgroupGemm:
         splits = [
             each for each in _SPLITS if each == 1 or (2 * each <= least_steps and tile.rows * tile.columns <= 8192)
         ]
-        consumers = 1 if tile.rows == PRODUCT_ROWS else 2
+        consumers = 1 if tile.rows == WGMMA_ROWS else 2
         ways = [replace(tile, consumers=consumers, split=split) for split in splits]
         can_share = not facts.filled_right and tile.columns % 64 == 0 and bounds(program.extent("row"))[1] > tile.rows
         for multicast in (1, 2) if can_share and not facts.fills else (1,):
@@ -155,9 +155,7 @@ class WarpgroupGemm:
             yield from (replace(way, stages=stages) for stages in ([request.buffers] if request.buffers else usual))
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
-        return microseconds(
-            self.chip, work_of(program, sizes), _for_program(GemmShape.of(schedule), program).in_halves()
-        )
+        return microseconds(self.chip, work_of(program, sizes), _for_program(GemmShape.of(schedule), program).as_fp16())
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         shape, facts = _for_program(GemmShape.of(schedule), program), _facts(program)
@@ -168,22 +166,22 @@ class WarpgroupGemm:
 
         lanes, sharers, pieces = 2 * pairs, 2 * shape.row_blocks, shape.sums // (2 * pairs)
         if shape.split > 1:
-            sharers, pieces = 1, ceiling(shape.inbox_slots(lanes), shape.tile_threads // WARP)
+            sharers, pieces = 1, ceiling(shape.fragments_per_block(lanes), shape.tile_threads // WARP)
         result, posted = None, None
         if shape.posts:
             result, store = result_operand(program, BOX_ROWS, BOX_COLUMNS), program.regions["store"].stores[0]
             posted = store.value.children[0] if is_rounded(store) else store.value
         tabled = table_loads(program) if shape.split == 1 and lanes >= TABLE_LANES else []
         fetches, epilogue = lower_epilogue(program, lanes, tabled, posted)
-        blocks_per_core = self._blocks_per_core(shape, facts)
-        spare = _consumer_registers(shape, facts, blocks_per_core) - shape.sums - facts.working_registers
+        blocks_per_sm = self._blocks_per_sm(shape, facts)
+        spare = _consumer_registers(shape, facts, blocks_per_sm) - shape.sums - facts.working_registers
 
         grid = tile_grid(program, {"row": shape.rows * shape.multicast, "column": shape.columns}, schedule.reuse)
         steps, rank = _steps(program, shape.depth), coordinate("rank", shape.cluster)
         part: Index = rank if shape.split > 1 else 0
         first_step = part * steps // shape.split
         constants = {
-            "BLOCKS_PER_CORE": blocks_per_core,
+            "BLOCKS_PER_SM": blocks_per_sm,
             "PRODUCER_THREADS": WARPGROUP if facts.fills else 1,
             "FILLERS": WARPGROUP * facts.fills + bool(mapped),
             "CONSUMERS": shape.consumers,
@@ -193,7 +191,7 @@ class WarpgroupGemm:
             "SPLIT": shape.split,
             "MULTICAST": shape.multicast,
             "CLUSTER": shape.cluster,
-            "POSTS": bool(shape.posts),
+            "TMA_STORE": bool(shape.posts),
             "KEEPS_WEIGHTS": schedule.reuse is None and self._keeps_weights(program, shape),
             "ROWS": shape.rows,
             "COLUMNS": shape.columns,
@@ -229,7 +227,7 @@ class WarpgroupGemm:
             producer_registers=_producer_registers(facts) if shape.trades_registers else 0,
             consumer_registers=_consumer_registers(shape, facts, 1),
         )
-        clusters = minimum(grid.tasks, self.chip.cores // shape.cluster) if shape.persistent else grid.tasks
+        clusters = minimum(grid.tasks, self.chip.sm_count // shape.cluster) if shape.persistent else grid.tasks
         maps = tuple(each.map for each in (*mapped, result) if each and each.map)
         dispatch = Dispatch(
             clusters * shape.cluster, shape.threads(facts.fills), shape.shared_bytes, shape.cluster, maps
@@ -244,13 +242,13 @@ class WarpgroupGemm:
             return False
         return keeps_weights(self.chip, work_of(program, {each: each.high for each in program.sizes}), shape, steps)
 
-    def _blocks_per_core(self, shape: GemmShape, facts: _Facts) -> int:
+    def _blocks_per_sm(self, shape: GemmShape, facts: _Facts) -> int:
         enough = _consumer_registers(shape, facts, 2) >= shape.sums + facts.working_registers + 8
         return 2 if enough and not shape.persistent and shape.shared_bytes <= self.chip.shared_limit(2) else 1
 
 
 def work_of(program: Program, sizes: Mapping[Symbol, int]) -> Work:
-    """With the depth in pairs of bytes, like `GemmShape.in_halves`."""
+    """With the depth in pairs of bytes, like `GemmShape.as_fp16`."""
     facts = _facts(program)
     batch, rows, columns, depth = (
         int(evaluate(program.extent(axis), sizes)) for axis in ("batch", "row", "column", "depth")
@@ -326,6 +324,6 @@ def _producer_registers(facts: _Facts) -> int:
     return 104 if facts.fills else 40
 
 
-def _consumer_registers(shape: GemmShape, facts: _Facts, blocks_per_core: int) -> int:
-    even_share = register_limit(shape.threads(facts.fills), blocks_per_core)
+def _consumer_registers(shape: GemmShape, facts: _Facts, blocks_per_sm: int) -> int:
+    even_share = register_limit(shape.threads(facts.fills), blocks_per_sm)
     return even_share + (even_share - _producer_registers(facts)) // 2 if shape.trades_registers else even_share

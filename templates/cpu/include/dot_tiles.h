@@ -1,4 +1,4 @@
-// The micro-kernel for AMX. Tiles 0 to 3 hold 32 by 32 sums; 4 and 5 hold the rows of `a`, and 6 and 7 the columns of `b`.
+// The micro-kernel for AMX. Tiles 0 to 3 hold 32 by 32 accumulators; 4 and 5 hold the rows of `a`, and 6 and 7 the columns of `b`.
 #pragma once
 #include "words.h"
 
@@ -13,8 +13,8 @@ INLINE void shape_tiles(int rows) {
   configure_tiles(&shapes);
 }
 
-#define DOT_TILES(sums, a, b) \
-  do { if (is_bytes) DOT_BYTE_TILES(sums, a, b); else DOT_HALF_TILES(sums, a, b); } while (0)
+#define DOT_TILES(acc, a, b) \
+  do { if (is_int8) DOT_INT8_TILES(acc, a, b); else DOT_BF16_TILES(acc, a, b); } while (0)
 #define EACH_SUM(DO)                                                                           \
   do {                                                                                         \
     DO(0, c);                                                                                  \
@@ -22,18 +22,18 @@ INLINE void shape_tiles(int rows) {
     if (is_tall) DO(2, c + TILE_LINES * c_stride);                                             \
     if (is_tall && is_wide) DO(3, c + TILE_LINES * c_stride + LINE_BYTES);                     \
   } while (0)
-#define ZERO_SUMS(tile, place) ZERO_TILE(tile)
-#define LOAD_SUMS(tile, place) LOAD_TILE(tile, place, c_stride)
-#define STORE_SUMS(tile, place) STORE_TILE(tile, place, c_stride)
+#define ZERO_ACC(tile, place) ZERO_TILE(tile)
+#define LOAD_ACC(tile, place) LOAD_TILE(tile, place, c_stride)
+#define STORE_ACC(tile, place) STORE_TILE(tile, place, c_stride)
 
 // `share` rows of the backlog are stored at each step, while the tiles are busy.
-INLINE void dot_block(bool is_bytes, bool is_tall, bool is_wide, int first, int64_t steps, const char* a, int64_t a_stride,
+INLINE void dot_block(bool is_int8, bool is_tall, bool is_wide, int first, int64_t steps, const char* a, int64_t a_stride,
                       const Panel* panel, char* c, int64_t c_stride, bool accumulate, Backlog* backlog, int share) {
-  const int64_t group = panel->group * (is_bytes ? 1 : 2), pace = panel->pace * (TILE_BYTES / 256);
+  const int64_t group = panel->group * (is_int8 ? 1 : 2), pace = panel->pace * (TILE_BYTES / 256);
   const char* b = (const char*)panel->data + first / GROUP_COLUMNS * group;
   const char* ahead = (const char*)panel->ahead + first / GROUP_COLUMNS * group;
-  if (accumulate) EACH_SUM(LOAD_SUMS);
-  else EACH_SUM(ZERO_SUMS);
+  if (accumulate) EACH_SUM(LOAD_ACC);
+  else EACH_SUM(ZERO_ACC);
   for (; steps > 0; --steps, a += LINE_BYTES, b += TILE_BYTES, ahead += pace) {
     LOAD_TILE(4, a, a_stride);
     STREAM_TILE(6, b, LINE_BYTES);
@@ -46,14 +46,14 @@ INLINE void dot_block(bool is_bytes, bool is_tall, bool is_wide, int first, int6
     for (int64_t line = 0; line < pace; line += LINE_BYTES) prefetch_groups(1 + is_wide, ahead + line, group);
     store_backlog(backlog, share);
   }
-  EACH_SUM(STORE_SUMS);
+  EACH_SUM(STORE_ACC);
 }
 
 #define DOT_BLOCK(is_tall, is_wide) \
-  dot_block(is_bytes, is_tall, is_wide, first, steps, a, a_stride, b, (char*)c + 4 * first, 4 * c_stride, accumulate, backlog, share)
+  dot_block(is_int8, is_tall, is_wide, first, steps, a, a_stride, b, (char*)c + 4 * first, 4 * c_stride, accumulate, backlog, share)
 
 // The depth and the stride of `a` are in bytes.
-INLINE void dot_strip(bool is_bytes, int rows, int columns, int64_t bytes, const char* a, int64_t a_stride, const Panel* b,
+INLINE void dot_strip(bool is_int8, int rows, int columns, int64_t bytes, const char* a, int64_t a_stride, const Panel* b,
                       void* c, int64_t c_stride, bool accumulate, Backlog* backlog) {
   const int steps = (bytes + LINE_BYTES - 1) / LINE_BYTES, turns = steps * ((columns + 31) / 32);
   const int share = turns ? (backlog->rows - backlog->stored + turns - 1) / turns : 0;

@@ -4,14 +4,14 @@
 
 typedef int32_t Word __attribute__((aligned(1), may_alias));
 
-INLINE void dot_block(bool is_bytes, int rows, int vectors, int first, int64_t bytes, const char* a, int64_t a_stride,
+INLINE void dot_block(bool is_int8, int rows, int vectors, int first, int64_t bytes, const char* a, int64_t a_stride,
                       const Panel* panel, Word* c, int64_t c_stride, bool accumulate) {
-  const int64_t group = panel->group / (is_bytes ? 4 : 2), pace = panel->pace;
+  const int64_t group = panel->group / (is_int8 ? 4 : 2), pace = panel->pace;
   const Word* b = (const Word*)panel->data + column_offset(first, group);
   const char* ahead = (const char*)panel->ahead + column_offset(first, group) * sizeof *b;
-  Integers sums[STRIP_ROWS][ROW_VECTORS];
+  Integers acc[STRIP_ROWS][ROW_VECTORS];
   UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = accumulate ? ((Integers*)(c + r * c_stride))[v] : (Integers){0};
+    UNROLL for (int v = 0; v < vectors; ++v) acc[r][v] = accumulate ? ((Integers*)(c + r * c_stride))[v] : (Integers){0};
   }
   for (; bytes > 0; bytes -= 4 * sizeof *b, ahead += pace) {
     PIN_POINTER(a);
@@ -23,22 +23,22 @@ INLINE void dot_block(bool is_bytes, int rows, int vectors, int first, int64_t b
       UNROLL for (int r = 0; r < rows; ++r) {
         const Integers left = *(const Word*)(a + r * a_stride) + (Integers){0};
         UNROLL for (int v = 0; v < vectors; ++v) {
-          if (is_bytes) dot_bytes(&sums[r][v], left, line[v]);
-          else dot_halves(&sums[r][v], left, line[v]);
-          PIN(sums[r][v]);
+          if (is_int8) dot_int8(&acc[r][v], left, line[v]);
+          else dot_bf16(&acc[r][v], left, line[v]);
+          PIN(acc[r][v]);
         }
       }
     }
   }
   UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) ((Integers*)(c + r * c_stride))[v] = sums[r][v];
+    UNROLL for (int v = 0; v < vectors; ++v) ((Integers*)(c + r * c_stride))[v] = acc[r][v];
   }
 }
 
-#define DOT_BLOCK(r, v) dot_block(is_bytes, r, v, first, bytes, a, a_stride, b, (Word*)c + first, c_stride, accumulate)
+#define DOT_BLOCK(r, v) dot_block(is_int8, r, v, first, bytes, a, a_stride, b, (Word*)c + first, c_stride, accumulate)
 
 // The depth and the stride of `a` are in bytes.
-INLINE void dot_strip(bool is_bytes, int rows, int columns, int64_t bytes, const char* a, int64_t a_stride, const Panel* b,
+INLINE void dot_strip(bool is_int8, int rows, int columns, int64_t bytes, const char* a, int64_t a_stride, const Panel* b,
                       void* c, int64_t c_stride, bool accumulate, Backlog* backlog) {
   for (int first = 0; first < columns; first += ROW_VECTORS * VECTOR_LANES) { ANY_BLOCK(DOT_BLOCK) }
 }

@@ -3,18 +3,18 @@
 #include "multiply.h"
 
 // Adds to each sum the products of the unsigned bytes in its word of `a` with the signed ones in `b`.
-INLINE void dot_bytes(Integers* sums, Integers a, Integers b) {
+INLINE void dot_int8(Integers* acc, Integers a, Integers b) {
 #if defined(__AVX512VNNI__)
-  __asm__("vpdpbusd %2, %1, %0" : "+v"(*sums) : "v"(a), "v"(b));
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(*acc) : "v"(a), "v"(b));
 #elif defined(__AVXVNNI__)
-  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(*sums) : "x"(a), "x"(b));
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(*acc) : "x"(a), "x"(b));
 #endif
 }
 
-// The same for bfloat16s, and sums that are floats. Subnormal numbers count as zero.
-INLINE void dot_halves(Integers* sums, Integers a, Integers b) {
+// The same for bfloat16s, and accumulators that are floats. Subnormal numbers count as zero.
+INLINE void dot_bf16(Integers* acc, Integers a, Integers b) {
 #ifdef __AVX512BF16__
-  __asm__("vdpbf16ps %2, %1, %0" : "+v"(*sums) : "v"(a), "v"(b));
+  __asm__("vdpbf16ps %2, %1, %0" : "+v"(*acc) : "v"(a), "v"(b));
 #endif
 }
 
@@ -31,7 +31,7 @@ INLINE void release_tiles(void) { __asm__ volatile("tilerelease"); }
   __asm__ volatile("tileloaddt1 (%0,%1,1), %%tmm" #tile : : "r"(start), "r"((int64_t)(stride)) : "memory")
 #define STORE_TILE(tile, start, stride) \
   __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" : : "r"(start), "r"((int64_t)(stride)) : "memory")
-// sums[row][column] += the dot product of each a[row][word] with b[word][column].
-#define DOT_BYTE_TILES(sums, a, b) __asm__ volatile("tdpbusd %%tmm" #b ", %%tmm" #a ", %%tmm" #sums : :)
-#define DOT_HALF_TILES(sums, a, b) __asm__ volatile("tdpbf16ps %%tmm" #b ", %%tmm" #a ", %%tmm" #sums : :)
+// accumulators[row][column] += the dot product of each a[row][word] with b[word][column].
+#define DOT_INT8_TILES(acc, a, b) __asm__ volatile("tdpbusd %%tmm" #b ", %%tmm" #a ", %%tmm" #acc : :)
+#define DOT_BF16_TILES(acc, a, b) __asm__ volatile("tdpbf16ps %%tmm" #b ", %%tmm" #a ", %%tmm" #acc : :)
 #endif

@@ -2,14 +2,14 @@
 
 enum { STEPS_AHEAD = 8 };
 
-// `rows` and `vectors` are constants at each call, which keeps the sums in registers.
-INLINE void add_outer_product(int rows, int vectors, Floats sums[][ROW_VECTORS], const float* a, int64_t a_stride,
+// `rows` and `vectors` are constants at each call, which keeps the accumulators in registers.
+INLINE void add_outer_product(int rows, int vectors, Floats acc[][ROW_VECTORS], const float* a, int64_t a_stride,
                               const float* b, int64_t group) {
   Floats line[ROW_VECTORS];
   UNROLL for (int v = 0; v < vectors; ++v) line[v] = *(const Floats*)(b + column_offset(v * VECTOR_LANES, group));
   // With AVX-512, a step takes four lines from L2, which is more than the processor fetches ahead by itself.
   UNROLL for (int v = 0; VECTOR_LANES == 16 && v < vectors; ++v) __builtin_prefetch(b + v * group + STEPS_AHEAD * GROUP_COLUMNS);
-  UNROLL for (int r = 0; r < rows; ++r) add_multiple(vectors, sums[r], a[r * a_stride], line);
+  UNROLL for (int r = 0; r < rows; ++r) add_multiple(vectors, acc[r], a[r * a_stride], line);
 }
 
 INLINE void multiply_block(int rows, int vectors, int first, int64_t depth, const float* a, int64_t a_stride,
@@ -17,19 +17,19 @@ INLINE void multiply_block(int rows, int vectors, int first, int64_t depth, cons
   const int64_t group = panel->group, pace = panel->pace;
   const float* b = (const float*)panel->data + column_offset(first, group);
   const char* ahead = (const char*)panel->ahead + column_offset(first, group) * sizeof *b;
-  Floats sums[STRIP_ROWS][ROW_VECTORS];
+  Floats acc[STRIP_ROWS][ROW_VECTORS];
   UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = accumulate ? ((Floats*)(c + r * c_stride))[v] : (Floats){0};
+    UNROLL for (int v = 0; v < vectors; ++v) acc[r][v] = accumulate ? ((Floats*)(c + r * c_stride))[v] : (Floats){0};
   }
   for (; depth >= 4; depth -= 4, ahead += pace) {
     PIN_POINTER(a);
     PIN_POINTER(b);
     prefetch_groups(vectors, ahead, group * sizeof *b);
-    UNROLL for (int step = 0; step < 4; ++step, ++a, b += stride) add_outer_product(rows, vectors, sums, a, a_stride, b, group);
+    UNROLL for (int step = 0; step < 4; ++step, ++a, b += stride) add_outer_product(rows, vectors, acc, a, a_stride, b, group);
   }
-  for (; depth > 0; --depth, ++a, b += stride) add_outer_product(rows, vectors, sums, a, a_stride, b, group);
+  for (; depth > 0; --depth, ++a, b += stride) add_outer_product(rows, vectors, acc, a, a_stride, b, group);
   UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) ((Floats*)(c + r * c_stride))[v] = sums[r][v];
+    UNROLL for (int v = 0; v < vectors; ++v) ((Floats*)(c + r * c_stride))[v] = acc[r][v];
   }
 }
 

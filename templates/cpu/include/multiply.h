@@ -4,7 +4,7 @@
 
 enum { STRIP_ROWS = 6, PANEL_COLUMNS = 64, GROUP_COLUMNS = 16 };
 
-// How many vectors of how many sums each row keeps in registers.
+// How many vectors of how many accumulators each row keeps in registers.
 #if defined(__AVX512F__)
 enum { VECTOR_LANES = 16, ROW_VECTORS = 4 };
 #elif defined(__AVX2__)
@@ -30,7 +30,7 @@ typedef struct {
 void multiply_strip(int rows, int columns, int64_t depth, const float* a, int64_t a_stride, const Panel* b, float* c,
                     int64_t c_stride, bool accumulate);
 
-// One or two rows have too few sums to keep the multipliers busy, so the last two strips share what is left.
+// One or two rows have too few accumulators to keep the multipliers busy, so the last two strips share what is left.
 INLINE int strip_height(int64_t rows) { return rows <= STRIP_ROWS ? rows : rows <= STRIP_ROWS + 2 ? 4 : STRIP_ROWS; }
 
 // The rest is for the micro-kernels themselves.
@@ -44,7 +44,7 @@ typedef struct {
 
 INLINE int64_t column_offset(int column, int64_t group) { return column / GROUP_COLUMNS * group + column % GROUP_COLUMNS; }
 
-// Left to itself, the compiler reorders a block's steps until the sums no longer fit in the registers.
+// Left to itself, the compiler reorders a block's steps until the accumulators no longer fit in the registers.
 #ifdef __AVX2__
 #define PIN(sum) __asm__ volatile("" : "+v"(sum))
 #else
@@ -54,13 +54,13 @@ INLINE int64_t column_offset(int column, int64_t group) { return column / GROUP_
 // The same for a pointer, from which the compiler would derive more addresses than it has registers for.
 #define PIN_POINTER(pointer) __asm__("" : "+r"(pointer))
 
-// sums += left * line. Unpinned, `left` is loaded anew by each of AVX-512's multiply-adds, and the loads set the pace.
-INLINE void add_multiple(int vectors, Floats* sums, float left, const Floats* line) {
+// accumulators += left * line. Unpinned, `left` is loaded anew by each of AVX-512's multiply-adds, and the loads set the pace.
+INLINE void add_multiple(int vectors, Floats* acc, float left, const Floats* line) {
   Floats copies = left - (Floats){0};
   if (VECTOR_LANES == 16 && vectors > 1) PIN(copies);
   UNROLL for (int v = 0; v < vectors; ++v) {
-    sums[v] += copies * line[v];
-    if (VECTOR_LANES == 16) PIN(sums[v]);
+    acc[v] += copies * line[v];
+    if (VECTOR_LANES == 16) PIN(acc[v]);
   }
 }
 

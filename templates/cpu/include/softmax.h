@@ -26,9 +26,9 @@ INLINE void hide_from(float* scores, int first, int end) {
   }
 }
 
-// Turns scores into weights, and rescales the `width` sums that a row has so far if its largest score grew. `count` and `width`
+// Turns scores into weights, and rescales the `width` accumulators that a row has so far if its largest score grew. `count` and `width`
 // are whole groups. Each stage goes through all rows, so that one row's long chain of results overlaps with the next one's.
-INLINE void softmax_step(int rows, int count, float* scores, int64_t stride, float* largest, float* totals, float* sums, int width,
+INLINE void softmax_step(int rows, int count, float* scores, int64_t stride, float* largest, float* totals, float* acc, int width,
                          bool is_coarse) {
   _Alignas(64) float reference[MOST_SOFTMAX_ROWS], shrink[MOST_SOFTMAX_ROWS] = {0};
   for (int row = 0; row < rows; ++row) {
@@ -56,6 +56,6 @@ INLINE void softmax_step(int rows, int count, float* scores, int64_t stride, flo
       total += other;
     }
     totals[row] = totals[row] * factor + total[0];
-    for (int i = 0; i < width / VECTOR_LANES; ++i) ((Floats*)(sums + row * width))[i] *= factor;
+    for (int i = 0; i < width / VECTOR_LANES; ++i) ((Floats*)(acc + row * width))[i] *= factor;
   }
 }

@@ -42,15 +42,15 @@ INLINE void multiply_quantised_row(int columns, int64_t steps, const float* a, Q
     Floats totals[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; ++v) totals[v] = accumulate ? ((Floats*)(c + column))[v] : (Floats){0};
     for (int64_t first = 0; first < steps; first += WEIGHT_BLOCK, scales += VECTORS) {
-      Floats sums[CHAINS][VECTORS] = {0};
+      Floats acc[CHAINS][VECTORS] = {0};
       __builtin_prefetch((const char*)scales + AHEAD / WEIGHT_BITS);
       for (int step = 0; step < WEIGHT_BLOCK; step += IN_WORD, words += VECTORS) {
         __builtin_prefetch((const char*)words + AHEAD);
         UNROLL for (int i = 0; i < IN_WORD; ++i) {
-          UNROLL for (int v = 0; v < VECTORS; ++v) sums[i % CHAINS][v] += a[first + step + i] * weights_at(words[v], i);
+          UNROLL for (int v = 0; v < VECTORS; ++v) acc[i % CHAINS][v] += a[first + step + i] * weights_at(words[v], i);
         }
       }
-      UNROLL for (int v = 0; v < VECTORS; ++v) totals[v] += (sums[0][v] + sums[1][v]) * scales[v];
+      UNROLL for (int v = 0; v < VECTORS; ++v) totals[v] += (acc[0][v] + acc[1][v]) * scales[v];
     }
     UNROLL for (int v = 0; v < VECTORS; ++v) ((Floats*)(c + column))[v] = totals[v];
   }

@@ -15,7 +15,7 @@ INLINE int word_strip_height(int64_t rows) {
   return VECTOR_LANES == 16 && !DEFERS_STORES ? strip_height(rows) : rows < WORD_STRIP_ROWS ? rows : WORD_STRIP_ROWS;
 }
 
-// Rows of sums that wait to be stored. Tiles leave the vector units idle, so the next product stores them as it goes.
+// Rows of accumulators that wait to be stored. Tiles leave the vector units idle, so the next product stores them as it goes.
 // A task begins with one that is all zeros, and ends with `finish_backlog`.
 typedef struct Backlog {
   void (*store)(const struct Backlog* self, int first, int end);

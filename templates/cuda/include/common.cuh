@@ -22,25 +22,25 @@ template <class T> DEVICE T exchange(T value, int distance) {
 DEVICE float widen(float x) { return x; }
 
 // Leaves in each lane the warp's total of result `lane % RESULTS`. While it has several, a lane hands half of them on.
-template <int RESULTS> DEVICE float add_across_warp(float (&sums)[RESULTS]) {
+template <int RESULTS> DEVICE float add_across_warp(float (&acc)[RESULTS]) {
 #pragma unroll
   for (int distance = RESULTS / 2; distance > 0; distance /= 2) {
     const bool keeps_upper = thread_index() & distance;
 #pragma unroll
     for (int i = 0; i < RESULTS / 2; ++i)
-      if (i < distance) sums[i] = (keeps_upper ? sums[i + distance] : sums[i]) + exchange(keeps_upper ? sums[i] : sums[i + distance], distance);
+      if (i < distance) acc[i] = (keeps_upper ? acc[i + distance] : acc[i]) + exchange(keeps_upper ? acc[i] : acc[i + distance], distance);
   }
 #pragma unroll
-  for (int distance = RESULTS; distance < 32; distance *= 2) sums[0] += exchange(sums[0], distance);
-  return sums[0];
+  for (int distance = RESULTS; distance < 32; distance *= 2) acc[0] += exchange(acc[0], distance);
+  return acc[0];
 }
 
 // A posted result is blank until it is stored. A blank is a NaN with its upper 16 bits set, so such a result is stored as
-// the NaN below it. See passes/execute/post.py.
-constexpr uint32_t BLANK = 0xFFFF0000;
-template <class T> DEVICE uint32_t not_blank(uint32_t word) {
-  if (word >= BLANK) word -= 0x10000;
-  return sizeof(T) == 2 && word << 16 >= BLANK ? word - 1 : word;
+// the NaN below it. See passes/execute/posted_results.py.
+constexpr uint32_t SENTINEL = 0xFFFF0000;
+template <class T> DEVICE uint32_t avoid_sentinel(uint32_t word) {
+  if (word >= SENTINEL) word -= 0x10000;
+  return sizeof(T) == 2 && word << 16 >= SENTINEL ? word - 1 : word;
 }
 
 template <int COUNT, class T> DEVICE void store_results(T* to, const void* from) {
@@ -49,10 +49,10 @@ template <int COUNT, class T> DEVICE void store_results(T* to, const void* from)
   Bytes<BYTES> bits;
   copy_vector<BYTES>(&bits, from);
   if constexpr (BYTES == 2) {
-    bits.word = not_blank<T>(bits.word);
+    bits.word = avoid_sentinel<T>(bits.word);
   } else {
 #pragma unroll
-    for (uint32_t& word : bits.words) word = not_blank<T>(word);
+    for (uint32_t& word : bits.words) word = avoid_sentinel<T>(word);
   }
   post_word((Bytes<BYTES>*)to, bits);
 #else

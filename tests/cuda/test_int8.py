@@ -20,7 +20,7 @@ def cosine(a, b):
     return float((a * b).sum() / np.linalg.norm(a) / np.linalg.norm(b))
 
 
-def integer_product(depth, columns):
+def integer_matmul(depth, columns):
     """With signed weights, ONNX Runtime's own sums would saturate on AVX2."""
     return Case(
         f"(uint8[rows, {depth}] x) => (int32[rows, {columns}] y) {{ y = MatMulInteger(x, w, zero, middle) }}",
@@ -42,7 +42,7 @@ def integer_product(depth, columns):
     ],
 )
 def test_sums_are_exact(arch, depth, columns, tile, options):
-    case = integer_product(depth, columns)
+    case = integer_matmul(depth, columns)
     case.check(build(case, None, TEMPLATES[arch], tile, arch, **options))
 
 
@@ -56,8 +56,8 @@ def test_weights_with_zero_points_are_exact():
 @pytest.mark.parametrize(
     ("channels", "image", "attributes", "arch", "copy"),
     [
-        (48, (9, 7), "pads = [1, 2, 0, 1], dilations = [2, 1]", HOPPER, "load_patches"),
-        (3, (13, 11), "pads = [1, 1, 1, 1], strides = [2, 2]", HOPPER, "load_patches"),
+        (48, (9, 7), "pads = [1, 2, 0, 1], dilations = [2, 1]", HOPPER, "tma_load_im2col"),
+        (3, (13, 11), "pads = [1, 1, 1, 1], strides = [2, 2]", HOPPER, "tma_load_im2col"),
         (32, ("height", "width"), "pads = [1, 1, 1, 1]", HOPPER, "fill_left"),
         (32, (9, 7), "pads = [1, 1, 1, 1]", AMPERE, "copy_async"),
     ],

@@ -6,7 +6,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from tests.cuda.devices import AMPERE, HOPPER, build
 from tests.cuda.graphs import dense
-from tests.cuda.test_bytes import cosine
+from tests.cuda.test_int8 import cosine
 from tests.support import assert_close
 
 

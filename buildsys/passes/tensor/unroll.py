@@ -19,7 +19,7 @@ from buildsys.ir.tensor import Custom, Graph, Loop, Map, Node
 from buildsys.passes.tensor.rewriting import Rewriter, remove_dead_nodes, replace_loads
 
 
-def sew_loops(graph: Graph, depth: int, workspace: int) -> Graph:
+def unroll_loops(graph: Graph, depth: int, workspace: int) -> Graph:
     """`workspace` bounds the bytes that this adds to each loop's, at every shape."""
     rewriter, loops, dimensions = Rewriter(graph), [], dict(graph.dimensions)
     for position, loop in enumerate(graph.loops):
@@ -79,7 +79,7 @@ class _Batch:
 
     def _widened(self, node: Node) -> Node:
         extra = (self.count,) if node.output in self.varying else ()
-        output = replace(node.output, name=f"{node.output.name}.sewn", shape=(*extra, *node.output.shape))
+        output = replace(node.output, name=f"{node.output.name}.unrolled", shape=(*extra, *node.output.shape))
         mapping = bind(node.axes, coordinates(output.shape)[len(extra) :]) | self.position
         moved = node.with_bodies(lambda body: scalar.substitute(body, mapping))
         return replace(replace_loads(moved, lambda load: self._read(load.value, load.indices)), output=output)

@@ -1,4 +1,4 @@
-#include "multiply_halves.h"
+#include "multiply_bf16.h"
 
 #ifdef __AVX512BF16__
 #ifdef __AMX_TILE__
@@ -7,7 +7,7 @@
 #include "dot_vectors.h"
 #endif
 
-void multiply_halves_strip(int rows, int columns, int64_t depth, const bfloat16* a, int64_t a_stride, const Panel* b,
+void multiply_bf16_strip(int rows, int columns, int64_t depth, const bfloat16* a, int64_t a_stride, const Panel* b,
                            float* c, int64_t c_stride, bool accumulate, Backlog* backlog) {
   dot_strip(false, rows, columns, 2 * depth, (const char*)a, 2 * a_stride, b, c, c_stride, accumulate, backlog);
 }
@@ -21,9 +21,9 @@ INLINE void multiply_block(int rows, int vectors, int first, int64_t passed, int
   const int64_t group = panel->group / 2, pace = panel->pace;
   const int32_t* b = (const int32_t*)panel->data + column_offset(first, group) + passed / 2 * GROUP_COLUMNS;
   const char* ahead = (const char*)panel->ahead + column_offset(first, group) * sizeof *b + passed / 8 * pace;
-  Floats sums[STRIP_ROWS][ROW_VECTORS];
+  Floats acc[STRIP_ROWS][ROW_VECTORS];
   UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = accumulate ? ((Floats*)(c + r * c_stride))[v] : (Floats){0};
+    UNROLL for (int v = 0; v < vectors; ++v) acc[r][v] = accumulate ? ((Floats*)(c + r * c_stride))[v] : (Floats){0};
   }
   for (; depth > 0; depth -= 8, a += 8, b += 4 * GROUP_COLUMNS, ahead += pace) {
     prefetch_groups(vectors, ahead, group * sizeof *b);
@@ -34,17 +34,17 @@ INLINE void multiply_block(int rows, int vectors, int first, int64_t passed, int
         const Integers words = *(const Integers*)(b + step / 2 * GROUP_COLUMNS + column_offset(v * VECTOR_LANES, group));
         line[v] = (Floats)(step % 2 ? words & -65536 : words << 16);
       }
-      UNROLL for (int r = 0; r < rows; ++r) add_multiple(vectors, sums[r], a[r * WIDENED_STRIDE + step], line);
+      UNROLL for (int r = 0; r < rows; ++r) add_multiple(vectors, acc[r], a[r * WIDENED_STRIDE + step], line);
     }
   }
   UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) ((Floats*)(c + r * c_stride))[v] = sums[r][v];
+    UNROLL for (int v = 0; v < vectors; ++v) ((Floats*)(c + r * c_stride))[v] = acc[r][v];
   }
 }
 
 #define BLOCK(r, v) multiply_block(r, v, first, passed, steps, widened, b, c + first, c_stride, accumulate || passed)
 
-void multiply_halves_strip(int rows, int columns, int64_t depth, const bfloat16* a, int64_t a_stride, const Panel* b,
+void multiply_bf16_strip(int rows, int columns, int64_t depth, const bfloat16* a, int64_t a_stride, const Panel* b,
                            float* c, int64_t c_stride, bool accumulate, Backlog* backlog) {
   _Alignas(64) float widened[STRIP_ROWS * WIDENED_STRIDE];
   for (int64_t passed = 0; passed == 0 || passed < depth; passed += PIECE) {

@@ -1,4 +1,4 @@
-"""Loops whose iterations are sewn together give the same answers, within the memory that the recipe allows."""
+"""Loops whose iterations are unrolled together give the same answers, within the memory that the recipe allows."""
 
 import numpy as np
 import pytest
@@ -52,12 +52,12 @@ def memory(plan, steps):
 @pytest.mark.parametrize("name", CASES)
 def test_sewing_keeps_the_answer_and_stays_inside_the_workspace(name):
     case, limit = CASES[name], 16 << 10
-    apart, sewn, bounded = (
+    apart, unrolled, bounded = (
         case.build(**options) for options in ({"stitch_depth": 0}, {"stitch_depth": 8}, {"workspace": limit})
     )
-    for built in (apart, sewn, bounded):
+    for built in (apart, unrolled, bounded):
         case.check(built)
-    used = [memory(built.executable.plan, 37) for built in (apart, sewn, bounded)]
+    used = [memory(built.executable.plan, 37) for built in (apart, unrolled, bounded)]
     assert used[0] < used[1] and used[0] < used[2] <= used[0] + limit * len(apart.executable.plan.loops)
     inputs = case.inputs(STEPS[0])
     assert_close(evaluate_graph(case.tiles(stitch_depth=8).source, inputs), case.expected(inputs))

@@ -24,7 +24,7 @@ _ALIGNED_WORDS = 4
 _BLOCKS_AT_ONCE = 8192  # They stay in the cache through all the steps of rounding.
 
 
-def narrow_weights(graph: Graph, target: Target, options: TargetOptions) -> Graph:
+def quantize_weights(graph: Graph, target: Target, options: TargetOptions) -> Graph:
     """A node that a precision rule names keeps its weights."""
 
     form = WEIGHT_FORMATS[options.weight_format or ""]

@@ -1,4 +1,4 @@
-#include "multiply_bytes.h"
+#include "multiply_int8.h"
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 #ifdef __AMX_TILE__
@@ -7,8 +7,8 @@
 #include "dot_vectors.h"
 #endif
 
-void multiply_bytes_strip(int rows, int columns, int64_t depth, const uint8_t* a, int64_t a_stride, const Panel* b,
-                          int32_t* c, int64_t c_stride, bool accumulate, Backlog* backlog, int short_sums) {
+void multiply_int8_strip(int rows, int columns, int64_t depth, const uint8_t* a, int64_t a_stride, const Panel* b,
+                          int32_t* c, int64_t c_stride, bool accumulate, Backlog* backlog, int int16_terms) {
   dot_strip(true, rows, columns, depth, (const char*)a, a_stride, b, c, c_stride, accumulate, backlog);
 }
 
@@ -24,23 +24,23 @@ typedef int32_t Word __attribute__((aligned(1), may_alias));
 
 // Each result is the sum of two neighbouring products.
 INLINE Integers multiply_shorts(Shorts a, Shorts b) {
-  Integers sums;
+  Integers acc;
 #if defined(__AVX2__)
-  __asm__("vpmaddwd %2, %1, %0" : "=v"(sums) : "v"(a), "v"(b));
+  __asm__("vpmaddwd %2, %1, %0" : "=v"(acc) : "v"(a), "v"(b));
 #elif defined(__SSE2__)
-  __asm__("pmaddwd %2, %0" : "=x"(sums) : "0"((Integers)a), "x"(b));
+  __asm__("pmaddwd %2, %0" : "=x"(acc) : "0"((Integers)a), "x"(b));
 #else
-  UNROLL for (int i = 0; i < VECTOR_LANES; ++i) sums[i] = a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+  UNROLL for (int i = 0; i < VECTOR_LANES; ++i) acc[i] = a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
 #endif
-  return sums;
+  return acc;
 }
 
 #ifdef __AVX2__
 // The same for unsigned times signed bytes. It saturates, so it is only given weights with which it cannot.
 INLINE Shorts multiply_pairs(Integers a, Integers b) {
-  Shorts sums;
-  __asm__("vpmaddubsw %2, %1, %0" : "=v"(sums) : "v"(a), "v"(b));
-  return sums;
+  Shorts acc;
+  __asm__("vpmaddubsw %2, %1, %0" : "=v"(acc) : "v"(a), "v"(b));
+  return acc;
 }
 #endif
 
@@ -60,7 +60,7 @@ INLINE void add_to(Integers* sum, Integers term) {
   PIN(*sum);
 }
 
-INLINE void add_eight_steps(int short_sums, int rows, int vectors, Integers sums[][ROW_VECTORS], const uint8_t* a,
+INLINE void add_eight_steps(int int16_terms, int rows, int vectors, Integers acc[][ROW_VECTORS], const uint8_t* a,
                             int64_t a_stride, const int8_t* b, int64_t group) {
   Integers weights[2][ROW_VECTORS];
   UNROLL for (int half = 0; half < 2; ++half) {
@@ -69,17 +69,17 @@ INLINE void add_eight_steps(int short_sums, int rows, int vectors, Integers sums
   }
 #ifdef __AVX2__
   const Shorts ones = 1 + (Shorts){0};
-  UNROLL for (int r = 0; r < rows && short_sums > 1; ++r) {
+  UNROLL for (int r = 0; r < rows && int16_terms > 1; ++r) {
     const Integers first = spread(a + r * a_stride), second = spread(a + r * a_stride + QUAD);
     UNROLL for (int v = 0; v < vectors; ++v) {
       const Shorts early = multiply_pairs(first, weights[0][v]), late = multiply_pairs(second, weights[1][v]);
-      if (short_sums == 2) add_to(&sums[r][v], multiply_shorts(early, ones));
-      add_to(&sums[r][v], multiply_shorts(short_sums == 2 ? late : early + late, ones));
+      if (int16_terms == 2) add_to(&acc[r][v], multiply_shorts(early, ones));
+      add_to(&acc[r][v], multiply_shorts(int16_terms == 2 ? late : early + late, ones));
     }
   }
 #endif
   // Any weights will do if the even and the odd bytes are each widened to 16 bits.
-  UNROLL for (int half = 0; half < 2 && short_sums == 1; ++half) {
+  UNROLL for (int half = 0; half < 2 && int16_terms == 1; ++half) {
     Shorts even[ROW_VECTORS], odd[ROW_VECTORS];
     UNROLL for (int v = 0; v < vectors; ++v) {
       even[v] = (Shorts)((UnsignedShorts)weights[half][v] << 8) >> 8;
@@ -87,43 +87,43 @@ INLINE void add_eight_steps(int short_sums, int rows, int vectors, Integers sums
     }
     UNROLL for (int r = 0; r < rows; ++r) {
       const UnsignedShorts left = (UnsignedShorts)spread(a + r * a_stride + half * QUAD);
-      UNROLL for (int v = 0; v < vectors; ++v) add_to(&sums[r][v], multiply_shorts((Shorts)(left & 255), even[v]));
-      UNROLL for (int v = 0; v < vectors; ++v) add_to(&sums[r][v], multiply_shorts((Shorts)(left >> 8), odd[v]));
+      UNROLL for (int v = 0; v < vectors; ++v) add_to(&acc[r][v], multiply_shorts((Shorts)(left & 255), even[v]));
+      UNROLL for (int v = 0; v < vectors; ++v) add_to(&acc[r][v], multiply_shorts((Shorts)(left >> 8), odd[v]));
     }
   }
 }
 
-INLINE void multiply_block(int short_sums, int rows, int vectors, int first, int64_t depth, const uint8_t* a, int64_t a_stride,
+INLINE void multiply_block(int int16_terms, int rows, int vectors, int first, int64_t depth, const uint8_t* a, int64_t a_stride,
                            const Panel* panel, int64_t skipped, int32_t* c, int64_t c_stride, bool accumulate) {
   const int64_t group = panel->group / QUAD, pace = panel->pace;
   const int8_t* b = (const int8_t*)panel->data + column_offset(first, group) * QUAD;
   const char* ahead = (const char*)panel->ahead + column_offset(first, group) * QUAD + skipped * pace;
-  Integers sums[BLOCK_ROWS][ROW_VECTORS];
+  Integers acc[BLOCK_ROWS][ROW_VECTORS];
   UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) sums[r][v] = accumulate ? ((Integers*)(c + r * c_stride))[v] : (Integers){0};
+    UNROLL for (int v = 0; v < vectors; ++v) acc[r][v] = accumulate ? ((Integers*)(c + r * c_stride))[v] : (Integers){0};
   }
   for (; depth > 0; depth -= STEPS_A_TURN, ahead += pace) {
     prefetch_groups(vectors, ahead, group * QUAD);
     // Only the quickest form is short enough for the loop's own instructions to count.
-    if (short_sums == 4) {
+    if (int16_terms == 4) {
       UNROLL for (int step = 0; step < STEPS_A_TURN; step += 8, a += 8, b += 8 * GROUP_COLUMNS)
-        add_eight_steps(4, rows, vectors, sums, a, a_stride, b, group);
+        add_eight_steps(4, rows, vectors, acc, a, a_stride, b, group);
     } else {
       ROLLED for (int step = 0; step < STEPS_A_TURN; step += 8, a += 8, b += 8 * GROUP_COLUMNS)
-        add_eight_steps(short_sums, rows, vectors, sums, a, a_stride, b, group);
+        add_eight_steps(int16_terms, rows, vectors, acc, a, a_stride, b, group);
     }
   }
   UNROLL for (int r = 0; r < rows; ++r) {
-    UNROLL for (int v = 0; v < vectors; ++v) ((Integers*)(c + r * c_stride))[v] = sums[r][v];
+    UNROLL for (int v = 0; v < vectors; ++v) ((Integers*)(c + r * c_stride))[v] = acc[r][v];
   }
 }
 
 #define BLOCK(r, v) \
   if (r <= BLOCK_ROWS)      \
-  multiply_block(short_sums, r, v, first, depth, a + above * a_stride, a_stride, b, above ? depth / STEPS_A_TURN : 0, c + above * c_stride + first, c_stride, accumulate)
+  multiply_block(int16_terms, r, v, first, depth, a + above * a_stride, a_stride, b, above ? depth / STEPS_A_TURN : 0, c + above * c_stride + first, c_stride, accumulate)
 
 INLINE void multiply_blocks(int height, int columns, int64_t depth, const uint8_t* a, int64_t a_stride, const Panel* b,
-                            int32_t* c, int64_t c_stride, bool accumulate, int short_sums) {
+                            int32_t* c, int64_t c_stride, bool accumulate, int int16_terms) {
   for (int first = 0; first < columns; first += ROW_VECTORS * VECTOR_LANES) {
     for (int above = 0; above < height; above += BLOCK_ROWS) {
       const int rows = height - above < BLOCK_ROWS ? height - above : BLOCK_ROWS;
@@ -132,11 +132,11 @@ INLINE void multiply_blocks(int height, int columns, int64_t depth, const uint8_
   }
 }
 
-void multiply_bytes_strip(int rows, int columns, int64_t depth, const uint8_t* a, int64_t a_stride, const Panel* b,
-                          int32_t* c, int64_t c_stride, bool accumulate, Backlog* backlog, int short_sums) {
+void multiply_int8_strip(int rows, int columns, int64_t depth, const uint8_t* a, int64_t a_stride, const Panel* b,
+                          int32_t* c, int64_t c_stride, bool accumulate, Backlog* backlog, int int16_terms) {
 #ifdef __AVX2__
-  if (short_sums == 4) multiply_blocks(rows, columns, depth, a, a_stride, b, c, c_stride, accumulate, 4);
-  else if (short_sums == 2) multiply_blocks(rows, columns, depth, a, a_stride, b, c, c_stride, accumulate, 2);
+  if (int16_terms == 4) multiply_blocks(rows, columns, depth, a, a_stride, b, c, c_stride, accumulate, 4);
+  else if (int16_terms == 2) multiply_blocks(rows, columns, depth, a, a_stride, b, c, c_stride, accumulate, 2);
   else
 #endif
   multiply_blocks(rows, columns, depth, a, a_stride, b, c, c_stride, accumulate, 1);

@@ -49,7 +49,7 @@ def test_a_decoder_counts_only_what_it_cannot_post():
     """That is the layer's widest result, whose 600 bytes are no whole number of units."""
     posted, counted = (tables_of(lowered(layer(), **more)) for more in ({}, UNPOSTED))
     assert len(posted.waits) == 1 < len(counted.waits)
-    assert posted.deliveries and not counted.deliveries
+    assert posted.posted_copies and not counted.posted_copies
 
 
 @pytest.mark.parametrize("precision", [DType.BFLOAT16, DType.FLOAT32])
@@ -73,7 +73,7 @@ def test_a_result_that_looks_like_a_blank_arrives(dtype):
         {"w": np.eye(64, dtype=dtype), "last": integers(-1), "before": integers(-99), "axis": integers(1)},
     )
     built = OnBestDevice(compile_graph(case.graph(), options(None)))
-    assert len(tables_of(built.executable).deliveries) >= 2
+    assert len(tables_of(built.executable).posted_copies) >= 2
     with built.load() as model:
         assert np.isnan(model.run({"x": np.full(64 * dtype().itemsize, 0xFF, np.uint8).view(dtype)[None]})["y"]).all()
         np.testing.assert_equal(model.run({"x": np.ones((1, 64), dtype)})["y"], 2)
@@ -122,7 +122,7 @@ def test_results_that_fill_no_whole_unit_or_overfill_an_inbox_are_counted():
     case = perceptron(16, 8200, 61, 64, 11000, 8, 24)
     built = OnBestDevice(compile_graph(case.graph(), options(DType.FLOAT32, workspace=0)))
     tables = tables_of(built.executable)
-    assert tables.deliveries and len(tables.waits) >= 2
+    assert tables.posted_copies and len(tables.waits) >= 2
     case.check(built)
 
 
@@ -134,15 +134,15 @@ def test_counters_order_all_stages_that_share_the_arena(seed):
     plan, tables = built.plan, tables_of(built)
     buffers = [plan.buffers[each] for each in typical_call(plan, plan.launches[-1]).buffers]
     touched, finished = [], []
-    for stage in tables.stages:
-        words = tables.argument_words[stage.first_argument :][: stage.argument_count]
+    for subgrid in tables.subgrids:
+        words = tables.argument_words[subgrid.first_argument :][: subgrid.argument_count]
         given = (buffers[word] for word in words if word < len(buffers))
         touched.append({evaluate(each.offset, plan.dimensions) for each in given if each.place == "arena"})
-        awaited = [wait.stage for wait in tables.waits[stage.first_wait : stage.end_wait]]
-        assert all(tables.stages[each].is_awaited for each in awaited)
+        awaited = [wait.subgrid for wait in tables.waits[subgrid.first_wait : subgrid.end_wait]]
+        assert all(tables.subgrids[each].is_awaited for each in awaited)
         finished.append(set(awaited).union(*(finished[each] for each in awaited)))
     sharing = [pair for pair in combinations(range(len(touched)), 2) if touched[pair[0]] & touched[pair[1]]]
-    assert sharing and tables.deliveries
+    assert sharing and tables.posted_copies
     assert all(earlier in finished[later] for earlier, later in sharing)
 
 
@@ -172,4 +172,4 @@ def test_a_result_whose_size_varies_does_not_tie_the_kernel_to_one_shape():
     (keys,) = plans[0].input_dimensions
     served = [[evaluate(each.launches[-1].calls[0].guard, {keys: n}) >= 0 for n in range(500, 525)] for each in plans]
     assert served[0] == served[1] and sum(served[0]) > 1
-    assert tables_of(lowered(graph)).deliveries
+    assert tables_of(lowered(graph)).posted_copies

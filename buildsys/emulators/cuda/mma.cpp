@@ -148,7 +148,7 @@ void warp_multiply(bool is_bfloat, float* d, const uint32_t* a, const uint32_t* 
   }
 }
 
-void warp_multiply_bytes(int32_t* d, const uint32_t* a, const uint32_t* b) {
+void warp_multiply_int8(int32_t* d, const uint32_t* a, const uint32_t* b) {
   const Slot* lanes = gather_warp({{a[0], a[1], a[2], a[3], b[0], b[1]}});
   const int lane = current->index % 32;
   for (int i = 0; i < 4; ++i) {

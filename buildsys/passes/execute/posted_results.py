@@ -2,7 +2,7 @@
 
 Behind a counter, a result takes three trips to memory: the writer's fence, the count, and the reader's load. A posted
 one takes one. It has a place of its own, which is blank when a run starts, and a reader copies it from there as soon as
-no element is blank: to its *inbox* on the chip or, if the result is part of the state, to where the state keeps it.
+no element is blank: to its receive buffer on the chip or, if the result is part of the state, to its place there.
 """
 
 from __future__ import annotations
@@ -23,12 +23,14 @@ _MOST_READING_TASKS = 512  # of one launch; each copies the whole result
 
 
 @dataclass(frozen=True)
-class Post:
+class PostedResults:
     """Launches are named by position. It all holds only where `guard` does."""
 
     sizes: Mapping[int, int] = field(default_factory=dict)  # in bytes, by buffer
     collected: Mapping[int, Sequence[int]] = field(default_factory=dict)  # the buffers, by launch
-    inboxes: Mapping[int, Mapping[int, int]] = field(default_factory=dict)  # by launch, where in shared memory they go
+    receive_buffers: Mapping[int, Mapping[int, int]] = field(
+        default_factory=dict
+    )  # by launch, where in shared memory they go
     guard: Index = 0
 
 
@@ -38,16 +40,16 @@ def shows_bits_of_floats(groups: Iterable[Group]) -> bool:
     return any(each.type.is_float or each.operands[0].type.is_float for each in applied if each.operation == "bitcast")
 
 
-def choose_post(
+def choose_posted_results(
     plan: Plan, stretch: range, calls: Mapping[int, Call], kernels: Mapping[str, Kernel], persistence: Persistence
-) -> Post:
+) -> PostedResults:
     """A result must have one size at all the shapes that the kernel serves, since a reader waits for each element."""
     guard, users = all_of(call.guard for call in calls.values()), plan.users()
     pinned = {symbol: typical for symbol, typical in plan.dimensions.items() if _is_pinned(plan, symbol, guard)}
-    room = {position: persistence.inbox(kernels[call.kernel]) for position, call in calls.items()}
+    room = {position: persistence.receive_buffer(kernels[call.kernel]) for position, call in calls.items()}
     sizes: dict[int, int] = {}
     collected: dict[int, list[int]] = {}
-    inboxes: dict[int, dict[int, int]] = {}
+    receive_buffers: dict[int, dict[int, int]] = {}
     relied_on: set[Symbol] = set()
     for number, (writer, *readers) in _results(plan, stretch, calls):
         buffer, all_calls = plan.buffers[number], [calls[each] for each in (writer, *readers)]
@@ -71,10 +73,10 @@ def choose_post(
             for reader in readers:
                 collected.setdefault(reader, []).append(number)
                 if buffer.place == "arena":
-                    inboxes.setdefault(reader, {})[number] = room[reader].start
+                    receive_buffers.setdefault(reader, {})[number] = room[reader].start
                 room[reader] = room[reader][size:]
     exact = (side * (symbol - pinned[symbol]) for symbol in pinned if symbol in relied_on for side in (1, -1))
-    return Post(sizes, collected, inboxes, all_of(exact))
+    return PostedResults(sizes, collected, receive_buffers, all_of(exact))
 
 
 def _is_pinned(plan: Plan, symbol: Symbol, guard: Index) -> bool:
@@ -101,7 +103,7 @@ def _memory(buffer: Buffer) -> object:
     return (buffer.place, buffer.slot) if buffer.place == "present" else None
 
 
-def edges_left(plan: Plan, stretch: range, calls: Mapping[int, Call], post: Post) -> Plan:
+def edges_left(plan: Plan, stretch: range, calls: Mapping[int, Call], post: PostedResults) -> Plan:
     """The plan with only the edges that still need a counter. Posted results are not in the arena, so each of the
     others takes over from the last one that really was in its slot."""
     given = {buffer for call in calls.values() for buffer in call.buffers}
