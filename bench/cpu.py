@@ -33,7 +33,7 @@ from buildsys.ir.symbolic import evaluate, product
 from buildsys.ir.tensor import Contract
 from buildsys.lock.file import lock_path, pinned_model, read_lock
 from buildsys.pipeline import compile_graph
-from buildsys.profiling.limits import large_product
+from buildsys.profiling.limits import large_gemm
 from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.options import Recipe, TargetOptions
 from buildsys.running.comparison import coarsest_type, compare
@@ -99,10 +99,10 @@ def peak_operations(threads: int, tries: int = 15) -> float:
     return max(rates)
 
 
-def peak_and_large_product(threads: int, rounds: int) -> tuple[list[float], list[float]]:
+def peak_and_large_gemm(threads: int, rounds: int) -> tuple[list[float], list[float]]:
     """Each one's operations in a microsecond, round by round. A round has the best of three tries of each."""
-    with large_product("cpu", DType.FLOAT32, {"threads": threads}) as measure_product:
-        rates = interleave({"peak": partial(peak_operations, threads, 3), "product": measure_product}, rounds)
+    with large_gemm("cpu", DType.FLOAT32, {"threads": threads}) as measure_gemm:
+        rates = interleave({"peak": partial(peak_operations, threads, 3), "product": measure_gemm}, rounds)
     return rates["peak"], rates["product"]
 
 
@@ -188,7 +188,7 @@ def main(paths: tuple[Path, ...], **options: Any) -> None:
     threads, rounds = settings.threads, settings.rounds
     results: list[CpuResult] = []
     try:
-        peaks, products = peak_and_large_product(threads, rounds)
+        peaks, products = peak_and_large_gemm(threads, rounds)
         peak = max(peaks)
         for recipe in map(load_recipe, paths or sorted(ROOT.glob("recipes/*.yaml"))):
             if recipe.interface.state:

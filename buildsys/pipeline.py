@@ -147,7 +147,7 @@ class LockedEntry:
             return import_model(self.model, self.recipe.interface)
 
     def options(self, asked: TargetOptions) -> TargetOptions:
-        """One of the recipe's targets, with the lock's winners, refusals and calibrated ranges."""
+        """One of the recipe's targets, with the lock's tuned schedules, rejected schedules and calibrated ranges."""
         target, ranges = find_target(asked.arch).name, {}
         if asked.is_calibrated:
             inputs = describe_data(self.recipe) | {"model": self.description}
@@ -209,9 +209,10 @@ class Source:
 def compile_graph(
     graph: Graph, options: TargetOptions, dump_folder: Path | None = None, batching: Batching | None = None
 ) -> Executable:
-    """`batching` is the graph's, if it has been proved already.
+    """Lowers, renders and compiles one target. `batching` is the graph's, if it has been proved already.
 
-    A schedule whose code is refused gives way to the next best. Those are found anew, so an old lock has no say.
+    If the compiler spills or serialises a kernel, the next best schedule is tried. Such refusals are found anew, and
+    not taken from the lock file.
     """
     from buildsys.passes.dump import Dump
     from buildsys.passes.execute.plan import choices_behind

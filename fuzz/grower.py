@@ -74,7 +74,7 @@ class Grower:
         return self.constant(mean + self.numbers.standard_normal(shape) / 2)
 
     def matrix(self, *shape: int, depth: int) -> str:
-        """Weights of a product. Those that will be quantised are drawn so that it loses nothing, since a tolerance
+        """Weights of a GEMM. Those that will be quantised are drawn so that it loses nothing, since a tolerance
         that allowed for 4 bits would hide most faults."""
         if math.prod(shape) > _MOST_ELEMENTS:
             raise Unfit

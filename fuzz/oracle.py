@@ -26,7 +26,7 @@ from fuzz.trials import Trial
 _ROUNDING = {"fp32": (2**-21, 2**-126), "fp16": (2**-11, 2**-25), "bf16": (2**-8, 2**-126)}
 _FUNCTION_ERROR, _COARSE_FUNCTION_ERROR = 2**-22, 3e-5
 _INPUT_STEPS, _WEIGHT_STEPS = 255, 96  # the largest magnitude, in roundings of int8
-_READ_AS_INT8 = ("Add", "MaxPool", "AveragePool", "GlobalAveragePool")  # between two products
+_READ_AS_INT8 = ("Add", "MaxPool", "AveragePool", "GlobalAveragePool")  # between two GEMMs
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _LARGEST_SQUARED = 1e18
 _NEAR_FP16_OVERFLOW = 65504 / 2

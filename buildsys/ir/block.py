@@ -1,4 +1,4 @@
-"""The Block level: the program of one core (a CPU thread, a GPU thread block), with loops, lanes, buffers and barriers.
+"""The Block level: what one thread block, or one CPU thread, runs. It has loops, lanes, buffers and barriers.
 
 Printers and Jinja templates see this level and nothing above it.
 """
@@ -18,7 +18,7 @@ Space: TypeAlias = Literal["global", "shared", "local", "tile"]
 
 @dataclass(frozen=True)
 class Buffer:
-    """An array. A global one is a kernel's parameter; a shared one belongs to the core; a local one to one thread."""
+    """An array. A global one is a kernel's parameter; a shared one belongs to the block; a local one to one thread."""
 
     name: str
     dtype: DType
@@ -99,7 +99,7 @@ class DefineIndex(Statement):
 
 @dataclass(frozen=True)
 class Allocate(Statement):
-    """Declares a local buffer, aligned for `Copy`; or a shared one, `offset` bytes into the core's shared memory."""
+    """Declares a local buffer, aligned for `Copy`; or a shared one, `offset` bytes into the block's shared memory."""
 
     buffer: Buffer
     offset: int = 0
@@ -142,7 +142,7 @@ class If(Statement):
 
 @dataclass(frozen=True)
 class Exchange(Statement):
-    """Combines `variable` over each aligned run of `threads` threads of one warp, and gives all of them the result."""
+    """An all-reduce of `variable` by warp shuffles, within each aligned group of `threads` lanes."""
 
     variable: Variable
     combiner: str
@@ -160,7 +160,7 @@ class Check(Statement):
 
 @dataclass(frozen=True)
 class Barrier(Statement):
-    """Every thread of the core arrives before any goes on, and then sees the others' writes to shared buffers."""
+    """Every thread of the block arrives before any goes on, and then sees the others' writes to shared buffers."""
 
 
 @dataclass(frozen=True)
@@ -183,7 +183,7 @@ class Function:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A descriptor for a GPU's bulk copy engine, which the runtime encodes. Axes are innermost first, in elements.
+    """A TMA descriptor, which the runtime encodes. Axes are innermost first, in elements.
 
     With `corners` it is an im2col map over (channel, *spatial, image), and `box` is (channels, pixels).
     """
@@ -207,7 +207,7 @@ class Dispatch:
     shared_bytes: int = 0
     cluster: int = 1
     tensor_maps: tuple[TensorMap, ...] = ()
-    members: int = 1  # each has `blocks` blocks, and a block of arguments and tensor maps of its own
+    members: int = 1  # independent groups fused side by side; each has `blocks` blocks and its own arguments
 
 
 class Grid(NamedTuple):
@@ -241,7 +241,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Needs:
-    """What one task needs of the block that runs it. A producer warp may stream weights to it, in `chunks`."""
+    """The threads and shared memory of one task. A producer warp may stream weights to it, in `chunks`."""
 
     threads: int
     shared_bytes: int
@@ -251,7 +251,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class Record:
-    """A Jinja file under templates/, and what it substitutes: each field, by name. Subclasses add a template's own."""
+    """A Jinja file under templates/, and its variables: each field, by name. Subclasses add a template's own."""
 
     file: str
     _: KW_ONLY
@@ -283,9 +283,7 @@ class Kernel:
     operand_type: DType = DType.FLOAT32
     extents: Mapping[str, Index] = field(default_factory=dict)
     tile: Mapping[str, int] = field(default_factory=dict)
-    partial_bytes: int = (
-        0  # of global memory for a task's partial result, in a persistent kernel, which has no clusters
-    )
+    partial_bytes: int = 0  # for a task's partial result, in a persistent kernel, which has no clusters
     is_stitched: bool = False  # whether a chain or a persistent kernel calls it for each task, and nothing launches it
 
     @property
@@ -310,7 +308,7 @@ class Link(NamedTuple):
 
 
 class Subgrid(NamedTuple):
-    """One launch within a persistent kernel. From `first_ticket` on, each field is the position of an argument."""
+    """The tasks of one launch in a persistent kernel. From `first_ticket` on, fields index the arguments."""
 
     kernel: int
     members: int
@@ -320,17 +318,17 @@ class Subgrid(NamedTuple):
     end_wait: int
     first_copy: int
     end_copy: int
-    is_awaited: int  # by its counters
+    is_awaited: int  # whether another subgrid waits on its counters
     first_ticket: int
     blocks: int
     band_tasks: int
     bands: int
     first_counter: int
-    partials: int  # among the counters
+    partials: int  # where its tasks' partial results start, in the counters' buffer
 
 
 class Wait(NamedTuple):
-    """For all of `subgrid`; or, given the positions of two element counts, for its bands that overlap the task's."""
+    """A wait for all of `subgrid`; or, if the two fields index counts of elements, for just the bands that overlap."""
 
     subgrid: int
     own_elements: int
@@ -372,7 +370,7 @@ class ChainRecord(Record):
     links: tuple[Link, ...]
 
 
-POSTED_UNIT = 16  # the bytes that one thread looks at
+POSTED_UNIT = 16  # the bytes of a posted result that one thread polls with one load
 STATUS = Buffer("status", DType.INT32, "global", 1)
 BAD_INDEX = 1
 FIRST_FAILED_CHECK = 2  # Codes from here on number the messages in `Plan.failures`.

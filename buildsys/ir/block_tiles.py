@@ -85,7 +85,7 @@ class Instruction(Statement):
 
 @dataclass(frozen=True)
 class Place(Statement):
-    """Gives a tile its bytes. Of several `copies`, each turn of the loop over `counter` takes the next."""
+    """Gives a tile its bytes. Of several `copies`, each iteration of the loop over `counter` takes the next."""
 
     tile: Tile
     level: str
@@ -127,7 +127,7 @@ class PipeBarrier(Statement):
 class Level:
     bytes: int
     alignment: int
-    rotates: bool  # whether its tiles may have a copy for each of several turns of a loop
+    rotates: bool  # whether its tiles may have a copy for each of several iterations of a loop
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Rejects whole-tile code with an unordered access or an unpaired flag, by playing it through with no data."""
+"""Rejects whole-tile code with an unordered access or an unpaired flag, by simulating it without data."""
 
 from __future__ import annotations
 

@@ -62,7 +62,7 @@ class DType(Enum):
 
     @property
     def arithmetic(self) -> DType:
-        """The type a loaded element has. Narrow floats are storage only: kernels compute on them in float32."""
+        """The type a loaded element has. fp16 and bf16 are storage types: kernels compute on them in float32."""
         return DType.FLOAT32 if self in (DType.FLOAT16, DType.BFLOAT16) else self
 
     @property

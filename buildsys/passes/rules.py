@@ -115,7 +115,7 @@ def _bind_tiling(rule: TilingRule, graph: Graph, target: Target) -> Iterator[Til
         check_algorithm(rule, [node for node in matched if isinstance(node, Contract)])
         yield replace(rule, nodes=_origins(matched))
     elif rule.section == "attention" and not target.has_attention:
-        yield from _as_rules_for_its_products(rule, graph)
+        yield from _as_rules_for_its_gemms(rule, graph)
     else:
         yield rule
 
@@ -124,8 +124,8 @@ def _simplified(graph: Graph) -> list[Graph]:
     return [common_subexpressions(inline_views(fold_constants(inline_views(each)))) for each in graph.nested()]
 
 
-def _as_rules_for_its_products(rule: TilingRule, graph: Graph) -> Iterator[TilingRule]:
-    """Where attention is not fused, keys are the columns of its first product and the depth of its second."""
+def _as_rules_for_its_gemms(rule: TilingRule, graph: Graph) -> Iterator[TilingRule]:
+    """Where attention is not fused, keys are the N of its first GEMM and the K of its second."""
     simple = _simplified(graph)
     found: list[Node] = [node for each in simple for node in fuse_attention(each).nodes if isinstance(node, Attention)]
     _require_match("tiling rule", rule, found, "attention")

@@ -1,4 +1,4 @@
-"""Measures what a device can do at best, with a large product and a large copy that are built like any model."""
+"""Measures what a device can do at best, with a large GEMM and a large copy that are built like any model."""
 
 from __future__ import annotations
 
@@ -42,14 +42,14 @@ class Limits:
 def measure_limits(target: str, precision: str, load_options: Mapping[str, Any]) -> Limits:
     dtype = DType.FLOAT32 if precision in ("model", "int8") or target.startswith("cpu") else DType(precision)
     with step("Measuring the device's limits"):
-        with large_product(target, dtype, load_options) as measure:
+        with large_gemm(target, dtype, load_options) as measure:
             operations = measure()
         with _large_copy(target, dtype, load_options) as measure:
             return Limits(operations, measure())
 
 
-def large_product(target: str, dtype: DType, load_options: Mapping[str, Any]) -> AbstractContextManager[Measure]:
-    """Builds and loads the product. Each call of what it gives measures the operations in a microsecond."""
+def large_gemm(target: str, dtype: DType, load_options: Mapping[str, Any]) -> AbstractContextManager[Measure]:
+    """Builds and loads the GEMM. Each call of what it gives measures the operations in a microsecond."""
     x, y = _operands(dtype)
     (row, column), (depth,) = coordinates(y.shape), coordinates((_WIDTH,), "k")
     # Zeros would let a GPU run cooler, and so faster, than real weights do.

@@ -59,7 +59,7 @@ class Profile:
         if self.limits is None:
             return f"{text} of emulated time, which is no measurement."
         rates = f"{self.limits.operations / 1e3:.0f} GFLOP/s and {self.limits.bytes / 1e3:.1f} GB/s"
-        return f"{text}. The limits are what a large product and a large copy reach here: {rates}."
+        return f"{text}. The limits are what a large GEMM and a large copy reach here: {rates}."
 
     def share(self, cost: Cost) -> str:
         """Of whichever limit is nearer. Data that stays in a cache can pass the limit of memory."""

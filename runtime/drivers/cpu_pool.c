@@ -1,4 +1,4 @@
-// Each thread is dealt a contiguous range of tasks. It takes them from the front, and then from the back of the
+// Each thread is given a contiguous range of tasks. It takes them from the front, and then from the back of the
 // others'. The caller waits for tasks, never for threads, so a thread that is asleep or was not scheduled delays
 // nothing.
 #include "cpu_pool.h"

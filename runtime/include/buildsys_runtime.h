@@ -226,7 +226,7 @@ buildsys_status buildsys_submit_launch(buildsys_context* context, size_t positio
 // The first launch that runs the kernel of that name at the bound shapes. Layers of one structure share a kernel.
 buildsys_status buildsys_find_launch(buildsys_context* context, const char* kernel, size_t* position);
 
-// The least that a launch must do at the bound shapes: the operations of its matrix products, and the bytes it moves.
+// The least that a launch must do at the bound shapes: the operations of its GEMMs, and the bytes it moves.
 buildsys_status buildsys_launch_work(buildsys_context* context, size_t position, int64_t* operations, int64_t* bytes);
 
 // One task of a launch, in nanoseconds of the device's clock. `lane` is a CPU thread, a CUDA multiprocessor, or a pipe of

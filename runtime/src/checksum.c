@@ -36,7 +36,7 @@ static uint32_t crc_by_table(uint32_t crc, const uint8_t* data, size_t bytes) {
 }
 
 #ifdef __x86_64__
-// Checking the weights is much of a load. Carry-less products fold each 64 bytes onto the next 64 and keep the
+// Checking the weights is much of a load. Carry-less multiplies fold each 64 bytes onto the next 64 and keep the
 // remainder, so the table sees only the last ones.
 #define FOLDING_POWERS _mm_set_epi64x(0x1c6e41596, 0x154442bd4)  // x^(512-32) and x^(512+32), reduced and reflected
 

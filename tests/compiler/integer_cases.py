@@ -1,4 +1,4 @@
-"""Quantised graphs whose products the CPU's integer kernels must compute exactly."""
+"""Quantised graphs whose GEMMs the CPU's integer kernels must compute exactly."""
 
 import numpy as np
 
@@ -29,7 +29,7 @@ def product(w, a_zero, w_zero=None, source="uint8"):
 
 
 # By how many products may be added in 16 bits.
-PRODUCTS = {
+GEMMS = {
     "sums_of_four": (4, product(weights(-32, 32, 64, 80), 0)),
     "sums_of_two": (2, product(weights(-64, 64, 75, 33), 131)),
     "just_too_heavy_for_two": (1, product(weights(-64, 65, 40, 16), 3)),

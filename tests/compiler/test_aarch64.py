@@ -12,11 +12,11 @@ from buildsys_runtime.compile import WARNINGS, compile_with_runtime
 from buildsys.ir.dtypes import DType
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from tests.cases import CASES
-from tests.compiler.integer_cases import CONVOLUTIONS, PRODUCTS
+from tests.compiler.integer_cases import CONVOLUTIONS, GEMMS
 from tests.support import assert_close
 
 ARCH, COMPILER = "cpu:aarch64", "aarch64-linux-gnu-gcc"
-EVERY_CASE = CASES | {"integer_convolutions": CONVOLUTIONS, "integer_matmul": PRODUCTS["sums_of_two"][1]}
+EVERY_CASE = CASES | {"integer_convolutions": CONVOLUTIONS, "integer_matmul": GEMMS["sums_of_two"][1]}
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def test_sixteen_bit_storage(runner):
     check(runner, case, case.expected, precision=DType.FLOAT16)
 
 
-def test_narrow_weights(runner):
+def test_quantised_weights(runner):
     case = CASES["residual_network"]
     defined = case.tiles(arch=ARCH, weight_format="int4").source
     assert any(getattr(node, "weight_format", None) for node in defined.nodes)

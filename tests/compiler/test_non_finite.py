@@ -13,7 +13,7 @@ from tests.support import Case, assert_close
 
 
 def convolution(call, image, weights, result="[a, b, c, d]"):
-    """With an epilogue, which has to take the recomputed sums."""
+    """With an epilogue, which has to take the recomputed accumulators."""
     return Case(f"(float{image} x) => (float{result} y) {{ s = {call}(x, w)  y = Neg(s) }}", {"w": weights})
 
 

@@ -1,4 +1,4 @@
-"""Integer kernels, calibration, narrow weights, and the accuracy that a recipe asks for."""
+"""Integer kernels, calibration, weight-only quantisation, and the accuracy that a recipe asks for."""
 
 import re
 
@@ -12,13 +12,13 @@ import buildsys
 from buildsys import BuildError
 from buildsys.ir.dtypes import DType
 from buildsys.ir.tensor_evaluator import evaluate_graph
-from tests.compiler.integer_cases import CONVOLUTIONS, PRODUCTS, RESIDUAL_BLOCK, weights
+from tests.compiler.integer_cases import CONVOLUTIONS, GEMMS, RESIDUAL_BLOCK, weights
 from tests.support import Case, assert_close
 
 LEVELS = ("amx", "avx512_vnni", "avx512", "avx_vnni", "avx2", "baseline")
 
 
-def products(case, **options):
+def gemms(case, **options):
     return [group.program for group in case.tiles(**options).groups if group.program.kind == "contract"]
 
 
@@ -26,10 +26,10 @@ def cosine(a, b):
     return float((a * b).sum() / np.linalg.norm(a) / np.linalg.norm(b))
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
-def test_integer_products_are_exact(name):
-    int16_terms, case = PRODUCTS[name]
-    assert [(each.operand_type, each.int16_terms) for each in products(case)] == [(DType.INT8, int16_terms)]
+@pytest.mark.parametrize("name", GEMMS)
+def test_integer_gemms_are_exact(name):
+    int16_terms, case = GEMMS[name]
+    assert [(each.operand_type, each.int16_terms) for each in gemms(case)] == [(DType.INT8, int16_terms)]
     built, tables = case.build(), {name: table.astype(np.int64) for name, table in case.weights.items()}
     for level in LEVELS:
         with built.load(cpu_level=level) as model:
@@ -39,13 +39,13 @@ def test_integer_products_are_exact(name):
 
 
 def test_integer_convolutions_pad_with_the_zero_point():
-    assert [each.operand_type for each in products(CONVOLUTIONS)] == [DType.INT8] * 2
+    assert [each.operand_type for each in gemms(CONVOLUTIONS)] == [DType.INT8] * 2
     built = CONVOLUTIONS.build()
     for level in LEVELS:
         CONVOLUTIONS.check(built, cpu_level=level)
 
 
-def test_dequantised_operands_are_multiplied_as_bytes():
+def test_dequantised_operands_are_multiplied_in_int8():
     case = Case(
         """(uint8[n, 8, 6, 6] x, uint8[n, 40] a) => (float[n, 20, 6, 6] y, float[n, 24] z) {
              image = DequantizeLinear(x, s, o)  filters = DequantizeLinear<axis = 0>(f, positive)
@@ -57,12 +57,12 @@ def test_dequantised_operands_are_multiplied_as_bytes():
         ({"n": 3},),
         integers_below=256,
     )
-    assert [each.operand_type for each in products(case)] == [DType.INT8] * 2
+    assert [each.operand_type for each in gemms(case)] == [DType.INT8] * 2
     case.check(case.build())
 
 
-def test_a_quantised_file_keeps_one_copy_of_each_tensor_in_bytes():
-    written = [[each.dtype for each in program.parameters if each.written] for program in products(RESIDUAL_BLOCK)]
+def test_a_quantised_file_keeps_one_copy_of_each_tensor_in_uint8():
+    written = [[each.dtype for each in program.parameters if each.written] for program in gemms(RESIDUAL_BLOCK)]
     assert written == [[DType.UINT8]] * 2
     RESIDUAL_BLOCK.check(RESIDUAL_BLOCK.build())
 
@@ -90,7 +90,7 @@ def test_a_calibrated_bundle_is_close_on_other_inputs_and_rounds_in_its_producer
     for level in LEVELS:
         with load(buildsys.build(recipe, tmp_path / "bundle"), cpu_level=level) as model:
             assert 0.995 < cosine(model.run(inputs)["y"], NETWORK.expected(inputs)["y"]) < 1 - 1e-6
-    found = products(NETWORK, precision=DType.INT8, samples=(tmp_path,))
+    found = gemms(NETWORK, precision=DType.INT8, samples=(tmp_path,))
     assert [(each.operand_type, each.int16_terms) for each in found] == [(DType.INT8, 4)] * 4
     for program in found[:-1]:
         assert [each.dtype for each in program.parameters if each.written] == [DType.UINT8]
@@ -280,7 +280,7 @@ def test_calibration_needs_samples():
 
 
 @pytest.mark.parametrize(("bits", "least"), [(8, 0.9999), (4, 0.99)])
-def test_narrow_weights_are_small_and_close_and_computed_as_defined(bits, least):
+def test_quantised_weights_are_small_and_close_and_computed_as_defined(bits, least):
     case = Case(
         "(float[n, 1120] x) => (float[n, 23] y) { a = MatMul(x, u)  r = Relu(a)  y = MatMul(r, v) }",
         {"u": (1120, 96), "v": (96, 23)},
@@ -297,7 +297,7 @@ def test_narrow_weights_are_small_and_close_and_computed_as_defined(bits, least)
     assert cosine(evaluate_graph(defined, inputs)["y"], case.expected(inputs)["y"]) > least
 
 
-def test_residual_sums_and_pooling_stay_in_bytes_unless_a_norm_follows(tmp_path):
+def test_residual_sums_and_pooling_stay_in_int8_unless_a_norm_follows(tmp_path):
     case = Case(
         """(float[n, 32, 9, 9] x) => (float[n, 32, 5, 5] y) {
              stem = Conv(x, f, b)  pool = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(stem)
@@ -312,7 +312,7 @@ def test_residual_sums_and_pooling_stay_in_bytes_unless_a_norm_follows(tmp_path)
     )
     np.savez(tmp_path / "a.npz", **case.inputs({"n": 50}))
     options = {"precision": DType.INT8, "samples": (tmp_path,)}
-    written = [sorted(str(each.dtype) for each in p.parameters if each.written) for p in products(case, **options)]
+    written = [sorted(str(each.dtype) for each in p.parameters if each.written) for p in gemms(case, **options)]
     assert written[:4] == [["uint8"]] * 3 + [["float32", "uint8"]]
     inputs = {"x": np.random.default_rng(5).standard_normal((3, 32, 9, 9), np.float32)}
     with case.build(**options).load() as model:

@@ -50,7 +50,7 @@ def memory(plan, steps):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_sewing_keeps_the_answer_and_stays_inside_the_workspace(name):
+def test_unrolling_keeps_the_answer_and_stays_inside_the_workspace(name):
     case, limit = CASES[name], 16 << 10
     apart, unrolled, bounded = (
         case.build(**options) for options in ({"stitch_depth": 0}, {"stitch_depth": 8}, {"workspace": limit})

@@ -14,7 +14,7 @@ from buildsys.targets.cpu.machine import ARCHITECTURES, Architecture, Level
 from buildsys.targets.cpu.toolchain import find_toolchain
 from tests.cases import CASES
 from tests.compiler import integer_cases
-from tests.compiler.word_cases import PRODUCTS, SHARED_KEYS
+from tests.compiler.word_cases import GEMMS, SHARED_KEYS
 from tests.support import assert_close
 
 WIDE = ("-D__AVX512F__", "-U__SSE2__", "-Wno-psabi")
@@ -23,10 +23,10 @@ MODELS = {"avx512": WIDE, "avx_vnni": ("-D__AVXVNNI__",), "avx512_bf16": DOTS, "
 BF16 = {"precision": DType.BFLOAT16}
 GRAPHS = {
     "attention": (CASES["attention_masked_by_infinity"], {}, ["avx512"]),
-    "narrow_weights": (CASES["residual_network"], {"weight_format": "int4"}, ["avx512"]),
-    "byte_convolutions": (integer_cases.CONVOLUTIONS, {}, list(MODELS)),
-    "deep_bytes": (integer_cases.PRODUCTS["deeper_than_a_tile"][1], {}, ["amx"]),
-    "bf16_products": (PRODUCTS, BF16, ["avx512", "avx512_bf16", "amx"]),
+    "quantised_weights": (CASES["residual_network"], {"weight_format": "int4"}, ["avx512"]),
+    "int8_convolutions": (integer_cases.CONVOLUTIONS, {}, list(MODELS)),
+    "deep_int8": (integer_cases.GEMMS["deeper_than_a_tile"][1], {}, ["amx"]),
+    "bf16_gemms": (GEMMS, BF16, ["avx512", "avx512_bf16", "amx"]),
     "bf16_attention": (SHARED_KEYS, BF16, ["avx512_bf16", "amx"]),
 }
 
@@ -57,9 +57,9 @@ def test_modelled_instructions_give_the_defined_answer(name, level, monkeypatch)
 @pytest.mark.parametrize(
     ("name", "more"),
     [
-        ("bf16_products", ["amx", "avx512_bf16", "avx512"]),
+        ("bf16_gemms", ["amx", "avx512_bf16", "avx512"]),
         ("bf16_attention", ["amx", "avx512_bf16", "avx512"]),
-        ("byte_convolutions", ["amx", "avx512_vnni", "avx512", "avx_vnni"]),
+        ("int8_convolutions", ["amx", "avx512_vnni", "avx512", "avx_vnni"]),
     ],
 )
 def test_a_bundle_holds_the_levels_that_it_gains_by_and_runs_at_any(name, more):

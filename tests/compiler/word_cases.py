@@ -2,7 +2,7 @@
 
 from tests.support import Case
 
-PRODUCTS = Case(
+GEMMS = Case(
     """(float[n, 96] x, float[n, 2150] deep) => (float[n, 23] y, float[n, 80] z) {
          a = MatMul(x, u)  b = Add(a, bias)  r = Relu(b)  y = MatMul(r, v)  z = MatMul(deep, w)
        }""",

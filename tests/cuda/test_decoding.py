@@ -1,4 +1,4 @@
-"""What runs a decoder's step: streamed products, attention for one query, and the chains that join them."""
+"""What runs a decoder's step: streamed GEMVs, attention for one query, and the chains that join them."""
 
 import numpy as np
 import pytest
@@ -97,7 +97,7 @@ def test_a_layer_is_stitched_for_one_token_and_right_for_any_number(stitch, kern
 
 
 @pytest.mark.parametrize("bits", [8, 4])
-def test_a_persistent_kernel_reads_narrow_weights_as_a_graph_does(bits):
+def test_a_persistent_kernel_reads_quantised_weights_as_a_graph_does(bits):
     steps, results = [LAYER.inputs({"seq": seq, "past": 0}) for seq in (1, 5, 1)], {}
     for stitch in ("graph", "persistent"):
         options = TargetOptions(HOPPER, DType.FLOAT16, stitch=stitch, weight_format=f"int{bits}")
@@ -123,7 +123,7 @@ def test_the_recipe_can_keep_launches_apart():
 
 
 @pytest.mark.parametrize(("other", "launches"), [("Identity(a)", 1), ("Slice(a, last, before, axis, last)", 2)])
-def test_a_product_follows_another_only_if_each_block_reads_its_own_results(other, launches):
+def test_a_gemm_follows_another_only_if_each_block_reads_its_own_results(other, launches):
     case = Case(
         f"""(float[1, 64] x) => (float[1, 300] y) {{
               p = MatMul(x, w)  a = Tanh(p)  b = {other}  c = MatMul(x, v)  y = Mul(c, b)

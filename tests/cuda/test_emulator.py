@@ -34,7 +34,7 @@ FAULTS = {
         Exception,
         "barrier|copy",
     ),
-    "no wait for the products": ("gemm", "if (REFILLS) multiply_wait<(STAGES > 1)>();", "", *WRONG),
+    "no wait for the wgmmas": ("gemm", "if (REFILLS) multiply_wait<(STAGES > 1)>();", "", *WRONG),
     "a stage never handed back": (
         "gemm",
         "barrier_arrive(empty_barrier(stage))",

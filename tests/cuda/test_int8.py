@@ -1,4 +1,4 @@
-"""Products of bytes on the tensor cores: exact beside ONNX Runtime, and calibrated beside the evaluator."""
+"""int8 GEMMs on the tensor cores: exact beside ONNX Runtime, and calibrated beside the evaluator."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from tests.cases import each
-from tests.compiler.integer_cases import CONVOLUTIONS, PRODUCTS, RESIDUAL_BLOCK, weights
+from tests.compiler.integer_cases import CONVOLUTIONS, GEMMS, RESIDUAL_BLOCK, weights
 from tests.cuda.devices import AMPERE, HOPPER, build, source_of
 from tests.support import Case, assert_close
 
@@ -21,7 +21,7 @@ def cosine(a, b):
 
 
 def integer_matmul(depth, columns):
-    """With signed weights, ONNX Runtime's own sums would saturate on AVX2."""
+    """With signed weights, ONNX Runtime's own kernel would saturate on AVX2."""
     return Case(
         f"(uint8[rows, {depth}] x) => (int32[rows, {columns}] y) {{ y = MatMulInteger(x, w, zero, middle) }}",
         {"w": weights(0, 255, depth, columns, dtype=np.uint8), "zero": np.uint8([3]), "middle": np.uint8([128])},
@@ -35,19 +35,19 @@ def integer_matmul(depth, columns):
     [
         (HOPPER, 400, 96, TileRequest(m=64, n=48, buffers=2), {"split": 1, "persistent": 0}),
         (HOPPER, 75, 41, TileRequest(m=64, n=16, k=32), {"split": 1, "persistent": 0}),
-        (HOPPER, 4208, 64, TileRequest(m=64, n=64), {"split": 3}),  # Its sums are past what a float holds exactly.
+        (HOPPER, 4208, 64, TileRequest(m=64, n=64), {"split": 3}),  # Its results are past what a float holds exactly.
         (HOPPER, 272, 320, TileRequest(m=128, n=256, k=64), {"persistent": 1, "multicast": 2}),
         (AMPERE, 400, 96, TileRequest(m=64, n=64, k=128), {}),
         (AMPERE, 75, 41, TileRequest(m=32, n=32, k=64), {}),
     ],
 )
-def test_sums_are_exact(arch, depth, columns, tile, options):
+def test_accumulators_are_exact(arch, depth, columns, tile, options):
     case = integer_matmul(depth, columns)
     case.check(build(case, None, TEMPLATES[arch], tile, arch, **options))
 
 
 def test_weights_with_zero_points_are_exact():
-    _, case = PRODUCTS["unsigned_with_zero_points"]
+    _, case = GEMMS["unsigned_with_zero_points"]
     built = build(case, None)
     assert "warpgroup_gemm" in built.templates
     case.check(built)
@@ -82,7 +82,7 @@ def test_grouped_convolutions_and_those_whose_weights_have_zero_points():
     CONVOLUTIONS.check(build(CONVOLUTIONS, None))
 
 
-def test_a_quantised_file_is_requantised_in_its_products():
+def test_a_quantised_file_is_requantised_in_its_gemms():
     case = Case(
         """(uint8[n, 64] x) => (uint8[n, 48] y) {
              a = QLinearMatMul(x, s, o, u, s, none, t, o)  y = QLinearMatMul(a, t, o, v, s, none, large, o)
@@ -131,7 +131,7 @@ def written(built):
     ],
     ids=str,
 )
-def test_a_residual_stream_stays_in_bytes(arch, tile, options, tmp_path):
+def test_a_residual_stream_stays_in_int8(arch, tile, options, tmp_path):
     case = Case(
         """(float[rows, 192] x) => (float16[rows, 192] y) {
              a = MatMul(x, u)  biased = Add(a, b)  r = Relu(biased)  c = MatMul(r, v)  sum = Add(c, r)  s = Relu(sum)
@@ -170,7 +170,7 @@ def test_a_stem_stays_in_floats_and_is_rounded_before_its_pool(tmp_path):
     assert "fill_left" not in source_of(built, "warpgroup_gemm")
 
 
-def test_attention_and_norms_write_bytes_themselves(tmp_path):
+def test_attention_and_norms_write_int8_themselves(tmp_path):
     case = Case(
         """(float[n, 40, 64] x) => (float[n, 40, 64] y) {
              normed = LayerNormalization(x, positive, b)  wide = MatMul(normed, u)  heads = Reshape(wide, apart)

@@ -62,8 +62,8 @@ def test_posting_changes_no_bit(precision):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
-def test_a_result_that_looks_like_a_blank_arrives(dtype):
-    """The reversal copies bits, and two products far apart read it."""
+def test_a_result_that_looks_like_the_sentinel_arrives(dtype):
+    """The reversal copies bits, and two GEMMs far apart read it."""
     kind = {np.float16: "float16", np.float32: "float"}[dtype]
     case = Case(
         f"""({kind}[1, 64] x) => ({kind}[1, 64] y) {{
@@ -87,12 +87,12 @@ BITS = Case(
     {"w": (32, 32), "order": np.arange(7, -1, -1)},
     opset=26,
 )
-LIKE_BLANKS = {"x": np.ones((1, 32), np.float32), "i": np.array([[-1, -2, -65536, -65537, 0, 1, 5, 7]], np.int32)}
+LIKE_SENTINELS = {"x": np.ones((1, 32), np.float32), "i": np.array([[-1, -2, -65536, -65537, 0, 1, 5, 7]], np.int32)}
 
 
 def test_integers_keep_their_bits_on_their_way_through_floats():
     with OnBestDevice(compile_graph(BITS.graph(), options(None, fusion=Fusion(depth=False)))).load() as model:
-        np.testing.assert_equal(model.run(LIKE_BLANKS)["back"], LIKE_BLANKS["i"][:, ::-1])
+        np.testing.assert_equal(model.run(LIKE_SENTINELS)["back"], LIKE_SENTINELS["i"][:, ::-1])
 
 
 def recipe_of(case, folder, more=""):
@@ -103,7 +103,7 @@ def recipe_of(case, folder, more=""):
 
 def test_verify_blames_the_persistent_kernel_for_a_fault_that_only_it_has(tmp_path, cli, monkeypatch):
     monkeypatch.setattr(persistent, "shows_bits_of_floats", lambda groups: False)
-    np.savez(tmp_path / "in.npz", **LIKE_BLANKS)
+    np.savez(tmp_path / "in.npz", **LIKE_SENTINELS)
     recipe = recipe_of(BITS, tmp_path, "fusion: {depth: false}")
     printed = cli("verify", recipe, "--emulate", "--input", tmp_path / "in.npz", status=1)
     assert "the persistent kernel is at fault" in printed
@@ -118,7 +118,7 @@ def test_explain_shows_a_result_as_posted_unless_too_many_tasks_read_it(rows, po
     assert cli("explain", recipe_of(case, tmp_path)).count("posted to its readers") == posted
 
 
-def test_results_that_fill_no_whole_unit_or_overfill_an_inbox_are_counted():
+def test_results_that_fill_no_whole_unit_or_overfill_a_receive_buffer_are_counted():
     case = perceptron(16, 8200, 61, 64, 11000, 8, 24)
     built = OnBestDevice(compile_graph(case.graph(), options(DType.FLOAT32, workspace=0)))
     tables = tables_of(built.executable)
@@ -127,7 +127,7 @@ def test_results_that_fill_no_whole_unit_or_overfill_an_inbox_are_counted():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_counters_order_all_stages_that_share_the_arena(seed):
+def test_counters_order_all_subgrids_that_share_the_arena(seed):
     """Though a posted result had the slot in between, and its edges are gone."""
     widths = np.random.default_rng(seed).choice([61, 64, 64], 12).tolist()
     built = lowered(perceptron(*widths).graph(), workspace=0)
@@ -146,7 +146,7 @@ def test_counters_order_all_stages_that_share_the_arena(seed):
     assert all(earlier in finished[later] for earlier, later in sharing)
 
 
-def test_state_that_a_later_stage_reads_reaches_its_place():
+def test_state_that_a_later_subgrid_reads_reaches_its_place():
     case = Case(
         """(float[1, 32] x, float[1, 32] past_h) => (float[1, 32] y, float[1, 32] present_h) {
              m = MatMul(past_h, w)  a = Add(m, x)  present_h = Tanh(a)  b = MatMul(present_h, v)  y = MatMul(b, w)

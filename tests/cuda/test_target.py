@@ -27,7 +27,7 @@ def variants(case, arch=HOPPER, precision=DType.FLOAT16, **request):
     return case.tiles(arch=arch, precision=precision, tiling=rules).groups[-1].variants
 
 
-def test_few_rows_get_narrow_tiles_and_many_get_persistent_blocks():
+def test_few_rows_get_small_tiles_and_many_get_persistent_blocks():
     schedules = (variant.schedule for variant in variants(dense(3072, 768, 128, 16384)))
     first, *_, last = (each for each in schedules if "gemv" not in each.template)
     assert first.tile["column"] <= 64
@@ -43,7 +43,7 @@ def test_few_rows_get_narrow_tiles_and_many_get_persistent_blocks():
         (HOPPER, DType.FLOAT32, {"plain_gemm", "plain_attention"}),
     ],
 )
-def test_only_narrow_floats_go_to_tensor_cores(arch, precision, templates):
+def test_only_16_bit_floats_go_to_tensor_cores(arch, precision, templates):
     groups = LAYER.tiles(arch=arch, precision=precision).groups
     chosen = {variant.schedule.template for group in groups for variant in group.variants}
     assert chosen - {"gemv", "streaming_gemv", "query_attention"} <= templates | {"generic"}
@@ -60,7 +60,7 @@ def test_a_tiling_rule_is_honoured_in_every_variant():
     ("arch", "request_", "message"),
     [
         (HOPPER, {"m": 100}, "m is 100.*nearest legal value is 128"),
-        (HOPPER, {"m": 256, "n": 256}, "more sums than"),
+        (HOPPER, {"m": 256, "n": 256}, "more accumulators than"),
         (HOPPER, {"m": 128, "n": 128, "buffers": 9}, "9 buffers of 32768 bytes.*at most 7 fit"),
         (HOPPER, {"k": 64, "inner": {"k": 32}}, "the inner k is 32"),
         (AMPERE, {"m": 128, "n": 128, "k": 64, "buffers": 4}, "need 131072 bytes"),
@@ -71,7 +71,7 @@ def test_an_impossible_rule_is_refused_with_its_arithmetic(arch, request_, messa
         variants(dense(768, 768, 4096), arch, **request_)
 
 
-def test_a_rule_never_moves_a_product_off_the_tensor_cores():
+def test_a_rule_never_moves_a_gemm_off_the_tensor_cores():
     with pytest.raises(BuildError, match="m is 16"):
         variants(dense(768, 768, 4096), m=16)
 
@@ -98,9 +98,9 @@ barrier_arrive(seed);"""
     ("old", "new", "message"),
     [
         ("Fetched fetched;", f"Fetched fetched; {HOARD}", "bytes spill stores"),
-        ("  multiply_commit();", "  multiply_commit(); sums[0][0] += 1;", "is injected"),
+        ("  multiply_commit();", "  multiply_commit(); acc[0][0] += 1;", "is injected"),
     ],
-    ids=["spill", "serialised products"],
+    ids=["spill", "serialised wgmma"],
 )
 def test_a_slow_compilation_fails_the_build(old, new, message):
     target, rule = find_target(HOPPER), TilingRule("MatMul", TileRequest(m=64, n=64, k=64, buffers=2))

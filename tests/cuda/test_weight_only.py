@@ -21,7 +21,7 @@ from tests.support import assert_close
     ],
     ids=str,
 )
-def test_narrow_weights_are_computed_as_defined(bits, precision, template, arch, depth, rows):
+def test_quantised_weights_are_computed_as_defined(bits, precision, template, arch, depth, rows):
     case = dense(depth, 300, rows)
     built = build(case, precision, template, arch=arch, settings={"weight_format": f"int{bits}"})
     assert built.templates[-1] == template

@@ -200,7 +200,7 @@ def test_a_long_chain_of_shape_arithmetic_meets_no_recursion_limit():
 
 
 @pytest.mark.parametrize("name", [name for name in LOW_BIT_TYPES if name.startswith("float") and "e8m0" not in name])
-def test_every_half_float_rounds_to_a_narrow_float_as_ml_dtypes_does(name):
+def test_every_half_float_rounds_to_a_low_bit_float_as_ml_dtypes_does(name):
     x = np.arange(2**16, dtype=np.uint16).view(np.float16)
     x = x[~np.isnan(x)].astype(np.float32)
     model = parse(

@@ -61,7 +61,7 @@ def test_verify_fails_a_bundle_of_other_weights(recipe, tmp_path):
     assert (result.exit_code, "out of date" in result.output) == (1, True)
 
 
-def test_the_reference_does_not_saturate_integer_products(tmp_path):
+def test_the_reference_does_not_saturate_integer_gemms(tmp_path):
     text = "(uint8[4,64] x) => (int32[4,16] y) { y = MatMulInteger(x, w, zero, origin) }"
     model = parse(text, w=np.full((64, 16), 127, np.int8), zero=np.uint8(0), origin=np.int8(0))
     onnx.save(model, tmp_path / "net.onnx")

@@ -14,7 +14,7 @@ from tests.support import Built
 
 
 def options_of(arch, settings):
-    """Matrix units multiply only narrow types, so that is the precision unless `settings` has one."""
+    """Matrix units multiply only 16-bit types, so that is the precision unless `settings` has one."""
     precision = "" if arch == "cpu" or "precision" in settings else "precision: fp16"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "r.yaml").write_text(f"model: none.onnx\ntarget: {arch}\n{precision}\n{settings}")

@@ -6,7 +6,7 @@ from buildsys import BuildError
 from buildsys.ir.dtypes import DType
 from tests.cases import CASES, RESIDUAL_NETWORK
 from tests.steering.recipes import checked, groups_of
-from tests.steering.test_schema_walk import ATTENTION, CHAIN, CONVOLUTION, MAP, PRODUCT
+from tests.steering.test_schema_walk import ATTENTION, CHAIN, CONVOLUTION, MAP, MATMUL
 from tests.support import Case
 
 
@@ -74,14 +74,14 @@ def test_a_pinned_node_computes_in_its_precision_from_inputs_that_were_not_round
 
 def test_a_later_rule_overrides_only_the_keys_that_it_gives():
     rules = "tiling: [{match: MatMul, cube: {m: 30, n: 128}}, {match: y, cube: {m: 12}}]"
-    tile = groups_of(PRODUCT, "cpu", rules)[0].variants[0].schedule.tile
+    tile = groups_of(MATMUL, "cpu", rules)[0].variants[0].schedule.tile
     assert (tile["row"], tile["column"]) == (12, 128)
 
 
 @pytest.mark.parametrize(
     ("case", "settings", "count"),
     [
-        (PRODUCT, "tiling: [{match: ID, split_k: 2, cube: {m: 12}}]", 2),
+        (MATMUL, "tiling: [{match: ID, split_k: 2, cube: {m: 12}}]", 2),
         (CASES["matmul_with_epilogue"], "fusion: {rules: [{match: ID, depth: false}]}", 3),
     ],
 )
@@ -98,11 +98,11 @@ def test_a_group_id_works_for_a_rule_that_changes_the_group(case, settings, coun
         (MAP, "cpu", "fusion: {rules: [{match: Exp}]}", "needs depth or breadth"),
         (MAP, "cpu", "precision: {rules: [{match: x*, precision: fp16}]}", "precision rule 'x*' matches no node"),
         (MAP, "cpu", "tiling: [{match: generic_0123456789, split_k: 2}]", "matches no group"),
-        (PRODUCT, "cpu", "tiling: [{match: y, conv: {m: 8}}]", "matches no convolution"),
-        (PRODUCT, "cpu", "tiling: [{match: y, attention: {keys: 64}}]", "matches no group with attention"),
-        (PRODUCT, "ascend:a2", "tiling: [{match: y, attention: {keys: 64}}]", "matches no attention"),
-        (PRODUCT, "cpu", "tiling: [{match: y, cube: {m: [8, 16]}}]", "up to 6 rows; the nearest legal value is 6"),
-        (PRODUCT, "vulkan", "tiling: [{match: y, cube: {k: 64}, buffers: 2}]", "x 64 floats are 65536 bytes"),
+        (MATMUL, "cpu", "tiling: [{match: y, conv: {m: 8}}]", "matches no convolution"),
+        (MATMUL, "cpu", "tiling: [{match: y, attention: {keys: 64}}]", "matches no group with attention"),
+        (MATMUL, "ascend:a2", "tiling: [{match: y, attention: {keys: 64}}]", "matches no attention"),
+        (MATMUL, "cpu", "tiling: [{match: y, cube: {m: [8, 16]}}]", "up to 6 rows; the nearest legal value is 6"),
+        (MATMUL, "vulkan", "tiling: [{match: y, cube: {k: 64}, buffers: 2}]", "x 64 floats are 65536 bytes"),
         (CONVOLUTION, "ascend:a2", "tiling: [{match: y, l1_reuse: 2}]", "nearest legal value is 1"),
         (RESIDUAL_NETWORK, "cpu", "tiling: [{match: Conv, conv: {algorithm: direct, m: 8}}]", "size its tile with vec"),
         (CASES["convolutions"], "cpu", "tiling: [{match: y, conv: {algorithm: winograd}}]", "winograd needs"),

@@ -14,7 +14,7 @@ from tests.runtime.test_cuda_driver import Driver
 from tests.steering.recipes import checked, rendered
 from tests.support import Case
 
-PRODUCT = Case("(float[150, 128] x) => (float[150, 400] y) { y = MatMul(x, w) }", {"w": (128, 400)})
+MATMUL = Case("(float[150, 128] x) => (float[150, 400] y) { y = MatMul(x, w) }", {"w": (128, 400)})
 MAP = Case("(float[37, 500] x) => (float[37, 500] y) { e = Exp(x)  y = Add(e, x) }")
 CONVOLUTION = Case(
     "(float[2, 32, 9, 70] x) => (float[2, 136, 9, 70] y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }",
@@ -63,13 +63,13 @@ def switch(case, second, first=""):
 
 KEYS = {
     "tiling.vec": tiling(MAP, "vec: ?", [2, 128], [4, 256]),
-    "tiling.cube.m": tiling(PRODUCT, "cube: {m: ?}", 64, 128),
-    "tiling.cube.n": tiling(PRODUCT, "cube: {n: ?}", 64, 128),
-    "tiling.cube.k": tiling(PRODUCT, "cube: {k: ?}", 64, 128, vulkan=(16, 64)),
-    "tiling.cube.split_k": tiling(PRODUCT, "cube: {split_k: ?}", 1, 3),
-    "tiling.split_k": tiling(PRODUCT, "split_k: ?", 1, 2),
-    "tiling.buffers": tiling(PRODUCT, "buffers: ?", 1, 2),
-    "tiling.l1_reuse": tiling(PRODUCT, "cube: {m: 64, n: 64}, l1_reuse: ?", 1, 3),
+    "tiling.cube.m": tiling(MATMUL, "cube: {m: ?}", 64, 128),
+    "tiling.cube.n": tiling(MATMUL, "cube: {n: ?}", 64, 128),
+    "tiling.cube.k": tiling(MATMUL, "cube: {k: ?}", 64, 128, vulkan=(16, 64)),
+    "tiling.cube.split_k": tiling(MATMUL, "cube: {split_k: ?}", 1, 3),
+    "tiling.split_k": tiling(MATMUL, "split_k: ?", 1, 2),
+    "tiling.buffers": tiling(MATMUL, "buffers: ?", 1, 2),
+    "tiling.l1_reuse": tiling(MATMUL, "cube: {m: 64, n: 64}, l1_reuse: ?", 1, 3),
     "tiling.conv.m": tiling(CONVOLUTION, "conv: {m: ?}", 64, 128),
     "tiling.conv.n": tiling(CONVOLUTION, "conv: {n: ?}", 64, 128),
     "tiling.conv.k": tiling(CONVOLUTION, "conv: {k: ?}", 32, 64),

@@ -1,23 +1,23 @@
-// How threads meet: in a warp, at a named barrier, across a cluster, and at a barrier in shared memory.
+// Barriers: within a warp, named barriers, cluster barriers and mbarriers.
 #include "state.h"
 
 namespace emulator {
 
 namespace {
 
-struct Barrier {
+struct Mbarrier {
   uint32_t parity : 1, mark : 7, pending : 12, arrivals : 12;
   int32_t bytes;
 };
 constexpr uint32_t INITIALISED = 0x2B;
 
-Barrier& barrier_in(Block& block, uint32_t address) {
-  Barrier& barrier = *(Barrier*)bytes_in(block, address, 8, 8);
+Mbarrier& barrier_in(Block& block, uint32_t address) {
+  Mbarrier& barrier = *(Mbarrier*)bytes_in(block, address, 8, 8);
   if (barrier.mark != INITIALISED) fail("the barrier at shared address %u is not initialised", address);
   return barrier;
 }
 
-void end_phase_if_complete(Barrier& barrier) {
+void end_phase_if_complete(Mbarrier& barrier) {
   if (barrier.pending || barrier.bytes) return;
   barrier.parity ^= 1;
   barrier.pending = barrier.arrivals;
@@ -27,13 +27,13 @@ void end_phase_if_complete(Barrier& barrier) {
 
 const Slot* gather_warp(const Slot& mine) {
   Warp& warp = current->block->warps[current->index / 32];
-  Slot* slots = warp.slots[warp.meeting.generation % 2];
+  Slot* slots = warp.slots[warp.barrier.generation % 2];
   slots[current->index % 32] = mine;
-  join(warp.meeting, 32, true, "their warp", [] {});
+  join(warp.barrier, 32, true, "their warp", [] {});
   return slots;
 }
 
-void meet(int name, int threads, bool wait) {
+void named_barrier(int name, int threads, bool wait) {
   if (name < 0 || name > 15 || threads % 32) fail("there is no barrier %d for %d threads", name, threads);
   join(current->block->named[name], threads ? threads : current->block->thread_count, wait, "a named barrier", [] {});
 }
@@ -44,18 +44,18 @@ void await_count(const int32_t* counter, int32_t count) {
 }
 
 void cluster_arrive() {
-  current->cluster_generation = cluster.meeting.generation;
-  join(cluster.meeting, cluster.resident * current->block->thread_count, false, "", [] {});
+  current->cluster_generation = cluster.barrier.generation;
+  join(cluster.barrier, cluster.resident * current->block->thread_count, false, "", [] {});
 }
 
-void cluster_wait() { sleep_while(&cluster.meeting.generation, ~0u, current->cluster_generation, "the cluster"); }
+void cluster_wait() { sleep_while(&cluster.barrier.generation, ~0u, current->cluster_generation, "the cluster"); }
 
 void barrier_init(uint32_t barrier, int arrivals) {
-  *(Barrier*)shared_bytes(barrier, 8) = {0, INITIALISED, uint32_t(arrivals), uint32_t(arrivals), 0};
+  *(Mbarrier*)shared_bytes(barrier, 8) = {0, INITIALISED, uint32_t(arrivals), uint32_t(arrivals), 0};
 }
 
 void barrier_arrive(int rank, uint32_t address, int expected_bytes) {
-  Barrier& barrier = barrier_in(block_of(rank), address);
+  Mbarrier& barrier = barrier_in(block_of(rank), address);
   if (!barrier.pending) fail("too many arrivals at the barrier at shared address %u", address);
   barrier.bytes += expected_bytes;
   --barrier.pending;
@@ -69,7 +69,7 @@ void barrier_wait(uint32_t address, int parity) {
 bool barrier_test(uint32_t address, int parity) { return barrier_in(*current->block, address).parity != parity; }
 
 void count_landed(const Transfer& transfer) {
-  Barrier& barrier = barrier_in(*transfer.block, transfer.barrier);
+  Mbarrier& barrier = barrier_in(*transfer.block, transfer.barrier);
   barrier.bytes -= transfer.bytes;
   end_phase_if_complete(barrier);
 }

@@ -1,5 +1,5 @@
-// Asynchronous copies. Each delivers as late as it may, and one into shared memory spoils its destination at once, so
-// that both a read that comes too early and a buffer that is refilled too early give wrong results.
+// cp.async and TMA. Each copy completes as late as it may, and one into shared memory poisons its destination at once,
+// so that both a read that comes too early and a buffer that is refilled too early give wrong results.
 #include <array>
 
 #include "state.h"

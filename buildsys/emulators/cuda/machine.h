@@ -22,7 +22,7 @@ uint8_t* shared_bytes(uint32_t address, int count);  // checks range and alignme
 // Every lane of the warp hands in a value, and sees them all.
 struct Slot { uint32_t words[6]; };
 const Slot* gather_warp(const Slot& mine);
-void meet(int name, int threads, bool wait);  // the whole block if `threads` is 0
+void named_barrier(int name, int threads, bool wait);  // the whole block if `threads` is 0
 void let_others_run(bool admits);  // If it `admits`, another block starts, unless several are resident.
 void await_count(const int32_t* counter, int32_t count);
 void cluster_arrive();
@@ -47,13 +47,13 @@ float widen_half(uint16_t bits);
 uint16_t narrow_half(float value);
 uint16_t narrow_bfloat(float value);
 
-enum class Operands { HALVES, BFLOATS, BYTES };
+enum class Operands { FP16, BF16, INT8 };
 
-struct Product {
+struct Wgmma {
   Operands operands;
   bool accumulate;
   int columns;
-  void* sums;  // int32_t for bytes, else float
+  void* acc;  // int32_t for int8, else float
   const uint32_t* a_registers;  // null if `a` is a descriptor
   uint64_t a, b;
 };
@@ -61,7 +61,7 @@ void load_matrices(uint32_t* to, uint32_t row, bool transposed);
 void warp_multiply(bool is_bfloat, float* d, const uint32_t* a, const uint32_t* b);
 void warp_multiply_int8(int32_t* d, const uint32_t* a, const uint32_t* b);
 void multiply_begin();
-void multiply(const Product& product);
+void multiply(const Wgmma& wgmma);
 void multiply_commit();
 void multiply_wait(int pending);
 

@@ -1,5 +1,5 @@
-// The tensor cores, and the narrow floats and bytes that they multiply. A warpgroup's product reads its operands and
-// writes its sums only at the wait that covers it.
+// The tensor cores, with their fp16, bf16 and int8 operands. A wgmma reads its operands and writes its accumulators
+// only at the wait that covers it.
 #include <algorithm>
 #include <cmath>
 
@@ -27,9 +27,9 @@ struct HalfTable {
       values[bits] = bits >> 15 ? -size : size;
     }
   }
-} const halves;
+} const fp16_table;
 
-float widen(bool is_bfloat, uint16_t bits) { return is_bfloat ? __builtin_bit_cast(float, uint32_t(bits) << 16) : halves.values[bits]; }
+float widen(bool is_bfloat, uint16_t bits) { return is_bfloat ? __builtin_bit_cast(float, uint32_t(bits) << 16) : fp16_table.values[bits]; }
 
 // Element (row, depth) of a warp's 16 x 16 left operand, given each lane's four registers.
 template <class Registers> uint16_t fragment_element(Registers registers_of, int row, int depth) {
@@ -40,7 +40,7 @@ template <class Registers> uint16_t fragment_element(Registers registers_of, int
 template <class Take> void read_operand(uint64_t descriptor, bool along_depth, int count, Take take) {
   const uint32_t start = (descriptor & 0x3FFF) << 4, leading = (descriptor >> 16 & 0x3FFF) << 4, stride = (descriptor >> 32 & 0x3FFF) << 4;
   const int mode = descriptor >> 62, span = 256 >> mode;
-  if (!mode) fail("a product's operand is not swizzled, which the emulator does not model");
+  if (!mode) fail("a wgmma's operand is not swizzled, which the emulator does not model");
   const auto unit = [&](uint32_t address) { return (const uint16_t*)shared_bytes(swizzled(address, span), 16); };
   if (along_depth) {
     for (int outer = 0; outer < count; ++outer)
@@ -57,49 +57,49 @@ template <class Take> void read_operand(uint64_t descriptor, bool along_depth, i
     }
 }
 
-// Adds 16 steps of depth to `sums`.
-VECTORISED void multiply_row(const float (*a)[256], const float (*b)[256], int row, int columns, float* __restrict__ sums) {
+// Adds 16 steps of K to `acc`.
+VECTORISED void multiply_row(const float (*a)[256], const float (*b)[256], int row, int columns, float* __restrict__ acc) {
   float left[16];
   for (int depth = 0; depth < 16; ++depth) left[depth] = a[depth][row];
   for (int column = 0; column < columns; ++column) {
-    float sum = sums[column];
+    float sum = acc[column];
     for (int depth = 0; depth < 16; ++depth) sum += left[depth] * b[depth][column];
-    sums[column] = sum;
+    acc[column] = sum;
   }
 }
 
 int32_t wrapping_sum(int32_t a, int32_t b) { return uint32_t(a) + uint32_t(b); }
 
 void execute(Thread* group, size_t position) {
-  static float a[32][256], b[32][256], sums[256];  // A float holds a sum of 32 products of bytes exactly.
-  const auto product_of = [&](int thread) -> const Product& { return group[thread].products[position].product; };
-  const Product& product = product_of(0);
+  static float a[32][256], b[32][256], acc[256];  // A float holds a sum of 32 int8 products exactly.
+  const auto wgmma_of = [&](int thread) -> const Wgmma& { return group[thread].wgmmas[position].wgmma; };
+  const Wgmma& wgmma = wgmma_of(0);
   for (int thread = 1; thread < 128; ++thread)
-    if (product_of(thread).a != product.a || product_of(thread).b != product.b) fail("a warpgroup's threads differ on a descriptor");
-  const bool is_bfloat = product.operands == Operands::BFLOATS, has_bytes = product.operands == Operands::BYTES;
+    if (wgmma_of(thread).a != wgmma.a || wgmma_of(thread).b != wgmma.b) fail("a warpgroup's threads differ on a descriptor");
+  const bool is_bfloat = wgmma.operands == Operands::BF16, is_int8 = wgmma.operands == Operands::INT8;
   const auto into = [=](float (*to)[256], auto byte) {
     return [=](int depth, int outer, uint16_t bits) {
-      if (has_bytes) to[2 * depth][outer] = decltype(byte)(bits), to[2 * depth + 1][outer] = decltype(byte)(bits >> 8);
+      if (is_int8) to[2 * depth][outer] = decltype(byte)(bits), to[2 * depth + 1][outer] = decltype(byte)(bits >> 8);
       else to[depth][outer] = widen(is_bfloat, bits);
     };
   };
-  read_operand(product.b, !product.a_registers, product.columns, into(b, int8_t{}));
-  if (!product.a_registers) read_operand(product.a, true, 64, into(a, uint8_t{}));
+  read_operand(wgmma.b, !wgmma.a_registers, wgmma.columns, into(b, int8_t{}));
+  if (!wgmma.a_registers) read_operand(wgmma.a, true, 64, into(a, uint8_t{}));
   for (int row = 0; row < 64; ++row) {
     const int warp = row / 16 * 32;
-    const auto registers_of = [&](int lane) { return product_of(warp + lane).a_registers; };
-    for (int depth = 0; product.a_registers && depth < 16; ++depth)
+    const auto registers_of = [&](int lane) { return wgmma_of(warp + lane).a_registers; };
+    for (int depth = 0; wgmma.a_registers && depth < 16; ++depth)
       a[depth][row] = widen(is_bfloat, fragment_element(registers_of, row % 16, depth));
-    std::fill_n(sums, product.columns, 0);
-    for (int depth = 0; depth < (has_bytes ? 32 : 16); depth += 16) multiply_row(a + depth, b + depth, row, product.columns, sums);
+    std::fill_n(acc, wgmma.columns, 0);
+    for (int depth = 0; depth < (is_int8 ? 32 : 16); depth += 16) multiply_row(a + depth, b + depth, row, wgmma.columns, acc);
     for (int lane = 0; lane < 4; ++lane) {
-      void* held = product_of(warp + row % 8 * 4 + lane).sums;
-      for (int column = 2 * lane, first = row % 16 / 8 * 2; column < product.columns; column += 8, first += 4)
+      void* held = wgmma_of(warp + row % 8 * 4 + lane).acc;
+      for (int column = 2 * lane, first = row % 16 / 8 * 2; column < wgmma.columns; column += 8, first += 4)
         for (int i = 0; i < 2; ++i) {
           int32_t* integer = (int32_t*)held + first + i;
           float* real = (float*)held + first + i;
-          if (has_bytes) *integer = wrapping_sum(*integer, sums[column + i]);
-          else *real = (product.accumulate ? *real : 0) + sums[column + i];
+          if (is_int8) *integer = wrapping_sum(*integer, acc[column + i]);
+          else *real = (wgmma.accumulate ? *real : 0) + acc[column + i];
         }
     }
   }
@@ -107,7 +107,7 @@ void execute(Thread* group, size_t position) {
 
 }  // namespace
 
-float widen_half(uint16_t bits) { return halves.values[bits]; }
+float widen_half(uint16_t bits) { return fp16_table.values[bits]; }
 
 uint16_t narrow_half(float value) {
   const uint32_t sign = __builtin_bit_cast(uint32_t, value) >> 16 & 0x8000;
@@ -163,13 +163,13 @@ void warp_multiply_int8(int32_t* d, const uint32_t* a, const uint32_t* b) {
 
 void multiply_begin() { current->fenced = true; }
 
-void multiply(const Product& product) {
-  if (!current->fenced) fail("a product has no fence before it");
-  current->products.push_back({product, current->product_groups});
+void multiply(const Wgmma& wgmma) {
+  if (!current->fenced) fail("a wgmma has no fence before it");
+  current->wgmmas.push_back({wgmma, current->wgmma_groups});
 }
 
 void multiply_commit() {
-  ++current->product_groups;
+  ++current->wgmma_groups;
   current->fenced = false;
 }
 
@@ -177,10 +177,10 @@ void multiply_wait(int pending) {
   Thread* group = current->block->threads + current->index / 128 * 128;
   join(current->block->warpgroups[current->index / 128], 128, true, "their warpgroup", [&] {
     for (int thread = 1; thread < 128; ++thread)
-      if (group[thread].products.size() != group->products.size()) fail("a warpgroup's threads issued different products");
+      if (group[thread].wgmmas.size() != group->wgmmas.size()) fail("a warpgroup's threads issued different wgmmas");
     size_t done = 0;
-    while (done < group->products.size() && group->products[done].group < group->product_groups - pending) execute(group, done++);
-    for (int thread = 0; thread < 128; ++thread) group[thread].products.erase(group[thread].products.begin(), group[thread].products.begin() + done);
+    while (done < group->wgmmas.size() && group->wgmmas[done].group < group->wgmma_groups - pending) execute(group, done++);
+    for (int thread = 0; thread < 128; ++thread) group[thread].wgmmas.erase(group[thread].wgmmas.begin(), group[thread].wgmmas.begin() + done);
   });
 }
 

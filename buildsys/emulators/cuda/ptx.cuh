@@ -93,9 +93,9 @@ DEVICE void count_one(int32_t* counter) { ++*counter; }
 DEVICE void publish_writes() {}
 using emulator::await_count;
 
-DEVICE void sync_block() { emulator::meet(0, 0, true); }
-DEVICE void sync_threads(int name, int threads) { emulator::meet(name, threads, true); }
-DEVICE void arrive_threads(int name, int threads) { emulator::meet(name, threads, false); }
+DEVICE void sync_block() { emulator::named_barrier(0, 0, true); }
+DEVICE void sync_threads(int name, int threads) { emulator::named_barrier(name, threads, true); }
+DEVICE void arrive_threads(int name, int threads) { emulator::named_barrier(name, threads, false); }
 DEVICE void store_shared(uint32_t to, Bytes<16> value) { __builtin_memcpy(emulator::shared_bytes(to, 16), &value, 16); }
 
 using emulator::wait_for_earlier_kernels;
@@ -155,9 +155,9 @@ template <int PENDING> DEVICE void multiply_wait() { emulator::multiply_wait(PEN
 DEVICE void pin(float&) {}
 DEVICE void pin(int32_t&) {}
 DEVICE void pin(uint32_t&) {}
-template <class T> constexpr emulator::Operands floats(T type) { return is_bfloat(type) ? emulator::Operands::BFLOATS : emulator::Operands::HALVES; }
+template <class T> constexpr emulator::Operands floats(T type) { return is_bfloat(type) ? emulator::Operands::BF16 : emulator::Operands::FP16; }
 template <int COUNT> DEVICE void multiply(int8_t, int32_t (&d)[COUNT], uint64_t a, uint64_t b) {
-  emulator::multiply({emulator::Operands::BYTES, true, 2 * COUNT, d, nullptr, a, b});
+  emulator::multiply({emulator::Operands::INT8, true, 2 * COUNT, d, nullptr, a, b});
 }
 template <class T, int COUNT> DEVICE void multiply(T type, float (&d)[COUNT], uint64_t a, uint64_t b) {
   emulator::multiply({floats(type), true, 2 * COUNT, d, nullptr, a, b});

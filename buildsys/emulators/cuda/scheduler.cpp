@@ -1,5 +1,5 @@
-// Runs a launch one cluster at a time, with a fiber for each thread. A thread runs until it has to wait. Where a block
-// looks out for others, a few more start beside it, as on a small GPU.
+// Runs a launch one cluster at a time, with a fiber for each thread. A thread runs until it has to wait. If a block
+// polls for others, a few more start beside it, as on a small GPU.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -35,7 +35,7 @@ std::string failure;
 
 void thread_body() {
   launch->entry->call(launch->arguments);
-  if (!current->products.empty()) fail("it ended with products in flight");
+  if (!current->wgmmas.empty()) fail("it ended with wgmmas in flight");
   if (!current->stores.empty()) fail("it ended with stores in flight");
   current->finished = true;
   --current->block->running;
@@ -51,9 +51,9 @@ void start_block() {
   block.shared_size = launch->shared_size;
   block.shared.resize((launch->shared_size + GUARD_BYTES + 15) / 16);
   memset(block.shared.data(), POISON, block.shared.size() * 16);
-  for (Warp& warp : block.warps) warp.meeting = {};
-  for (Meeting& meeting : block.named) meeting = {};
-  for (Meeting& meeting : block.warpgroups) meeting = {};
+  for (Warp& warp : block.warps) warp.barrier = {};
+  for (Barrier& barrier : block.named) barrier = {};
+  for (Barrier& barrier : block.warpgroups) barrier = {};
   for (int index = 0; index < launch->threads; ++index) {
     Thread& thread = block.threads[index];
     thread.block = &block;
@@ -61,10 +61,10 @@ void start_block() {
     thread.finished = thread.waited_for_earlier_kernels = thread.fenced = false;
     thread.watched = nullptr;
     thread.waiting_for = "a word from another block";
-    thread.products.clear();
+    thread.wgmmas.clear();
     thread.copies.clear();
     thread.stores.clear();
-    thread.product_groups = thread.copy_groups = 0;
+    thread.wgmma_groups = thread.copy_groups = 0;
     // Stacks that all began at one offset in their pages would share a few cache sets.
     const size_t number = &thread - threads.data();
     thread.fiber.start(stacks + number * STACK_BYTES, STACK_BYTES - number % 128 * 320, thread_body);
@@ -72,7 +72,7 @@ void start_block() {
 }
 
 void start_cluster() {
-  cluster.meeting = {};
+  cluster.barrier = {};
   cluster.transfers.clear();
   for (cluster.resident = 0; cluster.resident < launch->cluster;) start_block();
 }
@@ -104,7 +104,7 @@ bool is_awaited(const Transfer& transfer) {
                      [&](const Thread& thread) { return !thread.finished && thread.watched == word; });
 }
 
-// Lands the transfers of one barrier: the oldest that a thread is waiting for.
+// Completes the transfers of one mbarrier: the oldest that a thread is waiting for.
 bool land_transfers() {
   auto& transfers = cluster.transfers;
   const auto awaited = std::find_if(transfers.begin(), transfers.end(), is_awaited);

@@ -11,14 +11,14 @@
 
 namespace emulator {
 
-// Threads that wait for each other. Those that wait watch `generation`.
-struct Meeting {
+// A barrier. The threads that wait at it watch `generation`.
+struct Barrier {
   int arrived = 0;
   uint32_t generation = 0;
 };
 
-struct PendingProduct {
-  Product product;
+struct PendingWgmma {
+  Wgmma wgmma;
   int group;
 };
 
@@ -40,14 +40,14 @@ struct Thread {
   uint32_t mask, value;
   const char* waiting_for;
   uint32_t cluster_generation;
-  std::vector<PendingProduct> products;
+  std::vector<PendingWgmma> wgmmas;
   std::vector<PendingCopy> copies;
   std::vector<std::function<void()>> stores;
-  int product_groups, copy_groups;
+  int wgmma_groups, copy_groups;
 };
 
 struct Warp {
-  Meeting meeting;
+  Barrier barrier;
   Slot slots[2][32];  // one set is read while the next is filled
 };
 
@@ -58,7 +58,7 @@ struct Block {
   Thread* threads;
   int thread_count;
   Warp warps[32];
-  Meeting named[16], warpgroups[8];
+  Barrier named[16], warpgroups[8];
 };
 
 // Bytes on their way into a block's shared memory. They land only when no thread can go on without them.
@@ -72,7 +72,7 @@ struct Transfer {
 struct Cluster {
   Block blocks[8];
   int resident;
-  Meeting meeting;
+  Barrier barrier;
   std::deque<Transfer> transfers;
 };
 
@@ -81,13 +81,13 @@ extern Thread* current;
 
 void sleep_while(const uint32_t* word, uint32_t mask, uint32_t value, const char* what);
 // Counts this thread in; the last of `threads` runs `action` and lets the others go.
-template <class Action> void join(Meeting& meeting, int threads, bool wait, const char* what, Action action) {
-  if (++meeting.arrived == threads) {
+template <class Action> void join(Barrier& barrier, int threads, bool wait, const char* what, Action action) {
+  if (++barrier.arrived == threads) {
     action();
-    meeting.arrived = 0;
-    ++meeting.generation;
+    barrier.arrived = 0;
+    ++barrier.generation;
   } else if (wait) {
-    sleep_while(&meeting.generation, ~0u, meeting.generation, what);
+    sleep_while(&barrier.generation, ~0u, barrier.generation, what);
   }
 }
 
@@ -95,7 +95,7 @@ Block& block_of(int rank);
 uint8_t* bytes_in(Block& block, uint32_t address, int count, int alignment);
 void count_landed(const Transfer& transfer);
 
-// Where the copy engine and the tensor cores put a byte: its 16-byte unit is permuted by the row of 128 bytes it is in.
+// Where TMA and the tensor cores put a byte: its 16-byte unit is permuted by the row of 128 bytes it is in.
 inline uint32_t swizzled(uint32_t address, int span) { return span ? address ^ (address >> 3 & (span - 16)) : address; }
 
 // What the stand-in driver keeps in a tensor map. Strides are in bytes.

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""MatMul, Gemm, Einsum and Det."""
 
 from __future__ import annotations
 

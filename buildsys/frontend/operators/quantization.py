@@ -1,4 +1,4 @@
-"""Quantised operators. Integer products are summed exactly, in int32."""
+"""Quantised operators. Integer GEMMs accumulate exactly, in int32."""
 
 from __future__ import annotations
 

@@ -73,7 +73,7 @@ class _Cell:
         return x if limit is None else clamp(x, -limit, limit)
 
     def recur(self, state: Value, first: int, gates: int) -> Callable[[Shape, int], Scalar]:
-        """The products of the state with the recurrent weights of some gates, with their bias."""
+        """The state times the recurrent weights of some gates, with their bias."""
         state, weights, offset = self.rounded(state), self.call[2], first * self.hidden
         products = self.graph.contract(
             (state.shape[0], gates * self.hidden),
@@ -147,7 +147,7 @@ def _run(cell: _Cell, x: Value, state: list[Value], backward: bool) -> list[Valu
         return graph.map(new.shape, element, old.dtype)
 
     def projected(step: Index) -> Value:
-        """It needs no earlier step, so `stitch.depth` makes one product of many steps'."""
+        """It needs no earlier step, so `stitch.depth` makes one GEMM of many steps."""
         row = graph.view(operand, x.shape[1:], lambda at: in_running_order((step, *at)))
         return graph.contract(
             (x.shape[1], weights.shape[1]),

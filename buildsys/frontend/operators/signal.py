@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with a matrix of twiddle factors."""
+"""Fourier transforms, as GEMMs with a matrix of twiddle factors."""
 
 from __future__ import annotations
 

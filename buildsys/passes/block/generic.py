@@ -1,4 +1,4 @@
-"""Generates the whole task of a group that has no anchor: maps, window reductions and reductions along rows.
+"""Generates the whole task of a group with no GEMM or attention: maps, window reductions and row reductions.
 
 A row is swept once for each level of reduction (a layer norm three times). What a later sweep needs again is kept in
 the thread's own memory when the row is short enough, and recomputed otherwise.
@@ -79,7 +79,7 @@ class TaskBuilder:
         wanted = first + turn * self.row_threads + self.thread // self.column_threads
         in_range = () if rows % tile_rows == 0 or self.row_threads == 1 else (rows - 1 - wanted,)
         if self.reductions:
-            # Threads past the last row redo it and store nothing, so that all of them reach every exchange.
+            # Threads past the last row recompute it and store nothing, so that all of them reach every shuffle.
             self.store_conditions = in_range
             body = [DefineIndex(self.row, minimum(wanted, rows - 1) if in_range else wanted), *self._sweeps()]
         else:

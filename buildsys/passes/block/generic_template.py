@@ -1,4 +1,4 @@
-"""The template record for groups with no anchor, for any target that computes in lanes."""
+"""The template for groups with no GEMM or attention, on any target that has SIMD or SIMT lanes."""
 
 from __future__ import annotations
 
@@ -19,19 +19,19 @@ from buildsys.passes.block.kernel import make_kernel
 _SIMD_LANES = 16
 _WIDEST_TILE = 4096
 _LONG_ROW = 8192
-# An SM works out where this many threads are in a microsecond. With no vectors, a thread needs steps to pay for that.
+# The threads whose indices an SM computes in a microsecond, and the scalar elements per thread that amortise that.
 _THREADS_LOCATED, _STEPS = 3000, 8
-# A GPU's caches move sectors, and look up one line a cycle, in which time memory gives an SM about 12 bytes.
+# GPU caches move 32-byte sectors and look up one line a cycle, in which time DRAM gives an SM about 12 bytes.
 _SECTOR, _LINE, _WARP, _MEMORY_BYTES_A_CYCLE = 32, 128, 32, 12
-# How many rows of a window reduction one thread may take, the registers that their totals may, and what it must save.
-_ROWS_TOGETHER, _MOST_TOTALS, _WORTHWHILE_GAIN = (2, 4, 7, 8), 32, 1.5
+# Register tiling of a window reduction: the rows per thread, the most accumulators, and the least gain that pays.
+_ROWS_TOGETHER, _MOST_ACCUMULATORS, _WORTHWHILE_GAIN = (2, 4, 7, 8), 32, 1.5
 
 
 @dataclass(frozen=True)
 class GenericTemplate:
     """`record` is that of the launch shell, which calls `run_task(arguments, task, thread, shared)`.
 
-    The defaults fit an H100. With one thread to a core and no `vector_bytes` it describes a CPU.
+    The defaults fit an H100. With `threads` of 1 and no `vector_bytes` it describes a CPU.
     A `warp` of 1 uses shared memory alone.
     """
 
@@ -40,7 +40,7 @@ class GenericTemplate:
     most_threads: int = 128  # of a block that reduces a long row
     warp: int = 32
     vector_bytes: int = 16
-    cores: int = 132
+    cores: int = 132  # a CPU's cores, or a GPU's SMs
     bytes_per_microsecond: float = 2.5e6
     name: str = "generic"
     kind: Kind = "generic"
@@ -67,7 +67,7 @@ class GenericTemplate:
         widths = [1 << power for power in reversed(range(self.threads.bit_length()))]
         shapes = [(1, count) for count in dict.fromkeys((self._lanes(program, in_runs=True), lanes))]
         shapes += (
-            (together, min(lanes, 1 << (_MOST_TOTALS // together).bit_length() - 1))
+            (together, min(lanes, 1 << (_MOST_ACCUMULATORS // together).bit_length() - 1))
             for together in _ROWS_TOGETHER
             if register_tiles.gain(program, together) >= _WORTHWHILE_GAIN
         )

@@ -1,4 +1,4 @@
-"""Turns a fused region into a hook: a function that a hand-written template calls for a run of elements."""
+"""Turns a fused region into a hook: a function that a hand-written template calls for a few adjacent elements."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def lower_hook(
         for store in body.stores:
             run.store(store)
 
-    # Counting in whole runs shows the index algebra which accesses are contiguous and aligned.
+    # Indexing by whole vectors lets the index algebra prove which accesses are contiguous and aligned.
     along = indices[-1]
     chunk = coordinate("chunk", ceil_divide(program.extent(tile.REGION_AXES[region][-1]), lanes))
     statements = lower_run(frame, along, chunk, known, work, None if region in ("score", "store") else values)

@@ -43,7 +43,7 @@ def reports_errors(program: tile.Program) -> bool:
 
 
 def _locate_task(grid: Shape, band: int | None) -> Shape:
-    """Where in a grid of (batch, row, column) tiles `task` is. Bands of that many columns are finished one by one."""
+    """The (batch, row, column) tile of `task`. With `band`, tiles are rasterised in bands of that many columns."""
     task = coordinate("task", product(grid))
     batches, rows, columns = grid
     if band is None or nonnegative(band - columns):

@@ -1,4 +1,4 @@
-"""Breaks tile operations into lanes: statements that compute one short run of elements along one axis."""
+"""Breaks tile operations into statements that compute a *run*: a few adjacent elements, one in each vector lane."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from buildsys.ir.symbolic import Index, Shape, Symbol, bounds, coordinate, minim
 
 # Loops over a window with at most this many steps are unrolled.
 _UNROLLED_WINDOW = 3
-# A GPU thread has a window's loads in flight together only as far as it is unrolled; up to this many operations.
+# A GPU thread overlaps a window's loads only as far as the loop is unrolled, which it is up to this many operations.
 _UNROLLED_OPERATIONS = 128
 
 
@@ -146,7 +146,7 @@ class Run:
         return variable
 
     def _uniform_if_possible(self, condition: Index) -> Index:
-        """An equivalent condition that the whole run meets or fails together, if there is one."""
+        """An equivalent condition that is the same in all lanes, if there is one."""
         coarse = condition // self.frame.lanes
         lane = self.frame.lane
         return coarse if lane in symbols(condition) and lane not in symbols(coarse) else condition

@@ -20,7 +20,7 @@ _MOST_UNROLLED_TAPS = 16
 
 
 def with_rows_together(program: Program, count: int) -> Program:
-    """A program whose each row is `count` rows of this one."""
+    """A program in which each row stands for `count` rows of this one."""
     if count == 1:
         return program
     old = program.axes["row"]

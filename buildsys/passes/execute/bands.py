@@ -14,8 +14,8 @@ from buildsys.passes.block.generic import row_reductions
 
 @dataclass(frozen=True)
 class Bands:
-    """Each run of `tasks` tasks is a band. Band `b` stays within elements `b * n` to `(b + 1) * n` of a tensor that
-    `elements` gives an `n` for; it may touch any part of the others."""
+    """A band is `tasks` consecutive tasks. For a tensor that `elements` gives an `n`, band `b` touches only elements
+    `b * n` to `(b + 1) * n`. It may touch any part of other tensors."""
 
     count: Index
     tasks: Index

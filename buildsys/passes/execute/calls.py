@@ -1,4 +1,4 @@
-"""What stitching passes share: they serve the shapes near the typical one, and leave a launch's calls for the rest."""
+"""What the stitching passes share. They serve shapes near the typical one, and keep the plain launches for the rest."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def work_of_all(launches: Iterable[Launch], guard: Index = 0) -> Work:
 
 
 def between_host_steps(plan: Plan) -> list[range]:
-    """The runs of launches that no loop begins or ends in, and no extent is read in."""
+    """The sequences of launches in which no loop begins or ends, and the host reads no extent."""
     ends = {0, len(plan.launches), *(each.launch + 1 for each in plan.measures)}
     ends |= {end for loop in plan.loops for end in (loop.launches.start, loop.launches.stop)}
     return [range(start, stop) for start, stop in pairwise(sorted(ends))]

@@ -1,8 +1,8 @@
 """Chains launches into one kernel where no block needs another's results, as in each step of a decoder.
 
-A chain has a *host*: a product of few rows, or attention for one query. Before it may come a *lead*: a generic launch,
-like a norm or a rotary embedding, so small that every block does all of it sooner than wait for one that does. After it
-may come *followers*: products of the same left operand, each block of which reads only what that block has stored.
+A chain's *host* is a GEMM of few rows, or attention for one query. Before it may come a *lead*: a generic launch, like
+a norm or a rotary embedding, so small that recomputing it in every block is faster than waiting for it. After the host
+may come *followers*: GEMMs of the same left operand, each block of which reads only what that block has stored.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from buildsys.recipe.options import Fusion
 _MOST_LEAD_TASKS = 2
 _MOST_LEAD_BYTES = 48 << 10
 _MOST_KEPT_BYTES = 16 << 10
-_MOST_PRODUCTS = 4
+_MOST_GEMMS = 4
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _find_chains(steps: Sequence[_Step], plan: Plan, tiles: TileGraph, fusion: F
             return not chain[-1].group.siblings and not set(chain[-1].launch.writes).isdisjoint(step.launch.reads)
         hosts = [each for each in chain if not each.is_lead]
         return (
-            sum(len(each.group.members) for each in (*hosts, step)) <= _MOST_PRODUCTS
+            sum(len(each.group.members) for each in (*hosts, step)) <= _MOST_GEMMS
             and fusion.allows("breadth", step.group.origins)
             and all(_may_follow(host, step, tiles) for host in hosts)
         )

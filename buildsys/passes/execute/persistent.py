@@ -1,7 +1,7 @@
 """Stitches launches into one persistent kernel, in which each task waits only for the tasks whose results it needs.
 
-Tickets number every launch's tasks in the plan's order, and each worker does its own in that order. So the first task
-that has not ended can always run, and the kernel ends however few workers there are.
+A task's ticket is its number in the plan's order, and each worker runs its own tasks in that order. So the first
+unfinished task can always run, and the kernel ends however few workers there are.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def stitch_persistent(
     persistence: Persistence,
     posts: bool,
 ) -> tuple[Plan, dict[str, Kernel], frozenset[int]]:
-    """Each stretch between two of the host's steps gets two launches: one clears counters, one does it all.
+    """The launches between two steps of the host become two: one clears the counters, and one runs all the tasks.
 
     Its own launches stay, for the shapes at which some of them have other schedules than at the typical one.
     Also returns the buffers that are posted.
@@ -104,7 +104,7 @@ def _bands_of(group: Group, call: Call, schedule: Schedule | None) -> Bands | No
 
 
 def _stretches(plan: Plan, calls: Sequence[Call]) -> Iterator[range]:
-    """A stretch ends only after a launch that works, so never within a chain."""
+    """A stretch ends only after a launch that is not skipped, so never within a chain."""
     for whole in between_host_steps(plan):
         start, table_bytes, words = whole.start, 0, set[object]()
         for position in (each for each in whole if not is_skipping(calls[each])):

@@ -1,8 +1,8 @@
-"""Chooses the small results that a persistent kernel's tasks post to each other, so that the data is its own signal.
+"""`post_results`: chooses the small results of a persistent kernel that readers poll directly, without a counter.
 
-Behind a counter, a result takes three trips to memory: the writer's fence, the count, and the reader's load. A posted
-one takes one. It has a place of its own, which is blank when a run starts, and a reader copies it from there as soon as
-no element is blank: to its receive buffer on the chip or, if the result is part of the state, to its place there.
+With a counter, a result takes three round trips to memory: the writer's fence, the count, and the reader's load. A
+*posted* result takes one. It has its own buffer, which each run first fills with a sentinel. As soon as no element is
+the sentinel, a reader copies it to a receive buffer in shared memory or, if it is state, to its place in the state.
 """
 
 from __future__ import annotations
@@ -27,15 +27,14 @@ class PostedResults:
     """Launches are named by position. It all holds only where `guard` does."""
 
     sizes: Mapping[int, int] = field(default_factory=dict)  # in bytes, by buffer
-    collected: Mapping[int, Sequence[int]] = field(default_factory=dict)  # the buffers, by launch
-    receive_buffers: Mapping[int, Mapping[int, int]] = field(
-        default_factory=dict
-    )  # by launch, where in shared memory they go
+    collected: Mapping[int, Sequence[int]] = field(default_factory=dict)  # by launch, the buffers that it polls
+    # By launch and buffer, an offset into shared memory.
+    receive_buffers: Mapping[int, Mapping[int, int]] = field(default_factory=dict)
     guard: Index = 0
 
 
 def shows_bits_of_floats(groups: Iterable[Group]) -> bool:
-    """Then nothing is posted: a kernel that posts stores any float that looks like a blank as another NaN."""
+    """If so, nothing is posted: a kernel that posts changes the bits of a NaN that equals the sentinel."""
     applied = (each for group in groups for each in group.program.operations if isinstance(each, Apply))
     return any(each.type.is_float or each.operands[0].type.is_float for each in applied if each.operation == "bitcast")
 
@@ -63,7 +62,7 @@ def choose_posted_results(
         size = evaluate(buffer.bytes, pinned)
         if buffer.place == "arena":
             stays_within = max(users[number]) in stretch
-        else:  # Only its readers will put it in its place.
+        else:  # Only its readers copy it into the state.
             others = (plan.buffers[each] for each in calls[writer].buffers if each != number)
             stays_within = bool(readers) and _memory(buffer) not in map(_memory, others)
         fits = size % POSTED_UNIT == 0 and size <= min((_LARGEST_RESULT, *(len(room[each]) for each in readers)))
@@ -104,8 +103,8 @@ def _memory(buffer: Buffer) -> object:
 
 
 def edges_left(plan: Plan, stretch: range, calls: Mapping[int, Call], post: PostedResults) -> Plan:
-    """The plan with only the edges that still need a counter. Posted results are not in the arena, so each of the
-    others takes over from the last one that really was in its slot."""
+    """The plan with only the edges that still need a counter. Posted results are not in the arena, so any other
+    buffer waits for the last one that really used its memory."""
     given = {buffer for call in calls.values() for buffer in call.buffers}
     unused = {each for n in stretch for each in plan.launches[n].writes if each not in given or each in post.sizes}
     homes = {

@@ -20,7 +20,7 @@ _MOST_BLOCKS = 256
 
 
 def steer_loops(plan: Plan, kernels: Mapping[str, Kernel], record: Record) -> tuple[Plan, dict[str, Kernel]]:
-    """They are listed after all other launches, which so keep their numbers."""
+    """They are listed after all other launches, so that those keep their numbers."""
     made, launches, loops = dict(kernels), list(plan.launches), list(plan.loops)
     for row, loop in enumerate(plan.loops):
         if not loop.copies:

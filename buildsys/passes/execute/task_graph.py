@@ -17,7 +17,7 @@ from buildsys.ir.tile import Group
 from buildsys.passes.execute.bands import Bands
 from buildsys.passes.execute.posted_results import PostedResults, edges_left
 
-# Counters are a cache line apart, so that those who wait on one do not slow those who add to another.
+# Counters are a cache line apart, so that polling one does not slow the atomics on another.
 COUNTER_STRIDE = 32
 _COUNTER_BYTES = 4 * COUNTER_STRIDE
 
@@ -29,7 +29,7 @@ def table_bytes_of(call: Call, edges: int) -> int:
 
 
 class TaskGraph:
-    """Has a subgrid for each of `calls`, which are those of the launches of `stretch` that work, by position."""
+    """Has a subgrid for each of `calls`: the launches of `stretch` that are not skipped, by position."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class TaskGraph:
         self._receive_buffers = {
             offset: len(self.pointers) + len(self._posted) + word for word, offset in enumerate(offsets)
         }
-        # The first counter deals the tickets, or counts the workers. The posted results come next.
+        # The first counter hands out tickets on the CPU, and counts resident blocks on CUDA. Posted results follow.
         *starts, end = accumulate((-(-size // _COUNTER_BYTES) for size in post.sizes.values()), initial=1)
         self._offsets = (*(start * _COUNTER_BYTES for start in starts), *offsets)
         self.sentinels = range(COUNTER_STRIDE, end * COUNTER_STRIDE)
@@ -133,7 +133,7 @@ class TaskGraph:
         return targets
 
     def _add_waits(self, position: int, awaited: set[int]) -> None:
-        """Each is a trip to memory, so those that another implies are left out."""
+        """Each wait is a round trip to memory, so those that another implies are left out."""
         shares = {earlier: self._shares(earlier, position) for earlier in sorted(awaited)}
         whole = [earlier for earlier in shares if not shares[earlier]]
         implied = set[int]().union(*(self._finished[earlier] for earlier in whole))
@@ -153,7 +153,7 @@ class TaskGraph:
         return tuple(maximum(each.elements[read[0]], 1) for each in (own, theirs)) if is_banded else ()
 
     def _claim_partials(self, position: int, size: Index) -> Index:
-        """Those of a subgrid that has ended, if there are any of that size: each run has to zero them all."""
+        """Reuses the memory of a finished subgrid if one has that size, since each run has to zero all of it."""
         free = (n for n, (_, theirs) in self._partials.items() if theirs == size and n in self._finished[position])
         if (earlier := next(free, None)) is not None:
             self._partials[position] = self._partials.pop(earlier)
@@ -164,7 +164,7 @@ class TaskGraph:
 
 
 def _awaited(plan: Plan, stretch: range, working: Mapping[int, Call]) -> dict[int, set[int]]:
-    """For each launch that works, those that it waits for. A skipped one is a link of the next that works."""
+    """The launches that each one waits for. A skipped launch is a link of the next that is not."""
     homes: dict[int, int] = {}
     for position in reversed(stretch):
         homes[position] = position if position in working else homes[position + 1]

@@ -16,7 +16,7 @@ def work_of(group: tile.Group) -> Work:
 
 
 def _operations(program: tile.Program) -> Index:
-    """Those of matrix products, two to a multiply-add. All else is bound by memory."""
+    """Those of GEMMs, two for a multiply-add. All else is bound by memory."""
     if program.kind == "contract":
         return 2 * product(map(program.extent, ("batch", "row", "column", "depth")))
     if program.kind == "attention":

@@ -1,4 +1,4 @@
-"""Takes apart a batched GEMM's batch axis where the model has merged heads into it, and repeated weights to match."""
+"""Splits a batched GEMM's batch axis where the model has merged heads into it and repeated the weights to match."""
 
 from __future__ import annotations
 

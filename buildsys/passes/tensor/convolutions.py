@@ -1,4 +1,4 @@
-"""The other ways to compute a convolution, which is otherwise an implicit product over its patches."""
+"""Winograd's algorithm and explicit im2col, for convolutions that would otherwise be implicit GEMMs."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def choose_algorithms(graph: Graph, options: TargetOptions, rates: Rates | None)
             rewriter.nodes.append(Reduce(node.output, node.origins, "add", node.extents, node.term))
         elif rule.algorithm == "im2col":
             copy, plain = as_patch_matrix(node, node.left.dtype)
-            # The cut after it keeps fusion from folding the copy straight back into the product.
+            # The cut after it keeps fusion from folding the copy straight back into the GEMM.
             rewriter.nodes += [replace(copy, origins=(*node.origins, _PATCHES)), plain]
         else:
             rewriter.nodes += _winograd(node) if rule.algorithm == "winograd" and fits_winograd(node) else [node]
@@ -64,7 +64,7 @@ def check_algorithm(rule: TilingRule, convolutions: Sequence[Contract]) -> None:
 
 
 def as_patch_matrix(node: Contract, dtype: DType) -> list[Node]:
-    """Stores the patches, so that the convolution becomes a plain product."""
+    """Stores the patches, so that the convolution becomes a plain GEMM."""
     axes = (*node.roles[0], *node.roles[1], *node.inner)
     patches = Value(f"{node.output.name}.patches", dtype, tuple(map(extent_of, axes)))
     copy = Map(patches, node.origins, scalar.substitute(node.left, bind(axes, coordinates(patches.shape))))

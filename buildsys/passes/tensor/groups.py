@@ -1,6 +1,6 @@
 """Makes grouped convolutions fit for the templates.
 
-As imported, a filter's number also picks the channels that it reads, so no axis is the columns of a matrix product.
+As imported, a filter's index also picks the channels that it reads, so no axis can be a GEMM's N.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from buildsys.ir.tensor import Contract, Graph, Map
 from buildsys.passes.tensor.rewriting import Rewriter, offset_of, static_extents, tabulate
 from buildsys.passes.tensor.weights import has_weights
 
-_FEWEST_FILTERS = 8  # of a group that is worth a matrix product
-# Tensor cores outrun the copies of their operands, so narrow groups are merged, with zeros between their weights.
+_FEWEST_FILTERS = 8  # of a group that is worth a GEMM
+# Tensor cores would starve on the loads of a small group, so such groups are merged, with zeros between their weights.
 _MERGED_CHANNELS, _CHANNEL_MULTIPLE = 32, 16
 
 
@@ -59,7 +59,7 @@ def _filters_of_a_group(node: Contract, place: int) -> int:
 
 
 def _merged(node: Contract, place: int, filters: int) -> Contract | None:
-    """With as few groups in one as make a wide enough run of channels, if channels come last."""
+    """Merges the fewest groups that give enough contiguous channels, if channels come last."""
     (count, channels) = static_extents((node.axes[place], node.inner[-1])) or [1, 1]
     groups = count // filters
     together = next((each for each in range(1, groups + 1) if groups % each == 0 and _is_wide(each * channels)), 1)

@@ -1,7 +1,7 @@
-"""Copies a convolution's input into a form that a copy engine can gather, where it is not in one already.
+"""Repacks a convolution's input so that TMA can gather its patches, where it could not otherwise.
 
-Such an engine moves aligned runs of elements. An image of three channels has none, and gathering it element by element
-takes many times longer than multiplying it. A CPU has runs of 1, and only wants the channels last.
+TMA moves aligned 16-byte units. An image of three channels has none, and gathering it element by element takes many
+times longer than multiplying it. A CPU needs no alignment, and only wants the channels last.
 """
 
 from __future__ import annotations
@@ -69,7 +69,7 @@ def _line(index: Index, rows: Shape, inner: Shape) -> tuple[Index, Index, int, i
 def _as_padded_image(
     node: Contract, image: Load, channel: int, lines: list[tuple[Index, Index, int, int, int]], run: int
 ) -> list[Node]:
-    """Channels last, padded along the width, and with enough zero channels and taps that a row of taps is one run."""
+    """Channels last, with enough zero columns, channels and taps that a row of taps is contiguous and aligned."""
     position, shape = image.position or (), image.value.shape
     spatial = [axis for axis in range(1, len(shape)) if axis != channel]
     output, tap, taps, stride, dilation = lines[-1]

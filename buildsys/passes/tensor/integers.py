@@ -1,4 +1,4 @@
-"""Finds the products of a model that is already quantised, and has them multiply bytes."""
+"""Finds the GEMMs of a model that is already quantised, and makes them uint8 x int8 GEMMs."""
 
 from __future__ import annotations
 
@@ -23,30 +23,30 @@ from buildsys.passes.tensor.rewriting import (
     static_extents,
 )
 
-# The most that the weights of one sign may add up to, if their products with bytes are to fit in 16 bits.
+# The most that the weights of one sign may add up to, if their dot product with uint8 is to fit in int16.
 INT16_WEIGHT_LIMIT = 128
-# No sum of this many products of two differences of bytes overflows 32 bits.
+# Up to this K, the dot product of two 8-bit operands less their zero points cannot overflow int32.
 DEEPEST_EXACT_SUM = 1 << 15
 
 
 def lift_scales(graph: Graph) -> Graph:
-    """A product of two dequantised tensors becomes one of integers, with the scales applied to its result."""
+    """A GEMM of two dequantised tensors becomes one of integers, with the scales applied to its result."""
     rewriter = Rewriter(graph)
     rewriter.nodes = [new for node in graph.nodes for new in _with_scales_lifted(node, graph) or [node]]
     return rewriter.finish()
 
 
 def lower_int8_gemms(graph: Graph) -> Graph:
-    """For integer products with constant weights, whose other operand is bytes less one zero point."""
+    """For integer GEMMs with constant weights, whose other operand is 8-bit less one zero point."""
     rewriter = Rewriter(graph)
     found: dict[Value, tuple[Value, Scalar] | None] = {}
     for node in graph.nodes:
         if isinstance(node, Contract) and node.left.dtype is DType.INT32 and is_gemm_with_weights(node):
             assert isinstance(node.left, Load)
             weights = weight_matrix(node).astype(np.int64)
-            # Unsigned weights, or those with a zero point, are moved into a signed byte's range column by column.
+            # Unsigned weights, or those with a zero point, are shifted into int8's range column by column.
             offsets = np.clip(0, weights.max(-1, keepdims=True) - 127, weights.min(-1, keepdims=True) + 128)
-            source = _as_bytes(node.left.value, graph, rewriter, found)
+            source = _as_uint8(node.left.value, graph, rewriter, found)
             if source and (np.ptp(weights, axis=-1) <= 255).all():
                 nodes, body = int8_gemm(node, *source, (weights - offsets).astype(np.int8))
                 if offsets.any():
@@ -100,7 +100,7 @@ def int8_gemm(node: Contract, image: Value, zero: Scalar, weights: Array) -> tup
 
 
 def heaviest_sums(weights: Array, count: int) -> Array:
-    """For each row of a `weight_matrix`, the most that weights of one sign add up to in a short sum of 2 or 4."""
+    """For each row of a `weight_matrix`, the most that weights of one sign add up to among 2 or 4 int16 terms."""
     padded = np.pad(weights.astype(np.float32), ((0, 0), (0, -weights.shape[1] % 8)))
     heaviest = []
     for signed in (np.maximum(padded, 0), np.maximum(-padded, 0)):
@@ -129,26 +129,26 @@ def _uncast(expression: Scalar) -> Scalar:
     return expression.operands[0] if isinstance(expression, Apply) and expression.operation == "cast" else expression
 
 
-def _centred_bytes(body: Scalar) -> tuple[Scalar, Scalar] | None:
-    """`(bytes, zero)` if `body` is `bytes - zero` in int32."""
+def _centred_8_bit(body: Scalar) -> tuple[Scalar, Scalar] | None:
+    """`(values, zero)` if `body` is `values - zero` in int32, for 8-bit values."""
     is_difference = isinstance(body, Apply) and body.operation == "sub"
     widened, zero = body.children if is_difference else (body, scalar.literal(0, DType.INT32))
     is_int8 = body.dtype is DType.INT32 and _uncast(widened).dtype in (DType.INT8, DType.UINT8)
     return (_uncast(widened), zero) if is_int8 else None
 
 
-def _as_bytes(
+def _as_uint8(
     value: Value, graph: Graph, rewriter: Rewriter, found: dict[Value, tuple[Value, Scalar] | None]
 ) -> tuple[Value, Scalar] | None:
-    """Unsigned bytes and a zero point, whose difference is `value`."""
+    """A uint8 tensor and a zero point, whose difference is `value`."""
     if value in found or not isinstance(node := graph.producers.get(value), Map):
         return found.get(value)
     found[value] = None
     if isinstance(node.body, Load) and (position := safe_position(node.body)) is not None:
-        if not (source := _as_bytes(node.body.value, graph, rewriter, found)):
+        if not (source := _as_uint8(node.body.value, graph, rewriter, found)):
             return None
         body, zero = scalar.load(source[0], position), source[1]
-    elif (centred := _centred_bytes(node.body)) and _is_uniform(centred[1]):
+    elif (centred := _centred_8_bit(node.body)) and _is_uniform(centred[1]):
         body, zero = centred
         if body.dtype is DType.INT8:
             body, zero = scalar.cast(scalar.cast(body, DType.INT32) + 128, DType.UINT8), zero + 128
@@ -177,7 +177,7 @@ def _dequantised(operand: Scalar, node: Contract, graph: Graph) -> tuple[Load, S
     ):
         return None
     centring = graph.producers.get(integers.value)
-    if not isinstance(centring, Map) or not _centred_bytes(centring.body):
+    if not isinstance(centring, Map) or not _centred_8_bit(centring.body):
         return None
     scale = scalar.substitute(body.operands[1], bind(producer.axes, operand.position))
     return (Load(integers.value, operand.position), scale) if scale.symbols.isdisjoint(node.inner) else None
@@ -192,7 +192,7 @@ def _with_scales_lifted(node: Node, graph: Graph) -> list[Node] | None:
     # Anything that `lower_int8_gemms` would pass over is quicker in floats.
     activations, weights = (graph.producers[each[0].value].bodies[0] for each in (left, right))
     has_columns = any(axis not in node.left.symbols for axis in only_symbols(node.axes) if axis in node.right.symbols)
-    if not has_columns or not is_constant(weights) or not _is_uniform((_centred_bytes(activations) or left)[1]):
+    if not has_columns or not is_constant(weights) or not _is_uniform((_centred_8_bit(activations) or left)[1]):
         return None
     sums = Value(f"{node.output.name}.integers", DType.INT32, node.output.shape)
     scaled = scalar.cast(scalar.load(sums, node.axes), DType.FLOAT32) * (left[1] * right[1])

@@ -1,4 +1,4 @@
-"""For a matrix unit that only moves strided tensors: gives each contraction such operands and such a result.
+"""For a matrix unit that only loads and stores strided tensors, as Ascend's: gives each GEMM just such operands.
 
 Whatever else they involve becomes a map before or after it. A convolution gets a padded copy of its image, never its
 patch matrix.
@@ -77,7 +77,7 @@ def _with_padded_image(node: Contract, nodes: list[Node]) -> Contract:
 
 
 def _reach(index: Index) -> Index:
-    """One more than the largest value of a rising index."""
+    """One more than the largest value of an increasing index."""
     return maximum(substitute(index, {axis: extent_of(axis) - 1 for axis in coordinates_in(index)}) + 1, 0)
 
 

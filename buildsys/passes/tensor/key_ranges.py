@@ -160,7 +160,7 @@ class _Finder:
         return _Found(ranges, scalar.load(averaging, own))
 
     def _add_with_averages(self, node: Attention, averages: Scalar) -> None:
-        """A huge finite mask absorbs every product, so a row that it covers weighs all values alike.
+        """A huge finite mask absorbs every score, so a row that it covers weighs all values alike.
 
         Such rows are the padding under a sliding window. One mean serves them all, in place of a pass over every key.
         """

@@ -21,8 +21,8 @@ from buildsys.passes.tensor.sensitivity import Sensitive
 _SMALLEST_NARROWED_TABLE = 1 << 15
 # Bounds are of exact arithmetic, and rounded or quantised operands may pass them a little.
 _MARGIN = 1.25
-# A run comes nowhere near a bound that needs all weights to line up with its input. So one that does not fit keeps a
-# tensor wide only if it is this far past the limit, or if typical values are this near. Otherwise the run is checked.
+# A worst-case bound needs all weights to line up with the input, which real runs never approach. So a tensor stays
+# fp32 only if its bound is this far past the limit, or typical values are this near. Otherwise kernels check it.
 _LOOSENESS, _PLAUSIBLE_PEAK = 2.0**6, 2.0**10
 # The largest activations of a layer are commonly this many times the typical ones.
 _ORDINARY_PEAK = 2.0**6
@@ -90,7 +90,7 @@ class NarrowType:
             value = node.output
             follows = (isinstance(node, Map) or _is_convolution(node)) and not found.keys().isdisjoint(node.inputs)
             if isinstance(node, Map) and not any(_is(part, "exp") for part in scalar.walk(node.body)):
-                # An additive mask that comes in as an input has no constant to tell it by.
+                # An additive mask that is an input of the graph has no constant to recognise it by.
                 adds_input = follows and value in logits and any(self._may_be_mask(x, found) for x in node.inputs)
                 if adds_input or self._has_large_constant(node.body) or not masked.isdisjoint(node.inputs):
                     masked.add(value)

@@ -14,7 +14,7 @@ from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, is_constan
 
 
 def recompute_non_finite(graph: Graph) -> Graph:
-    """The GEMM keeps its padded taps, which are harmless for finite operands, and its epilogue mends the rest."""
+    """The GEMM keeps its padded taps, which are harmless for finite operands, and its epilogue recomputes the rest."""
     rewriter = Rewriter(graph)
     for node in graph.nodes:
         if not isinstance(node, Contract) or node.terms is None:

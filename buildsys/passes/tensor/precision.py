@@ -18,13 +18,13 @@ from buildsys.passes.tensor.ranges import Ranges
 from buildsys.passes.tensor.rewriting import Rewriter, is_constant
 from buildsys.passes.tensor.sensitivity import find_sensitive
 
-_NARROW = (DType.FLOAT16, DType.BFLOAT16)
+_HALF_TYPES = (DType.FLOAT16, DType.BFLOAT16)
 
 
 def choose_precision(graph: Graph, target: Target, precision_of: Callable[[Sequence[Origin]], DType | None]) -> Graph:
     """`precision_of` gives the recipe's choice for a node. Without one, it keeps the types that the model gives it."""
     wanted = {node: precision_of(node.origins) for node in graph.nodes}
-    # What can be quantised is so later.
+    # The pass `quantize` later takes those of them that it can to int8.
     wanted |= {node: target.int8_fallback for node, each in wanted.items() if each is DType.INT8}
     return _Chooser(graph, target, wanted).finish()
 
@@ -34,7 +34,7 @@ class _Chooser:
         self.graph, self.target, self.wanted = graph, target, wanted
         self.rewriter = Rewriter(graph)
         self.types: dict[DType | None, NarrowType] = {}
-        if used := [each for each in _NARROW if each in wanted.values()]:
+        if used := [each for each in _HALF_TYPES if each in wanted.values()]:
             ranges = Ranges(graph)
             sensitive = find_sensitive(graph, ranges)
             self.types = {each: NarrowType(each, ranges, sensitive) for each in used}
@@ -72,7 +72,7 @@ class _Chooser:
         producer = self.graph.producers.get(value)
         # A node that is pinned to a wider type is spared the rounding of its inputs too.
         users = [*self.graph.consumers[value], *([producer] if producer else [])]
-        # Where narrow types save only memory, what a norm amplifies is not worth rounding.
+        # Where 16-bit types save only memory, the input of a norm, which amplifies errors, is not worth rounding.
         is_spared = dtype not in self.target.operand_types and any(isinstance(user, Reduce) for user in users)
         # A matrix unit with no epilogue cannot check what it rounds.
         is_unchecked = isinstance(producer, Contract) and not self.target.fuses_into_anchors
@@ -111,7 +111,7 @@ class _Chooser:
             self._add_unscaled(node, scales["left"] * scales["right"])
 
     def _operand(self, node: Contract | Attention, operand: Scalar, original: Scalar, scale: float) -> Scalar:
-        """Gives a wide input a narrow copy. Fusion folds it back into the GEMM where that is cheaper."""
+        """Gives an fp32 input a 16-bit copy. Fusion folds it back into the GEMM where that is cheaper."""
         if not isinstance(operand, Load) or not isinstance(original, Load):
             return operand * scale
         source, dtype = operand.value, node.operand_type

@@ -1,4 +1,4 @@
-"""What became of the recipe's integer precisions, which a layer takes only if it suits them."""
+"""Which of the recipe's integer precisions some layer really uses. A layer takes one only if it is suitable."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ def coarsest_in_effect(optimised: Graph, options: TargetOptions) -> DType | None
 def idle_settings(optimised: Graph, options: TargetOptions) -> Iterator[str]:
     if options.is_calibrated and DType.INT8 not in _operand_types(optimised):
         yield (
-            f"no layer takes `precision: int8` on {options.arch}; it is for products of fp32 with constant weights, "
-            f"{SHALLOWEST} to {DEEPEST_EXACT_SUM} deep"
+            f"no layer takes `precision: int8` on {options.arch}; it is for fp32 GEMMs with constant weights "
+            f"and a K of {SHALLOWEST} to {DEEPEST_EXACT_SUM}"
         )
     if options.weight_format and not _has_quantised_weights(optimised):
         yield (
-            f"no layer takes `weights: {options.weight_format}` on {options.arch}; it is for products that stay in "
-            "floats, that no precision rule names, and whose depth is a multiple of "
+            f"no layer takes `weights: {options.weight_format}` on {options.arch}; it is for GEMMs that stay in "
+            "floats, that no precision rule names, and whose K is a multiple of "
             f"{WEIGHT_FORMATS[options.weight_format].block}"
         )
 

@@ -1,4 +1,4 @@
-"""`precision: int8`: products with weights multiply bytes, at scales that were measured on the recipe's samples."""
+"""`precision: int8`: GEMMs with weights run in int8, at scales that are calibrated on the recipe's samples."""
 
 from __future__ import annotations
 
@@ -24,17 +24,17 @@ from buildsys.passes.tensor.sampling import evaluate_samples
 from buildsys.progress import step
 from buildsys.recipe.options import TargetOptions
 
-SHALLOWEST = 32  # Below this depth, rounding the input takes longer than bytes save.
+SHALLOWEST = 32  # Below this K, quantising the input costs more than int8 saves.
 _LEVELS_AN_OCTAVE, _LEVELS = 4, 16
-_NARROWEST, _WIDEST = 1e-30, 1e40  # Past these, a step or its reciprocal may be no float.
+_SMALLEST_RANGE, _LARGEST_RANGE = 1e-30, 1e40  # Past these, a scale or its reciprocal may not fit a float.
 
 
 @dataclass(frozen=True)
 class _Range:
     """A tensor, once each channel is divided by its share, lies between `low` and `high`.
 
-    A few channels of a transformer are many times larger than the rest. With shares, the weights take over half of that
-    difference, and the small channels keep their bits.
+    A few channels of a transformer are many times larger than the rest. As in SmoothQuant, shares move half of that
+    difference into the weights, so that the small channels keep their precision.
     """
 
     low: float
@@ -43,7 +43,7 @@ class _Range:
 
     @staticmethod
     def of(lows: Array, highs: Array) -> _Range:
-        sizes = np.maximum(np.maximum(-lows, highs), _NARROWEST)
+        sizes = np.maximum(np.maximum(-lows, highs), _SMALLEST_RANGE)
         levels = np.minimum(np.log2(sizes.max() / sizes) * _LEVELS_AN_OCTAVE / 2, _LEVELS - 1).astype(int)
         shares = _shares(levels)
         digits = "".join(f"{level:x}" for level in levels) if levels.any() else ""
@@ -54,7 +54,7 @@ class _Range:
         number = r"([-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)"
         match = re.fullmatch(rf"{number} +{number}(?: +([0-9a-f]{{{channels}}}))?", text.strip())
         low, high = (float(match[1]), float(match[2])) if match else (0, 0)
-        if not match or not (-_WIDEST <= low <= 0 <= high <= _WIDEST and high - low >= _NARROWEST):
+        if not match or not (-_LARGEST_RANGE <= low <= 0 <= high <= _LARGEST_RANGE and high - low >= _SMALLEST_RANGE):
             digits = ", and then a hexadecimal digit for each channel or for none" if channels else ""
             raise BuildError(
                 f"the lock file's range of '{name}' is damaged: it must be two numbers with 0 between them{digits}; "
@@ -71,7 +71,7 @@ def _shares(levels: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class _Bytes:
+class _Quantised:
     """A tensor that stands for `(value - zero) * sizes`, with one size or one for each channel."""
 
     value: Value
@@ -95,14 +95,14 @@ def quantize(graph: Graph, options: TargetOptions, target: Target) -> Graph:
     options.calibration.used.update(keys.values())
 
     rewriter = Rewriter(graph)
-    rounded: dict[Value, _Bytes] = {}
+    rounded: dict[Value, _Quantised] = {}
 
     def round_image(image: Value, producer: Node) -> None:
         span = _Range.parse(keys[image], known[keys[image]], bounds(image.shape[-1])[1] if images[image] else 0)
         size = np.float32((span.high - span.low) / 255)
         sizes = _shares(np.array([int(digit, 16) for digit in span.levels or "0"])) * size
         stored = Value(f"{image.name}.bytes", DType.UINT8, image.shape)
-        rounded[image] = _Bytes(stored, sizes, round(-span.low / float(size)))
+        rounded[image] = _Quantised(stored, sizes, round(-span.low / float(size)))
         rewriter.nodes += _rounding(image, rounded[image], producer, image in kept)
         if image in kept:
             rewriter.redirects[image] = partial(_widened, rounded[image])
@@ -111,7 +111,7 @@ def quantize(graph: Graph, options: TargetOptions, target: Target) -> Graph:
         if isinstance(node, Contract) and node in chosen and isinstance(node.left, Load):
             if node.left.value not in rounded:  # an input of the graph
                 round_image(node.left.value, node)
-            rewriter.nodes += _product(node, rounded[node.left.value], target.accumulates_in_int16)
+            rewriter.nodes += _int8_gemm(node, rounded[node.left.value], target.accumulates_in_int16)
         else:
             node = rewriter.updated(node)
             rewriter.nodes.append(node)
@@ -126,14 +126,14 @@ def _qualifies(node: Contract, options: TargetOptions, target: Target) -> bool:
         and node.left.dtype is DType.FLOAT32
         and integers.is_gemm_with_weights(node)
         and SHALLOWEST <= bounds(product(node.extents))[1] <= integers.DEEPEST_EXACT_SUM
-        # What a copy engine can gather as floats but not as bytes, like a stem's few channels, is quicker as it is.
+        # What TMA can gather in fp16 but not in int8, like a stem's few channels, is faster in fp16.
         and node.extents[-1] % target.copy_alignment.get(DType.INT8, 1) == 0
         and bool(np.isfinite(integers.weight_matrix(node)).all())
     )
 
 
 def _weights_see_channels(node: Contract, image: Load) -> bool:
-    """Whether each weight meets just one place along the image's last axis."""
+    """Whether each weight multiplies just one channel, which is the image's last axis."""
     last = (image.position or ())[-1]
     is_static = isinstance(image.value.shape[-1], int)
     return is_static and coordinates_in(last).isdisjoint(node.roles[1]) and is_constant(scalar.integer(last))
@@ -160,7 +160,7 @@ def _measure(graph: Graph, by_channel: dict[Value, bool], options: TargetOptions
                     raise BuildError(f"cannot calibrate with {path}: {_why_not_finite(value, graph, arrays)}")
                 lows[value] = np.minimum(lows[value], table.min(0, initial=0))
                 highs[value] = np.maximum(highs[value], table.max(0, initial=0))
-    for value in (each for each in by_channel if max(-lows[each].min(), highs[each].max()) < _NARROWEST):
+    for value in (each for each in by_channel if max(-lows[each].min(), highs[each].max()) < _SMALLEST_RANGE):
         raise BuildError(
             f"cannot calibrate: '{value.name}' is zero or empty in every sample, so any real value would be clipped; "
             "give real inputs as samples, or keep the layer that reads it in fp32 with a precision rule"
@@ -178,7 +178,7 @@ def _per_channel(name: str, table: Array, channel: Index) -> Scalar:
     return scalar.load(scalar.constant(name, table), (channel if table.size > 1 else 0,))
 
 
-def _rounding(image: Value, result: _Bytes, producer: Node, is_only_copy: bool) -> list[Node]:
+def _rounding(image: Value, result: _Quantised, producer: Node, is_only_copy: bool) -> list[Node]:
     pool = residuals.pooled(producer) if is_only_copy else None
     source = pool.value if pool else image
     axes = coordinates(source.shape)
@@ -197,18 +197,17 @@ def _rounding(image: Value, result: _Bytes, producer: Node, is_only_copy: bool) 
     return [before, replace(producer, output=result.value, body=element)]
 
 
-def _widened(source: _Bytes, load: Load) -> Scalar:
+def _widened(source: _Quantised, load: Load) -> Scalar:
     assert load.position is not None
     centred = scalar.cast(scalar.load(source.value, load.position), DType.FLOAT32) - source.zero
     return centred * _per_channel(f"{source.value.name}.sizes", source.sizes, load.position[-1])
 
 
-def _product(node: Contract, image: _Bytes, accumulates_in_int16: bool) -> list[Node]:
+def _int8_gemm(node: Contract, image: _Quantised, accumulates_in_int16: bool) -> list[Node]:
     assert isinstance(node.left, Load) and node.left.position is not None
     weights = integers.weight_matrix(node, node.right * _per_channel("sizes", image.sizes, node.left.position[-1]))
-    if (
-        accumulates_in_int16
-    ):  # Each column's scale leaves room for sums of four in 16 bits, even if all four are rounded up.
+    # Each column's scale leaves room for four products in int16, even if all four weights are rounded up.
+    if accumulates_in_int16:
         scales = integers.heaviest_sums(weights, 4) / (integers.INT16_WEIGHT_LIMIT - 2)
     else:
         scales = np.abs(weights).max(-1) / 127

@@ -1,4 +1,4 @@
-"""Between the products of a quantised file, keeps each tensor as one copy of unsigned bytes and rounds it cheaply."""
+"""Between the GEMMs of a quantised file, keeps one uint8 copy of each tensor, and requantises it cheaply."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ def requantize(graph: Graph) -> Graph:
     if not any(_is_int8_gemm(node) for node in graph.nodes):
         return graph
     rewriter = Rewriter(graph)
-    computed: set[Value] = set()  # from a product's sums, by maps
-    shifted: dict[Value, tuple[Value, int]] = {}  # integers that are unsigned bytes less a number
+    computed: set[Value] = set()  # from a GEMM's accumulators, by maps
+    shifted: dict[Value, tuple[Value, int]] = {}  # integers that are a uint8 tensor less a number
     dequantised: dict[Value, Map] = {}
     for node in map(rewriter.updated, graph.nodes):
         if _is_int8_gemm(node) or (isinstance(node, Map) and not computed.isdisjoint(node.inputs)):
@@ -31,7 +31,7 @@ def requantize(graph: Graph) -> Graph:
             rewriter.nodes.append(Map(stored, node.origins, scalar.saturate(steps)))
             widened = scalar.cast(scalar.load(stored, node.axes), DType.INT32)
             node = replace(node, body=scalar.cast(widened + node.output.dtype.lowest, node.output.dtype))
-        if isinstance(node, Map) and (source := _shifted_bytes(node.body, node, shifted)):
+        if isinstance(node, Map) and (source := _shifted_uint8(node.body, node, shifted)):
             shifted[node.output] = source
             if node.output.dtype is DType.UINT8:
                 rewriter.redirect(node.output, source[0])
@@ -56,7 +56,7 @@ def _is_in_place(expression: Scalar, node: Map) -> bool:
     )
 
 
-def _steps(node: Map, graph: Graph, follows_product: bool) -> Scalar | None:
+def _steps(node: Map, graph: Graph, follows_gemm: bool) -> Scalar | None:
     """If `node` ends a QuantizeLinear with a constant zero point: how far above its type's lowest value it is."""
 
     def operands(expression: Scalar, operation: str) -> tuple[Scalar, ...]:
@@ -77,15 +77,15 @@ def _steps(node: Map, graph: Graph, follows_product: bool) -> Scalar | None:
     ratio, zero = inside[0], 0.0
     if (added := operands(ratio, "add")) and isinstance(added[1], Literal) and added[1].value % 1 == 0:
         ratio, zero = (unrounded[0], added[1].value) if (unrounded := operands(added[0], "round")) else (ratio, zero)
-    # Integer kernels multiply their sums by one factor, so no file can count on the last bit of this quotient.
-    divided = operands(ratio, "div") if follows_product else ()
+    # Integer kernels scale their accumulators by one factor, so no file can count on the last bit of this quotient.
+    divided = operands(ratio, "div") if follows_gemm else ()
     if divided and isinstance(divided[1], Literal) and np.finfo(np.float32).tiny < abs(divided[1].value) < 2.0**126:
         ratio = divided[0] * (1 / divided[1].value)
     return scalar.apply("round", ratio) + (zero - dtype.lowest)
 
 
-def _shifted_bytes(expression: Scalar, node: Map, known: dict[Value, tuple[Value, int]]) -> tuple[Value, int] | None:
-    """Unsigned bytes and a number, if the integer `expression` is their difference."""
+def _shifted_uint8(expression: Scalar, node: Map, known: dict[Value, tuple[Value, int]]) -> tuple[Value, int] | None:
+    """A uint8 tensor and a number, if the integer `expression` is their difference."""
     if not expression.dtype.is_integer:
         return None
     if isinstance(expression, Load) and _is_in_place(expression, node):
@@ -93,7 +93,7 @@ def _shifted_bytes(expression: Scalar, node: Map, known: dict[Value, tuple[Value
     if not isinstance(expression, Apply) or expression.operation not in ("cast", "add", "sub"):
         return None
     step = 0 if expression.operation == "cast" else scalar.as_index(expression.operands[1])
-    if not isinstance(step, int) or not (source := _shifted_bytes(expression.operands[0], node, known)):
+    if not isinstance(step, int) or not (source := _shifted_uint8(expression.operands[0], node, known)):
         return None
     zero = source[1] + (step if expression.operation == "sub" else -step)
     return (source[0], zero) if expression.dtype.lowest <= -zero <= expression.dtype.highest - 255 else None
@@ -104,13 +104,13 @@ def _dequantised(node: Map, shifted: dict[Value, tuple[Value, int]]) -> Scalar |
     if node.output.dtype is not DType.FLOAT32 or not factors or not is_constant(factors[1]):
         return None
     integers = _operands(factors[0], "cast")
-    if not integers or not (source := _shifted_bytes(integers[0], node, shifted)) or abs(source[1]) > 255:
+    if not integers or not (source := _shifted_uint8(integers[0], node, shifted)) or abs(source[1]) > 255:
         return None
     return (scalar.cast(scalar.load(source[0], node.axes), DType.FLOAT32) - source[1]) * factors[1]
 
 
 def _recomputing(node: AnyNode, producer: Map) -> AnyNode:
-    """Reading a byte and scaling it is cheaper than storing and reading the float."""
+    """Loading a uint8 and scaling it is cheaper than storing and loading the float."""
     inlined = replace_loads(
         node, lambda load: producer.element(load.position) if load.value is producer.output and load.position else load
     )

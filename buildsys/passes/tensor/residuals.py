@@ -1,4 +1,4 @@
-"""Finds the tensors between quantised products that need never be stored as floats."""
+"""Finds the tensors between int8 GEMMs that never need to be stored as floats."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
 from buildsys.passes.tensor.rewriting import safe_position
 
 
-def kept_in_int8(graph: Graph, products: Collection[Contract], is_allowed: Callable[[Node], bool]) -> list[Value]:
-    """The inputs of `products` that nothing needs more exactly, and the first of two products that are added.
+def kept_in_int8(graph: Graph, gemms: Collection[Contract], is_allowed: Callable[[Node], bool]) -> list[Value]:
+    """The inputs of `gemms` that nothing needs more exactly, and the first of two GEMMs whose results are added.
 
-    Whatever else reads one is on its way to being rounded again. So a sum before a norm is still given floats.
+    Any other reader of one is about to be quantised again. So the residual sum before a norm still gets floats.
     """
-    images = {value: None for node in products for value in node.inputs if value in graph.producers}
+    images = {value: None for node in gemms for value in node.inputs if value in graph.producers}
 
     def is_rounded_again(node: Node | None) -> bool:
         while isinstance(node, Map | Reduce) and is_allowed(node):
@@ -32,7 +32,7 @@ def kept_in_int8(graph: Graph, products: Collection[Contract], is_allowed: Calla
         )
 
     branches: dict[Node, list[Value]] = {}
-    for product in products:
+    for product in gemms:
         value = product.output
         while (
             isinstance(follower := graph.sole_consumer(value), Map)
@@ -45,12 +45,12 @@ def kept_in_int8(graph: Graph, products: Collection[Contract], is_allowed: Calla
         value
         for value in (*images, *(value for values in branches.values() for value in values[:-1]))
         if value not in graph.results
-        and all(node in products or can_take_int8(node, value) for node in graph.consumers[value])
+        and all(node in gemms or can_take_int8(node, value) for node in graph.consumers[value])
     ]
 
 
 def pooled(node: Node | None) -> Load | None:
-    """What a max pool reads, if it keeps channels apart. Rounding keeps order, so it may as well come first."""
+    """What a max pool reads, if it keeps channels apart. Quantising is monotonic, so it can come before the pool."""
     if not isinstance(node, Reduce) or node.combiner != "max":
         return None
     body = node.body

@@ -1,4 +1,4 @@
-"""Folds all the scales between a product's sums and their rounding to bytes into one."""
+"""Folds all the scales between an int8 GEMM's accumulators and their requantisation into one."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _ZERO, _ONE = (scalar.literal(number, DType.FLOAT32) for number in (0, 1))
 def fold_rounding(graph: Graph, precision_of: Callable[[Collection[Origin]], DType | None]) -> Graph:
     """Scale, bias, residual sum, ReLU and rounding become a multiply-add for each tensor, and a clamp."""
     rewriter = Rewriter(graph)
-    # Each is the latest map of a chain that begins with a calibrated product, in the order of those products.
+    # The latest map of each chain that begins with a calibrated GEMM, in the order of those GEMMs.
     chains: dict[Value, tuple[int, Map | None]] = {}
     for number, node in enumerate(graph.nodes):
         is_calibrated = precision_of(node.origins) is DType.INT8

@@ -1,4 +1,4 @@
-"""Clean-ups that need no pattern: views, constants, repeated nodes, and contractions that are not matrix products."""
+"""Clean-ups that need no pattern: views, constants, repeated nodes, and contractions that are not GEMMs."""
 
 from __future__ import annotations
 
@@ -86,8 +86,8 @@ def demote(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
     for node in graph.nodes:
         if isinstance(node, Contract) and node.operand_type is not DType.INT8:
-            is_matrix_product = node.roles[2] and only_symbols(node.inner) and 0 not in node.extents
-            if node.left.dtype is not DType.FLOAT32 or not is_matrix_product:
+            is_gemm = node.roles[2] and only_symbols(node.inner) and 0 not in node.extents
+            if node.left.dtype is not DType.FLOAT32 or not is_gemm:
                 node = Reduce(node.output, node.origins, "add", node.extents, node.term)
         if isinstance(node, Reduce) and not only_symbols(node.inner):
             node = Map(node.output, node.origins, node.body)
@@ -102,7 +102,7 @@ def _with_views_inlined(node: Node, views: dict[Value, Map]) -> Node:
         element = views[load.value].element(load.position)
         if not isinstance(node, Contract) or not views[load.value].is_view:
             return element
-        # A matrix product wants a strided operand. Fusion can have the producer write the view instead.
+        # A GEMM wants a strided operand. Fusion can have the producer write the view instead.
         offset = offset_of(element) if isinstance(element, Load) else None
         return load if offset is None or strides_of(offset, node.axes + node.inner) is None else element
 

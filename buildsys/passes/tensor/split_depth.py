@@ -1,4 +1,4 @@
-"""Split-K: a long contraction becomes partial products, computed side by side, and a reduction that combines them."""
+"""Split-K: a GEMM with a long K becomes a batch of partial GEMMs, and a reduction that adds them."""
 
 from __future__ import annotations
 
@@ -27,7 +27,9 @@ def split_depth(graph: Graph, rules: Sequence[TilingRule]) -> Graph:
                     f"{rule.place}: split_k is {pieces}, but '{node.origins[0].name}' sums only {depth} terms"
                 )
             if node.operand_type is DType.INT8:
-                raise BuildError(f"{rule.place}: split_k does not apply to '{node.origins[0].name}', which sums bytes")
+                raise BuildError(
+                    f"{rule.place}: split_k does not apply to '{node.origins[0].name}', which runs in int8"
+                )
             rewriter.nodes += _split(node, pieces)
         else:
             rewriter.nodes.append(node)

@@ -1,7 +1,7 @@
-"""Sews a loop's iterations together: the work that needs no earlier iteration is done for several at once.
+"""Unrolls a loop, and batches over its iterations the work that depends on no earlier iteration.
 
-Each such tensor gains a first axis over those iterations, so products of one row become products of many. What depends
-on the carried state stays one iteration at a time, and reads its share of the results.
+Each such tensor gains a first axis over those iterations, so GEMVs become one GEMM. What depends on the carried state
+still runs one iteration at a time, and reads its slice of the results.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def unroll_loops(graph: Graph, depth: int, workspace: int) -> Graph:
         is_independent = not loop.carries and not any(
             loop.counter in symbols(r.condition) for r in loop.body.requirements
         )
-        # A later loop would read the old rows by itself.
+        # A later loop would still read the rows in their old layout.
         is_independent &= all(loop.results.isdisjoint(later.operands) for later in graph.loops[position:])
         is_independent &= not any(isinstance(node, Custom) for v in loop.results for node in graph.consumers.get(v, ()))
         if depth > 1 and free and (is_independent or not all(isinstance(node, Map) for node in free)):
@@ -42,7 +42,7 @@ def unroll_loops(graph: Graph, depth: int, workspace: int) -> Graph:
 
 
 def _free_nodes(loop: Loop) -> list[Node]:
-    """Those that need no carried value, in a loop whose length and shapes are known when it starts."""
+    """The nodes that need no carried value, in a loop whose trip count and shapes are known when it starts."""
     body, bound = loop.body, {carry.current for carry in loop.carries}
     extents = (extent for node in body.nodes for extent in (*node.output.shape, *node.inner_extents))
     if loop.measured or body.measured or body.loops or any(loop.counter in symbols(e) for e in extents):
@@ -56,7 +56,7 @@ def _free_nodes(loop: Loop) -> list[Node]:
 
 
 def _iterations_together(loop: Loop, free: list[Node], depth: int, workspace: int) -> Index:
-    """As many as are allowed, evened out so that the last batch has few to spare."""
+    """As many as are allowed, evened out so that the last batch is nearly full."""
     # Twice, for the copies in other types and layouts that later passes may add.
     each = 2 * total(round_up(node.output.size * node.output.dtype.arithmetic.bytes, ALIGNMENT) for node in free)
     most, trips = maximum(1, minimum(depth, workspace // maximum(each, 1))), maximum(loop.trips, 1)
@@ -68,7 +68,7 @@ class _Batch:
 
     def __init__(self, loop: Loop, free: list[Node], count: Index, first: Index) -> None:
         self.count, (self.turn,) = count, coordinates((count,))
-        # Spare places repeat the last iteration, and so can fail only where it does.
+        # Padding repeats the last iteration, so it raises no error that a real iteration does not.
         self.position = {loop.counter: minimum(first + self.turn, maximum(loop.trips - 1, 0))}
         self.wide: dict[Value, Node] = {}
         self.varying: set[Value] = set()

@@ -1,4 +1,4 @@
-"""Rewrites of contractions whose right operand is constant."""
+"""Rewrites of GEMMs and convolutions whose right operand is constant weights."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from buildsys.passes.tensor.rewriting import (
 
 
 def fold_scales(graph: Graph) -> Graph:
-    """Takes the constant scales and shifts after a contraction, such as a batch norm, into its weights and one bias."""
+    """Folds the constant scales and shifts after a GEMM, such as a batch norm, into its weights and one bias."""
     rewriter = Rewriter(graph)
     replacements: dict[Value, list[Node]] = {}
     for node in graph.nodes:
@@ -38,15 +38,15 @@ def fold_scales(graph: Graph) -> Graph:
         last, dtype = chain[-1].output, node.output.dtype.arithmetic
         weights = tabulate(f"{last.name}.weights", node.right * scale, node.axes + node.inner, dtype)
         output = replace(node.output, name=f"{last.name}.product")
-        product = replace(node, output=output, origins=joined_origins((node, *chain)), right=weights)
-        biased = scalar.load(product.output, node.axes) + tabulate(f"{last.name}.bias", shift, node.axes, dtype)
-        replacements[last] = [product, Map(last, joined_origins(chain), biased)]
+        gemm = replace(node, output=output, origins=joined_origins((node, *chain)), right=weights)
+        biased = scalar.load(gemm.output, node.axes) + tabulate(f"{last.name}.bias", shift, node.axes, dtype)
+        replacements[last] = [gemm, Map(last, joined_origins(chain), biased)]
     rewriter.nodes = [new for node in graph.nodes for new in replacements.get(node.output, [node])]
     return rewriter.finish()
 
 
 def merge_contractions(graph: Graph) -> Graph:
-    """Makes one wide product of those that share their left operand, like a transformer's Q, K and V."""
+    """Merges GEMMs that share their left operand, like a transformer's Q, K and V, into one with a larger N."""
     families: dict[tuple[object, ...], list[tuple[Contract, Node, Scalar]]] = {}
     for node in graph.nodes:
         if isinstance(node, Contract) and has_weights(node) and node.roles[::2] == ((), node.axes[-1:]):
@@ -74,7 +74,10 @@ def merge_contractions(graph: Graph) -> Graph:
 
 
 def pack_weights(graph: Graph, target: Target) -> Graph:
-    """Stores each constant right operand in the order in which the target's templates read it."""
+    """Stores weights in the order in which the target reads them: [batch, panel of columns, K, column in panel].
+
+    CUDA's panels have one column, which makes that K-major.
+    """
     rewriter = Rewriter(graph)
     packed: dict[tuple[object, ...], Value] = {}
     panel = target.weight_panel
@@ -99,6 +102,7 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
 
 
 def _steps_in_word(node: Contract, target: Target) -> int:
+    """How many consecutive K a column keeps in one 32-bit word, as dot-product instructions need."""
     is_in_words = node.operand_type is DType.INT8 or (node.operand_type.bytes == 2 and target.weight_line_bytes)
     return PACKED_STEPS // node.operand_type.bytes if is_in_words else 1
 
@@ -147,12 +151,12 @@ def _merged(family: list[tuple[Contract, Node, Scalar]]) -> list[Node]:
     bias = np.concatenate([evaluate_over(shift, node.axes[-1:]) for node, _, shift in family])
     right = scalar.load(scalar.constant(f"{name}.weights", weights), (axes[-1], *first.inner))
     origins = joined_origins(node for node, _, _ in family)
-    product = replace(first, output=Value(name, first.output.dtype, shape), origins=origins, right=right)
+    gemm = replace(first, output=Value(name, first.output.dtype, shape), origins=origins, right=right)
     if all(last is node for node, last, _ in family):
-        return [product]
-    body = scalar.load(product.output, axes) + scalar.load(scalar.constant(f"{name}.bias", bias), axes[-1:])
+        return [gemm]
+    body = scalar.load(gemm.output, axes) + scalar.load(scalar.constant(f"{name}.bias", bias), axes[-1:])
     return [
-        product,
+        gemm,
         Map(Value(f"{name}.biased", first.output.dtype, shape), joined_origins(f[1] for f in family), body),
     ]
 

@@ -1,4 +1,4 @@
-"""A copy engine pads an image with zeros, where a convolution of bytes needs their zero point. This makes up for it."""
+"""TMA pads an image with zeros, where an int8 convolution needs the zero point. This adds the correction."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def pad_with_zeros(graph: Graph) -> Graph:
 
 
 def _padded_with_zeros(node: Node) -> list[Node] | None:
-    """Each sum lacks the zero point times the weights that fell outside, which is the same for every image."""
+    """Each result lacks the zero point times the weights that fell outside, which is the same for every image."""
     if not isinstance(node, Contract) or node.operand_type is not DType.INT8:
         return None
     if not isinstance(node.left, Apply) or node.left.operation != "select":

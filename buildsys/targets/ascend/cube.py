@@ -1,7 +1,7 @@
-"""The record of templates/ascend/cube.cpp.j2: matrix products, convolutions and attention's products.
+"""GEMMs, convolutions and attention's two GEMMs on the cube unit, for templates/ascend/cube.cpp.j2.
 
-Each axis is cut into an inner run, along which every operand has one stride, and outer parts that become loops. So a
-convolution is an implicit product: a tile's rows lie along one line of the image, and each filter line is a step.
+Each axis is cut into an inner part, along which every operand has one stride, and outer parts that become loops. So a
+convolution is an implicit GEMM: a tile's rows lie along one line of the image, and each filter line is a step of K.
 """
 
 from __future__ import annotations
@@ -188,7 +188,7 @@ def _work(program: Program, schedule: Schedule) -> Work:
         stride = matrices.stride(operand, between) if matrices.extent(between) != 1 else matrices.extent(along)
         return GlobalView(start, valid[down], valid[across], stride, (size[down], size[across]), transposed)
 
-    sums = TileView(new_tile("sums", DType.FLOAT32, size["row"], size["column"]), valid["row"], valid["column"])
+    acc = TileView(new_tile("acc", DType.FLOAT32, size["row"], size["column"]), valid["row"], valid["column"])
     left, right, share = view("left", "row", "depth"), view("right", "depth", "column"), schedule.options["step"]
     for start in range(0, min(size["depth"], bounds(matrices.extent("depth"))[1]), share):
         depth = minimum(share, valid["depth"] - start)
@@ -200,10 +200,10 @@ def _work(program: Program, schedule: Schedule) -> Work:
             block.Integer(step - 1, DType.BOOL) if steps != 1 and not start else block.Number(start > 0, DType.BOOL)
         )
         guard = None if not start or nonnegative(depth - 1) else block.Integer(valid["depth"] - start - 1, DType.BOOL)
-        body.append(Instruction("matmul", (sums, *operands, accumulates), guard=guard))
+        body.append(Instruction("matmul", (acc, *operands, accumulates), guard=guard))
     if steps != 1:
         body = [For(step, steps, "serial", tuple(body))]
-    body = [*per_column_tile, *body, Instruction("move", (view("store", "row", "column"), sums))]
+    body = [*per_column_tile, *body, Instruction("move", (view("store", "row", "column"), acc))]
     if together > 1:
         body = [For(column_turn, minimum(together, tiles["column"] - column_group * together), "serial", tuple(body))]
     return Work(task, product(grid), [*per_task, *body])

@@ -84,7 +84,7 @@ class CpuPrinter(Printer):
         return super().statement(statement)
 
     def place(self, element: block.Element) -> str:
-        """A 32-bit index might wrap between two lanes, for all that the compiler knows, so the lane is added in 64."""
+        """The lane is added in 64 bits, since the compiler must assume that a 32-bit index could wrap between lanes."""
         affine = strides_of(element.index, [self._lane]) if self._lane and not element.displacement else None
         if not affine or not self._lane or affine[0] == (0,) or affine[1] == 0:
             return super().place(element)

@@ -1,4 +1,7 @@
-"""The record of templates/cpu/gemm.c.j2, which runs every contraction: a convolution differs only in its left hook."""
+"""The CPU's GEMM, in templates/cpu/gemm.c.j2. It runs convolutions too, which differ only in their left hook.
+
+As in BLIS, a micro-kernel multiplies a *strip* of a few rows of A by a *panel* of columns of B.
+"""
 
 from __future__ import annotations
 
@@ -29,9 +32,9 @@ from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cpu import machine, shortcuts
 from buildsys.targets.cpu.machine import GROUP_COLUMNS, LINE_BYTES, PANEL_COLUMNS, STRIP_ROWS, TILE_STRIP_ROWS
 
-# A strip of this depth fills half of L1, and a panel half of a small L2.
+# With this much K a strip fills half of L1, and a panel half of a small L2.
 _DEEPEST_TILE_BYTES = 4096
-# Tasks side by side read the same rows, which should stay in the L2 of a processor with dot products.
+# Neighbouring tasks read the same rows, which should stay in the L2 of a processor with dot-product instructions.
 _MOST_LEFT_BYTES = 1 << 20
 _MOST_UNROLLED_RUNS = 32
 _SHORTEST_RUN = 8
@@ -39,7 +42,7 @@ _SHORTEST_RUN = 8
 
 @dataclass(frozen=True)
 class _Direct:
-    """An operand that the micro-kernel reads where it lies."""
+    """An operand that the micro-kernel reads in place, with no packing."""
 
     tensor: str
     start: Index
@@ -114,19 +117,19 @@ class GemmTemplate:
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         rows, columns, depth = (evaluate(program.extent(axis), sizes) for axis in ("row", "column", "depth"))
         height, width = min(rows, schedule.tile["row"]), min(columns, schedule.tile["column"])
-        # In products' worth of time for each element of an operand that a task brings in.
+        # The time to load one element of each operand, in multiply-adds.
         left, right = (2 if _left_is_direct(program) else 8), (24 if program.panel else 60)
-        if _is_in_words(program):  # Their products are quicker, and tiles' very much so.
+        if _is_in_words(program):  # Dot-product instructions are faster, and AMX much faster.
             left, right = 24 * left, 32
         speed = machine.INT8_SPEEDUP[program.int16_terms] if _is_int8_gemm(program) else 1
         step = depth / machine.MACS_PER_MICROSECOND / speed
         task = step * (height * width + height * left + width * right)
-        # A tile at the edge has fewer products, but still brings in all of one operand.
+        # A tile at the edge has fewer multiply-adds, but still loads all of one operand.
         down, across = math.ceil(rows / schedule.tile["row"]), math.ceil(columns / schedule.tile["column"])
         whole = rows * columns + rows * left * across + columns * right * down
         everything = step * whole * evaluate(program.extent("batch"), sizes)
-        # A run ends when its last task does, so large tasks cost waiting; most of all where cores are many.
-        # Of tiles that do equally well, a taller one reads the weights fewer times once there are more rows.
+        # A launch ends with its last task, so large tasks leave cores idle. Between equally fast tiles, a taller one
+        # reads the weights fewer times when there are more rows.
         ties = 1e-6 * schedule.footprint["scratch"] if not _is_in_words(program) else 1e-3 / schedule.tile["row"]
         return float(everything / machine.CORES + task / 2 + ties)
 
@@ -176,7 +179,7 @@ def _is_int8_gemm(program: Program) -> bool:
 
 
 def _is_in_words(program: Program) -> bool:
-    """Whether the weights are packed for dot-product instructions. Two tensors of bfloat16 are multiplied as floats."""
+    """Whether the weights are packed in 32-bit words for dot-product instructions. Two bf16 activations are not."""
     return bool(program.panel) and not program.weight_format and program.operand_type in (DType.INT8, DType.BFLOAT16)
 
 
@@ -221,7 +224,7 @@ def _run_within(extent: Index, longest: int, shortest: int) -> int:
 
 
 def _depth_lanes(program: Program) -> int:
-    """Runs stay within the innermost part of the depth (an image's channels), where they are contiguous."""
+    """A hook's vectors stay within the innermost part of K (an image's channels), where they are contiguous."""
     parts = [part for part in program.axes["depth"].parts if part != 1]
     if len(parts) > 2 and bounds(parts[-1])[1] < _SHORTEST_RUN:
         parts[-2:] = [parts[-2] * parts[-1]]  # a window's row of pixels
@@ -242,7 +245,7 @@ def _packed_stride(program: Program, tile: Mapping[str, int]) -> int:
 def _scratch(program: Program, tile: Mapping[str, int]) -> Layout:
     keeps_accumulators = bounds(program.extent("depth"))[1] > tile["depth"]
     strip = _strip_rows(program)
-    # One strip's sums may wait to be stored while the next one's are made.
+    # One strip's accumulators may wait to be stored while the next strip is multiplied.
     floats = {
         "acc": tile["row"] * tile["column"]
         if keeps_accumulators

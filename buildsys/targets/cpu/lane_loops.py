@@ -26,7 +26,7 @@ def unguarded(loop: For) -> tuple[Expression, For] | None:
     guards = [each.guard for each in values if isinstance(each, Element) and each.guard and is_uniform(each.guard)]
     if not guards:
         return None
-    # What pads with other than zero chooses after it has loaded.
+    # Padding other than zero is a select after the load.
     choices = (each.operands[0] for each in values if isinstance(each, Apply) and each.operation == "select")
     tests = list(dict.fromkeys((*guards, *filter(is_uniform, choices))))
 
@@ -66,7 +66,7 @@ def as_copy(loop: For) -> tuple[Element, Element] | None:
 
 
 def without_saturation(loop: For) -> tuple[For, Element, Buffer] | None:
-    """If it ends by saturating whole cache lines: a loop that leaves floats, where their bytes go, and the floats."""
+    """If it ends by saturating whole cache lines to uint8: a loop that stops at the floats, the target, the floats."""
     if len(loop.body) < 2 or not isinstance(loop.count, int) or loop.count % 64:
         return None
     rounding, last = loop.body[-2:]

@@ -1,4 +1,4 @@
-"""The processors that CPU kernels are compiled for, and the one that the cost models imagine."""
+"""The instruction sets that CPU kernels are compiled for, and the processor that the cost models assume."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ SCRATCH_BYTES = 16 << 20
 CORES = 8
 BYTES_PER_MICROSECOND = 2e4  # of one core
 MACS_PER_MICROSECOND = 5e4
-INT8_SPEEDUP = {1: 1.2, 2: 1.8, 4: 2.4}  # over that of floats, by how many products make a short sum
+INT8_SPEEDUP = {1: 1.2, 2: 1.8, 4: 2.4}  # over fp32, by `Contract.int16_terms`
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Architecture:
     levels: tuple[Level, ...]
 
 
-_BYTES, _HALVES = frozenset({"multiply_int8.c"}), frozenset({"multiply_bf16.c"})
+_INT8, _BF16 = frozenset({"multiply_int8.c"}), frozenset({"multiply_bf16.c"})
 _AVX512 = ("-march=x86-64-v4", "-mprefer-vector-width=512")
 _AMX = ("-mavx512vnni", "-mavx512bf16", "-mamx-tile", "-mamx-int8", "-mamx-bf16")
 
@@ -51,11 +51,11 @@ ARCHITECTURES = {
     "cpu": Architecture(
         "x86_64",
         (
-            Level("amx", ("amx",), _AVX512 + _AMX, _BYTES | _HALVES),
-            Level("avx512_bf16", ("avx512_bf16",), (*_AVX512, "-mavx512vnni", "-mavx512bf16"), _HALVES),
-            Level("avx512_vnni", ("avx512_vnni",), _AVX512, _BYTES, ("-mavx512vnni",)),
+            Level("amx", ("amx",), _AVX512 + _AMX, _INT8 | _BF16),
+            Level("avx512_bf16", ("avx512_bf16",), (*_AVX512, "-mavx512vnni", "-mavx512bf16"), _BF16),
+            Level("avx512_vnni", ("avx512_vnni",), _AVX512, _INT8, ("-mavx512vnni",)),
             Level("avx512", ("avx512",), _AVX512),
-            Level("avx_vnni", ("avx_vnni",), ("-march=x86-64-v3",), _BYTES, ("-mavxvnni",)),
+            Level("avx_vnni", ("avx_vnni",), ("-march=x86-64-v3",), _INT8, ("-mavxvnni",)),
             Level("avx2", ("avx2",), ("-march=x86-64-v3",)),
             Level("baseline", (), ("-march=x86-64",)),
         ),

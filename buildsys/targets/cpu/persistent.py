@@ -10,7 +10,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.target import Template
 
 SHELL = Record("cpu/shell.c.j2")
-# Up to this many threads work. Workers that start late find no ticket left, and end at once.
+# The most threads that take part. One that starts late finds no task left, and ends at once.
 _WORKERS = 256
 
 
@@ -21,7 +21,7 @@ class CpuPersistence:
     takes_winners: bool = True
 
     def may_post(self, dtype: DType, kernels: Sequence[Kernel]) -> bool:
-        """A counter costs a processor next to nothing."""
+        """Never: on a CPU a counter costs next to nothing."""
         return False
 
     def receive_buffer(self, kernel: Kernel) -> range:

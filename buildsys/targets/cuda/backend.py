@@ -23,7 +23,7 @@ from buildsys.targets.includes import files_of
 from buildsys.targets.rendering import read_headers, render_kernel
 
 _OLDEST_RELEASE = (12, 3)
-_SERIALISED_PRODUCTS = r"wgmma\S* instructions are serialized|warpgroup\.wait is injected"
+_SERIALISED_WGMMA = r"wgmma\S* instructions are serialized|warpgroup\.wait is injected"
 _IGNORED_REGISTER_COUNTS = r"'setmaxnreg' ignored"
 _SPILLS = r"\d{3,} bytes spill stores"  # a few words cost nothing measurable, and are no reason to refuse a model
 
@@ -50,7 +50,7 @@ class CudaBackend:
     ) -> Compiled:
         def forbidden(kernel: Kernel) -> tuple[str, ...]:
             spills = [_SPILLS] if kernel.can(Ability.NEVER_SPILLS) else []
-            return (_SERIALISED_PRODUCTS, _IGNORED_REGISTER_COUNTS, *spills)
+            return (_SERIALISED_WGMMA, _IGNORED_REGISTER_COUNTS, *spills)
 
         kernels = [each for each in kernels if not each.is_stitched]
         jobs = [replace(self._job(f"{each.name}.cu", sources, compiler), forbidden=forbidden(each)) for each in kernels]

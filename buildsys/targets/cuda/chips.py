@@ -10,7 +10,7 @@ KIB = 1024
 WARP = 32
 WARPGROUP = 128
 _RESERVED_SHARED_BYTES = KIB  # the driver's own, in every block
-_REGISTERS_PER_LANE = 512  # in each of a core's four partitions
+_REGISTERS_PER_LANE = 512  # in each of an SM's four partitions
 
 
 class Feature(Flag):
@@ -28,9 +28,9 @@ class Chip:
 
     architecture: str
     sm_count: int
-    shared_bytes: int  # of one core
+    shared_bytes: int  # of one SM
     cycles_per_microsecond: float
-    macs_per_cycle: int  # multiply-adds of one core's tensor cores, on narrow floats
+    macs_per_cycle: int  # multiply-adds of one SM's tensor cores, in fp16
     features: Feature = Feature.NONE
     bytes_per_microsecond: float = 2.9e6
 
@@ -46,7 +46,7 @@ class Chip:
 
 
 def register_limit(threads: int, blocks_per_sm: int) -> int:
-    """The most registers that a thread may have if that many blocks are to share a core."""
+    """The most registers that a thread may have if that many blocks are to share an SM."""
     return min(255, _REGISTERS_PER_LANE // math.ceil(threads // WARP * blocks_per_sm / 4) // 8 * 8)
 
 

@@ -1,4 +1,4 @@
-"""Parts of a fused region that a template reads ahead of time, so that their latency hides behind other work."""
+"""Loads of a fused region that a template issues early, so that their latency hides behind other work."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ TABLE_LANES = 4  # words that a thread moves to or from a table in shared memory
 
 @dataclass(frozen=True)
 class Fetch:
-    """`fetch_NAME` fills `buffer`, which the region's hook then takes. Unless `by_row`, all rows have the same.
+    """The function `fetch_NAME` fills `buffer`, which the region's hook takes. Unless `by_row`, all rows share it.
 
-    One that `is_tabled` comes by way of shared memory, where a whole tile's columns are put at once.
+    One that `is_tabled` goes through shared memory, which holds it for all the columns of a tile.
     """
 
     buffer: Buffer
@@ -40,24 +40,24 @@ def epilogue_loads(program: Program) -> list[tile.Operation]:
 
 
 def table_loads(program: Program) -> list[tile.Operation]:
-    """The words that all rows share, if there are more than registers could hold far enough ahead."""
+    """The per-column 32-bit constants, if there are several: registers could not hold them far enough ahead."""
     shared = [each for each in epilogue_loads(program) if not varies_by_row(program, each)]
     words = [each for each in shared if held_type(each).bytes == 4]
     return words if len(words) > 1 else []
 
 
 def score_biases(program: Program) -> list[tile.Operation]:
-    """The largest parts of the score that read memory along the keys and do not need the product: masks, mostly."""
+    """The largest parts of the score that load along the keys and do not depend on Q K^T: masks, mostly."""
     region = program.regions["score"]
-    needs_product: set[tile.Operation] = set()
+    needs_gemm: set[tile.Operation] = set()
     for each in region.operations:
-        if isinstance(each, tile.Accumulator) or not needs_product.isdisjoint(each.children):
-            needs_product.add(each)
-    operands = (child for each in region.operations if each in needs_product for child in each.children)
+        if isinstance(each, tile.Accumulator) or not needs_gemm.isdisjoint(each.children):
+            needs_gemm.add(each)
+    operands = (child for each in region.operations if each in needs_gemm for child in each.children)
     return [
         each
         for each in dict.fromkeys(operands)
-        if each not in needs_product
+        if each not in needs_gemm
         and program.axes["key"].symbol in each.axes
         and each.dtype.bytes <= 4
         and any(isinstance(part, tile.Load) for part in tile.walk([each]))
@@ -96,30 +96,30 @@ def _lower_fetches(
 
 
 def lower_epilogue(
-    program: Program, lanes: int, tabled: Sequence[tile.Operation] = (), posted: tile.Operation | None = None
+    program: Program, lanes: int, tabled: Sequence[tile.Operation] = (), staged: tile.Operation | None = None
 ) -> tuple[list[Fetch], list[Function]]:
-    """A product's fetches and its hook, which takes sums and stores, or else gives the floats that are `posted`."""
+    """A GEMM's fetches, and a hook that stores its accumulators. For a TMA store the hook computes `staged` instead."""
     loads = epilogue_loads(program)
     counts = [TABLE_LANES if each in tabled else lanes for each in loads]
-    if posted:
+    if staged:
         (store,) = program.regions["store"].stores
-        program = replace(program, regions={**program.regions, "store": Region(posted, check=store.check)})
+        program = replace(program, regions={**program.regions, "store": Region(staged, check=store.check)})
     buffers, functions = _lower_fetches(program, "store", lanes, loads, counts)
     fetches = [Fetch(buffer, varies_by_row(program, each), each in tabled) for each, buffer in buffers.items()]
-    if not posted:
+    if not staged:
         return fetches, [
             *functions,
             lower_hook(program, "store", lanes, dtype=program.accumulator_type, fetched=buffers),
         ]
     axes = tuple(program.axes[name].symbol for name in tile.REGION_AXES["store"])
     buffers[tile.Accumulator(axes, program.accumulator_type)] = Buffer(
-        "sums", program.accumulator_type, "local", lanes, written=False
+        "acc", program.accumulator_type, "local", lanes, written=False
     )
     return fetches, [*functions, lower_hook(program, "store", lanes, fetched=buffers)]
 
 
 def pieces_ahead(fetches: list[Fetch], spare_registers: int, pieces: int, sharers: int) -> int:
-    """How many pieces of an epilogue the spare registers can hold the loads of."""
+    """For how many pieces of the epilogue (see epilogue.cu.j2) the spare registers can hold the loads."""
     each_piece = sum(
         max(1, bounds(each.buffer.size)[1] * each.buffer.dtype.bytes / 4) / (1 if each.by_row else sharers)
         for each in fetches

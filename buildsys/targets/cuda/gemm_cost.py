@@ -1,4 +1,4 @@
-"""How long the warpgroup GEMM takes, in a model that needs no GPU."""
+"""The cost model of the warpgroup GEMM, which needs no GPU."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from buildsys.targets.cuda.tiles import ceiling
 
 @dataclass(frozen=True)
 class Work:
-    """What a program asks of any tiling, at one shape."""
+    """A GEMM at one shape, whatever its tiling."""
 
     batch: int
     rows: int
@@ -27,7 +27,7 @@ class Work:
 
 
 def keeps_weights(chip: Chip, work: Work, shape: GemmShape, steps: int) -> bool:
-    """Whether a persistent block's tiles all have the same columns, and its ring holds their weights whole."""
+    """Whether all tiles of a persistent block have the same columns, and its stages hold all their weights."""
     can_keep = shape.persistent and shape.multicast == 1 and work.has_weights and not work.filled_left
     is_steady = work.batch == 1 and chip.sm_count % max(1, ceiling(work.columns, shape.columns)) == 0
     return bool(can_keep) and is_steady and shape.stages % steps == 0
@@ -35,37 +35,37 @@ def keeps_weights(chip: Chip, work: Work, shape: GemmShape, steps: int) -> bool:
 
 @dataclass(frozen=True)
 class _Grid:
-    """How a shape's tiles fall on the cores."""
+    """How tiles are spread over the SMs."""
 
     row_tiles: int
     column_tiles: int
     blocks: int
-    per_sm: int  # tiles, on the core that has most
-    busy: int  # cores
-    steps: int  # of each tile
-    is_half: bool  # whether a block leaves room for another on its core
+    per_sm: int  # tiles, on the SM that has most
+    busy: int  # SMs
+    steps: int  # of each tile's main loop
+    is_half: bool  # whether a block leaves room for another on its SM
 
 
 def microseconds(chip: Chip, work: Work, shape: GemmShape) -> float:
-    """The constants are cycles, or bytes a cycle, fitted to what kernels add to whole models' runs on Hopper."""
+    """The constants are cycles, or bytes a cycle, fitted to the time that kernels add to whole models on Hopper."""
     row_tiles = ceiling(work.rows, shape.rows * shape.multicast) * shape.multicast
     column_tiles = ceiling(work.columns, shape.columns)
     blocks = work.batch * row_tiles * column_tiles * shape.split
-    cores = chip.sm_count if shape.cluster <= 2 else chip.sm_count - 12
-    per_sm, busy = max(1, ceiling(blocks, cores)), max(1, min(blocks, cores))
+    sms = chip.sm_count if shape.cluster <= 2 else chip.sm_count - 12
+    per_sm, busy = max(1, ceiling(blocks, sms)), max(1, min(blocks, sms))
     steps = ceiling(ceiling(max(work.depth, 1), shape.depth), shape.split)
     grid = _Grid(row_tiles, column_tiles, blocks, per_sm, busy, steps, shape.shared_bytes <= chip.shared_limit(2))
 
-    main, tail = steps * _step_cycles(chip, work, shape, grid), _tail_cycles(work, shape, grid)
+    main, epilogue = steps * _step_cycles(chip, work, shape, grid), _epilogue_cycles(work, shape, grid)
     if shape.alternate:
-        cycles = main + tail + (per_sm - 1) * max(main, (main + tail) / 2, tail / 1.5)
+        cycles = main + epilogue + (per_sm - 1) * max(main, (main + epilogue) / 2, epilogue / 1.5)
     elif shape.persistent:
-        cycles = per_sm * (main + tail)
-    elif grid.is_half and shape.sums <= 64:
-        cycles = main + tail + (per_sm - 1) * max(main + tail * 0.8, (main + tail + 2000) / 2)
+        cycles = per_sm * (main + epilogue)
+    elif grid.is_half and shape.accumulators <= 64:
+        cycles = main + epilogue + (per_sm - 1) * max(main + epilogue * 0.8, (main + epilogue + 2000) / 2)
     else:
-        cycles = per_sm * (main + tail) + (per_sm - 1) * 3100
-    cycles += _starting_cycles(chip, work, shape, grid, main)
+        cycles = per_sm * (main + epilogue) + (per_sm - 1) * 3100
+    cycles += _prologue_cycles(chip, work, shape, grid, main)
     weights = work.has_weights * 2 * work.batch * work.columns * work.depth / chip.bytes_per_microsecond
     return 1.0 + weights + 0.027 * steps + cycles / chip.cycles_per_microsecond
 
@@ -76,7 +76,7 @@ def _step_cycles(chip: Chip, work: Work, shape: GemmShape, grid: _Grid) -> float
     left, right = 2 * min(shape.rows, work.rows) * shape.depth, 2 * shape.columns * shape.depth
     filling = (shape.left_bytes * work.filled_left + right * work.filled_right) / 4
     loaded = right / grid.per_sm if keeps_weights(chip, work, shape, grid.steps) else right
-    # What all cores together ask of the L2 cache. It delivers more while many want the same tile at the same time.
+    # The bytes that all SMs ask of L2. It delivers more while many want the same tile at the same time.
     asked = left * (1.22 if work.gathers_patches else 0.81) + loaded * (0.62 if shape.multicast > 1 else 1)
     asked *= grid.blocks / grid.per_sm
     rate = 11400 - has_many * 4200 * min(1, grid.column_tiles / 12)
@@ -86,29 +86,29 @@ def _step_cycles(chip: Chip, work: Work, shape: GemmShape, grid: _Grid) -> float
     return step * awkward * (1.12 if shape.multicast > 1 else 1)
 
 
-def _tail_cycles(work: Work, shape: GemmShape, grid: _Grid) -> float:
+def _epilogue_cycles(work: Work, shape: GemmShape, grid: _Grid) -> float:
     elements = min(shape.rows, work.rows) * shape.columns / shape.split
-    storing = work.epilogue_bytes * grid.busy / (4900 if shape.posts and grid.per_sm > 1 else 3600)
+    storing = work.epilogue_bytes * grid.busy / (4900 if shape.tma_store and grid.per_sm > 1 else 3600)
     finishing = elements * max((work.epilogue_operations + 3) / 72, storing) * (1.22 if shape.columns > 128 else 1)
     finishing *= 1.18 if shape.alternate and shape.rows > 64 and grid.per_sm == 1 else 1  # One consumer is idle.
-    # With no registers to fetch ahead into, each run of a residual is a trip to memory.
-    stalling = (work.epilogue_reads_rows and shape.sums > 160) * shape.sums * 120
+    # With no registers to prefetch into, each load of a residual stalls.
+    stalling = (work.epilogue_reads_rows and shape.accumulators > 160) * shape.accumulators * 120
     exchanging = (shape.split > 1) * (290 + shape.rows * shape.columns / 3) + 520 * (shape.split > 4)
     return finishing + stalling + exchanging + 230
 
 
-def _starting_cycles(chip: Chip, work: Work, shape: GemmShape, grid: _Grid, main: float) -> float:
-    """A block starts and fetches its weights at no cost if it finds room beside the kernel before it.
+def _prologue_cycles(chip: Chip, work: Work, shape: GemmShape, grid: _Grid, main: float) -> float:
+    """A block's prologue and first loads of weights are free if it fits on an SM beside the previous kernel.
 
-    So every core that a kernel takes is a cost, to itself and to the next one, and a short kernel does best on half.
+    So each SM that a kernel fills is a cost, to itself and the next one, and a short kernel does best on half of them.
     """
     is_short, share = grid.per_sm == 1, grid.busy / chip.sm_count
-    # Where there is room for two blocks, some cores get two of one kernel while others have none.
+    # Where there is room for two blocks, some SMs get two of one kernel while others get none.
     crowding = 500 + (0.4 * main * is_short if grid.is_half else 1300)
-    # An activation feeds another product, which has the most weights to fetch early.
-    feeds_a_product = work.epilogue_operations > 8 and grid.row_tiles <= 8
-    crowding += 1400 * (is_short and feeds_a_product and not grid.is_half and grid.steps <= shape.stages)
+    # A long epilogue is an activation, which feeds the GEMM that has the most weights to prefetch.
+    feeds_a_gemm = work.epilogue_operations > 8 and grid.row_tiles <= 8
+    crowding += 1400 * (is_short and feeds_a_gemm and not grid.is_half and grid.steps <= shape.stages)
     setting_up = 380 * is_short if shape.persistent else 90 * (shape.consumers - 1)
-    # Weights are fetched ahead in vain once there are many rows to share them.
+    # Prefetching weights to L2 is wasted once many tiles of rows share them.
     prefetching = 45 * max(0, grid.steps - shape.stages) * (grid.row_tiles > 8 and not shape.persistent)
     return share * crowding + setting_up + prefetching + 250 * (shape.multicast > 1)

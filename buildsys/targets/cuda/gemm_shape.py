@@ -11,8 +11,8 @@ from buildsys.passes.block.buffers import place_buffers
 from buildsys.targets.cuda.chips import KIB, WARP, WARPGROUP
 from buildsys.targets.cuda.tiles import ceiling
 
-WGMMA_ROWS = 64  # of one wgmma instruction
-BOX_ROWS, BOX_COLUMNS = 16, 64  # what a warp posts at a time
+WGMMA_ROWS = 64  # M of one instruction
+BOX_ROWS, BOX_COLUMNS = 16, 64  # of one TMA store
 _OPTIONS = ("stages", "consumers", "alternate", "persistent", "split", "multicast", "posts")
 
 
@@ -23,15 +23,15 @@ class GemmShape:
     depth: int
     stages: int = 2
     consumers: int = 1  # warpgroups that multiply
-    alternate: int = 0  # 1 if each consumer has tiles of its own; else they share each tile by rows
-    persistent: int = 0  # 1 if there is one block a core, which loops over tiles; else a block a tile
-    split: int = 1  # blocks of a cluster that share a tile's depth
+    alternate: int = 0  # 1 for ping-pong, where each consumer has its own tiles; else they split each tile's rows
+    persistent: int = 0  # 1 if one block on each SM loops over tiles; else one block per tile
+    split: int = 1  # split-K over this many blocks of a cluster
     multicast: int = 1  # blocks of a cluster that share the right operand
-    posts: int = 0  # 1 if results leave through shared memory and the copy engine
+    posts: int = 0  # `tma_store`, under the name that lock files hold
     # The rest follow from the program.
     element_bytes: int = 2  # of an operand
-    result_bytes: int = 2  # of a posted element
-    tables: int = 0  # constants of the epilogue, a word for each column, that wait in shared memory
+    result_bytes: int = 2  # of an element in the staging buffer
+    tables: int = 0  # per-column constants of the epilogue that are kept in shared memory
 
     @staticmethod
     def of(schedule: Schedule) -> GemmShape:
@@ -43,8 +43,12 @@ class GemmShape:
         return Schedule(template, tile, options, {"shared": self.shared_bytes})
 
     def as_fp16(self) -> GemmShape:
-        """Two steps of bytes take the room and the time of one step of narrow floats."""
+        """An int8 tile takes the room and the time of an fp16 tile with half its K."""
         return replace(self, depth=self.depth_bytes // 2, element_bytes=2)
+
+    @property
+    def tma_store(self) -> bool:
+        return bool(self.posts)
 
     @property
     def depth_bytes(self) -> int:
@@ -56,12 +60,12 @@ class GemmShape:
 
     @property
     def row_blocks(self) -> int:
-        """Products that one consumer issues for each 32 bytes of depth."""
+        """How many wgmmas, of 64 rows each, a consumer issues for each 32 bytes of K."""
         return self.rows * WARPGROUP // (WGMMA_ROWS * self.tile_threads)
 
     @property
-    def sums(self) -> int:
-        """Registers of each consumer thread."""
+    def accumulators(self) -> int:
+        """The registers that they take in each consumer thread."""
         return self.rows * self.columns // self.tile_threads
 
     @property
@@ -70,7 +74,7 @@ class GemmShape:
 
     @property
     def trades_registers(self) -> bool:
-        """Whether the producer is a whole warpgroup that gives its registers to the consumers."""
+        """Whether the producer is a whole warpgroup, which gives its registers to the consumers by `setmaxnreg`."""
         return self.consumers == 2 and bool(self.persistent)
 
     def threads(self, fills: bool) -> int:
@@ -85,7 +89,7 @@ class GemmShape:
         return self.left_bytes + ceiling(self.columns * self.depth_bytes, KIB) * KIB
 
     def fragments_per_block(self, lanes: int) -> int:
-        """How many runs of a whole warp each block of a split finishes, at most."""
+        """The most accumulator fragments, of `lanes` in each thread of a warp, that one block of a split-K reduces."""
         return ceiling(self.rows * self.columns // (WARP * lanes), self.split)
 
     @cached_property

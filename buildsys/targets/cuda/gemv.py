@@ -1,4 +1,4 @@
-"""The record of the product of very few rows, which is bound by memory and has no use for tensor cores."""
+"""A GEMM of very few rows, which is bound by memory and has no use for tensor cores."""
 
 from __future__ import annotations
 
@@ -36,14 +36,14 @@ class Gemv:
         if bounds(program.extent("row"))[0] > _FEW_ROWS:
             return f"it has more than {_FEW_ROWS} rows"
         if program.operand_type is DType.INT8:
-            return "it does not multiply bytes"
+            return "it has no int8 form"
         if program.window:
             return "it is a convolution"
         is_along_depth = program.weight_format or runs_along(program, "right", "depth")
-        return None if is_along_depth else "its right operand does not run along the depth"
+        return None if is_along_depth else "its right operand is not K-major"
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
-        """None for a rule that sizes a tile: those are the sizes of the matrix templates."""
+        """None if a rule gives a tile size, which is meant for the GEMM templates."""
         if request != TileRequest(split_k=request.split_k):
             return []
         depths = not_wasteful([threads * run_lanes(program) for threads in _THREADS], program.extent("depth"))
@@ -64,7 +64,7 @@ class Gemv:
         weights = extent("batch") * extent("column") * extent("depth") * weight_bytes(program)
         working = math.hypot(issuing / 2, latency) / self.chip.cycles_per_microsecond
         microseconds = 1 + math.hypot(weights / self.chip.bytes_per_microsecond, working)
-        # On Hopper, two columns to a row were the fastest at every size.
+        # On Hopper, twice as many columns as rows is fastest at every size.
         microseconds *= 1 + 0.1 * abs(math.log2(columns / (2 * rows)))
         # Each tile of rows reads the weights again, which the tensor cores' templates are built to avoid.
         return microseconds * max(1, extent("row") / _ROWS[-1])

@@ -1,4 +1,4 @@
-"""How an operand's tile reaches shared memory: as a box or as patches from the copy engine, or through its hook."""
+"""How an operand's tile reaches shared memory: by TMA (tiled or im2col), by `cp.async`, or through its hook."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ from buildsys.passes.block.kernel import parameter_buffers
 from buildsys.targets.cuda.tiles import HALF_TYPES, per_program
 
 ALIGNMENT = 16  # bytes, of addresses and strides
-UNIT = ALIGNMENT // 2  # narrow floats
+UNIT = ALIGNMENT // 2  # fp16 or bf16 elements
 _LARGEST_COORDINATE = 2**31 - 1
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by the number of spatial axes; a tap has as many
 _LARGEST_STEP = 8
-_SPANS = (128, 64, 32)  # bytes of a slab's row
+_SPANS = (128, 64, 32)  # the swizzle modes, in bytes
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Patches:
 
 @dataclass(frozen=True)
 class Copied:
-    """A unit for one asynchronous copy, over the symbols `batch`, `wanted` and `position` (in units)."""
+    """The source of one 16-byte `cp.async`, over the symbols `batch`, `wanted` and `position` (in 16-byte units)."""
 
     buffer: str
     offset: Index
@@ -66,9 +66,11 @@ class Copied:
 
 @dataclass(frozen=True)
 class Operand:
-    """A tile of `rows` along the outer axis by `width` along the inner one, kept as slabs of `slab_width`.
+    """A tile in shared memory, of `rows` along the outer axis (M or N) by `width` along the inner one (K).
 
-    `at`, `tap` and `position` are over the symbols `batch`, `outer` and `inner`.
+    A swizzled row spans at most 128 bytes, so a wider tile is cut into slabs of `slab_width`, one after another.
+    `at` is a TMA load's coordinates and `tap` its im2col offsets. They and `position` are over the symbols `batch`,
+    `outer` and `inner`.
     """
 
     name: str
@@ -78,8 +80,8 @@ class Operand:
     outer_extent: Index
     inner_extent: Index
     position: Index  # on the inner axis; it is not `inner` where each of a filter's taps is padded to whole slabs
-    pairs: int  # if above 1, rows are interleaved so that a thread's sums are this many adjacent pairs
-    sharers: int  # blocks of a cluster that fetch a part each
+    pairs: int  # if above 1, rows are interleaved so that a thread accumulates this many adjacent pairs of columns
+    multicast: int  # blocks of a cluster that each load a part for all
     map: TensorMap | None = None
     constant: bool = False
     at: Shape = ()
@@ -118,7 +120,7 @@ def slab_width(width: int, element_bytes: int = 2) -> int:
 
 
 def unit_of(dtype: DType) -> int:
-    """How many elements make one aligned move."""
+    """The elements in 16 bytes."""
     return ALIGNMENT // dtype.bytes
 
 
@@ -130,7 +132,7 @@ def type_of(program: Program, region: str) -> DType:
 
 
 def as_matrix(program: Program, region: str) -> Matrix | None:
-    """The operand as the copy engine needs it, if it is one."""
+    """The operand as a tiled tensor map describes it, if one can."""
     access, (_, outer, inner) = program.accesses[region], REGION_AXES[region]
     if not isinstance(access, Strided) or access.load.type is not type_of(program, region):
         return None
@@ -146,7 +148,7 @@ def as_matrix(program: Program, region: str) -> Matrix | None:
 
 @per_program
 def as_patches(program: Program) -> Patches | None:
-    """The left operand as the copy engine gathers it for a convolution, if it can."""
+    """A convolution's left operand as an im2col tensor map describes it, if one can."""
     access = program.accesses.get("left")
     if not isinstance(access, Windowed) or len(access.window.kernel) not in _CORNER_BITS:
         return None
@@ -180,7 +182,7 @@ def _has_unbroken_rows(window: Window) -> bool:
 
 
 def _corners(window: Window, axis: int) -> tuple[int, int] | None:
-    """The engine steps along an axis from the lower corner, while it is short of the extent plus the upper one."""
+    """TMA steps along an axis from the lower corner, until it reaches the extent plus the upper corner."""
     extent, stride, padding = window.input[axis], window.strides[axis], window.padding[axis]
     reach = (window.kernel[axis] - 1) * window.dilations[axis]
     limit = min(128, 1 << _CORNER_BITS[len(window.kernel)] - 1)
@@ -193,7 +195,7 @@ def _corners(window: Window, axis: int) -> tuple[int, int] | None:
 
 
 def padded_depth(program: Program, slab: int) -> Index:
-    """The depth that a product steps through. Patches come a slab of one tap at a time, so each tap is padded."""
+    """The K that the main loop covers. An im2col load brings one filter tap, so each tap is padded to whole slabs."""
     patches = as_patches(program)
     if patches is None:
         return program.extent("depth")
@@ -201,7 +203,7 @@ def padded_depth(program: Program, slab: int) -> Index:
 
 
 def can_step_by(program: Program, depth: int) -> bool:
-    """Past a tap's last channel the copy engine reads zeros, unless the next group's channels lie there."""
+    """Past a tap's last channel TMA reads zeros, unless the next group's channels lie there."""
     patches, slab = as_patches(program), slab_width(depth, program.operand_type.bytes)
     if patches is None:
         return True
@@ -210,7 +212,7 @@ def can_step_by(program: Program, depth: int) -> bool:
 
 
 def most_pairs(program: Program, columns: int, limit: int = 4) -> int:
-    """How far the right operand's rows can be interleaved. A tensor map does it with three axes, and has no more."""
+    """How far B's rows can be interleaved. That takes three of a tensor map's five axes, and leaves none for batch."""
     matrix = as_matrix(program, "right")
     if matrix and not isinstance(matrix.base, int) and not _is_stacked(program, matrix, program.extent("column")):
         return 1
@@ -219,7 +221,7 @@ def most_pairs(program: Program, columns: int, limit: int = 4) -> int:
 
 
 def result_operand(program: Program, rows: int, width: int) -> Operand | None:
-    """Boxes of the program's result, if it has just one and the copy engine can write that."""
+    """The output's tile, if the program has just one output and TMA can store it."""
     if not as_matrix(program, "store") or program.extent("column") % (2 * UNIT) != 0:
         return None
     can_pack = type_of(program, "store") in HALF_TYPES or is_rounded(program.regions["store"].stores[0])
@@ -227,11 +229,11 @@ def result_operand(program: Program, rows: int, width: int) -> Operand | None:
 
 
 def is_rounded(store: tile.Store) -> bool:
-    """Whether it stores floats as bytes."""
+    """Whether it quantises floats to uint8."""
     return isinstance(store.value, tile.Apply) and store.value.operation == "saturate"
 
 
-def plan_operand(program: Program, region: str, rows: int, width: int, pairs: int = 1, sharers: int = 1) -> Operand:
+def plan_operand(program: Program, region: str, rows: int, width: int, pairs: int = 1, multicast: int = 1) -> Operand:
     _, outer_axis, inner_axis = REGION_AXES[region]
     outer_extent, inner_extent, dtype = program.extent(outer_axis), program.extent(inner_axis), type_of(program, region)
     slab = slab_width(width, dtype.bytes)
@@ -243,7 +245,7 @@ def plan_operand(program: Program, region: str, rows: int, width: int, pairs: in
     if patches:
         tap, channel = divide(inner, round_up(patches.window.channels, slab))
         position = tap * patches.window.channels + channel
-    common = (region, dtype, rows, width, outer_extent, inner_extent, position, pairs, sharers)
+    common = (region, dtype, rows, width, outer_extent, inner_extent, position, pairs, multicast)
     if patches and region == "left":
         tensor_map, at = _im2col(patches, rows, slab, span, coordinate("outer", outer_extent))
         taps = zip(unflatten(tap, patches.window.kernel), patches.window.dilations, strict=True)
@@ -251,7 +253,7 @@ def plan_operand(program: Program, region: str, rows: int, width: int, pairs: in
         channel += patches.window.channels * coordinate("batch", patches.groups) if patches.groups != 1 else 0
         return Operand(*common, tensor_map, program.parameters[tensor_map.parameter].constant, (channel, *at), offsets)
     if matrix := as_matrix(program, region):
-        base, axes = _box_axes(program, matrix, outer_extent, outer, rows // sharers, pairs)
+        base, axes = _box_axes(program, matrix, outer_extent, outer, rows // multicast, pairs)
         extents, strides, box, at = zip(*axes, strict=True)
         tensor_map = TensorMap(matrix.parameter, base, (inner_extent, *extents), strides, (slab, *box), span)
         return Operand(*common, tensor_map, program.parameters[matrix.parameter].constant, (position, *at))
@@ -259,7 +261,7 @@ def plan_operand(program: Program, region: str, rows: int, width: int, pairs: in
 
 
 def plan_copied_operand(program: Program, region: str, rows: int, width: int, pairs: int = 1) -> Operand:
-    """For a chip with no copy engine: threads copy aligned runs asynchronously, if the operand is made of them."""
+    """For a chip without TMA: threads copy the operand by `cp.async`, if it is made of aligned 16-byte vectors."""
     _, outer_extent, inner_extent = map(program.extent, REGION_AXES[region])
     inner = coordinate("inner", inner_extent + width)
     operand = Operand(region, type_of(program, region), rows, width, outer_extent, inner_extent, inner, pairs, 1)
@@ -321,7 +323,7 @@ def has_wide_indices(program: Program) -> bool:
 
 
 def _is_never_read_empty(program: Program, axis: str) -> bool:
-    """An empty tensor has no map. Without rows, columns or keys nothing is read; without depth, one step still is."""
+    """An empty tensor has no tensor map. With no rows, columns or keys nothing is loaded; with K = 0, one step is."""
     extent = program.extent(axis)
     return axis != "depth" or any(nonnegative(extent - least) for least in (1, *map(program.extent, ("row", "column"))))
 
@@ -371,7 +373,7 @@ def _im2col(patches: Patches, rows: int, slab: int, span: int, row: Index) -> tu
 
 
 def runs_along(program: Program, region: str, axis: str) -> bool:
-    """Whether some load of the region moves by little as the axis takes its first step."""
+    """Whether some load of the region has a stride of 1 or 2 along the axis."""
     start: dict[Symbol, Index] = {each.symbol: 0 for each in program.axes.values()}
     loads = (each for each in program.regions[region].operations if isinstance(each, tile.Load))
     moves = (

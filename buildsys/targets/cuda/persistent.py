@@ -18,7 +18,7 @@ from buildsys.targets.cuda.tiles import ceiling
 
 _OWN_BYTES = 64  # beside the tables
 _REGISTERS = 128
-_MOST_TURNS = 10  # units of the post that a thread has in flight
+_MOST_TURNS = 10  # 16-byte loads of posted results that a thread has in flight
 
 
 def as_tasks_see_it(chip: Chip) -> Chip:
@@ -32,7 +32,7 @@ def as_tasks_see_it(chip: Chip) -> Chip:
 
 @dataclass(frozen=True, kw_only=True)
 class _Persistent(CudaRecord, PersistentRecord):
-    turns: Sequence[int]  # for each part, the units of posted results that a thread collects
+    turns: Sequence[int]  # for each part, the 16-byte units of posted results that a thread polls
     blocks_per_sm: int
 
 
@@ -41,11 +41,11 @@ class CudaPersistence:
     chip: Chip
     templates: tuple[Template, ...]
     clearing: tuple[Record, int] = (GENERIC, 256)
-    takes_winners: bool = False  # A winner may count on several blocks sharing a core, where tasks take turns.
+    takes_winners: bool = False  # A tuned schedule may count on several blocks per SM, and here there may be one.
 
     def may_post(self, dtype: DType, kernels: Sequence[Kernel]) -> bool:
-        """Only a float can spare a value for a blank, and a recipe's own template may store in any way. Among
-        generic kernels alone, it is not known to pay."""
+        """Only a float has a spare value for the sentinel, and a custom kernel may store in any way. Among generic
+        kernels alone, posting is not known to pay."""
         kinds, can_collect = {each.kind for each in kernels}, all(each.can(Ability.SPLITS_AT_WAIT) for each in kernels)
         return dtype in POSTED_TYPES and can_collect and "custom" not in kinds and kinds != {"generic"}
 
@@ -58,7 +58,7 @@ class CudaPersistence:
     def launch(
         self, tables: TaskTables, parts: Sequence[Kernel], receive_bytes: Sequence[int], table_bytes: int
     ) -> tuple[Dispatch, Record]:
-        """With weights to stream, one block has the whole of each core."""
+        """With weights to stream, each block has a whole SM."""
         needs, chip = in_turn(parts), self.chip
         receive_buffers = list(zip(parts, receive_bytes, strict=True))
         task_bytes = max(self.receive_buffer(each).start + size for each, size in receive_buffers)

@@ -13,8 +13,8 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import PREDICATES, TRANSCENDENTAL
 from buildsys.targets.printer import Printer
 
-NARROW_TYPES = {DType.FLOAT16: "Half", DType.BFLOAT16: "BFloat"}
-POSTED_TYPES = (DType.FLOAT32, *NARROW_TYPES)
+HALF_TYPE_NAMES = {DType.FLOAT16: "Half", DType.BFLOAT16: "BFloat"}
+POSTED_TYPES = (DType.FLOAT32, *HALF_TYPE_NAMES)
 # The C library's functions that kernels call, and how many operands each takes.
 MATH_FUNCTIONS = dict.fromkeys([*sorted(TRANSCENDENTAL), "sqrt", "floor", "ceil", "rint", "fabs"], 1)
 MATH_FUNCTIONS |= {"pow": 2, "fmod": 2, "fmax": 2}
@@ -32,7 +32,7 @@ class CudaPrinter(Printer):
 
     def __init__(self, kernel: Kernel) -> None:
         self.quick = _rounding_hides_quick_functions(kernel)
-        # The quick erf is a few per cent off in a GELU's far tail, which only the time of tensor cores makes up for.
+        # The quick erf is a few per cent off in a GELU's far tail. Only beside tensor cores is its speed worth that.
         self.exact_functions = ("erf",) if kernel.kind == "generic" else ()
         self.unrounded: dict[Expression, Expression] = {}
         self.packed: set[Buffer] = set()
@@ -40,7 +40,7 @@ class CudaPrinter(Printer):
         self.results = {each.name for each in kernel.parameters if kernel.is_stitched and each.dtype in POSTED_TYPES}
 
     def function(self, function: Function, kernel: Kernel) -> str:
-        """One instruction rounds two floats and packs their bytes. So bytes that are only staged stay floats."""
+        """`cvt.pack` saturates and packs two values at once, so a uint8 array that is only stored stays in floats."""
         parts = list(block.parts(function.body))
         self.unrounded = {
             part.variable: part.value.operands[0]
@@ -78,7 +78,7 @@ class CudaPrinter(Printer):
         return super().expression(expression)
 
     def type(self, dtype: DType) -> str:
-        return NARROW_TYPES.get(dtype) or super().type(dtype)
+        return HALF_TYPE_NAMES.get(dtype) or super().type(dtype)
 
     def pointer(self, buffer: Buffer) -> str:
         if buffer.space != "global":
@@ -87,10 +87,10 @@ class CudaPrinter(Printer):
         return f"Constant<{element}>" if buffer.constant else f"Global<{'' if buffer.written else 'const '}{element}>"
 
     def widen(self, text: str, dtype: DType) -> str:
-        return f"widen({text})" if dtype in NARROW_TYPES else super().widen(text, dtype)
+        return f"widen({text})" if dtype in HALF_TYPE_NAMES else super().widen(text, dtype)
 
     def narrow(self, text: str, dtype: DType) -> str:
-        return f"narrow<{self.type(dtype)}>({text})" if dtype in NARROW_TYPES else text
+        return f"narrow<{self.type(dtype)}>({text})" if dtype in HALF_TYPE_NAMES else text
 
     def copy(self, copy: block.Copy) -> list[str]:
         size = copy.count * copy.target.buffer.dtype.bytes
@@ -144,7 +144,7 @@ class CudaPrinter(Printer):
 
 
 def _is_words(buffer: Buffer) -> bool:
-    """Whether it is unsigned bytes that lie in whole registers."""
+    """Whether it is a uint8 array that fills whole registers."""
     return buffer.space == "local" and buffer.dtype is DType.UINT8 and buffer.size % 4 == 0
 
 
@@ -153,11 +153,11 @@ def _is_rounding(expression: Expression) -> TypeGuard[block.Apply]:
 
 
 def _rounding_hides_quick_functions(kernel: Kernel) -> bool:
-    """Whether the kernel stores only narrow floats or bytes, and nothing in it can make a small error a large one.
+    """Whether the kernel stores only fp16, bf16 or uint8, and nothing in it can make a small error a large one.
 
-    Bytes that come of floats by a cast are the model's own, and count as such a thing; those of `saturate` do not.
+    A cast from float to integer can, since it is the model's own. `saturate`, which quantises, does not count.
     """
-    coarse = (*NARROW_TYPES, DType.UINT8)
+    coarse = (*HALF_TYPE_NAMES, DType.UINT8)
     if any(each.written and each.dtype not in coarse for each in kernel.parameters if each != block.STATUS):
         return False
     return not any(

@@ -1,4 +1,4 @@
-"""The record of the product of very few rows whose weights the copy engine streams. Each core gets an equal share."""
+"""A GEMM of one or two rows, whose weights TMA streams through shared memory. Each SM takes an equal share."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from buildsys.targets.cuda.tiles import ceiling, extents_at, not_wasteful
 _ROWS = (1, 2)
 _TEAM_WARPS = (1, 2, 4, 8)
 _TEAM_COLUMNS = (1, 2, 4, 8)
-# Runs of the left operand that a thread holds: teams grow until it is the first, and it may never exceed the second.
-_USUAL_RUNS, _MOST_RUNS = 4, 8
+# Vectors of the left operand in a thread's registers. Teams grow until the usual count is reached.
+_USUAL_VECTORS, _MOST_VECTORS = 4, 8
 
 
 @dataclass(frozen=True)
@@ -55,21 +55,25 @@ class StreamingGemv:
             return "its right operand is not packed weights"
         if program.weight_format and program.weight_format.block % _lanes(program):
             return "a thread's 16 bytes of weights have more than one scale"
-        return None if _runs(program, _TEAM_WARPS[-1]) <= _MOST_RUNS else "its left operand does not fit in registers"
+        return (
+            None
+            if _vectors(program, _TEAM_WARPS[-1]) <= _MOST_VECTORS
+            else "its left operand does not fit in registers"
+        )
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
-        """None for a rule that sizes a tile: those are the sizes of the matrix templates."""
+        """None if a rule gives a tile size, which is meant for the GEMM templates."""
         if request != TileRequest(split_k=request.split_k):
             return []
         found = []
         for rows in not_wasteful(_ROWS, program.extent("row")):
-            warps = next((w for w in _TEAM_WARPS if _runs(program, w) * rows <= _USUAL_RUNS), _TEAM_WARPS[-1])
-            if _runs(program, warps) * rows > _MOST_RUNS:
+            warps = next((w for w in _TEAM_WARPS if _vectors(program, w) * rows <= _USUAL_VECTORS), _TEAM_WARPS[-1])
+            if _vectors(program, warps) * rows > _MOST_VECTORS:
                 continue
             width = bounds(program.extent("column"))[1]
-            cores = max(1, self.chip.sm_count // bounds(program.extent("batch"))[1])
-            turns = ceiling(width, cores * (READING_THREADS // rows))  # A thread stores at most one result.
-            for columns in dict.fromkeys(ceiling(width, cores * each) for each in (turns, 2 * turns)):
+            sms = max(1, self.chip.sm_count // bounds(program.extent("batch"))[1])
+            turns = ceiling(width, sms * (READING_THREADS // rows))  # A thread stores at most one result.
+            for columns in dict.fromkeys(ceiling(width, sms * each) for each in (turns, 2 * turns)):
                 sizes = {"row": rows, "column": columns, "depth": warps * WARP * _lanes(program)}
                 found.append(Schedule(self.name, sizes, {}, {"shared": 4 * warps * rows * columns}))
         return found
@@ -78,7 +82,7 @@ class StreamingGemv:
         (rows, columns, _), extent = schedule.tile.values(), extents_at(program, sizes)
         tasks = extent("batch") * ceiling(extent("row"), rows) * ceiling(extent("column"), columns)
         task_bytes = columns * extent("depth") * weight_bytes(program)
-        # One core cannot take much more than twice its share of the memory's bandwidth.
+        # One SM cannot take much more than twice its share of the memory's bandwidth.
         reading = task_bytes * max(tasks, self.chip.sm_count / 2) / self.chip.bytes_per_microsecond
         return 1.1 + reading + 0.1 * rows * ceiling(tasks, self.chip.sm_count)
 
@@ -129,8 +133,8 @@ def _steps(program: Program, warps: int) -> int:
     return ceiling(bounds(program.extent("depth"))[1], warps * WARP * _lanes(program))
 
 
-def _runs(program: Program, warps: int) -> int:
-    """Of up to eight elements, that a thread holds of one row."""
+def _vectors(program: Program, warps: int) -> int:
+    """How many vectors, of up to eight elements, a thread holds of one row."""
     return _steps(program, warps) * ceiling(_lanes(program), 8)
 
 

@@ -1,4 +1,4 @@
-"""What the templates' records share: honouring a recipe's request, and numbering tasks."""
+"""Helpers that the CUDA templates share to list their schedules."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _Result = TypeVar("_Result")
 
 def check_inner(request: TileRequest, legal: Mapping[str, Sequence[int]], what: str) -> None:
     if request.vec:
-        raise TilingError("vec is for groups with no matrix product; this one takes cube")
+        raise TilingError("vec is for groups with no GEMM; this one takes cube")
     for key, wanted in request.inner.items():
         choose(f"the inner {key}", wanted, legal[key], (), what)
 

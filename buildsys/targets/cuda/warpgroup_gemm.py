@@ -1,4 +1,7 @@
-"""The record of the matrix product, and convolution, on Hopper's tensor cores."""
+"""The warp-specialised GEMM for Hopper: its legal schedules, and the constants of templates/cuda/warpgroup_gemm.cu.j2.
+
+A program's axes `row`, `column` and `depth` are M, N and K, and its operands `left` and `right` are A and B.
+"""
 
 from __future__ import annotations
 
@@ -53,24 +56,24 @@ _DEPTHS = {2: (16, 32, 64, 128, 192, 256), 1: (32, 64, 128, 192, 256, 384, 512)}
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGES = 16
 _FEWEST_KEEPING_STAGES = 4
-_MOST_SUMS = 192
+_MOST_ACCUMULATORS = 192
 
 
 @dataclass(frozen=True)
 class _Facts:
-    """What a program's tilings all depend on."""
+    """What holds for a program under every schedule. An operand that TMA cannot load is filled in by threads."""
 
     filled_left: bool
     filled_right: bool
     gathers_patches: bool
     is_light: bool
-    can_post: bool
-    working_registers: int  # that a consumer needs besides its sums and what it fetches ahead
+    can_store_by_tma: bool
+    working_registers: int  # that a consumer needs besides its accumulators and the epilogue's prefetched loads
     has_weights: bool
     epilogue_operations: int
     epilogue_reads_rows: bool
     epilogue_bytes: int
-    stores_bytes: bool  # and nothing wider
+    stores_int8: bool  # and nothing wider
     tables: int
 
     @property
@@ -98,20 +101,22 @@ class WarpgroupGemm:
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
         size = program.operand_type.bytes
         inner = {"m": (WGMMA_ROWS,), "n": (request.n or 64,), "k": (32 // size,)}
-        check_inner(request, inner, f"one product is 64 x n x {32 // size}")
-        choose("buffers", request.buffers, range(1, _MOST_STAGES + 1), (), f"a ring has up to {_MOST_STAGES} stages")
+        check_inner(request, inner, f"one wgmma is 64 x n x {32 // size}")
+        choose(
+            "buffers", request.buffers, range(1, _MOST_STAGES + 1), (), f"a pipeline has up to {_MOST_STAGES} stages"
+        )
         rows, columns = (
             not_wasteful(_ROWS, program.extent("row")),
             not_wasteful(_USUAL_COLUMNS, program.extent("column")),
         )
         depths, usual = [each for each in _DEPTHS[size] if can_step_by(program, each)], _usual_depth(program)
-        # Deeper steps cut the barriers that a short, narrow tile waits at, or one whose taps are half a slab each.
+        # A longer K step saves barrier waits. That pays for a small tile, or one whose filter taps are 64 bytes each.
         deeper = {128: 2 * usual, 64: 3 * usual}.get(usual * size, 0)
         usual_depths = [usual, *[deeper] * (deeper in depths and bounds(_steps(program, deeper))[0] > 1)]
         tiles = product(
             choose("m", request.m, _ROWS, rows, f"a tile has one of {_ROWS} rows"),
-            choose("n", request.n, range(16, 257, 16), columns, "columns come in sixteens, up to 256"),
-            choose("k", request.k, depths, usual_depths, f"a tile's depth is one of {tuple(depths)}"),
+            choose("n", request.n, range(16, 257, 16), columns, "a tile's N is a multiple of 16, up to 256"),
+            choose("k", request.k, depths, usual_depths, f"a tile's K is one of {tuple(depths)}"),
         )
         sized = (_for_program(GemmShape(*sizes), program) for sizes in tiles)
         shapes = [shape for each in sized for shape in self._shapes(program, each, request)]
@@ -123,12 +128,14 @@ class WarpgroupGemm:
                 f"shared memory; at most {least.stages_within(self.chip.shared_limit())} fit"
             )
         if not shapes:
-            most = 2 * WARPGROUP * (_MOST_SUMS if _facts(program).is_light and not _facts(program).fills else 96)
-            raise TilingError(f"a tile of that m and n has more sums than the {most} that a block's registers hold")
+            most = (
+                2 * WARPGROUP * (_MOST_ACCUMULATORS if _facts(program).is_light and not _facts(program).fills else 96)
+            )
+            raise TilingError(f"a tile of that m and n has more accumulators than the {most} that registers hold")
         return [shape.schedule(self.name) for shape in fitting]
 
     def _shapes(self, program: Program, tile: GemmShape, request: TileRequest) -> Iterator[GemmShape]:
-        """Every way to share out tiles of one size that the registers allow."""
+        """Every combination of options, for one tile size, that fits in the registers."""
         facts, least_steps, most_steps = _facts(program), *bounds(_steps(program, tile.depth))
         splits = [
             each for each in _SPLITS if each == 1 or (2 * each <= least_steps and tile.rows * tile.columns <= 8192)
@@ -139,13 +146,13 @@ class WarpgroupGemm:
         for multicast in (1, 2) if can_share and not facts.fills else (1,):
             looping = replace(tile, consumers=2, persistent=1, multicast=multicast)
             ways += [replace(looping, alternate=1)] * (tile.rows <= 128) + [looping] * (tile.rows >= 128)
-        ways += [posting for way in ways if _can_post(program, posting := replace(way, posts=1))]
+        ways += [storing for way in ways if _can_store_by_tma(program, storing := replace(way, posts=1))]
         for way in (each for each in ways if each.cluster == 1 or self.chip.has(Feature.CLUSTERS)):
             if request.k is None and way.depth_bytes > 192 and (way.persistent or way.rows * way.columns > 8192):
                 continue
-            if way.sums > min(_MOST_SUMS, _consumer_registers(way, facts, 1) - facts.working_registers):
+            if way.accumulators > min(_MOST_ACCUMULATORS, _consumer_registers(way, facts, 1) - facts.working_registers):
                 continue
-            # Half of a core's shared memory lets the next kernel's block start early; all of it makes a deeper ring.
+            # With half of an SM's shared memory the next kernel's block can start early; with all, it has more stages.
             needed = _MOST_STAGES if way.persistent else min(_MOST_STAGES, ceiling(most_steps, way.split))
             whole, half = (min(needed, way.stages_within(self.chip.shared_limit(blocks))) for blocks in (1, 2))
             usual = [max(1, whole), *([half] if not way.persistent and 3 <= half < whole else [])]
@@ -162,19 +169,19 @@ class WarpgroupGemm:
         pairs = _pairs(program, shape)
         left = plan_operand(program, "left", shape.rows, shape.depth)
         right = plan_operand(program, "right", shape.columns, shape.depth, pairs, shape.multicast)
-        mapped = [each for each in (left, right) if each.map]
+        by_tma = [each for each in (left, right) if each.map]
 
-        lanes, sharers, pieces = 2 * pairs, 2 * shape.row_blocks, shape.sums // (2 * pairs)
+        lanes, sharers, pieces = 2 * pairs, 2 * shape.row_blocks, shape.accumulators // (2 * pairs)
         if shape.split > 1:
             sharers, pieces = 1, ceiling(shape.fragments_per_block(lanes), shape.tile_threads // WARP)
-        result, posted = None, None
-        if shape.posts:
+        result, staged = None, None
+        if shape.tma_store:
             result, store = result_operand(program, BOX_ROWS, BOX_COLUMNS), program.regions["store"].stores[0]
-            posted = store.value.children[0] if is_rounded(store) else store.value
+            staged = store.value.children[0] if is_rounded(store) else store.value
         tabled = table_loads(program) if shape.split == 1 and lanes >= TABLE_LANES else []
-        fetches, epilogue = lower_epilogue(program, lanes, tabled, posted)
+        fetches, epilogue = lower_epilogue(program, lanes, tabled, staged)
         blocks_per_sm = self._blocks_per_sm(shape, facts)
-        spare = _consumer_registers(shape, facts, blocks_per_sm) - shape.sums - facts.working_registers
+        spare = _consumer_registers(shape, facts, blocks_per_sm) - shape.accumulators - facts.working_registers
 
         grid = tile_grid(program, {"row": shape.rows * shape.multicast, "column": shape.columns}, schedule.reuse)
         steps, rank = _steps(program, shape.depth), coordinate("rank", shape.cluster)
@@ -183,7 +190,7 @@ class WarpgroupGemm:
         constants = {
             "BLOCKS_PER_SM": blocks_per_sm,
             "PRODUCER_THREADS": WARPGROUP if facts.fills else 1,
-            "FILLERS": WARPGROUP * facts.fills + bool(mapped),
+            "FULL_ARRIVALS": WARPGROUP * facts.fills + bool(by_tma),
             "CONSUMERS": shape.consumers,
             "TILE_THREADS": shape.tile_threads,
             "ALTERNATE": bool(shape.alternate),
@@ -191,7 +198,7 @@ class WarpgroupGemm:
             "SPLIT": shape.split,
             "MULTICAST": shape.multicast,
             "CLUSTER": shape.cluster,
-            "TMA_STORE": bool(shape.posts),
+            "TMA_STORE": shape.tma_store,
             "KEEPS_WEIGHTS": schedule.reuse is None and self._keeps_weights(program, shape),
             "ROWS": shape.rows,
             "COLUMNS": shape.columns,
@@ -202,7 +209,7 @@ class WarpgroupGemm:
             "STAGES": shape.stages,
             "REFILLS": bool(shape.persistent) or ceiling(bounds(steps)[1], shape.split) > shape.stages,
             "LEFT_BYTES": shape.left_bytes,
-            "MAPPED_BYTES": sum(each.bytes for each in mapped),
+            "TMA_BYTES": sum(each.bytes for each in by_tma),
             "STAGE_BYTES": shape.stage_bytes,
             "PAIRS": pairs,
             "LANES": lanes,
@@ -228,7 +235,7 @@ class WarpgroupGemm:
             consumer_registers=_consumer_registers(shape, facts, 1),
         )
         clusters = minimum(grid.tasks, self.chip.sm_count // shape.cluster) if shape.persistent else grid.tasks
-        maps = tuple(each.map for each in (*mapped, result) if each and each.map)
+        maps = tuple(each.map for each in (*by_tma, result) if each and each.map)
         dispatch = Dispatch(
             clusters * shape.cluster, shape.threads(facts.fills), shape.shared_bytes, shape.cluster, maps
         )
@@ -236,19 +243,19 @@ class WarpgroupGemm:
         return make_kernel(program, schedule, name, record, functions, dispatch)
 
     def _keeps_weights(self, program: Program, shape: GemmShape) -> bool:
-        """At every shape, which only the rows may change."""
+        """Whether B can stay in the stages at every shape, which requires that only M is dynamic."""
         steps = _steps(program, shape.depth)
         if not isinstance(steps, int) or not all(isinstance(program.extent(each), int) for each in ("batch", "column")):
             return False
         return keeps_weights(self.chip, work_of(program, {each: each.high for each in program.sizes}), shape, steps)
 
     def _blocks_per_sm(self, shape: GemmShape, facts: _Facts) -> int:
-        enough = _consumer_registers(shape, facts, 2) >= shape.sums + facts.working_registers + 8
+        enough = _consumer_registers(shape, facts, 2) >= shape.accumulators + facts.working_registers + 8
         return 2 if enough and not shape.persistent and shape.shared_bytes <= self.chip.shared_limit(2) else 1
 
 
 def work_of(program: Program, sizes: Mapping[Symbol, int]) -> Work:
-    """With the depth in pairs of bytes, like `GemmShape.as_fp16`."""
+    """With K counted in fp16 elements, like `GemmShape.as_fp16`."""
     facts = _facts(program)
     batch, rows, columns, depth = (
         int(evaluate(program.extent(axis), sizes)) for axis in ("batch", "row", "column", "depth")
@@ -281,30 +288,33 @@ def _facts(program: Program) -> _Facts:
         gathers_patches=bool(as_patches(program)),
         has_weights=right is not None and program.parameters[right.parameter].constant,
         is_light=is_light(program, "store"),
-        can_post=result_operand(program, BOX_ROWS, BOX_COLUMNS) is not None,
+        can_store_by_tma=result_operand(program, BOX_ROWS, BOX_COLUMNS) is not None,
         working_registers=(40 if is_light(program, "store") else 100) + 16 * has_wide_indices(program) + 8 * tables,
         epilogue_operations=sum(weights.get(o.operation, 1) for o in region.operations if isinstance(o, tile.Apply)),
         epilogue_reads_rows=len(streams) > len(region.stores),
         epilogue_bytes=sum(dtype.bytes for dtype in streams),
-        stores_bytes=all(program.parameters[store.parameter].dtype.bytes == 1 for store in region.stores),
+        stores_int8=all(program.parameters[store.parameter].dtype.bytes == 1 for store in region.stores),
         tables=tables,
     )
 
 
 def _for_program(shape: GemmShape, program: Program) -> GemmShape:
     facts = _facts(program)
-    result_bytes = 1 if facts.stores_bytes else 2
+    result_bytes = 1 if facts.stores_int8 else 2
     return replace(shape, element_bytes=program.operand_type.bytes, result_bytes=result_bytes, tables=facts.tables)
 
 
 def _pairs(program: Program, shape: GemmShape) -> int:
-    """A whole store is four pairs, or eight of bytes. With eight, writes to an outbox fall in different banks."""
-    return most_pairs(program, shape.columns // shape.multicast, 8 if shape.posts or shape.result_bytes == 1 else 4)
+    """Adjacent pairs of columns for each thread. A 16-byte store takes four of fp16, or eight of int8.
+
+    Eight also keep the writes to a staging buffer free of bank conflicts.
+    """
+    return most_pairs(program, shape.columns // shape.multicast, 8 if shape.tma_store or shape.result_bytes == 1 else 4)
 
 
-def _can_post(program: Program, shape: GemmShape) -> bool:
-    """Only a block that has further tiles gains by it. Each box must be finished before the next is begun."""
-    fits = shape.persistent and shape.columns % BOX_COLUMNS == 0 and _facts(program).can_post
+def _can_store_by_tma(program: Program, shape: GemmShape) -> bool:
+    """A TMA store pays only if the block has further tiles to overlap it with. Boxes must fill one at a time."""
+    fits = shape.persistent and shape.columns % BOX_COLUMNS == 0 and _facts(program).can_store_by_tma
     return bool(fits) and _pairs(program, shape) >= (4 if shape.row_blocks == 1 and shape.result_bytes == 2 else 8)
 
 

@@ -309,7 +309,7 @@ class Context(_Resource):
         return names
 
     def work(self, launch: int) -> tuple[int, int]:
-        """The operations of a launch's matrix products, and the bytes that it must move, at the latest shapes."""
+        """The operations of a launch's GEMMs, and the bytes that it must move, at the latest shapes."""
         operations, moved = ctypes.c_int64(), ctypes.c_int64()
         library().buildsys_launch_work(self._handle, launch, operations, moved)
         return operations.value, moved.value

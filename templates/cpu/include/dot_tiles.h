@@ -26,7 +26,7 @@ INLINE void shape_tiles(int rows) {
 #define LOAD_ACC(tile, place) LOAD_TILE(tile, place, c_stride)
 #define STORE_ACC(tile, place) STORE_TILE(tile, place, c_stride)
 
-// `share` rows of the backlog are stored at each step, while the tiles are busy.
+// Each step stores `share` rows of the previous strip's accumulators (the backlog), while the AMX unit is busy.
 INLINE void dot_block(bool is_int8, bool is_tall, bool is_wide, int first, int64_t steps, const char* a, int64_t a_stride,
                       const Panel* panel, char* c, int64_t c_stride, bool accumulate, Backlog* backlog, int share) {
   const int64_t group = panel->group * (is_int8 ? 1 : 2), pace = panel->pace * (TILE_BYTES / 256);
@@ -52,7 +52,7 @@ INLINE void dot_block(bool is_int8, bool is_tall, bool is_wide, int first, int64
 #define DOT_BLOCK(is_tall, is_wide) \
   dot_block(is_int8, is_tall, is_wide, first, steps, a, a_stride, b, (char*)c + 4 * first, 4 * c_stride, accumulate, backlog, share)
 
-// The depth and the stride of `a` are in bytes.
+// K and the stride of `a` are in bytes.
 INLINE void dot_strip(bool is_int8, int rows, int columns, int64_t bytes, const char* a, int64_t a_stride, const Panel* b,
                       void* c, int64_t c_stride, bool accumulate, Backlog* backlog) {
   const int steps = (bytes + LINE_BYTES - 1) / LINE_BYTES, turns = steps * ((columns + 31) / 32);

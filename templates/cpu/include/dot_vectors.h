@@ -37,7 +37,7 @@ INLINE void dot_block(bool is_int8, int rows, int vectors, int first, int64_t by
 
 #define DOT_BLOCK(r, v) dot_block(is_int8, r, v, first, bytes, a, a_stride, b, (Word*)c + first, c_stride, accumulate)
 
-// The depth and the stride of `a` are in bytes.
+// K and the stride of `a` are in bytes.
 INLINE void dot_strip(bool is_int8, int rows, int columns, int64_t bytes, const char* a, int64_t a_stride, const Panel* b,
                       void* c, int64_t c_stride, bool accumulate, Backlog* backlog) {
   for (int first = 0; first < columns; first += ROW_VECTORS * VECTOR_LANES) { ANY_BLOCK(DOT_BLOCK) }

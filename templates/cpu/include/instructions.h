@@ -1,8 +1,8 @@
-// The dot-product instructions of x86, and the tiles of AMX. A word is 4 bytes or 2 bfloat16s along the depth.
+// The dot-product instructions of x86, and AMX. A 32-bit word holds 4 int8 or 2 bf16 elements along K.
 #pragma once
 #include "multiply.h"
 
-// Adds to each sum the products of the unsigned bytes in its word of `a` with the signed ones in `b`.
+// Adds to each accumulator the dot product of its word of `a`, in uint8, with its word of `b`, in int8.
 INLINE void dot_int8(Integers* acc, Integers a, Integers b) {
 #if defined(__AVX512VNNI__)
   __asm__("vpdpbusd %2, %1, %0" : "+v"(*acc) : "v"(a), "v"(b));
@@ -11,7 +11,7 @@ INLINE void dot_int8(Integers* acc, Integers a, Integers b) {
 #endif
 }
 
-// The same for bfloat16s, and accumulators that are floats. Subnormal numbers count as zero.
+// The same for bf16, with fp32 accumulators. Subnormal numbers count as zero.
 INLINE void dot_bf16(Integers* acc, Integers a, Integers b) {
 #ifdef __AVX512BF16__
   __asm__("vdpbf16ps %2, %1, %0" : "+v"(*acc) : "v"(a), "v"(b));
@@ -31,7 +31,7 @@ INLINE void release_tiles(void) { __asm__ volatile("tilerelease"); }
   __asm__ volatile("tileloaddt1 (%0,%1,1), %%tmm" #tile : : "r"(start), "r"((int64_t)(stride)) : "memory")
 #define STORE_TILE(tile, start, stride) \
   __asm__ volatile("tilestored %%tmm" #tile ", (%0,%1,1)" : : "r"(start), "r"((int64_t)(stride)) : "memory")
-// accumulators[row][column] += the dot product of each a[row][word] with b[word][column].
+// acc[row][column] += the dot product of each a[row][word] with b[word][column].
 #define DOT_INT8_TILES(acc, a, b) __asm__ volatile("tdpbusd %%tmm" #b ", %%tmm" #a ", %%tmm" #acc : :)
 #define DOT_BF16_TILES(acc, a, b) __asm__ volatile("tdpbf16ps %%tmm" #b ", %%tmm" #a ", %%tmm" #acc : :)
 #endif

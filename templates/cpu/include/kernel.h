@@ -114,7 +114,7 @@ INLINE float widen_float16(float16 stored) {
 INLINE float16 narrow_float16(float value) {
   const uint32_t bits = reinterpret_uint32(value), rest = bits & 0x7FFFFFFF;
   const uint32_t normal = (rest - (112u << 23) + 0xFFF + (rest >> 13 & 1)) >> 13;
-  // Beside one half, a float's last place is worth the smallest float16, so the addition does the rounding.
+  // At 0.5 a float's last place is worth the smallest float16, so this addition does the rounding.
   const uint32_t subnormal = reinterpret_uint32(reinterpret_float32(rest) + 0.5f) - 0x3F000000;
   const uint32_t result = rest > 0x7F800000 ? 0x7E00 : rest >= 0x47800000 ? 0x7C00 : rest < 0x38800000 ? subnormal : normal;
   return (float16)((bits >> 16 & 0x8000) | result);
@@ -154,7 +154,7 @@ INLINE float vector_erf(float x) {
 }
 #else
 // It is fitted as 1 - erfc, so that little is lost where a GELU adds 1 to a value near -1. With erfc = 2^n (1 + rest), n is
-// 0 for a small x, and nothing cancels there. Both polynomials are split in halves, which shortens the chain of results.
+// 0 for a small x, and nothing cancels there. Both polynomials are split in halves, which shortens the dependency chain.
 INLINE float vector_erf(float x) {
   const float size = __builtin_fabsf(x), t = 4.0f < size ? 4.0f : size, s = t * t;
   const float tail = (-0.00048162666f - t * 0.0016673562f) + s * (0.0005000276f - t * 5.1956333e-05f);

@@ -33,7 +33,7 @@ INLINE void multiply_block(int rows, int vectors, int first, int64_t depth, cons
   }
 }
 
-// The usual block has constant offsets, since arithmetic on addresses takes turns from the multiply-adds.
+// The usual stride is a constant, since address arithmetic would take issue slots from the multiply-adds.
 #define STRIDED_BLOCK(r, v, stride) multiply_block(r, v, first, depth, a, a_stride, b, stride, c + first, c_stride, accumulate)
 #define BLOCK(r, v) \
   if (r == STRIP_ROWS && v == ROW_VECTORS && b->stride == GROUP_COLUMNS) STRIDED_BLOCK(r, v, GROUP_COLUMNS); else STRIDED_BLOCK(r, v, b->stride)

@@ -1,4 +1,4 @@
-// The micro-kernel behind every matrix product. It is compiled once, and the kernels around it choose the blocking.
+// The micro-kernel behind every fp32 GEMM. It is compiled once, and the kernels around it choose the blocking.
 #pragma once
 #include "kernel.h"
 
@@ -54,7 +54,7 @@ INLINE int64_t column_offset(int column, int64_t group) { return column / GROUP_
 // The same for a pointer, from which the compiler would derive more addresses than it has registers for.
 #define PIN_POINTER(pointer) __asm__("" : "+r"(pointer))
 
-// accumulators += left * line. Unpinned, `left` is loaded anew by each of AVX-512's multiply-adds, and the loads set the pace.
+// acc += left * line. Unless `left` is pinned to a register, each AVX-512 multiply-add reloads it, and loads become the limit.
 INLINE void add_multiple(int vectors, Floats* acc, float left, const Floats* line) {
   Floats copies = left - (Floats){0};
   if (VECTOR_LANES == 16 && vectors > 1) PIN(copies);

@@ -13,7 +13,7 @@ void multiply_bf16_strip(int rows, int columns, int64_t depth, const bfloat16* a
 }
 
 #else
-// Without dot products, `a` is widened a piece at a time, and `b` in the registers.
+// Without dot-product instructions, `a` is widened a piece at a time, and `b` in the registers.
 enum { PIECE = 512, WIDENED_STRIDE = PIECE + 16 };
 
 INLINE void multiply_block(int rows, int vectors, int first, int64_t passed, int64_t depth, const float* a,

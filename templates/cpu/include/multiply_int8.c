@@ -13,7 +13,7 @@ void multiply_int8_strip(int rows, int columns, int64_t depth, const uint8_t* a,
 }
 
 #else
-// Two steps of weights and the products in between need the registers that more rows would take.
+// More rows would leave no registers for two steps of weights and their 16-bit products.
 enum { BLOCK_ROWS = 3, QUAD = 4, STEPS_A_TURN = LINE_BYTES / 2 };
 
 #define ROLLED _Pragma("GCC unroll 1")
@@ -36,7 +36,7 @@ INLINE Integers multiply_shorts(Shorts a, Shorts b) {
 }
 
 #ifdef __AVX2__
-// The same for unsigned times signed bytes. It saturates, so it is only given weights with which it cannot.
+// The same for uint8 times int8. It saturates, so it is only given weights small enough that it cannot.
 INLINE Shorts multiply_pairs(Integers a, Integers b) {
   Shorts acc;
   __asm__("vpmaddubsw %2, %1, %0" : "=v"(acc) : "v"(a), "v"(b));
@@ -104,7 +104,7 @@ INLINE void multiply_block(int int16_terms, int rows, int vectors, int first, in
   }
   for (; depth > 0; depth -= STEPS_A_TURN, ahead += pace) {
     prefetch_groups(vectors, ahead, group * QUAD);
-    // Only the quickest form is short enough for the loop's own instructions to count.
+    // Only in the fastest form does the loop's overhead matter.
     if (int16_terms == 4) {
       UNROLL for (int step = 0; step < STEPS_A_TURN; step += 8, a += 8, b += 8 * GROUP_COLUMNS)
         add_eight_steps(4, rows, vectors, acc, a, a_stride, b, group);

@@ -8,7 +8,7 @@ INLINE void transpose_group(const void* from, int words, void* to) {
     for (int left = 0; left < words; left += VECTOR_LANES) {
       Floats square[VECTOR_LANES];
       UNROLL for (int i = 0; i < VECTOR_LANES; ++i) square[i] = *(const Floats*)((const float*)from + (top + i) * words + left);
-      // Each stage exchanges one bit of the row's number with that bit of the lane's.
+      // Each round exchanges one bit of the row's number with that bit of the lane's.
       UNROLL for (int bit = 1; bit < VECTOR_LANES; bit *= 2) {
         UNROLL for (int i = 0; i < VECTOR_LANES; ++i) {
           if (i & bit) continue;

@@ -1,4 +1,4 @@
-// What the micro-kernels for bytes and for bfloat16s share. A word of their `b` holds 4 or 2 steps of one column.
+// What the int8 and bf16 micro-kernels share. A 32-bit word of their `b` holds 4 or 2 steps of K for one column.
 // They take up to WORD_STRIP_ROWS rows, and read steps up to the end of a line of LINE_BYTES, where `b` is zero.
 #pragma once
 #include "instructions.h"
@@ -10,12 +10,12 @@ enum { WORD_STRIP_ROWS = STRIP_ROWS, DEFERS_STORES = false };
 #endif
 enum { LINE_BYTES = 64 };
 
-// Tiles, and the blocks of three rows that multiply bytes without dot products, gain nothing by sharing out the last rows.
+// AMX, and the three-row blocks of int8 without dot-product instructions, gain nothing by balancing the last two strips.
 INLINE int word_strip_height(int64_t rows) {
   return VECTOR_LANES == 16 && !DEFERS_STORES ? strip_height(rows) : rows < WORD_STRIP_ROWS ? rows : WORD_STRIP_ROWS;
 }
 
-// Rows of accumulators that wait to be stored. Tiles leave the vector units idle, so the next product stores them as it goes.
+// Rows of accumulators that wait for their epilogue. AMX leaves the vector units idle, so the next strip runs it as it goes.
 // A task begins with one that is all zeros, and ends with `finish_backlog`.
 typedef struct Backlog {
   void (*store)(const struct Backlog* self, int first, int end);

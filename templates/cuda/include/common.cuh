@@ -21,7 +21,8 @@ template <class T> DEVICE T exchange(T value, int distance) {
 
 DEVICE float widen(float x) { return x; }
 
-// Leaves in each lane the warp's total of result `lane % RESULTS`. While it has several, a lane hands half of them on.
+// Sums RESULTS values across a warp, and returns the total of value `lane % RESULTS`. At each step a lane keeps half of
+// its values and sends the other half, which takes far fewer shuffles than a reduction for each value.
 template <int RESULTS> DEVICE float add_across_warp(float (&acc)[RESULTS]) {
 #pragma unroll
   for (int distance = RESULTS / 2; distance > 0; distance /= 2) {
@@ -35,8 +36,8 @@ template <int RESULTS> DEVICE float add_across_warp(float (&acc)[RESULTS]) {
   return acc[0];
 }
 
-// A posted result is blank until it is stored. A blank is a NaN with its upper 16 bits set, so such a result is stored as
-// the NaN below it. See passes/execute/posted_results.py.
+// Readers of a posted result poll it until no element is the sentinel, a NaN with its upper 16 bits set. So a result
+// with those bits is stored as another NaN. See passes/execute/posted_results.py.
 constexpr uint32_t SENTINEL = 0xFFFF0000;
 template <class T> DEVICE uint32_t avoid_sentinel(uint32_t word) {
   if (word >= SENTINEL) word -= 0x10000;
@@ -85,10 +86,10 @@ struct BlockTimer {
 #define TRACE_BLOCK
 #endif
 
-// The first lane's value, which the compiler then knows to be the whole warp's.
+// Broadcasts lane 0's value, so that the compiler knows it to be warp-uniform.
 DEVICE int uniform(int value) { return shuffle_from(value, 0); }
 
-// The quick functions err by about as much as rounding to a narrow float does.
+// The quick functions err by about as much as rounding to fp16 or bf16 does.
 DEVICE float quick_exp(float x) { return quick_exp2(x * LOG2_E); }
 // The polynomial is a minimax fit of atanh(erf(x)) / x, which leaves an error of 4e-5.
 DEVICE float quick_erf(float x) {
@@ -96,7 +97,7 @@ DEVICE float quick_erf(float x) {
   return quick_tanh(x * (1.1281434f + square * (0.10408121f - square * 0.0017864855f)));
 }
 
-// Made the last byte of the float 2^23, a byte needs no shift, mask or conversion.
+// Byte `index` of `word`, less `zero`, as a float. Placed in the low mantissa bits of 2^23, it needs no conversion.
 DEVICE float byte_less(uint32_t word, int index, int zero) {
   return reinterpret<float>(permute_bytes(0x4B000000, word, 0x3214 + index)) - (0x1p23f + zero);
 }
@@ -145,14 +146,14 @@ template <class Pointer> DEVICE void prefetch_constant(Pointer constant, int ele
   for (int i = thread_index() * PER_LINE; i < elements; i += threads * PER_LINE) prefetch_line(&constant[i]);
 }
 
-// A tile in shared memory is rows of SPAN bytes. Each row's 16-byte units are permuted, so that eight rows of one
-// column lie in different banks. The copy engine writes this layout and the tensor cores read it.
+// A tile in shared memory has rows of SPAN bytes, in the 32, 64 or 128-byte swizzle that TMA writes and wgmma reads. Each
+// row's 16-byte units are permuted, so that eight rows of one column lie in different banks.
 template <int SPAN> DEVICE uint32_t swizzle(int row, int unit) {
   const uint32_t offset = row * SPAN + unit * 16;
   return offset ^ (offset >> 3 & (SPAN - 16));
 }
 
-// How a warpgroup's product is told of such a tile. A wider one is slabs of SPAN bytes a row, `slab_bytes` apart.
+// The wgmma matrix descriptor of such a tile. A wider tile is cut into slabs of SPAN bytes a row, `slab_bytes` apart.
 template <int SPAN> DEVICE uint64_t describe(uint32_t address, int slab_bytes = 16) {
   constexpr uint64_t MODE = SPAN == 128 ? 1 : SPAN == 64 ? 2 : 3, EIGHT_ROWS = 8 * SPAN;
   return (address & 0x3FFFF) >> 4 | uint64_t(slab_bytes >> 4) << 16 | EIGHT_ROWS >> 4 << 32 | MODE << 62;
@@ -161,13 +162,13 @@ DEVICE uint64_t moved(uint64_t descriptor, int bytes) {
   return (descriptor & ~0xFFFFFFFFul) | uint32_t(uint32_t(descriptor) + (bytes >> 4));
 }
 
-// Tensor cores leave each of four neighbouring lanes two columns of every eight. A lane's columns become PAIRS
-// adjacent pairs if row `row` of the right operand's tile holds this column.
+// An MMA gives each of four neighbouring lanes two columns of every eight. If row `row` of B's tile is loaded from the
+// column returned here, a lane gets PAIRS adjacent pairs instead, and can store them as one vector.
 template <int PAIRS> DEVICE int interleaved(unsigned row) {
   return row / (8 * PAIRS) * 8 * PAIRS + row % 8 / 2 * 2 * PAIRS + row / 8 % PAIRS * 2 + row % 2;
 }
 
-// Much the same end by shuffles: given its two pairs from 16 columns, a lane gets four adjacent columns in return.
+// Where B cannot be interleaved, shuffles do it: a lane trades its two pairs from 16 columns for four adjacent columns.
 // Returns the first of them.
 DEVICE int gather_four_columns(float (&values)[4]) {
   const bool odd = thread_index() & 1;
@@ -180,8 +181,8 @@ DEVICE int gather_four_columns(float (&values)[4]) {
   return odd * 8 + (thread_index() & 2) * 2;
 }
 
-// Softmax one tile of keys at a time. Scores are shifted by the largest so far before they are scaled, so that a mask
-// of the lowest float does not overflow; a row that is all minus infinity so far is not shifted.
+// Online softmax, one tile of keys at a time. Scores are shifted by the running maximum before they are scaled, so that a
+// mask of the lowest float does not overflow. A row that is all minus infinity so far is not shifted.
 struct RunningSoftmax { float largest, total; };
 DEVICE float shift_of(float largest) { return largest == -INFINITY ? 0 : largest; }
 
@@ -190,7 +191,7 @@ template <bool NAN_IS_ZERO> DEVICE float normalise(float sum, float total, float
   return NAN_IS_ZERO && !(total > 0) ? 0 : sum * inverse;
 }
 
-// Where a lane's row of a 16 x 16 matrix lies, for `load_matrices`, in a tile of slabs with ROWS rows each. The four
+// The address that a lane gives ldmatrix for a 16 x 16 matrix, in a tile of slabs with ROWS rows each. The four 8 x 8
 // quarters come down then across, or with ACROSS_FIRST the other way.
 template <int SPAN, int ROWS, bool ACROSS_FIRST> DEVICE uint32_t matrix_row(uint32_t tile, int row, int column) {
   const unsigned lane = unsigned(thread_index()) % 32;

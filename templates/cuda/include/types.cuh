@@ -10,7 +10,7 @@ typedef unsigned short uint16_t;
 typedef unsigned uint32_t;
 typedef unsigned long uint64_t;
 
-// Narrow floats are storage only: `widen` and `narrow` are all that can be done with them.
+// fp16 and bf16 are storage types: `widen` and `narrow` are all that can be done with them.
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
 
@@ -19,6 +19,6 @@ template <int BYTES> struct alignas(BYTES) Bytes { uint32_t words[BYTES / 4]; };
 template <> struct alignas(2) Bytes<2> { uint16_t word; };
 template <> struct Bytes<1> { uint8_t word; };
 
-// The driver's opaque description of a tensor for the copy engine. A constant one describes weights.
+// A TMA descriptor, the driver's CUtensorMap. A constant one describes weights.
 struct alignas(64) TensorMap { uint64_t opaque[16]; };
 struct ConstantTensorMap : TensorMap {};

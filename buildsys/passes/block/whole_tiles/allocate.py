@@ -39,7 +39,7 @@ class _Life:
         return spans[0][0], spans[-1][1]
 
     def passes_between_pipes(self) -> bool:
-        """Whether each turn of its loop fills it anew for another pipe, so that a second copy lets them overlap."""
+        """Whether each iteration of its loop refills it for another pipe, so that a second copy lets them overlap."""
         home, pipes = self.home(), {use.pipe for _, use, _ in self.uses}
         written_here = all(loops == home for _, use, loops in self.uses if use.writes)
         return bool(home) and written_here and len(pipes) > 1 and SCALAR_PIPE not in pipes
@@ -96,7 +96,7 @@ def _trace(body: Sequence[Statement], loops: tuple[_Loop, ...], time: int, lives
 
 
 def _pack(entries: list[tuple[tuple[int, int], Place]], alignment: int, keep_clear: int) -> dict[str, Place]:
-    """First fit in order of birth, avoiding live tiles and the last `keep_clear` that were placed."""
+    """First fit in order of first use, avoiding live tiles and the last `keep_clear` that were placed."""
     placed: list[tuple[int, Place]] = []
     for (first, last), place in sorted(entries, key=lambda entry: entry[0][0]):
         taken = [each for age, (death, each) in enumerate(reversed(placed)) if death >= first or age < keep_clear]

@@ -1,7 +1,7 @@
 """Inserts the flags and barriers that order the pipes, and no more than are needed.
 
-Each block is treated alone, with a nested loop as one item, so a set and its wait always run equally often. A need that
-reaches back over `distance` turns of a loop gets that many events, raised before the loop and drained after it.
+Each block is treated alone, with a nested loop as one item, so a set and its wait always run equally often. A
+dependency across `distance` iterations gets that many events, which are set before the loop and drained after it.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from buildsys.passes.block.whole_tiles.blocks import Block, with_bodies
 
 @dataclass(frozen=True)
 class _Order:
-    """`source`'s work up to item `first` comes before `destination`'s from item `second` on, `distance` turns later."""
+    """`source`'s work up to item `first` precedes `destination`'s from item `second`, `distance` iterations later."""
 
     first: int
     source: str
@@ -76,9 +76,9 @@ class _Synchroniser:
                     copies = place.copies if earlier.tile == later.tile and place.counter == counter else 1
                     distance = 0 if first < second else copies
                     if distance and earlier == later and counter in symbols(later.row or 0):
-                        continue  # each turn has a row of its own
+                        continue  # each iteration has a row of its own
                     key = (earlier.pipe, later.pipe, distance)
-                    # A flag is raised again only after its wait, which the way back over the same tile ensures.
+                    # A flag is set again only after its wait, which the dependency in the other direction ensures.
                     copies = (
                         max(copies, nearest[key].copies) if key in nearest and nearest[key].first == first else copies
                     )
@@ -119,7 +119,7 @@ class _Synchroniser:
 
 
 def _implied(need: _Order, orders: Sequence[_Order], length: int) -> bool:
-    """Follows the news that `need.first` has finished from pipe to pipe, along the unrolled loop."""
+    """Follows `need.first`'s completion from pipe to pipe through the existing flags, along the unrolled loop."""
     goal = need.second + need.distance * length
     knows_from: dict[str, int] = {}
     steps = sorted(

@@ -13,7 +13,7 @@ from buildsys.passes.block.whole_tiles.blocks import Block, with_bodies
 
 
 def hoist_invariant_loads(body: Sequence[Statement]) -> Block:
-    """Loads once what every turn of a loop would load again. This is how a tile of rows stays in L1."""
+    """Loads once what every iteration of a loop would load again. This is how a tile of rows stays in L1."""
     result: list[Statement] = []
     for statement in (with_bodies(each, hoist_invariant_loads) for each in body):
         if isinstance(statement, For):
