@@ -36,7 +36,6 @@ class Appended:
 
 # None is an operand that was left out, or an empty optional.
 Operand: TypeAlias = "Value | TensorList | StackedList | Appended | None"
-Subgraph: TypeAlias = "Callable[[Sequence[Operand]], list[Operand]]"
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""How much a launch must compute and move at the least, for a profiler to hold its time against."""
+"""The least that a launch must compute and move, which gives a profiler its roofline."""
 
 from __future__ import annotations
 

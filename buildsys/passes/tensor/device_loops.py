@@ -33,7 +33,7 @@ def _within(graph: Graph) -> Graph:
     graph = replace(graph, loops=tuple(replace(loop, body=_within(loop.body)) for loop in graph.loops))
     chosen = [loop for loop in graph.loops if _may_hand_over(loop, graph)]
     while True:
-        # One round trip for an extent is as good as none saved, so a loop that waits for one stays with the host.
+        # A loop that waits for an extent makes a round trip to the host anyway, so it stays with the host.
         needed = _needed_by_host(graph, chosen)
         kept = [loop for loop in chosen if needed.isdisjoint(_decided_by_data(loop, graph))]
         if kept == chosen:

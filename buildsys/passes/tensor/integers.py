@@ -26,7 +26,7 @@ from buildsys.passes.tensor.rewriting import (
 # The most that the weights of one sign may add up to, if their dot product with uint8 is to fit in int16.
 INT16_WEIGHT_LIMIT = 128
 # Up to this K, the dot product of two 8-bit operands less their zero points cannot overflow int32.
-DEEPEST_EXACT_SUM = 1 << 15
+LARGEST_EXACT_K = 1 << 15
 
 
 def lift_scales(graph: Graph) -> Graph:
@@ -187,7 +187,7 @@ def _with_scales_lifted(node: Node, graph: Graph) -> list[Node] | None:
     if not isinstance(node, Contract) or node.output.dtype is not DType.FLOAT32:
         return None
     left, right = (_dequantised(operand, node, graph) for operand in node.bodies)
-    if not left or not right or not _is_uniform(left[1]) or bounds(product(node.extents))[1] > DEEPEST_EXACT_SUM:
+    if not left or not right or not _is_uniform(left[1]) or bounds(product(node.extents))[1] > LARGEST_EXACT_K:
         return None
     # Anything that `lower_int8_gemms` would pass over is quicker in floats.
     activations, weights = (graph.producers[each[0].value].bodies[0] for each in (left, right))

@@ -1,6 +1,6 @@
 """Works out, during a run, which keys an attention's mask leaves to each query, so that its kernel can skip the rest.
 
-Padding, causal and sliding-window masks, and any product of them, leave each query one interval of keys. A few small
+Padding, causal and sliding-window masks, and any mix of them, leave each query one interval of keys. A few small
 kernels find those intervals once for all the layers that share the mask. The attention then neither visits the key
 tiles outside them nor evaluates the mask inside them. Any other mask gets the score as the model wrote it.
 """

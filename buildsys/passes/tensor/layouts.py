@@ -20,7 +20,7 @@ from buildsys.passes.tensor.rewriting import Rewriter, offset_of, safe_position
 
 Item = TypeVar("Item")
 
-# With fewer channels than this, a channels-last copy still gives no run worth a vector load.
+# With fewer channels than this, a channels-last copy still has too few contiguous elements for a vector load.
 _FEWEST_CHANNELS = 8
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from buildsys.ir.dtypes import DType
 from buildsys.ir.tensor import Attention, Contract, Graph
 from buildsys.ir.weight_formats import WEIGHT_FORMATS
-from buildsys.passes.tensor.integers import DEEPEST_EXACT_SUM
-from buildsys.passes.tensor.quantize import SHALLOWEST
+from buildsys.passes.tensor.integers import LARGEST_EXACT_K
+from buildsys.passes.tensor.quantize import SMALLEST_INT8_K
 from buildsys.recipe.options import TargetOptions
 
 
@@ -25,7 +25,7 @@ def idle_settings(optimised: Graph, options: TargetOptions) -> Iterator[str]:
     if options.is_calibrated and DType.INT8 not in _operand_types(optimised):
         yield (
             f"no layer takes `precision: int8` on {options.arch}; it is for fp32 GEMMs with constant weights "
-            f"and a K of {SHALLOWEST} to {DEEPEST_EXACT_SUM}"
+            f"and a K of {SMALLEST_INT8_K} to {LARGEST_EXACT_K}"
         )
     if options.weight_format and not _has_quantised_weights(optimised):
         yield (

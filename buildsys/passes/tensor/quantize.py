@@ -24,7 +24,7 @@ from buildsys.passes.tensor.sampling import evaluate_samples
 from buildsys.progress import step
 from buildsys.recipe.options import TargetOptions
 
-SHALLOWEST = 32  # Below this K, quantising the input costs more than int8 saves.
+SMALLEST_INT8_K = 32  # Below this K, quantising the input costs more than int8 saves.
 _LEVELS_AN_OCTAVE, _LEVELS = 4, 16
 _SMALLEST_RANGE, _LARGEST_RANGE = 1e-30, 1e40  # Past these, a scale or its reciprocal may not fit a float.
 
@@ -125,7 +125,7 @@ def _qualifies(node: Contract, options: TargetOptions, target: Target) -> bool:
         options.precision_of(node.origins) is DType.INT8
         and node.left.dtype is DType.FLOAT32
         and integers.is_gemm_with_weights(node)
-        and SHALLOWEST <= bounds(product(node.extents))[1] <= integers.DEEPEST_EXACT_SUM
+        and SMALLEST_INT8_K <= bounds(product(node.extents))[1] <= integers.LARGEST_EXACT_K
         # What TMA can gather in fp16 but not in int8, like a stem's few channels, is faster in fp16.
         and node.extents[-1] % target.copy_alignment.get(DType.INT8, 1) == 0
         and bool(np.isfinite(integers.weight_matrix(node)).all())

@@ -1,6 +1,6 @@
 """Finds the tensors whose rounding to 16 bits a later node would amplify.
 
-A logarithm, a root or a division makes much of small values, which fp16 flushes. A coordinate needs the same absolute
+A logarithm, a root or a division amplifies small values, which fp16 flushes. A coordinate needs the same absolute
 precision at pixel 4,000 as at pixel 1, and fp16 has none left there.
 """
 

@@ -29,7 +29,7 @@ from buildsys.recipe.options import TilingRule
 # With fewer rows a GEMM waits for its weights, which splitting makes larger; with fewer columns, for its input.
 _FEWEST_ROWS, _FEWEST_COLUMNS = 256, 128
 # Tensor cores truncate as they accumulate, which past this K would cost more than 1e-5.
-_SHALLOWEST, _DEEPEST = 128, 4096
+_SMALLEST_K, _LARGEST_K = 128, 4096
 _K_MULTIPLE = 16
 _LARGEST_SCALED = 2.0**14
 # Scaled so, the two terms resolve 2^-39 of the bound. That is float32's precision for typical values this far below it.
@@ -62,7 +62,7 @@ def _is_large(node: Contract, graph: Graph) -> bool:
         return False
     k, width = static_extents(node.inner + columns) or (0, 0)
     is_tall = evaluate(product(map(extent_of, rows)), graph.dimensions) >= _FEWEST_ROWS
-    return is_tall and width >= _FEWEST_COLUMNS and _SHALLOWEST <= k <= _DEEPEST and k % _K_MULTIPLE == 0
+    return is_tall and width >= _FEWEST_COLUMNS and _SMALLEST_K <= k <= _LARGEST_K and k % _K_MULTIPLE == 0
 
 
 def _split(node: Contract, bound: float) -> list[Node]:

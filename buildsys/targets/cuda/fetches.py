@@ -107,10 +107,8 @@ def lower_epilogue(
     buffers, functions = _lower_fetches(program, "store", lanes, loads, counts)
     fetches = [Fetch(buffer, varies_by_row(program, each), each in tabled) for each, buffer in buffers.items()]
     if not staged:
-        return fetches, [
-            *functions,
-            lower_hook(program, "store", lanes, dtype=program.accumulator_type, fetched=buffers),
-        ]
+        hook = lower_hook(program, "store", lanes, dtype=program.accumulator_type, fetched=buffers)
+        return fetches, [*functions, hook]
     axes = tuple(program.axes[name].symbol for name in tile.REGION_AXES["store"])
     buffers[tile.Accumulator(axes, program.accumulator_type)] = Buffer(
         "acc", program.accumulator_type, "local", lanes, written=False

@@ -10,6 +10,28 @@ from buildsys.targets.cuda.tiles import ceiling
 
 
 @dataclass(frozen=True)
+class Facts:
+    """What holds for a program under every schedule. An operand that TMA cannot load is filled in by threads."""
+
+    filled_left: bool
+    filled_right: bool
+    gathers_patches: bool
+    is_light: bool
+    can_store_by_tma: bool
+    working_registers: int  # that a consumer needs besides its accumulators and the epilogue's prefetched loads
+    has_weights: bool
+    epilogue_operations: int
+    epilogue_reads_rows: bool
+    epilogue_bytes: int  # read and written for each element of the result
+    stores_int8: bool  # and nothing wider
+    tables: int
+
+    @property
+    def fills(self) -> bool:
+        return self.filled_left or self.filled_right
+
+
+@dataclass(frozen=True)
 class Work:
     """A GEMM at one shape, whatever its tiling."""
 
@@ -17,18 +39,12 @@ class Work:
     rows: int
     columns: int
     depth: int
-    has_weights: bool
-    epilogue_operations: int
-    epilogue_reads_rows: bool
-    epilogue_bytes: int  # read and written for each element of the result
-    filled_left: bool
-    filled_right: bool
-    gathers_patches: bool
+    facts: Facts
 
 
 def keeps_weights(chip: Chip, work: Work, shape: GemmShape, steps: int) -> bool:
     """Whether all tiles of a persistent block have the same columns, and its stages hold all their weights."""
-    can_keep = shape.persistent and shape.multicast == 1 and work.has_weights and not work.filled_left
+    can_keep = shape.persistent and shape.multicast == 1 and work.facts.has_weights and not work.facts.filled_left
     is_steady = work.batch == 1 and chip.sm_count % max(1, ceiling(work.columns, shape.columns)) == 0
     return bool(can_keep) and is_steady and shape.stages % steps == 0
 
@@ -66,7 +82,7 @@ def microseconds(chip: Chip, work: Work, shape: GemmShape) -> float:
     else:
         cycles = per_sm * (main + epilogue) + (per_sm - 1) * 3100
     cycles += _prologue_cycles(chip, work, shape, grid, main)
-    weights = work.has_weights * 2 * work.batch * work.columns * work.depth / chip.bytes_per_microsecond
+    weights = work.facts.has_weights * 2 * work.batch * work.columns * work.depth / chip.bytes_per_microsecond
     return 1.0 + weights + 0.027 * steps + cycles / chip.cycles_per_microsecond
 
 
@@ -74,10 +90,10 @@ def _step_cycles(chip: Chip, work: Work, shape: GemmShape, grid: _Grid) -> float
     has_many = grid.per_sm > 1
     multiplying = 0.9 * shape.rows / 64 * shape.depth / 16 * max(shape.columns / 2, 16 + shape.columns / 4)
     left, right = 2 * min(shape.rows, work.rows) * shape.depth, 2 * shape.columns * shape.depth
-    filling = (shape.left_bytes * work.filled_left + right * work.filled_right) / 4
+    filling = (shape.left_bytes * work.facts.filled_left + right * work.facts.filled_right) / 4
     loaded = right / grid.per_sm if keeps_weights(chip, work, shape, grid.steps) else right
     # The bytes that all SMs ask of L2. It delivers more while many want the same tile at the same time.
-    asked = left * (1.22 if work.gathers_patches else 0.81) + loaded * (0.62 if shape.multicast > 1 else 1)
+    asked = left * (1.22 if work.facts.gathers_patches else 0.81) + loaded * (0.62 if shape.multicast > 1 else 1)
     asked *= grid.blocks / grid.per_sm
     rate = 11400 - has_many * 4200 * min(1, grid.column_tiles / 12)
     step = max(multiplying, (left + loaded) / 103, asked / rate, filling, 1290 / shape.stages, 180 * has_many)
@@ -88,11 +104,13 @@ def _step_cycles(chip: Chip, work: Work, shape: GemmShape, grid: _Grid) -> float
 
 def _epilogue_cycles(work: Work, shape: GemmShape, grid: _Grid) -> float:
     elements = min(shape.rows, work.rows) * shape.columns / shape.split
-    storing = work.epilogue_bytes * grid.busy / (4900 if shape.tma_store and grid.per_sm > 1 else 3600)
-    finishing = elements * max((work.epilogue_operations + 3) / 72, storing) * (1.22 if shape.columns > 128 else 1)
+    storing = work.facts.epilogue_bytes * grid.busy / (4900 if shape.tma_store and grid.per_sm > 1 else 3600)
+    finishing = (
+        elements * max((work.facts.epilogue_operations + 3) / 72, storing) * (1.22 if shape.columns > 128 else 1)
+    )
     finishing *= 1.18 if shape.alternate and shape.rows > 64 and grid.per_sm == 1 else 1  # One consumer is idle.
     # With no registers to prefetch into, each load of a residual stalls.
-    stalling = (work.epilogue_reads_rows and shape.accumulators > 160) * shape.accumulators * 120
+    stalling = (work.facts.epilogue_reads_rows and shape.accumulators > 160) * shape.accumulators * 120
     exchanging = (shape.split > 1) * (290 + shape.rows * shape.columns / 3) + 520 * (shape.split > 4)
     return finishing + stalling + exchanging + 230
 
@@ -106,7 +124,7 @@ def _prologue_cycles(chip: Chip, work: Work, shape: GemmShape, grid: _Grid, main
     # Where there is room for two blocks, some SMs get two of one kernel while others get none.
     crowding = 500 + (0.4 * main * is_short if grid.is_half else 1300)
     # A long epilogue is an activation, which feeds the GEMM that has the most weights to prefetch.
-    feeds_a_gemm = work.epilogue_operations > 8 and grid.row_tiles <= 8
+    feeds_a_gemm = work.facts.epilogue_operations > 8 and grid.row_tiles <= 8
     crowding += 1400 * (is_short and feeds_a_gemm and not grid.is_half and grid.steps <= shape.stages)
     setting_up = 380 * is_short if shape.persistent else 90 * (shape.consumers - 1)
     # Prefetching weights to L2 is wasted once many tiles of rows share them.

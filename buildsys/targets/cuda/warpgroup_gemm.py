@@ -11,7 +11,7 @@ from itertools import product
 
 from buildsys.ir import tile
 from buildsys.ir.block import Ability, Dispatch, Kernel
-from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate, evaluate, maximum, minimum
+from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate, maximum, minimum
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.kernel import make_kernel, tile_grid
@@ -24,7 +24,7 @@ from buildsys.targets.cuda.fetches import (
     table_loads,
     varies_by_row,
 )
-from buildsys.targets.cuda.gemm_cost import Work, keeps_weights, microseconds
+from buildsys.targets.cuda.gemm_cost import Facts, Work, keeps_weights, microseconds
 from buildsys.targets.cuda.gemm_shape import BOX_COLUMNS, BOX_ROWS, WGMMA_ROWS, GemmShape
 from buildsys.targets.cuda.generic import small_constants
 from buildsys.targets.cuda.operands import (
@@ -45,6 +45,7 @@ from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import (
     ceiling,
     check_inner,
+    extents_at,
     not_wasteful,
     per_program,
     tensor_core_refusal,
@@ -57,28 +58,6 @@ _SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGES = 16
 _FEWEST_KEEPING_STAGES = 4
 _MOST_ACCUMULATORS = 192
-
-
-@dataclass(frozen=True)
-class _Facts:
-    """What holds for a program under every schedule. An operand that TMA cannot load is filled in by threads."""
-
-    filled_left: bool
-    filled_right: bool
-    gathers_patches: bool
-    is_light: bool
-    can_store_by_tma: bool
-    working_registers: int  # that a consumer needs besides its accumulators and the epilogue's prefetched loads
-    has_weights: bool
-    epilogue_operations: int
-    epilogue_reads_rows: bool
-    epilogue_bytes: int
-    stores_int8: bool  # and nothing wider
-    tables: int
-
-    @property
-    def fills(self) -> bool:
-        return self.filled_left or self.filled_right
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -249,40 +228,25 @@ class WarpgroupGemm:
             return False
         return keeps_weights(self.chip, work_of(program, {each: each.high for each in program.sizes}), shape, steps)
 
-    def _blocks_per_sm(self, shape: GemmShape, facts: _Facts) -> int:
+    def _blocks_per_sm(self, shape: GemmShape, facts: Facts) -> int:
         enough = _consumer_registers(shape, facts, 2) >= shape.accumulators + facts.working_registers + 8
         return 2 if enough and not shape.persistent and shape.shared_bytes <= self.chip.shared_limit(2) else 1
 
 
 def work_of(program: Program, sizes: Mapping[Symbol, int]) -> Work:
     """With K counted in fp16 elements, like `GemmShape.as_fp16`."""
-    facts = _facts(program)
-    batch, rows, columns, depth = (
-        int(evaluate(program.extent(axis), sizes)) for axis in ("batch", "row", "column", "depth")
-    )
-    return Work(
-        batch,
-        rows,
-        columns,
-        ceiling(depth * program.operand_type.bytes, 2),
-        facts.has_weights,
-        facts.epilogue_operations,
-        facts.epilogue_reads_rows,
-        facts.epilogue_bytes,
-        facts.filled_left,
-        facts.filled_right,
-        facts.gathers_patches,
-    )
+    batch, rows, columns, depth = map(extents_at(program, sizes), ("batch", "row", "column", "depth"))
+    return Work(batch, rows, columns, ceiling(depth * program.operand_type.bytes, 2), _facts(program))
 
 
 @per_program
-def _facts(program: Program) -> _Facts:
+def _facts(program: Program) -> Facts:
     region, right = program.regions["store"], as_matrix(program, "right")
     streams = [each.type for each in epilogue_loads(program) if varies_by_row(program, each)]
     streams += [program.parameters[store.parameter].dtype for store in region.stores]
     tables = len(table_loads(program))
     weights = {"erf": 7, "exp": 3, "tanh": 2, "div": 2}
-    return _Facts(
+    return Facts(
         filled_left=not (as_matrix(program, "left") or as_patches(program)),
         filled_right=not right,
         gathers_patches=bool(as_patches(program)),
@@ -330,10 +294,10 @@ def _steps(program: Program, depth: int) -> Index:
     return maximum(1, ceil_divide(padded_depth(program, slab_width(depth, program.operand_type.bytes)), depth))
 
 
-def _producer_registers(facts: _Facts) -> int:
+def _producer_registers(facts: Facts) -> int:
     return 104 if facts.fills else 40
 
 
-def _consumer_registers(shape: GemmShape, facts: _Facts, blocks_per_sm: int) -> int:
+def _consumer_registers(shape: GemmShape, facts: Facts, blocks_per_sm: int) -> int:
     even_share = register_limit(shape.threads(facts.fills), blocks_per_sm)
     return even_share + (even_share - _producer_registers(facts)) // 2 if shape.trades_registers else even_share
