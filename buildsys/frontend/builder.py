@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,9 +21,25 @@ from buildsys.ir.indexing import coordinates, flatten, unflatten
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Scalar, Value, load
 from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, Shape, Symbol, nonnegative
-from buildsys.ir.tensor import Contract, Custom, Loop, Map, Node, Origin, Reduce, Requirement, UserKernel
+from buildsys.ir.tensor import (
+    AttentionByPadding,
+    Contract,
+    Custom,
+    Loop,
+    Map,
+    Node,
+    Origin,
+    RaggedAttention,
+    Reduce,
+    Requirement,
+    ScatterByCopy,
+    UserKernel,
+)
 
 _MOST_EXTENT_STEPS = 64
+_LEAST_SCATTERED_BYTES = 1 << 16  # A smaller tensor is copied sooner than a scatter's own launches start.
+
+Indices: TypeAlias = "Iterable[Index | Scalar]"
 
 
 @dataclass
@@ -198,7 +214,30 @@ class Builder:
     def custom(self, dtype: DType, shape: Shape, operands: tuple[Value, ...], kernel: UserKernel) -> Value:
         return self._add(Custom(self._value(dtype, shape), (self.origin,), operands, kernel))
 
-    def view(self, value: Value, shape: Iterable[Index], source: Callable[[Shape], Iterable[Index | Scalar]]) -> Value:
+    def offer_in_place(self, copied: Value, base: Value, updates: Value, place: Callable[[Shape], Indices]) -> Value:
+        """Notes that the newest map is also `base` with `updates` written at distinct places, if they are few.
+
+        `place` may add nodes, and each of its indices from data is a load from an int64 tensor.
+        """
+        size = self.typical(base.size)
+        is_sparse = size * base.dtype.bytes >= _LEAST_SCATTERED_BYTES and 0 < 4 * self.typical(updates.size) <= size
+        if not is_sparse or self.region is not self._outermost:
+            return copied
+        node = self.region.nodes.pop()
+        assert isinstance(node, Map) and node.output is copied
+        target = load(base, place(coordinates(updates.shape)))
+        if isinstance(target, scalar.Load) and target.position is None:
+            node = ScatterByCopy(copied, node.origins, node.body, target, updates)
+        return self._add(node)
+
+    def offer_ragged(self, ragged: RaggedAttention) -> None:
+        """Notes that the newest map, which ends an attention over padded sequences, is also `ragged`."""
+        if self.region is self._outermost:
+            node = self.region.nodes.pop()
+            assert isinstance(node, Map) and node.output is ragged.output
+            self._add(AttentionByPadding(node.output, node.origins, node.body, ragged))
+
+    def view(self, value: Value, shape: Iterable[Index], source: Callable[[Shape], Indices]) -> Value:
         return self.typed(self.map(shape, lambda at: load(value, source(at)), value.dtype), self.type(value))
 
     def reshape(self, value: Value, shape: Iterable[Index]) -> Value:

@@ -262,6 +262,15 @@ class Record:
     needs: Needs | None = None  # if the dispatch has more
 
 
+class Sequences(NamedTuple):
+    """As `tile.Ragged`. The shell calls the template with a sequence's sizes, for the `blocks` that those need."""
+
+    offsets: str
+    start: Symbol
+    length: Symbol
+    blocks: Index
+
+
 @dataclass(frozen=True)
 class Kernel:
     """All that a back end needs to render and launch it.
@@ -284,6 +293,7 @@ class Kernel:
     extents: Mapping[str, Index] = field(default_factory=dict)
     tile: Mapping[str, int] = field(default_factory=dict)
     partial_bytes: int = 0  # for a task's partial result, in a persistent kernel, which has no clusters
+    sequences: Sequences | None = None
     is_stitched: bool = False  # whether a chain or a persistent kernel calls it for each task, and nothing launches it
 
     @property

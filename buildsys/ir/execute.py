@@ -33,6 +33,7 @@ class Buffer:
     offset: Index = 0  # in the arena or the slot, in bytes
     data: Array | None = field(default=None, repr=False, compare=False)  # of a weight
     slot: Index = 0
+    aliases: int | None = None  # the buffer whose memory it takes over, with the contents
 
     @property
     def bytes(self) -> Index:

@@ -26,6 +26,12 @@ def verify_plan(plan: Plan) -> None:
                 raise VerifierError(
                     f"internal error: launch {number} reads buffer {buffer} with no edge from its writer"
                 )
+        for base in (plan.buffers[each].aliases for each in launch.writes):
+            readers = (n for n, each in enumerate(plan.launches) if base in each.reads) if base is not None else ()
+            if any(each != number and not finished >> each & 1 for each in readers):
+                raise VerifierError(f"internal error: launch {number} overwrites buffer {base} while it is live")
+        if any(plan.buffers[each].place == "status" for each in launch.reads) and finished != (1 << number) - 1:
+            raise VerifierError(f"internal error: launch {number} reads the status before it is final")
         unknown = plan.unknown_at(number)
         for buffer in (*launch.reads, *launch.writes):
             place = plan.buffers[buffer]
@@ -56,7 +62,7 @@ def _verify_arena(
         if start % ALIGNMENT or start < 0 or end > arena:
             raise VerifierError(f"internal error: buffer {number} is misaligned or outside the arena")
         for other_start, other_end, other in occupants:
-            if other_start < end and start < other_end and users[other] & ~finished:
+            if other != buffer.aliases and other_start < end and start < other_end and users[other] & ~finished:
                 raise VerifierError(f"internal error: buffers {other} and {number} overlap while both are live")
         occupants = [each for each in occupants if not (start <= each[0] and each[1] <= end)]
         occupants.append((start, end, number))

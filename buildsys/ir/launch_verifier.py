@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from buildsys.errors import VerifierError
-from buildsys.ir.block import ChainRecord, Kernel, PersistentRecord
+from buildsys.ir.block import Ability, ChainRecord, Kernel, PersistentRecord
 from buildsys.ir.block_verifier import verify_kernel
 from buildsys.ir.execute import Buffer, Call, Plan
 
@@ -32,6 +32,8 @@ def _call_faults(call: Call, buffers: Sequence[Buffer], kernels: Mapping[str, Ke
     for each in (kernel, *callees, *(record.parts if isinstance(record, PersistentRecord) else ())):
         if each.name not in kernels:
             yield f"{each.name} is called and not rendered"
+        if each.sequences and (each.dispatch.tensor_maps or each.can(Ability.SPLITS_AT_WAIT)):
+            yield f"{each.name} has a ragged axis, and needs its extent before the offsets are written"
         if each.record.shared.bytes > each.needs.shared_bytes:
             yield f"the buffers of {each.name} lie beyond its on-chip memory"
         if each.needs.threads > given.threads or each.needs.shared_bytes > given.shared_bytes:

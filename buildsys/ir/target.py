@@ -190,6 +190,8 @@ class Target:
     rates: Rates | None = None  # without them, a convolution's algorithm changes only by a rule
     concurrency: Concurrency | None = None  # without it, no reduction is split
     skips_keys_in: tuple[DType, ...] = ()  # the operand types in which its attention uses a mask's key ranges
+    aliases_stores: bool = False  # whether its generic template can scatter; if not, a scatter copies its tensor
+    has_ragged_axes: bool = False  # whether its shell can find a task's sequence; if not, sequences are padded
     splits_operands: bool = False  # whether three fp16 GEMMs are much faster than one in float32
 
     @property

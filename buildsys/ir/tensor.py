@@ -62,6 +62,11 @@ class Node:
     def inputs(self) -> tuple[Value, ...]:
         return tuple(dict.fromkeys(load.value for load in self.loads))
 
+    @property
+    def pinned(self) -> tuple[Value, ...]:
+        """The tensors that it needs in memory just as they are. They count as results, which passes leave alone."""
+        return ()
+
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
         """Those of its expressions, and of the shapes that it reads and writes."""
@@ -122,6 +127,18 @@ class Recompute(Map):
     @property
     def inner_extents(self) -> Shape:
         return self.extents
+
+    @property
+    def is_view(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class ScatterByCopy(Map):
+    """A scatter spelled as a map of every element, with the operands by which a `Scatter` would give the same."""
+
+    place: Load
+    updates: Value
 
     @property
     def is_view(self) -> bool:
@@ -248,6 +265,36 @@ class MaskedAttention(Attention):
     body_fields = (*Attention.body_fields, "unmasked", *KEY_RANGES)
 
 
+@dataclass(frozen=True, eq=False)
+class RaggedAttention(Attention):
+    """Rows and keys are the tokens of sequences that lie end to end, and a row sees only its own sequence's keys.
+
+    `offsets` is int64, and has where each sequence starts and where the last ends. None is longer than `longest`.
+    """
+
+    offsets: Value = field(kw_only=True)
+    longest: Index = field(kw_only=True)
+
+    @property
+    def pinned(self) -> tuple[Value, ...]:
+        return (self.offsets,)
+
+    @cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        return (*super().inputs, self.offsets)
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return super().symbols | symbols(self.longest)
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionByPadding(Map):
+    """The last step of attention over padded copies of packed sequences. `ragged` gives the same with no copy."""
+
+    ragged: RaggedAttention
+
+
 @dataclass(frozen=True)
 class UserTemplate:
     sha256: str
@@ -262,9 +309,42 @@ class UserKernel:
     output: int  # which of the operator's outputs it computes
 
 
+class Opaque(Node):
+    """A node that passes may read, and never rewrite."""
+
+    def with_bodies(self, change: Callable[[Scalar], Scalar]) -> Self:
+        return self
+
+    @property
+    def pinned(self) -> tuple[Value, ...]:
+        return (self.output, *self.inputs)
+
+
 @dataclass(frozen=True, eq=False)
-class Custom(Node):
-    """A kernel that the recipe brings. Its operands and output are results, so passes leave their type and layout."""
+class Scatter(Opaque):
+    """The tensor that `place` loads from, with each element of `updates` written at `place`: an aliased store.
+
+    The output takes over that tensor's memory, so no later node may read it. `place` is over the coordinates of
+    `updates`, and nothing is written where it is out of bounds. No two updates have one place.
+    """
+
+    place: Load
+    updates: Value
+
+    body_fields = ("place", "update")
+
+    @cached_property
+    def axes(self) -> Shape:
+        return coordinates(self.updates.shape)
+
+    @property
+    def update(self) -> Scalar:
+        return Load(self.updates, self.axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Custom(Opaque):
+    """A kernel that the recipe brings."""
 
     operands: tuple[Value, ...]
     kernel: UserKernel
@@ -332,13 +412,17 @@ class Kept:
     """A tensor that stays on the device. To a pass, `past` and `whole` are inputs and `written` is an output.
 
     Without `whole`, `written` is the next run's `past`. With it, `whole` is: `past` and then `written`, in one place.
+    If it `is_aliased`, scatters make `written` in the memory of `past`.
     """
 
     past: Value
     written: Value
     whole: Value | None = None
+    is_aliased: bool = False
 
 
+# The run's error code, or zero. Any graph may read it, and a node that does waits for all that come before it.
+STATUS = Value("status", DType.INT32, (1,))
 TURN = Symbol("state:turn", 0, 1)  # alternates from run to run
 
 
@@ -425,14 +509,8 @@ class Graph:
     @cached_property
     def results(self) -> frozenset[Value]:
         operands = (value for loop in self.loops for value in loop.operands if value in self.producers)
-        custom = (
-            v
-            for node in self.nodes
-            if isinstance(node, Custom)
-            for v in (node.output, *node.inputs)
-            if v in self.producers
-        )
-        return frozenset((*self.outputs.values(), *self.measured.values(), *operands, *custom))
+        pinned = (v for node in self.nodes for v in node.pinned if v in self.producers)
+        return frozenset((*self.outputs.values(), *self.measured.values(), *operands, *pinned))
 
     def measures_before(self, node: Node) -> list[Value]:
         """The measured scalars that must have been read back before `node` runs."""

@@ -14,7 +14,19 @@ from buildsys.ir.indexing import bounds_conditions, extent_of, strides_of
 from buildsys.ir.operations import Array, compute, identity_of
 from buildsys.ir.scalar import Apply, Holds, Integer, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import Shape, Symbol
-from buildsys.ir.tensor import Attention, Contract, Graph, Loop, Map, Node, Recompute, Reduce
+from buildsys.ir.tensor import (
+    STATUS,
+    Attention,
+    Contract,
+    Graph,
+    Loop,
+    Map,
+    Node,
+    RaggedAttention,
+    Recompute,
+    Reduce,
+    Scatter,
+)
 
 # Is shown each graph or body whenever it has run, with all values so far and the dimensions' sizes.
 Observer: TypeAlias = Callable[[Graph, Mapping[Value, Array], Mapping[Symbol, int]], None]
@@ -36,6 +48,7 @@ def evaluate_values(graph: Graph, inputs: Mapping[str, Array], observe: Observer
         for extent, actual in zip(value.shape, array.shape, strict=True)
         if isinstance(extent, Symbol)
     }
+    arrays[STATUS] = np.zeros(1, np.int32)
     _run_graph(graph, arrays, sizes, observe)
     return arrays
 
@@ -95,6 +108,8 @@ def _measure(symbol: Symbol, array: Array) -> int:
 def evaluate_node(node: Node, arrays: Mapping[Value, Array], sizes: Mapping[Symbol, int]) -> Array:
     space = Space(node.axes + node.inner, arrays, sizes)
     rank = len(node.axes)
+    if isinstance(node, Scatter):
+        return _scattered(node, space)
     with np.errstate(all="ignore"):
         if isinstance(node, Recompute):
             result = _mended(Space(node.axes, arrays, sizes).evaluate(node.body), node, space)
@@ -122,6 +137,16 @@ def evaluate_node(node: Node, arrays: Mapping[Value, Array], sizes: Mapping[Symb
             assert isinstance(node, Attention)
             result = _attend(node, space)
         return np.broadcast_to(np.asarray(result).astype(node.output.dtype.numpy, copy=False), space.shape[:rank])
+
+
+def _scattered(node: Scatter, space: Space) -> Array:
+    result = space.arrays[node.place.value].copy()
+    parts = (index if isinstance(index, Scalar) else scalar.integer(index) for index in node.place.indices)
+    indices = [np.broadcast_to(space.evaluate(each), space.shape) for each in parts]
+    is_inside = np.all([(index >= 0) & (index < n) for index, n in zip(indices, result.shape, strict=True)], axis=0)
+    updates = np.broadcast_to(space.evaluate(node.update), space.shape)
+    result[tuple(index[is_inside] for index in indices)] = updates[is_inside]
+    return result
 
 
 def _mended(sums: Array, node: Recompute | Contract, space: Space) -> Array:
@@ -216,6 +241,12 @@ def _attend(node: Attention, space: Space) -> Array:
     product = space.contract(space.evaluate(node.query), space.evaluate(node.key), depth)
     scores = space.evaluate(node.score, product).astype(np.float64)
     scores = np.broadcast_to(scores, (*scores.shape[:keys], space.shape[keys], scores.shape[depth]))
+    if isinstance(node, RaggedAttention):
+        ends = space.arrays[node.offsets][1:]
+        row, key = (
+            np.searchsorted(ends, space.evaluate(scalar.integer(x)), "right") for x in (node.axes[-2], node.inner[0])
+        )
+        scores = np.where(row == key, scores, -np.inf)
     weights = np.exp(scores - scores.max(axis=keys, keepdims=True))
     weights = weights / weights.sum(axis=keys, keepdims=True)
     if node.nan_rows_are_zero:

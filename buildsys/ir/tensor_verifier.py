@@ -10,7 +10,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import COMBINERS, OPERATIONS, TRANSCENDENTAL
 from buildsys.ir.scalar import Apply, Value
 from buildsys.ir.symbolic import Symbol
-from buildsys.ir.tensor import KEY_RANGES, Contract, Graph, Loop, Node, Reduce
+from buildsys.ir.tensor import KEY_RANGES, STATUS, Contract, Graph, Loop, Node, RaggedAttention, Reduce, Scatter
 from buildsys.ir.tensor_text import format_node
 
 _FLOAT_ONLY = TRANSCENDENTAL | {"sqrt", "floor", "ceil", "round", "is_nan"}
@@ -19,7 +19,7 @@ _NEVER_FLOAT = {"not", "and", "or", "xor", "shift_left", "shift_right"}
 
 def verify_graph(graph: Graph, trusted: Set[Node] = frozenset()) -> None:
     """`trusted` nodes have passed before, so only their place in the graph is checked."""
-    defined = set(graph.inputs)
+    defined = {*graph.inputs, STATUS}
     ended = 0
     for node in graph.nodes:
         for loop in graph.loops_before(node)[ended:]:
@@ -72,6 +72,15 @@ def _faults(node: Node, defined: Set[Value], dimensions: Set[Symbol]) -> Iterato
         for symbol in body.symbols:
             if symbol not in dimensions and symbol not in node.axes and symbol not in node.inner:
                 yield f"{symbol.key} is not in scope"
+    if isinstance(node, Scatter):
+        base = node.place.value
+        if base.data is not None or (base.dtype, base.shape) != (node.output.dtype, node.output.shape):
+            yield f"the output cannot take the place of %{base.name}"
+    if isinstance(node, RaggedAttention):
+        if node.offsets not in defined or (node.offsets.dtype, len(node.offsets.shape)) != (DType.INT64, 1):
+            yield "the offsets must be an int64 vector that is already defined"
+        if node.keys != node.output.shape[-2]:
+            yield "the rows and the keys must be the same tokens"
     for load in node.loads:
         if load.value not in defined and load.value.data is None:
             yield f"%{load.value.name} is used before it is defined"

@@ -166,12 +166,16 @@ class Check:
 
 @dataclass(frozen=True)
 class Store:
-    """Writes a tile, rounded to the parameter's type. One whose offset lacks `column` writes an element a row."""
+    """Writes a tile, rounded to the parameter's type. One whose offset lacks `column` writes an element a row.
+
+    `scatter` is as a load's `gather`: a displacement, and whether to write. Only an aliased parameter is so written.
+    """
 
     parameter: int
     offset: Index
     value: Operation
     check: Check | None = None
+    scatter: tuple[Operation, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -190,12 +194,17 @@ class Region:
         def moved(check: Check | None) -> Check | None:
             return check and replace(check, value=new[check.value])
 
-        stores = tuple(replace(each, value=new[each.value], check=moved(each.check)) for each in self.stores)
+        stores = tuple(
+            Store(each.parameter, each.offset, new[each.value], moved(each.check), tuple(new[x] for x in each.scatter))
+            for each in self.stores
+        )
         return Region(self.result and new[self.result], stores, moved(self.check))
 
     @cached_property
     def operations(self) -> list[Operation]:
-        return walk([self.result] if self.result else [store.value for store in self.stores])
+        return walk(
+            [self.result] if self.result else [x for store in self.stores for x in (*store.scatter, store.value)]
+        )
 
     @cached_property
     def with_fallbacks(self) -> list[Operation]:
@@ -209,12 +218,16 @@ class Region:
 
 @dataclass(frozen=True)
 class Parameter:
-    """A tensor in global memory. A `constant` one is never written, by this kernel or any other."""
+    """A tensor in global memory. A `constant` one is never written, by this kernel or any other.
+
+    One that `aliases` another parameter has that one's memory, and keeps its elements wherever no store writes.
+    """
 
     dtype: DType
     size: Index
     written: bool
     constant: bool
+    aliases: int | None = None
 
 
 @dataclass(frozen=True)
@@ -250,7 +263,7 @@ class Window:
 
 @dataclass(frozen=True)
 class Computed:
-    """An operand with arithmetic or a gather in it. Only its hook can produce it."""
+    """An operand with arithmetic in it, or a gather of single elements. Only its hook can produce it."""
 
 
 @dataclass(frozen=True)
@@ -277,6 +290,17 @@ class Windowed(Read):
 
 
 @dataclass(frozen=True)
+class Indirect:
+    """Rows that an index tensor picks: the pages of a KV cache through a block table, an expert's weights, embeddings.
+
+    It is one load, whose `gather` is the same all along a row. Its elements are contiguous on the axis `along`.
+    """
+
+    load: Load
+    along: str
+
+
+@dataclass(frozen=True)
 class Packed:
     """Weights in a layout of the target's own: panels of several columns, or the words and `scales` of a format."""
 
@@ -284,7 +308,22 @@ class Packed:
     scales: Load | None = None
 
 
-Access: TypeAlias = Computed | Read | Packed
+Access: TypeAlias = Computed | Read | Indirect | Packed
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """The program is for one of `sequences`, whose tokens lie end to end, `tokens` in all.
+
+    Two of its sizes are then a task's own: `start` and `length`, which it reads from the parameter `offsets`. The host
+    passes an upper bound as `length`, and the grid covers that many rows for each sequence.
+    """
+
+    offsets: int
+    sequences: Index
+    tokens: Index
+    start: Symbol
+    length: Symbol
 
 
 @dataclass(frozen=True)
@@ -319,6 +358,7 @@ class Program:
     custom: CustomCall | None = None
     int16_terms: int = 1  # as in `tensor.Contract`, like the next
     weight_format: WeightFormat | None = None
+    ragged: Ragged | None = None
 
     def extent(self, axis: str) -> Index:
         return self.axes[axis].extent
@@ -345,11 +385,18 @@ class Program:
             load = Load(store.parameter, self.parameters[store.parameter].dtype, store.offset, (), ())
         if name == "right" and self.weight_format:
             return Packed(*region.loads[:2])
-        if not isinstance(load, Load) or load.gather:
+        if not isinstance(load, Load):
             return Computed()
+        axes = REGION_AXES[name][1:]
+        if load.gather:
+            picking = load.gather[0].axes | load.gather[1].axes
+            whole = (axis for axis in reversed(axes) if self.axes[axis].symbol not in picking)
+            along = next(
+                (x for x in whole if (strides_of(load.offset, [self.axes[x].symbol]) or [()])[0] == (1,)), None
+            )
+            return Indirect(load, along) if along else Computed()
         if name == "right" and (self.panel or 1) > 1:
             return Packed(load)
-        axes = REGION_AXES[name][1:]
         if not load.valid and (affine := strides_of(load.offset, [self.axes[axis].symbol for axis in axes])):
             return Strided(load, affine[1], dict(zip(axes, affine[0], strict=True)))
         return Windowed(load, self.window) if name == "left" and self.window else Read(load)
@@ -408,7 +455,7 @@ class Group:
     id: str
     program: Program
     arguments: tuple[Value, ...]
-    dimensions: tuple[Symbol, ...]
+    dimensions: Shape
     origins: tuple[Origin, ...]
     refusals: tuple[str, ...] = ()  # why its first node did not join the group before it
     variants: tuple[Variant, ...] = ()
@@ -419,6 +466,12 @@ class Group:
     @property
     def members(self) -> tuple[Group, ...]:
         return (replace(self, siblings=()), *self.siblings) if self.siblings else (self,)
+
+    @property
+    def aliased(self) -> dict[Value, Value]:
+        """For each output that takes over the memory of an input, that input."""
+        pairs = [(n, each.aliases) for n, each in enumerate(self.program.parameters) if each.aliases is not None]
+        return {each.arguments[output]: each.arguments[base] for each in self.members for output, base in pairs}
 
     @property
     def written(self) -> list[Value]:

@@ -53,8 +53,13 @@ def format_program(program: Program) -> str:
     for number, each in enumerate(program.parameters):
         access = "output" if each.written else "constant" if each.constant else "input"
         lines.append(f"    tensor{number}: {access} {each.dtype}[{each.size}]")
+        lines[-1] += f", in place of tensor{each.aliases}" if each.aliases is not None else ""
     lines += [f"    axis {name}: {' x '.join(map(str, axis.parts)) or 1}" for name, axis in program.axes.items()]
     lines += [f"    {program.window}"] if program.window else []
+    if ragged := program.ragged:
+        lines.append(
+            f"    {ragged.start}, {ragged.length}: of each of {ragged.sequences} sequences in tensor{ragged.offsets}"
+        )
     if program.custom:
         kernel = program.custom.kernel
         lines += [f"    tensor{number} as {list(shape)}" for number, shape in program.custom.tensors]
@@ -71,7 +76,9 @@ def _format_region(region: Region) -> list[str]:
         f"{name}: {each.dtype}[{', '.join(sorted(axis.name for axis in each.axes))}] = {_format_operation(each, names)}"
         for each, name in names.items()
     ]
-    lines += [f"tensor{store.parameter}[{store.offset}] = {names[store.value]}" for store in region.stores]
+    for store in region.stores:
+        place = _format_operation(Load(store.parameter, store.value.type, store.offset, (), store.scatter), names)
+        lines.append(f"{place} = {names[store.value]}")
     lines += [
         f"check {each.kind} {names[each.value]} else {_format_operation(each.code, names)}" for each in region.checks
     ]

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from buildsys.errors import VerifierError
 from buildsys.ir.indexing import bind, coordinates, coordinates_in, flatten, invert
-from buildsys.ir.symbolic import evaluate, product, substitute
-from buildsys.ir.tile import REGION_AXES, Group, Load, Program, Reduce, Store, TileGraph
+from buildsys.ir.scalar import Value
+from buildsys.ir.symbolic import coordinate, evaluate, product, substitute
+from buildsys.ir.tensor import STATUS
+from buildsys.ir.tile import REGION_AXES, Axis, Group, Load, Program, Reduce, Store, TileGraph
 from buildsys.ir.tile_text import format_program
 
 _LARGEST_ENUMERATED = 1 << 20
 
 
 def verify_tile_graph(graph: TileGraph, memory: Mapping[str, int]) -> None:
-    written = set(graph.source.inputs)
+    written = {*graph.source.inputs, STATUS}
+    foreign = set(graph.source.inputs) - {each.past for each in graph.source.state.tensors if each.is_aliased}
+    overwritten: set[Value] = set()
     for loop in (each.loop for each in graph.loops):
         written |= {*loop.results, *(carry.current for carry in loop.carries)}
     checked: set[str] = set()
@@ -33,7 +38,12 @@ def verify_tile_graph(graph: TileGraph, memory: Mapping[str, int]) -> None:
                     )
             if (member.id, member.dimensions) != (group.id, group.dimensions):
                 faults.append("groups of different structure share a launch")
+            if not overwritten.isdisjoint(member.arguments):
+                faults.append("a tensor is read after a store that aliases it")
+        if not foreign.isdisjoint(group.aliased.values()):
+            faults.append("a store aliases an input of the caller's")
         written.update(group.written)
+        overwritten.update(group.aliased.values())
         if faults:
             raise VerifierError(f"internal error: {faults[0]} in {group.id} = {format_program(group.program)}")
     for name, value in graph.source.outputs.items():
@@ -65,8 +75,22 @@ def _program_faults(program: Program) -> Iterator[str]:
     if sorted(store.parameter for store in stores) != [n for n, each in enumerate(program.parameters) if each.written]:
         yield "an output has no store, or two"
     for store in stores:
-        if not _covers_once(program, store):
+        if bool(store.scatter) != (program.parameters[store.parameter].aliases is not None):
+            yield f"tensor{store.parameter} must be both scattered and aliased, or neither"
+        elif not store.scatter and not (_covers_each_sequence if program.ragged else _covers_once)(program, store):
             yield f"the grid does not cover tensor{store.parameter} exactly once"
+
+
+def _covers_each_sequence(program: Program, store: Store) -> bool:
+    """Sequences share the tokens out, so a store must go by a row's token alone, and cover the output over all."""
+    assert program.ragged
+    ragged, row = program.ragged, program.axes["row"].symbol
+    token = coordinate("row", ragged.tokens)
+    packed = substitute(store.offset, {ragged.start: 0, row: token})
+    if substitute(packed, {token: ragged.start + row}) != store.offset or program.extent("row") != ragged.length:
+        return False
+    whole = replace(program, axes={**program.axes, "row": Axis(token, (ragged.tokens,))})
+    return _covers_once(whole, replace(store, offset=packed))
 
 
 def _covers_once(program: Program, store: Store) -> bool:

@@ -14,7 +14,7 @@ from buildsys.ir.execute_text import format_plan
 from buildsys.ir.execute_verifier import verify_plan
 from buildsys.ir.launch_verifier import verify_launches
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import Graph
+from buildsys.ir.tensor import Graph, Node
 from buildsys.ir.tensor_text import format_graph
 from buildsys.ir.tensor_verifier import verify_graph
 from buildsys.ir.tile import TileGraph
@@ -45,10 +45,12 @@ from buildsys.passes.tensor.precision import choose_precision
 from buildsys.passes.tensor.precision_in_effect import idle_settings
 from buildsys.passes.tensor.quantize import quantize
 from buildsys.passes.tensor.quantize_weights import quantize_weights
+from buildsys.passes.tensor.ragged import use_ragged_axes
 from buildsys.passes.tensor.requantize import requantize
 from buildsys.passes.tensor.rewriting import remove_dead_nodes
 from buildsys.passes.tensor.rounding import fold_rounding
 from buildsys.passes.tensor.sampling import require_evaluable
+from buildsys.passes.tensor.scatters import alias_scatters, protect_overwritten
 from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
 from buildsys.passes.tensor.split_depth import split_depth
 from buildsys.passes.tensor.split_operands import split_operands
@@ -67,7 +69,11 @@ from buildsys.recipe.options import TargetOptions
 
 
 def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Callable[[Graph], Graph]]]:
+    may_alias = target.aliases_stores and "scatter_in_place" not in options.disabled_passes
+    may_be_ragged = target.has_ragged_axes and "fuse_attention" not in options.disabled_passes
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
+        ("use_ragged_axes", partial(use_ragged_axes, is_allowed=may_be_ragged)),
+        ("alias_scatters", partial(alias_scatters, is_allowed=may_alias)),
         ("dead_code", remove_dead_nodes),
         ("mark_cuts", partial(mark_cuts, fusion=options.fusion)),
         ("inline_views", inline_views),
@@ -106,6 +112,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("compose_functions", partial(compose_functions, names=target.composed_functions)),
         ("quantize_weights", partial(quantize_weights, target=target, options=options)),
         ("pack_weights", partial(pack_weights, target=target)),
+        ("protect_overwritten", protect_overwritten),
     ]
     wanted = {
         "split_operands": target.splits_operands and not (options.is_calibrated or options.weight_format),
@@ -132,13 +139,15 @@ def _everywhere(run: Callable[[Graph], Graph], graph: Graph) -> Graph:
 
 def _optimise(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> Graph:
     dump.after("imported", "tensor", partial(format_graph, graph))
+    verified: set[Node] = set()
     for name, run in tensor_passes(target, options):
-        graph, before = _everywhere(run, graph), graph
+        graph = _everywhere(run, graph)
         dump.after(name, "tensor", partial(format_graph, graph))
         try:
-            verify_graph(graph, {node for each in before.nested() for node in each.nodes if name != "dead_code"})
+            verify_graph(graph, verified)
         except VerifierError as error:
             raise VerifierError(f"internal error after the pass {name}: {error}") from None
+        verified = {node for each in graph.nested() for node in each.nodes}
     return graph
 
 

@@ -21,6 +21,7 @@ OPTIONAL_PASSES = (
     "find_key_ranges",
     "choose_layouts",
     "split_operands",
+    "scatter_in_place",
     "split_reductions",
     "chain_launches",
     "post_results",

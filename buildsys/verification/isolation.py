@@ -43,6 +43,8 @@ def run_in_isolation(
 
     def run(graph: Graph, arrays: dict[Value, Array], sizes: dict[Symbol, int]) -> Iterator[Stored]:
         own = {number: group for number, group in enumerate(tiles.groups) if group.written[0] in graph.producers}
+        # An aliased store writes only a part of its output, and the rest would have to be there already.
+        own = {number: group for number, group in own.items() if not group.aliased}
         apart, fed = _apart(list(own.values()), arrays, sizes)
         plan = in_one_line(list_launches(apart, dict(executable.kernels)))
         write_bundle(bundle, [replace(executable, plan=plan)])

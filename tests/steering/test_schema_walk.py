@@ -7,6 +7,7 @@ import pytest
 from buildsys.errors import BuildError
 from buildsys.recipe.schema import TARGET_KEYS
 from tests.cases import CASES, number
+from tests.compiler.test_scatters import INTERMEDIATE
 from tests.compiler.test_unrolling import MAPPING
 from tests.cuda.test_float32 import layer
 from tests.cuda.test_masks import attention
@@ -94,6 +95,7 @@ KEYS = {
     "passes.merge_contractions": switch(SHARED_INPUT, "passes: {merge_contractions: false}"),
     "passes.split_gated": switch(GATED, "passes: {split_gated: false}"),
     "passes.split_operands": switch(layer(), "precision: fp32\npasses: {split_operands: false}", "precision: fp32"),
+    "passes.scatter_in_place": switch(INTERMEDIATE, "passes: {scatter_in_place: false}"),
     "passes.fuse_attention": switch(ATTENTION, "passes: {fuse_attention: false}"),
     "passes.find_key_ranges": switch(PADDED, "passes: {find_key_ranges: false}"),
     "passes.choose_layouts": switch(CASES["residual_network"], "passes: {choose_layouts: false}"),
@@ -102,6 +104,7 @@ KEYS = {
     "passes.parallel_branches": switch(FORK, "passes: {parallel_branches: false}"),
 }
 WITHOUT = {
+    "passes.scatter_in_place": ("vulkan", "ascend:a2"),
     "passes.fuse_attention": ("ascend:a2",),
     "passes.split_reductions": ("ascend:a2",),
     "passes.split_operands": ("cpu", "vulkan", "ascend:a2"),

@@ -1,11 +1,12 @@
 """Indexed writes, turned round: each element of the result looks for the updates that name it.
 
-So no two threads write one place, and repeated indices combine in the same order on every run.
+So no two threads write one place, and repeated indices combine in the same order on every run. Where few
+elements change, their places are given too, so that a pass can have only those written.
 """
 
 from __future__ import annotations
 
-from buildsys.frontend.builder import Builder, broadcast_indices, broadcast_load, replaced
+from buildsys.frontend.builder import Builder, Indices, broadcast_indices, broadcast_load, replaced
 from buildsys.frontend.call import Call, operator
 from buildsys.frontend.operators.gathers import checked_index, index_depth, require_within
 from buildsys.frontend.operators.scans import scan
@@ -13,9 +14,10 @@ from buildsys.frontend.operators.sorting import last_where, sorted_positions
 from buildsys.frontend.operators.windows import declared_windows
 from buildsys.frontend.refusal import expect
 from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import flatten
 from buildsys.ir.operations import identity_of
-from buildsys.ir.scalar import Scalar, Value, apply, cast, integer, literal, load, require, select
-from buildsys.ir.symbolic import Shape, bounds, product
+from buildsys.ir.scalar import Scalar, Value, apply, cast, holds, integer, literal, load, require, select
+from buildsys.ir.symbolic import Index, Shape, bounds, product
 
 _MOST_COMPARISONS = 1 << 24  # beyond this, sorting the updates is cheaper than having every element scan them
 
@@ -84,6 +86,21 @@ def scatter(graph: Builder, x: Value, axis: int, targets: Value, updates: Value,
     return graph.map(x.shape, body, x.dtype)
 
 
+def _last_targets(graph: Builder, targets: Value, axis: int) -> Value:
+    """Each update's place, counted from zero; or -1 if a later update along `axis` names it too."""
+
+    def is_repeated(at: Shape, inner: Shape) -> Scalar:
+        is_same = apply("equal", load(targets, replaced(at, axis, inner[0])), load(targets, at))
+        return cast(apply("and", holds(inner[0] - at[axis] - 1), is_same), DType.INT64)
+
+    repeated = graph.reduce("max", targets.shape, [targets.shape[axis]], is_repeated)
+    return graph.elementwise(lambda target, later: select(apply("less", 0, later), -1, target - 1), targets, repeated)
+
+
+def _may_write_in_place(graph: Builder, call: Call, count: Index) -> bool:
+    return _combiner(call) == "none" and graph.typical(count * count) <= _MOST_COMPARISONS
+
+
 def _combiner(call: Call) -> str:
     return str(call.choice("reduction", "none", "add", "mul", "min", "max", "mean"))
 
@@ -96,8 +113,13 @@ def scatter_elements(graph: Builder, call: Call) -> Value:
     graph.agree_shapes(indices.shape, updates.shape, "the extents of the indices and of the updates")
     targets = graph.map(indices.shape, lambda at: checked_index(graph, indices, at, x.shape[axis]) + 1)
     full = replaced(x.shape, axis, indices.shape[axis])
-    targets, updates = (graph.view(each, full, lambda at: at) for each in (targets, updates))
-    return scatter(graph, x, axis, targets, updates, _combiner(call))
+    padded_targets, padded_updates = (graph.view(each, full, lambda at: at) for each in (targets, updates))
+    result = scatter(graph, x, axis, padded_targets, padded_updates, _combiner(call))
+    if not _may_write_in_place(graph, call, indices.shape[axis]):
+        return result
+    return graph.offer_in_place(
+        result, x, updates, lambda at: replaced(at, axis, load(_last_targets(graph, targets, axis), at))
+    )
 
 
 def _scatter_rows(graph: Builder, x: Value, depth: int, targets: Value, updates: Value, combiner: str) -> Value:
@@ -120,7 +142,19 @@ def scatter_nd(graph: Builder, call: Call) -> Value:
             offset = offset * integer(extent) + checked_index(graph, indices, (*at, axis), extent)
         return offset + 1
 
-    return _scatter_rows(graph, x, depth, graph.map(indices.shape[:-1], target), updates, _combiner(call))
+    def place(at: Shape) -> Indices:
+        rows, which = _last_targets(graph, graph.reshape(targets, [targets.size]), 0), at[: len(targets.shape)]
+
+        def digit(axis: int) -> Scalar:
+            step, extent = integer(product(x.shape[axis + 1 : depth])), integer(x.shape[axis])
+            index = graph.elementwise(lambda n: select(apply("less", n, 0), n, apply("rem", n / step, extent)), rows)
+            return load(index, [flatten(which, targets.shape)])
+
+        return (*map(digit, range(depth)), *at[len(which) :])
+
+    targets = graph.map(indices.shape[:-1], target)
+    result = _scatter_rows(graph, x, depth, targets, updates, _combiner(call))
+    return graph.offer_in_place(result, x, updates, place) if _may_write_in_place(graph, call, targets.size) else result
 
 
 @operator("MaxUnpool")
@@ -145,14 +179,23 @@ def tensor_scatter(graph: Builder, call: Call) -> Value:
     graph.agree_shapes(starts.shape if starts else cache.shape[:1], cache.shape[:1], "write_indices and the batch")
     room, length = integer(cache.shape[axis]), integer(update.shape[axis])
 
-    def body(at: Shape) -> Scalar:
-        start = integer(0) if starts is None else load(starts, at[:1])
+    def first(batch: Index) -> Scalar:
+        start = integer(0) if starts is None else load(starts, [batch])
         if wraps:
-            offset = apply("rem", integer(at[axis]) - apply("rem", start, room) + room, room)
-        else:
-            fits = apply("and", apply("less_equal", 0, start), apply("less_equal", start, room - length))
-            offset = integer(at[axis]) - require(start, fits)
+            return apply("rem", start, room)
+        return require(start, apply("and", apply("less_equal", 0, start), apply("less_equal", start, room - length)))
+
+    def within(position: Scalar) -> Scalar:
+        return apply("rem", position + room, room) if wraps else position
+
+    def body(at: Shape) -> Scalar:
+        offset = within(integer(at[axis]) - first(at[0]))
         is_new = apply("and", apply("less_equal", 0, offset), apply("less", offset, length))
         return select(is_new, load(update, replaced(at, axis, offset)), load(cache, at))
 
-    return graph.typed(graph.map(cache.shape, body, cache.dtype), graph.type(cache))
+    def place(at: Shape) -> Indices:
+        rows = graph.map((cache.shape[0], update.shape[axis]), lambda at: within(first(at[0]) + integer(at[1])))
+        return replaced(at, axis, load(rows, (at[0], at[axis])))
+
+    result = graph.offer_in_place(graph.map(cache.shape, body, cache.dtype), cache, update, place)
+    return graph.typed(result, graph.type(cache))

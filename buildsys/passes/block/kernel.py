@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from operator import mul
 
 from buildsys.ir import block, tile
@@ -72,6 +73,10 @@ def make_kernel(
     """It indexes in 32 bits if every index in it is proved to fit."""
     parameters = parameter_buffers(program) + ((block.STATUS,) if reports_errors(program) else ())
     extents, functions = {axis: program.extent(axis) for axis in program.axes}, tuple(functions)
+    sequences = None
+    if ragged := program.ragged:
+        sequences = block.Sequences(parameters[ragged.offsets].name, ragged.start, ragged.length, dispatch.blocks)
+        dispatch = replace(dispatch, blocks=dispatch.blocks * ragged.sequences)
     parts = block.parts((parameters, functions, dispatch.blocks, extents, record))
     indices = (*(part for part in parts if isinstance(part, Expr)), *(parameter.size for parameter in parameters))
     return Kernel(
@@ -86,6 +91,7 @@ def make_kernel(
         operand_type=program.operand_type,
         extents=extents,
         tile=schedule.tile,
+        sequences=sequences,
     )
 
 

@@ -93,18 +93,23 @@ class Run:
 
     def store(self, store: tile.Store, conditions: Shape = ()) -> None:
         buffer, offset = self.frame.parameters[store.parameter], substitute(store.offset, self.bindings)
-        guard = block.all_hold(condition for condition in conditions if not nonnegative(condition))
+        scatter = [self.value(each) for each in store.scatter]
+        guard = block.all_hold((condition for condition in conditions if not nonnegative(condition)), *scatter[1:])
         self.check(store.check)
         start, width = self._vector_access(buffer, offset)
+        if scatter:
+            width = math.gcd(width, _known_factor(store.scatter[0])) if self.varying.isdisjoint(scatter) else 1
         if width > 1:
             staged = self.frame.local("stored", buffer.dtype)
             self.before.append(Allocate(staged))
             self.write(staged, store.value)
             steps = range(0, self.frame.lanes, width)
-            self.after += _when(guard, [Copy(Element(buffer, start + i), Element(staged, i), width) for i in steps])
+            self.after += _when(
+                guard, [Copy(Element(buffer, start + i, *scatter[:1]), Element(staged, i), width) for i in steps]
+            )
         else:
             value = self.value(store.value)
-            self.inside += _when(guard, [Assign(Element(buffer, offset), value)])
+            self.inside += _when(guard, [Assign(Element(buffer, offset, *scatter[:1]), value)])
 
     def check(self, check: tile.Check | None) -> None:
         if check:

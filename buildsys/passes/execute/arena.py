@@ -26,12 +26,17 @@ def plan_arena(plan: Plan, reuse: bool, lag: int = 0) -> Plan:
     ending: dict[int, list[int]] = {}
     for buffer, numbers in plan.users().items():
         ending.setdefault(max(numbers), []).append(buffer)
+    aliased = {each.aliases for each in plan.buffers}
     slots: list[_Slot] = []
     free: list[_Slot] = []
     homes: dict[int, _Slot] = {}
     for number, launch in enumerate(plan.launches):
         for buffer in launch.writes:
             if plan.buffers[buffer].place != "arena":
+                continue
+            if (base := plan.buffers[buffer].aliases) is not None:
+                homes[buffer] = homes[base]
+                homes[buffer].tenants.append(buffer)
                 continue
             size = plan.buffers[buffer].bytes
             typical = evaluate(size, plan.dimensions)
@@ -43,7 +48,7 @@ def plan_arena(plan: Plan, reuse: bool, lag: int = 0) -> Plan:
             slot.tenants.append(buffer)
             homes[buffer] = slot
         if reuse:
-            free += [homes[each] for each in ending.get(number - lag, ()) if each in homes]
+            free += [homes[each] for each in ending.get(number - lag, ()) if each in homes and each not in aliased]
     buffers = list(plan.buffers)
     offset: Index = 0
     for slot in slots:
@@ -55,17 +60,25 @@ def plan_arena(plan: Plan, reuse: bool, lag: int = 0) -> Plan:
 
 def with_edges(plan: Plan, homes: Mapping[int, Hashable], posted: Container[int] = ()) -> Plan:
     """Each launch waits for the writers of what it reads, unless that is `posted`, and for the users of what it
-    overwrites. `homes` gives the slot of each buffer that has one."""
+    overwrites. One that reads the status waits for all before it. `homes` gives the slot of each buffer with one."""
     users, launches = plan.users(), []
     tenants: dict[Hashable, int] = {}
-    for launch in plan.launches:
+    unawaited: set[int] = set()
+    for number, launch in enumerate(plan.launches):
         after = {users[buffer][0] for buffer in launch.reads if buffer in users and buffer not in posted}
+        after |= unawaited if any(plan.buffers[each].place == "status" for each in launch.reads) else set()
         overwrites: set[int] = set()
-        for buffer in (each for each in launch.writes if each in homes):
-            if (slot := homes[buffer]) in tenants:
-                overwrites.update(users[tenants[slot]])
-            tenants[slot] = buffer
+        for buffer in launch.writes:
+            if (base := plan.buffers[buffer].aliases) is not None:
+                overwrites.update(
+                    n for n, each in enumerate(plan.launches[:number]) if base in each.reads + each.writes
+                )
+            elif homes.get(buffer) in tenants:
+                overwrites.update(users[tenants[homes[buffer]]])
+            if buffer in homes:
+                tenants[homes[buffer]] = buffer
         launches.append(replace(launch, after=tuple(sorted(after | overwrites)), overwrites=tuple(sorted(overwrites))))
+        unawaited = unawaited - after - overwrites | {number}
     return replace(plan, launches=tuple(launches))
 
 

@@ -25,7 +25,14 @@ class Bands:
 def find_bands(group: tile.Group, schedule: tile.Schedule) -> Bands | None:
     """A band is a row of tiles; or, where there is a batch, all the tiles of one place on its first axis."""
     program = group.program
-    if group.siblings or program.custom or schedule.reuse or schedule.tile.get("batch", 1) > 1:
+    if (
+        group.siblings
+        or group.aliased
+        or program.ragged
+        or program.custom
+        or schedule.reuse
+        or schedule.tile.get("batch", 1) > 1
+    ):
         return None
     if "batch" in program.axes and program.extent("batch") != 1:
         batch = program.axes["batch"]

@@ -40,7 +40,7 @@ class _Step:
 
     @property
     def is_lead(self) -> bool:
-        return self.kernel.kind == "generic" and self.kernel.can(Ability.SPLITS_AT_WAIT)
+        return self.kernel.kind == "generic" and not self.group.aliased and self.kernel.can(Ability.SPLITS_AT_WAIT)
 
     @property
     def guard(self) -> Index:

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 
 from buildsys.ir import block
 from buildsys.ir.block import Dispatch, Kernel
-from buildsys.ir.execute import Buffer, Call, Launch, Measure, Plan
+from buildsys.ir.execute import Buffer, Call, Launch, Measure, Place, Plan
 from buildsys.ir.indexing import bind
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, bounds, substitute
 from buildsys.ir.target import Persistence, Target
+from buildsys.ir.tensor import STATUS
 from buildsys.ir.tile import Group, Schedule, TileGraph
 from buildsys.passes.execute.loops import loop_buffers, with_loops
 from buildsys.passes.execute.state import state_buffers
@@ -71,7 +72,8 @@ def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
     numbers = {value: number for number, value in enumerate(value for value in ports if value not in in_slots)}
     buffers = [ports[value] for value in numbers]
     status = len(buffers)
-    if any(block.STATUS in kernel.parameters for kernel in kernels.values()):
+    if STATUS in source.consumers or any(block.STATUS in kernel.parameters for kernel in kernels.values()):
+        numbers[STATUS] = status
         buffers.append(Buffer(block.STATUS.name, block.STATUS.dtype, (1,), "status"))
     for value, buffer in in_slots.items():
         numbers[value] = len(buffers)
@@ -88,6 +90,10 @@ def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
     launches = []
     for group in graph.groups:
         members = [tuple(map(number, each.arguments)) for each in group.members]
+        for output, base in group.aliased.items():
+            taken = buffers[numbers[base]]
+            place: Place = "present" if taken.place == "past" else taken.place
+            buffers[numbers[output]] = replace(taken, name=output.name, place=place, aliases=numbers[base])
         sizes = bind(group.program.sizes, group.dimensions)
         calls = []
         for variant in group.variants:

@@ -50,11 +50,12 @@ def choose_posted_results(
     collected: dict[int, list[int]] = {}
     receive_buffers: dict[int, dict[int, int]] = {}
     relied_on: set[Symbol] = set()
+    aliased = {x for n, each in enumerate(plan.buffers) if each.aliases is not None for x in (n, each.aliases)}
     for number, (writer, *readers) in _results(plan, stretch, calls):
         buffer, all_calls = plan.buffers[number], [calls[each] for each in (writer, *readers)]
         counts = (buffer.bytes, *(call.dispatch.blocks for call in all_calls))
         needed = frozenset().union(*map(symbols, counts))
-        if not needed <= pinned.keys() or min(evaluate(each, pinned) for each in counts) <= 0:
+        if number in aliased or not needed <= pinned.keys() or min(evaluate(each, pinned) for each in counts) <= 0:
             continue
         tasks = (evaluate(each.dispatch.blocks, pinned) * each.dispatch.members for each in all_calls[1:])
         if max(tasks, default=0) > _MOST_READING_TASKS:

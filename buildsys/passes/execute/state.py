@@ -1,4 +1,4 @@
-"""Gives the state its places. A tensor that grows has one slot; any other has two, which swap roles with each run."""
+"""Gives the state its places. A tensor that is updated in place has one slot; any other has two, which take turns."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ def state_buffers(state: State, first_slot: int) -> Iterator[tuple[Value, Buffer
             yield placed(each.past, "past", first_slot)
             yield placed(each.written, "present", first_slot, each.past.size * each.past.dtype.bytes)
             yield placed(each.whole, "present", first_slot)
+        elif each.is_aliased:
+            yield placed(each.past, "past", first_slot)
+            yield placed(each.written, "present", first_slot)
         else:
             yield placed(each.past, "past", first_slot + TURN)
             yield placed(each.written, "present", first_slot + 1 - TURN)
-        first_slot += 1 if each.whole else 2
+        first_slot += 1 if each.whole or each.is_aliased else 2

@@ -20,13 +20,22 @@ def _operations(program: tile.Program) -> Index:
     if program.kind == "contract":
         return 2 * product(map(program.extent, ("batch", "row", "column", "depth")))
     if program.kind == "attention":
-        scores = product(map(program.extent, ("batch", "row", "key")))
+        rows = program.ragged.tokens if program.ragged else program.extent("row")
+        scores = program.extent("batch") * rows * program.extent("key")
         return 2 * scores * (program.extent("depth") + program.extent("column"))
     return 0
 
 
 def _touched(program: tile.Program, parameter: int) -> Index:
-    """A gather or a slice reads only as many elements as it has points."""
+    """A gather, a scatter or a slice moves only as many elements as it has points."""
+    if program.parameters[parameter].aliases is not None:
+        return product(axis.extent for axis in program.axes.values())
+    if any(each.aliases == parameter for each in program.parameters):
+        return 0
     size = program.parameters[parameter].size
     loads = [each for each in program.operations if isinstance(each, tile.Load) and each.parameter == parameter]
-    return minimum(size, total(product(map(extent_of, load.axes)) for load in loads)) if loads else size
+    return (
+        minimum(size, total(product(map(extent_of, load.axes)) for load in loads))
+        if loads and not program.ragged
+        else size
+    )

@@ -36,7 +36,7 @@ def _expect(condition: object) -> None:
         raise _NoMatchError
 
 
-def _fits_on_chip(extent: Index) -> bool:
+def fits_on_chip(extent: Index) -> bool:
     return isinstance(extent, int) and 1 < extent <= _WIDEST_HEAD
 
 
@@ -60,7 +60,7 @@ class _Matcher:
     def attention(self) -> Attention:
         last = self.last
         _expect(len(last.axes) >= 2 and len(last.inner) == 1 and isinstance(last.inner[0], Symbol))
-        _expect(last.left.dtype is DType.FLOAT32 and _fits_on_chip(last.output.shape[-1]))
+        _expect(last.left.dtype is DType.FLOAT32 and fits_on_chip(last.output.shape[-1]))
         row, column = last.axes[-2:]
         weights, nan_rows_are_zero = self._without_nan_guard(last.left)
         scores = self._softmax_input(weights)
@@ -147,7 +147,7 @@ class _Matcher:
         return found
 
     def _split_scores(self, scores: Scalar, first: Contract) -> tuple[Scalar, Scalar, Scalar]:
-        _expect(len(first.extents) == 1 and _fits_on_chip(first.extents[0]) and first.left.dtype is DType.FLOAT32)
+        _expect(len(first.extents) == 1 and fits_on_chip(first.extents[0]) and first.left.dtype is DType.FLOAT32)
 
         def expand(part: Scalar) -> Scalar:
             leads_there = isinstance(part, Load) and first in self._contractions_behind(part)

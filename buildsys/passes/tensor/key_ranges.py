@@ -33,7 +33,7 @@ def find_key_ranges(graph: Graph, operand_types: tuple[DType, ...]) -> Graph:
     """`operand_types` are those of the kernels that can use the ranges."""
     finder = _Finder(graph)
     for node in graph.nodes:
-        if not (isinstance(node, Attention) and node.operand_type in operand_types and finder.add_masked(node)):
+        if not (type(node) is Attention and node.operand_type in operand_types and finder.add_masked(node)):
             finder.nodes.append(node)
     return remove_dead_nodes(replace(graph, nodes=tuple(finder.nodes)))
 

@@ -15,7 +15,7 @@ from buildsys.ir.execute import Batching
 from buildsys.ir.indexing import extent_of
 from buildsys.ir.scalar import Holds, Integer, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Symbol, coordinate, divide, substitute, symbols
-from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
+from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce, ScatterByCopy
 from buildsys.passes.tensor.rewriting import remove_dead_nodes, replace_loads
 
 # An expression that is still unproved at this size is given up.
@@ -68,7 +68,7 @@ class _Proof:
         self.layouts = dict.fromkeys(graph.inputs, _Layout(0, 1))
         outputs = frozenset(graph.outputs.values())
         for original in graph.nodes:
-            if type(original) not in (Map, Reduce, Contract, Attention):
+            if type(original) not in (Map, ScatterByCopy, Reduce, Contract, Attention):
                 return f"{_named(original)} is of a kind that the proof does not cover"
             suspects = (self.deferred[value][1] for value in original.inputs if value in self.deferred)
             suspect = next(filter(None, suspects), None)

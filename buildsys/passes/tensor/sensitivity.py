@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from buildsys.ir import scalar
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
 from buildsys.ir.symbolic import bounds, product
-from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
+from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce, Scatter
 from buildsys.passes.tensor.norms import is_square
 from buildsys.passes.tensor.ranges import Ranges
 
@@ -86,7 +86,7 @@ def find_sensitive(graph: Graph, ranges: Ranges) -> Sensitive:
         "it reaches the logarithm, root or divisor",
         lambda part: part.operands if part.operation == "log" else _under(part),
         lambda part: isinstance(part, Apply) and part.operation in _ARITHMETIC and not is_square(part),
-        lambda node: isinstance(node, Map | Reduce),
+        lambda node: isinstance(node, Map | Reduce | Scatter),
     )
     trace("it is a coordinate or a phase", _coordinates, lambda part: part not in ranges.normalised, _is_geometric)
     return found
@@ -114,7 +114,7 @@ def _coordinates(part: Apply) -> tuple[Scalar, ...]:
 def _is_geometric(node: Node) -> bool:
     if isinstance(node, Contract):
         return bounds(product(node.extents))[1] <= _LARGEST_GEOMETRIC_K
-    return isinstance(node, Map | Reduce)
+    return isinstance(node, Map | Reduce | Scatter)
 
 
 def _unscaled(graph: Graph, ranges: Ranges, includes_norms: bool) -> set[Scalar]:

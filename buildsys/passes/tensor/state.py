@@ -15,7 +15,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Symbol, maximum, minimum, product
-from buildsys.ir.tensor import TURN, Custom, Graph, Kept, Map, Node, Origin, Requirement, State
+from buildsys.ir.tensor import TURN, Custom, Graph, Kept, Map, Node, Origin, Requirement, Scatter, State
 from buildsys.passes.tensor.rewriting import Rewriter
 
 # Kernels are handed the new part by its own address, which their vector accesses need aligned.
@@ -31,6 +31,9 @@ def keep_state(graph: Graph, precision_of: Callable[[Sequence[Origin]], DType | 
     rewriter, outputs, kept = Rewriter(graph), dict(graph.outputs), []
     replacements: dict[Node, list[Node]] = {}
     for name, past in pairs.items():
+        if isinstance(graph.producers[outputs[name]], Scatter):
+            kept.append(Kept(past, outputs[name], is_aliased=True))
+            continue
         joining = _behind_copies(graph, graph.producers[outputs[name]])
         axis = _appended_axis(joining, past) if not graph.measured and not graph.loops else None
         dtype = (precision_of(joining.origins) if past.dtype.arithmetic is DType.FLOAT32 else None) or past.dtype
@@ -50,7 +53,7 @@ def keep_state(graph: Graph, precision_of: Callable[[Sequence[Origin]], DType | 
         outputs[name] = adding.output
         kept.append(Kept(stored, adding.output, whole))
     rewriter.nodes = [rewriter.updated(new) for node in graph.nodes for new in replacements.get(node, [node])]
-    if all(each.whole for each in kept):
+    if all(each.whole or each.is_aliased for each in kept):
         del dimensions[TURN]  # It would only make each length two shapes.
     inputs = [value for value in graph.inputs if value not in pairs.values()]
     inputs += [value for each in kept for value in (each.past, each.whole) if value]

@@ -9,7 +9,7 @@ from buildsys.ir import scalar
 from buildsys.ir.indexing import bind, coordinates_in, extent_of, flatten, invert
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, product, substitute
-from buildsys.ir.tensor import Attention, Contract, Custom, Map, Node, Reduce
+from buildsys.ir.tensor import Attention, Contract, Custom, Map, Node, Reduce, Scatter
 from buildsys.passes.tensor.rewriting import offset_of, only_symbols, safe_position
 
 
@@ -61,10 +61,11 @@ class Draft:
                 v: None if offset is None else substitute(offset, mapping) for v, offset in self.inputs.items()
             }
         self.positions[node] = placement.position
-        self.offsets[node.output] = flatten(placement.position[: len(node.axes)], node.output.shape)
+        self.offsets[node.output] = (
+            0 if isinstance(node, Scatter) else flatten(placement.position[: len(node.axes)], node.output.shape)
+        )
         own = (node.axes + node.inner)[: len(placement.position)]
-        if isinstance(node, Custom):
-            self.inputs |= dict.fromkeys(node.inputs)
+        self.inputs |= dict.fromkeys(value for value in node.pinned if value is not node.output)
         for load in node.loads:
             if load.value not in self.offsets and self.inputs.get(load.value) is None:
                 offset = offset_of(load)
@@ -86,6 +87,8 @@ class Draft:
         """Legality alone: whether `node` reads, of each member, just the element that the same point computes."""
         if isinstance(node, Custom) or isinstance(self.root, Custom):
             return Refusal("a template of the recipe's own runs by itself")
+        if isinstance(node, Scatter) or isinstance(self.root, Scatter):
+            return Refusal("a scatter in place runs by itself")
         if isinstance(node, Contract | Attention):
             return Refusal("a group has one GEMM or attention, and it comes first")
         if isinstance(node, Reduce) and self.anchor:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from buildsys.ir.scalar import Value
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Recompute
+from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Recompute, Scatter
 from buildsys.ir.tile import TileGraph
 from buildsys.passes.tensor.rewriting import joined_origins, replace_loads
 from buildsys.passes.tile import profit
@@ -36,6 +36,10 @@ class _Fuser:
         self.waiting: dict[Value, tuple[Map, Refusal | None]] = {}
 
     def take(self, node: Node) -> None:
+        if isinstance(node, Scatter):
+            # A map that waited any longer would read what the scatter has overwritten.
+            for value in [each for each, (reader, _) in self.waiting.items() if node.place.value in reader.inputs]:
+                self._open(*self.waiting.pop(value))
         for value in node.inputs:
             if value in self.waiting:
                 node = self._resolve(node, value)

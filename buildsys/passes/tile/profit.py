@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from buildsys.ir import scalar
+from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import extent_of, flatten, invert, strides_of
 from buildsys.ir.operations import TRANSCENDENTAL
 from buildsys.ir.scalar import Apply, Load
@@ -23,6 +24,9 @@ _CHEAP_OPERATIONS = 12
 # A prologue runs once for each tile of columns.
 _PROLOGUE_COLUMNS = 128
 _ALIGNED_RUN = 8
+# Up to this many rows, each element of the other operand is read once, so a copy of it would triple the traffic.
+_FEW_ROWS = 4
+_QUERIES_THROUGH_A_TABLE = 512
 _MANY_QUERIES = 1 << 21  # elements
 # One task reduces a whole row, so a few long rows would leave most of the device idle.
 _LONG_ROW = 1 << 15
@@ -68,7 +72,7 @@ def should_inline(graph: Graph, producer: Map, consumer: Node) -> bool:
     used_once = len(graph.consumers[producer.output]) == 1 and len(loads) == 1
     if isinstance(consumer, Attention):
         if not set(loads).isdisjoint(scalar.loads(consumer.key, consumer.value)):
-            return False  # every tile of queries reads all of these
+            return _reads_keys_in_place(graph, producer, consumer)
         if isinstance(consumer, MaskedAttention) and producer.is_view:
             return False  # it is a copy that runs along the keys
         is_query = loads[0] in scalar.loads(consumer.query)
@@ -76,9 +80,28 @@ def should_inline(graph: Graph, producer: Map, consumer: Node) -> bool:
             return False  # tensor cores outrun anything but a plain copy of their operands
         return _is_cheap(producer) or (used_once and is_query)
     if isinstance(consumer, Contract):
+        is_picked = _gathers_rows(producer) and loads[0] is consumer.right and consumer.operand_type.is_float
+        if used_once and is_picked and _typical(graph, map(extent_of, consumer.roles[1])) <= _FEW_ROWS:
+            return True
         return used_once and _is_good_prologue(graph, producer, consumer, loads[0])
     points = _typical(graph, map(extent_of, consumer.axes + consumer.inner))
     return _is_cheap(producer) or (used_once and points <= _typical(graph, producer.output.shape))
+
+
+def _reads_keys_in_place(graph: Graph, producer: Map, consumer: Attention) -> bool:
+    """Every tile of queries reads all keys and values, so with many tiles a copy in the operand's own form pays."""
+    queries = _typical(graph, consumer.output.shape[-2:-1])
+    if _gathers_rows(producer):
+        return consumer.operand_type is DType.FLOAT32 or queries <= _QUERIES_THROUGH_A_TABLE
+    return producer.is_view and producer.loads[0].indices == producer.axes and queries <= _FEW_ROWS
+
+
+def _gathers_rows(node: Map) -> bool:
+    """Whether it only copies runs of a tensor that an index tensor picks."""
+    load, last = node.body, only_symbols(node.axes)[-1:]
+    if not isinstance(load, Load) or not load.children or not last:
+        return False
+    return load.indices[-1] == last[0] and not any(last[0] in index.symbols for index in load.children)
 
 
 def reduces_rows(node: Node) -> bool:

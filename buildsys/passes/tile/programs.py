@@ -10,8 +10,19 @@ from buildsys.ir import scalar, tile
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, bounds_conditions, extent_of, flatten, row_major_strides, strides_of, unflatten
 from buildsys.ir.scalar import Scalar, Value
-from buildsys.ir.symbolic import Expr, Index, Shape, Symbol, coordinate, nonnegative, product, substitute, symbols
-from buildsys.ir.tensor import Attention, Contract, Custom, Graph, Node, Recompute, Reduce
+from buildsys.ir.symbolic import (
+    Expr,
+    Index,
+    Shape,
+    Symbol,
+    bounds,
+    coordinate,
+    nonnegative,
+    product,
+    substitute,
+    symbols,
+)
+from buildsys.ir.tensor import Attention, Contract, Custom, Graph, Node, RaggedAttention, Recompute, Reduce, Scatter
 from buildsys.ir.tile_text import format_program
 from buildsys.passes.tensor.rewriting import joined_origins, only_symbols
 from buildsys.passes.tile.draft import Draft
@@ -38,7 +49,7 @@ def finish_group(draft: Draft, stored: Set[Value], graph: Graph) -> tile.Group:
         program_id(program),
         program,
         tuple(writer.arguments),
-        dimensions,
+        (*dimensions, 0, draft.root.longest) if isinstance(draft.root, RaggedAttention) else dimensions,
         origins,
         tuple(draft.refusals),
         nodes=tuple(draft.positions),
@@ -77,17 +88,24 @@ class _ProgramWriter:
         self.draft = draft
         self.sizes = {each: Symbol(f"size{number}", each.low, each.high) for number, each in enumerate(dimensions)}
         self.axes: dict[str, tile.Axis] = {}
+        self.arguments: dict[Value, int] = {}
         self.mapping: dict[Symbol, Index] = dict(self.sizes)
+        self.ragged = self._ragged(draft.root) if isinstance(draft.root, RaggedAttention) else None
         for name, members in roles.items():
+            if self.ragged and name in ("row", "key"):
+                axis = self.axes[name] = tile.Axis(coordinate(name, self.ragged.length), (self.ragged.length,))
+                self.mapping |= bind(members, [self.ragged.start + axis.symbol])
+                continue
             parts = tuple(self._renamed(extent_of(member)) for member in members)
             axis = self.axes[name] = tile.Axis(coordinate(name, product(parts)), parts)
             self.mapping |= bind(members, unflatten(axis.symbol, parts))
-        self.arguments: dict[Value, int] = {}
         self.computed: dict[Value, tile.Operation] = {}
 
     def program(self, stored: Set[Value]) -> tile.Program:
         if isinstance(self.draft.root, Custom):
             return self._custom(self.draft.root)
+        if isinstance(self.draft.root, Scatter):
+            return self._scatter(self.draft.root)
         anchor = self.draft.anchor
         regions: dict[str, tile.Region] = {}
         if anchor:
@@ -100,12 +118,12 @@ class _ProgramWriter:
             for value, offset in self.draft.offsets.items()
             if value in stored
         )
-        parameters = tuple(
-            tile.Parameter(value.dtype, self._renamed(value.size), value in self.computed, value.data is not None)
-            for value in self.arguments
-        )
         regions["store"] = tile.Region(stores=stores)
-        program = tile.Program("generic", parameters, tuple(self.sizes.values()), self.axes, regions)
+        program = tile.Program("generic", self._parameters(), tuple(self.sizes.values()), self.axes, regions)
+        if self.ragged:
+            program = replace(
+                program, ragged=self.ragged, sizes=(*program.sizes, self.ragged.start, self.ragged.length)
+            )
         if isinstance(anchor, Attention):
             return replace(
                 program, kind="attention", operand_type=anchor.operand_type, nan_rows_are_zero=anchor.nan_rows_are_zero
@@ -123,14 +141,35 @@ class _ProgramWriter:
             )
         return program
 
+    def _ragged(self, node: RaggedAttention) -> tile.Ragged:
+        start, length = (
+            Symbol("sequence_start", 0, bounds(node.keys)[1]),
+            Symbol("sequence_length", 0, bounds(node.longest)[1]),
+        )
+        sequences, tokens = self._renamed(node.offsets.size - 1), self._renamed(node.keys)
+        return tile.Ragged(self._parameter(node.offsets), sequences, tokens, start, length)
+
     def _custom(self, node: Custom) -> tile.Program:
         tensors = tuple((self._parameter(x), tuple(map(self._renamed, x.shape))) for x in (*node.operands, node.output))
-        parameters = tuple(
-            tile.Parameter(value.dtype, self._renamed(value.size), value is node.output, value.data is not None)
+        call = tile.CustomCall(node.kernel, tensors)
+        return tile.Program("custom", self._parameters(), tuple(self.sizes.values()), {}, {}, custom=call)
+
+    def _scatter(self, node: Scatter) -> tile.Program:
+        place, update = (self._convert(body, self.mapping) for body in node.bodies)
+        assert isinstance(place, tile.Load) and place.gather and not place.valid
+        store = tile.Store(self._parameter(node.output), place.offset, update, scatter=place.gather)
+        *inputs, output = self._parameters()
+        parameters, regions = (
+            (*inputs, replace(output, aliases=place.parameter)),
+            {"store": tile.Region(stores=(store,))},
+        )
+        return tile.Program("generic", parameters, tuple(self.sizes.values()), self.axes, regions)
+
+    def _parameters(self) -> tuple[tile.Parameter, ...]:
+        return tuple(
+            tile.Parameter(value.dtype, self._renamed(value.size), value in self.draft.offsets, value.data is not None)
             for value in self.arguments
         )
-        call = tile.CustomCall(node.kernel, tensors)
-        return tile.Program("custom", parameters, tuple(self.sizes.values()), {}, {}, custom=call)
 
     def _renamed(self, index: Index) -> Index:
         return substitute(index, self.sizes)

@@ -83,7 +83,7 @@ def ruling_of(group: Group, rules: Sequence[TilingRule]) -> TilingRule | None:
 
 
 def typical_sizes(group: Group, graph: TileGraph) -> dict[Symbol, int]:
-    return dict(zip(group.program.sizes, (graph.source.dimensions[d] for d in group.dimensions), strict=True))
+    return dict(zip(group.program.sizes, (evaluate(d, graph.source.dimensions) for d in group.dimensions), strict=True))
 
 
 def typical_variant(group: Group, graph: TileGraph) -> Variant:

@@ -41,6 +41,8 @@ def target(name: str) -> Target:
         copy_alignment={DType.FLOAT32: 1, DType.BFLOAT16: 1},
         unpacks_weights=True,
         accumulates_in_int16=True,
+        aliases_stores=True,
+        has_ragged_axes=True,
         concurrency=Concurrency(machine.CORES, machine.CORES),
         rates=Rates(machine.MACS_PER_MICROSECOND, machine.BYTES_PER_MICROSECOND),
     )

@@ -54,6 +54,8 @@ def chip_target(name: str, chip: Chip) -> Target:
         int8_fallback=DType.FLOAT16,
         skips_keys_in=HALF_TYPES,
         splits_operands=True,
+        aliases_stores=True,
+        has_ragged_axes=True,
         concurrency=Concurrency(chip.sm_count, chip.sm_count * 384),
     )
 

@@ -134,7 +134,8 @@ def type_of(program: Program, region: str) -> DType:
 def as_matrix(program: Program, region: str) -> Matrix | None:
     """The operand as a tiled tensor map describes it, if one can."""
     access, (_, outer, inner) = program.accesses[region], REGION_AXES[region]
-    if not isinstance(access, Strided) or access.load.type is not type_of(program, region):
+    # The host encodes a tensor map, and does not know where a ragged axis ends.
+    if not isinstance(access, Strided) or program.ragged or access.load.type is not type_of(program, region):
         return None
     load, base, inner_stride, unit = access.load, access.base, access.strides[inner], unit_of(access.load.type)
     stride = unit if program.extent(outer) == 1 else access.strides[outer]

@@ -38,6 +38,8 @@ class QueryAttention:
     kind: Kind = "attention"
 
     def refusal(self, program: Program) -> str | None:
+        if program.ragged:
+            return "its keys are prefetched before a sequence's offsets can be read"
         if bounds(program.extent("row"))[0] > _FEW_ROWS:
             return f"it has more than {_FEW_ROWS} queries"
         return None if _key_threads(program) <= WARP else "its heads are too wide for one warp"
