@@ -49,6 +49,14 @@ def test_attention_through_a_block_table_copies_no_keys(arch, precision, shapes)
     case.check(built)
 
 
+def test_without_tma_half_precision_pages_are_copied_asynchronously():
+    case = replace(PAGED, text=PAGED.text.replace("float[", "float16["), shapes=PAGED.shapes[::-1])
+    case = replace(case, weights=case.weights | {"scale": np.array(0.125, np.float16)})
+    built = devices.build(case, arch=devices.AMPERE)
+    assert "key_row_hook" in devices.source_of(built, "warp_attention")
+    case.check(built)
+
+
 @pytest.mark.parametrize(("arch", "precision"), SETTINGS[::2])
 def test_only_the_pages_in_the_table_are_read_and_a_bad_one_fails_the_run(arch, precision):
     inputs = PAGED.inputs(PAGED.shapes[0])

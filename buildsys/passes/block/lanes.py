@@ -98,7 +98,7 @@ class Run:
         self.check(store.check)
         start, width = self._vector_access(buffer, offset)
         if scatter:
-            width = math.gcd(width, _known_factor(store.scatter[0])) if self.varying.isdisjoint(scatter) else 1
+            width = math.gcd(width, known_factor(store.scatter[0])) if self.varying.isdisjoint(scatter) else 1
         if width > 1:
             staged = self.frame.local("stored", buffer.dtype)
             self.before.append(Allocate(staged))
@@ -183,7 +183,7 @@ class Run:
             self.frame.parameters[load.parameter], substitute(load.offset, self.bindings)
         )
         if load.gather:
-            width = math.gcd(width, _known_factor(load.gather[0]))
+            width = math.gcd(width, known_factor(load.gather[0]))
         if width == 1 or self._guard_varies(load):
             return []
         steps = range(0, self.frame.lanes, width)
@@ -300,11 +300,11 @@ def _when(guard: Expression | None, body: list[Statement]) -> list[Statement]:
     return [If(guard, tuple(body))] if guard else body
 
 
-def _known_factor(operation: tile.Operation) -> int:
+def known_factor(operation: tile.Operation) -> int:
     """A number that divides every element of an integer tile."""
     if isinstance(operation, tile.Splat):
         return int(operation.value)
     if isinstance(operation, tile.Apply) and operation.operation in ("add", "mul"):
-        left, right = map(_known_factor, operation.operands)
+        left, right = map(known_factor, operation.operands)
         return math.gcd(left, right) if operation.operation == "add" else left * right
     return 1

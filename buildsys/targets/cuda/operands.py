@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from buildsys.ir import tile
@@ -23,9 +23,10 @@ from buildsys.ir.symbolic import (
     substitute,
     symbols,
 )
-from buildsys.ir.tile import REGION_AXES, Program, Read, Strided, Window, Windowed
+from buildsys.ir.tile import REGION_AXES, Indirect, Program, Read, Strided, Window, Windowed
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import parameter_buffers
+from buildsys.passes.block.lanes import known_factor
 from buildsys.targets.cuda.tiles import HALF_TYPES, per_program
 
 ALIGNMENT = 16  # bytes, of addresses and strides
@@ -62,6 +63,7 @@ class Copied:
     buffer: str
     offset: Index
     conditions: Shape
+    is_indirect: bool  # if so, `NAME_row_hook` gives what to add to the offset, or -1 for a row that is not there
 
 
 @dataclass(frozen=True)
@@ -273,7 +275,12 @@ def plan_copied_operand(program: Program, region: str, rows: int, width: int, pa
 def as_runs(program: Program, region: str) -> Copied | None:
     access, (_, outer, inner) = program.accesses[region], (program.axes[name] for name in REGION_AXES[region])
     unit = unit_of(type_of(program, region))
-    if not isinstance(access, Read) or access.load.type is not type_of(program, region) or inner.extent % unit != 0:
+    if not isinstance(access, Read | Indirect) or access.load.type is not type_of(program, region):
+        return None
+    is_aligned = isinstance(access, Read) or (
+        access.along == REGION_AXES[region][2] and known_factor(access.load.gather[0]) % unit == 0
+    )
+    if not is_aligned or inner.extent % unit != 0:
         return None
     load, lane = access.load, coordinate("lane", unit)
     names = {
@@ -289,7 +296,7 @@ def as_runs(program: Program, region: str) -> Copied | None:
         or any(lane in symbols(each) for each in conditions)
     ):
         return None
-    return Copied(parameter_buffers(program)[load.parameter].name, affine[1], conditions)
+    return Copied(parameter_buffers(program)[load.parameter].name, affine[1], conditions, isinstance(access, Indirect))
 
 
 def _through_hook(program: Program, operand: Operand) -> Operand:
@@ -298,12 +305,15 @@ def _through_hook(program: Program, operand: Operand) -> Operand:
     return replace(operand, runs_along_inner=along_inner, is_cheap=along_inner and is_light(program, region))
 
 
-def operand_hooks(program: Program, operands: Iterable[Operand]) -> list[Function]:
-    return [
-        lower_hook(program, each.name, each.unit, dtype=each.dtype)
-        for each in operands
-        if not (each.map or each.copied)
-    ]
+def operand_hooks(program: Program, operands: Iterable[Operand]) -> Iterator[Function]:
+    for each in operands:
+        if not (each.map or each.copied):
+            yield lower_hook(program, each.name, each.unit, dtype=each.dtype)
+        elif isinstance(access := program.accesses[each.name], Indirect):
+            displacement, is_there = access.load.gather
+            row = tile.Apply("select", (is_there, displacement, tile.Splat(-1, DType.INT64)), DType.INT64)
+            alone = replace(program, regions={each.name: tile.Region(row)})
+            yield replace(lower_hook(alone, each.name, 1, dtype=DType.INT64), name=f"{each.name}_row_hook")
 
 
 def is_light(program: Program, region: str) -> bool:
