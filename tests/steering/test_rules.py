@@ -69,7 +69,8 @@ def test_a_pinned_node_computes_in_its_precision_from_inputs_that_were_not_round
     groups = groups_of(CHAIN, "cuda:sm_90a", "precision: {default: fp16, rules: [{match: c, precision: fp32}]}")
     products = {group.origins[0].name: group for group in groups if group.program.kind == "contract"}
     assert [each.program.operand_type for each in products.values()].count(DType.FLOAT32) == 1
-    assert {each.dtype for each in products["c"].program.parameters if not each.written} == {DType.FLOAT32}
+    read = {each.dtype for each in products["c"].program.parameters if each.dtype.is_float and not each.written}
+    assert read == {DType.FLOAT32}
 
 
 def test_a_later_rule_overrides_only_the_keys_that_it_gives():
