@@ -165,13 +165,15 @@ class Module(torch.nn.Module):
         self.family, self.feed = family, {name: each.cuda() for name, each in family.feed().items()}
         self.inner = family.make().cuda()
         self.requires_grad_(False)
-        # Fresh biases and norms are all zeros or ones, which a compiler could drop. Trained ones are not.
-        for tensor in (each for each in self.parameters() if each.ndim == 1):
+        # Fresh biases and norms are all zeros or ones, and some heads are zeros. Trained ones are not.
+        for tensor in (each for each in self.parameters() if each.ndim == 1 or not each.any()):
             tensor += 0.02 * torch.randn_like(tensor)
         self.eval()
-        # With fresh statistics, a deep convolutional model's values vanish.
+        # With fresh statistics, a deep convolutional model's values vanish. With centred ones, each random layer
+        # amplifies the rounding errors before it, until no fp16 result can be checked.
         for norm in (each for each in self.modules() if isinstance(each, torch.nn.modules.batchnorm._BatchNorm)):
             norm.train().momentum = 1.0
+            norm.bias += 1
         self(*self.feed.values())
         self.eval().half().float()
 

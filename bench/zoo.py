@@ -1,6 +1,7 @@
 """Times untuned bundles of many model families beside torch.compile on a GPU, both replayed as CUDA graphs.
 
 Each family is exported as users do, in float32 with masks and dynamic shapes. The method is that of `bench.gpu`.
+A case is FAMILY for fp16 on both sides. With FAMILY:fp32 or FAMILY:tf32, PyTorch multiplies in TF32.
 """
 
 from __future__ import annotations
@@ -25,12 +26,14 @@ from bench.gpu import capture, print_launches, run_cases, run_command, settled_m
 from bench.method import OURS, Result, checked_error, interleave, report
 
 PEER = "compile"
+# Our largest error and least cosine. The peer also rounds between kernels that we fuse, so it gets more.
+TOLERANCES, PEER_TOLERANCE = {"fp16": (1e-2, 0.9999), "tf32": (1e-2, 0.9999), "fp32": (1e-5, 0.9999)}, (1e-1, 0.99)
+CASES = [*FAMILIES, *(f"{family}:{precision}" for family in FAMILIES for precision in ("fp32", "tf32"))]
 
 
 @dataclass(frozen=True)
 class Settings:
     folder: Path
-    precision: str
     has_peer: bool
     launches: bool
     rounds: int
@@ -43,11 +46,13 @@ class Case:
         torch.cuda.set_stream(stream := torch.cuda.Stream())
         torch.set_grad_enabled(False)
         torch.backends.cudnn.allow_tf32 = False
-        module, recipe = Module(FAMILIES[name]), settings.folder / f"{name}.yaml"
+        family, _, precision = name.partition(":")
+        self.precision, name = precision or "fp16", name.replace(":", "-")
+        module, recipe = Module(FAMILIES[family]), settings.folder / f"{name}.yaml"
         self.feed, self.stream, self.bundle = module.feed, stream, recipe.with_suffix(".bundle")
         self.reference = module(*self.feed.values())
         content = {"model": f"{name}.onnx", "dims": module.export(recipe.with_suffix(".onnx")), "target": "cuda:sm_90a"}
-        recipe.write_text(yaml.safe_dump(content | {"precision": settings.precision}))
+        recipe.write_text(yaml.safe_dump(content | {"precision": self.precision}))
         torch.cuda.empty_cache()
         with ThreadPoolExecutor(1) as pool:
             building = pool.submit(run_command, "build", recipe, "-o", self.bundle)
@@ -60,8 +65,10 @@ class Case:
 
     def _add_peer(self, module: Any) -> object:
         """Returns what its graph points into."""
-        function = torch.compile(module.half().to(memory_format=torch.channels_last))
-        inputs = [each.half() if each.is_floating_point() else each for each in self.feed.values()]
+        dtype = torch.float16 if self.precision == "fp16" else torch.float32
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+        function = torch.compile(module.to(dtype=dtype, memory_format=torch.channels_last))
+        inputs = [each.to(dtype) if each.is_floating_point() else each for each in self.feed.values()]
         self.contenders[PEER] = capture(partial(function, *inputs), self.stream)
         return function, inputs
 
@@ -81,8 +88,8 @@ class Case:
                 if name == OURS:
                     self.context.wait()
                 pair = (each[real].float().cpu().numpy() for each in (output, self.reference))
-                # The peer also rounds between kernels that we fuse, and must only be computing the same thing.
-                self.result.errors[name] = checked_error(*pair, *((1e-2, 0.9999) if name == OURS else (1e-1, 0.99)))
+                tolerance = TOLERANCES[self.precision] if name == OURS else PEER_TOLERANCE
+                self.result.errors[name] = checked_error(*pair, *tolerance)
         timers = {name: partial(settled_milliseconds, self.contenders[name][0]) for name in self.result.errors}
         self.result.rounds = interleave(timers, self.settings.rounds)
         if self.settings.launches and OURS in timers:
@@ -92,22 +99,23 @@ class Case:
 
 
 @click.command(help=__doc__)
-@click.argument("families", nargs=-1, type=click.Choice(list(FAMILIES)))
-@click.option("--precision", type=click.Choice(["fp16", "fp32"]), default="fp16", help="Ours; the peer's is fp16.")
+@click.argument("cases", nargs=-1, type=click.Choice(CASES), metavar="[CASE]...")
 @click.option("--peer/--no-peer", "has_peer", default=True)
 @click.option("--launches", is_flag=True, help="Also print each kernel's time.")
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
 @click.option("--folder", type=Path, default=ROOT / "build" / "zoo", help="Keeps the models and bundles.")
-def main(families: tuple[str, ...], folder: Path, **rest: Any) -> None:
+def main(cases: tuple[str, ...], folder: Path, **rest: Any) -> None:
     if not torch.cuda.is_available():
         raise click.UsageError("PyTorch finds no GPU")
     folder.mkdir(parents=True, exist_ok=True)
     os.environ.update(OMP_NUM_THREADS="2", TORCHINDUCTOR_COMPILE_THREADS="2")
-    settings, names, cores = Settings(folder.resolve(), **rest), families or tuple(FAMILIES), os.cpu_count() or 1
+    settings, names, cores = Settings(folder.resolve(), **rest), cases or tuple(FAMILIES), os.cpu_count() or 1
     waves = (names[first : first + cores] for first in range(0, len(names), cores))
     results = [result for wave in waves for result in run_cases(wave, partial(Case, settings=settings))]
     title = f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, median of {settings.rounds} rounds"
-    sys.exit(0 if report(title, results, [PEER] * settings.has_peer) else 1)
+    tables = [[each for each in results if (":" in each.case) == is_wide] for is_wide in (False, True)]
+    passed = [report(title, table, [PEER] * settings.has_peer) for table in tables if table]
+    sys.exit(0 if all(passed) else 1)
 
 
 if __name__ == "__main__":
