@@ -24,6 +24,7 @@ from fuzz.trials import Trial
 # The relative error of one rounding, and the absolute error of the smallest numbers. In float32 sums are rounded at
 # each step and functions are approximated, so it counts as eight roundings. Devices may flush its subnormal numbers.
 _ROUNDING = {"fp32": (2**-21, 2**-126), "fp16": (2**-11, 2**-25), "bf16": (2**-8, 2**-126)}
+_ROUNDING["tf32"] = (2**-10, 2**-25)  # Its activations are truncated, and its attention may be in fp16.
 _FUNCTION_ERROR, _COARSE_FUNCTION_ERROR = 2**-22, 3e-5
 _INPUT_STEPS, _WEIGHT_STEPS = 255, 96  # the largest magnitude, in roundings of int8
 _READ_AS_INT8 = ("Add", "MaxPool", "AveragePool", "GlobalAveragePool")  # between two GEMMs

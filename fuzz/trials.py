@@ -23,7 +23,7 @@ TARGETS = {
     "cpu": (("cpu",), ("fp32", "fp32", "fp16", "bf16", "int8", *_WEIGHT_ONLY), ("off", "graph", "persistent")),
     "cuda": (
         ("cuda:sm_90a", "cuda:sm_90a", "cuda:sm_80"),
-        ("fp32", "fp16", "fp16", "fp16", "bf16", "int8", *_WEIGHT_ONLY),
+        ("fp32", "tf32", "fp16", "fp16", "fp16", "bf16", "int8", *_WEIGHT_ONLY),
         ("off", "graph", "persistent"),
     ),
     "vulkan": (("vulkan",), ("fp32", "fp16"), ("off", "graph")),

@@ -119,7 +119,7 @@ class Built:
 
 def assert_close(actual, expected, precision="model", note=""):
     """buildsys's own tolerances, as a share of each output's largest magnitude. Integers must be equal."""
-    tolerance = {str(DType.FLOAT16): 1e-2, str(DType.BFLOAT16): 4e-2}.get(precision, 1e-4)
+    tolerance = {str(DType.FLOAT16): 1e-2, str(DType.TFLOAT32): 1e-2, str(DType.BFLOAT16): 4e-2}.get(precision, 1e-4)
     assert actual.keys() == expected.keys()
     for name, wanted in expected.items():
         got = actual[name]

@@ -12,7 +12,10 @@ FP16_TINY = 2.0**-10  # If no element of a tensor is larger, most of them are su
 
 
 class DType(Enum):
-    """How an element is stored. Each value is NumPy's name for the type."""
+    """How an element is stored. Each value is NumPy's name for the type.
+
+    No tensor has `TFLOAT32`. It is a precision: float32 in memory, of which tensor cores take 10 bits of fraction.
+    """
 
     BOOL = "bool"
     INT8 = "int8"
@@ -27,6 +30,7 @@ class DType(Enum):
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
+    TFLOAT32 = "tfloat32"
 
     def __str__(self) -> str:
         return self.value
@@ -72,3 +76,6 @@ class DType(Enum):
     @property
     def highest(self) -> float | int:
         return np.inf if self.is_float else 1 if self is DType.BOOL else int(np.iinfo(self.numpy).max)
+
+
+STORED_TYPES = tuple(each for each in DType if each is not DType.TFLOAT32)

@@ -168,7 +168,8 @@ class Reduce(Node):
 class Contract(Node):
     """`output[axes] = sum over inner of left * right`: GEMMs and, through zero padding, convolutions.
 
-    The operands may be rounded to `operand_type`; the sum is never narrower than float32.
+    The operands may be rounded to `operand_type`; the sum is never narrower than float32. With `is_tf32` they
+    are float32, and a kernel may drop all but 10 bits of their fractions.
     With a `panel`, `right` loads weights packed as [batch, columns / panel, padded depth, panel], padded with zeros.
 
     With int8 as `operand_type`, `left` is uint8, `right` is int8 and the sum is int32. Packed, such weights have
@@ -190,6 +191,7 @@ class Contract(Node):
     int16_terms: int = 1
     weight_format: WeightFormat | None = None
     terms: Scalar | None = None
+    is_tf32: bool = False
 
     body_fields = ("left", "right")
 

@@ -356,8 +356,9 @@ class Program:
     window: Window | None = None
     nan_rows_are_zero: bool = False
     custom: CustomCall | None = None
-    int16_terms: int = 1  # as in `tensor.Contract`, like the next
+    int16_terms: int = 1  # as in `tensor.Contract`, like the next two
     weight_format: WeightFormat | None = None
+    is_tf32: bool = False
     ragged: Ragged | None = None
 
     def extent(self, axis: str) -> Index:

@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 from buildsys.ir.block_text import format_kernel
+from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Plan
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import evaluate
@@ -63,7 +64,8 @@ def _launch(
         "template": schedule.template,
         "tiles": schedule.settings,
         "other_shapes": list(dict.fromkeys(str(each.schedule) for each in group.variants if each.schedule != schedule)),
-        "precision": f"multiplies {program.operand_type}{weights}, " * multiplies + f"stores {' and '.join(stored)}",
+        "precision": f"multiplies {DType.TFLOAT32 if program.is_tf32 else program.operand_type}{weights}, " * multiplies
+        + f"stores {' and '.join(stored)}",
         "kept_wide": _kept_wide(group, graph),
         "checked": list(_checked(group, graph)),
         "on_chip_bytes": dict(schedule.footprint),

@@ -12,6 +12,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tensor import Origin, UserTemplate
 
+COARSEST_FIRST = (DType.INT8, DType.BFLOAT16, DType.FLOAT16, DType.TFLOAT32)
 OPTIONAL_PASSES = (
     "common_subexpressions",
     "fold_scales",
@@ -150,7 +151,10 @@ class TargetOptions:
     @property
     def coarsest_precision(self) -> DType | None:
         used = {self.precision, self.weight_format and DType.INT8, *(rule.precision for rule in self.precision_rules)}
-        return next((each for each in (DType.INT8, DType.BFLOAT16, DType.FLOAT16) if each in used), self.precision)
+        return next(
+            (each for each in COARSEST_FIRST if each in used),
+            self.precision,
+        )
 
 
 @dataclass(frozen=True)

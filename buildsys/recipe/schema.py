@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from buildsys.ir.dtypes import DType
+from buildsys.ir.dtypes import STORED_TYPES, DType
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tensor import UserTemplate
 from buildsys.ir.weight_formats import WEIGHT_FORMATS
@@ -57,10 +57,11 @@ ARCHITECTURE = Choice(
     | dict.fromkeys(("aarch64", "arm64", "cpu:arm64"), "cpu:aarch64"),
 )
 _PRECISION = Choice(
-    {"fp32": DType.FLOAT32, "fp16": DType.FLOAT16, "bf16": DType.BFLOAT16, "int8": DType.INT8, "model": None},
+    {"fp32": DType.FLOAT32, "tf32": DType.TFLOAT32, "fp16": DType.FLOAT16, "bf16": DType.BFLOAT16}
+    | {"int8": DType.INT8, "model": None},
     dict.fromkeys(("float32", "f32", "float", "single"), "fp32")
     | dict.fromkeys(("float16", "f16", "half"), "fp16")
-    | {"bfloat16": "bf16", "i8": "int8"},
+    | {"bfloat16": "bf16", "i8": "int8", "tfloat32": "tf32", "tensorfloat32": "tf32"},
     {"int4": "only weights can have 4 bits, with `precision: {weights: int4}`"},
 )
 _STITCH_MODE = Choice(
@@ -216,7 +217,7 @@ _PRECISIONS = Record(
 _OUTPUT_RULE = Record(
     {
         "shape": Key(Either(Text(), ListOf(Text())), "An expression of inputs and attributes, or one for each extent."),
-        "dtype": Key(Choice({str(each): each for each in DType}), "By default, the first input's."),
+        "dtype": Key(Choice({str(each): each for each in STORED_TYPES}), "By default, the first input's."),
     }
 )
 _TEMPLATE = Then(FilePath(), _user_template)

@@ -18,6 +18,7 @@ _TOLERANCES = {
     DType.INT8: (1e-1, 0.99),
     DType.BFLOAT16: (4e-2, 0.999),
     DType.FLOAT16: (1e-2, 0.9999),
+    DType.TFLOAT32: (1e-2, 0.9999),
     DType.FLOAT32: (1e-4, -1.0),
 }
 

@@ -29,7 +29,14 @@ _FILES = ("model.onnx", "input.npz", "recipe.yaml")
 # A kernel's layouts and fusions depend on its neighbours, so a fault may need some of them.
 _DISTANCES = (0, 2, 6)
 _LONGEST_SHAPE = 16
-_PRECISIONS = {None: "model", DType.FLOAT32: "fp32", DType.FLOAT16: "fp16", DType.BFLOAT16: "bf16", DType.INT8: "int8"}
+_PRECISIONS = {
+    None: "model",
+    DType.FLOAT32: "fp32",
+    DType.FLOAT16: "fp16",
+    DType.BFLOAT16: "bf16",
+    DType.INT8: "int8",
+    DType.TFLOAT32: "tf32",
+}
 
 
 def files_in(folder: Path) -> list[Path]:

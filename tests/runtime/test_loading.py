@@ -13,7 +13,7 @@ import buildsys
 from buildsys.bundle import schema
 from buildsys.bundle.c_header import c_header
 from buildsys.bundle.writer import write_bundle
-from buildsys.ir.dtypes import DType
+from buildsys.ir.dtypes import STORED_TYPES
 from buildsys.ir.execute import ALIGNMENT
 from tests.runtime.handmade import TABLE, executable, lookup_inputs, lookup_plan, lookup_result
 
@@ -29,7 +29,7 @@ def test_the_c_header_follows_the_schema():
 
 
 def test_the_compiler_and_the_runtime_agree_on_types_and_version():
-    for dtype in DType:
+    for dtype in STORED_TYPES:
         number = schema.DTYPES[dtype.value]
         assert library().buildsys_dtype_name(number).decode() == dtype.value
         assert library().buildsys_dtype_bytes(number) == dtype.bytes

@@ -1,4 +1,4 @@
-// The tensor cores, with their fp16, bf16 and int8 operands. A wgmma reads its operands and writes its accumulators
+// The tensor cores, with their fp16, bf16, TF32 and int8 operands. A wgmma reads its operands and writes its accumulators
 // only at the wait that covers it.
 #include <algorithm>
 #include <cmath>
@@ -30,6 +30,8 @@ struct HalfTable {
 } const fp16_table;
 
 float widen(bool is_bfloat, uint16_t bits) { return is_bfloat ? __builtin_bit_cast(float, uint32_t(bits) << 16) : fp16_table.values[bits]; }
+
+float truncated_to_tf32(uint32_t bits) { return __builtin_bit_cast(float, bits & 0xFFFFE000); }
 
 // Element (row, depth) of a warp's 16 x 16 left operand, given each lane's four registers.
 template <class Registers> uint16_t fragment_element(Registers registers_of, int row, int depth) {
@@ -77,10 +79,14 @@ void execute(Thread* group, size_t position) {
   for (int thread = 1; thread < 128; ++thread)
     if (wgmma_of(thread).a != wgmma.a || wgmma_of(thread).b != wgmma.b) fail("a warpgroup's threads differ on a descriptor");
   const bool is_bfloat = wgmma.operands == Operands::BF16, is_int8 = wgmma.operands == Operands::INT8;
+  const bool is_tf32 = wgmma.operands == Operands::TF32;
   const auto into = [=](float (*to)[256], auto byte) {
     return [=](int depth, int outer, uint16_t bits) {
       if (is_int8) to[2 * depth][outer] = decltype(byte)(bits), to[2 * depth + 1][outer] = decltype(byte)(bits >> 8);
-      else to[depth][outer] = widen(is_bfloat, bits);
+      else if (!is_tf32) to[depth][outer] = widen(is_bfloat, bits);
+      // A float comes as its low half and then its high half, and every other step of K is left at zero.
+      else if (depth % 2 == 0) to[depth][outer] = bits;
+      else to[depth][outer] = truncated_to_tf32(uint32_t(bits) << 16 | uint32_t(to[depth - 1][outer])), to[depth - 1][outer] = 0;
     };
   };
   read_operand(wgmma.b, !wgmma.a_registers, wgmma.columns, into(b, int8_t{}));
@@ -145,6 +151,17 @@ void warp_multiply(bool is_bfloat, float* d, const uint32_t* a, const uint32_t* 
       const uint16_t right = lanes[column * 4 + depth % 8 / 2].words[4 + depth / 8] >> depth % 2 * 16;
       d[i] += widen(is_bfloat, left) * widen(is_bfloat, right);
     }
+  }
+}
+
+void warp_multiply_tf32(float* d, const uint32_t* a, const uint32_t* b) {
+  const Slot* lanes = gather_warp({{a[0], a[1], a[2], a[3], b[0], b[1]}});
+  const int lane = current->index % 32;
+  for (int i = 0; i < 4; ++i) {
+    const int row = lane / 4 + i / 2 * 8, column = lane % 4 * 2 + i % 2;
+    for (int depth = 0; depth < 8; ++depth)
+      d[i] += truncated_to_tf32(lanes[row % 8 * 4 + depth % 4].words[row / 8 + depth / 4 * 2]) *
+              truncated_to_tf32(lanes[column * 4 + depth % 4].words[4 + depth / 4]);
   }
 }
 

@@ -110,6 +110,7 @@ DEVICE void load_matrices_transposed(uint32_t (&to)[4], uint32_t row) { emulator
 template <class T> DEVICE void warp_multiply(T type, float* d, const uint32_t (&a)[4], const uint32_t* b) {
   emulator::warp_multiply(is_bfloat(type), d, a, b);
 }
+DEVICE void warp_multiply(float, float* d, const uint32_t (&a)[4], const uint32_t* b) { emulator::warp_multiply_tf32(d, a, b); }
 DEVICE void warp_multiply(int8_t, int32_t* d, const uint32_t (&a)[4], const uint32_t* b) { emulator::warp_multiply_int8(d, a, b); }
 
 using emulator::barrier_init;
@@ -155,6 +156,7 @@ template <int PENDING> DEVICE void multiply_wait() { emulator::multiply_wait(PEN
 DEVICE void pin(float&) {}
 DEVICE void pin(int32_t&) {}
 DEVICE void pin(uint32_t&) {}
+constexpr emulator::Operands floats(float) { return emulator::Operands::TF32; }
 template <class T> constexpr emulator::Operands floats(T type) { return is_bfloat(type) ? emulator::Operands::BF16 : emulator::Operands::FP16; }
 template <int COUNT> DEVICE void multiply(int8_t, int32_t (&d)[COUNT], uint64_t a, uint64_t b) {
   emulator::multiply({emulator::Operands::INT8, true, 2 * COUNT, d, nullptr, a, b});

@@ -23,7 +23,8 @@ from buildsys.passes.tensor.rewriting import Rewriter, is_constant, static_exten
 def repack_images(graph: Graph, target: Target) -> Graph:
     rewriter = Rewriter(graph)
     for node in graph.nodes:
-        run = target.copy_alignment.get(node.operand_type) if isinstance(node, Contract) else None
+        dtype = (DType.TFLOAT32 if node.is_tf32 else node.operand_type) if isinstance(node, Contract) else None
+        run = target.copy_alignment.get(dtype) if dtype else None
         rewriter.nodes += _staged(node, run) if isinstance(node, Contract) and run else [node]
     return rewriter.finish()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -20,17 +21,38 @@ from buildsys.passes.tensor.sensitivity import find_sensitive
 
 _HALF_TYPES = (DType.FLOAT16, DType.BFLOAT16)
 
+_Wanted: TypeAlias = dict[Node, DType | None]
+
 
 def choose_precision(graph: Graph, target: Target, precision_of: Callable[[Sequence[Origin]], DType | None]) -> Graph:
     """`precision_of` gives the recipe's choice for a node. Without one, it keeps the types that the model gives it."""
     wanted = {node: precision_of(node.origins) for node in graph.nodes}
     # The pass `quantize` later takes those of them that it can to int8.
     wanted |= {node: target.int8_fallback for node, each in wanted.items() if each is DType.INT8}
+    in_tf32 = {node for node, each in wanted.items() if each is DType.TFLOAT32}
+    wanted |= dict.fromkeys(in_tf32, DType.FLOAT32)
+    if in_tf32 and DType.TFLOAT32 in target.operand_types:
+        graph, wanted = _with_tf32(graph, wanted, in_tf32)
     return _Chooser(graph, target, wanted).finish()
 
 
+def _with_tf32(graph: Graph, wanted: _Wanted, allowed: set[Node]) -> tuple[Graph, _Wanted]:
+    """Attention has no TF32 kernel. It takes fp16, whose fraction is as long, where its operands are proved to fit."""
+    ranges = Ranges(graph)
+    fp16 = NarrowType(DType.FLOAT16, ranges, find_sensitive(graph, ranges))
+    chosen: _Wanted = {}
+    for node, precision in wanted.items():
+        if node in allowed and operands_of(node) and node.output not in fp16.sensitive.operands:
+            if isinstance(node, Contract):
+                node = replace(node, is_tf32=node.left.dtype is DType.FLOAT32)
+            elif all(fp16.fits(ranges.of(each).magnitude) for each in operands_of(node)):
+                precision = DType.FLOAT16
+        chosen[node] = precision
+    return replace(graph, nodes=tuple(chosen)), chosen
+
+
 class _Chooser:
-    def __init__(self, graph: Graph, target: Target, wanted: dict[Node, DType | None]) -> None:
+    def __init__(self, graph: Graph, target: Target, wanted: _Wanted) -> None:
         self.graph, self.target, self.wanted = graph, target, wanted
         self.rewriter = Rewriter(graph)
         self.types: dict[DType | None, NarrowType] = {}

@@ -1,4 +1,4 @@
-"""Which of the recipe's integer precisions some layer really uses. A layer takes one only if it is suitable."""
+"""Which of the recipe's precisions some layer really uses. A layer takes one only if it is suitable."""
 
 from __future__ import annotations
 
@@ -9,16 +9,19 @@ from buildsys.ir.tensor import Attention, Contract, Graph
 from buildsys.ir.weight_formats import WEIGHT_FORMATS
 from buildsys.passes.tensor.integers import LARGEST_EXACT_K
 from buildsys.passes.tensor.quantize import SMALLEST_INT8_K
-from buildsys.recipe.options import TargetOptions
+from buildsys.recipe.options import COARSEST_FIRST, TargetOptions
 
 
 def coarsest_in_effect(optimised: Graph, options: TargetOptions) -> DType | None:
     """A setting that no layer took must neither label a bundle nor loosen the checks of it."""
-    if options.coarsest_precision is not DType.INT8:
+    if options.coarsest_precision not in (DType.INT8, DType.TFLOAT32):
         return options.coarsest_precision
     used = _operand_types(optimised) | {node.output.dtype for node in optimised.nodes if node.output.dtype.is_float}
     used |= {DType.INT8} if _has_quantised_weights(optimised) else set()
-    return next((each for each in (DType.INT8, DType.BFLOAT16, DType.FLOAT16) if each in used), DType.FLOAT32)
+    if any(isinstance(node, Contract) and node.is_tf32 for node in _products(optimised)):
+        # Its attention may be in fp16, which is no coarser.
+        used = used - ({DType.FLOAT16} if options.coarsest_precision is DType.TFLOAT32 else set()) | {DType.TFLOAT32}
+    return next((each for each in COARSEST_FIRST if each in used), DType.FLOAT32)
 
 
 def idle_settings(optimised: Graph, options: TargetOptions) -> Iterator[str]:

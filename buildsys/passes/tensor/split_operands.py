@@ -58,7 +58,7 @@ def split_operands(graph: Graph, rules: Sequence[TilingRule]) -> Graph:
 def _is_large(node: Contract, graph: Graph) -> bool:
     batch, rows, columns = node.roles
     is_plain = isinstance(node.left, Load) and len(node.inner) == 1 and not batch and columns == node.axes[-1:]
-    if not is_plain or node.operand_type is not DType.FLOAT32 or not has_weights(node):
+    if not is_plain or node.operand_type is not DType.FLOAT32 or node.is_tf32 or not has_weights(node):
         return False
     k, width = static_extents(node.inner + columns) or (0, 0)
     is_tall = evaluate(product(map(extent_of, rows)), graph.dimensions) >= _FEWEST_ROWS

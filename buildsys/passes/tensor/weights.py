@@ -119,10 +119,18 @@ def _packed(matrix: Array, node: Contract, target: Target) -> Array:
     panels[:, :whole, :depth] = matrix[:, : whole * panel].reshape(batch, whole, panel, depth).swapaxes(2, 3)
     if columns % panel:
         panels[:, whole, :depth, : columns % panel] = matrix[:, whole * panel :].swapaxes(1, 2)
+    if node.is_tf32:
+        panels = _rounded_to_tf32(panels)
     if steps > 1:
         words = panels.reshape(*panels.shape[:2], panels.shape[2] // steps, steps, panel).swapaxes(3, 4)
         return words.reshape(*words.shape[:3], steps * panel)
     return panels
+
+
+def _rounded_to_tf32(weights: Array) -> Array:
+    """Tensor cores would truncate. An infinity, a NaN, and what would round up to an infinity are left as they are."""
+    rounded = (weights.view(np.uint32) + np.uint32(0x1000) & np.uint32(0xFFFFE000)).view(np.float32)
+    return np.where(np.isfinite(weights) & np.isfinite(rounded), rounded, weights)
 
 
 def has_weights(node: Contract) -> bool:

@@ -145,7 +145,7 @@ def _is_cheap(node: Map) -> bool:
 
 
 def _is_good_prologue(graph: Graph, producer: Map, consumer: Contract, load: Load) -> bool:
-    if consumer.operand_type.bytes <= 2 and product(consumer.extents) % _ALIGNED_RUN == 0:
+    if (consumer.operand_type.bytes <= 2 or consumer.is_tf32) and product(consumer.extents) % _ALIGNED_RUN == 0:
         return False  # tensor cores outrun anything but a plain copy of their operands
     batch, rows, columns = consumer.roles
     own, other = (rows, columns) if load in scalar.loads(consumer.left) else (columns, rows)

@@ -138,6 +138,7 @@ class _ProgramWriter:
                 window=window,
                 int16_terms=anchor.int16_terms,
                 weight_format=anchor.weight_format,
+                is_tf32=anchor.is_tf32,
             )
         return program
 

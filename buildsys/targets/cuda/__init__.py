@@ -40,7 +40,7 @@ def chip_target(name: str, chip: Chip) -> Target:
     return Target(
         name,
         memory={"shared": chip.shared_limit()},
-        operand_types=(DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.INT8),
+        operand_types=(DType.FLOAT32, DType.TFLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.INT8),
         weight_panel=1,
         weight_depth_multiple=8,
         variants=4,
@@ -49,7 +49,8 @@ def chip_target(name: str, chip: Chip) -> Target:
         persistence=CudaPersistence(chip, (*_templates(as_tasks_see_it(chip), 128), *decoding)),
         chaining=partial(chain_kernel, chip),
         steering=CudaRecord("cuda/steer_loop.cu.j2"),
-        copy_alignment={dtype: unit_of(dtype) for dtype in (*HALF_TYPES, DType.INT8)},
+        copy_alignment={dtype: unit_of(dtype) for dtype in (*HALF_TYPES, DType.INT8)}
+        | {DType.TFLOAT32: unit_of(DType.FLOAT32)},
         unpacks_weights=True,
         int8_fallback=DType.FLOAT16,
         skips_keys_in=HALF_TYPES,

@@ -53,4 +53,4 @@ def per_program(compute: Callable[[Program], _Result]) -> Callable[[Program], _R
 
 def tensor_core_refusal(program: Program) -> str | None:
     takes = program.operand_type in HALF_TYPES or (program.kind, program.operand_type) == ("contract", DType.INT8)
-    return None if takes else f"tensor cores do not multiply {program.operand_type}"
+    return None if takes or program.is_tf32 else f"tensor cores do not multiply {program.operand_type}"

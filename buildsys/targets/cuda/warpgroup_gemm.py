@@ -53,7 +53,11 @@ from buildsys.targets.cuda.tiles import (
 
 _ROWS = (64, 128, 256)
 _USUAL_COLUMNS = (16, 32, 48, 64, 96, 128, 192, 256)
-_DEPTHS = {2: (16, 32, 64, 128, 192, 256), 1: (32, 64, 128, 192, 256, 384, 512)}  # by an element's bytes
+_DEPTHS = {
+    4: (8, 16, 32, 64, 96, 128),
+    2: (16, 32, 64, 128, 192, 256),
+    1: (32, 64, 128, 192, 256, 384, 512),
+}  # by an element's bytes
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGES = 16
 _FEWEST_KEEPING_STAGES = 4
