@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -156,6 +157,35 @@ FAMILIES = {
 }
 
 
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[[torch.Tensor], Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def _operator(function: Callable[[torch.Tensor], Any], *shape: int) -> Family:
+    return replace(_dense(lambda: _Function(function), *shape), largest_batch=2 * shape[0])
+
+
+def _layer(name: str, *arguments: int, shape: tuple[int, ...], **options: int) -> Family:
+    return replace(_dense(_from("torch.nn", name, *arguments, **options), *shape), largest_batch=2 * shape[0])
+
+
+OPERATORS = {
+    "mean": _operator(lambda x: x.mean((1, 2)), 2, 4096, 4096),
+    "wide-softmax": _operator(lambda x: x.softmax(-1), 8, 151936),
+    "channel-softmax": _operator(lambda x: x.softmax(1), 4, 150, 256, 256),
+    "top-k": _operator(lambda x: x.topk(50)[0], 32, 151936),
+    "cumsum": _operator(lambda x: x.cumsum(-1), 8, 262144),
+    "transpose": _operator(lambda x: x.transpose(1, 2).contiguous(), 8, 2048, 2048),
+    "resize": _operator(partial(torch.nn.functional.interpolate, scale_factor=2.0, mode="bilinear"), 8, 64, 256, 256),
+    "depthwise": _layer("Conv2d", 192, 192, 7, padding=3, groups=192, shape=(32, 192, 56, 56)),
+    "grouped": _layer("Conv2d", 256, 256, 3, padding=1, groups=32, shape=(32, 256, 56, 56)),
+    "conv-transpose": _layer("ConvTranspose1d", 256, 128, 16, 8, 4, shape=(4, 256, 4096)),
+    "conv3d": _layer("Conv3d", 32, 32, 3, padding=1, shape=(2, 32, 64, 64, 64)),
+}
+
+
 class Module(torch.nn.Module):
     """A family's model on the GPU, with weights that fp16 holds exactly, and its inputs as `feed`."""
 
@@ -181,7 +211,7 @@ class Module(torch.nn.Module):
         return self.family.call(self.inner, *tensors)
 
     def export(self, path: Path) -> dict[str, dict[str, int]]:
-        """Writes it in float32, with a dynamic batch and length of text. Returns the recipe's `dims`."""
+        """Writes it with a dynamic batch and length of text. Returns the recipe's `dims`."""
         is_text, first = "ids" in self.feed, next(iter(self.feed.values()))
         axes = tuple({0: "batch", 1: "length"} if is_text else {0: "batch"} for _ in self.feed)
         example = tuple((each[:2, :160] if is_text else each[:2]).contiguous().cpu() for each in self.feed.values())

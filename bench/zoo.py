@@ -2,6 +2,7 @@
 
 Each family is exported as users do, in float32 with masks and dynamic shapes. The method is that of `bench.gpu`.
 A case is FAMILY for fp16 on both sides. With FAMILY:fp32 or FAMILY:tf32, PyTorch multiplies in TF32.
+A single operator reads and writes fp16 on both sides, and its peer is eager PyTorch.
 """
 
 from __future__ import annotations
@@ -21,14 +22,14 @@ import torch
 import yaml
 
 from bench import ROOT
-from bench.families import FAMILIES, Module
+from bench.families import FAMILIES, OPERATORS, Module
 from bench.gpu import capture, print_launches, run_cases, run_command, settled_milliseconds
 from bench.method import OURS, Result, checked_error, interleave, report
 
-PEER = "compile"
+PEER = "pytorch"
 # Our largest error and least cosine. The peer also rounds between kernels that we fuse, so it gets more.
 TOLERANCES, PEER_TOLERANCE = {"fp16": (1e-2, 0.9999), "tf32": (1e-2, 0.9999), "fp32": (1e-5, 0.9999)}, (1e-1, 0.99)
-CASES = [*FAMILIES, *(f"{family}:{precision}" for family in FAMILIES for precision in ("fp32", "tf32"))]
+CASES = [*FAMILIES, *OPERATORS, *(f"{family}:{precision}" for family in FAMILIES for precision in ("fp32", "tf32"))]
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,13 @@ class Case:
         torch.backends.cudnn.allow_tf32 = False
         family, _, precision = name.partition(":")
         self.precision, name = precision or "fp16", name.replace(":", "-")
-        module, recipe = Module(FAMILIES[family]), settings.folder / f"{name}.yaml"
-        self.feed, self.stream, self.bundle = module.feed, stream, recipe.with_suffix(".bundle")
-        self.reference = module(*self.feed.values())
+        module, recipe = Module((FAMILIES | OPERATORS)[family]), settings.folder / f"{name}.yaml"
+        self.is_operator, self.stream, self.bundle = family in OPERATORS, stream, recipe.with_suffix(".bundle")
+        self.reference, self.mebibytes = module(*module.feed.values()), dict[str, float]()
+        if self.is_operator:
+            module.half().feed = {name: each.half() for name, each in module.feed.items()}
+            self.reference = self.reference.half()
+        self.feed = module.feed
         content = {"model": f"{name}.onnx", "dims": module.export(recipe.with_suffix(".onnx")), "target": "cuda:sm_90a"}
         recipe.write_text(yaml.safe_dump(content | {"precision": self.precision}))
         torch.cuda.empty_cache()
@@ -67,9 +72,16 @@ class Case:
         """Returns what its graph points into."""
         dtype = torch.float16 if self.precision == "fp16" else torch.float32
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
-        function = torch.compile(module.to(dtype=dtype, memory_format=torch.channels_last))
+        function = (
+            module if self.is_operator else torch.compile(module.to(dtype=dtype, memory_format=torch.channels_last))
+        )
         inputs = [each.to(dtype) if each.is_floating_point() else each for each in self.feed.values()]
         self.contenders[PEER] = capture(partial(function, *inputs), self.stream)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function(*inputs)
+        weights = sum(each.nbytes for each in module.parameters())
+        self.mebibytes[PEER] = (weights + torch.cuda.max_memory_allocated() - before) / 2**20
         return function, inputs
 
     def _bind(self, stitch: str | None = None) -> tuple[Callable[[], None], torch.Tensor]:
@@ -77,6 +89,8 @@ class Case:
         self.context = self.model.context()
         output = torch.empty_like(self.reference, memory_format=torch.contiguous_format)
         self.context.bind(self.feed, {"y": output}, stream=self.stream.cuda_stream)
+        target = self.model.manifest["targets"][self.model.target]
+        self.mebibytes[OURS] = (target["weight_bytes"] + target["typical_arena_bytes"] + output.nbytes) / 2**20
         self.result.launches = sum(map(bool, self.context.kernels()))
         return self.context.submit, output
 
@@ -92,6 +106,8 @@ class Case:
                 self.result.errors[name] = checked_error(*pair, *tolerance)
         timers = {name: partial(settled_milliseconds, self.contenders[name][0]) for name in self.result.errors}
         self.result.rounds = interleave(timers, self.settings.rounds)
+        sizes = ", ".join(f"{name} {size:.0f}" for name, size in self.mebibytes.items())
+        print(f"{self.result.case}: MiB of weights, intermediates and output: {sizes}", flush=True)
         if self.settings.launches and OURS in timers:
             self._bind(stitch="off")
             print_launches(self.result.case, self.model, self.context)
@@ -109,11 +125,12 @@ def main(cases: tuple[str, ...], folder: Path, **rest: Any) -> None:
         raise click.UsageError("PyTorch finds no GPU")
     folder.mkdir(parents=True, exist_ok=True)
     os.environ.update(OMP_NUM_THREADS="2", TORCHINDUCTOR_COMPILE_THREADS="2")
-    settings, names, cores = Settings(folder.resolve(), **rest), cases or tuple(FAMILIES), os.cpu_count() or 1
+    settings, names, cores = Settings(folder.resolve(), **rest), cases or (*FAMILIES, *OPERATORS), os.cpu_count() or 1
     waves = (names[first : first + cores] for first in range(0, len(names), cores))
     results = [result for wave in waves for result in run_cases(wave, partial(Case, settings=settings))]
     title = f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, median of {settings.rounds} rounds"
-    tables = [[each for each in results if (":" in each.case) == is_wide] for is_wide in (False, True)]
+    tables = [[each for each in results if each.case in names] for names in (FAMILIES, OPERATORS)]
+    tables += [[each] for each in results if ":" in each.case]
     passed = [report(title, table, [PEER] * settings.has_peer) for table in tables if table]
     sys.exit(0 if all(passed) else 1)
 
