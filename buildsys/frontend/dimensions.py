@@ -37,7 +37,13 @@ class Restart(Exception):
 
 
 class Dimensions:
-    def __init__(self, shapes: Mapping[str, DeclaredShape], interface: Interface) -> None:
+    def __init__(
+        self, shapes: Mapping[str, DeclaredShape], interface: Interface, reads_formulas: bool = True, avoided: str = ""
+    ) -> None:
+        """Of the If node `avoided`, the branch is served that the typical shape does not take."""
+        self.avoided, self.has_formulas = avoided, False
+        self.guessed: list[str] = []  # the If nodes of which only one branch is served
+        self.fixed: set[str] = set()  # the dimensions that the graph allows only one size
         self._shapes = shapes
         self._asked = interface.dims
         self._opened = {extent for shape in interface.inputs.values() for extent in shape}
@@ -50,8 +56,8 @@ class Dimensions:
         self._extents = {name: _extent(name, *self._asked_range(name)) for name in names}
         plain = {name: extent for name, extent in self._extents.items() if name.isidentifier()}
         for name in names:
-            if name not in plain and (formula := _parse_formula(name, plain)) is not None:
-                self._extents[name] = formula
+            if reads_formulas and name not in plain and (formula := _parse_formula(name, plain)) is not None:
+                self._extents[name], self.has_formulas = formula, True
 
     def shape(self, name: str) -> Shape:
         return tuple(self._extents[axis] if isinstance(axis, str) else axis for axis in self._shapes[name])
@@ -116,6 +122,7 @@ class Dimensions:
     def _replace(self, symbol: Symbol, extent: Index) -> None:
         if self._restarts < _MOST_RESTARTS and self._extents.get(symbol.name) == symbol:
             self._restarts += 1
+            self.fixed |= {symbol.name} if isinstance(extent, int) else set()
             self._extents = {name: substitute(old, {symbol: extent}) for name, old in self._extents.items()}
             raise Restart
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
@@ -14,7 +15,6 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from onnx.defs import OpSchema
 
 from buildsys.errors import BuildError
-from buildsys.frontend import operators as _registered  # noqa: F401
 from buildsys.frontend import schemas
 from buildsys.frontend.builder import Builder
 from buildsys.frontend.call import OPERATORS, Call, Operand, TensorList
@@ -23,6 +23,7 @@ from buildsys.frontend.dimensions import Dimensions, Restart
 from buildsys.frontend.element_types import storage_of
 from buildsys.frontend.feedback import pair_state
 from buildsys.frontend.model_reader import TensorReader, node_name, read_model, tensors_read
+from buildsys.frontend.operators import experimental
 from buildsys.frontend.refusal import Refusal, UnsupportedModel, expect
 from buildsys.frontend.signature import DeclaredInput, declared_inputs, output_names
 from buildsys.ir.interning import postorder
@@ -31,8 +32,9 @@ from buildsys.ir.tensor import Graph, Origin
 from buildsys.recipe.options import CustomOperator, Interface
 
 _DEEPEST_NESTING = 48
-# ONNX Runtime's optimiser puts these in ONNX's domain at any opset.
-_OUTSIDE_OPSETS = ("LayerNormalization", "SimplifiedLayerNormalization")
+_MOST_GUESSES = 4
+# ONNX Runtime takes these in ONNX's domain at any opset, and its optimiser puts the first two there.
+_OUTSIDE_OPSETS = ("LayerNormalization", "SimplifiedLayerNormalization", *experimental.NAMES)
 
 
 def import_model(model: str | PathLike[str] | ModelProto, interface: Interface | None = None) -> Graph:
@@ -53,17 +55,38 @@ def import_with_tensors(
         interface.state, dict.fromkeys((*outputs, *(each.name for each in model.graph.output))), inputs
     )
     outputs = list(dict.fromkeys((*outputs, *feedback)))
-    dimensions = Dimensions({name: declared.shape for name, declared in inputs.items()}, interface)
-    tensors = TensorReader(path)
-    while True:
-        try:
-            importer = _Importer(model, tensors, Builder(dimensions), interface.operators)
-            graph, named = importer.run(inputs, outputs)
+    shapes, tensors = {name: declared.shape for name, declared in inputs.items()}, TensorReader(path)
+
+    def attempt(dimensions: Dimensions) -> tuple[Graph, dict[str, Value]]:
+        while True:
+            try:
+                importer = _Importer(model, tensors, Builder(dimensions), interface.operators)
+                graph, named = importer.run(inputs, outputs)
+            except Restart:
+                continue
             for rule in importer.unused_rules:
                 raise BuildError(f"{rule.place}: the operator rule '{rule.match}' matches no node")
             return replace(graph, feedback=feedback), named
-        except Restart:
-            continue
+
+    first = Dimensions(shapes, interface)
+    try:
+        outcome: tuple[Graph, dict[str, Value]] | UnsupportedModel = attempt(first)
+    except UnsupportedModel as error:
+        outcome = error
+    # Two things were guesses: that the names of axes are true formulas, and which branch of an If gives a valid rank.
+    is_refused, others = isinstance(outcome, UnsupportedModel), []
+    if first.has_formulas and (is_refused or first.fixed):
+        others.append(Dimensions(shapes, interface, reads_formulas=False))
+    if is_refused:
+        others += (Dimensions(shapes, interface, avoided=origin) for origin in first.guessed[-_MOST_GUESSES:])
+    for other in others:
+        with suppress(BuildError):
+            result = attempt(other)
+            if is_refused or len(other.fixed) < len(first.fixed):
+                return result
+    if isinstance(outcome, UnsupportedModel):
+        raise outcome
+    return outcome
 
 
 class _Skipped(Exception):

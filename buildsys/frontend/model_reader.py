@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -35,7 +36,8 @@ def read_model(path: Path) -> ModelProto:
             onnx.parser.parse_model(content.decode("utf-8-sig")) if is_text else onnx.load_model_from_string(content)
         )
     except (onnx.parser.ParseError, UnicodeError) as error:
-        raise BuildError(f"{path} is not in ONNX's text format: {error}") from None
+        reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
+        raise BuildError(f"{path} is not in ONNX's text format: {reason}") from None
     except DecodeError:
         raise BuildError(f"{path} is not an ONNX model, or it is damaged or cut short") from None
     if not model.HasField("graph"):
@@ -87,6 +89,14 @@ def _stored_tensors(model: ModelProto) -> list[TensorProto]:
     return tensors + [attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t")]
 
 
+def _data_folders(model: Path) -> list[Path]:
+    """Where a link beside the model may lead. In the hub's cache, REPOSITORY/snapshots holds only links, into the blobs
+    of the repository or into those that all repositories share."""
+    snapshots = [each for each in model.parent.resolve().parents if each.name == "snapshots"]
+    blobs = [above / "blobs" for each in snapshots for above in each.parents[:2]]
+    return [model.parent.resolve(), model.resolve().parent, *blobs]
+
+
 class TensorReader:
     def __init__(self, model_path: Path | None) -> None:
         self._model_path = model_path
@@ -130,9 +140,8 @@ class TensorReader:
             if self._model_path is None:
                 raise BuildError(f"the model's external data {location!r} is not loaded; pass the model's path")
             path = (self._model_path.parent / location).resolve()
-            # A hub cache links both the model and its data into one other folder.
-            folders = (self._model_path.parent.resolve(), self._model_path.resolve().parent)
-            if Path(location).is_absolute() or not any(path.is_relative_to(folder) for folder in folders):
+            climbs = Path(location).is_absolute() or os.path.normpath(location).split("/")[0] == ".."
+            if climbs or not any(path.is_relative_to(folder) for folder in _data_folders(self._model_path)):
                 raise BuildError(f"the model's external data {location!r} lies outside the model's folder")
             if not path.is_file():
                 raise BuildError(f"the model's external data {self._model_path.parent / location} does not exist")

@@ -143,8 +143,10 @@ def branch(graph: Builder, call: Call) -> list[Operand]:
             sides.append(body([]))
     forms = [[(type(each), [len(x.shape) for x in _flattened([each])]) for each in side] for side in sides]
     if forms[0] != forms[1] and (chosen := graph.index(condition)) is not None:
-        # Ranks are static, so only the branch that the typical shape takes can be served.
-        takes_then = graph.typical(chosen)
+        # Ranks are static, so only one branch can be served: the typical shape's, unless the model is invalid with it.
+        dimensions, name = graph.dimensions, graph.origin.name
+        takes_then = bool(graph.typical(chosen)) != (name == dimensions.avoided)
+        dimensions.guessed += [name] * (name not in dimensions.guessed)
         graph.require(chosen - 1 if takes_then else -chosen, "the branch that this shape takes gives another rank")
         return list(bodies[not takes_then]([]))
     expect(forms[0] == forms[1], "its branches give different ranks, or sequences of different lengths")

@@ -62,6 +62,12 @@ def bias_gelu(graph: Builder, call: Call) -> Value:
     return graph.elementwise(tanh_gelu if call.operator == "FastGelu" else gelu, x, dtype=x.dtype)
 
 
+@microsoft("GemmFastGelu")
+def gemm_fast_gelu(graph: Builder, call: Call) -> Value:
+    x = plus(graph, build_matmul(graph, call[0], call[1]), call.optional(2))
+    return graph.elementwise(tanh_gelu, x, dtype=call[0].dtype)
+
+
 @microsoft("QuickGelu")
 def quick_gelu(graph: Builder, call: Call) -> Value:
     return graph.elementwise(lambda x: x * sigmoid(x * call.get("alpha", 1.702)), call[0], dtype=call[0].dtype)

@@ -19,9 +19,7 @@ from buildsys.ir.symbolic import Index, Shape, nonnegative
 
 def split_heads(graph: Builder, x: Value, heads: Index) -> Value:
     """[batch, position, heads * width] becomes [batch, head, position, width]."""
-    expect(
-        len(x.shape) == 3 and nonnegative(heads - 1), "packed inputs are not supported, and num_heads must be positive"
-    )
+    expect(len(x.shape) == 3 and nonnegative(heads - 1), "its input must have 3 axes, and num_heads must be positive")
     graph.agree(x.shape[2] // heads * heads, x.shape[2], "the width and a multiple of num_heads")
     return graph.transpose(graph.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), [0, 2, 1, 3])
 
@@ -98,7 +96,15 @@ def attention(graph: Builder, call: Call) -> list[Value]:
 
 @microsoft("MultiHeadAttention")
 def multi_head_attention(graph: Builder, call: Call) -> list[Value]:
-    parts, bias, heads = [call[0], call[1], call[2]], call.optional(3), call.need("num_heads")
+    bias, heads, parts = call.optional(3), call.need("num_heads"), list[Value]()
+    for x in filter(None, map(call.optional, range(3))):
+        if len(x.shape) == 5:  # Several of Q, K and V together, as [batch, position, head, which, width].
+            expect(x.shape[2] == heads and x.shape[3] == 3 - len(parts), "its packed input has wrong extents")
+            flat = (*x.shape[:2], heads * x.shape[4])
+            parts += [graph.reshape(take(graph, x, 3, which), flat) for which in range(3 - len(parts))]
+        else:
+            parts.append(x)
+    expect(len(parts) == 3, "it needs queries, keys and values")
     expect(not any(call.operands[8:]), "a shared cache is not supported")
     if bias is not None:
         expect(all(len(part.shape) == 3 for part in parts), "a bias is supported only with inputs of 3 axes")

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from buildsys.frontend.builder import Builder, broadcast_load, number
 from buildsys.frontend.call import Call
+from buildsys.frontend.operators.elementwise import clamp
 from buildsys.frontend.operators.linear import build_matmul
 from buildsys.frontend.operators.microsoft import microsoft, plus
 from buildsys.frontend.operators.movement import split, take
-from buildsys.frontend.operators.reductions import softmax
+from buildsys.frontend.operators.reductions import reduce_over, softmax
+from buildsys.frontend.operators.sorting import last_where, sorted_positions
 from buildsys.frontend.refusal import expect
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import coordinates
 from buildsys.ir.scalar import Product, Scalar, Value, apply, cast, holds, integer, load, require, select
-from buildsys.ir.symbolic import Index, Shape
+from buildsys.ir.symbolic import Index, Shape, bounds
 from buildsys.ir.tensor import RaggedAttention
 
 
@@ -79,6 +82,53 @@ def _with_heads(graph: Builder, call: Call, x: Value) -> Value:
     expect(len(x.shape) == 2 and heads > 0, "its operands must be (tokens, width), and num_heads positive")
     graph.agree(x.shape[1] // heads * heads, x.shape[1], "the width and a multiple of num_heads")
     return graph.reshape(x, (x.shape[0], heads, x.shape[1] // heads))
+
+
+@microsoft("RemovePadding")
+def remove_padding(graph: Builder, call: Call) -> list[Value]:
+    x, given = call[0], call[1]
+    expect(len(x.shape) == 3, "the input must have 3 axes")
+    batch, length, width = x.shape
+    graph.agree_shapes(given.shape, [batch], "the number of lengths and the batch")
+
+    def checked(count: Scalar) -> Scalar:
+        count = cast(count, DType.INT64)
+        return require(count, apply("equal", count, clamp(count, 0, integer(length))))
+
+    def is_real(at: Shape) -> Scalar:
+        return apply("less", integer(at[0] % length), load(counts, [at[0] // length]))
+
+    def before(at: Shape, inner: Shape) -> Scalar:
+        return select(holds(at[0] - 1 - inner[0]), load(counts, inner), 0)
+
+    counts = graph.elementwise(checked, given)
+    real = graph.map([batch * length], is_real)
+    offsets = graph.reduce("add", [batch + 1], [batch], before)
+    tokens = graph.measure(load(offsets, [batch]), batch * length, graph.typical(batch * length))
+    order, rows = sorted_positions(graph, real, 0, batch * length, True), graph.reshape(x, (batch * length, width))
+    longest = reduce_over(graph, "max", given, [0])
+    packed = graph.view(rows, (tokens, width), lambda at: (load(order, at[:1]), at[1]))
+    places = graph.reshape(graph.convert(order, DType.INT32), (batch, length))
+    return [packed, places, graph.convert(offsets, DType.INT32), longest]
+
+
+@microsoft("RestorePadding")
+def restore_padding(graph: Builder, call: Call) -> Value:
+    """The places of the real tokens come first in `token_offset`, and rise."""
+    x, places = call[0], graph.reshape(call[1], [call[1].size])
+    expect(len(x.shape) == len(call[1].shape) == 2, "both inputs must have 2 axes")
+    graph.require(places.size - x.shape[0], "there must be a place for every token")
+
+    def token(at: Shape) -> Scalar:
+        def compared(test: str, number: Scalar) -> Scalar:
+            return apply(test, cast(load(places, [number]), DType.INT64), integer(at[0] * call[1].shape[1] + at[1]))
+
+        last = integer(x.shape[0] - 1)
+        found = last_where(partial(compared, "less_equal"), integer(-1), last, bounds(x.shape[0])[1])
+        return select(compared("equal", found), found, -1)
+
+    tokens = graph.map(call[1].shape, token)
+    return graph.view(x, (*tokens.shape, x.shape[1]), lambda at: (load(tokens, at[:2]), at[2]))
 
 
 @microsoft("PackedAttention")

@@ -149,3 +149,15 @@ def quantized_conv(graph: Builder, call: Call) -> Value:
     summed = convolve(graph, call, centred(graph, call[0], call[2], 1), centred(graph, call[3], call[5], 0))
     summed = add_channel_bias(graph, summed, call.optional(8), DType.INT32)
     return quantize(graph, rescale(graph, summed, (call[1], 1), (call[4], 1)), call[6], call[7], call[7].dtype)
+
+
+@operator("trt.TRT_FP8QuantizeLinear")
+def tensorrt_quantize(graph: Builder, call: Call) -> Value:
+    expect(call[1].size == 1, "it takes one scale")
+    return quantize(graph, call[0], call[1], None, "float8_e4m3fn")
+
+
+@operator("trt.TRT_FP8DequantizeLinear", low_bit=True)
+def tensorrt_dequantize(graph: Builder, call: Call) -> Value:
+    expect(call[1].size == 1 and graph.type(call[0]) == "float8_e4m3fn", "it takes fp8 and one scale")
+    return graph.convert(dequantize(graph, call[0], call[1], None), call[1].dtype)

@@ -1,0 +1,209 @@
+"""What exporters and optimisers really write: wrong names of axes, and operators from outside the standard."""
+
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+from buildsys import BuildError
+from buildsys.frontend import import_model
+from buildsys.ir.tensor_evaluator import evaluate_graph
+from buildsys.pipeline import compile_graph
+from buildsys.recipe.options import TargetOptions
+from tests.frontend.models import evaluate, floats, imported, onnx_runtime, parse
+from tests.support import Built, assert_close
+
+IMAGE = "(float[b, 6, 5, 8] x) => (float[] y)"
+
+
+def built(graph, inputs, arch="cpu"):
+    with Built(compile_graph(graph, TargetOptions(arch))).load() as model:
+        return model.run(inputs)
+
+
+def test_a_name_that_is_a_wrong_formula_fixes_nothing():
+    model = parse(
+        """(float[new, 4] x, float[past, 4] cache, float["past + 1", 4] mask) => (float[] y) {
+             all = Concat<axis = 0>(cache, x)  y = Mul(all, mask)
+           }"""
+    )
+    for new, past in ((3, 4), (1, 2)):
+        inputs = {"x": floats(new, 4), "cache": floats(past, 4), "mask": floats(new + past, 4)}
+        assert_close(evaluate(model, **inputs), onnx_runtime(model, inputs))
+
+
+def test_an_if_takes_the_branch_with_which_the_model_is_valid():
+    model = parse(
+        """(float[b, 16, t] x) => (float[b, 4] y) {
+             s = Shape<start = 2>(x)  is_one = Equal(s, one)
+             z = If(is_one) <then_branch = a () => (float[] a) { a = Squeeze(x, two) },
+                             else_branch = b () => (float[] b) { b = Identity(x) }>
+             y = Gemm(z, w)
+           }""",
+        one=[1],
+        two=[2],
+        w=floats(16, 4),
+    )
+    assert imported(model).inputs[0].shape[2] == 1
+    assert_close(evaluate(model, x=floats(3, 16, 1)), onnx_runtime(model, {"x": floats(3, 16, 1)}))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Affine<alpha = 2.0, beta = -1.0>(x)",
+        "Scale<scale = 0.25>(x)",
+        "ScaledTanh<alpha = 2.0, beta = 0.5>(x)",
+        "ParametricSoftplus<alpha = 2.0, beta = 0.5>(x)",
+        "ImageScaler<scale = 0.5, bias = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]>(x)",
+        "Crop<border = [1, 2, 3, 1]>(x)",
+        "Crop<border = [1, 2, 0, 0], scale = [2, 5]>(x)",
+        "DynamicSlice(x, starts, ends, axes)",
+    ],
+)
+def test_the_experimental_operators(node):
+    model = parse(f"{IMAGE} {{ y = {node} }}", 8, starts=[1, -3], ends=[4, 99], axes=[1, 3])
+    assert_close(evaluate(model, x=floats(2, 6, 5, 8)), onnx_runtime(model, {"x": floats(2, 6, 5, 8)}))
+
+
+GROUP_NORM = """f = Transpose<perm = [0, 3, 1, 2]>(s)  n = GroupNormalization<num_groups = 2>(f, gamma, beta)
+    l = Transpose<perm = [0, 2, 3, 1]>(n)"""
+
+
+@pytest.mark.parametrize(
+    ("fused", "plain"),
+    [
+        (
+            "y = @GroupNorm<groups = 2, activation = 1>(x, gamma, beta)",
+            f"s = Identity(x)  {GROUP_NORM}  g = Sigmoid(l)  y = Mul(l, g)",
+        ),
+        (
+            """t = Transpose<perm = [0, 3, 1, 2]>(x)
+               y = @GroupNorm<groups = 2, activation = 0, channels_last = 0>(t, gamma, beta)""",
+            f"s = Identity(x)  {GROUP_NORM}  y = Identity(n)",
+        ),
+        (
+            "l, s = @SkipGroupNorm<groups = 2, activation = 0>(x, gamma, beta, skip, gamma)  y = Mul(l, s)",
+            f"s = Sum(x, skip, gamma)  {GROUP_NORM}  y = Mul(l, s)",
+        ),
+        (
+            "y = @BiasSplitGelu(x, beta)",
+            "a = Add(x, beta)  l, r = Split<axis = 3, num_outputs = 2>(a)  g = Gelu(r)  y = Mul(l, g)",
+        ),
+        ("y = @BiasAdd(x, beta, x)", "y = Sum(x, beta, x)"),
+        ("y = @GemmFastGelu(x, w, beta)", 'p = MatMul(x, w)  a = Add(p, beta)  y = Gelu<approximate = "tanh">(a)'),
+        (
+            "y = @NhwcConv<pads = [1, 0, 1, 0], strides = [2, 1]>(x, filter, beta)",
+            """f = Transpose<perm = [0, 3, 1, 2]>(x)  k = Transpose<perm = [0, 3, 1, 2]>(filter)
+               c = Conv<pads = [1, 0, 1, 0], strides = [2, 1]>(f, k, beta)  y = Transpose<perm = [0, 2, 3, 1]>(c)""",
+        ),
+    ],
+)
+def test_a_fused_operator_equals_what_it_replaces(fused, plain):
+    """ONNX Runtime has only GPU kernels for these."""
+    weights = {"gamma": floats(8), "beta": floats(9)[1:], "skip": floats(1, 8), "w": floats(8, 8)}
+    fused, plain = (
+        parse(f"{IMAGE} {{ {body.replace('@', 'com.microsoft.')} }}", 21, filter=floats(8, 3, 2, 8), **weights)
+        for body in (fused, plain)
+    )
+    assert_close(evaluate(fused, x=floats(2, 6, 5, 8)), onnx_runtime(plain, {"x": floats(2, 6, 5, 8)}))
+
+
+def test_multi_head_attention_takes_packed_inputs():
+    def model(inputs):
+        text = f"({inputs}) => (float[] y) {{ y = com.microsoft.MultiHeadAttention<num_heads = 2>(NAMES) }}"
+        return parse(
+            text.replace("NAMES", ", ".join(each.split()[-1] for each in inputs.split("; "))).replace(";", ",")
+        )
+
+    packed = floats(2, 5, 2, 3, 4)
+    q, k, v = (np.ascontiguousarray(packed[:, :, :, which].reshape(2, 5, 8)) for which in range(3))
+    wanted = onnx_runtime(model("float[2, 5, 8] q; float[2, 5, 8] k; float[2, 5, 8] v"), {"q": q, "k": k, "v": v})
+    assert_close(evaluate(model("float[2, 5, 2, 3, 4] x"), x=packed), wanted)
+    assert_close(evaluate(model("float[2, 5, 8] q; float[2, 5, 2, 2, 4] x"), q=q, x=packed[:, :, :, 1:]), wanted)
+
+
+def test_packing_mode_equals_attention_with_padding():
+    weights = {"w": floats(16, 48) / 4, "bias": floats(48)}
+    head = "(float[b, s, 16] x, int32[b] lengths) => (float[b, s, 16] y"
+    packed = parse(
+        f"""{head}, int32[b, s] places, int32[1] most) {{
+              tokens, places, offsets, most = com.microsoft.RemovePadding(x, lengths)
+              a = com.microsoft.PackedAttention<num_heads = 2>(tokens, w, bias, places, offsets)
+              y = com.microsoft.RestorePadding(a, places)
+            }}""",
+        **weights,
+    )
+    padded = parse(f"{head}) {{ y = com.microsoft.Attention<num_heads = 2>(x, w, bias, lengths) }}", **weights)
+    inputs = {"x": floats(3, 4, 16), "lengths": np.array([1, 2, 4], np.int32)}
+    wanted = {
+        "y": onnx_runtime(padded, inputs)["y"] * (np.arange(4) < inputs["lengths"][:, None])[..., None],
+        "places": np.array([0, 4, 5, 8, 9, 10, 11, 1, 2, 3, 6, 7], np.int32).reshape(3, 4),
+        "most": np.array([4], np.int32),
+    }
+    assert_close(built(imported(packed, b=(1, 4), s=(1, 8)), inputs), wanted)
+
+
+def experts(attributes, wide):
+    node = f"com.microsoft.MoE<k = 2, {attributes}>(x, logits, up, up_bias, down, down_bias)"
+    weights = {"router": floats(16, 6), "up": floats(6, wide, 16) / 4, "down": floats(6, 16, 24) / 4}
+    weights |= {"up_bias": floats(6, wide), "down_bias": floats(6, 16)}
+    return parse(f"(float[t, 16] x) => (float[t, 16] y) {{ logits = MatMul(x, router)  y = {node} }}", **weights)
+
+
+SWIGLU = 'activation_type = "swiglu", swiglu_fusion = 1, activation_alpha = 1.702, activation_beta = 1.0'
+
+
+@pytest.mark.parametrize("typical", [1, 40])
+@pytest.mark.parametrize(
+    ("attributes", "wide"),
+    [
+        *((f'activation_type = "{name}"', 24) for name in ("relu", "gelu", "silu", "identity")),
+        (f"{SWIGLU}, normalize_routing_weights = 1, swiglu_limit = 1.5", 48),
+    ],
+)
+def test_a_mixture_of_experts(attributes, wide, typical):
+    model, inputs = experts(attributes, wide), {"x": floats(7, 16)}
+    assert_close(evaluate_graph(imported(model, t=(1, 64, typical)), inputs), onnx_runtime(model, inputs))
+
+
+@pytest.mark.parametrize(("arch", "typical"), [("cpu", 1), ("cpu", 40), ("cuda:sm_90a", 1)])
+def test_experts_build_and_one_token_copies_no_weights(arch, typical):
+    model, inputs = experts(SWIGLU, 48), {"x": floats(7, 16)}
+    graph = imported(model, t=(1, 64, typical))
+    assert_close(built(graph, inputs, arch), onnx_runtime(model, inputs))
+    buffers = compile_graph(graph, TargetOptions(arch)).plan.buffers
+    assert all(len(each.shape) <= 3 for each in buffers if each.place == "arena")
+
+
+def test_tensorrt_s_fp8_pair_rounds_and_saturates():
+    body = "q = trt.TRT_FP8QuantizeLinear(x, s)  y = trt.TRT_FP8DequantizeLinear(q, s)"
+    x = floats(50) * 200
+    wanted = np.clip(x * 2, -448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) / 2
+    assert_close(evaluate(parse(f"(float[50] x) => (float[50] y) {{ {body} }}", s=np.float32(0.5)), x=x), {"y": wanted})
+
+
+def test_external_data_may_be_in_the_hub_cache_s_shared_blobs_and_nowhere_else(tmp_path):
+    model = parse("(float[2, 64] x) => (float[2, 64] y) { y = MatMul(x, w) }", w=floats(64, 64))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="data")
+    snapshot = tmp_path / "hub" / "models--a--b" / "snapshots" / "0123" / "onnx"
+    for name, blob in (("model.onnx", "models--a--b/blobs/1"), ("data", "blobs/ab/ab12")):
+        for folder in (snapshot, (tmp_path / "hub" / blob).parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        (snapshot / name).symlink_to((tmp_path / name).rename(tmp_path / "hub" / blob))
+    inputs = {"x": floats(2, 64)}
+    assert_close(evaluate_graph(import_model(snapshot / "model.onnx"), inputs), {"y": inputs["x"] @ floats(64, 64)})
+    outside = Path(snapshot / "data").resolve().rename(tmp_path / "private")
+    (snapshot / "data").unlink()
+    (snapshot / "data").symlink_to(outside)
+    with pytest.raises(BuildError, match="outside the model's folder"):
+        import_model(snapshot / "model.onnx")
+
+
+def test_an_error_in_a_text_model_is_plain_text(tmp_path):
+    (tmp_path / "bad.onnxtxt").write_text("<ir_version: 10> g (float[2] x) => (float[2] y) { y = = }")
+    with pytest.raises(BuildError, match="ParseError") as caught:
+        import_model(tmp_path / "bad.onnxtxt")
+    assert "b'" not in str(caught.value) and "\\n" not in str(caught.value)
