@@ -28,11 +28,8 @@ def _describe_entry(recipe: Recipe) -> Pins:
     targets = {}
     for options in recipe.targets:
         target = find_target(options.arch)
-        files = (
-            path
-            for name in (target.name.partition(":")[0], "stitch")
-            for path in (templates_folder() / name).rglob("*")
-        )
+        folders = (target.name.partition(":")[0], "portable", "stitch")
+        files = (path for name in folders for path in (templates_folder() / name).rglob("*"))
         targets[target.name] = {
             # The compiler's command may be a path of this host, and `toolchain` says all that matters of it.
             "options": plain(replace(options, compiler=None)),

@@ -15,7 +15,7 @@ from buildsys.targets.cuda.gemv import Gemv
 from buildsys.targets.cuda.generic import GENERIC, GenericShell
 from buildsys.targets.cuda.operands import unit_of
 from buildsys.targets.cuda.persistent import CudaPersistence, as_tasks_see_it
-from buildsys.targets.cuda.plain import PlainAttention, PlainGemm
+from buildsys.targets.cuda.plain import plain_templates
 from buildsys.targets.cuda.printer import CudaPrinter
 from buildsys.targets.cuda.query_attention import QueryAttention
 from buildsys.targets.cuda.record import CudaRecord
@@ -69,8 +69,7 @@ def _templates(chip: Chip, row_threads: int) -> tuple[Template, ...]:
         gemm,
         attention,
         Gemv(chip),
-        PlainGemm(chip, gemm),
-        PlainAttention(chip, attention),
+        *plain_templates(chip, gemm, attention),
         GenericShell(GENERIC, most_threads=row_threads, cores=chip.sm_count),
         CustomTemplate("cuda", GENERIC, CudaPrinter, 1024, chip.shared_limit() // 4),
     )

@@ -9,7 +9,7 @@ from buildsys.ir.target import Concurrency, Target
 from buildsys.targets.custom import CustomTemplate
 from buildsys.targets.vulkan.backend import VulkanBackend
 from buildsys.targets.vulkan.printer import SlangPrinter
-from buildsys.targets.vulkan.templates import SHARED_BYTES, AttentionTemplate, GemmTemplate, VulkanGeneric
+from buildsys.targets.vulkan.templates import GPU, SHARED_BYTES, VulkanAttention, VulkanGemm, VulkanGeneric
 
 
 def target(name: str) -> Target:
@@ -24,8 +24,8 @@ def target(name: str) -> Target:
         weight_depth_multiple=8,
         variants=2,
         templates=(
-            GemmTemplate(),
-            AttentionTemplate(),
+            VulkanGemm("gemm", GPU),
+            VulkanAttention("attention", GPU),
             VulkanGeneric(shell, warp=128),
             CustomTemplate("vulkan", shell, SlangPrinter, 256),
         ),

@@ -14,7 +14,7 @@ from buildsys.ir.target import Compiled, Job, RunJobs
 from buildsys.targets.rendering import read_headers, render_kernel
 from buildsys.targets.vulkan import spirv
 from buildsys.targets.vulkan.printer import SlangPrinter, rounds_to_integers
-from buildsys.targets.vulkan.templates import GemmRecord
+from buildsys.targets.vulkan.templates import PortableRecord
 
 _LIBRARY = "libslang-compiler.so.0."
 _FLAGS = ("-target", "spirv", "-O2", "-g0", "-fvk-use-scalar-layout", "-I.")
@@ -63,7 +63,7 @@ def _variants(kernel: Kernel) -> Iterator[tuple[str, tuple[str, ...], int]]:
     """The file's suffix, the compiler's flags and the shared bytes; best first."""
     # This forbids the driver to reassociate, but also to fuse the multiply-adds that GEMM and attention live on.
     flags = ("-fp-mode", "precise") if rounds_to_integers(kernel) and kernel.kind == "generic" else ()
-    if isinstance(kernel.record, GemmRecord) and kernel.record.cooperative_bytes:
+    if isinstance(kernel.record, PortableRecord) and kernel.record.cooperative_bytes:
         yield "_cooperative", ("-DCOOPERATIVE",), kernel.record.cooperative_bytes
     yield "", flags, kernel.dispatch.shared_bytes
 

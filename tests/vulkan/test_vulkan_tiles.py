@@ -1,0 +1,81 @@
+"""The portable GEMM and attention, in each way that Vulkan's tiles lay out their threads and shared memory."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from buildsys.ir.dtypes import DType
+from buildsys.ir.target import TileRequest
+from buildsys.passes.tile.schedule import candidate_schedules
+from buildsys.recipe.options import TilingRule
+from buildsys.targets import find_target
+from buildsys.targets.vulkan.backend import VulkanBackend
+from tests.compiler.test_non_finite import check_attention
+from tests.cuda.graphs import attention, dense
+from tests.support import Built
+from tests.vulkan.test_vulkan_cases import build_validated
+
+DENSE = dense(75, 131, 65, 0, 1, 127, 129)
+SHAPES = [(2, 70, 67), (1, 1, 1), (2, 9, 0), (1, 33, 129)]
+GEMM_TILES = [
+    TileRequest(m=64, n=64, k=16, buffers=3),
+    TileRequest(m=128, n=64),
+    TileRequest(m=64, n=64, k=64),
+    TileRequest(m=128, n=128, k=16, buffers=2),  # fills shared memory, and so has no padding
+]
+
+
+@pytest.mark.parametrize("precision", [DType.FLOAT32, DType.FLOAT16], ids=str)
+@pytest.mark.parametrize("tile", GEMM_TILES)
+def test_gemm(tile, precision):
+    DENSE.check(build_validated(DENSE, precision=precision, tiling=(TilingRule("product", tile),)))
+
+
+@pytest.mark.parametrize(
+    "tile", [TileRequest(m=64, n=64), TileRequest(m=64, n=64, k=16, buffers=2), TileRequest(m=128, n=128, k=16)]
+)
+def test_cooperative_gemm_with_a_stand_in_for_the_instruction(tile, monkeypatch):
+    """This checks the kernel's layouts and indices. Only a GPU can check the instruction."""
+    render, stand_in = VulkanBackend.render, Path(__file__).with_name("cooperative_matrix.slang").read_text()
+
+    def replaced(source):
+        source = re.sub(r"CoopMat<.*>;", "Fragment;", source.replace("using namespace linalg;", stand_in))
+        return re.sub(r">\((a_tiles|b_tiles|staging), ", ">(", source)
+
+    monkeypatch.setattr(VulkanBackend, "render", lambda *both: {k: replaced(v) for k, v in render(*both).items()})
+    built = DENSE.build(arch="vulkan", precision=DType.FLOAT16, tiling=(TilingRule("product", tile),)).executable
+    modules = tuple(each for each in built.modules if not re.fullmatch(r"gemm_\w{10}\.spv", each.file))
+    assert any("_cooperative" in each.file for each in modules) and len(modules) < len(built.modules)
+    DENSE.check(Built(replace(built, modules=modules)))
+
+
+@pytest.mark.parametrize(
+    ("depth", "columns", "queries", "keys"),
+    [(21, 70, 64, 32), (64, 64, 32, 32), (32, 24, 64, 64), (16, 6, 8, 64), (40, 40, 8, 8), (250, 250, 32, 32)],
+)
+def test_attention(depth, columns, queries, keys):
+    case = attention(depth, columns, SHAPES)
+    built = build_validated(case, tiling=(TilingRule("y", TileRequest(m=queries, k=keys), section="attention"),))
+    assert "attention" in built.templates
+    case.check(built)
+
+
+def test_a_row_that_is_masked_altogether_is_nan():
+    case = attention(16, 16, SHAPES[:1], guarded=False)
+    assert np.isnan(case.expected(case.inputs(case.shapes[0]))["y"]).any()
+    case.check(build_validated(case))
+
+
+def test_attention_does_not_weigh_padded_keys():
+    check_attention(20, build_validated)
+
+
+@pytest.mark.parametrize(("head", "side"), [(64, 32), (128, 16), (256, 8)])
+def test_the_tiles_in_lock_files_of_release_0_1_0_are_candidates(head, side):
+    groups = attention(head, head, SHAPES).tiles(arch="vulkan").groups
+    (program,) = (each.program for each in groups if each.program.kind == "attention")
+    candidates = map(str, candidate_schedules(program, find_target("vulkan"), TileRequest()))
+    assert f"attention row={side} key={side} column={head}" in candidates
