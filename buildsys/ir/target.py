@@ -13,6 +13,9 @@ from buildsys.ir.execute import Module
 from buildsys.ir.symbolic import Symbol
 from buildsys.ir.tile import Kind, Program, Schedule
 
+# A GPU's accumulators hold a part of a wider head, and each part would compute Q K^T anew: two GEMMs are then faster.
+WIDEST_HEAD = 256
+
 
 @dataclass(frozen=True)
 class TileRequest:
@@ -189,7 +192,9 @@ class Target:
     weight_line_bytes: int = 0
     rates: Rates | None = None  # without them, a convolution's algorithm changes only by a rule
     concurrency: Concurrency | None = None  # without it, no reduction is split
-    skips_keys_in: tuple[DType, ...] = ()  # the operand types in which its attention uses a mask's key ranges
+    # The operand types in which its attention uses a mask's key ranges, and takes a sink apart from the keys.
+    skips_keys_in: tuple[DType, ...] = ()
+    widest_head: int = WIDEST_HEAD  # of fused attention
     aliases_stores: bool = False  # whether its generic template can scatter; if not, a scatter copies its tensor
     has_ragged_axes: bool = False  # whether its shell can find a task's sequence; if not, sequences are padded
     splits_operands: bool = False  # whether three fp16 GEMMs are much faster than one in float32

@@ -36,7 +36,9 @@ class Node:
     output: Value
     origins: tuple[Origin, ...]
 
-    body_fields: ClassVar[tuple[str, ...]]
+    @property
+    def body_fields(self) -> tuple[str, ...]:
+        raise NotImplementedError
 
     @property
     def inner_extents(self) -> Shape:
@@ -230,6 +232,8 @@ class Attention(Node):
 
     `score` is an expression of `Product()`, the sum over depth of `query * key`. A row whose softmax is NaN (every
     score is minus infinity, or one is NaN) gives zeros if `nan_rows_are_zero`, and NaN otherwise.
+
+    A `sink` is one more score of each row, which joins the softmax's denominator and has no value.
     """
 
     keys: Index
@@ -240,8 +244,11 @@ class Attention(Node):
     score: Scalar
     nan_rows_are_zero: bool
     operand_type: DType = DType.FLOAT32
+    sink: Scalar | None = None
 
-    body_fields: ClassVar[tuple[str, ...]] = ("query", "key", "value", "score")
+    @property
+    def body_fields(self) -> tuple[str, ...]:
+        return ("query", "key", "value", "score", *(("sink",) if self.sink else ()))
 
     @property
     def inner_extents(self) -> Shape:
@@ -264,7 +271,9 @@ class MaskedAttention(Attention):
     block_end: Scalar = field(kw_only=True)
     block_is_interval: Scalar = field(kw_only=True)
 
-    body_fields = (*Attention.body_fields, "unmasked", *KEY_RANGES)
+    @property
+    def body_fields(self) -> tuple[str, ...]:
+        return (*super().body_fields, "unmasked", *KEY_RANGES)
 
 
 @dataclass(frozen=True, eq=False)

@@ -247,8 +247,10 @@ def _attend(node: Attention, space: Space) -> Array:
             np.searchsorted(ends, space.evaluate(scalar.integer(x)), "right") for x in (node.axes[-2], node.inner[0])
         )
         scores = np.where(row == key, scores, -np.inf)
-    weights = np.exp(scores - scores.max(axis=keys, keepdims=True))
-    weights = weights / weights.sum(axis=keys, keepdims=True)
+    sink = space.evaluate(node.sink) if node.sink else -np.inf
+    largest = np.maximum(scores.max(axis=keys, keepdims=True), sink)
+    weights = np.exp(scores - largest)
+    weights = weights / (weights.sum(axis=keys, keepdims=True) + np.exp(sink - largest))
     if node.nan_rows_are_zero:
         weights = np.where(np.isnan(weights), 0, weights)
     return space.contract(weights, space.evaluate(node.value), keys)[..., 0, 0]

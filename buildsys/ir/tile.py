@@ -29,7 +29,7 @@ REGION_AXES = {
     "query": ("batch", "row", "depth"),
     "key": ("batch", "key", "depth"),
     "value": ("batch", "key", "column"),
-    **dict.fromkeys(("score", "unmasked", *KEY_RANGES), ("batch", "row", "key")),
+    **dict.fromkeys(("score", "sink", "unmasked", *KEY_RANGES), ("batch", "row", "key")),
     "store": ("batch", "row", "column"),
 }
 
@@ -344,6 +344,7 @@ class Program:
     | custom    | none                           | none                             |
 
     An attention may have the further regions of a `tensor.MaskedAttention`, which a template is free to ignore.
+    It has a `sink` only in the operand types of `Target.skips_keys_in`. Neither that nor a range varies along `key`.
     """
 
     kind: Kind

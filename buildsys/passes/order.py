@@ -52,6 +52,7 @@ from buildsys.passes.tensor.rounding import fold_rounding
 from buildsys.passes.tensor.sampling import require_evaluable
 from buildsys.passes.tensor.scatters import alias_scatters, protect_overwritten
 from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
+from buildsys.passes.tensor.sinks import sinks_as_keys
 from buildsys.passes.tensor.split_depth import split_depth
 from buildsys.passes.tensor.split_operands import split_operands
 from buildsys.passes.tensor.split_reductions import split_reductions
@@ -72,7 +73,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
     may_alias = target.aliases_stores and "scatter_in_place" not in options.disabled_passes
     may_be_ragged = target.has_ragged_axes and "fuse_attention" not in options.disabled_passes
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
-        ("use_ragged_axes", partial(use_ragged_axes, is_allowed=may_be_ragged)),
+        ("use_ragged_axes", partial(use_ragged_axes, widest_head=target.widest_head, is_allowed=may_be_ragged)),
         ("alias_scatters", partial(alias_scatters, is_allowed=may_alias)),
         ("dead_code", remove_dead_nodes),
         ("mark_cuts", partial(mark_cuts, fusion=options.fusion)),
@@ -84,7 +85,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("keep_state", partial(keep_state, precision_of=options.precision_of)),
         ("unroll_loops", partial(unroll_loops, depth=options.stitch_depth, workspace=options.workspace)),
         ("inline_views", inline_views),
-        ("fuse_attention", fuse_attention),
+        ("fuse_attention", partial(fuse_attention, widest_head=target.widest_head)),
         ("split_batches", split_batches),
         ("fold_scales", fold_scales),
         ("merge_contractions", merge_contractions),
@@ -106,6 +107,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("recompute_non_finite", recompute_non_finite),
         ("split_depth", partial(split_depth, rules=options.tiling)),
         ("demote", demote),
+        ("sinks_as_keys", partial(sinks_as_keys, except_in=target.skips_keys_in)),
         ("find_key_ranges", partial(find_key_ranges, operand_types=target.skips_keys_in)),
         ("split_reductions", partial(split_reductions, device=target.concurrency)),
         ("isolate_contractions", isolate_contractions),

@@ -14,6 +14,7 @@ from buildsys.targets.cpu.machine import ARCHITECTURES, Architecture, Level
 from buildsys.targets.cpu.toolchain import find_toolchain
 from tests.cases import CASES
 from tests.compiler import integer_cases
+from tests.compiler.test_cpu_masks import constant_mask
 from tests.compiler.word_cases import GEMMS, SHARED_KEYS
 from tests.support import assert_close
 
@@ -28,6 +29,7 @@ GRAPHS = {
     "deep_int8": (integer_cases.GEMMS["deeper_than_a_tile"][1], {}, ["amx"]),
     "bf16_gemms": (GEMMS, BF16, ["avx512", "avx512_bf16", "amx"]),
     "bf16_attention": (SHARED_KEYS, BF16, ["avx512_bf16", "amx"]),
+    "bf16_attention_that_skips_keys": (constant_mask(), BF16, ["amx"]),
 }
 
 

@@ -108,7 +108,7 @@ WITHOUT = {
     "passes.fuse_attention": ("ascend:a2",),
     "passes.split_reductions": ("ascend:a2",),
     "passes.split_operands": ("cpu", "vulkan", "ascend:a2"),
-    "passes.find_key_ranges": ("cpu", "vulkan", "ascend:a2"),
+    "passes.find_key_ranges": ("vulkan", "ascend:a2"),
 }
 
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import bind, coordinates
+from buildsys.ir.indexing import bind, coordinates, flatten, invert
 from buildsys.ir.scalar import Apply, Load, Product, Scalar, Value
-from buildsys.ir.symbolic import Index, Symbol
+from buildsys.ir.symbolic import Index, Shape, Symbol
+from buildsys.ir.target import WIDEST_HEAD
 from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
 from buildsys.passes.tensor.rewriting import joined_origins, remove_dead_nodes, safe_position
 
-# A head must fit on chip.
-_WIDEST_HEAD = 256
 _LONGEST_SCORE_CHAIN = 12
 
 
@@ -21,11 +23,14 @@ class _NoMatchError(Exception):
     pass
 
 
-def fuse_attention(graph: Graph) -> Graph:
+def fuse_attention(graph: Graph, widest_head: int = WIDEST_HEAD) -> Graph:
     nodes: list[Node] = []
     for node in graph.nodes:
         try:
-            nodes += _Matcher(graph, node).nodes() if isinstance(node, Contract) else [node]
+            if isinstance(node, Contract):
+                nodes += _Matcher(graph, node, widest_head).nodes()
+            else:
+                nodes += _with_late_division(graph, node, widest_head)
         except _NoMatchError:
             nodes.append(node)
     return remove_dead_nodes(replace(graph, nodes=tuple(nodes)))
@@ -36,15 +41,55 @@ def _expect(condition: object) -> None:
         raise _NoMatchError
 
 
-def fits_on_chip(extent: Index) -> bool:
-    return isinstance(extent, int) and 1 < extent <= _WIDEST_HEAD
+def fits_on_chip(extent: Index, widest_head: int) -> bool:
+    return isinstance(extent, int) and 1 < extent <= widest_head
+
+
+def _with_late_division(graph: Graph, node: Node, widest_head: int) -> list[Node]:
+    """Matches (exp(...) V) / total by moving the division, or the product with a reciprocal, in front of the GEMM."""
+    if not isinstance(node, Map) or not isinstance(node.body, Apply):
+        raise _NoMatchError
+    operation, operands = node.body.operation, node.body.operands
+    for weighted, factor in (operands, operands[::-1])[: {"div": 1, "mul": 2}.get(operation, 0)]:
+        if not any(load.value in graph.producers for load in scalar.loads(factor)):
+            continue
+        try:
+            gemm, position = _gemm_behind(graph, weighted)
+            shape = gemm.output.shape
+            axes = invert(flatten(position, shape), node.axes, gemm.output.size, flatten(gemm.axes, shape))
+            if axes is None:
+                continue
+            weights = scalar.apply(operation, gemm.left, scalar.substitute(factor, bind(node.axes, axes)))
+            normalised = replace(gemm.output, name=f"{gemm.output.name}.normalised")
+            last = replace(gemm, output=normalised, origins=joined_origins((gemm, node)), left=weights)
+            fused = _Matcher(graph, last, widest_head).attention()
+        except _NoMatchError:
+            continue
+        result = scalar.load(normalised, position)
+        # With no keys at all, this spelling divides zero by zero.
+        body = result if fused.sink else scalar.select(scalar.holds(fused.keys - 1), result, math.nan)
+        return [fused, Map(node.output, node.origins, body)]
+    raise _NoMatchError
+
+
+def _gemm_behind(graph: Graph, element: Scalar) -> tuple[Contract, Shape]:
+    """The GEMM whose result `element` reads, through views and casts that nothing else needs, and where it reads."""
+    while _is_rounding(element):
+        element = element.children[0]
+    if isinstance(element, Load) and (position := safe_position(element)) is not None:
+        producer = graph.producers.get(element.value)
+        if isinstance(producer, Contract) and graph.sole_consumer(element.value):
+            return producer, position
+        if isinstance(producer, Map) and graph.sole_consumer(element.value):
+            return _gemm_behind(graph, producer.element(position))
+    raise _NoMatchError
 
 
 class _Matcher:
     """Works back from the GEMM with V. Every expression is in that GEMM's coordinates."""
 
-    def __init__(self, graph: Graph, last: Contract) -> None:
-        self.producers, self.cuts, self.last = graph.producers, graph.cuts, last
+    def __init__(self, graph: Graph, last: Contract, widest_head: int) -> None:
+        self.producers, self.cuts, self.last, self.widest_head = graph.producers, graph.cuts, last, widest_head
         self.absorbed: list[Node] = [last]
         self.is_empty_row: Scalar | None = None
 
@@ -60,22 +105,35 @@ class _Matcher:
     def attention(self) -> Attention:
         last = self.last
         _expect(len(last.axes) >= 2 and len(last.inner) == 1 and isinstance(last.inner[0], Symbol))
-        _expect(last.left.dtype is DType.FLOAT32 and fits_on_chip(last.output.shape[-1]))
+        _expect(last.left.dtype is DType.FLOAT32 and fits_on_chip(last.output.shape[-1], self.widest_head))
         row, column = last.axes[-2:]
         weights, nan_rows_are_zero = self._without_nan_guard(last.left)
-        scores = self._softmax_input(weights)
+        scores, sink = self._softmax_input(weights)
         _expect(row not in last.right.symbols and column not in scores.symbols)
+        _expect(not sink or column not in sink.symbols)
         for first in self._contractions_behind(scores):
             try:
                 query, key, score = self._split_scores(scores, first)
             except _NoMatchError:
                 continue
+            # A sink that is a column of Q K^T would keep that whole GEMM.
+            _expect(not sink or first not in self._contractions_behind(sink))
             origins = joined_origins(reversed(self.absorbed))
             operands = (query, key, self._through_views(last.right), score)
             edges = ((each, node) for node in self.absorbed for each in self.absorbed if each.output in node.inputs)
             _expect(not any(self.cuts.separate(*edge) for edge in edges))
-            return Attention(last.output, origins, last.extents[0], first.extents[0], *operands, nan_rows_are_zero)
+            extents = last.extents[0], first.extents[0]
+            return Attention(last.output, origins, *extents, *operands, nan_rows_are_zero, sink=sink)
         raise _NoMatchError
+
+    @contextmanager
+    def _attempt(self) -> Iterator[None]:
+        """Tries one spelling of several. If it does not match, nothing of it stays absorbed."""
+        mark = len(self.absorbed)
+        try:
+            yield
+        except _NoMatchError:
+            del self.absorbed[mark:]
 
     def _step_back(self, expression: Scalar) -> Scalar | None:
         """What the map that `expression` loads computes there."""
@@ -91,7 +149,7 @@ class _Matcher:
         while True:
             if (earlier := self._step_back(expression)) is not None:
                 expression = earlier
-            elif _is(expression, "cast") and expression.children[0].dtype is expression.dtype:
+            elif _is_rounding(expression):
                 expression = expression.children[0]
             else:
                 return expression
@@ -114,27 +172,70 @@ class _Matcher:
         )
         return kept, True
 
-    def _softmax_input(self, weights: Scalar) -> Scalar:
-        powers, total = self._operands(weights, "div")
-        scores, largest = self._operands(self._operands(powers, "exp")[0], "sub")
-        _expect(self._peeled(self._reduced(total, "add")) is self._peeled(powers))
-        _expect(self._peeled(self._reduced(largest, "max")) is self._peeled(scores))
-        return scores
+    def _softmax_input(self, weights: Scalar) -> tuple[Scalar, Scalar | None]:
+        """The scores, and the sink if there is one."""
+        powers, total = self._quotient(weights)
+        shifted = self._operands(powers, "exp")[0]
+        other = self._beside_keys(total, "add", powers)
+        scores, sink = self._unshifted(shifted, other and self._operands(other, "exp")[0])
+        # Some models subtract the maximum themselves before their Softmax does.
+        with self._attempt():
+            scores, sink = self._unshifted(scores, sink)
+        return scores, sink and self._peeled(sink)
 
-    def _reduced(self, expression: Scalar, combiner: str) -> Scalar:
-        """What is combined over the keys to give `expression`."""
+    def _quotient(self, expression: Scalar) -> tuple[Scalar, ...]:
         expression = self._peeled(expression)
-        if not isinstance(expression, Load) or self.last.inner[0] in expression.symbols:
+        if not _is(expression, "mul"):
+            return self._operands(expression, "div")
+        for dividend, reciprocal in (expression.children, expression.children[::-1]):
+            with self._attempt():
+                one, divisor = self._operands(reciprocal, "div")
+                _expect(scalar.is_literal(one, 1))
+                return dividend, divisor
+        raise _NoMatchError
+
+    def _unshifted(self, shifted: Scalar, shifted_sink: Scalar | None) -> tuple[Scalar, Scalar | None]:
+        """The scores and the sink, before the maximum of them all was subtracted from each."""
+        scores, largest = self._operands(shifted, "sub")
+        sink = self._beside_keys(largest, "max", scores)
+        if sink and shifted_sink:
+            _expect(all(map(self._is_same, self._operands(shifted_sink, "sub"), (sink, largest))))
+        else:
+            _expect(sink is shifted_sink)
+        return scores, sink
+
+    def _beside_keys(self, expression: Scalar, combiner: str, term: Scalar) -> Scalar | None:
+        """`expression` must combine `term` over the keys. This is the one further term that it may take in."""
+        expression, key, keys = self._peeled(expression), self.last.inner[0], self.last.extents[0]
+        _expect(key not in expression.symbols)
+        if _is(expression, combiner):
+            for reduced, other in (expression.children, expression.children[::-1]):
+                with self._attempt():
+                    _expect(not self._beside_keys(reduced, combiner, term))
+                    return other
+        if not isinstance(expression, Load):
             raise _NoMatchError
         reduce, position = self.producers.get(expression.value), safe_position(expression)
-        if (
-            not isinstance(reduce, Reduce)
-            or position is None
-            or (reduce.combiner, reduce.extents) != (combiner, self.last.extents)
-        ):
+        if not isinstance(reduce, Reduce) or position is None or reduce.combiner != combiner:
             raise _NoMatchError
         self.absorbed.append(reduce)
-        return scalar.substitute(reduce.body, bind(reduce.axes, position))
+
+        def term_at(index: Index) -> Scalar:
+            return scalar.substitute(reduce.body, bind(reduce.axes + reduce.inner, (*position, index)))
+
+        if reduce.extents == (keys,):
+            _expect(self._is_same(term_at(key), term))
+            return None
+        # The further term was concatenated to the keys' terms, at either end.
+        _expect(reduce.extents == (keys + 1,))
+        for first_key, further in ((0, keys), (1, 0)):
+            with self._attempt():
+                _expect(self._is_same(term_at(key + first_key), term))
+                return term_at(further)
+        raise _NoMatchError
+
+    def _is_same(self, left: Scalar, right: Scalar) -> bool:
+        return self._peeled(left) is self._peeled(right)
 
     def _contractions_behind(self, expression: Scalar) -> list[Contract]:
         """The contractions that reach `expression` through a few maps, nearest first."""
@@ -147,7 +248,8 @@ class _Matcher:
         return found
 
     def _split_scores(self, scores: Scalar, first: Contract) -> tuple[Scalar, Scalar, Scalar]:
-        _expect(len(first.extents) == 1 and fits_on_chip(first.extents[0]) and first.left.dtype is DType.FLOAT32)
+        _expect(len(first.extents) == 1 and first.left.dtype is DType.FLOAT32)
+        _expect(fits_on_chip(first.extents[0], self.widest_head))
 
         def expand(part: Scalar) -> Scalar:
             leads_there = isinstance(part, Load) and first in self._contractions_behind(part)
@@ -190,6 +292,10 @@ class _Matcher:
                     return self._without_scale(rest, scalar.apply(scaled.operation, product, factor))
         del self.absorbed[mark:]
         return operand, product
+
+
+def _is_rounding(expression: Scalar) -> bool:
+    return _is(expression, "cast") and expression.children[0].dtype is expression.dtype
 
 
 def _is(expression: Scalar, operation: str) -> bool:

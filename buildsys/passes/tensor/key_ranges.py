@@ -73,7 +73,7 @@ class _Finder:
         own |= zip(KEY_RANGES, found.ranges, strict=True)
         own |= {"score": self._along_keys(node, score), "unmasked": self._along_keys(node, unmasked)}
         if found.averages:
-            self._add_with_averages(MaskedAttention(**own), found.averages)
+            self._add_with_averages(MaskedAttention(**own), found.averages, mask)
         else:
             self.nodes.append(MaskedAttention(**own))
         return True
@@ -159,14 +159,17 @@ class _Finder:
         averaging = self._add("averages", node, "max", shape, 1, apply("and", is_uniform(at), is_finite))
         return _Found(ranges, scalar.load(averaging, own))
 
-    def _add_with_averages(self, node: Attention, averages: Scalar) -> None:
+    def _add_with_averages(self, node: Attention, averages: Scalar, mask: Scalar) -> None:
         """A huge finite mask absorbs every score, so a row that it covers weighs all values alike.
 
         Such rows are the padding under a sliding window. One mean serves them all, in place of a pass over every key.
         """
         own, shape, value = _over_own_axes(node.value, node.axes[:-2], node.axes[-1])
         total = self._add("value_sum", node, "add", shape, node.keys, value)
-        mean = scalar.load(total, own) / cast(scalar.integer(node.keys), DType.FLOAT32)
+        count = cast(scalar.integer(node.keys), DType.FLOAT32)
+        if node.sink:
+            count += apply("exp", node.sink - scalar.substitute(mask, bind(node.inner[:1], [0])))
+        mean = scalar.load(total, own) / count
         weighed = Value(f"{node.output.name}.weighed", DType.FLOAT32, node.output.shape)
         body = select(averages, mean, scalar.load(weighed, node.axes))
         self.nodes += [replace(node, output=weighed), Map(node.output, node.origins, body)]

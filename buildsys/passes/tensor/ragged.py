@@ -5,14 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from buildsys.ir.symbolic import Symbol
+from buildsys.ir.target import WIDEST_HEAD
 from buildsys.ir.tensor import AttentionByPadding, Graph, Map, Node
 from buildsys.passes.tensor.attention import fits_on_chip
 
 
-def use_ragged_axes(graph: Graph, is_allowed: bool) -> Graph:
+def use_ragged_axes(graph: Graph, is_allowed: bool, widest_head: int = WIDEST_HEAD) -> Graph:
     def chosen(node: AttentionByPadding) -> Node:
         ragged = replace(node.ragged, output=node.output)
-        fits = fits_on_chip(ragged.depth) and fits_on_chip(ragged.output.shape[-1])
+        fits = all(fits_on_chip(each, widest_head) for each in (ragged.depth, ragged.output.shape[-1]))
         is_ragged = is_allowed and fits and isinstance(ragged.axes[-2], Symbol)
         return ragged if is_ragged else Map(node.output, node.origins, node.body)
 

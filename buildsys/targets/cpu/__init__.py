@@ -41,6 +41,8 @@ def target(name: str) -> Target:
         copy_alignment={DType.FLOAT32: 1, DType.BFLOAT16: 1},
         unpacks_weights=True,
         accumulates_in_int16=True,
+        skips_keys_in=(DType.FLOAT32, DType.BFLOAT16),
+        widest_head=512,
         aliases_stores=True,
         has_ragged_axes=True,
         concurrency=Concurrency(machine.CORES, machine.CORES),

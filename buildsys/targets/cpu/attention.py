@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from buildsys.ir.block import Buffer, Dispatch, Kernel, Layout, Record
+from buildsys.ir.block import Buffer, Dispatch, Function, Kernel, Layout, Record
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import (
     Index,
@@ -17,12 +17,13 @@ from buildsys.ir.symbolic import (
     minimum,
     round_up,
     substitute,
-    symbols,
 )
 from buildsys.ir.target import TileRequest, choose, require_multiple
+from buildsys.ir.tensor import KEY_RANGES
 from buildsys.ir.tile import REGION_AXES, Accumulator, Kind, Operation, Program, Region, Schedule, walk
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
+from buildsys.passes.tile.attention import find_mask, sharing_heads, unmasked
 from buildsys.targets.cpu import machine, shortcuts
 
 _RUN = 16
@@ -60,6 +61,10 @@ class _Attention(Record):
     few: _Few | None
     ahead: Mapping[str, list[tuple[str, Index]]]
     nan_rows_are_zero: bool
+    has_sink: bool
+    hides_keys: bool
+    key_ranges: tuple[str, ...]  # the regions that bound a row's keys, if the program has them
+    visible_keys: Index  # over the symbol `row`
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class AttentionTemplate:
         choose("buffers", request.buffers, (1,), (), "keys are gathered into one buffer")
         keys = request.k or _TILE_KEYS
         whole = {"column": _padded(program, "column"), "key": keys, "depth": _padded(program, "depth")}
-        whole |= {"batch": heads} if (heads := _sharing_heads(program)) > 1 else {}
+        whole |= {"batch": heads} if (heads := sharing_heads(program, _MOST_HEADS)) > 1 else {}
         heights = (32, 64, 128, 256) if _is_bf16(program) else (36, 72, 132, 264)
         tiles = [{"row": rows, **whole} for rows in ([request.m] if request.m else heights)]
         machine.require_scratch(_scratch(program, tiles[0]).bytes)
@@ -94,7 +99,9 @@ class AttentionTemplate:
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         tile, tasks = schedule.tile, schedule.tasks(program)
         layout = _scratch(program, tile)
-        program = shortcuts.without_divisions(program)
+        mask = find_mask(program)
+        # Where a row's keys are not one range, its score is the one that the model wrote.
+        program = shortcuts.without_divisions(program if mask.has_ranges else mask.within)
         by_key, few = _by_key(program), _few(program, tile, self.splits_keys)
         if few and few.most_pieces > 1:
             is_few = maximum(minimum(few.rows + 1 - program.extent("row"), 1), 0)
@@ -109,10 +116,12 @@ class AttentionTemplate:
             few=few,
             ahead={region: _ahead(program, region, _KEYS_AHEAD) for region in ("key", "value")},
             nan_rows_are_zero=program.nan_rows_are_zero,
+            has_sink="sink" in program.regions,
+            hides_keys=mask.hides_keys,
+            key_ranges=KEY_RANGES if mask.has_ranges else (),
+            visible_keys=maximum(0, mask.end),
         )
-        hooks = [
-            lower_hook(program, name, _RUN, 0, fetched=by_key if name == "score" else {}) for name in program.regions
-        ]
+        hooks = [_hook(program, region, by_key) for region in program.regions]
         for region in ("query", "key", "value") if _is_bf16(program) else ():
             hooks.append(replace(lower_hook(program, region, _RUN, 0, DType.BFLOAT16), name=f"halves_{region}_hook"))
         for operation, buffer in by_key.items():
@@ -122,23 +131,17 @@ class AttentionTemplate:
         return make_kernel(program, schedule, name, record, hooks, Dispatch(tasks, 1, scratch_bytes))
 
 
+def _hook(program: Program, region: str, by_key: Mapping[Operation, Buffer]) -> Function:
+    if region in ("sink", *KEY_RANGES):
+        return lower_hook(program, region, 1, 0, DType.FLOAT32 if region == "sink" else DType.INT32)
+    if region == "unmasked":
+        hook = lower_hook(shortcuts.without_divisions(unmasked(program)), "score", _RUN, 0, fetched=by_key)
+        return replace(hook, name="unmasked_hook")
+    return lower_hook(program, region, _RUN, 0, fetched=by_key if region == "score" else {})
+
+
 def _is_bf16(program: Program) -> bool:
     return program.operand_type is DType.BFLOAT16
-
-
-def _sharing_heads(program: Program) -> int:
-    """How many neighbouring heads have the same keys and values."""
-    batch = program.axes["batch"]
-    indices = [
-        index for name in ("key", "value") for each in program.regions[name].operations for index in each.indices
-    ]
-    for heads in range(_MOST_HEADS, 1, -1):
-        if batch.extent % heads == 0:
-            head = coordinate("head", heads)
-            split = {batch.symbol: coordinate("shared", batch.extent // heads) * heads + head}
-            if not any(head in symbols(substitute(index, split)) for index in indices):
-                return heads
-    return 1
 
 
 def _few(program: Program, tile: Mapping[str, int], splits_keys: bool) -> _Few | None:

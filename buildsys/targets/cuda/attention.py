@@ -16,6 +16,7 @@ from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.buffers import place_buffers
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
+from buildsys.passes.tile.attention import find_mask, plain_scale, unmasked
 from buildsys.targets.cuda.chips import KIB, WARPGROUP, Chip, Feature, register_limit
 from buildsys.targets.cuda.fetches import Fetch, lower_with_fetches, score_biases, varies_by_row
 from buildsys.targets.cuda.operands import (
@@ -28,7 +29,6 @@ from buildsys.targets.cuda.operands import (
     slab_width,
 )
 from buildsys.targets.cuda.record import CudaRecord
-from buildsys.targets.cuda.scores import plain_scale, without_causal_mask
 from buildsys.targets.cuda.tiles import (
     ceiling,
     check_inner,
@@ -95,6 +95,7 @@ class _Shape:
 @dataclass(frozen=True, kw_only=True)
 class _Record(CudaRecord):
     biases: list[Fetch]
+    has_sink: bool
     key_ranges: tuple[str, ...]  # the regions that bound a row's keys, if the program has them
     scale: float | None  # if the score is nothing but Q times K times this
     visible_keys: Index  # over the symbol `row`
@@ -174,10 +175,8 @@ class FlashAttention:
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         shape, plan = _Shape.of(schedule), plan_operand if self.by_warpgroups else plan_copied_operand
-        masked, program = program, _unmasked(program)
-        has_ranges = masked is not program
-        program, end = (program, program.extent("key")) if has_ranges else without_causal_mask(program)
-        is_causal = has_ranges or end != program.extent("key")
+        masked, mask = program, find_mask(program)
+        program, has_ranges, is_causal = mask.within, mask.has_ranges, mask.hides_keys
         operands = [
             plan(program, "query", shape.rows, shape.depth),
             plan(program, "key", shape.keys, shape.depth),
@@ -226,11 +225,14 @@ class FlashAttention:
             grid=grid,
             operands=operands,
             biases=biases,
+            has_sink="sink" in program.regions,
             key_ranges=KEY_RANGES if has_ranges else (),
             scale=plain_scale(program.regions["score"].result),
-            visible_keys=maximum(0, substitute(end, {program.axes["row"].symbol: any_row})),
+            visible_keys=maximum(0, substitute(mask.end, {program.axes["row"].symbol: any_row})),
         )
         functions = [*operand_hooks(program, operands), *score_functions, lower_hook(program, "store", 4)]
+        if record.has_sink:
+            functions.append(lower_hook(program, "sink", 1))
         if has_ranges:
             fetched = {operation: each.buffer for operation, each in zip(ahead, biases, strict=True)}
             hook = lower_hook(masked, "score", score_lanes, fetched=fetched)
@@ -245,7 +247,7 @@ class FlashAttention:
         return self.chip.blocks_per_sm(shape.threads, self._registers(program, shape), shape.shared_bytes)
 
     def _registers(self, program: Program, shape: _Shape) -> int:
-        ranges, program = 8 * ("unmasked" in program.regions), _unmasked(program)
+        ranges, program = 8 * ("unmasked" in program.regions), unmasked(program)
         biases = ranges + sum(shape.keys // 2 if varies_by_row(program, each) else 8 for each in score_biases(program))
         working = (40 if _is_light(program) else 72) + 8 * has_wide_indices(program)
         addresses = 0 if self.by_warpgroups else 32
@@ -254,12 +256,6 @@ class FlashAttention:
         return (
             shape.keys // 2 + shape.keys // (4 if overlaps else 8) + shape.columns // 2 + biases + working + addresses
         )
-
-
-def _unmasked(program: Program) -> Program:
-    """With the score that it has within its key ranges."""
-    unmasked = program.regions.get("unmasked")
-    return replace(program, regions={**program.regions, "score": unmasked}) if unmasked else program
 
 
 def _padded(extent: Index) -> int:

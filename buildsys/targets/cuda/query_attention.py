@@ -29,6 +29,7 @@ _PREFETCHED_KEYS = 1024
 @dataclass(frozen=True)
 class _Record(CudaRecord):
     lines: list[tuple[int, Index]]  # as `Program.cache_lines`
+    has_sink: bool
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class QueryAttention:
         split = schedule.options["split"]
         grid = tile_grid(program, schedule.tile)
         hooks = [lower_hook(program, each, _LANES, dtype=program.operand_type) for each in ("query", "key", "value")]
-        hooks += [lower_hook(program, each, 1) for each in ("score", "store")]
+        hooks += [lower_hook(program, each, 1) for each in ("score", "sink", "store") if each in program.regions]
         constants = {
             "LANES": _LANES,
             "KEY_THREADS": _key_threads(program),
@@ -82,6 +83,7 @@ class QueryAttention:
         record = _Record(
             "cuda/query_attention.cu.j2",
             [*keys, *values],
+            "sink" in program.regions,
             abilities=Ability.SPLITS_AT_WAIT | Ability.HOSTS_CHAIN,
             constants=constants,
             grid=grid,

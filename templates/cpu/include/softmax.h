@@ -26,6 +26,14 @@ INLINE void hide_from(float* scores, int first, int end) {
   }
 }
 
+// Gives the scores before `end` no weight.
+INLINE void hide_before(float* scores, int end) {
+  for (int group = 0; group < end; group += GROUP_COLUMNS) {
+    float* own = scores + group;
+    WHOLE_LANES(16) for (int lane = 0; lane < GROUP_COLUMNS; ++lane) own[lane] = lane < end - group ? -INFINITY : own[lane];
+  }
+}
+
 // Turns scores into weights, and rescales the `width` accumulators that a row has so far if its largest score grew. `count` and `width`
 // are whole groups. Each stage goes through all rows, so that one row's long chain of results overlaps with the next one's.
 INLINE void softmax_step(int rows, int count, float* scores, int64_t stride, float* largest, float* totals, float* acc, int width,

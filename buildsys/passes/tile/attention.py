@@ -1,25 +1,67 @@
-"""Finds the structure in an attention's score that a kernel can use: a causal mask, and a plain scale."""
+"""Finds what any target's attention can use: the keys that each query sees, a plain scale, and shared KV heads."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from buildsys.ir import tile
 from buildsys.ir.dtypes import DType
-from buildsys.ir.symbolic import Index, linear_in, minimum, nonnegative, symbols
+from buildsys.ir.symbolic import Index, coordinate, linear_in, minimum, nonnegative, substitute, symbols
 from buildsys.ir.tile import Program, Region
 
 _TRUE, _FALSE = tile.Splat(True, DType.BOOL), tile.Splat(False, DType.BOOL)
 _BELOW_ANY_PRODUCT = -1e38
 
 
-def without_causal_mask(program: Program) -> tuple[Program, Index]:
+@dataclass(frozen=True)
+class Mask:
+    """The keys that a query sees: those before `end`, which is over the row's symbol and never falls as the row rises.
+
+    If the program `has_ranges`, its regions narrow them further during a run, as `tensor.MaskedAttention` describes.
+    """
+
+    within: Program  # with the score that it has at those keys
+    end: Index
+    has_ranges: bool
+
+    @property
+    def hides_keys(self) -> bool:
+        return self.has_ranges or self.end != self.within.extent("key")
+
+
+def find_mask(program: Program) -> Mask:
+    if "unmasked" in program.regions:
+        return Mask(unmasked(program), program.extent("key"), has_ranges=True)
+    return Mask(*_without_causal_mask(program), has_ranges=False)
+
+
+def unmasked(program: Program) -> Program:
+    """With the score that it has within its key ranges."""
+    region = program.regions.get("unmasked")
+    return replace(program, regions={**program.regions, "score": region}) if region else program
+
+
+def sharing_heads(program: Program, most: int) -> int:
+    """How many neighbouring heads, up to `most`, have the same keys and values."""
+    batch = program.axes["batch"]
+    indices = [
+        index for name in ("key", "value") for each in program.regions[name].operations for index in each.indices
+    ]
+    for heads in range(most, 1, -1):
+        if batch.extent % heads == 0:
+            head = coordinate("head", heads)
+            split = {batch.symbol: coordinate("shared", batch.extent // heads) * heads + head}
+            if not any(head in symbols(substitute(index, split)) for index in indices):
+                return heads
+    return 1
+
+
+def _without_causal_mask(program: Program) -> tuple[Program, Index]:
     """The program less a mask that gives minus infinity to all keys from some point on, and that point.
 
-    The point is over the row's symbol and never falls as the row rises. With no such mask, it is the number of keys.
-    A mask of the lowest finite float is one only if it is the whole mask and every row sees a key: a row that is
-    masked altogether then weighs every key.
+    With no such mask, the point is the number of keys. A mask of the lowest finite float is one only if it is the whole
+    mask and every row sees a key: a row that is masked altogether then weighs every key.
     """
     region, key, row = program.regions["score"], program.axes["key"], program.axes["row"].symbol
     for test in region.operations:
@@ -59,7 +101,14 @@ def _is_outweighed(masked: tile.Operation | None, seen: tile.Operation | None) -
     """Whether a masked score lies so far below any that is seen that its weight is exactly zero."""
     parts = masked.operands if isinstance(masked, tile.Apply) and masked.operation == "add" else (masked,)
     others = [each for each in parts if not (isinstance(each, tile.Splat) and each.value <= _BELOW_ANY_PRODUCT)]
-    return len(others) < len(parts) and all(plain_scale(each) for each in (seen, *others))
+    return len(others) < len(parts) and all(plain_scale(each) or _is_capped(each) for each in (seen, *others))
+
+
+def _is_capped(score: tile.Operation | None) -> bool:
+    """Whether it is a soft cap: a tanh times a moderate number."""
+    factors = score.operands if isinstance(score, tile.Apply) and score.operation == "mul" else ()
+    has_tanh = any(isinstance(each, tile.Apply) and each.operation == "tanh" for each in factors)
+    return has_tanh and any(isinstance(each, tile.Splat) and abs(each.value) < 1e6 for each in factors)
 
 
 def _is(operation: tile.Operation | None, value: float) -> bool:
