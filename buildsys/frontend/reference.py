@@ -36,6 +36,7 @@ class Reference:
         self._outputs = output_names(model.graph, interface)
         _apply(interface, model)
         _cut(given or {}, model)
+        self._labels = _class_labels(model)
         try:
             differs = given or interface.inputs or interface.outputs or path.suffix == TEXT_SUFFIX
             self.name, self._session = _onnx_runtime(path, model if differs else None, _may_saturate(path, model))
@@ -51,7 +52,16 @@ class Reference:
                 results = self._session.run(self._outputs, dict(inputs))
         except Exception as error:
             raise BuildError(f"{self.name} cannot run the model on these inputs: {error}") from None
-        return {name: np.asarray(result) for name, result in zip(self._outputs, results, strict=True)}
+        return dict(zip(self._outputs, map(self._as_tensor, results), strict=True))
+
+    def _as_tensor(self, result: Any) -> Array:
+        """As a bundle gives it: maps as their values, and labels that are strings as their positions."""
+        if isinstance(result, list) and result and isinstance(result[0], dict):
+            return np.array([[row[label] for label in self._labels] for row in result], np.float32)
+        array = np.asarray(result)
+        if array.dtype.kind in "OU" and set(array.flat) <= set(self._labels):
+            return np.array([self._labels.index(each) for each in array.flat], np.int64).reshape(array.shape)
+        return array
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,11 @@ def nonstandard_nodes(path: Path, tensors: Set[str]) -> list[NamedNode]:
         and (node.domain, node.op_type) not in functions
         and not onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
     ]
+
+
+def _class_labels(model: ModelProto) -> list[int | str]:
+    lists = [each for node in model.graph.node for each in node.attribute if each.name.startswith("classlabels_")]
+    return [*lists[-1].ints, *(each.decode(errors="replace") for each in lists[-1].strings)] if lists else []
 
 
 def _apply(interface: Interface, model: ModelProto) -> None:

@@ -1,0 +1,158 @@
+"""The operators of ai.onnx.ml, against ONNX Runtime."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+from buildsys import BuildError
+from buildsys.frontend.reference import Reference
+from buildsys.ir.dtypes import DType
+from buildsys.pipeline import compile_graph
+from buildsys.recipe.options import Interface, TargetOptions
+from tests.frontend.models import evaluate, floats, imported, onnx_runtime
+from tests.support import Built, assert_close
+
+X = np.round(floats(40, 5) * 2) / 2  # Halves, so that some equal a threshold.
+WITH_NANS = np.where(floats(41, 5)[1:] > 1, np.float32("nan"), X)
+MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ"]
+
+
+def model_of(operator, x=X, **attributes):
+    outputs = ["label", "y"] if "Classifier" in operator else ["y"]
+    node = helper.make_node(operator, ["x"], outputs, domain="ai.onnx.ml", **attributes)
+    given = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), ["rows", *x.shape[1:]])
+    graph = helper.make_graph([node], "g", [given], [helper.make_empty_tensor_value_info(name) for name in outputs])
+    return helper.make_model(
+        graph, ir_version=10, opset_imports=[helper.make_opsetid("", 20), helper.make_opsetid("ai.onnx.ml", 3)]
+    )
+
+
+def check(operator, x=X, **attributes):
+    model = model_of(operator, x, **attributes)
+    assert_close(evaluate(model, x=x), onnx_runtime(model, {"x": x}))
+
+
+def numbers(count):
+    return floats(count).tolist()
+
+
+def forest(stem, outputs, modes=MODES[:1], depth=4, trees=6, missing=False, weigh=float):
+    """`outputs` gives, for a tree, the outputs that its leaves have weights for."""
+    random, nodes, leaves = np.random.default_rng(depth), [], []
+
+    def grow(tree, ids, level):
+        own, row = next(ids), len(nodes)
+        nodes.append(None)
+        is_leaf = level == depth or (level > 1 and random.random() < 0.4)
+        sides = (0, 0) if is_leaf else (grow(tree, ids, level + 1), grow(tree, ids, level + 1))
+        test = (int(random.integers(5)), random.integers(-2, 3) / 2, int(missing and random.integers(2)))
+        nodes[row] = (tree, own, "LEAF" if is_leaf else modes[random.integers(len(modes))], *sides, *test)
+        leaves.extend((tree, own, each, weigh(random.standard_normal() / 4)) for each in outputs(tree) if is_leaf)
+        return own
+
+    for tree in range(trees):
+        grow(tree, iter(range(1 << 20)), 0)
+    names = [
+        "treeids",
+        "nodeids",
+        "modes",
+        "truenodeids",
+        "falsenodeids",
+        "featureids",
+        "values",
+        "missing_value_tracks_true",
+    ]
+    columns = [*(f"nodes_{each}" for each in names), *(f"{stem}_{x}" for x in ("treeids", "nodeids", "ids", "weights"))]
+    return dict(zip(columns, map(list, (*zip(*nodes, strict=True), *zip(*leaves, strict=True))), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("operator", "x", "attributes"),
+    [
+        ("Scaler", X, {"offset": numbers(5), "scale": numbers(5)}),
+        ("Scaler", X.astype(np.int64), {"offset": [0.5], "scale": [3.0]}),
+        *(("Normalizer", X * (np.arange(40) > 0)[:, None], {"norm": norm}) for norm in ("MAX", "L1", "L2")),
+        ("Binarizer", X, {"threshold": 0.5}),
+        ("Imputer", WITH_NANS, {"imputed_value_floats": numbers(5), "replaced_value_float": float("nan")}),
+        ("Imputer", X.astype(np.int64), {"imputed_value_int64s": [7], "replaced_value_int64": 1}),
+        ("OneHotEncoder", X.astype(np.int64), {"cats_int64s": [1, -1, 0]}),
+        ("LabelEncoder", X.astype(np.int64), {"keys_int64s": [1, -1, 0], "values_floats": numbers(3)}),
+        ("LabelEncoder", WITH_NANS, {"keys_floats": [float("nan"), 0.5], "values_int64s": [4, 5], "default_int64": 9}),
+        ("FeatureVectorizer", X, {"inputdimensions": [7]}),
+        ("LinearRegressor", X, {"coefficients": numbers(5), "intercepts": [1.0]}),
+        ("LinearRegressor", X, {"coefficients": numbers(10), "targets": 2, "post_transform": "SOFTMAX"}),
+        ("LinearClassifier", X, {"coefficients": numbers(5), "intercepts": [0.1], "classlabels_ints": [4, 9]}),
+    ],
+)
+def test_features_and_linear_models(operator, x, attributes):
+    check(operator, x, **attributes)
+
+
+@pytest.mark.parametrize("transform", ["NONE", "LOGISTIC", "SOFTMAX"])
+@pytest.mark.parametrize("labels", [[4, 9], [3, 1, 2]])
+def test_a_linear_classifier(labels, transform):
+    weights = {"coefficients": numbers(5 * len(labels)), "intercepts": numbers(len(labels))}
+    check("LinearClassifier", classlabels_ints=labels, post_transform=transform, **weights)
+
+
+@pytest.mark.parametrize("kernel", ["LINEAR", "POLY", "RBF", "SIGMOID"])
+def test_support_vector_machines(kernel):
+    common = {"kernel_type": kernel, "kernel_params": [0.3, 0.5, 3.0], "support_vectors": numbers(35)}
+    for one_class in (0, 1):
+        check("SVMRegressor", n_supports=7, coefficients=numbers(7), rho=[0.2], one_class=one_class, **common)
+    for sizes, labels in (([3, 4], [5, 8]), ([2, 1, 2, 2], [9, 7, 5, 3])):
+        pairs = {"coefficients": numbers(7 * (len(sizes) - 1)), "rho": numbers(len(sizes) * (len(sizes) - 1) // 2)}
+        check("SVMClassifier", vectors_per_class=sizes, classlabels_ints=labels, **pairs, **common)
+
+
+@pytest.mark.parametrize("function", ["SUM", "AVERAGE", "MIN", "MAX"])
+@pytest.mark.parametrize(
+    ("modes", "missing"), [(MODES[:1], False), (MODES[1:2], False), (MODES[:1], True), (MODES, True)]
+)
+def test_a_tree_regressor(modes, missing, function):
+    trees = forest("target", lambda tree: [0, 1], modes, depth=11, missing=missing)
+    check("TreeEnsembleRegressor", WITH_NANS, n_targets=2, base_values=[1.0, 2.0], aggregate_function=function, **trees)
+
+
+@pytest.mark.parametrize("transform", ["NONE", "LOGISTIC", "SOFTMAX"])
+@pytest.mark.parametrize("has_base", [False, True])
+@pytest.mark.parametrize("weigh", [float, lambda x: abs(x) / 2], ids=["boosted", "shares"])
+@pytest.mark.parametrize("labels", [[4, 9], [3, 1, 2]], ids=["two", "three"])
+def test_a_tree_classifier(labels, weigh, has_base, transform):
+    scores = 1 if len(labels) == 2 else 3
+    trees = forest("class", lambda tree: [tree % scores], weigh=weigh)
+    base = {"base_values": (floats(scores) / 8).tolist()} if has_base else {}
+    is_undefined = scores == 1 and (transform == "SOFTMAX" or (transform == "LOGISTIC" and weigh is not float))
+    with pytest.raises(BuildError, match="does not define") if is_undefined else nullcontext():
+        check("TreeEnsembleClassifier", classlabels_int64s=labels, post_transform=transform, **base, **trees)
+
+
+@pytest.mark.parametrize(("arch", "precision"), [("cpu", None), ("cuda:sm_90a", DType.FLOAT16), ("vulkan", None)])
+def test_trees_build_and_take_the_same_branches_in_any_precision(arch, precision):
+    trees = forest("target", lambda tree: [0], MODES[:2], depth=9, trees=20, missing=True)
+    trees["nodes_values"] = [each - 1e-5 for each in trees["nodes_values"]]
+    model = model_of("TreeEnsembleRegressor", n_targets=1, **trees)
+    with Built(compile_graph(imported(model), TargetOptions(arch, precision))).load() as built:
+        assert_close(built.run({"x": WITH_NANS}), onnx_runtime(model, {"x": WITH_NANS}), str(precision))
+
+
+def test_nodes_that_form_a_cycle_are_refused():
+    trees = forest("target", lambda tree: [0])
+    trees["nodes_truenodeids"][0] = 0
+    with pytest.raises(BuildError, match="do not form trees"):
+        imported(model_of("TreeEnsembleRegressor", n_targets=1, **trees))
+
+
+def test_maps_are_their_values_and_strings_their_positions_in_the_reference_too(tmp_path):
+    names = ["z", "a", "m"]
+    model = model_of("LinearClassifier", coefficients=numbers(15), intercepts=numbers(3), classlabels_strings=names)
+    model.graph.node.append(helper.make_node("ZipMap", ["y"], ["maps"], domain="ai.onnx.ml", classlabels_strings=names))
+    values = helper.make_tensor_type_proto(TensorProto.FLOAT, None)
+    maps = helper.make_sequence_type_proto(helper.make_map_type_proto(TensorProto.STRING, values))
+    model.graph.output.append(helper.make_value_info("maps", maps))
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    results = evaluate(model, x=X)
+    np.testing.assert_array_equal(results["label"], results["maps"].argmax(1))
+    assert_close(results, Reference(tmp_path / "model.onnx", Interface()).run({"x": X}))
