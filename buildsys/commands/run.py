@@ -11,8 +11,8 @@ import numpy as np
 
 from buildsys.commands.flags import load_options
 from buildsys.outputs import ARRAYS, check_outputs, writing
+from buildsys.recipe.sample_files import read_arrays
 from buildsys.running.opening import open_bundle, with_model_types
-from buildsys.running.samples import read_sample
 from buildsys.terminal import echo_table
 
 
@@ -28,7 +28,7 @@ def command(
 ) -> None:
     """Run a bundle on the arrays in a file, and list its outputs."""
     check_outputs([(output_file, ARRAYS)], [bundle, input_file])
-    inputs = read_sample(input_file).inputs
+    inputs = read_arrays(input_file)
     with open_bundle(bundle, emulate=emulate, **options) as model:
         outputs = model.run(with_model_types(inputs, model.entry(entry)), entry=entry)
     if output_file:

@@ -36,9 +36,9 @@ class Reference:
         self._outputs = output_names(model.graph, interface)
         _apply(interface, model)
         _cut(given or {}, model)
-        self._labels = _class_labels(model)
+        self._labels, was_rounding = _class_labels(model), _in_full_precision(model)
         try:
-            differs = given or interface.inputs or interface.outputs or path.suffix == TEXT_SUFFIX
+            differs = was_rounding or given or interface.inputs or interface.outputs or path.suffix == TEXT_SUFFIX
             self.name, self._session = _onnx_runtime(path, model if differs else None, _may_saturate(path, model))
         # ONNX Runtime's errors share no base class.
         except Exception as error:
@@ -87,6 +87,16 @@ def nonstandard_nodes(path: Path, tensors: Set[str]) -> list[NamedNode]:
 def _class_labels(model: ModelProto) -> list[int | str]:
     lists = [each for node in model.graph.node for each in node.attribute if each.name.startswith("classlabels_")]
     return [*lists[-1].ints, *(each.decode(errors="replace") for each in lists[-1].strings)] if lists else []
+
+
+def _in_full_precision(model: ModelProto) -> bool:
+    """`accuracy_level` lets ONNX Runtime round activations, which a reference must not. Says whether it was set."""
+    levels = [
+        x for node in all_nodes(model.graph.node) for x in node.attribute if x.name == "accuracy_level" and x.i > 1
+    ]
+    for level in levels:
+        level.i = 1
+    return bool(levels)
 
 
 def _apply(interface: Interface, model: ModelProto) -> None:

@@ -13,6 +13,7 @@ from buildsys.bundle.reader import matching_targets, read_manifest, read_sources
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
+from buildsys.recipe.sample_files import in_types
 from buildsys.system.scratch import temporary_folder
 
 # Family -> the module whose `build_emulator` makes a stand-in for the vendor's library from a target's sources.
@@ -51,7 +52,7 @@ def has_emulator(target: str) -> bool:
 
 def with_model_types(arrays: Mapping[str, Array], model: buildsys_runtime.Model) -> dict[str, Array]:
     """An .npz file holds a type that NumPy itself lacks, such as bfloat16, as bare bytes. This names it again."""
-    restored = dict(arrays)
+    restored = in_types(arrays, {info.name: DType(info.dtype).numpy for info in model.inputs})
     for info in model.inputs:
         dtype, array = DType(info.dtype).numpy, arrays.get(info.name)
         if array is not None and array.dtype.kind == dtype.kind == "V" and array.itemsize == dtype.itemsize:

@@ -13,8 +13,8 @@ from buildsys.bundle.reader import entry_manifest
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
+from buildsys.recipe.sample_files import read_arrays
 from buildsys.running.opening import with_model_types
-from buildsys.running.samples import read_sample
 
 
 class Runs:
@@ -24,7 +24,7 @@ class Runs:
         if len(files) > 1 and not model.has_state:
             raise BuildError("--input is given more than once, which only a bundle with state can use")
         manifest = entry_manifest(model.manifest, model.entry_name)
-        given = [with_model_types(read_sample(each).inputs, model) for each in files]
+        given = [with_model_types(read_arrays(each), model) for each in files]
         *self._earlier, inputs = given or [_generate(manifest, dims)]
         self.model, self.context, self.steps = model, model.context(), manifest["targets"][model.target]["steps"]
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())

@@ -14,7 +14,7 @@ from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Scalar, Value, loads
 from buildsys.ir.symbolic import Index, Symbol, evaluate, symbols
 from buildsys.ir.tensor import Graph
-from buildsys.recipe.sample_files import read_arrays
+from buildsys.recipe.sample_files import in_types, read_arrays
 
 Sizes = Mapping[Symbol, int]
 
@@ -27,8 +27,8 @@ class Sample:
     inputs: dict[str, Array]
 
 
-def read_sample(path: Path) -> Sample:
-    return Sample(path.name, read_arrays(path))
+def read_sample(path: Path, graph: Graph) -> Sample:
+    return Sample(path.name, in_types(read_arrays(path), {value.name: value.dtype.numpy for value in graph.inputs}))
 
 
 def generate_samples(graph: Graph) -> list[Sample]:

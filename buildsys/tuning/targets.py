@@ -129,7 +129,7 @@ class Tuning:
         generated = generate_sample(graph, graph.dimensions).inputs if self.sample is None or state else {}
         if self.sample is None:
             return generated
-        inputs = {name: generated[name] for name in state} | read_sample(self.sample).inputs
+        inputs = {name: generated[name] for name in state} | read_sample(self.sample, graph).inputs
         for value in graph.inputs:
             typical = tuple(evaluate(extent, graph.dimensions) for extent in value.shape)
             if value.name not in inputs:

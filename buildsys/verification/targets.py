@@ -42,10 +42,10 @@ Pairs: TypeAlias = dict[str, tuple[Array, Array]]  # by tensor: what a bundle ga
 class Verification:
     def __init__(self, recipe: Recipe, inputs: Sequence[Path], emulate: bool, reproducer: Path | None = None) -> None:
         self.recipe, self.emulate, self.reproducer = recipe, emulate, reproducer
-        given = [read_sample(path) for path in inputs or sample_files(self.recipe)]
         self.locked = LockedEntry(recipe, Lock(recipe.path, frozen=False).pins)
         self.model, self.graph = self.locked.model, self.locked.read()
-        self.given, self.is_generated = given, not given
+        self.given = [read_sample(path, self.graph) for path in inputs or sample_files(self.recipe)]
+        self.is_generated = not self.given
 
     @cached_property
     def references(self) -> Expected:

@@ -6,12 +6,18 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from click.testing import CliRunner
 
 from buildsys import BuildError
+from buildsys.commands import init
 from buildsys.frontend import import_model
+from buildsys.frontend.reference import Reference
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.pipeline import compile_graph
-from buildsys.recipe.options import TargetOptions
+from buildsys.recipe import model_file
+from buildsys.recipe.loader import load_recipe
+from buildsys.recipe.options import HubFile, Interface, TargetOptions
+from buildsys.recipe.sample_files import in_types, read_arrays
 from tests.frontend.models import evaluate, floats, imported, onnx_runtime, parse
 from tests.support import Built, assert_close
 
@@ -207,3 +213,54 @@ def test_an_error_in_a_text_model_is_plain_text(tmp_path):
     with pytest.raises(BuildError, match="ParseError") as caught:
         import_model(tmp_path / "bad.onnxtxt")
     assert "b'" not in str(caught.value) and "\\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("attribute", "sinks"), [("", ", , , , , sinks"), (", smooth_softmax = 1", "")])
+def test_grouped_query_attention_with_sinks_is_fused(attribute, sinks):
+    model = parse(
+        f"""(float[1, s, 64] q, float[1, s, 32] k, float[1, 2, p, 16] past, int32[1] last, int32 total)
+            => (float[] y) {{
+              y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2 {attribute}>(
+                  q, k, k, past, past, last, total {sinks})
+            }}""",
+        sinks=floats(4),
+    )
+    inputs = {"q": floats(1, 1, 64), "k": floats(1, 1, 32), "past": floats(1, 2, 5, 16)}
+    inputs |= {"last": np.array([5], np.int32), "total": np.array(6, np.int32)}
+    executable = compile_graph(imported(model, s=(1, 8), p=(0, 8)), TargetOptions("cpu"))
+    assert "attention" in Built(executable).templates
+    with Built(executable).load() as loaded:
+        assert_close(loaded.run(inputs), onnx_runtime(model, inputs))
+
+
+def test_samples_take_the_model_s_types_where_no_value_changes(tmp_path):
+    arrays = {"real": np.array([0.1, np.inf], ">f8"), "whole": np.array([7], ">i4"), "huge": np.array([1e300, 1 << 40])}
+    np.savez(tmp_path / "sample.npz", wide=np.array([1 << 40]), half=np.array([0.5]), **arrays)
+    types = {"real": "f4", "whole": "i8", "huge": "f4", "wide": "i4", "half": "i8"}
+    got = in_types(read_arrays(tmp_path / "sample.npz"), {name: np.dtype(each) for name, each in types.items()})
+    assert [got[name].dtype for name in types] == list(map(np.dtype, ("f4", "i8", "f8", "i8", "f8")))
+    assert got["real"].tolist() == [np.float32(0.1), np.inf] and got["whole"] == 7
+
+
+def test_the_reference_does_not_round_activations(tmp_path):
+    node = "com.microsoft.MatMulNBits<K = 64, N = 8, bits = 4, block_size = 32, accuracy_level = 4>(x, w, s)"
+    weights = np.random.default_rng(0).integers(0, 256, (8, 2, 16), np.uint8)
+    model = parse(f"(float[3, 64] x) => (float[3, 8] y) {{ y = {node} }}", w=weights, s=floats(16))
+    onnx.save(model, tmp_path / "model.onnx")
+    assert_close(
+        evaluate(model, x=floats(3, 64)), Reference(tmp_path / "model.onnx", Interface()).run({"x": floats(3, 64)})
+    )
+
+
+def test_init_takes_a_hub_name_proposes_state_and_says_what_will_not_build(tmp_path, monkeypatch):
+    text = "(float[1, 4] x, float[p, 4] past_key_values_0) => (float[t, 4] present_0) { present_0 = NODE }"
+    onnx.save(parse(text.replace("NODE", "Concat<axis = 0>(past_key_values_0, x)")), tmp_path / "cached.onnx")
+    onnx.save(parse(text.replace("NODE", "local.Unknown(x)")), tmp_path / "unknown.onnx")
+    monkeypatch.chdir(tmp_path)
+    assert "does not build as it is" in CliRunner().invoke(init.command, ["unknown.onnx"]).output
+    monkeypatch.setattr(model_file, "locate_model", lambda hub, companions: tmp_path / "cached.onnx")
+    assert "build it with" in CliRunner().invoke(init.command, ["someone/tiny"]).output
+    Path("tiny.yaml").write_text(Path("tiny.yaml").read_text().replace("# state", "state"))
+    recipe = load_recipe(Path("tiny.yaml"))
+    assert recipe.model == HubFile("someone/tiny", "onnx/model.onnx")
+    assert import_model("cached.onnx", recipe.interface).feedback == {"present_0": "past_key_values_0"}

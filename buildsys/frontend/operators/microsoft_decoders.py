@@ -14,7 +14,7 @@ from buildsys.frontend.operators.generators import only_element, only_integer
 from buildsys.frontend.operators.linear import build_matmul
 from buildsys.frontend.operators.microsoft import microsoft, unpack
 from buildsys.frontend.operators.microsoft_attention import join_heads, split_heads
-from buildsys.frontend.operators.movement import split
+from buildsys.frontend.operators.movement import concatenate, section, split
 from buildsys.frontend.operators.reductions import softmax
 from buildsys.frontend.refusal import Refusal, expect
 from buildsys.ir.dtypes import DType
@@ -95,8 +95,7 @@ def _appended(graph: Builder, past: Value | None, new: Value, cached: Value, len
 def group_query_attention(graph: Builder, call: Call) -> list[Value]:
     heads, shared, past, bias = call.need("num_heads"), call.need("kv_num_heads"), call.optional(3), call.optional(10)
     expect(heads > 0 and shared > 0 and heads % shared == 0, "num_heads must be a multiple of kv_num_heads")
-    expect(not any(call.operands[11:]), "sinks, a quantised cache, norms and query lengths are not supported")
-    expect(call.get("smooth_softmax") != 1, "smooth_softmax is not supported")
+    expect(not any(call.operands[12:]), "a quantised cache, norms and query lengths are not supported")
     call.choice("qk_output", 0)
     call.choice("causal", 1)
     counts = [heads, shared, shared]
@@ -136,7 +135,16 @@ def group_query_attention(graph: Builder, call: Call) -> list[Value]:
         is_seen = apply("and", is_seen, apply("less", distance, window)) if window >= 0 else is_seen
         return select(is_seen, score + (broadcast_load(bias, at) if bias else 0), -math.inf)
 
-    weights = softmax(graph, graph.map(scores.shape, masked), [3])
+    sinks, logits = call.optional(11), graph.map(scores.shape, masked)
+    if sinks is not None:
+        graph.agree_shapes(sinks.shape, [heads], "the number of sinks and of heads")
+    if call.get("smooth_softmax") == 1 or sinks is not None:  # The former is a sink of zero.
+        sink = graph.map(
+            replaced(scores.shape, 3, 1), lambda at: load(sinks, at[1:2]) if sinks else number(0, logits.dtype)
+        )
+        weights = section(graph, softmax(graph, concatenate(graph, [logits, sink], 3), [3]), 3, 0, scores.shape[3])
+    else:
+        weights = softmax(graph, logits, [3])
     return [join_heads(graph, build_matmul(graph, weights, value, query.dtype)), *present]
 
 

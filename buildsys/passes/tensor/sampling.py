@@ -12,7 +12,7 @@ from buildsys.ir.symbolic import Symbol
 from buildsys.ir.tensor import Custom, Graph
 from buildsys.ir.tensor_evaluator import evaluate_values
 from buildsys.recipe.options import TargetOptions
-from buildsys.recipe.sample_files import expand_samples, read_arrays
+from buildsys.recipe.sample_files import expand_samples, in_types, read_arrays
 
 
 def require_evaluable(graph: Graph, key: str) -> None:
@@ -37,6 +37,7 @@ def evaluate_samples(graph: Graph, options: TargetOptions, key: str) -> Iterator
 
 
 def _checked(graph: Graph, arrays: dict[str, Array]) -> dict[str, Array]:
+    arrays = in_types(arrays, {value.name: value.dtype.numpy for value in graph.inputs})
     sizes: dict[Symbol, int] = {}
     for value in graph.inputs:
         if (array := arrays.get(value.name)) is None:
