@@ -15,8 +15,8 @@ class Facts:
 
     filled_left: bool
     filled_right: bool
-    gathers_patches: bool
-    is_light: bool
+    gathers_patches: bool  # by TMA in im2col mode
+    is_light: bool  # whether the epilogue needs few registers
     can_store_by_tma: bool
     working_registers: int  # that a consumer needs besides its accumulators and the epilogue's prefetched loads
     has_weights: bool
@@ -24,7 +24,7 @@ class Facts:
     epilogue_reads_rows: bool
     epilogue_bytes: int  # read and written for each element of the result
     stores_int8: bool  # and nothing wider
-    tables: int
+    tables: int  # per-column constants of the epilogue that are kept in shared memory
 
     @property
     def fills(self) -> bool:

@@ -73,12 +73,13 @@ class GemmShape:
         return self.split * self.multicast
 
     @property
-    def trades_registers(self) -> bool:
+    def uses_setmaxnreg(self) -> bool:
         """Whether the producer is a whole warpgroup, which gives its registers to the consumers by `setmaxnreg`."""
         return self.consumers == 2 and bool(self.persistent)
 
     def threads(self, fills: bool) -> int:
-        return self.consumers * WARPGROUP + (WARPGROUP if fills or self.trades_registers else WARP)
+        """One warp can issue TMA loads. A producer that `fills` a tile itself is a warpgroup."""
+        return self.consumers * WARPGROUP + (WARPGROUP if fills or self.uses_setmaxnreg else WARP)
 
     @property
     def left_bytes(self) -> int:

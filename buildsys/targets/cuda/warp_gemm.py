@@ -1,4 +1,4 @@
-"""The record of the matrix product, and convolution, on tensor cores that work a warp at a time."""
+"""The `mma.sync` GEMM for GPUs without wgmma: its legal schedules, and the constants of its template."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from buildsys.targets.cuda.tiles import (
 
 _SIDES = (32, 64, 128)
 _DEPTH_BYTES = (64, 128)
-_PAIRS = 4
-_FETCHED_REGISTERS = 44
+_PAIRS = 4  # of adjacent columns in each thread, which make one 16-byte store
+_FETCHED_REGISTERS = 44  # for the epilogue's prefetched loads
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class WarpGemm:
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
         size = program.operand_type.bytes
-        check_inner(request, {"m": (16,), "n": (8,), "k": (32 // size,)}, f"one product is 16 x 8 x {32 // size}")
+        check_inner(request, {"m": (16,), "n": (8,), "k": (32 // size,)}, f"one MMA is 16 x 8 x {32 // size}")
         depths = tuple(each // size for each in _DEPTH_BYTES)
         schedules = [
             Schedule(
@@ -50,12 +50,10 @@ class WarpGemm:
                 {"shared": stages * (rows + columns) * size * depth},
             )
             for rows, columns, depth, stages in product(
-                choose("m", request.m, _SIDES, not_wasteful(_SIDES, program.extent("row")), f"a side is in {_SIDES}"),
-                choose(
-                    "n", request.n, _SIDES, not_wasteful(_SIDES, program.extent("column")), f"a side is in {_SIDES}"
-                ),
-                choose("k", request.k, depths, depths, f"a tile's depth is in {depths}"),
-                choose("buffers", request.buffers, range(2, 9), (3, 5), "a ring has 2 to 8 stages"),
+                choose("m", request.m, _SIDES, not_wasteful(_SIDES, program.extent("row")), f"M is in {_SIDES}"),
+                choose("n", request.n, _SIDES, not_wasteful(_SIDES, program.extent("column")), f"N is in {_SIDES}"),
+                choose("k", request.k, depths, depths, f"a tile's K is in {depths}"),
+                choose("buffers", request.buffers, range(2, 9), (3, 5), "a pipeline has 2 to 8 stages"),
             )
         ]
         fitting = [each for each in schedules if each.footprint["shared"] <= self.chip.shared_limit()]
@@ -69,12 +67,12 @@ class WarpGemm:
         tasks = extent("batch") * ceiling(extent("row"), rows) * ceiling(extent("column"), columns)
         per_sm, steps = ceiling(tasks, self.chip.sm_count), ceiling(extent("depth"), depth)
         registers = rows * columns // _threads(rows, columns) + 80
-        together = self.chip.blocks_per_sm(_threads(rows, columns), registers, schedule.footprint["shared"])
-        busy = (
+        resident = self.chip.blocks_per_sm(_threads(rows, columns), registers, schedule.footprint["shared"])
+        step_cycles = (
             depth * program.operand_type.bytes / 2 * (rows * columns / self.chip.macs_per_cycle + (rows + columns) / 24)
         )
-        latency = 1500 + steps * max(busy + 100, 800 / (schedule.options["stages"] - 1))
-        cycles = max(ceiling(per_sm, together) * latency, per_sm * steps * (busy + 30))
+        latency = 1500 + steps * max(step_cycles + 100, 800 / (schedule.options["stages"] - 1))
+        cycles = max(ceiling(per_sm, resident) * latency, per_sm * steps * (step_cycles + 30))
         weights = extent("batch") * extent("column") * extent("depth") * program.operand_type.bytes
         return 2 + max(cycles / self.chip.cycles_per_microsecond, weights / self.chip.bytes_per_microsecond)
 
@@ -101,8 +99,8 @@ class WarpGemm:
             "PIECES": pieces,
             "SHARERS": sharers,
             "AHEAD": pieces_ahead(fetches, _FETCHED_REGISTERS, pieces, sharers),
-            "RAGGED_ROWS": program.extent("row") % rows != 0,
-            "RAGGED_COLUMNS": program.extent("column") % columns != 0,
+            "ROW_RESIDUE": program.extent("row") % rows != 0,
+            "COLUMN_RESIDUE": program.extent("column") % columns != 0,
         }
         record = CudaRecord("cuda/warp_gemm.cu.j2", constants=constants, grid=grid, operands=operands, fetches=fetches)
         dispatch = Dispatch(grid.tasks, _threads(rows, columns), schedule.footprint["shared"])

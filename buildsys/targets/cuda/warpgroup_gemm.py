@@ -53,15 +53,16 @@ from buildsys.targets.cuda.tiles import (
 
 _ROWS = (64, 128, 256)
 _USUAL_COLUMNS = (16, 32, 48, 64, 96, 128, 192, 256)
+# A tile's K, by the bytes of an element.
 _DEPTHS = {
     4: (8, 16, 32, 64, 96, 128),
     2: (16, 32, 64, 128, 192, 256),
     1: (32, 64, 128, 192, 256, 384, 512),
-}  # by an element's bytes
+}
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _MOST_STAGES = 16
-_FEWEST_KEEPING_STAGES = 4
-_MOST_ACCUMULATORS = 192
+_FEWEST_KEEPING_STAGES = 4  # of a pipeline that keeps B in its stages
+_MOST_ACCUMULATORS = 192  # registers of one thread
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,25 +125,28 @@ class WarpgroupGemm:
             each for each in _SPLITS if each == 1 or (2 * each <= least_steps and tile.rows * tile.columns <= 8192)
         ]
         consumers = 1 if tile.rows == WGMMA_ROWS else 2
-        ways = [replace(tile, consumers=consumers, split=split) for split in splits]
-        can_share = not facts.filled_right and tile.columns % 64 == 0 and bounds(program.extent("row"))[1] > tile.rows
-        for multicast in (1, 2) if can_share and not facts.fills else (1,):
-            looping = replace(tile, consumers=2, persistent=1, multicast=multicast)
-            ways += [replace(looping, alternate=1)] * (tile.rows <= 128) + [looping] * (tile.rows >= 128)
-        ways += [storing for way in ways if _can_store_by_tma(program, storing := replace(way, posts=1))]
-        for way in (each for each in ways if each.cluster == 1 or self.chip.has(Feature.CLUSTERS)):
-            if request.k is None and way.depth_bytes > 192 and (way.persistent or way.rows * way.columns > 8192):
+        shapes = [replace(tile, consumers=consumers, split=split) for split in splits]
+        can_multicast = not facts.fills and tile.columns % 64 == 0 and bounds(program.extent("row"))[1] > tile.rows
+        for multicast in (1, 2) if can_multicast else (1,):
+            persistent = replace(tile, consumers=2, persistent=1, multicast=multicast)
+            shapes += [replace(persistent, alternate=1)] * (tile.rows <= 128) + [persistent] * (tile.rows >= 128)
+        shapes += [storing for shape in shapes if _can_store_by_tma(program, storing := replace(shape, posts=1))]
+        for shape in (each for each in shapes if each.cluster == 1 or self.chip.has(Feature.CLUSTERS)):
+            is_small = not shape.persistent and shape.rows * shape.columns <= 8192
+            if request.k is None and shape.depth_bytes > 192 and not is_small:
                 continue
-            if way.accumulators > min(_MOST_ACCUMULATORS, _consumer_registers(way, facts, 1) - facts.working_registers):
+            free_registers = _consumer_registers(shape, facts, 1) - facts.working_registers
+            if shape.accumulators > min(_MOST_ACCUMULATORS, free_registers):
                 continue
             # With half of an SM's shared memory the next kernel's block can start early; with all, it has more stages.
-            needed = _MOST_STAGES if way.persistent else min(_MOST_STAGES, ceiling(most_steps, way.split))
-            whole, half = (min(needed, way.stages_within(self.chip.shared_limit(blocks))) for blocks in (1, 2))
-            usual = [max(1, whole), *([half] if not way.persistent and 3 <= half < whole else [])]
-            keeping = replace(way, stages=whole // most_steps * most_steps)
+            needed = _MOST_STAGES if shape.persistent else min(_MOST_STAGES, ceiling(most_steps, shape.split))
+            whole, half = (min(needed, shape.stages_within(self.chip.shared_limit(blocks))) for blocks in (1, 2))
+            usual = [max(1, whole), *([half] if not shape.persistent and 3 <= half < whole else [])]
+            # With a multiple of the K steps as stages, each stage always holds the same tile of B.
+            keeping = replace(shape, stages=whole // most_steps * most_steps)
             if keeping.stages >= _FEWEST_KEEPING_STAGES and self._keeps_weights(program, keeping):
                 usual = [keeping.stages]
-            yield from (replace(way, stages=stages) for stages in ([request.buffers] if request.buffers else usual))
+            yield from (replace(shape, stages=stages) for stages in ([request.buffers] if request.buffers else usual))
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         return microseconds(self.chip, work_of(program, sizes), _for_program(GemmShape.of(schedule), program).as_fp16())
@@ -154,6 +158,7 @@ class WarpgroupGemm:
         right = plan_operand(program, "right", shape.columns, shape.depth, pairs, shape.multicast)
         by_tma = [each for each in (left, right) if each.map]
 
+        # How the epilogue is divided: see epilogue.cu.j2.
         lanes, sharers, pieces = 2 * pairs, 2 * shape.row_blocks, shape.accumulators // (2 * pairs)
         if shape.split > 1:
             sharers, pieces = 1, ceiling(shape.fragments_per_block(lanes), shape.tile_threads // WARP)
@@ -176,9 +181,9 @@ class WarpgroupGemm:
             "FULL_ARRIVALS": WARPGROUP * facts.fills + bool(by_tma),
             "CONSUMERS": shape.consumers,
             "TILE_THREADS": shape.tile_threads,
-            "ALTERNATE": bool(shape.alternate),
+            "PING_PONG": bool(shape.alternate),
             "PERSISTENT": bool(shape.persistent),
-            "SPLIT": shape.split,
+            "SPLIT_K": shape.split,
             "MULTICAST": shape.multicast,
             "CLUSTER": shape.cluster,
             "TMA_STORE": shape.tma_store,
@@ -199,8 +204,8 @@ class WarpgroupGemm:
             "PIECES": pieces,
             "SHARERS": sharers,
             "AHEAD": pieces_ahead(fetches, spare, pieces, sharers),
-            "RAGGED_ROWS": program.extent("row") % (shape.rows * shape.multicast) != 0,
-            "RAGGED_COLUMNS": program.extent("column") % shape.columns != 0,
+            "ROW_RESIDUE": program.extent("row") % (shape.rows * shape.multicast) != 0,
+            "COLUMN_RESIDUE": program.extent("column") % shape.columns != 0,
         }
         record = _Record(
             "cuda/warpgroup_gemm.cu.j2",
@@ -214,7 +219,7 @@ class WarpgroupGemm:
             result=result,
             first_step=first_step,
             steps=(part + 1) * steps // shape.split - first_step,
-            producer_registers=_producer_registers(facts) if shape.trades_registers else 0,
+            producer_registers=_producer_registers(facts) if shape.uses_setmaxnreg else 0,
             consumer_registers=_consumer_registers(shape, facts, 1),
         )
         clusters = minimum(grid.tasks, self.chip.sm_count // shape.cluster) if shape.persistent else grid.tasks
@@ -287,6 +292,7 @@ def _can_store_by_tma(program: Program, shape: GemmShape) -> bool:
 
 
 def _usual_depth(program: Program) -> int:
+    """The tile's K, of 128, 64 or 32 bytes, that wastes least on padding and on the fixed cost of each step."""
     patches = as_patches(program)
     run = patches.window.channels if patches else bounds(program.extent("depth"))[1]
     least = 32 // program.operand_type.bytes
@@ -299,9 +305,10 @@ def _steps(program: Program, depth: int) -> Index:
 
 
 def _producer_registers(facts: Facts) -> int:
+    """Issuing TMA loads takes few. Computing an operand's tile takes more."""
     return 104 if facts.fills else 40
 
 
 def _consumer_registers(shape: GemmShape, facts: Facts, blocks_per_sm: int) -> int:
     even_share = register_limit(shape.threads(facts.fills), blocks_per_sm)
-    return even_share + (even_share - _producer_registers(facts)) // 2 if shape.trades_registers else even_share
+    return even_share + (even_share - _producer_registers(facts)) // 2 if shape.uses_setmaxnreg else even_share
