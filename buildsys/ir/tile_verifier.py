@@ -22,6 +22,7 @@ def verify_tile_graph(graph: TileGraph, memory: Mapping[str, int]) -> None:
     written = {*graph.source.inputs, STATUS}
     foreign = set(graph.source.inputs) - {each.past for each in graph.source.state.tensors if each.is_aliased}
     overwritten: set[Value] = set()
+    is_status_read = False
     for loop in (each.loop for each in graph.loops):
         written |= {*loop.results, *(carry.current for carry in loop.carries)}
     checked: set[str] = set()
@@ -42,6 +43,9 @@ def verify_tile_graph(graph: TileGraph, memory: Mapping[str, int]) -> None:
                 faults.append("a tensor is read after a store that aliases it")
         if not foreign.isdisjoint(group.aliased.values()):
             faults.append("a store aliases an input of the caller's")
+        if is_status_read and not group.aliased:
+            faults.append("only the stores that restore the state may follow the read of the status")
+        is_status_read |= any(STATUS in member.arguments for member in group.members)
         written.update(group.written)
         overwritten.update(group.aliased.values())
         if faults:

@@ -177,3 +177,60 @@ def test_the_verifiers_reject_a_read_of_what_is_overwritten():
         launches[-2] = launches[-2] if number == -2 else replace(launches[-2], after=(), reads=())
         with pytest.raises(VerifierError, match=fault):
             verify_plan(replace(plan, launches=tuple(launches)))
+
+
+def test_indices_may_be_smaller_than_the_data_by_a_dynamic_amount():
+    case = Case(
+        """(float[b, 64, 256] x, int64[m, 2, 256] i, float[m, 2, 256] u) => (float[b, 64, 256] y) {
+             e = Exp(x)  s = ScatterElements<axis = 1>(e, i, u)  y = Neg(s)
+           }""",
+        shapes=({"b": 3, "m": 2}, {"b": 4, "m": 4}, {"b": 1, "m": 0}),
+        integers_below=64,
+    )
+    built = case.build(arch="cpu")
+    assert any(each.aliases is not None for each in built.executable.plan.buffers)
+    case.check(built)
+
+
+@pytest.mark.parametrize("updates", ["other_past", "other_present"])
+@pytest.mark.parametrize(
+    ("length", "operator"),
+    [("p", "Concat<axis = 1>(other_past, new)"), (64, "TensorScatter<axis = 1>(other_past, new, at)")],
+)
+def test_the_updates_may_be_another_tensor_of_the_state(length, operator, updates):
+    case = Case(
+        f"""(float[1, 512, 256] past, float[1, {length}, 256] other_past, float[1, 2, 256] new, int64[1] at)
+            => (float[1, 512, 256] present, float[1, q, 256] other_present, float[1, 512, 256] y) {{
+              other_present = {operator}  present = TensorScatter<axis = 1>(past, {updates}, at)  y = Neg(present)
+            }}""",
+        opset=24,
+    )
+    interface = Interface(dims={"p": Dimension(0, 16, 4)} if length == "p" else {}, state={"*present": "*past"})
+    built = Built(compile_graph(import_model(case.model(), interface), TargetOptions("cpu")))
+    assert any(each.aliases is not None for each in built.executable.plan.buffers)
+    inputs = case.inputs({"p": 0})
+    state = {name: 0 * inputs.pop(name) for name in ("past", "other_past")}
+    with built.load() as model:
+        for at in (3, 9, 4):
+            inputs["at"][0] = at
+            expected = case.expected(inputs | state)
+            state = {name: expected.pop(name.replace("past", "present")) for name in state}
+            assert_close(model.run(inputs), expected)
+
+
+def test_the_read_of_the_status_shares_no_launch_with_a_comparison_of_the_model():
+    """That launch would come before the failure, and the cache would keep what the failed run wrote."""
+    case = Case(
+        """(float[512, 64] past, float[1, 64] new, int64[1, 1] at, int64[1] row, int32 count)
+           => (float[512, 64] present, float[1, 64] y, bool has_any) {
+             has_any = Less(none, count)  present = ScatterND(past, at, new)  y = Gather(present, row)
+           }""",
+        {"none": np.array(0, np.int32)},
+    )
+    built = Built(compile_graph(import_model(case.model(), Interface(state={"present": "past"})), TargetOptions("cpu")))
+    inputs = {"new": np.ones((1, 64), np.float32), "count": np.array(1, np.int32)}
+    with built.load() as model:
+        model.run(inputs | {"at": np.array([[0]]), "row": np.array([0])})
+        with pytest.raises(buildsys_runtime.Error, match="index"):
+            model.run(inputs | {"at": np.array([[5]]), "row": np.array([512])})
+        assert not model.run(inputs | {"at": np.array([[0]]), "row": np.array([5])})["y"].any()

@@ -28,8 +28,10 @@ def alias_scatters(graph: Graph, is_allowed: bool) -> Graph:
     of_state = {node for chain in chains.values() for node in chain}
     live = remove_dead_nodes(graph)
     producers: dict[Value, Node] = {}
+    state = {graph.outputs[name] for name in graph.feedback}
+    state |= {value for value in graph.inputs if value.name in graph.feedback.values()}
 
-    def in_place(load: Load) -> Load:
+    def without_transposes(load: Load) -> Load:
         # Later passes fold a view into its readers, but not into a gather, and would copy the whole tensor for one.
         direct = _behind_transposes(load, producers)
         return direct if load.children and isinstance(producers.get(direct.value), Scatter) else load
@@ -37,11 +39,16 @@ def alias_scatters(graph: Graph, is_allowed: bool) -> Graph:
     for node in graph.nodes:
         if isinstance(node, ScatterByCopy):
             if node in of_state or (may_alias and _updates_dying_tensor(live, node, of_state)):
-                *first, node = _in_place(node, producers)
-                producers |= {each.output: each for each in first}
+                if node.updates in state:
+                    # Later passes lay the state out anew, or overwrite it, and cannot redirect a scatter's operands.
+                    copy = _copy(node.updates, "copied", node)
+                    producers[copy.output] = copy
+                    node = replace(node, updates=copy.output)
+                scatter, node = _in_place(node, producers)
+                producers[scatter.output] = scatter
             else:
                 node = Map(node.output, node.origins, node.body)
-        producers[node.output] = replace_loads(node, in_place)
+        producers[node.output] = replace_loads(node, without_transposes)
     updated = {name: _source(graph.outputs[name], producers) for name, chain in chains.items() if chain}
     return replace(graph, nodes=tuple(producers.values()), outputs={**graph.outputs, **updated})
 
@@ -61,9 +68,8 @@ def protect_overwritten(graph: Graph) -> Graph:
         if isinstance(node, Scatter):
             base = node.place.value
             if any(order[reader] > order[original] for reader in graph.consumers[base]):
-                copy = replace(base, name=f"{base.name}.before")
-                rewriter.nodes.append(Map(copy, node.origins, scalar.load(base, coordinates(base.shape))))
-                rewriter.redirect(base, copy)
+                rewriter.nodes.append(copy := _copy(base, "before", node))
+                rewriter.redirect(base, copy.output)
             if base in saved:
                 old = replace(node.updates, name=f"{node.output.name}.overwritten", data=None)
                 rewriter.nodes.append(Map(old, node.origins, node.place))
@@ -117,6 +123,10 @@ def _behind_transposes(load: Load, producers: dict[Value, Node]) -> Load:
 
 def _whole(value: Value) -> Load:
     return Load(value, coordinates(value.shape))
+
+
+def _copy(value: Value, suffix: str, reader: Node) -> Map:
+    return Map(replace(value, name=f"{value.name}.{suffix}"), reader.origins, _whole(value))
 
 
 def _source(value: Value, producers: dict[Value, Node]) -> Value:

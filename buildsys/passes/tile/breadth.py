@@ -8,6 +8,7 @@ from itertools import accumulate
 
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import evaluate
+from buildsys.ir.tensor import STATUS
 from buildsys.ir.tile import Group, Repeated, TileGraph
 
 _MOST_MEMBERS = 16
@@ -27,9 +28,10 @@ def fuse_breadth(graph: TileGraph, is_allowed: Callable[[Group], bool]) -> TileG
     read_in: dict[Value, int] = {}
     opens: list[bool] = []
     for position, group in enumerate(graph.groups):
-        # Nothing moves into or out of a loop, or ahead of an extent that is read from data.
+        # Nothing moves into or out of a loop, or ahead of an extent that is read from data. Any launch may write the
+        # status, so its reader stays behind them all.
         measures = not measured.isdisjoint(group.written)
-        if position in loop_ends or measures:
+        if position in loop_ends or measures or STATUS in group.arguments:
             by_kind.clear()
         size = sum(evaluate(value.size, graph.source.dimensions) * value.dtype.bytes for value in group.written)
         may_share = not measures and (size <= _MOST_BYTES or bool(group.aliased)) and is_allowed(group)

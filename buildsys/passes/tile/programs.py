@@ -157,13 +157,14 @@ class _ProgramWriter:
 
     def _scatter(self, node: Scatter) -> tile.Program:
         place, update = (self._convert(body, self.mapping) for body in node.bodies)
-        assert isinstance(place, tile.Load) and place.gather and not place.valid
-        store = tile.Store(self._parameter(node.output), place.offset, update, scatter=place.gather)
+        assert isinstance(place, tile.Load) and place.gather
+        displacement, is_inside = place.gather
+        for condition in place.valid:
+            is_inside = _apply("and", is_inside, tile.Iota(condition, DType.BOOL))
+        store = tile.Store(self._parameter(node.output), place.offset, update, scatter=(displacement, is_inside))
         *inputs, output = self._parameters()
-        parameters, regions = (
-            (*inputs, replace(output, aliases=place.parameter)),
-            {"store": tile.Region(stores=(store,))},
-        )
+        parameters = (*inputs, replace(output, aliases=place.parameter))
+        regions = {"store": tile.Region(stores=(store,))}
         return tile.Program("generic", parameters, tuple(self.sizes.values()), self.axes, regions)
 
     def _parameters(self) -> tuple[tile.Parameter, ...]:
