@@ -43,7 +43,9 @@ def _echo_entry(manifest: Mapping[str, Any], with_kernels: bool) -> None:
     rows += [
         ("dim", name, f"{d['min']} to {d['max']}, typically {d['typical']}") for name, d in manifest["dims"].items()
     ]
-    rows += [("dim", name, f"grows with the state, up to {n}") for name, n in manifest.get("state_limits", {}).items()]
+    # The compiler's own counters are carried from run to run too, and are no dimensions of the model.
+    limits = {name: n for name, n in manifest.get("state_limits", {}).items() if not name.startswith("state:")}
+    rows += [("dim", name, f"grows with the state, up to {n}") for name, n in limits.items()]
     if batching := manifest.get("batching"):
         proof = f"independent along {batching['dim']}" if batching["independent_rows"] else "not proved independent"
         rows.append(("rows", "", ": ".join(filter(None, (proof, batching.get("reason"))))))

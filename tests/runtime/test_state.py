@@ -122,4 +122,5 @@ def test_a_wrong_pairing_is_refused(state, message):
 
 def test_inspect_shows_how_far_the_state_may_grow(cli):
     built = build(DECODER, batch=4, seq=64, past=256)
-    assert "grows with the state, up to 256" in cli("inspect", built.path)
+    printed = cli("inspect", built.path)
+    assert "grows with the state, up to 256" in printed and "state:started" not in printed
