@@ -6,7 +6,7 @@ Each node says what one element of its output is, as a scalar expression over `n
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar, Literal, Self
@@ -15,7 +15,7 @@ from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, bounds_conditions, coordinates
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
-from buildsys.ir.symbolic import Index, Shape, Symbol, symbols
+from buildsys.ir.symbolic import Index, Shape, Symbol, evaluate, product, symbols
 from buildsys.ir.weight_formats import WeightFormat
 
 PACKED_STEPS = 4
@@ -522,6 +522,10 @@ class Graph:
         operands = (value for loop in self.loops for value in loop.operands if value in self.producers)
         pinned = (v for node in self.nodes for v in node.pinned if v in self.producers)
         return frozenset((*self.outputs.values(), *self.measured.values(), *operands, *pinned))
+
+    def typical(self, extents: Iterable[Index]) -> int:
+        """Their product at the typical shape."""
+        return int(evaluate(product(extents), self.dimensions))
 
     def measures_before(self, node: Node) -> list[Value]:
         """The measured scalars that must have been read back before `node` runs."""

@@ -39,15 +39,15 @@ def evaluate_graph(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array
     return {name: arrays[value] for name, value in graph.outputs.items()}
 
 
+def dimensions_of(inputs: Mapping[Value, Array]) -> dict[Symbol, int]:
+    axes = (axis for value, array in inputs.items() for axis in zip(value.shape, array.shape, strict=True))
+    return {extent: size for extent, size in axes if isinstance(extent, Symbol)}
+
+
 def evaluate_values(graph: Graph, inputs: Mapping[str, Array], observe: Observer | None = None) -> dict[Value, Array]:
     """Every value that the graph computes. Raises ValueError for shapes that break one of its requirements."""
     arrays = {value: np.asarray(inputs[value.name]) for value in graph.inputs}
-    sizes = {
-        extent: actual
-        for value, array in arrays.items()
-        for extent, actual in zip(value.shape, array.shape, strict=True)
-        if isinstance(extent, Symbol)
-    }
+    sizes = dimensions_of(arrays)
     arrays[STATUS] = np.zeros(1, np.int32)
     _run_graph(graph, arrays, sizes, observe)
     return arrays

@@ -9,9 +9,8 @@ import numpy as np
 from buildsys.errors import BuildError
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Value
-from buildsys.ir.symbolic import Symbol
 from buildsys.ir.tensor import Graph
-from buildsys.ir.tensor_evaluator import evaluate_node
+from buildsys.ir.tensor_evaluator import dimensions_of, evaluate_node
 from buildsys.passes.tensor.sampling import evaluate_samples
 from buildsys.progress import step
 from buildsys.recipe.options import TargetOptions
@@ -59,12 +58,7 @@ def _own_losses(graph: Graph, exact: Mapping[Value, Array]) -> dict[str, float]:
     """One less the cosine, by layer. Each tensor that both graphs have is then put right, so no error is inherited."""
     named = {value.name: array for value, array in exact.items()}
     arrays = {value: named[value.name] for value in graph.inputs}
-    sizes = {
-        extent: actual
-        for value, array in arrays.items()
-        for extent, actual in zip(value.shape, array.shape, strict=True)
-        if isinstance(extent, Symbol)
-    }
+    sizes = dimensions_of(arrays)
     losses: dict[str, float] = {}
     for node in graph.nodes:
         result = arrays[node.output] = evaluate_node(node, arrays, sizes)

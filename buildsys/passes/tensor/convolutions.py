@@ -13,7 +13,7 @@ from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates, coordinates_in, extent_of
 from buildsys.ir.scalar import Scalar, Value
-from buildsys.ir.symbolic import Index, Shape, ceil_divide, evaluate, minimum, product
+from buildsys.ir.symbolic import Index, Shape, ceil_divide, evaluate, minimum
 from buildsys.ir.target import Rates
 from buildsys.ir.tensor import Contract, Graph, Map, Node, Origin, Recompute, Reduce
 from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, is_constant
@@ -96,9 +96,7 @@ def _lines(node: Contract) -> list[tuple[Index, Index]]:
 def _winograd_pays(node: Contract, graph: Graph, rates: Rates) -> bool:
     """At the typical shape. Its weights are larger, and both transformed images are written and read again."""
     down, across = (evaluate(extent_of(axis), graph.dimensions) for axis, _ in _lines(node))
-    pixels, filters, depth = (
-        evaluate(product(map(extent_of, axes)), graph.dimensions) for axes in (*node.roles[1:], node.inner)
-    )
+    pixels, filters, depth = (graph.typical(map(extent_of, axes)) for axes in (*node.roles[1:], node.inner))
     channels, points = depth // 9, 16 * pixels // max(1, down * across) * math.ceil(down / 2) * math.ceil(across / 2)
 
     def microseconds(products: int, floats: int) -> float:

@@ -8,7 +8,7 @@ from functools import partial
 from buildsys.ir import scalar
 from buildsys.ir.indexing import bind, coordinates
 from buildsys.ir.scalar import Load, Scalar, Value
-from buildsys.ir.symbolic import Shape, evaluate
+from buildsys.ir.symbolic import Shape
 from buildsys.ir.tensor import Contract, Graph, Map, Node
 from buildsys.passes.tensor.rewriting import Rewriter, replace_loads
 from buildsys.passes.tensor.weights import affine_chain, has_weights, width_of
@@ -27,7 +27,7 @@ def split_gated(graph: Graph) -> Graph:
         chain: list[Node] = [node, *affine_chain(graph, node)[0]]
         whole, half = chain[-1].output, width_of(node) // 2
         readers, shape = graph.consumers[whole], (*whole.shape[:-1], half)
-        if whole in graph.results or evaluate(whole.size, graph.dimensions) < _FEWEST_GATED or width_of(node) % 2:
+        if whole in graph.results or graph.typical(whole.shape) < _FEWEST_GATED or width_of(node) % 2:
             continue
         axes = coordinates(shape)
         places = [(*axes[:-1], axes[-1] + start) for start in (0, half)]

@@ -12,9 +12,8 @@ from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import coordinates, extent_of
 from buildsys.ir.scalar import Load, Scalar, Value
-from buildsys.ir.symbolic import Symbol
 from buildsys.ir.tensor import STATUS, Custom, Graph, Map, Node, Scatter, ScatterByCopy
-from buildsys.passes.tensor.rewriting import Rewriter, remove_dead_nodes, replace_loads
+from buildsys.passes.tensor.rewriting import Rewriter, only_symbols, remove_dead_nodes, replace_loads
 
 
 def alias_scatters(graph: Graph, is_allowed: bool) -> Graph:
@@ -104,7 +103,7 @@ def _transposition(node: Node | None) -> Load | None:
     """Its one load, if the node does nothing but reorder a tensor's axes."""
     if not (isinstance(node, Map) and node.is_view and isinstance(node.body, Load)):
         return None
-    load, axes = node.body, [axis for axis in node.axes if isinstance(axis, Symbol)]
+    load, axes = node.body, only_symbols(node.axes)
     pairs = zip(load.position or (), load.value.shape, strict=True)
     is_whole = all((index == 0 or index in axes) and extent_of(index) == extent for index, extent in pairs)
     is_whole &= load.value.dtype is node.output.dtype

@@ -18,7 +18,6 @@ from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates, extent_of
 from buildsys.ir.scalar import Load, Value
-from buildsys.ir.symbolic import evaluate, product
 from buildsys.ir.tensor import Contract, Graph, Map, Node
 from buildsys.passes.tensor.ranges import Ranges
 from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, static_extents
@@ -61,7 +60,7 @@ def _is_large(node: Contract, graph: Graph) -> bool:
     if not is_plain or node.operand_type is not DType.FLOAT32 or node.is_tf32 or not has_weights(node):
         return False
     k, width = static_extents(node.inner + columns) or (0, 0)
-    is_tall = evaluate(product(map(extent_of, rows)), graph.dimensions) >= _FEWEST_ROWS
+    is_tall = graph.typical(map(extent_of, rows)) >= _FEWEST_ROWS
     return is_tall and width >= _FEWEST_COLUMNS and _SMALLEST_K <= k <= _LARGEST_K and k % _K_MULTIPLE == 0
 
 

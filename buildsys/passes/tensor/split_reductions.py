@@ -6,16 +6,14 @@ The pieces have a fixed length, and are combined in a fixed order, so a result d
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates, extent_of, strides_of, unflatten
 from buildsys.ir.operations import identity_of
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
-from buildsys.ir.symbolic import Index, Shape, Symbol, ceil_divide, evaluate, minimum, product
+from buildsys.ir.symbolic import Index, Shape, Symbol, ceil_divide, minimum, product
 from buildsys.ir.target import Concurrency
 from buildsys.ir.tensor import Graph, Map, Node, Reduce
 from buildsys.passes.tensor.norms import squared
@@ -54,12 +52,8 @@ def split_reductions(graph: Graph, device: Concurrency | None) -> Graph:
     return remove_dead_nodes(replace(graph, nodes=tuple(node for nodes in splitter.nodes for node in nodes)))
 
 
-def _typical(graph: Graph, extents: Iterable[Index]) -> int:
-    return int(evaluate(product(extents), graph.dimensions))
-
-
 def _choose(graph: Graph, node: Reduce, term: Scalar, device: Concurrency) -> _Split | None:
-    typical = partial(_typical, graph)
+    typical = graph.typical
     outputs, terms = typical(node.output.shape), typical(node.extents)
     parts = scalar.walk(term)
     loads = [each for each in parts if isinstance(each, Load) and each.position is not None]
@@ -124,7 +118,7 @@ class _Splitter:
             count = pieces.count(pieces.combined_piece, term.dtype)
             body = pieces.read(spreads[-1].output) + (off := body - centre * count) * off / count
         combining = replace(node, extents=pieces.combined_extents, body=body)
-        outputs, terms = (_typical(self.graph, each) for each in (node.output.shape, combining.extents))
+        outputs, terms = (self.graph.typical(each) for each in (node.output.shape, combining.extents))
         is_shared = self.device.is_gpu and outputs < self.device.threads and terms > _SHORTEST_PIECE
         if only_symbols(combining.inner):
             self.nodes.append([replace(combining, split_step="combine") if is_shared else combining])

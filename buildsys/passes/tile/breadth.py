@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import accumulate
 
 from buildsys.ir.scalar import Value
-from buildsys.ir.symbolic import evaluate
 from buildsys.ir.tensor import STATUS
 from buildsys.ir.tile import Group, Repeated, TileGraph
 
@@ -33,7 +32,7 @@ def fuse_breadth(graph: TileGraph, is_allowed: Callable[[Group], bool]) -> TileG
         measures = not measured.isdisjoint(group.written)
         if position in loop_ends or measures or STATUS in group.arguments:
             by_kind.clear()
-        size = sum(evaluate(value.size, graph.source.dimensions) * value.dtype.bytes for value in group.written)
+        size = sum(graph.source.typical(value.shape) * value.dtype.bytes for value in group.written)
         may_share = not measures and (size <= _MOST_BYTES or bool(group.aliased)) and is_allowed(group)
         open_launches = by_kind.setdefault((group.id, group.dimensions, str(group.variants)), []) if may_share else []
         ready = max((written_in.get(completed_by.get(value, value), -1) for value in group.arguments), default=-1)
