@@ -122,6 +122,13 @@ def test_each_cuda_kernel_takes_sinks(arch, options):
     case.check(build(case, arch=arch, **options))
 
 
+@pytest.mark.parametrize("sinks", [(np.inf, -np.inf), (np.nan, 200)])
+def test_extreme_sinks(sinks):
+    case = attention(SPELLINGS["sinks"])
+    case = replace(case, weights=case.weights | {"sinks": np.array(sinks, np.float32).reshape(2, 1, 1)})
+    case.check(case.build())
+
+
 def test_sinks_leave_keys_and_values_to_tma():
     groups = attention(SPELLINGS["sinks"]).tiles(arch=HOPPER, precision=DType.FLOAT16).groups
     (program,) = (each.program for each in groups if each.program.kind == "attention")

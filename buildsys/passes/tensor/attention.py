@@ -181,7 +181,11 @@ class _Matcher:
         # Some models subtract the maximum themselves before their Softmax does.
         with self._attempt():
             scores, sink = self._unshifted(scores, sink)
-        return scores, sink and self._peeled(sink)
+        if not sink:
+            return scores, None
+        # An infinite score makes its row NaN. Kernels leave the sink out of the maximum, and would give zeros.
+        sink = self._peeled(sink)
+        return scores, scalar.select(scalar.apply("less", sink, math.inf), sink, math.nan)
 
     def _quotient(self, expression: Scalar) -> tuple[Scalar, ...]:
         expression = self._peeled(expression)
