@@ -16,7 +16,7 @@ def attention(g: Grower, x: str) -> str:
         raise Unfit
     batch, queries, _ = g.shapes[x]
     key_heads, sharing = g.pick(1, 1, 2, 3, 4), g.pick(1, 1, 1, 2, 4)
-    heads, depth = key_heads * sharing, g.pick(4, 8, 16, 20, 32, 64, 64, 80, 128)
+    heads, depth = key_heads * sharing, g.pick(4, 8, 16, 20, 32, 64, 64, 80, 128, 320)
     width = g.pick(depth, depth, depth, 8, 24)
 
     def split(count: int, size: int) -> str:
@@ -39,10 +39,22 @@ def attention(g: Grower, x: str) -> str:
         keys = g.shapes[key][2]
         scores = g.add("MatMul", query, g.transpose(key, 0, 1, 3, 2), shape=(batch, heads, queries, keys), depth=depth)
         scores = g.map(*g.pick(("Mul", scores, g.constant(depth**-0.5)), ("Div", scores, g.constant(depth**0.5))))
-        # A softmax over the queries is a near miss, which must not be fused.
-        weights = g.map("Softmax", _masked(g, scores), axis=-1 if g.chance(0.93) else -2)
-        y = g.add("MatMul", weights, value, shape=shape, depth=keys)
+        if g.chance(0.15):
+            cap = g.constant(g.pick(2.0, 30.0))
+            scores = g.map("Mul", g.map("Tanh", g.map("Div", scores, cap)), cap)
+        y = g.add("MatMul", _weights(g, _masked(g, scores)), value, shape=shape, depth=keys)
     return g.reshape(g.transpose(y, 0, 2, 1, 3), batch, queries, heads * width) if g.chance(0.6) else y
+
+
+def _weights(g: Grower, scores: str) -> str:
+    shape = g.shapes[scores]
+    if g.chance(0.8):
+        # A softmax over the queries is a near miss, which must not be fused.
+        return g.map("Softmax", scores, axis=-1 if g.chance(0.93) else -2)
+    size = g.add("Concat", _extents(g, scores, 0, 3), g.integers(1), shape=None, axis=0)
+    sinks = g.add("Expand", g.input(shape[1], 1, 1), size, shape=None)
+    joined = g.add("Softmax", g.add("Concat", scores, sinks, shape=None, axis=3, stem=MASKED), shape=None, axis=-1)
+    return g.add("Slice", joined, g.integers(0), g.integers(-1), g.integers(3), g.integers(1), shape=shape)
 
 
 def _repeated(g: Grower, x: str, times: int) -> str:

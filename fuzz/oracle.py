@@ -51,7 +51,7 @@ class Oracle:
         """Every tensor, in float64 but within the range of float32."""
         given = (self.graph.weights | inputs).items()
         values = {name: each.astype(np.float64) if each.dtype.kind == "f" else each for name, each in given}
-        skips = is_disturbed and self.trial.family == "cuda" and next(self._turns) % 2 == 0
+        skips = is_disturbed and self.trial.family in ("cpu", "cuda") and next(self._turns) % 2 == 0
         with np.errstate(all="ignore"):
             for node in self.graph.nodes:
                 operands = [self._operand(node, n, values[n]) if is_disturbed else values[n] for n in node.inputs]
@@ -134,10 +134,13 @@ class Oracle:
             return OPERATORS["Attention"](*operands, **node.attributes, skips=True)
         if node.operator == "Add" and node.output.startswith(MASKED):
             return np.where(operands[1] < 0, 0, operands[0]) + operands[1]
+        # A sink's column is sliced off the weights.
+        sliced = (
+            each.inputs[0] for each in self.graph.nodes if (each.operator, each.output) == ("Slice", node.inputs[0])
+        )
+        weights = next(sliced, node.inputs[0])
         sources = (
-            each.inputs[0]
-            for each in self.graph.nodes
-            if each.output == node.inputs[0] and each.attributes == {"axis": -1}
+            each.inputs[0] for each in self.graph.nodes if each.output == weights and each.attributes == {"axis": -1}
         )
         is_weighing = node.operator == "MatMul" and any(name.startswith(MASKED) for name in sources)
         return weigh_visible(*operands) if is_weighing else _computed(node, operands)
