@@ -202,9 +202,8 @@ class Region:
 
     @cached_property
     def operations(self) -> list[Operation]:
-        return walk(
-            [self.result] if self.result else [x for store in self.stores for x in (*store.scatter, store.value)]
-        )
+        roots = [self.result] if self.result else [x for store in self.stores for x in (*store.scatter, store.value)]
+        return walk([*roots, *(each.value for each in self.checks)])
 
     @cached_property
     def with_fallbacks(self) -> list[Operation]:

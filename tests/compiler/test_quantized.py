@@ -109,6 +109,17 @@ def test_int8_refuses_what_is_not_finite(arch, bad, tmp_path):
         assert cosine(model.run(inputs)["y"], NETWORK.expected(inputs)["y"]) > 0.995
 
 
+def test_int8_refuses_a_nan_where_the_gemm_itself_quantises(tmp_path):
+    case = Case("(float[4, 65] x) => (float[4, 32] y) { y = MatMul(x, w) }", {"w": (65, 32)})
+    inputs = case.inputs({})
+    np.savez(tmp_path / "sample.npz", **inputs)
+    built = case.build(arch="cpu", precision=DType.INT8, samples=(tmp_path,))
+    assert built.templates == ["gemm"]
+    inputs["x"][2, 64] = np.nan
+    with built.load() as model, pytest.raises(Error, match="has a NaN or an infinity"):
+        model.run(inputs)
+
+
 def test_verify_holds_kernels_to_the_quantised_graph_and_reports_the_loss_apart(tmp_path, cli):
     case = Case("(float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", {"w": (64, 64)}, ({"n": 40},))
     recipe, inputs = write_recipe(tmp_path, "precision: int8", case), case.inputs({"n": 400})

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -77,9 +78,20 @@ def _needed(
                 is_models = value in graph.results and value not in graph.state.completed_by.values()
                 if not is_models and not _is_fp16(store.value, program):
                     yield _Rounding(name, store.parameter, "fp16", store.value)
-            is_quantised = isinstance(store.value, Apply) and store.value.operation == "saturate"
-            if precision is DType.INT8 and is_quantised and not _is_finite(store.value.children[0], group):
-                yield _Rounding(name, store.parameter, "finite", store.value.children[0])
+            if precision is DType.INT8 and (unproved := _quantised(store.value, group)):
+                yield _Rounding(name, store.parameter, "finite", unproved)
+        is_int8 = precision_of(group.nodes[0].origins) is DType.INT8
+        if is_int8 and region.result and (unproved := _quantised(region.result, group)):
+            yield _Rounding(name, None, "finite", unproved)
+
+
+def _quantised(root: Operation, group: Group) -> Operation | None:
+    """A value that is finite just where all is that `root` rounds to int8, if that is not proved."""
+    rounded = (
+        each.operands[0] for each in tile.walk([root]) if isinstance(each, Apply) and each.operation == "saturate"
+    )
+    unproved = [each for each in rounded if each.axes <= root.axes and not _is_finite(each, group)]
+    return reduce(lambda a, b: Apply("add", (a, b), a.type), unproved) if unproved else None
 
 
 def _is_fp16(root: Operation, program: Program) -> bool:
