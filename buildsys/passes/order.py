@@ -109,7 +109,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("demote", demote),
         ("sinks_as_keys", partial(sinks_as_keys, except_in=target.skips_keys_in)),
         ("find_key_ranges", partial(find_key_ranges, operand_types=target.skips_keys_in)),
-        ("split_reductions", partial(split_reductions, device=target.concurrency)),
+        ("split_reductions", partial(split_reductions, device=target.concurrency, rules=options.tiling)),
         ("isolate_contractions", isolate_contractions),
         ("compose_functions", partial(compose_functions, names=target.composed_functions)),
         ("quantize_weights", partial(quantize_weights, target=target, options=options)),

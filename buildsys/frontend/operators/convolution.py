@@ -79,12 +79,15 @@ def conv_transpose(graph: Builder, call: Call) -> Value:
     channels = graph.agree(x.shape[1], weights.shape[0], "the channels of the input and of the weights")
     depth, filters = channels // groups, weights.shape[1]
     graph.agree(depth * groups, channels, "the channels and a multiple of group")
+    reaches = [ceil_divide(w.span, w.stride) for w in windows]
 
     def meeting(at: Shape, inner: Shape) -> tuple[Shape, Shape, Scalar]:
         """A term's pixel and tap, and whether the phase has that tap."""
         phases, steps = at[2 : 2 + rank], at[2 + rank :]
-        pairs = [divide(p + k * w.stride, w.dilation) for w, p, k in zip(windows, phases, inner[1:], strict=True)]
-        pixel = tuple(step - k for step, k in zip(steps, inner[1:], strict=True))
+        # Counted from the last tap, the pixels run forwards, as the window of a plain convolution does.
+        back = [reach - 1 - k for reach, k in zip(reaches, inner[1:], strict=True)]
+        pairs = [divide(p + k * w.stride, w.dilation) for w, p, k in zip(windows, phases, back, strict=True)]
+        pixel = tuple(step - k for step, k in zip(steps, back, strict=True))
         return pixel, tuple(tap for tap, _ in pairs), holds(*(-remainder for _, remainder in pairs))
 
     def operands(at: Shape, inner: Shape) -> tuple[Scalar, Scalar]:
@@ -99,7 +102,7 @@ def conv_transpose(graph: Builder, call: Call) -> Value:
     steps = [ceil_divide(w.count + w.before, w.stride) for w in windows]
     phased = graph.contract(
         (x.shape[0], filters * groups, *(w.stride for w in windows), *steps),
-        (depth, *(ceil_divide(w.span, w.stride) for w in windows)),
+        (depth, *reaches),
         operands,
         terms=terms,
     )

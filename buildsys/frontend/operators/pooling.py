@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 from buildsys.frontend.builder import Builder, number
 from buildsys.frontend.call import Call, operator
@@ -12,6 +15,8 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten
 from buildsys.ir.scalar import Scalar, Value, apply, inside, integer, load, select
 from buildsys.ir.symbolic import Index, Shape, ceil_divide, maximum, minimum, product
+
+_WIDE_OVERLAP = 36  # windows that an element is in
 
 
 def _pool(
@@ -32,15 +37,34 @@ def _pool(
     )
 
 
+def _plain_pool(graph: Builder, x: Value, windows: list[Window], combiner: str, dtype: DType | None = None) -> Value:
+    """Of the elements themselves. Wide windows that overlap are taken an axis at a time, with far fewer taps."""
+    steps = [windows]
+    overlap = math.prod(graph.typical(window.size) / graph.typical(window.stride) for window in windows)
+    if overlap >= _WIDE_OVERLAP and sum(window.size != 1 for window in windows) > 1:
+        extents = [[w.count for w in windows[:axis]] + list(x.shape[2 + axis :]) for axis in range(len(windows))]
+        steps = [
+            [window if axis == taken else _single(window, extents[taken][axis]) for axis, window in enumerate(windows)]
+            for taken in range(len(windows))
+        ]
+    for step in steps:
+        x = _pool(graph, x, step, combiner, partial(_element, x, combiner), dtype)
+    return x
+
+
+def _single(window: Window, extent: Index) -> Window:
+    return replace(window, size=1, stride=1, before=0, after=0, count=extent)
+
+
+def _element(x: Value, combiner: str, at: Shape, source: Shape) -> Scalar:
+    return load(x, source) if combiner == "add" else select(inside(source, x.shape), load(x, source), x.dtype.lowest)
+
+
 @operator("MaxPool")
 def max_pool(graph: Builder, call: Call) -> list[Value]:
     x, order = call[0], -1 if call.get("storage_order") else 1
     windows = sliding_windows(graph, call, x.shape[2:], call.need("kernel_shape"))
-
-    def element(at: Shape, source: Shape) -> Scalar:
-        return select(inside(source, x.shape), load(x, source), x.dtype.lowest)
-
-    largest = _pool(graph, x, windows, "max", element, x.dtype)
+    largest = _plain_pool(graph, x, windows, "max", x.dtype)
     if not call.wants(1):
         return [largest]
 
@@ -72,7 +96,7 @@ def _taps_between(window: Window, index: Index, low: Index, high: Index) -> Inde
 def average(graph: Builder, call: Call, x: Value) -> Value:
     windows = sliding_windows(graph, call, x.shape[2:], call.need("kernel_shape"))
     counts_padding = call.get("count_include_pad")
-    summed = _pool(graph, x, windows, "add", lambda at, source: load(x, source))
+    summed = _plain_pool(graph, x, windows, "add")
 
     def body(at: Shape) -> Scalar:
         count: Index = 1

@@ -11,6 +11,8 @@ from buildsys.ir.symbolic import Shape, bounds, ceil_divide, minimum
 
 _RADIX = 32
 _MOST_LEVELS = 4
+# From this many elements on, passes over memory cost more than launches, and a scan goes by blocks.
+_MANY_ELEMENTS, _BLOCK = 1 << 18, 8
 
 
 def scan(graph: Builder, x: Value, axis: int, combiner: str, segments: Value | None = None) -> Value:
@@ -19,6 +21,8 @@ def scan(graph: Builder, x: Value, axis: int, combiner: str, segments: Value | N
     After a level, each element has combined the `_RADIX` times longer stretch that ends at it.
     """
     extent, identity = x.shape[axis], identity_of(combiner, x.dtype)
+    if segments is None and graph.typical(x.size) >= _MANY_ELEMENTS and graph.typical(extent) > 2 * _BLOCK:
+        return _scan_by_blocks(graph, x, axis, combiner)
 
     def level(x: Value, stride: int, is_last: bool) -> Value:
         def body(at: Shape, inner: Shape) -> Scalar:
@@ -36,6 +40,30 @@ def scan(graph: Builder, x: Value, axis: int, combiner: str, segments: Value | N
         if _RADIX**number < bounds(extent)[1]:
             x = level(x, _RADIX**number, number == _MOST_LEVELS - 1)
     return x
+
+
+def _scan_by_blocks(graph: Builder, x: Value, axis: int, combiner: str) -> Value:
+    """Scans the totals of short blocks. An element then needs only the prefix before its block, and its own block."""
+    identity = identity_of(combiner, x.dtype)
+    whole = replaced(x.shape, axis, x.shape[axis] // _BLOCK)
+
+    def member(at: Shape, inner: Shape) -> Scalar:
+        return load(x, replaced(at, axis, at[axis] * _BLOCK + inner[0]))
+
+    prefixes = scan(graph, graph.reduce(combiner, whole, [_BLOCK], member), axis, combiner)
+
+    def own(at: Shape, inner: Shape) -> Scalar:
+        source = at[axis] // _BLOCK * _BLOCK + inner[0]
+        return select(holds(at[axis] % _BLOCK - inner[0]), load(x, replaced(at, axis, source)), identity)
+
+    within = graph.reduce(combiner, x.shape, [_BLOCK], own)
+
+    def body(at: Shape) -> Scalar:
+        before = at[axis] // _BLOCK - 1
+        earlier = select(holds(before), load(prefixes, replaced(at, axis, before)), identity)
+        return apply(combiner, earlier, load(within, at))
+
+    return graph.map(x.shape, body)
 
 
 @operator("CumSum", "CumProd")

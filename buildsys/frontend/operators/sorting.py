@@ -18,7 +18,8 @@ from buildsys.ir.symbolic import Index, Shape, bounds, ceil_divide, minimum
 Order: TypeAlias = Callable[[Shape, Scalar, Scalar], Scalar]
 
 _LONGEST_COUNTED = 1024
-_RUN = 128
+_RUN, _SHORT_RUN = 128, 32
+_MANY_COMPARISONS = 1 << 25
 _FEWEST_CHUNKS = 16  # for each element that is wanted
 
 
@@ -33,9 +34,12 @@ def last_where(test: Callable[[Scalar], Scalar], low: Scalar, high: Scalar, most
 def sorted_positions(graph: Builder, x: Value, axis: int, count: Index, descending: bool = False) -> Value:
     """The positions of the first `count` elements in order. NaN counts as largest; ties keep their order."""
     extent, rows = x.shape[axis], replaced(x.shape, axis)
-    is_few = isinstance(count, int) and 0 < count * _FEWEST_CHUNKS <= graph.typical(extent) > _LONGEST_COUNTED
-    if descending and is_few and x.dtype is not DType.BOOL:
-        return _largest_by_chunks(graph, x, axis, count)
+    typical = graph.typical(extent)
+    # Counting compares all pairs of a run. For few and short rows, that still costs less than more launches do.
+    is_costly = graph.typical(x.size) * (_RUN if typical > _LONGEST_COUNTED else typical) > _MANY_COMPARISONS
+    is_few = isinstance(count, int) and 0 < count * _FEWEST_CHUNKS <= typical
+    if is_few and (typical > _LONGEST_COUNTED or is_costly) and x.dtype is not DType.BOOL:
+        return _first_by_chunks(graph, x, axis, count, descending)
 
     def precedes(row: Shape, first: Scalar, second: Scalar) -> Scalar:
         a, b = (load(x, (*row[:axis], position, *row[axis:])) for position in (first, second))
@@ -44,7 +48,8 @@ def sorted_positions(graph: Builder, x: Value, axis: int, count: Index, descendi
         not_before = apply("or", apply("less_equal", b, a), is_nan(a))
         return select(apply("less", first, second), not_after, apply("not", not_before))
 
-    run = extent if graph.typical(extent) <= _LONGEST_COUNTED else _RUN
+    run = extent if typical <= _LONGEST_COUNTED else _RUN
+    run = _SHORT_RUN if is_costly and typical > 2 * _SHORT_RUN else run
     runs = _sorted_runs(graph, rows, extent, run, count, precedes)
     while run != extent and bounds(run)[1] < bounds(extent)[1]:
         run *= 2
@@ -53,19 +58,31 @@ def sorted_positions(graph: Builder, x: Value, axis: int, count: Index, descendi
     return graph.map(shape, lambda at: load(runs, (*replaced(at, axis), 0, at[axis])) - 1)
 
 
-def _largest_by_chunks(graph: Builder, x: Value, axis: int, count: Index) -> Value:
-    """The `count` largest elements lie in the `count` chunks with the largest maxima, so only those are sorted."""
+def _first_by_chunks(graph: Builder, x: Value, axis: int, count: Index, descending: bool) -> Value:
+    """The first `count` elements lie in the `count` chunks whose own first come first, so only those are sorted."""
     extent = x.shape[axis]
     length = 2 ** round(math.log2(graph.typical(extent) / graph.typical(count)) / 2)
+    last = x.dtype.lowest if descending else math.nan if x.dtype.is_float else x.dtype.highest
 
     def element(at: Shape, position: Scalar) -> Scalar:
         inside = apply("less", position, integer(extent))
-        return select(inside, load(x, replaced(at, axis, position)), x.dtype.lowest)
+        return select(inside, load(x, replaced(at, axis, position)), last)
 
     chunks = replaced(x.shape, axis, ceil_divide(extent, length))
-    maxima = graph.reduce("max", chunks, [length], lambda at, k: element(at, integer(at[axis] * length + k[0])))
+
+    def over_chunks(combiner: str, term: Callable[[Scalar], Scalar]) -> Value:
+        return graph.reduce(
+            combiner, chunks, [length], lambda at, k: term(element(at, integer(at[axis] * length + k[0])))
+        )
+
+    if descending or not x.dtype.is_float:
+        firsts = over_chunks("max" if descending else "min", lambda each: each)
+    else:  # A NaN would win a minimum, but comes first only in a chunk that has nothing else.
+        least = over_chunks("min", lambda each: select(is_nan(each), math.inf, each))
+        numbers = over_chunks("add", lambda each: cast(apply("not", is_nan(each)), DType.INT32))
+        firsts = graph.elementwise(lambda low, found: select(apply("less", 0, found), low, math.nan), least, numbers)
     kept = minimum(count, chunks[axis])
-    best = sorted_positions(graph, maxima, axis, kept, descending=True)
+    best = sorted_positions(graph, firsts, axis, kept, descending)
     order = sorted_positions(graph, best, axis, kept)  # so that ties still go to the earlier element
 
     def position(at: Shape, place: Scalar) -> Scalar:
@@ -75,7 +92,7 @@ def _largest_by_chunks(graph: Builder, x: Value, axis: int, count: Index) -> Val
     candidates = graph.map(
         replaced(x.shape, axis, kept * length), lambda at: element(at, position(at, integer(at[axis])))
     )
-    places = sorted_positions(graph, candidates, axis, count, descending=True)
+    places = sorted_positions(graph, candidates, axis, count, descending)
     return graph.map(places.shape, lambda at: position(at, load(places, at)))
 
 

@@ -19,6 +19,7 @@ from buildsys.passes.block.kernel import make_kernel
 _SIMD_LANES = 16
 _WIDEST_TILE = 4096
 _LONG_ROW = 8192
+_LONG_TASK = 1 << 17  # terms of window reductions, past which one row is worth sharing among cores
 # The threads whose indices an SM computes in a microsecond, and the scalar elements per thread that amortise that.
 _THREADS_LOCATED, _STEPS = 3000, 8
 # GPU caches move 32-byte sectors and look up one line a cycle, in which time DRAM gives an SM about 12 bytes.
@@ -63,7 +64,10 @@ class GenericTemplate:
         lanes = self._lanes(program)
         if self.threads == 1:
             columns = longest if reduces else min(_WIDEST_TILE, -(-longest // lanes) * lanes)
-            return [self._schedule(rows, columns, lanes, 1, 1) for rows in (1, 4, 16, 64, 256, 1024)]
+            tiles = [(rows, columns) for rows in (1, 4, 16, 64, 256, 1024)]
+            if not reduces and columns * _most_taps(program) > _LONG_TASK:
+                tiles += ((1, each) for each in (1024, 256, 64, 16) if each < columns)
+            return [self._schedule(*each, lanes, 1, 1) for each in tiles]
         widths = [1 << power for power in reversed(range(self.threads.bit_length()))]
         shapes = [(1, count) for count in dict.fromkeys((self._lanes(program, in_runs=True), lanes))]
         shapes += (
@@ -166,6 +170,11 @@ class GenericTemplate:
         while extent % lanes != 0 and program.extent("row") != 1:
             lanes //= 2
         return lanes
+
+
+def _most_taps(program: Program) -> int:
+    windows = (each for each in program.operations if isinstance(each, tile.Reduce))
+    return max((math.prod(bounds(extent_of(axis))[1] for axis in each.over) for each in windows), default=1)
 
 
 def _accesses(program: Program) -> list[tile.Load | tile.Store]:

@@ -29,8 +29,9 @@ def split_groups(graph: Graph, target: Target, precision: DType | None) -> Graph
             rewriter.nodes.append(node)
             continue
         place = node.axes.index(node.roles[0][0])
-        can_merge = target.copy_alignment.get(precision or node.output.dtype, 1) > 1
-        filters = _filters_of_a_group(node, place)
+        filters, alignment = _filters_of_a_group(node, place), target.copy_alignment.get(precision or node.output.dtype)
+        # Where loads need no alignment, merging only saves a group from being too small for a GEMM at all.
+        can_merge = alignment and (alignment > 1 or filters < _FEWEST_FILTERS)
         merged = _merged(node, place, filters) if can_merge else None
         if merged or filters >= _FEWEST_FILTERS:
             _put_in_place(node, merged or _split(node, place, filters, 1), place, rewriter)

@@ -14,11 +14,21 @@ from typing import TypeVar
 from buildsys.ir import scalar
 from buildsys.ir.indexing import bind, coordinates, extent_of, invert, split_digits, strides_of, unflatten
 from buildsys.ir.scalar import Load, Scalar, Value
-from buildsys.ir.symbolic import Index, Shape, bounds, substitute, symbols
+from buildsys.ir.symbolic import Index, Shape, bounds, product, substitute, symbols
 from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
-from buildsys.passes.tensor.rewriting import Rewriter, offset_of, safe_position
+from buildsys.passes.tensor.rewriting import (
+    Rewriter,
+    has_few_weights,
+    offset_of,
+    only_symbols,
+    reads_windows,
+    safe_position,
+    tabulate,
+)
+from buildsys.passes.tensor.weights import has_weights
 
 Item = TypeVar("Item")
+Summing = TypeVar("Summing", Contract, Reduce)
 
 # With fewer channels than this, a channels-last copy still has too few contiguous elements for a vector load.
 _FEWEST_CHANNELS = 8
@@ -27,21 +37,34 @@ _FEWEST_CHANNELS = 8
 def choose_layouts(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
     reordered: set[Value] = set()
+    products: set[Value] = set()
     copies: dict[tuple[Value, int], Value] = {}
     for node in map(rewriter.updated, graph.nodes):
         order = None
         if isinstance(node, Contract) and len(node.inner) > 1:
             node = with_inner_in_memory_order(_with_channels_last_input(node, rewriter, copies))
-            in_filter = [axis in node.right.symbols for axis in node.axes]
-            order = sorted(range(len(in_filter)), key=in_filter.__getitem__)
+            order = _order_of_convolution(node)
+            if (has_few_weights(node) or not any(node.roles[::2])) and has_weights(node):
+                # It makes no GEMM, so nothing else will lay out its weights.
+                along = node.inner + _permuted(node.axes, order)
+                node = replace(node, right=tabulate(f"{node.output.name}.weights", node.right, along, node.right.dtype))
+        elif isinstance(node, Contract):
+            products.add(node.output)
         elif isinstance(node, Map | Reduce):
             node = _with_merged_axes_split(node, reordered, rewriter)
-            order = _inherited_order(node, [load for load in node.loads if load.value in reordered])
-        if order is not None and node.output not in graph.results:
-            if order != sorted(order):
-                node = _with_output_in_order(node, order, rewriter)
+            loads = [load for load in node.loads if load.value in reordered]
+            if isinstance(node, Reduce) and loads and loads[0].value.size == node.output.size * product(node.extents):
+                node = _with_inner_in_order_of(node, loads[0])
+            order = _inherited_order(node, loads or _transposed_reads(node, products))
+        if order is None:
+            rewriter.nodes.append(node)
+        elif node.output not in graph.results:
+            rewriter.nodes.append(node := _with_output_in_order(node, order, rewriter))
             reordered.add(node.output)
-        rewriter.nodes.append(node)
+        elif order != sorted(order) and _is_window_over(node, reordered | products):
+            rewriter.nodes += _in_order_and_copied(node, order, rewriter)
+        else:
+            rewriter.nodes.append(node)
     return rewriter.finish()
 
 
@@ -53,6 +76,14 @@ def _place_in(load: Load, axis: Index) -> int | None:
     """The innermost axis of the loaded tensor that `axis` moves along."""
     used = (index.symbols if isinstance(index, Scalar) else symbols(index) for index in load.indices)
     return max((place for place, among in enumerate(used) if axis in among), default=None)
+
+
+def _order_of_convolution(node: Contract) -> list[int]:
+    if has_few_weights(node) and isinstance(node.left, Load):  # It will be a reduction, with lanes along the image.
+        places = [_place_in(node.left, axis) or 0 for axis in node.axes]
+    else:
+        places = [axis in node.right.symbols for axis in node.axes]
+    return sorted(range(len(places)), key=places.__getitem__)
 
 
 def _with_merged_axes_split(node: Map | Reduce, reordered: set[Value], rewriter: Rewriter) -> Map | Reduce:
@@ -100,7 +131,29 @@ def _inherited_order(node: Node, loads: list[Load]) -> list[int] | None:
     return None
 
 
+def _transposed_reads(node: Map | Reduce, products: set[Value]) -> list[Load]:
+    """Its loads of GEMMs' results, if it reads windows of them across their rows, as of tokens that form an image."""
+    loads, last = [load for load in node.loads if load.value in products], only_symbols(node.axes)[-1:]
+    is_across = all(_place_in(load, axis) not in (None, len(load.indices) - 1) for load in loads for axis in last)
+    return loads if is_across and reads_windows(node) else []
+
+
+def _is_window_over(node: Node, tensors: set[Value]) -> bool:
+    """Also of a depthwise convolution, which will be a reduction."""
+    is_window = (isinstance(node, Contract) and not node.roles[2]) or reads_windows(node)
+    return is_window and not tensors.isdisjoint(node.inputs)
+
+
+def _in_order_and_copied(node: Node, order: list[int], rewriter: Rewriter) -> list[Node]:
+    """For a result, which has to stay as the model has it."""
+    inner = replace(node, output=replace(node.output, name=f"{node.output.name}.reordered"))
+    inner = _with_output_in_order(inner, order, rewriter)
+    return [inner, Map(node.output, node.origins, scalar.load(inner.output, _permuted(node.axes, order)))]
+
+
 def _with_output_in_order(node: Node, order: list[int], rewriter: Rewriter) -> Node:
+    if order == sorted(order):
+        return node
     output = replace(node.output, shape=_permuted(node.output.shape, order))
     rewriter.redirects[node.output] = lambda load: scalar.load(output, _permuted(load.indices, order))
     mapping = bind(_permuted(node.axes, order), coordinates(output.shape))
@@ -109,10 +162,12 @@ def _with_output_in_order(node: Node, order: list[int], rewriter: Rewriter) -> N
 
 def with_inner_in_memory_order(node: Contract) -> Contract:
     loads = scalar.loads(node.left)
-    if not loads:
-        return node
+    return _with_inner_in_order_of(node, loads[-1]) if loads else node
+
+
+def _with_inner_in_order_of(node: Summing, load: Load) -> Summing:
     # An axis of extent 1 may go anywhere: it keeps to the window's side of the channels.
-    places = [_place_in(loads[-1], axis) or 0 for axis in node.inner]
+    places = [_place_in(load, axis) or 0 for axis in node.inner]
     order = sorted(range(len(places)), key=places.__getitem__)
     extents = _permuted(node.extents, order)
     mapping = bind(_permuted(node.inner, order), coordinates(extents, "k"))

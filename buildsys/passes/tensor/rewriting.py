@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import islice
@@ -15,12 +16,13 @@ from buildsys.ir.indexing import bounds_conditions, coordinates_in, extent_of, f
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Load, Scalar, Value
 from buildsys.ir.symbolic import Expr, Index, Shape, Symbol, compounds
-from buildsys.ir.tensor import Graph, Node, Origin
+from buildsys.ir.tensor import Contract, Graph, Map, Node, Origin, Reduce
 from buildsys.ir.tensor_evaluator import Space
 
 AnyNode = TypeVar("AnyNode", bound=Node)
 
 _MOST_INDEX_STEPS = 32
+_FEW_WEIGHTS = 32
 
 
 class Rewriter:
@@ -78,6 +80,19 @@ def is_tangled(node: Node) -> bool:
     indices = (index for load in node.loads for index in load.indices if isinstance(index, Expr))
     steps = (part for index in indices for part in compounds(index) if coordinates_in(part))
     return next(islice(steps, _MOST_INDEX_STEPS, None), None) is not None
+
+
+def reads_windows(node: Node) -> bool:
+    """Whether it reads several elements of one tensor for each that it writes, as a pool or a resize does."""
+    tensors = [load.value for load in node.loads if load.value.data is None]
+    return isinstance(node, Reduce) or (isinstance(node, Map) and len(set(tensors)) < len(tensors))
+
+
+def has_few_weights(node: Contract) -> bool:
+    """Whether a convolution's groups are too small for a GEMM, though it has columns: a transposed depthwise one."""
+    batch, _, columns = node.roles
+    extents = static_extents(columns + node.inner)
+    return bool(batch and columns and extents) and len(node.inner) > 1 and math.prod(extents or ()) <= _FEW_WEIGHTS
 
 
 def is_constant(expression: Scalar) -> bool:

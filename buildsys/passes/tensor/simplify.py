@@ -16,6 +16,7 @@ from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
 from buildsys.ir.tensor_evaluator import evaluate_node
 from buildsys.passes.tensor.rewriting import (
     Rewriter,
+    has_few_weights,
     is_constant,
     is_tangled,
     offset_of,
@@ -86,7 +87,7 @@ def demote(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
     for node in graph.nodes:
         if isinstance(node, Contract) and node.operand_type is not DType.INT8:
-            is_gemm = node.roles[2] and only_symbols(node.inner) and 0 not in node.extents
+            is_gemm = node.roles[2] and only_symbols(node.inner) and 0 not in node.extents and not has_few_weights(node)
             if node.left.dtype is not DType.FLOAT32 or not is_gemm:
                 node = Reduce(node.output, node.origins, "add", node.extents, node.term)
         if isinstance(node, Reduce) and not only_symbols(node.inner):

@@ -30,13 +30,13 @@ def split_depth(graph: Graph, rules: Sequence[TilingRule]) -> Graph:
                 raise BuildError(
                     f"{rule.place}: split_k does not apply to '{node.origins[0].name}', which runs in int8"
                 )
-            rewriter.nodes += _split(node, pieces)
+            rewriter.nodes += split_contraction(node, pieces)
         else:
             rewriter.nodes.append(node)
     return rewriter.finish()
 
 
-def _split(node: Contract, pieces: int) -> list[Node]:
+def split_contraction(node: Contract, pieces: int) -> list[Node]:
     depth = product(node.extents)
     share = ceil_divide(depth, pieces)
     partial = Value(f"{node.output.name}.partial", node.output.dtype.arithmetic, (pieces, *node.output.shape))

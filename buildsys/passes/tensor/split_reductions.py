@@ -6,6 +6,7 @@ The pieces have a fixed length, and are combined in a fixed order, so a result d
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from buildsys.ir import scalar
@@ -15,9 +16,11 @@ from buildsys.ir.operations import identity_of
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, ceil_divide, minimum, product
 from buildsys.ir.target import Concurrency
-from buildsys.ir.tensor import Graph, Map, Node, Reduce
+from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
 from buildsys.passes.tensor.norms import squared
 from buildsys.passes.tensor.rewriting import offset_of, only_symbols, remove_dead_nodes
+from buildsys.passes.tensor.split_depth import split_contraction
+from buildsys.recipe.options import TilingRule
 
 # Below this many terms in all, a second launch costs more than it saves.
 _FEWEST_TERMS = 1 << 16
@@ -30,6 +33,10 @@ _LONG_RUN = 128
 _VECTOR_BYTES = 16
 # A thread that strides further than this gains from pieces whatever the parallelism, by cache hits and by accuracy.
 _LONGEST_STRIDED = 1024
+_MOST_PIECES = 1 << 14  # that one step combines
+# A GEMM's K is split from this length on, if it is also this many times its M and its N.
+_LONG_DEPTH, _DEPTH_RATIO = 1 << 14, 32
+_GEMM_TILE, _SHORTEST_DEPTH, _ENOUGH_PIECES, _FEW_OUTPUTS = 64, 1024, 16, 16
 
 
 @dataclass(frozen=True)
@@ -43,13 +50,31 @@ class _Split:
     contiguous: tuple[Symbol, ...]  # the kept coordinates that come after the pieces, as they do in the input
 
 
-def split_reductions(graph: Graph, device: Concurrency | None) -> Graph:
+def split_reductions(graph: Graph, device: Concurrency | None, rules: Sequence[TilingRule]) -> Graph:
+    """A GEMM that a tiling rule names stays as the rule has it."""
     if device is None:
         return graph
     splitter = _Splitter(graph, device)
     for node in graph.nodes:
-        splitter.take(node)
+        is_ruled = any(rule.matches(node.origins) for rule in rules)
+        for each in _along_depth(graph, node, device) if isinstance(node, Contract) and not is_ruled else [node]:
+            splitter.take(each)
     return remove_dead_nodes(replace(graph, nodes=tuple(node for nodes in splitter.nodes for node in nodes)))
+
+
+def _along_depth(graph: Graph, node: Contract, device: Concurrency) -> list[Node]:
+    """Splits the K of a GEMM whose result has too few tiles for the device."""
+    batch, rows, columns = (graph.typical(map(extent_of, axes)) for axes in node.roles)
+    depth = graph.typical(node.extents)
+    if depth < max(_LONG_DEPTH, _DEPTH_RATIO * max(rows, columns)) or node.operand_type is DType.INT8:
+        return [node]
+    if batch * rows * columns <= _FEW_OUTPUTS:  # A tile would be nearly all padding.
+        return [Reduce(node.output, node.origins, "add", node.extents, node.term)]
+    tiles = batch * math.ceil(rows / _GEMM_TILE) * math.ceil(columns / _GEMM_TILE)
+    wanted = min(device.tasks // tiles, depth // _SHORTEST_DEPTH)
+    # Equal and aligned pieces need no test of their ends, so the operands stay plain matrices.
+    even = (each for each in range(wanted, _ENOUGH_PIECES - 1, -1) if depth % (each * _UNROLLED) == 0)
+    return split_contraction(node, next(even, wanted)) if wanted > 1 else [node]
 
 
 def _choose(graph: Graph, node: Reduce, term: Scalar, device: Concurrency) -> _Split | None:
@@ -63,8 +88,10 @@ def _choose(graph: Graph, node: Reduce, term: Scalar, device: Concurrency) -> _S
     kept, reduced = only_symbols(node.axes), only_symbols(node.inner)
     largest = max(loads, key=lambda load: typical(load.value.shape), default=None)
     offset = (largest and offset_of(largest)) or 0
+    if not largest or not strides_of(offset, reduced):
+        return None
     # Windows that overlap, as a pool's and a convolution's do, have parallelism enough.
-    if not largest or not strides_of(offset, reduced) or typical(largest.value.shape) < outputs * terms:
+    if typical(largest.value.shape) < outputs * terms and outputs > _FEW_OUTPUTS:
         return None
     lines = {axis: strides_of(offset, [axis]) for axis in kept + reduced}
     stride = {axis: abs(typical(line[0])) if line else 0 for axis, line in lines.items()}
@@ -83,7 +110,8 @@ def _choose(graph: Graph, node: Reduce, term: Scalar, device: Concurrency) -> _S
         terms <= _ROW_PIECE if inner else 2 * threads >= device.threads and steps <= _LONGEST_STRIDED
     ) or steps <= 4 * _SHORTEST_PIECE:
         return None
-    wanted = 2 ** round(math.log2(max(1, threads * steps // device.threads)))
+    vectors = outputs * terms * largest.value.dtype.bytes // _VECTOR_BYTES
+    wanted = 2 ** round(math.log2(max(1, vectors // device.threads)))
     contiguous = tuple(axis for axis in kept if 0 < stride[axis] < stride[outer[-1]])
     return _Split(outer, tuple(inner), min(max(wanted, _SHORTEST_PIECE), _LONGEST_PIECE), False, contiguous)
 
@@ -120,7 +148,9 @@ class _Splitter:
         combining = replace(node, extents=pieces.combined_extents, body=body)
         outputs, terms = (self.graph.typical(each) for each in (node.output.shape, combining.extents))
         is_shared = self.device.is_gpu and outputs < self.device.threads and terms > _SHORTEST_PIECE
-        if only_symbols(combining.inner):
+        if terms > _MOST_PIECES and _choose(self.graph, combining, body, self.device):
+            self.take(combining)
+        elif only_symbols(combining.inner):
             self.nodes.append([replace(combining, split_step="combine") if is_shared else combining])
         else:
             self.nodes.append([Map(node.output, node.origins, body)])

@@ -70,7 +70,7 @@ class _Fuser:
         if (
             not is_legal
             or self.graph.cuts.separate(producer, node)
-            or not profit.should_inline(self.graph, producer, node)
+            or not profit.should_inline(self.graph, producer, node, self.target)
         ):
             self._open(*self.waiting.pop(value))
             return node

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import extent_of, flatten, invert, strides_of
 from buildsys.ir.operations import TRANSCENDENTAL
 from buildsys.ir.scalar import Apply, Load
-from buildsys.ir.symbolic import Index, bounds, evaluate, product
-from buildsys.ir.target import Target
+from buildsys.ir.symbolic import Index, bounds, product
+from buildsys.ir.target import Concurrency, Target
 from buildsys.ir.tensor import Attention, Contract, Graph, Map, MaskedAttention, Node, Reduce
-from buildsys.passes.tensor.rewriting import is_tangled, offset_of, only_symbols
+from buildsys.passes.tensor.rewriting import is_tangled, offset_of, only_symbols, reads_windows
 from buildsys.passes.tile.draft import Draft, Placement, Refusal
 
 # These keep kernels quick to compile and their arguments few.
@@ -34,6 +32,7 @@ _ENOUGH_ROWS = 32
 _SHORTEST_SPARSE_ROW = 32
 # From this many taps on, sharing loads between neighbouring windows gains more than fusing the norm after them.
 _WIDE_WINDOW = 25
+_WINDOWS_A_THREAD, _DEEP_WINDOW = 4, 512
 
 
 def refusal_to_join(graph: Graph, draft: Draft, node: Node, placement: Placement, target: Target) -> Refusal | None:
@@ -43,11 +42,11 @@ def refusal_to_join(graph: Graph, draft: Draft, node: Node, placement: Placement
         return Refusal("it combines the pieces of a split reduction")
     if placement.rebase is not None and not reduces_rows(node):
         return Refusal("it reduces across rows")
-    is_wide_window = isinstance(draft.root, Reduce) and _typical(graph, draft.root.extents) >= _WIDE_WINDOW
+    is_wide_window = isinstance(draft.root, Reduce) and graph.typical(draft.root.extents) >= _WIDE_WINDOW
     if placement.rebase is not None and is_wide_window and target.concurrency and target.concurrency.is_gpu:
         return Refusal("threads that share a row cannot each take several rows of a wide window")
-    columns = _typical(graph, map(extent_of, node.inner if placement.rebase is not None else draft.columns))
-    points = _typical(graph, map(extent_of, node.axes + node.inner))
+    columns = graph.typical(map(extent_of, node.inner if placement.rebase is not None else draft.columns))
+    points = graph.typical(map(extent_of, node.axes + node.inner))
     if _LONG_ROW < columns <= points < columns * _ENOUGH_ROWS:
         return Refusal("the rows are too few and too long to keep the whole device busy")
     feeds_reduction = isinstance(node, Map) and isinstance(graph.sole_consumer(node.output), Reduce) and _is_cheap(node)
@@ -61,7 +60,7 @@ def refusal_to_join(graph: Graph, draft: Draft, node: Node, placement: Placement
     return None
 
 
-def should_inline(graph: Graph, producer: Map, consumer: Node) -> bool:
+def should_inline(graph: Graph, producer: Map, consumer: Node, target: Target) -> bool:
     """Whether `consumer` should compute the elements that it needs, rather than read them from memory."""
     loads = [load for load in consumer.loads if load.value is producer.output]
     parts = scalar.walk(producer.body)
@@ -76,21 +75,39 @@ def should_inline(graph: Graph, producer: Map, consumer: Node) -> bool:
         if isinstance(consumer, MaskedAttention) and producer.is_view:
             return False  # it is a copy that runs along the keys
         is_query = loads[0] in scalar.loads(consumer.query)
-        if is_query and consumer.operand_type.bytes == 2 and _typical(graph, producer.output.shape) >= _MANY_QUERIES:
+        if is_query and consumer.operand_type.bytes == 2 and graph.typical(producer.output.shape) >= _MANY_QUERIES:
             return False  # tensor cores outrun anything but a plain copy of their operands
         return _is_cheap(producer) or (used_once and is_query)
     if isinstance(consumer, Contract):
         is_picked = _gathers_rows(producer) and loads[0] is consumer.right and consumer.operand_type.is_float
-        if used_once and is_picked and _typical(graph, map(extent_of, consumer.roles[1])) <= _FEW_ROWS:
+        if used_once and is_picked and graph.typical(map(extent_of, consumer.roles[1])) <= _FEW_ROWS:
             return True
         return used_once and _is_good_prologue(graph, producer, consumer, loads[0])
-    points = _typical(graph, map(extent_of, consumer.axes + consumer.inner))
-    return _is_cheap(producer) or (used_once and points <= _typical(graph, producer.output.shape))
+    points = graph.typical(map(extent_of, consumer.axes + consumer.inner))
+    if isinstance(consumer, Map) and reads_windows(producer) and _transposes(consumer, loads[0]):
+        return False  # one scattered store costs less than a scattered load for each tap
+    if producer.is_view and target.concurrency and _is_deep_window(graph, consumer, producer, target.concurrency):
+        return False
+    return _is_cheap(producer) or (used_once and points <= graph.typical(producer.output.shape))
+
+
+def _transposes(node: Map, load: Load) -> bool:
+    """Whether the load is contiguous along another of the node's axes than the last."""
+    offset = offset_of(load) or 0
+    return any(_is_contiguous(offset, (axis,)) for axis in only_symbols(node.axes)[:-1])
+
+
+def _is_deep_window(graph: Graph, node: Node, view: Map, device: Concurrency) -> bool:
+    """Whether it has too few windows for a thread each, and only a copy lets several threads share one."""
+    outputs, terms = graph.typical(node.output.shape), graph.typical(node.inner_extents)
+    overlaps = outputs * terms > graph.typical(view.output.shape)
+    is_deep = overlaps and outputs < _WINDOWS_A_THREAD * device.threads and terms >= _DEEP_WINDOW
+    return is_deep and reduces_rows(node) and _transposes(view, view.loads[0])
 
 
 def _reads_keys_in_place(graph: Graph, producer: Map, consumer: Attention) -> bool:
     """Every tile of queries reads all keys and values, so with many tiles a copy in the operand's own form pays."""
-    queries = _typical(graph, consumer.output.shape[-2:-1])
+    queries = graph.typical(consumer.output.shape[-2:-1])
     if _gathers_rows(producer):
         return consumer.operand_type is DType.FLOAT32 or queries <= _QUERIES_THROUGH_A_TABLE
     return producer.is_view and producer.loads[0].indices == producer.axes and queries <= _FEW_ROWS
@@ -114,17 +131,15 @@ def reduces_rows(node: Node) -> bool:
         offset = offset_of(load)
         if offset is not None and _is_contiguous(offset, node.inner):
             is_dense = invert(offset, node.axes + node.inner, load.value.size, 0) is not None
-            if is_dense or bounds(extent_of(only_symbols(node.inner)[-1]))[1] >= _SHORTEST_SPARSE_ROW:
+            is_filter = load.value.data is not None and len(only_symbols(node.inner)) > 1
+            is_long = bounds(extent_of(only_symbols(node.inner)[-1]))[1] >= _SHORTEST_SPARSE_ROW
+            if is_dense or (is_long and not is_filter):
                 return True
     return not only_symbols(node.axes)
 
 
 def _is_partial(node: Node) -> bool:
     return isinstance(node, Reduce) and node.split_step == "partial"
-
-
-def _typical(graph: Graph, extents: Iterable[Index]) -> int:
-    return int(evaluate(product(extents), graph.dimensions))
 
 
 def _is_contiguous(offset: Index, axes: tuple[Index, ...]) -> bool:
@@ -149,8 +164,8 @@ def _is_good_prologue(graph: Graph, producer: Map, consumer: Contract, load: Loa
         return False  # tensor cores outrun anything but a plain copy of their operands
     batch, rows, columns = consumer.roles
     own, other = (rows, columns) if load in scalar.loads(consumer.left) else (columns, rows)
-    reads = _typical(graph, map(extent_of, batch + own + consumer.inner))
-    if _typical(graph, map(extent_of, other)) > _PROLOGUE_COLUMNS or reads > _typical(graph, producer.output.shape):
+    reads = graph.typical(map(extent_of, batch + own + consumer.inner))
+    if graph.typical(map(extent_of, other)) > _PROLOGUE_COLUMNS or reads > graph.typical(producer.output.shape):
         return False
     offsets = (offset_of(inner) for inner in scalar.loads(producer.element(load.position or ())))
     innermost = only_symbols(consumer.inner)[-1:]

@@ -24,7 +24,7 @@ from buildsys.ir.symbolic import (
 )
 from buildsys.ir.tensor import Attention, Contract, Custom, Graph, Node, RaggedAttention, Recompute, Reduce, Scatter
 from buildsys.ir.tile_text import format_program
-from buildsys.passes.tensor.rewriting import joined_origins, only_symbols
+from buildsys.passes.tensor.rewriting import joined_origins, offset_of, only_symbols
 from buildsys.passes.tile.draft import Draft
 from buildsys.passes.tile.windows import find_window
 
@@ -74,7 +74,24 @@ def _ways_to_flatten(draft: Draft) -> list[dict[str, Shape]]:
     if draft.columns:
         return [{"row": only_symbols(draft.rows), "column": only_symbols(draft.columns)}]
     space = only_symbols(draft.space)
-    return [{"row": space[:cut], "column": space[cut:]} for cut in range(max(1, len(space)))]
+    along = _contiguous_coordinates(draft)
+    # A tile of a transposition uses whole cache lines only if its rows are neighbours in the transposed tensor.
+    return [
+        {"row": tuple(sorted(space[:cut], key=along.__contains__)), "column": space[cut:]}
+        for cut in range(max(1, len(space)))
+    ]
+
+
+def _contiguous_coordinates(draft: Draft) -> set[Index]:
+    """Those along which a whole tensor is contiguous. A window's rows keep their order, so as to share loads."""
+    if isinstance(draft.root, Reduce):
+        return set()
+    space, offsets = only_symbols(draft.space), list(draft.offsets.values())
+    for node, position in draft.positions.items():
+        found = (offset_of(load) for load in node.loads if load.value not in draft.offsets)
+        offsets += (substitute(each, bind(node.axes, position)) for each in found if each is not None)
+    spanning = [each for each in offsets if symbols(each).issuperset(space)]
+    return {axis for each in spanning for axis in space if (strides_of(each, [axis]) or [()])[0] == (1,)}
 
 
 def _is_affine_along_columns(program: tile.Program) -> bool:
