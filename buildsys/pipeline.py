@@ -182,6 +182,7 @@ class Source:
         return [each for entry in self.entries for each in self._compile_entry(entry, dump_folder)]
 
     def _compile_entry(self, entry: LockedEntry, dump_folder: Path | None) -> Iterator[Executable]:
+        from buildsys.passes.report import warnings_in
         from buildsys.passes.tensor.rows import prove_independent_rows
 
         name = entry.recipe.name
@@ -190,6 +191,8 @@ class Source:
             batching = prove_independent_rows(graph)
             for options in map(entry.options, entry.recipe.targets):
                 executable = compile_graph(graph, options, dump_folder and dump_folder / name, batching)
+                for warning in warnings_in(executable.report):
+                    _log.warning("warning: on %s, %s", f"{name} {executable.target}".strip(), warning)
                 yield replace(executable, entry=name)
                 if used := {tensor: options.calibration.ranges[tensor] for tensor in options.calibration.used}:
                     self.ranges[ranges_key(name, executable.target)] = used

@@ -90,9 +90,9 @@ def _echo_launch(number: int, launch: Mapping[str, Any]) -> None:
     rows += [("kept wide", f"{', '.join(each['tensors'])}: {each['reason']}") for each in launch["kept_wide"]]
     rows += [("checked", each) for each in launch["checked"]]
     rows += [("on chip", on_chip or "registers only")]
-    rows.append(
-        ("cost", "not modelled" if launch["microseconds"] is None else f"{launch['microseconds']:g} us, modelled")
-    )
+    cost = "not modelled" if launch["microseconds"] is None else f"{launch['microseconds']:g} us, modelled"
+    rows += [("cost", cost if launch["roofline"] is None else f"{cost}; its roofline is {launch['roofline']:g} us")]
+    rows += [("warning", launch["warning"])] * bool(launch["warning"])
     rows += [("chained with", ", ".join(map(str, launch["chained_with"])))] * bool(launch["chained_with"])
     rows += [("result", "posted to its readers")] * launch["is_posted"]
     rows += [("not fused", f"with {each['launch']}: {each['reason']}") for each in launch["not_fused"]]

@@ -154,6 +154,16 @@ class Rates:
 
 
 @dataclass(frozen=True)
+class Peak:
+    """What the whole device can do in a microsecond, as its cost models see it. This gives a launch its roofline."""
+
+    cores: int  # a CPU's cores, or a GPU's SMs
+    cycles: float
+    bytes: float
+    operations: Mapping[DType, float]  # by operand type, two for a multiply-add
+
+
+@dataclass(frozen=True)
 class Concurrency:
     """How many tasks, and how many threads in all, it takes to saturate the device's memory."""
 
@@ -192,6 +202,7 @@ class Target:
     weight_line_bytes: int = 0
     rates: Rates | None = None  # without them, a convolution's algorithm changes only by a rule
     concurrency: Concurrency | None = None  # without it, no reduction is split
+    peak: Peak | None = None  # without it, no kernel is warned of
     # The operand types in which its attention uses a mask's key ranges, and takes a sink apart from the keys.
     skips_keys_in: tuple[DType, ...] = ()
     widest_head: int = WIDEST_HEAD  # of fused attention

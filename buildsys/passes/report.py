@@ -16,9 +16,10 @@ from buildsys.ir.tensor import Graph
 from buildsys.ir.tensor_text import format_node
 from buildsys.ir.tile import Group, TileGraph
 from buildsys.ir.tile_text import format_program
+from buildsys.passes.cliffs import Timing, time_launches
 from buildsys.passes.execute.calls import is_skipping, typical_call
 from buildsys.passes.execute.plan import Lowered, kernel_name
-from buildsys.passes.tile.schedule import typical_sizes
+from buildsys.passes.tile.schedule import typical_variant
 
 
 def describe(lowered: Lowered, target: Target) -> dict[str, Any]:
@@ -27,13 +28,14 @@ def describe(lowered: Lowered, target: Target) -> dict[str, Any]:
     writers = {value: number for number, group in enumerate(tiles.groups) for value in group.written}
     writers |= {whole: writers[added] for whole, added in tiles.source.state.completed_by.items()}
     structures = {group.id: group for group in reversed(tiles.groups)}
-    costs: dict[tuple[object, ...], float] = {}
     posts = (not lowered.posted.isdisjoint(each.writes) for each in lowered.unstitched.launches)
     return {
         "dims": {symbol.name: size for symbol, size in tiles.source.dimensions.items()},
         "launches": [
-            _launch(group, tiles, target, writers, costs) | {"chained_with": chained, "is_posted": is_posted}
-            for group, chained, is_posted in zip(tiles.groups, _chains(lowered.unstitched), posts, strict=True)
+            _launch(group, tiles, writers) | _timing(timing) | {"chained_with": chained, "is_posted": is_posted}
+            for group, timing, chained, is_posted in zip(
+                tiles.groups, time_launches(tiles, target), _chains(lowered.unstitched), posts, strict=True
+            )
         ]
         + list(_steering(lowered.plan)),
         "arena": list(_arena(lowered.unstitched)),
@@ -45,13 +47,21 @@ def describe(lowered: Lowered, target: Target) -> dict[str, Any]:
     }
 
 
-def _launch(
-    group: Group, tiles: TileGraph, target: Target, writers: Mapping[Value, int], costs: dict[tuple[object, ...], float]
-) -> dict[str, Any]:
-    program, sizes = group.program, typical_sizes(group, tiles)
-    schedule = next(each.schedule for each in group.variants if evaluate(each.guard, sizes) >= 0)
-    if (key := (kernel := kernel_name(group, schedule), *sizes.values())) not in costs:
-        costs[key] = target.template(schedule.template).cost(program, schedule, sizes) * len(group.members)
+def warnings_in(report: Mapping[str, Any]) -> list[str]:
+    """One for each kernel that is slow, however often it is launched."""
+    slow = (launch for launch in reversed(report["launches"]) if launch["warning"])
+    return list({launch["kernel"]: launch["warning"] for launch in slow}.values())[::-1]
+
+
+def _timing(timing: Timing | None) -> dict[str, Any]:
+    """Rounded, since the last digits of a logarithm may differ between hosts and the bundle's bytes may not."""
+    figures = (timing.microseconds, timing.roofline) if timing else (None, None)
+    microseconds, roofline = (each and float(f"{each:.3g}") for each in figures)
+    return {"microseconds": microseconds, "roofline": roofline, "warning": timing.warning if timing else None}
+
+
+def _launch(group: Group, tiles: TileGraph, writers: Mapping[Value, int]) -> dict[str, Any]:
+    program, schedule = group.program, typical_variant(group, tiles).schedule
     stored = dict.fromkeys(str(each.dtype) for each in program.parameters if each.written)
     multiplies = program.kind in ("contract", "attention")
     graph = tiles.graph_of(group)
@@ -60,7 +70,7 @@ def _launch(
         "group": group.id,
         "members": len(group.members),
         "nodes": list(dict.fromkeys(origin.name for each in group.members for origin in each.origins)),
-        "kernel": kernel,
+        "kernel": kernel_name(group, schedule),
         "template": schedule.template,
         "tiles": schedule.settings,
         "other_shapes": list(dict.fromkeys(str(each.schedule) for each in group.variants if each.schedule != schedule)),
@@ -69,8 +79,6 @@ def _launch(
         "kept_wide": _kept_wide(group, graph),
         "checked": list(_checked(group, graph)),
         "on_chip_bytes": dict(schedule.footprint),
-        # Rounded, since the last digits of a logarithm may differ between hosts and the bundle's bytes may not.
-        "microseconds": float(f"{costs[key]:.3g}") if target.has_cost_model and program.kind != "custom" else None,
         "not_fused": list(_refusals(group, writers)),
     }
 
@@ -106,7 +114,7 @@ def _steering(plan: Plan) -> Iterator[dict[str, Any]]:
             key: [] for key in ("nodes", "other_shapes", "not_fused", "chained_with", "kept_wide", "checked")
         }
         entry |= {"group": name, "kernel": name, "members": 1, "template": "steer_loop", "tiles": ""}
-        yield entry | {"precision": "copies bytes", "on_chip_bytes": {}, "microseconds": None, "is_posted": False}
+        yield entry | {"precision": "copies bytes", "on_chip_bytes": {}, "is_posted": False} | _timing(None)
 
 
 def _chains(plan: Plan) -> Iterator[list[int]]:

@@ -169,6 +169,7 @@ function choose(number) {
     ...(launch.kept_wide ?? []).map((each) => ["kept wide", `${each.tensors.join(", ")}: ${each.reason}`]),
     ...(launch.checked ?? []).map((each) => ["checked", each]),
     ["on chip", onChip.join(", ") || "registers only"],
+    ...(launch.warning ? [["warning", launch.warning]] : []),
     ...(launch.chained_with?.length ? [["chained with", launch.chained_with.join(", ")]] : []),
     ...(launch.is_posted ? [["result", "posted to its readers"]] : []),
     ...launch.not_fused.map((each) => ["not fused", `with ${each.launch}: ${each.reason}`]),

@@ -17,7 +17,7 @@ from buildsys.passes.block.kernel import parameter_buffers
 from buildsys.passes.block.lanes import Frame, Run, lower_run, when
 
 # How many elements of a row one thread may keep: in registers where threads share a row, else on its stack.
-_KEPT_IN_REGISTERS = 64
+KEPT_IN_REGISTERS = 64
 _KEPT_ON_STACK = 4096
 
 
@@ -108,7 +108,7 @@ class TaskBuilder:
     def _worth_keeping(self, roots: list[list[tile.Operation]]) -> list[list[tile.Operation]]:
         """For each sweep, the operations that it computes first and a later sweep reads."""
         kept: list[list[tile.Operation]] = [[] for _ in roots]
-        limit = _KEPT_IN_REGISTERS if self.frame.vector_bytes else _KEPT_ON_STACK
+        limit = KEPT_IN_REGISTERS if self.frame.vector_bytes else _KEPT_ON_STACK
         if bounds(self.steps)[1] * self.frame.lanes > limit:
             return kept
         first_sweep: dict[tile.Operation, int] = {}
@@ -150,7 +150,7 @@ class TaskBuilder:
         else:
             steps = self.steps
             body = when(tuple(dict.fromkeys((self.tile_chunks - 1 - in_tile, self.chunks - 1 - first - in_tile))), body)
-        in_registers = frame.vector_bytes and bounds(self.steps)[1] * frame.lanes <= _KEPT_IN_REGISTERS
+        in_registers = frame.vector_bytes and bounds(self.steps)[1] * frame.lanes <= KEPT_IN_REGISTERS
         statements: list[Statement] = [Allocate(buffer) for buffer in (*copies.values(), *partials.values())]
         statements += [frame.fill(partial, identity_of(r.combiner, r.type)) for r, partial in partials.items()]
         statements.append(

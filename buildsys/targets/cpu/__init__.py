@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
-from buildsys.ir.target import Concurrency, Rates, Target, Template
+from buildsys.ir.target import Concurrency, Peak, Rates, Target, Template
 from buildsys.passes.block.generic_template import GenericTemplate
 from buildsys.targets.cpu import machine
 from buildsys.targets.cpu.attention import AttentionTemplate
@@ -27,6 +27,7 @@ def target(name: str) -> Target:
     )
     custom = CustomTemplate("cpu", SHELL, lambda _: CpuPrinter(), 1, machine.SCRATCH_BYTES // 4)
     templates: tuple[Template, ...] = (generic, GemmTemplate(), AttentionTemplate(), custom)
+    operations = 2 * machine.CORES * machine.MACS_PER_MICROSECOND
     return Target(
         name,
         memory={"scratch": machine.SCRATCH_BYTES},
@@ -47,4 +48,10 @@ def target(name: str) -> Target:
         has_ragged_axes=True,
         concurrency=Concurrency(machine.CORES, machine.CORES),
         rates=Rates(machine.MACS_PER_MICROSECOND, machine.BYTES_PER_MICROSECOND),
+        peak=Peak(
+            machine.CORES,
+            machine.CYCLES_PER_MICROSECOND,
+            machine.CORES * machine.BYTES_PER_MICROSECOND,
+            {DType.FLOAT32: operations, DType.BFLOAT16: operations, DType.INT8: operations * machine.INT8_SPEEDUP[4]},
+        ),
     )

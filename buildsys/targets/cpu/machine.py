@@ -18,6 +18,7 @@ LINE_BYTES = 64
 COMMON_COUNTERS = 1024  # as in kernel.h
 SCRATCH_BYTES = 16 << 20
 CORES = 8
+CYCLES_PER_MICROSECOND = 3000
 BYTES_PER_MICROSECOND = 2e4  # of one core
 MACS_PER_MICROSECOND = 5e4
 INT8_SPEEDUP = {1: 1.2, 2: 1.8, 4: 2.4}  # over fp32, by `Contract.int16_terms`

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
-from buildsys.ir.target import Concurrency, Target, Template
+from buildsys.ir.target import Concurrency, Peak, Target, Template
 from buildsys.targets.cuda.attention import FlashAttention
 from buildsys.targets.cuda.backend import CudaBackend
 from buildsys.targets.cuda.chain import chain_kernel
@@ -58,7 +58,15 @@ def chip_target(name: str, chip: Chip) -> Target:
         aliases_stores=True,
         has_ragged_axes=True,
         concurrency=Concurrency(chip.sm_count, chip.sm_count * 384),
+        peak=_peak(chip),
     )
+
+
+def _peak(chip: Chip) -> Peak:
+    half = chip.macs_per_cycle
+    macs = dict.fromkeys(HALF_TYPES, half) | {DType.INT8: 2 * half, DType.TFLOAT32: half // 2, DType.FLOAT32: 128}
+    operations = {dtype: 2 * count * chip.sm_count * chip.cycles_per_microsecond for dtype, count in macs.items()}
+    return Peak(chip.sm_count, chip.cycles_per_microsecond, chip.bytes_per_microsecond, operations)
 
 
 def _templates(chip: Chip, row_threads: int) -> tuple[Template, ...]:

@@ -24,7 +24,7 @@ class Feature(Flag):
 
 @dataclass(frozen=True)
 class Chip:
-    """The rates are those of one typical card; they steer the choice of tiles and nothing else."""
+    """The rates are those of one typical card; they steer the choice of tiles and the warnings of slow kernels."""
 
     architecture: str
     sm_count: int
