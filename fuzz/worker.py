@@ -11,7 +11,8 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import dropwhile
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -20,6 +21,7 @@ import buildsys_runtime
 from buildsys.errors import BuildError, VerifierError
 from buildsys.pipeline import build
 from buildsys.running.opening import open_bundle
+from buildsys.targets.cpu.machine import ARCHITECTURES
 from fuzz.devices import is_emulated
 from fuzz.oracle import Oracle
 from fuzz.trials import Trial
@@ -76,9 +78,19 @@ def _work(trial: Trial, folder: Path, sender: Connection) -> None:
     tempfile.tempdir = os.environ["TMPDIR"] = str(folder)  # which is removed even if this process is killed
     logging.getLogger("buildsys").setLevel(logging.ERROR)
     try:
+        _drop_unused_levels(trial.load_options.get("cpu_level"))
         sender.send(_outcome(trial, folder, sender.send))
     except Exception:
         sender.send(Outcome("traceback", traceback.format_exc()))
+
+
+def _drop_unused_levels(asked: str | None) -> None:
+    """A CPU bundle has its kernels for every instruction set, and those that will not load take most of a build."""
+    described, architecture = str(buildsys_runtime.devices()["cpu"]), ARCHITECTURES["cpu"]
+    best = asked or next((each.name for each in architecture.levels if f" {each.name}," in described), "baseline")
+    usable = list(dropwhile(lambda level: level.name != best, architecture.levels))
+    always_built = next(level for level in usable if not level.serves)
+    ARCHITECTURES["cpu"] = replace(architecture, levels=tuple(usable[: usable.index(always_built) + 1]))
 
 
 def _outcome(trial: Trial, folder: Path, announce: Callable[[Stage], None]) -> Outcome:

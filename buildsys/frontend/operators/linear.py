@@ -44,7 +44,8 @@ def matmul(graph: Builder, call: Call) -> Value:
 @operator("Gemm")
 def gemm(graph: Builder, call: Call) -> Value:
     a, b, c, dtype = call[0], call[1], call.optional(2), call[0].dtype
-    expect(len(a.shape) <= len(b.shape) == 2, "A and B must be matrices")
+    expect(len(b.shape) == 2, "B must be a matrix")
+    expect(len(a.shape) <= 2 or call.opset >= 29 or call.operator != "Gemm", "before opset 29, A must be a matrix")
     alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
     a, b = (swap_last_axes(graph, x) if call.get(name) else x for x, name in ((a, "transA"), (b, "transB")))
     bias = c if beta != 0 else None
