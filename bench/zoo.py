@@ -54,7 +54,6 @@ class Case:
         self.reference, self.mebibytes = module(*module.feed.values()), dict[str, float]()
         if self.is_operator:
             module.half().feed = {name: each.half() for name, each in module.feed.items()}
-            self.reference = self.reference.half()
         self.feed = module.feed
         content = {"model": f"{name}.onnx", "dims": module.export(recipe.with_suffix(".onnx")), "target": "cuda:sm_90a"}
         recipe.write_text(yaml.safe_dump(content | {"precision": self.precision}))
@@ -87,7 +86,8 @@ class Case:
     def _bind(self, stitch: str | None = None) -> tuple[Callable[[], None], torch.Tensor]:
         self.model = buildsys_runtime.load(self.bundle, "cuda", stitch=stitch)
         self.context = self.model.context()
-        output = torch.empty_like(self.reference, memory_format=torch.contiguous_format)
+        dtype = getattr(torch, self.model.outputs[0].dtype)
+        output = torch.empty_like(self.reference, dtype=dtype, memory_format=torch.contiguous_format)
         self.context.bind(self.feed, {"y": output}, stream=self.stream.cuda_stream)
         target = self.model.manifest["targets"][self.model.target]
         self.mebibytes[OURS] = (target["weight_bytes"] + target["typical_arena_bytes"] + output.nbytes) / 2**20

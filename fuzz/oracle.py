@@ -60,7 +60,12 @@ class Oracle:
                     error = _FUNCTION_ERROR if self.trial.precision == "fp32" else _COARSE_FUNCTION_ERROR
                     size = np.nan_to_num(np.abs(operands[0]), posinf=0) if node.operator == "Gelu" else 1
                     result = result + self._noise(result) * error * size
-                if result.dtype.kind == "f":
+                if is_disturbed and self.trial.precision == "int8" and node.operator in PRODUCTS:
+                    # The zero point's share is added to every sum and taken off again, also where no tap reaches.
+                    result = result + self._noise(result) * largest([result]) * _ROUNDING["fp32"][0]
+                # A scale that is folded into the weights before it can keep an intermediate from overflowing.
+                is_folded = is_disturbed and node.operator in PRODUCTS and self._random.integers(2)
+                if result.dtype.kind == "f" and (node.output in self.graph.outputs or not is_folded):
                     result = np.where(np.abs(result) > _LARGEST_FLOAT, result * np.inf, result)
                 values[node.output] = result
             if is_disturbed:

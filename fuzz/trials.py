@@ -184,6 +184,8 @@ def _runs(
 
     def extreme(values: tuple[float, ...]) -> Run:
         arrays = inputs({name: size or 1 for name, size in g.pick(typical, between()).items()})
+        if precision == "int8":  # Other values than a sample's might be clipped.
+            arrays = {name: each.copy() for name, each in runs[-1].inputs.items()}
         for _ in range(g.pick(1, 1, 2, 4)):
             array = g.pick(*arrays.values())
             array.flat[g.pick(0, array.size - 1, *g.numbers.integers(array.size, size=4))] = g.pick(*values)
