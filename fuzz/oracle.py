@@ -62,7 +62,7 @@ class Oracle:
                     result = result + self._noise(result) * error * size
                 if is_disturbed and self.trial.precision == "int8" and node.operator in PRODUCTS:
                     # The zero point's share is added to every sum and taken off again, also where no tap reaches.
-                    result = result + self._noise(result) * largest([result]) * _ROUNDING["fp32"][0]
+                    result = result + self._noise(result) * self._ranges.get(node.output, 0.0) * _ROUNDING["fp32"][0]
                 # A scale that is folded into the weights before it can keep an intermediate from overflowing.
                 is_folded = is_disturbed and node.operator in PRODUCTS and self._random.integers(2)
                 if result.dtype.kind == "f" and (node.output in self.graph.outputs or not is_folded):

@@ -1,6 +1,7 @@
 """The shared table on the CPU, at every instruction set that this machine has."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import buildsys_runtime
@@ -25,13 +26,18 @@ def test_matches_the_reference(name):
 @pytest.mark.parametrize("precision", [DType.FLOAT16, DType.BFLOAT16])
 @pytest.mark.parametrize("name", ["spelled_out_norm_of_large_values", "attention_masked_by_the_lowest_float"])
 def test_narrow_storage_keeps_the_range_of_squares_and_masks(name, precision):
+    # With no bias before it, the norm's input would be of unknown scale, and so stay in float32.
+    case = CASES[name]
+    case = replace(
+        case, text=case.text.replace("MatMul(x, w) ", "Gemm(x, w, offset) "), weights=case.weights | {"offset": (64,)}
+    )
     for fusion in (Fusion(), Fusion(depth=False)) if precision is DType.FLOAT16 else (Fusion(),):
-        built = CASES[name].build(
+        built = case.build(
             precision=precision, fusion=fusion, disabled_passes=frozenset(() if fusion.depth else OPTIONAL_PASSES)
         )
         assert any(buffer.dtype is precision for buffer in built.executable.plan.buffers)
         for level in ("avx2", "baseline"):
-            CASES[name].check(built, cpu_level=level)
+            case.check(built, cpu_level=level)
 
 
 @pytest.mark.parametrize("name", ["residual_network", "attention_masked_by_infinity"])
