@@ -41,6 +41,9 @@ def _seal(home: Path) -> None:
     for name in [name for name in os.environ if name.lower().endswith("_proxy") or name.startswith("RAY_")]:
         del os.environ[name]
     os.environ |= {
+        # Ray kills a proxy that is slow to answer, as it is on a small machine that runs other tests too.
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+        "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"),  # It outlasts HOME.
         "HOME": str(home),
         "ORT_DISABLE_TELEMETRY": "1",  # ONNX Runtime, which gives the reference answers, has a report of its own.

@@ -139,6 +139,8 @@ class Oracle:
             return OPERATORS["Attention"](*operands, **node.attributes, skips=True)
         if node.operator == "Add" and node.output.startswith(MASKED):
             return np.where(operands[1] < 0, 0, operands[0]) + operands[1]
+        if node.operator == "Where" and node.output.startswith(MASKED):
+            return np.where(operands[0], operands[1], np.where(operands[2] < -1e38, -np.inf, operands[2]))
         # A sink's column is sliced off the weights.
         sliced = (
             each.inputs[0] for each in self.graph.nodes if (each.operator, each.output) == ("Slice", node.inputs[0])

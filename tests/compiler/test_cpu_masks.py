@@ -117,3 +117,19 @@ def test_few_queries_split_only_the_keys_that_they_see():
         assert_close(model.run(inputs), case.expected(inputs))
         inputs = case.inputs({"batch": 1, "rows": 2, "seq": 500}) | {"mask": np.arange(500)[None] >= 300}
         assert skips(model, case, inputs, slice(256), slice(None))
+
+
+def test_with_a_sink_and_no_keys_nothing_is_left_of_the_run_before():
+    case = Case(
+        """(float[9, 16] q, float[16, n] k, float[n, 16] v, float[9, 1] sink) => (float[9, 16] y) {
+             s = MatMul(q, k)  all = Concat<axis = 1>(s, sink)  p = Softmax(all)
+             w = Slice(p, first, last, last)  y = MatMul(w, v)
+           }""",
+        {"first": np.array([0]), "last": np.array([-1])},
+        ({"n": 2},),
+    )
+    built, inputs = case.build(arch="cpu"), case.inputs({"n": 2})
+    assert built.templates == ["attention"]
+    with built.load(threads=1) as model:
+        assert np.isnan(model.run(inputs | {"v": inputs["v"] * np.nan})["y"]).all()
+        np.testing.assert_array_equal(model.run(case.inputs({"n": 0}))["y"], np.zeros((9, 16)))

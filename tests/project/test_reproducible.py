@@ -86,11 +86,11 @@ def test_frozen_names_the_cause_and_a_plain_build_accepts_it(project, cli, monke
         project.lock.write_text(project.lock.read_text().replace("-O2", "-O3"))
     else:
         project.configure("stitch: {mode: off}" if change == "option" else "dims: {batch: {max: 8}}")
-    before = project.lock.read_bytes(), project.bundle.stat()
+    before = project.lock.read_bytes(), project.bundle.stat().st_mtime_ns
 
     printed = cli("build", "net.yaml", "--frozen", status=1)
     assert cause in printed and "buildsys lock net.yaml" in printed
-    assert (project.lock.read_bytes(), project.bundle.stat()) == before
+    assert (project.lock.read_bytes(), project.bundle.stat().st_mtime_ns) == before
     assert "Updated net.lock" in cli("build", "net.yaml")
     cli("build", "net.yaml", "--frozen")
 
