@@ -29,3 +29,8 @@ def test_a_convolution_of_images_whose_width_is_dynamic(stride):
     text = f"(float[2, 6, 7, n] x) => (float[a, b, c, d] y) {{ y = {call}(x, w) }}"
     case = Case(text, {"w": (16, 6, 4, 4)}, each("n", 8, 1, 21))
     case.check(case.build(arch="ascend:a3"))
+
+
+def test_a_scalar_input_meets_a_value_that_varies_only_along_the_columns():
+    text = "(float[5, 40] x, float[40] c, float[1] s) => (float[5, 40] y) { e = Exp(x)  m = Max(c, s)  y = Add(e, m) }"
+    Case(text).check(Case(text).build(arch="ascend:a2"))

@@ -127,7 +127,10 @@ class VectorLowering:
         own = self._form(root)
         if own is not form:
             name = "expand_rows" if own is Form.ROWS else "expand_columns"
-            self.tiles[root, form] = self._emit(name, self._new(root.dtype, form), self.tiles[root, own])
+            source = self.tiles[root, own]
+            if form is Form.COLUMNS:  # A value that varies along no axis is held once for each row, and one is enough.
+                source = TileView(source.tile, 1, source.columns)
+            self.tiles[root, form] = self._emit(name, self._new(root.dtype, form), source)
         return self.tiles[root, form]
 
     def _compute(self, operation: tile.Operation, form: Form) -> TileView:
