@@ -1,11 +1,10 @@
 """ONNX in, Tensor IR out. Nothing outside this package reads a model's protobuf."""
 
-import os
 from pathlib import Path
 
 from buildsys.frontend.importer import import_model
 from buildsys.frontend.model_reader import external_files, read_model
-from buildsys.recipe.model_file import locate_model
+from buildsys.recipe.model_file import leaves_folder, locate_model
 from buildsys.recipe.options import HubFile
 
 __all__ = ["external_data", "fetch_model", "import_model"]
@@ -18,7 +17,5 @@ def fetch_model(model: Path | HubFile) -> Path:
 
 def external_data(model: Path) -> list[str]:
     """The files beside a model that hold its data. One that is missing or elsewhere is left for the importer."""
-    inside = (name for name in external_files(read_model(model)) if not os.path.isabs(name) and "\0" not in name)
-    return [
-        name for name in inside if Path(os.path.normpath(name)).parts[:1] != ("..",) and (model.parent / name).is_file()
-    ]
+    inside = (name for name in external_files(read_model(model)) if not leaves_folder(name) and "\0" not in name)
+    return [name for name in inside if (model.parent / name).is_file()]

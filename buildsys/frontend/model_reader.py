@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from buildsys.errors import BuildError
 from buildsys.frontend.element_types import element_type, numpy_type
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
+from buildsys.recipe.model_file import leaves_folder
 
 TEXT_SUFFIX = ".onnxtxt"
 
@@ -140,8 +140,7 @@ class TensorReader:
             if self._model_path is None:
                 raise BuildError(f"the model's external data {location!r} is not loaded; pass the model's path")
             path = (self._model_path.parent / location).resolve()
-            climbs = Path(location).is_absolute() or os.path.normpath(location).split("/")[0] == ".."
-            if climbs or not any(path.is_relative_to(folder) for folder in _data_folders(self._model_path)):
+            if leaves_folder(location) or not any(map(path.is_relative_to, _data_folders(self._model_path))):
                 raise BuildError(f"the model's external data {location!r} lies outside the model's folder")
             if not path.is_file():
                 raise BuildError(f"the model's external data {self._model_path.parent / location} does not exist")

@@ -21,10 +21,15 @@ def locate_model(model: Path | HubFile, companions: Callable[[Path], Iterable[st
     # The cache's layout is snapshots/COMMIT/FILE. Naming the commit keeps the model and its data of one revision.
     commit = path.parents[len(Path(model.file).parts) - 1].name
     for name in companions(path):
-        if posixpath.isabs(name) or posixpath.normpath(name).split("/")[0] == "..":
+        if leaves_folder(name):
             raise BuildError(f"the model's external data {name!r} lies outside the model's folder")
         _hub_file(model, posixpath.normpath(posixpath.join(posixpath.dirname(model.file), name)), commit)
     return path
+
+
+def leaves_folder(location: str) -> bool:
+    """Whether a path of external data, as ONNX spells it, leads out of the model's folder. Links are not followed."""
+    return posixpath.isabs(location) or posixpath.normpath(location).split("/")[0] == ".."
 
 
 def newest_model(model: Path | HubFile) -> Path | HubFile:
