@@ -78,7 +78,8 @@ def with_edges(plan: Plan, homes: Mapping[int, Hashable], posted: Container[int]
             if buffer in homes:
                 tenants[homes[buffer]] = buffer
         launches.append(replace(launch, after=tuple(sorted(after | overwrites)), overwrites=tuple(sorted(overwrites))))
-        unawaited = unawaited - after - overwrites | {number}
+        unawaited -= after | overwrites
+        unawaited.add(number)
     return replace(plan, launches=tuple(launches))
 
 
