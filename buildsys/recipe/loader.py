@@ -33,10 +33,20 @@ def _entry(path: Path, shared: dict[str, Any], name: str, own: dict[str, Any]) -
         raise Place(path).error(f"{f'the entry {name!r}' if name else 'the recipe'} needs the key 'model'")
     listed = shared.get("targets", [{"arch": "cpu"}])
     targets = tuple(_target_options(_overlay(_overlay(shared, target), own)) for target in listed)
-    interface = Interface(
-        **{key: fields[key] for key in ("inputs", "outputs", "dims", "state", "operators") if key in fields}
-    )
-    return Recipe(path, fields["model"], interface, fields.get("samples", ()), targets, name)
+    interface = Interface(**{key: value for key, value in fields.items() if key in vars(Interface())})
+    _check_task(Place(path), fields)
+    samples = fields.get("samples", ())
+    return Recipe(path, fields["model"], interface, samples, targets, name, tokenizer=fields.get("tokenizer"))
+
+
+def _check_task(place: Place, fields: dict[str, Any]) -> None:
+    if "tokenizer" in fields and "task" not in fields:
+        raise place.error("a tokenizer needs a task: generate, embed or rerank")
+    if "token_inputs" in fields and not fields.keys() & {"task", "skip_padding"}:
+        raise place.error("token_inputs needs a task, or skip_padding")
+    for key in ("pooling", "normalize"):
+        if key in fields and fields.get("task") != "embed":
+            raise place.error(f"{key} needs `task: embed`")
 
 
 def sample_files(recipe: Recipe) -> list[Path]:

@@ -6,12 +6,23 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias
 
+from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tensor import Origin, UserTemplate
 
+Task: TypeAlias = Literal["generate", "embed", "rerank"]
+Pooling: TypeAlias = Literal["mean", "cls", "last"]
+
+# What exporters call the inputs that a tokenizer fills, by their role.
+USUAL_INPUTS = {
+    "ids": ("input_ids", "ids", "tokens"),
+    "mask": ("attention_mask", "input_mask", "mask"),
+    "positions": ("position_ids", "positions"),
+    "token_types": ("token_type_ids", "segment_ids"),
+}
 COARSEST_FIRST = (DType.INT8, DType.BFLOAT16, DType.FLOAT16, DType.TFLOAT32)
 OPTIONAL_PASSES = (
     "common_subexpressions",
@@ -35,6 +46,12 @@ OPTIONAL_PASSES = (
 class HubFile:
     repository: str
     file: str
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class HubFolder:
+    repository: str
     revision: str | None = None
 
 
@@ -178,6 +195,23 @@ class Interface:
     dims: Mapping[str, Dimension] = field(default_factory=dict)
     state: Mapping[str, str] = field(default_factory=dict)  # a pattern of outputs -> the inputs that they become
     operators: tuple[CustomOperator, ...] = ()
+    task: Task | None = None
+    pooling: Pooling | None = None  # For `embed`, `LockedEntry` fills in this and the next if the recipe does not.
+    normalize: bool | None = None
+    skip_padding: str | None = None  # the mask input
+    token_inputs: Mapping[str, str] = field(default_factory=dict)  # a role of `USUAL_INPUTS` -> its input
+
+    def find_token_inputs(self, inputs: Collection[str]) -> dict[str, str]:
+        """The input for each role that has one: as the recipe names it, or else by its usual name."""
+        named = ({"mask": self.skip_padding} if self.skip_padding else {}) | dict(self.token_inputs)
+        for role, name in named.items():
+            if name not in inputs:
+                raise BuildError(f"the model has no input {name!r} for the {role}; it has {', '.join(inputs)}")
+        free = set(inputs) - set(named.values())
+        found = {role: name for role, usual in USUAL_INPUTS.items() for name in usual[::-1] if name in free} | named
+        if self.task and "ids" not in found:
+            raise BuildError(f"name the input that takes token ids, one of {', '.join(inputs)}, in `token_inputs.ids`")
+        return found
 
 
 @dataclass(frozen=True)
@@ -192,6 +226,7 @@ class Recipe:
     name: str = ""
     others: tuple[Recipe, ...] = ()
     files: tuple[Path, ...] = field(default=(), compare=False)  # its own, those that it extends, and its templates
+    tokenizer: Path | HubFolder | None = None
 
     @property
     def entries(self) -> tuple[Recipe, ...]:

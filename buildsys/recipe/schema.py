@@ -34,10 +34,12 @@ from buildsys.recipe.kinds import (
 )
 from buildsys.recipe.options import (
     OPTIONAL_PASSES,
+    USUAL_INPUTS,
     CustomOperator,
     Dimension,
     FusionRule,
     HubFile,
+    HubFolder,
     OutputRule,
     PrecisionRule,
     Rule,
@@ -149,6 +151,17 @@ _HUB_FILE = Record(
         "file": Key(Text(), "The model's path in the repository.", True),
         "revision": Key(Text(), "A branch, tag or commit."),
     }
+)
+_HUB_FOLDER = Record({key: _HUB_FILE.keys[key] for key in ("hub", "revision")})
+_TASK = Choice(
+    {name: name for name in ("generate", "embed", "rerank")},
+    dict.fromkeys(("generation", "text-generation"), "generate")
+    | dict.fromkeys(("embedding", "embeddings", "feature-extraction"), "embed")
+    | dict.fromkeys(("reranking", "reranker"), "rerank"),
+)
+_POOLING = Choice(
+    {name: name for name in ("mean", "cls", "last")},
+    {"average": "mean", "avg": "mean", "first": "cls", "last_token": "last"},
 )
 _RANGE = Record(
     {
@@ -263,6 +276,18 @@ _MODEL_KEYS = {
         "Nodes that run the recipe's own templates.",
     ),
     "samples": Key(ListOf(FilePath()), "Inputs for checks, benchmarks and calibration: .npz files, or globs."),
+    "task": Key(_TASK, "What the bundle does with text."),
+    "tokenizer": Key(
+        Either(FilePath(), Then(_HUB_FOLDER, lambda f, _: HubFolder(f.pop("hub"), **f))),
+        "The folder or hub repository that has tokenizer.json. By default, the model's.",
+    ),
+    "token_inputs": Key(
+        Record({role: Key(Text(), f"By default, {' or '.join(usual)}.") for role, usual in USUAL_INPUTS.items()}),
+        "The inputs that the tokenizer fills, if they have unusual names.",
+    ),
+    "pooling": Key(_POOLING, "For embed: how a text's tokens become one vector."),
+    "normalize": Key(Boolean(), "For embed: whether each vector is scaled to length 1."),
+    "skip_padding": Key(Text(), "The mask input. Positions where it is 0 are not computed, and their outputs are 0."),
 }
 _TARGET = Either(
     Then(ARCHITECTURE, lambda arch, _: {"arch": arch}),
