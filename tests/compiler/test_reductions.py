@@ -143,3 +143,12 @@ def test_heads_that_are_merged_with_the_batch_multiply_their_weights_in_place():
     )
     assert [group.program.kind for group in case.tiles(arch=CUDA).groups] == ["contract"]
     case.check(case.build())
+
+
+def test_a_long_serial_sum_of_equal_terms_does_not_drift():
+    case = Case(
+        "(float[k, 16] x) => (float[1, 16] y) { y = ReduceSum(x, first) }", {"first": integers(0)}, each("k", 1000)
+    )
+    x = np.full((1000, 16), 0.1, np.float32)
+    with case.build().load() as model:
+        np.testing.assert_allclose(model.run({"x": x})["y"], 1000 * np.float64(x[0, 0]), rtol=1e-6)

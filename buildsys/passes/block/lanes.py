@@ -13,12 +13,25 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import extent_of, strides_of
 from buildsys.ir.interning import postorder
 from buildsys.ir.operations import identity_of
-from buildsys.ir.symbolic import Index, Shape, Symbol, bounds, coordinate, minimum, nonnegative, substitute, symbols
+from buildsys.ir.symbolic import (
+    Index,
+    Shape,
+    Symbol,
+    bounds,
+    ceil_divide,
+    coordinate,
+    minimum,
+    nonnegative,
+    substitute,
+    symbols,
+)
 
 # Loops over a window with at most this many steps are unrolled.
 _UNROLLED_WINDOW = 3
 # A GPU thread overlaps a window's loads only as far as the loop is unrolled, which it is up to this many operations.
 _UNROLLED_OPERATIONS = 128
+# A serial sum's rounding error grows with its length, so a longer one than this is added up in blocks.
+_SERIAL_TERMS, _BLOCK_TERMS = 256, 64
 
 
 @dataclass
@@ -205,20 +218,43 @@ class Run:
         """A reduction over axes of its own is a loop in which each lane keeps its own total."""
         together = [each for each in self.frame.reductions if each.over == reduce.over] or [reduce]
         totals = {each: self.frame.local("totals", each.type) for each in together}
+        is_long = math.prod(bounds(extent_of(axis))[1] for axis in reduce.over) > _SERIAL_TERMS
+        is_blocked = [each for each in together if is_long and each.combiner == "add" and each.type.is_float]
+        blocks = {each: self.frame.local("block", each.type) for each in is_blocked}
         step = Run(self.frame, self.bindings, self.count, self.inherited)
         for each, buffer in totals.items():
-            step.accumulate(buffer, each)
+            step.accumulate(blocks.get(each, buffer), each)
             self.before += [Allocate(buffer), self.frame.fill(buffer, identity_of(each.combiner, each.type))]
         body = step.statements()
         steps, operations = 1, len(tile.walk([reduce.operand]))
         for axis in reversed(reduce.over):
-            steps *= bounds(extent_of(axis))[1]
+            inner, steps = steps, steps * bounds(extent_of(axis))[1]
+            if blocks and inner <= _BLOCK_TERMS < steps:
+                sums = {buffer: totals[each] for each, buffer in blocks.items()}
+                body = [self._in_blocks(axis, _BLOCK_TERMS // inner, body, sums)]
+                continue
             limit = _UNROLLED_OPERATIONS // operations if self.frame.vector_bytes else 0
             unrolled = steps <= max(limit, _UNROLLED_WINDOW * (axis is reduce.over[-1]))
             body = [For(axis, extent_of(axis), "unrolled" if unrolled else "serial", tuple(body))]
         self.before += body
         self.known |= {each: self._define(Element(buffer, self.frame.lane), True) for each, buffer in totals.items()}
         return self.known[reduce]
+
+    def _in_blocks(self, axis: Symbol, length: int, body: list[Statement], sums: Mapping[Buffer, Buffer]) -> Statement:
+        """A loop over `axis` in which each block of steps adds up its own `sums`, and then adds them to the totals."""
+        frame, extent = self.frame, extent_of(axis)
+        number, step = (
+            coordinate(frame.name("part"), ceil_divide(extent, length)),
+            coordinate(frame.name("term"), length),
+        )
+        position = block.DefineIndex(axis, number * length + step)
+        steps = length if extent % length == 0 else minimum(length, extent - number * length)
+        statements: list[Statement] = [For(step, steps, "serial", (position, *body))]
+        for own, total in sums.items():
+            pair = Element(total, frame.lane), Element(own, frame.lane)
+            adding = For(frame.lane, self.count, "lanes", (Assign(pair[0], block.Apply("add", pair, own.dtype)),))
+            statements = [Allocate(own), frame.fill(own, 0), *statements, adding]
+        return For(number, ceil_divide(extent, length), "serial", tuple(statements))
 
     def _window_loops(self, reduce: tile.Reduce, total: Element | block.Variable, unrolls: bool) -> list[Statement]:
         step = Run(self.frame, self.bindings, self.count, self.inherited)
