@@ -22,6 +22,7 @@ from buildsys.frontend.custom import import_custom
 from buildsys.frontend.dimensions import Dimensions, Restart
 from buildsys.frontend.element_types import storage_of
 from buildsys.frontend.feedback import pair_state
+from buildsys.frontend.heads import add_head, has_head
 from buildsys.frontend.model_reader import TensorReader, node_name, read_model, tensors_read
 from buildsys.frontend.operators import experimental
 from buildsys.frontend.refusal import Refusal, UnsupportedModel, expect
@@ -61,7 +62,7 @@ def import_with_tensors(
         while True:
             try:
                 importer = _Importer(model, tensors, Builder(dimensions), interface.operators)
-                graph, named = importer.run(inputs, outputs)
+                graph, named = importer.run(inputs, outputs, interface)
             except Restart:
                 continue
             for rule in importer.unused_rules:
@@ -112,7 +113,9 @@ class _Importer:
         self.functions = {(each.domain, each.name, each.overload): each for each in model.functions}
         self.refusals: dict[str, Exception] = {}
 
-    def run(self, declared: Mapping[str, DeclaredInput], output_names: list[str]) -> tuple[Graph, dict[str, Value]]:
+    def run(
+        self, declared: Mapping[str, DeclaredInput], output_names: list[str], interface: Interface
+    ) -> tuple[Graph, dict[str, Value]]:
         graph, scope = self.graph, _Scope(_opsets(self.model.opset_import))
         opset = scope.opsets.get("", schemas.NEWEST_OPSET)
         if opset > schemas.NEWEST_OPSET:
@@ -130,10 +133,14 @@ class _Importer:
             ) from None
         except Refusal as refusal:
             raise BuildError(f"the model is malformed: {refusal}") from None
-        outputs: dict[str, Value] = {}
+        given: dict[str, Value] = {}
         for name, value in zip(output_names, results, strict=True):
             if not isinstance(value, Value):
                 raise BuildError(f"the model's output {name!r} is not a tensor; only tensors are supported as outputs")
+            given[name] = value
+        given, head = add_head(graph, interface, inputs, given) if has_head(interface) else (given, None)
+        outputs: dict[str, Value] = {}
+        for name, value in given.items():
             if graph.region.symbols or value not in graph.known.producers or value in outputs.values():
                 graph.origin = Origin(name, "Identity")
                 value = graph.view(value, value.shape, lambda at: at)
@@ -146,7 +153,8 @@ class _Importer:
         sizes = {symbol: size for symbol, size in graph.typical_sizes().items() if symbol in in_use}
         nodes, loops = tuple(region.nodes), tuple(region.loops)
         named = {name: x for name, x in scope.values.items() if isinstance(x, Value) and x not in graph.low_bit_types}
-        return Graph(tuple(inputs), outputs, nodes, sizes, requirements, low_bit, region.measured, loops), named
+        parts = (nodes, sizes, requirements, low_bit, region.measured, loops)
+        return Graph(tuple(inputs), outputs, *parts, head=head), named
 
     def _graph(self, proto: GraphProto, scope: _Scope, outputs: Sequence[str]) -> list[Operand]:
         nodes = _needed_nodes(proto.node, outputs)

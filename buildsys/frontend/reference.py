@@ -15,10 +15,13 @@ import onnx
 from onnx import ModelProto, ValueInfoProto
 
 from buildsys.errors import BuildError
+from buildsys.frontend.heads import OUTPUTS, SHORTEST_NORM, has_head
+from buildsys.frontend.importer import import_model
 from buildsys.frontend.model_reader import TEXT_SUFFIX, TensorReader, all_nodes, read_model
 from buildsys.frontend.signature import output_names
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
+from buildsys.ir.tensor import Head
 from buildsys.recipe.options import Interface
 
 _INTEGER_PRODUCTS = frozenset(
@@ -33,7 +36,8 @@ class Reference:
     def __init__(self, path: Path, interface: Interface, given: Mapping[str, DType] | None = None) -> None:
         """The tensors in `given` become inputs, and the nodes that made them are left out."""
         model = read_model(path)
-        self._outputs = output_names(model.graph, interface)
+        self._outputs, self._interface = output_names(model.graph, interface), interface
+        self._head = import_model(path, interface).head if has_head(interface) else None
         _apply(interface, model)
         _cut(given or {}, model)
         self._labels, was_rounding = _class_labels(model), _in_full_precision(model)
@@ -52,7 +56,8 @@ class Reference:
                 results = self._session.run(self._outputs, dict(inputs))
         except Exception as error:
             raise BuildError(f"{self.name} cannot run the model on these inputs: {error}") from None
-        return dict(zip(self._outputs, map(self._as_tensor, results), strict=True))
+        outputs = dict(zip(self._outputs, map(self._as_tensor, results), strict=True))
+        return _with_head(self._head, self._interface, inputs, outputs) if self._head else outputs
 
     def _as_tensor(self, result: Any) -> Array:
         """As a bundle gives it: maps as their values, and labels that are strings as their positions."""
@@ -82,6 +87,29 @@ def nonstandard_nodes(path: Path, tensors: Set[str]) -> list[NamedNode]:
         and (node.domain, node.op_type) not in functions
         and not onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
     ]
+
+
+def _with_head(
+    head: Head, interface: Interface, inputs: Mapping[str, Array], outputs: dict[str, Array]
+) -> dict[str, Array]:
+    """What the recipe adds after the model, written apart from the compiler's version of it."""
+    mask = head.inputs.get("mask")
+    is_real = inputs[mask.name] != 0 if mask else np.ones_like(inputs[head.inputs["ids"].name], bool)
+    if interface.task is None:
+        masked = {name: outputs[name].copy() for name in head.sources}
+        for array in masked.values():
+            array[~is_real] = 0
+        return outputs | masked
+    x = outputs[head.sources[0]].astype(np.float64)
+    if interface.task == "rerank":
+        x = x[:, 1] - x[:, 0] if x.shape[1:] == (2,) else x.reshape(-1)
+    elif x.ndim == 3:
+        taken = {"cls": slice(1), "last": slice(-1, None)}.get(interface.pooling or "", slice(None))
+        texts = [row[real][taken] for row, real in zip(x, is_real, strict=True)]
+        x = np.array([each.sum(0) / max(len(each), 1) for each in texts]).reshape(x.shape[::2])
+    if interface.normalize:
+        x /= np.maximum(np.linalg.norm(x, axis=1, keepdims=True), SHORTEST_NORM)
+    return {OUTPUTS[interface.task]: x.astype(np.float32)}
 
 
 def _class_labels(model: ModelProto) -> list[int | str]:

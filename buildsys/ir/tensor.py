@@ -471,6 +471,14 @@ class Narrowing:
 
 
 @dataclass(frozen=True)
+class Head:
+    """The recipe's `task` or `skip_padding`: the inputs by role, and the model's outputs that it pools or masks."""
+
+    inputs: Mapping[str, Value]
+    sources: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Graph:
     """Nodes in an order in which they can run.
 
@@ -493,6 +501,7 @@ class Graph:
     feedback: Mapping[str, str] = field(default_factory=dict)  # output -> input; a pass makes `state` of it
     state: State = State()
     narrowing: Narrowing = Narrowing()
+    head: Head | None = None
 
     @property
     def input_dimensions(self) -> dict[Symbol, int]:

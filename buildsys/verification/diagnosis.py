@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from buildsys.bundle.writer import write_bundle
+from buildsys.frontend.heads import without_head
 from buildsys.frontend.importer import import_with_tensors
 from buildsys.frontend.reference import Reference
 from buildsys.ir.dtypes import DType
@@ -145,7 +146,7 @@ class Diagnosis:
         """Compares every tensor that the model names."""
         graph = self.graph
         plain = {name: x for name, x in self.tensors.items() if x in graph.producers and x.dtype is not DType.BFLOAT16}
-        wanted = Reference(self.model, replace(self.interface, outputs=tuple(plain))).run(self.inputs)
+        wanted = Reference(self.model, replace(without_head(self.interface), outputs=tuple(plain))).run(self.inputs)
         largest = 0.0
         for name, value in plain.items():
             verdict = compare(self.arrays[value], wanted[name], self.precision)

@@ -49,7 +49,8 @@ class Verification:
 
     @cached_property
     def references(self) -> Expected:
-        outputs = tuple(self.graph.outputs) if self.recipe.interface.outputs else ()
+        outputs = self.recipe.interface.outputs
+        outputs = tuple(self.graph.outputs) if outputs and not self.graph.head else outputs
         with step("Loading the reference"):
             reference = Reference(self.model, replace(self.recipe.interface, outputs=outputs))
         return self._expected(reference)
