@@ -15,6 +15,7 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias
 
+from buildsys.bundle.text import Text
 from buildsys.bundle.writer import write_archive
 from buildsys.cache.jobs import run_jobs
 from buildsys.errors import BuildError, Refused
@@ -27,11 +28,19 @@ from buildsys.lock.file import (
     lock_path,
     pinned_model,
     pinned_ranges,
+    pinned_tokenizer,
+    plain,
     ranges_key,
     refused_choices,
     tuned_schedules,
 )
-from buildsys.lock.provenance import describe_data, describe_model, describe_outputs, describe_settings
+from buildsys.lock.provenance import (
+    describe_data,
+    describe_model,
+    describe_outputs,
+    describe_settings,
+    describe_tokenizer,
+)
 from buildsys.lock.stamp import Signatures, Stamp, signatures
 from buildsys.outputs import BUNDLE, DUMP, check_outputs, writing
 from buildsys.progress import step
@@ -39,6 +48,8 @@ from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.model_file import newest_model
 from buildsys.recipe.options import Calibration, Recipe, TargetOptions
 from buildsys.recipe.sample_files import existing_samples
+from buildsys.recipe.text_settings import with_pooling
+from buildsys.recipe.tokenizer_files import FILES, TOKENIZER, TokenizerFiles, locate_tokenizer, tokenizer_source
 from buildsys.system.termination import cleaning_up
 from buildsys.targets import find_target
 
@@ -91,6 +102,8 @@ def input_files(recipe: Recipe, entries: Sequence[LockedEntry]) -> Iterator[Path
     for entry in entries:
         yield from (entry.model, *(entry.model.parent / name for name in entry.external))
         yield from existing_samples(entry.recipe.samples)
+        if entry.tokenizer:
+            yield from (entry.tokenizer.folder / name for name in entry.tokenizer.texts)
 
 
 def _earlier_dumps(recipe: Recipe, folder: Path) -> Iterator[Path]:
@@ -123,6 +136,26 @@ class LockedEntry:
             newest_model(recipe.model) if newest else pinned_model(recipe.model, pins, recipe.name)
         )
         self.files: Signatures = {}
+        self.tokenizer = self._read_tokenizer(None if newest else pins)
+        if self.tokenizer:
+            self.recipe = replace(recipe, interface=with_pooling(recipe.interface, self.tokenizer))
+
+    def _read_tokenizer(self, pins: Pins | None) -> TokenizerFiles | None:
+        if not (task := self.recipe.interface.task):
+            return None
+        source = tokenizer_source(self.recipe)
+        pinned = pinned_tokenizer(source, pins, self.recipe.name, task)
+        names = [name for name in FILES[task] if not pinned or name in pinned[1]]
+        folder = locate_tokenizer(pinned[0] if pinned else source, names, all_exist=bool(pinned))
+        self.files |= signatures(folder / name for name in names)
+        if (folder / TOKENIZER).is_file():
+            return TokenizerFiles.read(folder, names)
+        if self.recipe.tokenizer:
+            raise BuildError(f"{self.recipe.path}: there is no {TOKENIZER} in {getattr(source, 'repository', folder)}")
+        _log.info(
+            f"The bundle will take token ids but no text: name a `tokenizer`, or put {TOKENIZER} beside the model"
+        )
+        return TokenizerFiles(folder, {})
 
     @cached_property
     def external(self) -> list[str]:
@@ -163,15 +196,20 @@ class Source:
         self.entries, self.settings = [LockedEntry(each, locked, newest) for each in recipe.entries], settings
         self.tuned = {"tuned": locked["tuned"]} if locked and "tuned" in locked else {}
         self.ranges: dict[str, dict[str, str]] = {}
+        self.texts = {e.recipe.name: Text(e.recipe.interface, e.tokenizer) for e in self.entries if e.tokenizer}
 
     @cached_property
     def inputs(self) -> Pins:
-        """The settings, with the models' hashes."""
+        """The settings, with the hashes of the models and tokenizers, and the defaults that those brought."""
         inputs = deepcopy(self.settings)
         for entry in self.entries:
-            inputs.setdefault("model", deepcopy(entry.description))
+            found = {"model": entry.description, "interface": plain(entry.recipe.interface)}
+            if entry.tokenizer and entry.tokenizer.texts:
+                found["tokenizer"] = describe_tokenizer(tokenizer_source(entry.recipe), entry.tokenizer)
+            if entry is self.entries[0]:
+                inputs |= deepcopy(found)
             if entry.recipe.name:
-                inputs["entries"][entry.recipe.name]["model"] = entry.description
+                inputs["entries"][entry.recipe.name] |= found
         return inputs
 
     @property
@@ -202,7 +240,7 @@ class Source:
 
     def write(self, file: BinaryIO, executables: Sequence[Executable]) -> Pins:
         with step("Writing the bundle"):
-            sha256 = write_archive(file, executables, self.inputs)
+            sha256 = write_archive(file, executables, self.inputs, self.texts)
         if signatures(self.files) != self.files:
             raise BuildError("the model changed during the build; build again")
         ranges = {"ranges": self.ranges} if self.ranges else {}

@@ -15,6 +15,7 @@ from buildsys.bundle.archive import Archive, StoredFile
 from buildsys.bundle.manifest import describe_batching, describe_interface, describe_target
 from buildsys.bundle.program import encode_program
 from buildsys.bundle.schema import FORMAT_VERSION, INDEX_FILE, MANIFEST_FILE, REPORT_FILE, Tables
+from buildsys.bundle.text import Text
 from buildsys.errors import VerifierError
 from buildsys.ir.execute import ALIGNMENT, Buffer, Executable
 from buildsys.system.atomic import replacing
@@ -26,14 +27,21 @@ def write_bundle(path: Path, executables: Sequence[Executable], provenance: Mapp
         write_archive(file, executables, provenance or {})
 
 
-def write_archive(file: BinaryIO, executables: Sequence[Executable], provenance: Mapping[str, Any]) -> str:
-    """Returns the SHA-256 of what it wrote."""
+def write_archive(
+    file: BinaryIO,
+    executables: Sequence[Executable],
+    provenance: Mapping[str, Any],
+    texts: Mapping[str, Text] | None = None,
+) -> str:
+    """Returns the SHA-256 of what it wrote. `texts` is for the entry points that have a task."""
     archive, index = Archive(file), Tables()
     entries: dict[str, dict[str, Any]] = {}
     for executable in executables:
         if executable.entry not in entries:
             siblings = [each for each in executables if each.entry == executable.entry]
             interface = describe_interface(executable.plan) | {"batching": describe_batching(siblings)}
+            if texts and executable.entry in texts:
+                interface |= texts[executable.entry].add_to(archive, interface)
             entries[executable.entry] = interface | {"targets": {}}
         number = list(entries).index(executable.entry)
         folder = f"entries/{executable.entry}/" * (number > 0) + "targets/" + executable.target.replace(":", "-")

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import yaml
 
 from buildsys.errors import BuildError
-from buildsys.recipe.options import HubFile
+from buildsys.recipe.options import HubFile, HubFolder
 
 LOCK_FORMAT = 1
 _HEADING = (
@@ -74,6 +74,19 @@ def pinned_model(model: Path | HubFile, pins: Pins | None, entry: str = "") -> P
     return (
         replace(model, revision=locked["commit"]) if asked == (model.repository, model.file, model.revision) else model
     )
+
+
+def pinned_tokenizer(
+    source: Path | HubFolder, pins: Pins | None, entry: str, task: str
+) -> tuple[HubFolder, list[str]] | None:
+    """As `pinned_model`, with the files that the repository had for that task."""
+    locked = _entry_input(pins, entry, "tokenizer")
+    if isinstance(source, Path) or not _COMMIT.fullmatch(str(_at(locked, "commit"))):
+        return None
+    asked = (locked.get("hub"), locked.get("revision"), _at(_entry_input(pins, entry, "interface"), "task"))
+    if asked != (source.repository, source.revision, task) or not _at(locked, "files", "tokenizer.json"):
+        return None
+    return replace(source, revision=locked["commit"]), list(locked["files"])
 
 
 def tuned_schedules(pins: Pins | None, target: str) -> dict[str, str]:

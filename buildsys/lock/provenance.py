@@ -13,7 +13,8 @@ from buildsys.errors import BuildError
 from buildsys.ir.execute import Executable
 from buildsys.lock.file import Pins, plain
 from buildsys.recipe.loader import sample_files
-from buildsys.recipe.options import HubFile, Recipe
+from buildsys.recipe.options import HubFile, HubFolder, Recipe
+from buildsys.recipe.tokenizer_files import TokenizerFiles
 from buildsys.targets import find_target
 from buildsys.targets.rendering import templates_folder
 
@@ -54,6 +55,16 @@ def describe_model(asked: Path | HubFile, path: Path, external: Sequence[str]) -
     if isinstance(asked, HubFile):
         # The hub's cache is laid out as snapshots/COMMIT/FILE.
         pins |= {"hub": asked.repository, "file": asked.file, "commit": path.parts[-1 - len(Path(asked.file).parts)]}
+        pins |= {"revision": asked.revision} if asked.revision else {}
+    return pins
+
+
+def describe_tokenizer(asked: Path | HubFolder, files: TokenizerFiles) -> Pins:
+    pins: Pins = {
+        "files": {name: hashlib.sha256(files.texts[name].encode()).hexdigest() for name in sorted(files.texts)}
+    }
+    if isinstance(asked, HubFolder):
+        pins |= {"hub": asked.repository, "commit": files.folder.name}
         pins |= {"revision": asked.revision} if asked.revision else {}
     return pins
 

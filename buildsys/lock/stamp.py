@@ -41,7 +41,8 @@ class Stamp:
     @staticmethod
     def of(recipe: Recipe, settings: Pins, bundle: Path) -> Stamp:
         package = Path(buildsys.__file__).parent
-        model = [each.model.absolute() if isinstance(each.model, Path) else each.model for each in recipe.entries]
+        named = (place for each in recipe.entries for place in (each.model, each.tokenizer))
+        model = [each.absolute() if isinstance(each, Path) else each for each in named]
         versions = map(metadata.version, _LIBRARIES)
         compiler = digest_of_folder(package, package.rglob("*.py"))
         return Stamp(key_of("stamp", str(bundle.absolute()), str(model), json.dumps(settings), compiler, *versions))

@@ -17,13 +17,13 @@ def locate_model(model: Path | HubFile, companions: Callable[[Path], Iterable[st
         if not model.is_file():
             raise BuildError(f"the model {model} {'is a folder, not a file' if model.is_dir() else 'does not exist'}")
         return model
-    path = _hub_file(model, model.file, model.revision)
+    path = hub_file(model.repository, model.file, model.revision)
     # The cache's layout is snapshots/COMMIT/FILE. Naming the commit keeps the model and its data of one revision.
     commit = path.parents[len(Path(model.file).parts) - 1].name
     for name in companions(path):
         if leaves_folder(name):
             raise BuildError(f"the model's external data {name!r} lies outside the model's folder")
-        _hub_file(model, posixpath.normpath(posixpath.join(posixpath.dirname(model.file), name)), commit)
+        hub_file(model.repository, posixpath.normpath(posixpath.join(posixpath.dirname(model.file), name)), commit)
     return path
 
 
@@ -42,22 +42,22 @@ def newest_model(model: Path | HubFile) -> Path | HubFile:
         url = huggingface_hub.hf_hub_url(model.repository, model.file, revision=model.revision)
         return replace(model, revision=huggingface_hub.get_hf_file_metadata(url).commit_hash)
     except Exception as error:
-        raise _cannot_fetch(model, model.file, error) from None
+        raise cannot_fetch(model.repository, model.file, error) from None
 
 
-def _hub_file(model: HubFile, file: str, revision: str | None) -> Path:
+def hub_file(repository: str, file: str, revision: str | None) -> Path:
     import huggingface_hub
 
     try:
-        cached = huggingface_hub.try_to_load_from_cache(model.repository, file, revision=revision)
+        cached = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
         if isinstance(cached, str):
             return Path(cached)
-        return Path(huggingface_hub.hf_hub_download(model.repository, file, revision=revision))
+        return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision))
     # The hub's client lets through the errors of whichever HTTP library it is built on.
     except Exception as error:
-        raise _cannot_fetch(model, file, error) from None
+        raise cannot_fetch(repository, file, error) from None
 
 
-def _cannot_fetch(model: HubFile, file: str, error: Exception) -> BuildError:
+def cannot_fetch(repository: str, file: str, error: Exception) -> BuildError:
     reason = " ".join(str(error).split()) or type(error).__name__
-    return BuildError(f"cannot fetch {file} from the hub repository {model.repository}: {reason}")
+    return BuildError(f"cannot fetch {file} from the hub repository {repository}: {reason}")

@@ -41,8 +41,8 @@ Pairs: TypeAlias = dict[str, tuple[Array, Array]]  # by tensor: what a bundle ga
 
 class Verification:
     def __init__(self, recipe: Recipe, inputs: Sequence[Path], emulate: bool, reproducer: Path | None = None) -> None:
-        self.recipe, self.emulate, self.reproducer = recipe, emulate, reproducer
         self.locked = LockedEntry(recipe, Lock(recipe.path, frozen=False).pins)
+        self.recipe, self.emulate, self.reproducer = self.locked.recipe, emulate, reproducer
         self.model, self.graph = self.locked.model, self.locked.read()
         self.given = [read_sample(path, self.graph) for path in inputs or sample_files(self.recipe)]
         self.is_generated = not self.given
