@@ -40,8 +40,8 @@ _LAYER = """
     q# = MatMul(x#, wq)  qh# = Reshape(q#, heads)  qt# = Transpose<perm = [0, 2, 1, 3]>(qh#)
     k# = MatMul(x#, wk)  kh# = Reshape(k#, heads)  kt# = Transpose<perm = [0, 2, 3, 1]>(kh#)
     v# = MatMul(x#, wv)  vh# = Reshape(v#, heads)  vt# = Transpose<perm = [0, 2, 1, 3]>(vh#)
-    s# = MatMul(qt#, kt#)  b# = Add(s#, bias)  p# = Softmax(b#)  a# = MatMul(p#, vt#)
-    at# = Transpose<perm = [0, 2, 1, 3]>(a#)  rows# = Reshape(at#, flat)  o# = Gemm(rows#, wo)
+    s# = MatMul(qt#, kt#)  b# = Add(s#, bias)  p# = Softmax(b#)  mixed# = MatMul(p#, vt#)
+    at# = Transpose<perm = [0, 2, 1, 3]>(mixed#)  rows# = Reshape(at#, flat)  o# = Gemm(rows#, wo)
     size# = Shape(x#)  back# = Reshape(o#, size#)  sum# = Add(back#, x#)  x$ = LayerNormalization(sum#, gain)"""
 ENDS = {
     "tokens": "y = Identity(x2)",
