@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -12,6 +13,12 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it when it is im
 
 PACKAGES = "mesa-vulkan-drivers libvulkan1 vulkan-validationlayers spirv-tools"
 SHARE = Path("/usr/share/vulkan")
+
+
+def pytest_collection_finish():
+    """Lowering allocates so much that the collector would keep walking every module and test."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture

@@ -2,8 +2,10 @@
 
 import re
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -19,6 +21,7 @@ from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import Dimension, Interface, TargetOptions
 from buildsys.running.opening import has_emulator, open_bundle
 from buildsys.targets import find_target
+from buildsys.targets.cpu.machine import ARCHITECTURES
 
 
 @dataclass(frozen=True)
@@ -90,8 +93,12 @@ class Case:
         options = TargetOptions(**options)
         return lower_to_tiles(self.graph(), find_target(options.arch), options, Dump(None, ""))
 
-    def build(self, **options):
-        return Built(compile_graph(self.graph(), TargetOptions(**options)))
+    def build(self, every_level=False, **options):
+        """For the CPU, only this machine's instruction sets are compiled, until a test loads another."""
+        with patch.dict(ARCHITECTURES, {} if every_level else {"cpu": _levels_of_this_machine()}):
+            built = Built(compile_graph(self.graph(), TargetOptions(**options)))
+        built.with_every_level = None if every_level else cache(partial(self.build, True, **options))
+        return built
 
     def check(self, built, **load_options):
         """Runs every shape on one context, and then the first again, so that memory both grows and is reused."""
@@ -101,7 +108,15 @@ class Case:
                 assert_close(model.run(inputs), self.expected(inputs), built.executable.precision, note=str(sizes))
 
 
+def _levels_of_this_machine():
+    flags, whole = Path("/proc/cpuinfo").read_text().split(), ARCHITECTURES["cpu"]
+    unused = ("avx_vnni", "avx2", "baseline") if "avx512vl" in flags else ("amx", "avx512") * ("avx2" in flags)
+    return replace(whole, levels=tuple(each for each in whole.levels if not each.name.startswith(unused)))
+
+
 class Built:
+    with_every_level = None
+
     def __init__(self, executable):
         self.executable = executable
         self.folder = tempfile.TemporaryDirectory()
@@ -109,6 +124,8 @@ class Built:
         write_bundle(self.path, [executable])
 
     def load(self, **options):
+        if "cpu_level" in options and self.with_every_level:
+            return self.with_every_level().load(**options)
         target = self.executable.target
         return open_bundle(self.path, target, emulate=has_emulator(target), **options)
 

@@ -52,7 +52,6 @@ def run_jobs(jobs: Sequence[Job]) -> list[bytes]:
                 except Refused as refusal:
                     refusals[futures[future]] = refusal
                 advance()
-        cache.trim()
     if refused := [number for number, key in enumerate(keys) if key in refusals]:
         raise Refused(str(refusals[keys[refused[0]]]), frozenset(refused))
     return [results[key] for key in keys]

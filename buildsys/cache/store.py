@@ -18,6 +18,7 @@ from buildsys.system.atomic import replacing
 
 DEFAULT_LIMIT = "2G"
 _CHECKSUM_BYTES = 32
+_SHARE_BETWEEN_TRIMS = 1 / 128
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
 
@@ -69,6 +70,10 @@ class Cache:
         with suppress(BuildError), replacing(self._path(key), durable=False) as file:
             file.write(bytes.fromhex(key_of(key, value)))
             file.write(value)
+        # Listing a full cache takes longer than most compilers. Keys are uniform, so this lists it about once for each
+        # such share of the limit that is added, however many builds add it.
+        if int(key[:8], 16) / 16**8 * self.limit * _SHARE_BETWEEN_TRIMS <= len(value):
+            self.trim()
 
     def entries(self) -> list[Entry]:
         """Least recently used first. Only names that `put` makes count, so nothing else is ever removed."""

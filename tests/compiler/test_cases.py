@@ -17,7 +17,7 @@ from tests.support import Case
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_reference(name):
     case = CASES[name]
-    built = case.build()
+    built = case.build(every_level=True)
     assert case.launches in (None, len(built.executable.plan.launches))
     for level in ("avx512", "avx2", "baseline"):
         case.check(built, cpu_level=level, threads=2)

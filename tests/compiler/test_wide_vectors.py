@@ -51,7 +51,7 @@ def test_modelled_instructions_give_the_defined_answer(name, level, monkeypatch)
     plain = Level("baseline", (), ("-march=x86-64", *MODELS[level]))
     monkeypatch.setitem(ARCHITECTURES, "cpu", Architecture("x86_64", (plain,)))
     case, options, _ = GRAPHS[name]
-    built = case.build(**options)
+    built = case.build(every_level=True, **options)
     assert set(MODELS[level]) <= set(built.executable.flags)
     check(case, options, built, threads=1)
 
@@ -66,7 +66,7 @@ def test_modelled_instructions_give_the_defined_answer(name, level, monkeypatch)
 )
 def test_a_bundle_holds_the_levels_that_it_gains_by_and_runs_at_any(name, more):
     case, options, _ = GRAPHS[name]
-    built, levels = case.build(**options), [*more, "avx2", "baseline"]
+    built, levels = case.build(every_level=True, **options), [*more, "avx2", "baseline"]
     assert [module.file for module in built.executable.modules] == [f"kernels_{level}.so" for level in levels]
     for level in levels:
         check(case, options, built, cpu_level=level)

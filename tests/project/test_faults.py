@@ -134,6 +134,13 @@ def test_the_cache_drops_what_was_used_longest_ago_and_nothing_else(cache, cli):
     assert not cache.entries() and stranger.exists()
 
 
+def test_a_cache_that_keeps_growing_stays_near_its_limit(tmp_path):
+    cache = Cache(tmp_path, 200_000)
+    for number in range(400):
+        cache.put(key_of(str(number)), bytes(1000))
+    assert 0.95 * cache.limit < sum(entry.bytes for entry in cache.entries()) < 1.05 * cache.limit
+
+
 def test_a_job_is_cached_under_all_that_affects_it(cache):
     def job(toolchain="sh 1", script="cat in > out; echo $$ >> out; echo noisy", content="a", **more):
         return Job(toolchain, ("sh",), ("-c", script), {"in": content}, "out", **more)
