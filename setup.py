@@ -9,7 +9,7 @@ setup(
         *find_namespace_packages(include=["buildsys", "buildsys.*"]),
         "buildsys.templates",
         *(f"buildsys.templates.{name}" for name in find_namespace_packages("templates")),
-        "buildsys_runtime",
+        *find_namespace_packages("runtime/python", exclude=["*__pycache__", "*.egg-info"]),
     ],
     package_dir={
         "buildsys": "buildsys",

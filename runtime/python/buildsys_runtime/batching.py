@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Hashable, Mapping, Sequence
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
 from queue import SimpleQueue
@@ -27,11 +28,20 @@ class Batcher:
     def __init__(self, model: Model) -> None:
         self._context, self._thread = model.context(), ThreadPoolExecutor(1)
         self._waiting: SimpleQueue[_Job] = SimpleQueue()
-        interface = model.manifest["entries"][model.entry_name] if model.entry_name else model.manifest
+        self.on_run: Callable[[int, float], None] = lambda rows, seconds: None
+        interface = model.interface
         batching = interface.get("batching", {})
         self._most_rows = 0
         if batching.get("independent_rows"):
             self._most_rows = interface["targets"][model.target]["dims"][batching["dim"]]["max"]
+
+    @property
+    def waiting(self) -> int:
+        return self._waiting.qsize()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._context.close()
 
     async def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         rows = {len(array) if array.ndim else 0 for array in inputs.values()}
@@ -59,6 +69,7 @@ class Batcher:
 
     def _run(self, jobs: Sequence[_Job]) -> None:
         """A batch that fails is halved until the faulty requests stand alone."""
+        start = time.perf_counter()
         try:
             results = self._run_together(jobs) if len(jobs) > 1 else [self._context.run(jobs[0].inputs)]
         except Exception as error:
@@ -68,6 +79,7 @@ class Batcher:
                 self._run(jobs[: len(jobs) // 2])
                 self._run(jobs[len(jobs) // 2 :])
         else:
+            self.on_run(sum(job.rows for job in jobs) or 1, time.perf_counter() - start)
             for job, result in zip(jobs, results, strict=True):
                 job.result.set_result(result)
 

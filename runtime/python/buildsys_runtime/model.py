@@ -9,16 +9,31 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import numpy as np
 
 from buildsys_runtime.arrays import DEFAULT_STREAM, Array, View, numpy_dtype, view_of
 from buildsys_runtime.library import DEVICE, HOST, Error, LoadOptions, Status, Tensor, library, text
+
+if TYPE_CHECKING:
+    from buildsys_runtime.text.encoder import Encoder
+    from buildsys_runtime.text.tokenizer import Tokenizer
+
+
+class Limits(TypedDict, total=False):
+    """For a bundle with a task. Only `step_tokens` bears on embedding and reranking."""
+
+    step_tokens: int  # the most that one run computes
+    cache_tokens: int  # the KV cache's size
+    max_running: int
+    max_waiting: int
+    share_prefixes: bool
 
 
 @dataclass(frozen=True)
@@ -39,13 +54,16 @@ def load(
     stitch: str | None = None,
     driver_library: str | os.PathLike[str] | None = None,
     module_folder: str | os.PathLike[str] | None = None,
+    **limits: Unpack[Limits],
 ) -> Model:
     """Loads a bundle from its path, the folder it was unpacked into, or its bytes. Raises `Error`.
 
     With no `target`, it takes the best one that fits the machine. A bundle holds native code: load only trusted ones,
     and give `sha256` to accept only the one that a lock file names. `buildsys_runtime.h` describes every option.
     """
-    for name, number in (("threads", threads or 0), ("device", device)):
+    if unknown := limits.keys() - Limits.__annotations__.keys():
+        raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
+    for name, number in (("threads", threads or 0), ("device", device), *limits.items()):
         if not hasattr(number, "__index__"):
             raise Error(f"{name} must be a whole number, not {number!r}")
     options = LoadOptions(size=ctypes.sizeof(LoadOptions), device=device, threads=threads or 0)
@@ -54,9 +72,10 @@ def load(
         setattr(options, name, None if value is None else os.fsencode(value))
     handle = ctypes.c_void_p()
     if isinstance(bundle, bytes | bytearray | memoryview):
-        data = bytes(bundle)
-        library().buildsys_load_memory(data, len(data), options, handle)
+        source: bytes | Path = bytes(bundle)
+        library().buildsys_load_memory(source, len(bytes(source)), options, handle)
     else:
+        source = Path(os.fsdecode(bundle))
         library().buildsys_load(os.fsencode(bundle), options, handle)
     first, *others = itertools.takewhile(
         lambda name: name is not None, (library().buildsys_entry_name(handle, n) for n in itertools.count())
@@ -66,6 +85,9 @@ def load(
         earlier, handle = handle, ctypes.c_void_p()
         library().buildsys_load_entry(earlier, name, options, handle)
         model._others[text(name)] = Model(handle, device, text(name))
+    for each in (model, *model._others.values()):
+        each._keep_tokenizer(source)
+        each._limits = limits
     return model
 
 
@@ -125,15 +147,26 @@ class Model(_Resource):
         self._idle: list[Context] = []
         # With state there is one sequence of runs, so threads take turns at one context.
         self._turn: AbstractContextManager[object] = threading.Lock() if self.has_state else nullcontext()
+        self._limits: Limits = {}
+        self._tokenizer_file = b""
+        self._starting = threading.Lock()
+        self._encoder: Encoder | None = None
 
     def __repr__(self) -> str:
         return f"<buildsys_runtime.Model for {self.target} on {self.device}>"
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
-        size = ctypes.c_size_t()
-        address = library().buildsys_model_manifest(self._handle, size)
-        return dict(json.loads(ctypes.string_at(address, size.value)))
+        return dict(json.loads(self._manifest_text()))
+
+    @property
+    def interface(self) -> Mapping[str, Any]:
+        """The part of the manifest that describes this entry point."""
+        return dict(self.manifest["entries"][self.entry_name]) if self.entry_name else self.manifest
+
+    @property
+    def task(self) -> str | None:
+        return self.interface.get("task")
 
     @property
     def entries(self) -> tuple[str, ...]:
@@ -174,6 +207,31 @@ class Model(_Resource):
             finally:
                 self._idle.append(context)
 
+    def embed(self, texts: Iterable[str] | Iterable[Sequence[int]], *, truncate: bool = False) -> Array:
+        """A float32 row for each text, or list of token ids. One that is too long is an error, unless `truncate`."""
+        return self.encoder("embed").embed(texts, truncate).result()
+
+    def rerank(self, query: str, documents: Iterable[str], *, truncate: bool = False) -> Array:
+        """A score for each document, higher where it answers the query better."""
+        return self.encoder("rerank").rerank(query, documents, truncate).result()
+
+    def encoder(self, task: str) -> Encoder:
+        """What `embed` and `rerank` run on, for a caller that must not block."""
+        from buildsys_runtime.text.encoder import Encoder
+
+        self._require(task)
+        with self._starting:
+            self._encoder = self._encoder or Encoder(self, self.tokenizer, self._limits.get("step_tokens"))
+            return self._encoder
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if not self._tokenizer_file:
+            return None
+        from buildsys_runtime.text.tokenizer import Tokenizer
+
+        return Tokenizer(self._tokenizer_file)
+
     def reset(self) -> None:
         """Forgets the state that `run` keeps. A context's is its own."""
         with self._turn:
@@ -184,9 +242,30 @@ class Model(_Resource):
 
     def close(self) -> None:
         self._idle.clear()
-        for other in self._others.values():
-            other.close()
-        super().close()
+        with self._starting:
+            if self._encoder:
+                self._encoder.close()
+            self._encoder = None
+            for other in self._others.values():
+                other.close()
+            super().close()
+
+    def _require(self, task: str) -> None:
+        if self.task != task:
+            has = f"its task is {self.task}" if self.task else "it has no task"
+            raise Error(f"the bundle cannot {task}, since {has}: that needs `task: {task}` in its recipe")
+
+    def _manifest_text(self) -> bytes:
+        size = ctypes.c_size_t()
+        address = library().buildsys_model_manifest(self._handle, size)
+        return ctypes.string_at(address, size.value)
+
+    def _keep_tokenizer(self, bundle: Path | bytes) -> None:
+        """Now, since the bundle may be overwritten later. Most have none, and are spared parsing the manifest."""
+        if b'"tokenizer"' in self._manifest_text() and (listed := self.interface.get("text", {}).get("tokenizer")):
+            from buildsys_runtime.contents import read_listed
+
+            self._tokenizer_file = read_listed(bundle, listed)
 
 
 class Context(_Resource):
