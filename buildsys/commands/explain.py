@@ -67,6 +67,7 @@ def views_of(path: Path, wanted: str | None, page: Path | None = None) -> Iterat
             chained = f" chained into {kernels}" * (kernels < len(report["launches"]))
             summary = f"{len(report['launches'])} launches{chained}, {size(arena)} of working memory"
             stitch = f"; stitch {options.stitch}, depth {options.stitch_depth}, workspace {size(options.workspace)}"
+            stitch += f"; {report['padding']}" if "padding" in report else ""
             stitch += "".join(
                 f"; launches {loop.launches.start} to {loop.launches[-1]} repeat{_driver_of(loop)}"
                 for loop in lowered.unstitched.loops

@@ -154,7 +154,9 @@ class _Importer:
         nodes, loops = tuple(region.nodes), tuple(region.loops)
         named = {name: x for name, x in scope.values.items() if isinstance(x, Value) and x not in graph.low_bit_types}
         parts = (nodes, sizes, requirements, low_bit, region.measured, loops)
-        return Graph(tuple(inputs), outputs, *parts, head=head), named
+        mask = head and head.inputs.get("mask")
+        masks = (mask,) if mask else tuple(value for value in inputs if len(value.shape) == 2)
+        return Graph(tuple(inputs), outputs, *parts, head=head, masks=masks), named
 
     def _graph(self, proto: GraphProto, scope: _Scope, outputs: Sequence[str]) -> list[Operand]:
         nodes = _needed_nodes(proto.node, outputs)

@@ -268,6 +268,7 @@ class Sequences(NamedTuple):
     offsets: str
     start: Symbol
     length: Symbol
+    number: Symbol
     blocks: Index
 
 

@@ -281,10 +281,15 @@ class RaggedAttention(Attention):
     """Rows and keys are the tokens of sequences that lie end to end, and a row sees only its own sequence's keys.
 
     `offsets` is int64, and has where each sequence starts and where the last ends. None is longer than `longest`.
+    Besides the tokens' coordinates, its expressions may use `places`.
     """
 
     offsets: Value = field(kw_only=True)
     longest: Index = field(kw_only=True)
+
+    @cached_property
+    def places(self) -> Shape:
+        return places_in(self.offsets.size - 1, self.longest)
 
     @property
     def pinned(self) -> tuple[Value, ...]:
@@ -297,6 +302,16 @@ class RaggedAttention(Attention):
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
         return super().symbols | symbols(self.longest)
+
+
+@dataclass(frozen=True, eq=False)
+class RaggedMaskedAttention(RaggedAttention, MaskedAttention):
+    """Its key ranges, and its blocks of rows, count from the start of each sequence."""
+
+
+def places_in(sequences: Index, longest: Index) -> Shape:
+    """Coordinates: the number of a sequence, and the positions in it of a row and of a key."""
+    return coordinates((sequences, longest, longest), "place")
 
 
 @dataclass(frozen=True, eq=False)
@@ -502,6 +517,8 @@ class Graph:
     state: State = State()
     narrowing: Narrowing = Narrowing()
     head: Head | None = None
+    masks: tuple[Value, ...] = ()  # the inputs that may mark padding
+    padding: str = ""  # what has become of it, for people
 
     @property
     def input_dimensions(self) -> dict[Symbol, int]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from buildsys.ir import scalar, symbolic
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import bounds_conditions, extent_of, strides_of
+from buildsys.ir.indexing import bind, coordinates, bounds_conditions, extent_of, strides_of
 from buildsys.ir.operations import Array, compute, identity_of
 from buildsys.ir.scalar import Apply, Holds, Integer, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import Shape, Symbol
@@ -133,6 +133,8 @@ def evaluate_node(node: Node, arrays: Mapping[Value, Array], sizes: Mapping[Symb
                 result = space.contract(left, right, *inner)
             result = result.reshape(result.shape[:rank])
             result = result if node.terms is None else _mended(result, node, space)
+        elif isinstance(node, RaggedAttention):
+            result = _attend_within_sequences(node, space)
         else:
             assert isinstance(node, Attention)
             result = _attend(node, space)
@@ -234,6 +236,21 @@ class Space:
         return bits.view(array.dtype)
 
 
+def _attend_within_sequences(node: RaggedAttention, space: Space) -> Array:
+    result = np.zeros(space.shape[: len(node.axes)])
+    number, *positions = node.places
+    start, length = Symbol("start"), Symbol("length")
+    row, key = own = coordinates((length, length), "own")
+    mapping = bind((node.axes[-2], node.inner[0], *positions), (start + row, start + key, *own))
+    alone = node.with_bodies(lambda body: scalar.substitute(body, mapping))
+    axes = (*node.axes[:-2], row, node.axes[-1], key, node.inner[1])
+    for sequence, (first, end) in enumerate(itertools.pairwise(space.arrays[node.offsets].tolist())):
+        sizes = {**space.sizes, **bind([number], [sequence]), start: first, length: end - first}
+        if end > first:
+            result[..., first:end, :] = _attend(alone, Space(axes, space.arrays, sizes))  # type: ignore[arg-type]
+    return result
+
+
 def _attend(node: Attention, space: Space) -> Array:
     keys, depth = len(space.shape) - 2, len(space.shape) - 1
     if space.shape[keys] == 0:
@@ -241,12 +258,6 @@ def _attend(node: Attention, space: Space) -> Array:
     product = space.contract(space.evaluate(node.query), space.evaluate(node.key), depth)
     scores = space.evaluate(node.score, product).astype(np.float64)
     scores = np.broadcast_to(scores, (*scores.shape[:keys], space.shape[keys], scores.shape[depth]))
-    if isinstance(node, RaggedAttention):
-        ends = space.arrays[node.offsets][1:]
-        row, key = (
-            np.searchsorted(ends, space.evaluate(scalar.integer(x)), "right") for x in (node.axes[-2], node.inner[0])
-        )
-        scores = np.where(row == key, scores, -np.inf)
     sink = space.evaluate(node.sink) if node.sink else -np.inf
     largest = np.maximum(scores.max(axis=keys, keepdims=True), sink)
     weights = np.exp(scores - largest)

@@ -66,11 +66,12 @@ def _faults(node: Node, defined: Set[Value], dimensions: Set[Symbol]) -> Iterato
         DType.INT32,
     ]:
         yield "an int8 GEMM takes uint8 and int8, and gives int32"
+    scope = {*node.axes, *node.inner, *(node.places if isinstance(node, RaggedAttention) else ())}
     for name, body in zip(node.body_fields, node.bodies, strict=True):
         if body.dtype is not (DType.INT32 if name in KEY_RANGES else node.output.dtype.arithmetic) and not is_int8_gemm:
             yield f"a {body.dtype} expression gives a {node.output.dtype} tensor"
         for symbol in body.symbols:
-            if symbol not in dimensions and symbol not in node.axes and symbol not in node.inner:
+            if symbol not in dimensions and symbol not in scope:
                 yield f"{symbol.key} is not in scope"
     if isinstance(node, Scatter):
         base = node.place.value

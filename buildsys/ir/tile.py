@@ -314,8 +314,8 @@ Access: TypeAlias = Computed | Read | Indirect | Packed
 class Ragged:
     """The program is for one of `sequences`, whose tokens lie end to end, `tokens` in all.
 
-    Two of its sizes are then a task's own: `start` and `length`, which it reads from the parameter `offsets`. The host
-    passes an upper bound as `length`, and the grid covers that many rows for each sequence.
+    Three of its sizes are then a task's own: its sequence's `number`, and the `start` and `length` that it reads from
+    the parameter `offsets`. The host passes an upper bound as `length`, and the grid covers that many rows for each.
     """
 
     offsets: int
@@ -323,6 +323,7 @@ class Ragged:
     tokens: Index
     start: Symbol
     length: Symbol
+    number: Symbol
 
 
 @dataclass(frozen=True)

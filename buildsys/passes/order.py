@@ -41,6 +41,7 @@ from buildsys.passes.tensor.isolate import isolate_contractions
 from buildsys.passes.tensor.key_ranges import find_key_ranges
 from buildsys.passes.tensor.layouts import choose_layouts
 from buildsys.passes.tensor.non_finite import recompute_non_finite
+from buildsys.passes.tensor.pack_tokens import pack_tokens
 from buildsys.passes.tensor.precision import choose_precision
 from buildsys.passes.tensor.precision_in_effect import idle_settings
 from buildsys.passes.tensor.quantize import quantize
@@ -87,6 +88,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("inline_views", inline_views),
         ("fuse_attention", partial(fuse_attention, widest_head=target.widest_head)),
         ("split_batches", split_batches),
+        ("pack_tokens", partial(pack_tokens, is_allowed=may_be_ragged)),
         ("fold_scales", fold_scales),
         ("merge_contractions", merge_contractions),
         ("inline_views", inline_views),

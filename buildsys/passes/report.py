@@ -31,6 +31,7 @@ def describe(lowered: Lowered, target: Target) -> dict[str, Any]:
     posts = (not lowered.posted.isdisjoint(each.writes) for each in lowered.unstitched.launches)
     return {
         "dims": {symbol.name: size for symbol, size in tiles.source.dimensions.items()},
+        **({"padding": tiles.source.padding} if tiles.source.padding else {}),
         "launches": [
             _launch(group, tiles, writers) | _timing(timing) | {"chained_with": chained, "is_posted": is_posted}
             for group, timing, chained, is_posted in zip(

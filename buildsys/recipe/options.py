@@ -29,6 +29,7 @@ OPTIONAL_PASSES = (
     "fold_scales",
     "merge_contractions",
     "fuse_attention",
+    "pack_tokens",
     "split_gated",
     "find_key_ranges",
     "choose_layouts",

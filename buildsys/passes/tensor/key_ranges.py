@@ -18,7 +18,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates, extent_of, strides_of
 from buildsys.ir.scalar import Apply, Holds, Literal, Load, Product, Scalar, Value, apply, cast, select
 from buildsys.ir.symbolic import Index, Shape, Symbol, ceil_divide, compounds, coordinate, evaluate, minimum, product
-from buildsys.ir.tensor import KEY_RANGES, QUERY_BLOCK, Attention, Graph, Map, MaskedAttention, Node, Reduce
+from buildsys.ir.tensor import KEY_RANGES, QUERY_BLOCK, Attention, Graph, Map, MaskedAttention, Node, RaggedAttention, RaggedMaskedAttention, Reduce
 from buildsys.passes.tensor.ranges import Ranges
 from buildsys.passes.tensor.rewriting import offset_of, only_symbols, remove_dead_nodes, safe_position
 
@@ -27,13 +27,14 @@ _HIDING = 1e30
 # Smaller attentions would gain less than the extra launches cost.
 _FEWEST_KEYS, _FEWEST_SCORES = 256, 1 << 22
 _DEEPEST_MASK = 12
+_WITH_RANGES = {Attention: MaskedAttention, RaggedAttention: RaggedMaskedAttention}
 
 
 def find_key_ranges(graph: Graph, operand_types: tuple[DType, ...]) -> Graph:
     """`operand_types` are those of the kernels that can use the ranges."""
     finder = _Finder(graph)
     for node in graph.nodes:
-        if not (type(node) is Attention and node.operand_type in operand_types and finder.add_masked(node)):
+        if not (isinstance(node, Attention) and type(node) in _WITH_RANGES and node.operand_type in operand_types and finder.add_masked(node)):
             finder.nodes.append(node)
     return remove_dead_nodes(replace(graph, nodes=tuple(finder.nodes)))
 
@@ -41,6 +42,13 @@ def find_key_ranges(graph: Graph, operand_types: tuple[DType, ...]) -> Graph:
 class _Found(NamedTuple):
     ranges: list[Scalar]  # as `KEY_RANGES` names them
     averages: Scalar | None  # whether a row's result is the mean of all values
+
+
+def _coordinates_of(node: Attention) -> Shape:
+    """Those that a mask varies along: of the batch, then of the row and the key within their sequence."""
+    if isinstance(node, RaggedAttention):
+        return (node.places[0], *node.axes[:-2], *node.places[1:])
+    return (*node.axes[:-1], node.inner[0])
 
 
 class _Finder:
@@ -57,16 +65,16 @@ class _Finder:
 
     def add_masked(self, node: Attention) -> bool:
         """Whether it has a mask that is worth the trouble."""
-        keys, rows, scores = (
-            evaluate(product(each), self.graph.dimensions)
-            for each in ([node.keys], node.output.shape[-2:-1], [*node.output.shape[:-1], node.keys])
-        )
+        along = _coordinates_of(node)
+        keys, rows, scores = (self.graph.typical(map(extent_of, each)) for each in (along[-1:], along[-2:-1], along))
         if keys < _FEWEST_KEYS or rows < QUERY_BLOCK or scores < _FEWEST_SCORES or not self._hides(node.score):
             return False
         if not (parts := self._split(node.score, _DEEPEST_MASK)) or _is_plainly_causal(parts[2]):
             return False
         score, unmasked, mask = parts
-        if (key := (mask, node.axes[:-1] + node.inner[:1])) not in self.found:
+        if any(each.extent is not None and each not in along for each in mask.symbols):
+            return False
+        if (key := (mask, along)) not in self.found:
             self.found[key] = self._add_ranges(node, mask)
         found = self.found[key]
         own: dict[str, Any] = {each.name: getattr(node, each.name) for each in fields(node)}
@@ -75,7 +83,7 @@ class _Finder:
         if found.averages:
             self._add_with_averages(MaskedAttention(**own), found.averages, mask)
         else:
-            self.nodes.append(MaskedAttention(**own))
+            self.nodes.append(_WITH_RANGES[type(node)](**own))
         return True
 
     def _hides(self, expression: Scalar) -> bool:
@@ -120,17 +128,20 @@ class _Finder:
         return value
 
     def _add_ranges(self, node: Attention, mask: Scalar) -> _Found:
-        own, shape, mask = _over_own_axes(mask, node.axes[:-2], node.axes[-2])
-        at, key, row = coordinates(shape), node.inner[0], own[-1]
-        number, keys, at_first_key = _int32(key), _int32(node.keys), scalar.substitute(mask, bind([key], [0]))
+        *batch, position, key_position = _coordinates_of(node)
+        most = extent_of(key_position)
+        (key,) = coordinates([most], "k")
+        own, shape, mask = _over_own_axes(scalar.substitute(mask, bind([key_position], [key])), tuple(batch), position)
+        at, row = coordinates(shape), own[-1]
+        number, keys, at_first_key = _int32(key), _int32(most), scalar.substitute(mask, bind([key], [0]))
         # Each sweep reads the one before, which puts all three in one kernel.
         is_hidden = apply("less_equal", mask, -_HIDING)
-        firsts = self._add("first_key", node, "min", shape, node.keys, select(is_hidden, keys, number))
+        firsts = self._add("first_key", node, "min", shape, most, select(is_hidden, keys, number))
         first = scalar.load(firsts, at)
-        ends = self._add("end_key", node, "max", shape, node.keys, select(is_hidden, first, number + 1))
+        ends = self._add("end_key", node, "max", shape, most, select(is_hidden, first, number + 1))
         # In a row that is masked whole, this counts the keys that are masked just as the first is.
         usual = select(apply("equal", first, scalar.load(ends, at)), at_first_key, 0)
-        counts = self._add("usual_keys", node, "add", shape, node.keys, cast(apply("equal", mask, usual), DType.INT32))
+        counts = self._add("usual_keys", node, "add", shape, most, cast(apply("equal", mask, usual), DType.INT32))
 
         def is_uniform(place: Shape) -> Scalar:
             return apply("and", *(apply("equal", scalar.load(each, place), keys) for each in (firsts, counts)))
@@ -142,6 +153,11 @@ class _Finder:
         first, end, count = (scalar.load(each, place) for each in (firsts, ends, counts))
         # Without a mask for each row, only an empty sequence is masked whole, which is too rare to provide for.
         is_left_out = is_uniform(place) if row != 0 else scalar.literal(False, DType.BOOL)
+        if isinstance(node, RaggedAttention):
+            # No later node replaces a row here. Those past the sequence's end are the ones that no kernel computes.
+            sequence = place[own.index(batch[0])] if isinstance(batch[0], Symbol) and batch[0] in own else 0
+            length = scalar.load(node.offsets, [sequence + 1]) - scalar.load(node.offsets, [sequence])
+            is_left_out = apply("less_equal", length, scalar.integer(place[-1]))
         # Only beside a key that the mask leaves alone is the weight of a hidden one surely zero.
         can_skip = apply("and", apply("less", first, end), apply("less", 0, count))
         is_interval = apply("or", is_left_out, apply("and", can_skip, apply("equal", count, end - first)))
@@ -154,7 +170,7 @@ class _Finder:
         ranges += (scalar.load(each, (*own[:-1], row // QUERY_BLOCK)) for each in of_blocks)
         # Minus infinity throughout gives no weights at all, just as an empty range does.
         is_finite = apply("less", -math.inf, at_first_key)
-        if row == 0 or scalar.is_literal(is_finite, False):
+        if row == 0 or scalar.is_literal(is_finite, False) or isinstance(node, RaggedAttention):
             return _Found(ranges, None)
         averaging = self._add("averages", node, "max", shape, 1, apply("and", is_uniform(at), is_finite))
         return _Found(ranges, scalar.load(averaging, own))
@@ -176,14 +192,15 @@ class _Finder:
 
     def _along_keys(self, node: Attention, score: Scalar) -> Scalar:
         """Reads each bias from a copy that is contiguous along the keys, if it is not so itself."""
+        along = _coordinates_of(node)
 
         def copied(part: Scalar) -> Scalar:
             offset = offset_of(part) if isinstance(part, Load) and part.dtype.is_float else None
-            affine = None if offset is None else strides_of(offset, node.inner[:1])
+            affine = None if offset is None else strides_of(offset, along[-1:])
             if not isinstance(part, Load) or offset is None or (affine and affine[0][0] in (0, 1, -1)):
                 return part
             if part not in self.copies:
-                axes = tuple(axis for axis in (*node.axes, node.inner[0]) if axis in part.symbols)
+                axes = tuple(axis for axis in along if axis in part.symbols)
                 copy = Value(f"{part.value.name}.along_keys", part.value.dtype, tuple(map(extent_of, axes)))
                 self.nodes.append(Map(copy, node.origins, scalar.substitute(part, bind(axes, coordinates(copy.shape)))))
                 self.copies[part] = scalar.load(copy, axes)

@@ -65,6 +65,10 @@ def joined_origins(nodes: Iterable[Node]) -> tuple[Origin, ...]:
     return tuple(dict.fromkeys(origin for node in nodes for origin in node.origins))
 
 
+def named(node: Node) -> str:
+    return f"node '{node.origins[0].name}' ({node.origins[0].operator})" if node.origins else f"'{node.output.name}'"
+
+
 def safe_position(load: Load) -> Shape | None:
     """The load's indices, if they depend on no data and are proved to lie inside the tensor."""
     position = load.position

@@ -16,7 +16,7 @@ from buildsys.ir.indexing import extent_of
 from buildsys.ir.scalar import Holds, Integer, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Symbol, coordinate, divide, substitute, symbols
 from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce, ScatterByCopy
-from buildsys.passes.tensor.rewriting import remove_dead_nodes, replace_loads
+from buildsys.passes.tensor.rewriting import named, remove_dead_nodes, replace_loads
 
 # An expression that is still unproved at this size is given up.
 _MOST_PARTS = 400
@@ -69,7 +69,7 @@ class _Proof:
         outputs = frozenset(graph.outputs.values())
         for original in graph.nodes:
             if type(original) not in (Map, ScatterByCopy, Reduce, Contract, Attention):
-                return f"{_named(original)} is of a kind that the proof does not cover"
+                return f"{named(original)} is of a kind that the proof does not cover"
             suspects = (self.deferred[value][1] for value in original.inputs if value in self.deferred)
             suspect = next(filter(None, suspects), None)
             node = self._with_deferred_inlined(original)
@@ -83,7 +83,7 @@ class _Proof:
             elif isinstance(node, Map) and may_wait:
                 self.deferred[node.output] = node, suspect or (node if reads_rows else None)
             else:
-                return f"{_named(suspect or node)} may mix rows, or depend on their number or order"
+                return f"{named(suspect or node)} may mix rows, or depend on their number or order"
         return None
 
     def _with_deferred_inlined(self, node: Node) -> Node:
@@ -150,7 +150,3 @@ class _Proof:
 
 def _counter(name: str, extent: Index) -> Index:
     return 0 if extent == 1 else coordinate(name, extent)
-
-
-def _named(node: Node) -> str:
-    return f"node '{node.origins[0].name}' ({node.origins[0].operator})" if node.origins else f"'{node.output.name}'"

@@ -17,7 +17,7 @@ _MOST_POINTS = 1 << 22
 
 def as_uniform(node: Node) -> Map | None:
     """The node as a map of a literal, if it is one."""
-    if not isinstance(node, Map | Reduce) or node.loads or (value := _only_value(node.body)) is None:
+    if not isinstance(node, Map | Reduce) or node.loads or (value := only_value(node.body)) is None:
         return None
     if isinstance(node, Reduce):
         identity = identity_of(node.combiner, value.dtype)
@@ -27,7 +27,7 @@ def as_uniform(node: Node) -> Map | None:
     return Map(node.output, node.origins, value) if value.dtype is node.output.dtype else None
 
 
-def _only_value(body: Scalar) -> Scalar | None:
+def only_value(body: Scalar) -> Scalar | None:
     """Tries every value of every coordinate and dimension. Floats are left alone: a device may round them otherwise."""
     if isinstance(body, Literal):
         return body

@@ -49,7 +49,7 @@ def finish_group(draft: Draft, stored: Set[Value], graph: Graph) -> tile.Group:
         program_id(program),
         program,
         tuple(writer.arguments),
-        (*dimensions, 0, draft.root.longest) if isinstance(draft.root, RaggedAttention) else dimensions,
+        (*dimensions, 0, draft.root.longest, 0) if isinstance(draft.root, RaggedAttention) else dimensions,
         origins,
         tuple(draft.refusals),
         nodes=tuple(draft.positions),
@@ -116,6 +116,8 @@ class _ProgramWriter:
             parts = tuple(self._renamed(extent_of(member)) for member in members)
             axis = self.axes[name] = tile.Axis(coordinate(name, product(parts)), parts)
             self.mapping |= bind(members, unflatten(axis.symbol, parts))
+        if self.ragged and isinstance(draft.root, RaggedAttention):
+            self.mapping |= bind(draft.root.places, (self.ragged.number, *(self.axes[x].symbol for x in ("row", "key"))))
         self.computed: dict[Value, tile.Operation] = {}
 
     def program(self, stored: Set[Value]) -> tile.Program:
@@ -138,9 +140,8 @@ class _ProgramWriter:
         regions["store"] = tile.Region(stores=stores)
         program = tile.Program("generic", self._parameters(), tuple(self.sizes.values()), self.axes, regions)
         if self.ragged:
-            program = replace(
-                program, ragged=self.ragged, sizes=(*program.sizes, self.ragged.start, self.ragged.length)
-            )
+            own = (self.ragged.start, self.ragged.length, self.ragged.number)
+            program = replace(program, ragged=self.ragged, sizes=(*program.sizes, *own))
         if isinstance(anchor, Attention):
             return replace(
                 program, kind="attention", operand_type=anchor.operand_type, nan_rows_are_zero=anchor.nan_rows_are_zero
@@ -165,7 +166,8 @@ class _ProgramWriter:
             Symbol("sequence_length", 0, bounds(node.longest)[1]),
         )
         sequences, tokens = self._renamed(node.offsets.size - 1), self._renamed(node.keys)
-        return tile.Ragged(self._parameter(node.offsets), sequences, tokens, start, length)
+        number = Symbol("sequence_number", 0, max(0, bounds(sequences)[1] - 1))
+        return tile.Ragged(self._parameter(node.offsets), sequences, tokens, start, length, number)
 
     def _custom(self, node: Custom) -> tile.Program:
         tensors = tuple((self._parameter(x), tuple(map(self._renamed, x.shape))) for x in (*node.operands, node.output))
