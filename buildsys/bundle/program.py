@@ -36,6 +36,7 @@ def encode_program(executable: Executable, weights: Mapping[int, StoredFile], mo
             offset=expression(buffer.offset),
             file=tables.add("files", **asdict(weights[position])) if position in weights else NONE,
             slot=expression(buffer.slot),
+            role=buffer.role,
         )
     kernels = _add_kernels(tables, executable, modules)
     for launch in plan.launches:
@@ -49,6 +50,7 @@ def encode_program(executable: Executable, weights: Mapping[int, StoredFile], mo
         arena_bytes=expression(plan.arena_bytes),
         steps=tables.extend("steps", _steps(tables, expression, plan)),
         slots=max((bounds(buffer.slot)[1] + 1 for buffer in plan.buffers if buffer.place in IN_SLOTS), default=0),
+        measures_internally=int(plan.measures_internally),
     )
     return tables.to_bytes()
 

@@ -43,6 +43,7 @@ ENUMERATIONS = {
     "step": ("launch", "measure", "test", "again"),
     "stitch": ("off", "graph", "persistent"),
     "map": ("tiled", "im2col"),
+    "role": ("none", "ids", "mask", "positions", "token_types"),
 }
 
 
@@ -106,11 +107,12 @@ TABLES = {
     ),
     "programs": _table(
         "program",
-        "A target's program has one row of this.",
+        "A target's program has one row of this. If it `measures_internally`, no output has a measured extent.",
         stitch=_one_of("stitch"),
         arena_bytes=_EXPRESSION,
         steps=_rows("steps"),
         slots=_integer(0, _INT32_MAX),
+        measures_internally=_integer(0, 1),
     ),
     "expressions": _table(
         "expression",
@@ -134,7 +136,7 @@ TABLES = {
     ),
     "buffers": _table(
         "buffer",
-        "`offset` is in bytes, into the arena or a `slot`; `file` holds a weight.",
+        "`offset` is in bytes, into the arena or a `slot`; `file` holds a weight; an encoder's inputs have a `role`.",
         name=_TEXT,
         dtype=_integer(1, max(DTYPES.values())),
         place=_one_of("place"),
@@ -142,6 +144,7 @@ TABLES = {
         offset=_EXPRESSION,
         file=_row("files", optional=True),
         slot=_EXPRESSION,
+        role=_one_of("role"),
     ),
     "axes": _table("axis", "`label` spells the extent for people.", extent=_EXPRESSION, label=_TEXT),
     "modules": _table(

@@ -43,7 +43,7 @@ def add_head(
     graph.origin = Origin(interface.task or "skip_padding", "Recipe")
     if interface.task is None:
         zeroed = {name: builder.zeroed(outputs[name]) for name in per_token}
-        return {**outputs, **zeroed}, Head(roles, tuple(per_token))
+        return {**outputs, **zeroed}, Head(roles, tuple(per_token), pools=False)
     if interface.task == "rerank":
         source, result = builder.score(outputs)
     else:

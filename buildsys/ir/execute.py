@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
-from buildsys.ir.symbolic import Index, Shape, Symbol, product
+from buildsys.ir.symbolic import Index, Shape, Symbol, product, symbols
 from buildsys.ir.tensor import Requirement
 
 Place: TypeAlias = Literal["input", "output", "weight", "arena", "status", "loop", "past", "present"]
@@ -34,6 +34,7 @@ class Buffer:
     data: Array | None = field(default=None, repr=False, compare=False)  # of a weight
     slot: Index = 0
     aliases: int | None = None  # the buffer whose memory it takes over, with the contents
+    role: str = "none"  # of an input, in a bundle that embeds or reranks
 
     @property
     def bytes(self) -> Index:
@@ -119,6 +120,14 @@ class Plan:
     loops: tuple[Loop, ...] = ()  # each before those within it
     carried: Mapping[Symbol, Index] = field(default_factory=dict)  # as `tensor.State.dimensions`
     failures: tuple[str, ...] = ()  # as `tile.TileGraph.failures`
+
+    @property
+    def measures_internally(self) -> bool:
+        """Whether it reads extents back from data, as a count of tokens, and yet its callers need not know."""
+        if not self.measures or self.loops or any(buffer.place in IN_SLOTS for buffer in self.buffers):
+            return False
+        extents = (extent for buffer in self.buffers if buffer.place == "output" for extent in buffer.shape)
+        return not any(each.symbol in symbols(extent) for extent in extents for each in self.measures)
 
     @property
     def input_dimensions(self) -> dict[Symbol, int]:

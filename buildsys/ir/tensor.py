@@ -491,6 +491,7 @@ class Head:
 
     inputs: Mapping[str, Value]
     sources: tuple[str, ...]
+    pools: bool = True  # into one result for each text
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from buildsys.ir import scalar, symbolic
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import bind, coordinates, bounds_conditions, extent_of, strides_of
+from buildsys.ir.indexing import bind, bounds_conditions, coordinates, extent_of, strides_of
 from buildsys.ir.operations import Array, compute, identity_of
 from buildsys.ir.scalar import Apply, Holds, Integer, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import Shape, Symbol
@@ -247,7 +247,7 @@ def _attend_within_sequences(node: RaggedAttention, space: Space) -> Array:
     for sequence, (first, end) in enumerate(itertools.pairwise(space.arrays[node.offsets].tolist())):
         sizes = {**space.sizes, **bind([number], [sequence]), start: first, length: end - first}
         if end > first:
-            result[..., first:end, :] = _attend(alone, Space(axes, space.arrays, sizes))  # type: ignore[arg-type]
+            result[..., first:end, :] = _attend(alone, Space(axes, space.arrays, sizes))
     return result
 
 

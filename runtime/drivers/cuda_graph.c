@@ -1,5 +1,5 @@
 // Captures a run with no more order than the plan asks for, so that its independent branches run side by side. As a
-// model's state grows, it updates the nodes whose arguments have changed.
+// model's state grows, or its count of tokens changes, it updates the nodes whose arguments have changed.
 #include <stdlib.h>
 #include <string.h>
 
@@ -62,7 +62,7 @@ static buildsys_status capture_each(buildsys_context* context, struct branches* 
 
 // The plan's edges do not order a loop's iterations, and a launch within one has many nodes.
 bool cuda_updates_graphs(const buildsys_model* model) {
-  return buildsys_has_state(model) && !model->program.loops.count;
+  return (buildsys_has_state(model) && !model->program.loops.count) || model->program.programs.rows->measures_internally;
 }
 
 // Notes a launch's call and arguments, and returns whether they were others before.

@@ -3,6 +3,7 @@
 // A graph fixes every address. So a shape's first graph works on the context's own copies of the inputs and outputs,
 // and serves whatever pointers come. Once the caller's device pointers have stayed the same for a few runs, a second
 // graph works on them directly, and a run is one launch with no copy. The state's own dimensions make no new shape.
+// Where the data gives a size, as a count of tokens, a shape seldom comes twice, and one graph is updated for them all.
 #include <stdlib.h>
 #include <string.h>
 
@@ -160,12 +161,23 @@ static void drop_shape(const struct cuda_device* device, struct shape* shape) {
   shape->patience = FIRST_PATIENCE;
 }
 
+// A hash of what no update of a graph can change: which launches run, and in clusters of what size.
+static int64_t structure_of(const buildsys_context* context) {
+  uint64_t hash = 0;
+  for (int64_t row = 0; row < context->model->program.launches.count; row++)
+    hash = hash * 1000003 + (context->calls[row] ? 1 + (uint64_t)context->calls[row]->cluster : 0);
+  return (int64_t)hash;
+}
+
 static struct shape* find_shape(buildsys_context* context) {
   struct cuda_queue* queue = context->queue;
   const struct tables* program = &context->model->program;
   size_t key_bytes = (size_t)program->dimensions.count * sizeof *queue->key;
   memcpy(queue->key, context->dimensions, key_bytes);
-  if (cuda_updates_graphs(context->model)) {
+  if (program->programs.rows->measures_internally) {
+    memset(queue->key, 0, key_bytes);
+    queue->key[0] = structure_of(context);
+  } else if (cuda_updates_graphs(context->model)) {
     FOR_ROWS(carry, program->carries) queue->key[carry->dimension] = 0;
   } else if (queue->workspace_generation != context->workspace_generation) {
     for (size_t i = 0; i < CACHED_SHAPES; i++) drop_shape(context->model->device, &queue->shapes[i]);

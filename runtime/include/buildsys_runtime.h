@@ -192,9 +192,8 @@ buildsys_status buildsys_set_output(buildsys_context* context, size_t position, 
 // valid until an input is next set.
 buildsys_status buildsys_get_output(buildsys_context* context, size_t position, buildsys_tensor* tensor);
 
-// Nonzero if some extents are computed from the inputs' values, as by NonZero. Then `buildsys_get_output` works only
-// after a run, `buildsys_submit` waits wherever it reads such an extent, and an output is best left unbound: a run fails
-// if the caller's memory turns out to be too small.
+// Nonzero if outputs' extents may be computed from the inputs' values, as by NonZero. Then `buildsys_get_output` works
+// only after a run, and an output is best left unbound: a run fails if the caller's memory turns out to be too small.
 int buildsys_shapes_depend_on_data(const buildsys_model* model);
 
 // Nonzero if the recipe has `state`. Those tensors are neither inputs nor outputs: each context keeps its own on the
@@ -211,11 +210,17 @@ buildsys_status buildsys_set_stream(buildsys_context* context, void* stream);
 buildsys_status buildsys_run(buildsys_context* context);
 
 // Starts a run, which is ordered after the context's earlier ones. Bound memory is in use until it ends. A CPU context
-// does all the work here.
+// does all the work here. It waits wherever it reads an extent from data, such as the number of tokens in a mask.
 buildsys_status buildsys_submit(buildsys_context* context);
 
 // Waits for every submitted run, and reports what went wrong in any of them, such as an index out of range.
 buildsys_status buildsys_wait(buildsys_context* context);
+
+// Runs a bundle with `task: embed` or `task: rerank` on a packed batch in host memory, and waits. Text `i` is the tokens
+// of `ids` from `offsets[i]` up to `offsets[i + 1]`. `token_types` goes with `ids`, or is NULL for zeros. `results` has
+// room for `capacity` floats, and gets a vector or a logit for each text. The context's bindings are gone afterwards.
+buildsys_status buildsys_encode(buildsys_context* context, const int32_t* ids, const int32_t* token_types,
+                                const int64_t* offsets, size_t texts, float* results, size_t capacity);
 
 // For profilers: the launches of a run, in order. A launch reads what the latest run left in the context's memory, and
 // spoils that run's outputs. `kernel` is the one chosen for the bound shapes, or NULL if there is nothing to do.

@@ -134,7 +134,7 @@ buildsys_status buildsys_get_output(buildsys_context* context, size_t position, 
   const buildsys_model* model = context->model;
   TRY(check_position("output", position, model->outputs.count));
   TRY(prepare_shapes(context));
-  if (!context->in_last_segment)
+  if (!context->in_last_segment && buildsys_shapes_depend_on_data(model))
     return fail(BUILDSYS_INVALID_ARGUMENT, "this model's shapes depend on its data: ask for outputs after the run");
   int64_t buffer = model->outputs.buffers[position];
   const struct buffer_state* state = &context->buffers[buffer];

@@ -48,6 +48,14 @@ enum {
   MAP_IM2COL,
 };
 
+enum {
+  ROLE_NONE,
+  ROLE_IDS,
+  ROLE_MASK,
+  ROLE_POSITIONS,
+  ROLE_TOKEN_TYPES,
+};
+
 struct span {
   int64_t first, count;
 };
@@ -71,12 +79,13 @@ struct target_record {
   int64_t entry;
 };
 
-// A target's program has one row of this.
+// A target's program has one row of this. If it `measures_internally`, no output has a measured extent.
 struct program_record {
   int64_t stitch;  // STITCH_*
   int64_t arena_bytes;  // expressions
   struct span steps;  // steps
   int64_t slots;
+  int64_t measures_internally;
 };
 
 // `left` is a constant's value or a dimension's row; otherwise both operands are earlier expressions.
@@ -102,7 +111,7 @@ struct requirement_record {
   int64_t message;  // text
 };
 
-// `offset` is in bytes, into the arena or a `slot`; `file` holds a weight.
+// `offset` is in bytes, into the arena or a `slot`; `file` holds a weight; an encoder's inputs have a `role`.
 struct buffer_record {
   int64_t name;  // text
   int64_t dtype;
@@ -111,6 +120,7 @@ struct buffer_record {
   int64_t offset;  // expressions
   int64_t file;  // files
   int64_t slot;  // expressions
+  int64_t role;  // ROLE_*
 };
 
 // `label` spells the extent for people.
@@ -252,7 +262,8 @@ struct failure_record {
     INTEGER(stitch, 0, 2) \
     REFERENCE(arena_bytes, expressions, 0) \
     SPAN(steps, steps) \
-    INTEGER(slots, 0, 2147483647)) \
+    INTEGER(slots, 0, 2147483647) \
+    INTEGER(measures_internally, 0, 1)) \
   TABLE(expressions, struct expression_record, \
     INTEGER(operation, 0, 7) \
     INTEGER(left, INT64_MIN, INT64_MAX) \
@@ -274,7 +285,8 @@ struct failure_record {
     SPAN(axes, axes) \
     REFERENCE(offset, expressions, 0) \
     REFERENCE(file, files, -1) \
-    REFERENCE(slot, expressions, 0)) \
+    REFERENCE(slot, expressions, 0) \
+    INTEGER(role, 0, 4)) \
   TABLE(axes, struct axis_record, \
     REFERENCE(extent, expressions, 0) \
     REFERENCE(label, text, 0)) \

@@ -24,7 +24,7 @@ void begin_segment(buildsys_context* context) {
 }
 
 int buildsys_shapes_depend_on_data(const buildsys_model* model) {
-  return step_at(model, end_of_segment(model, 0)) != NULL;
+  return step_at(model, end_of_segment(model, 0)) && !model->program.programs.rows->measures_internally;
 }
 
 void keep_calls_of_segment(buildsys_context* context) {

@@ -67,7 +67,8 @@ def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
     in_slots = dict(loop_buffers(graph.loops))
     first_free = max((bounds(buffer.slot)[1] + 1 for buffer in in_slots.values()), default=0)
     in_slots |= state_buffers(source.state, first_free)
-    ports = {value: Buffer(value.name, value.dtype, value.shape, "input") for value in source.inputs}
+    roles = {value: role for role, value in source.head.inputs.items()} if source.head and source.head.pools else {}
+    ports = {x: Buffer(x.name, x.dtype, x.shape, "input", role=roles.get(x, "none")) for x in source.inputs}
     ports |= {value: Buffer(name, value.dtype, value.shape, "output") for name, value in source.outputs.items()}
     numbers = {value: number for number, value in enumerate(value for value in ports if value not in in_slots)}
     buffers = [ports[value] for value in numbers]

@@ -17,8 +17,19 @@ from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates, extent_of, strides_of
 from buildsys.ir.scalar import Apply, Holds, Literal, Load, Product, Scalar, Value, apply, cast, select
-from buildsys.ir.symbolic import Index, Shape, Symbol, ceil_divide, compounds, coordinate, evaluate, minimum, product
-from buildsys.ir.tensor import KEY_RANGES, QUERY_BLOCK, Attention, Graph, Map, MaskedAttention, Node, RaggedAttention, RaggedMaskedAttention, Reduce
+from buildsys.ir.symbolic import Index, Shape, Symbol, ceil_divide, compounds, coordinate, minimum
+from buildsys.ir.tensor import (
+    KEY_RANGES,
+    QUERY_BLOCK,
+    Attention,
+    Graph,
+    Map,
+    MaskedAttention,
+    Node,
+    RaggedAttention,
+    RaggedMaskedAttention,
+    Reduce,
+)
 from buildsys.passes.tensor.ranges import Ranges
 from buildsys.passes.tensor.rewriting import offset_of, only_symbols, remove_dead_nodes, safe_position
 
@@ -34,7 +45,12 @@ def find_key_ranges(graph: Graph, operand_types: tuple[DType, ...]) -> Graph:
     """`operand_types` are those of the kernels that can use the ranges."""
     finder = _Finder(graph)
     for node in graph.nodes:
-        if not (isinstance(node, Attention) and type(node) in _WITH_RANGES and node.operand_type in operand_types and finder.add_masked(node)):
+        if not (
+            isinstance(node, Attention)
+            and type(node) in _WITH_RANGES
+            and node.operand_type in operand_types
+            and finder.add_masked(node)
+        ):
             finder.nodes.append(node)
     return remove_dead_nodes(replace(graph, nodes=tuple(finder.nodes)))
 

@@ -15,7 +15,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates
 from buildsys.ir.interning import postorder
 from buildsys.ir.scalar import Holds, Integer, Load, Scalar, Value, apply, cast, holds, integer, load, select
-from buildsys.ir.symbolic import Atom, Compound, Index, Shape, from_terms, nonnegative, symbols, terms
+from buildsys.ir.symbolic import Atom, Compound, Index, Shape, nonnegative, symbols, terms
 from buildsys.ir.tensor import Attention, Graph, Map, Node, Origin, RaggedAttention, Reduce
 from buildsys.passes.tensor.padding import PaddingProof, prove_padding_unused
 from buildsys.passes.tensor.rewriting import remove_dead_nodes, replace_loads
@@ -50,8 +50,8 @@ class _Packer:
                 self.nodes.append(self._by_token(proof.by_token[node.output]))
             elif node.output not in self.early:
                 self.nodes.append(replace_loads(node, self._unpacked) if self.packed.keys() & node.inputs else node)
-        # One sequence is as long as the batch is wide, and the others are on average half of that.
-        typical = (graph.typical(self.mask.shape) + graph.typical(self.mask.shape[1:])) // 2
+        # One sequence is as long as the batch is wide. A quarter of the others is taken to be padding.
+        typical = (3 * graph.typical(self.mask.shape) + graph.typical(self.mask.shape[1:])) // 4
         return remove_dead_nodes(
             replace(
                 graph,
@@ -107,7 +107,7 @@ class _Packer:
 
     def _by_token(self, node: Node) -> Node:
         proof, output = self.proof, self.packed[node.output]
-        (token,) = (axis for axis, extent in zip(coordinates(output.shape), output.shape) if extent == proof.tokens)
+        token = coordinates(output.shape)[output.shape.index(proof.tokens)]
         (key,) = coordinates([proof.tokens], "k")
 
         def packed(old: Load) -> Scalar:
@@ -123,7 +123,8 @@ class _Packer:
             places = {x: each for x, each in zip((proof.sequence, proof.position), known, strict=True) if symbols(x)}
             return node.with_bodies(lambda body: _with_symbols_from_data(body, places))
         own: dict[str, Any] = {each.name: getattr(node, each.name) for each in fields(node)}
-        return RaggedAttention(**own | {"keys": proof.tokens}, offsets=self.offsets, longest=self.mask.shape[1])
+        own |= {"keys": proof.tokens, "offsets": self.offsets, "longest": self.mask.shape[1]}
+        return RaggedAttention(**own)
 
 
 def _with_symbols_from_data(root: Scalar, known: dict[Index, Scalar]) -> Scalar:

@@ -12,13 +12,13 @@ Any other tensor is computed in full, as masks and tables of positions are.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import cache, partial
 
 from buildsys.ir import scalar
 from buildsys.ir.indexing import bind, coordinates, extent_of
 from buildsys.ir.scalar import Load, Scalar, Value
-from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, Symbol, bounds, symbols
+from buildsys.ir.symbolic import LARGEST_DIMENSION, Symbol, bounds, symbols
 from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce, places_in
 from buildsys.passes.tensor.masks import assuming, expander, offsets_of, with_tables_read
 from buildsys.passes.tensor.rewriting import AnyNode, named
@@ -66,7 +66,9 @@ class PaddingProof:
         graph = self.graph
         self._in_full = dict.fromkeys(graph.results, "a kernel needs its operands whole")
         for name, value in graph.outputs.items():
-            self._in_full[value] = f"the output '{name}' has values there; `skip_padding: {self.mask.name}` makes them 0"
+            self._in_full[value] = (
+                f"the output '{name}' has values there; `skip_padding: {self.mask.name}` makes them 0"
+            )
             if value in unread:
                 del self._in_full[value]
                 self.layouts[value] = self._candidates(value.shape)[0]
@@ -107,7 +109,7 @@ class PaddingProof:
         return True
 
     def _over_tokens(self, node: AnyNode, layout: TokenLayout) -> AnyNode:
-        """With its expressions over the packed output's coordinates, but with a sequence and a position for the token."""
+        """Its expressions over the packed output's coordinates, but with a sequence and a position for the token."""
         packed = coordinates(layout.packed_shape(self.tokens))
         mapping = bind(node.axes, layout.padded(packed, self.sequence, self.position))
         if not isinstance(node, Attention):

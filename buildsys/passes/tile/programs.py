@@ -117,7 +117,9 @@ class _ProgramWriter:
             axis = self.axes[name] = tile.Axis(coordinate(name, product(parts)), parts)
             self.mapping |= bind(members, unflatten(axis.symbol, parts))
         if self.ragged and isinstance(draft.root, RaggedAttention):
-            self.mapping |= bind(draft.root.places, (self.ragged.number, *(self.axes[x].symbol for x in ("row", "key"))))
+            self.mapping |= bind(
+                draft.root.places, (self.ragged.number, *(self.axes[x].symbol for x in ("row", "key")))
+            )
         self.computed: dict[Value, tile.Operation] = {}
 
     def program(self, stored: Set[Value]) -> tile.Program:

@@ -101,6 +101,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "run": (Status, c_void_p),
     "submit": (Status, c_void_p),
     "wait": (Status, c_void_p),
+    "encode": (Status, c_void_p, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p, c_size_t),
     "shapes_depend_on_data": (ctypes.c_int, c_void_p),
     "has_state": (ctypes.c_int, c_void_p),
     "launch_count": (c_size_t, c_void_p),
