@@ -32,7 +32,7 @@ def _call_faults(call: Call, buffers: Sequence[Buffer], kernels: Mapping[str, Ke
     for each in (kernel, *callees, *(record.parts if isinstance(record, PersistentRecord) else ())):
         if each.name not in kernels:
             yield f"{each.name} is called and not rendered"
-        if each.sequences and (each.dispatch.tensor_maps or each.can(Ability.SPLITS_AT_WAIT)):
+        if each.sequences and each.can(Ability.SPLITS_AT_WAIT):
             yield f"{each.name} has a ragged axis, and needs its extent before the offsets are written"
         if each.record.shared.bytes > each.needs.shared_bytes:
             yield f"the buffers of {each.name} lie beyond its on-chip memory"

@@ -27,10 +27,13 @@ void advance(const MapContents& map, const Position& start, Position& at) {
   }
 }
 
+bool is_ragged(const MapContents& map) { return !map.is_im2col && map.rank > 2 && map.strides[1] == map.strides[2]; }
+
 void copy_box(const MapContents& map, const Position& start, const Position& tap, uint8_t* tile, uint32_t address, bool inward) {
   const int row_bytes = map.box[0] * map.element_bytes;
   const int64_t first = int64_t(start[0]) * map.element_bytes, end = int64_t(map.extents[0]) * map.element_bytes;
-  const Span allocation = allocation_of(map.base);
+  // The map of a ragged axis starts before its tensor, so the first row that is read tells which that is.
+  Span allocation = {};
   Position at = start;
   for (int row = 0, rows = rows_of(map); row < rows; ++row, advance(map, start, at)) {
     const char* source = map.base;
@@ -44,6 +47,7 @@ void copy_box(const MapContents& map, const Position& start, const Position& tap
       const int64_t from = first + offset, valid = inside && from >= 0 ? std::min<int64_t>(16, end - from) : 0;
       if (inward) memset(unit, 0, 16);
       if (valid <= 0) continue;
+      if (!allocation.end) allocation = allocation_of(is_ragged(map) ? source + from : map.base);
       if (source + from + valid > allocation.end) fail("a tensor map reaches out of bounds");
       inward ? memcpy(unit, source + from, valid) : memcpy(const_cast<char*>(source) + from, unit, valid);
     }

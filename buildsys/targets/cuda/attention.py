@@ -143,6 +143,7 @@ class FlashAttention:
         usual_keys = not_wasteful(sorted({32, 64, 128} | {k for k in even_shares if k <= 256}), program.extent("key"))
         usual_columns = [min(128, _padded(program.extent("column")))]
         can_stream = self.by_warpgroups and all(as_matrix(program, each) for each in ("query", "key", "value"))
+        can_stream &= not program.ragged  # A streaming block would have to enter another sequence for each tile.
         choose("buffers", request.buffers, range(1, 5), (), "there are 1 to 4 buffers")
         for rows, columns, keys in product(
             choose("m", request.m, _ROWS, not_wasteful(_ROWS, program.extent("row")), "a tile has 64 or 128 rows"),

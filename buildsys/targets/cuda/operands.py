@@ -34,6 +34,7 @@ UNIT = ALIGNMENT // 2  # fp16 or bf16 elements
 _LARGEST_COORDINATE = 2**31 - 1
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # by the number of spatial axes; a tap has as many
 _LARGEST_STEP = 8
+_LONGEST_SEQUENCE = 1 << 17
 _SPANS = (128, 64, 32)  # the swizzle modes, in bytes
 
 
@@ -136,8 +137,9 @@ def type_of(program: Program, region: str) -> DType:
 def as_matrix(program: Program, region: str) -> Matrix | None:
     """The operand as a tiled tensor map describes it, if one can."""
     access, (_, outer, inner) = program.accesses[region], REGION_AXES[region]
-    # The host encodes a tensor map, and does not know where a ragged axis ends.
-    if not isinstance(access, Strided) or program.ragged or access.load.type is not type_of(program, region):
+    if not isinstance(access, Strided) or access.load.type is not type_of(program, region):
+        return None
+    if program.ragged and not _is_one_sequence(program.ragged, access, outer, program.extent(outer)):
         return None
     load, base, inner_stride, unit = access.load, access.base, access.strides[inner], unit_of(access.load.type)
     stride = unit if program.extent(outer) == 1 else access.strides[outer]
@@ -147,6 +149,13 @@ def as_matrix(program: Program, region: str) -> Matrix | None:
     if aligned and has_elements and (in_reach or isinstance(base, int) or _batch_stride(program, base)):
         return Matrix(load.parameter, base, stride)
     return None
+
+
+def _is_one_sequence(ragged: tile.Ragged, access: Strided, outer: str, rows: Index) -> bool:
+    """Whether the operand's rows are just the task's tokens, so that `_ragged_axes` can describe it."""
+    rest = access.base - ragged.start * access.strides[outer]
+    is_same_for_all = symbols(rest).isdisjoint((ragged.start, ragged.length, ragged.number))
+    return rows == ragged.length and ragged.length.high <= _LONGEST_SEQUENCE and is_same_for_all
 
 
 @per_program
@@ -362,15 +371,36 @@ def _box_axes(
         within: list[tuple[Index, Index, int, Index]]
         within = [(2, stride, 2, 0), (4, stride * 2 * pairs, 4, 0), (pairs, stride * 2, pairs, 0)]
         return base, [*within, (extent // group, stride * group, rows // group, outer // group)]
-    axes = [(extent, stride, rows, outer)]
+    axes, shift = [(extent, stride, rows, outer)], 0 * stride
+    if ragged := program.ragged:
+        axes, shift = _ragged_axes(ragged, stride, rows, outer)
+        base -= ragged.start * stride
     if isinstance(base, int):
-        return base, axes
+        return base + shift, axes
     if steady := _batch_stride(program, base):
-        return steady[1], [*axes, (program.extent("batch"), steady[0], 1, coordinate("batch", program.extent("batch")))]
+        return steady[1] + shift, [
+            *axes,
+            (program.extent("batch"), steady[0], 1, coordinate("batch", program.extent("batch"))),
+        ]
     # However heads are laid out or shared, each starts at some multiple of 16 bytes.
     parameter = program.parameters[matrix.parameter]
     unit = unit_of(parameter.dtype)
-    return 0, [*axes, ((parameter.size + unit - 1) // unit, unit, 1, base // unit)]
+    return shift, [*axes, ((parameter.size + unit - 1) // unit, unit, 1, base // unit)]
+
+
+def _ragged_axes(
+    ragged: tile.Ragged, stride: Index, rows: int, outer: Index
+) -> tuple[list[tuple[Index, Index, int, Index]], Index]:
+    """The axes that stand for a sequence's rows, and how far the map then starts before its tensor.
+
+    The host encodes the map, and does not know where sequences end. So one axis picks the token at which a sequence
+    ends, and the other spans the longest that could end there. TMA then reads zeros past the end, as for any matrix.
+    """
+    longest, end = ragged.length.high, ragged.start + ragged.length
+    return [
+        (longest, stride, rows, longest - ragged.length + outer),
+        (ragged.tokens + 1, stride, 1, end),
+    ], -longest * stride
 
 
 def _im2col(patches: Patches, rows: int, slab: int, span: int, row: Index) -> tuple[TensorMap, Shape]:
