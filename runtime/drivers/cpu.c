@@ -139,6 +139,28 @@ static void cpu_deallocate(const buildsys_model* model, void* data) {
   free(data);
 }
 
+// The first number after `label` in a file, or SIZE_MAX.
+static size_t number_in(const char* path, const char* label) {
+  char line[256];
+  size_t number = SIZE_MAX;
+  FILE* file = fopen(path, "re");
+  while (file && number == SIZE_MAX && fgets(line, sizeof line, file))
+    if (!strncmp(line, label, strlen(label)) && sscanf(line + strlen(label), "%zu", &number) != 1) break;
+  if (file) fclose(file);
+  return number;
+}
+
+static buildsys_status cpu_free_memory(const buildsys_model* model, size_t* bytes) {
+  (void)model;
+  size_t kibibytes = number_in("/proc/meminfo", "MemAvailable:");
+  if (kibibytes == SIZE_MAX) return fail(BUILDSYS_SYSTEM_ERROR, "cannot read the free memory from /proc/meminfo");
+  *bytes = kibibytes << 10;
+  // A container's limit, less what its processes hold. The page cache would give way.
+  size_t limit = number_in("/sys/fs/cgroup/memory.max", ""), held = number_in("/sys/fs/cgroup/memory.stat", "anon ");
+  if (held < limit && limit - held < *bytes) *bytes = limit - held;
+  return BUILDSYS_OK;
+}
+
 static buildsys_status cpu_copy(const buildsys_model* model, void* to, buildsys_memory to_memory, const void* from,
                                 buildsys_memory from_memory, size_t bytes) {
   (void)model, (void)to_memory, (void)from_memory;
@@ -198,6 +220,7 @@ const struct driver cpu_driver = {
     .close = cpu_close,
     .allocate = cpu_allocate,
     .deallocate = cpu_deallocate,
+    .free_memory = cpu_free_memory,
     .copy = cpu_copy,
     .create = cpu_create,
     .destroy = cpu_destroy,

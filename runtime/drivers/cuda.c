@@ -139,6 +139,12 @@ static void cuda_deallocate(const buildsys_model* model, void* data) {
   cuda_leave(device, BUILDSYS_OK);
 }
 
+static buildsys_status cuda_free_memory(const buildsys_model* model, size_t* bytes) {
+  const struct cuda_device* device = model->device;
+  TRY(cuda_enter(device));
+  return cuda_leave(device, CUDA(device, cuMemGetInfo_v2, bytes, &(size_t){0}));
+}
+
 static buildsys_status cuda_copy(const buildsys_model* model, void* to, buildsys_memory to_memory, const void* from,
                                  buildsys_memory from_memory, size_t bytes) {
   (void)to_memory, (void)from_memory;  // Addresses are unified, so the driver can tell.
@@ -174,6 +180,7 @@ const struct driver cuda_driver = {
     .close = cuda_close,
     .allocate = cuda_allocate,
     .deallocate = cuda_deallocate,
+    .free_memory = cuda_free_memory,
     .copy = cuda_copy,
     .import = cuda_import,
     .unimport = cuda_unimport,

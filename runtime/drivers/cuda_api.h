@@ -85,6 +85,7 @@ struct cuda_tensor_map {
   FUNCTION(cuModuleGetFunction, void** function, void* module, const char* name) \
   FUNCTION(cuFuncSetAttribute, void* function, int attribute, int value) \
   FUNCTION(cuMemAlloc_v2, void** address, size_t bytes) \
+  FUNCTION(cuMemGetInfo_v2, size_t* free, size_t* total) \
   FUNCTION(cuMemFree_v2, void* address) \
   FUNCTION(cuMemHostAlloc, void** address, size_t bytes, unsigned flags) \
   FUNCTION(cuMemFreeHost, void* address) \

@@ -261,7 +261,7 @@ static buildsys_status submit(buildsys_context* context, const struct call_recor
   queue->busy_stream = stream;
   if (only) return launch_on(context, stream, only);
   bool any_pointers = collect_pointers(context);
-  if (context->model->stitch == STITCH_OFF || context->in_loop) place_ports(context, true);
+  if (context->model->stitch == STITCH_OFF || context->in_loop || context->is_one_off) place_ports(context, true);
   else TRY(choose_graph(context, any_pointers, &graph));
   TRY(copy_ports(context, &context->model->inputs, stream));
   TRY(graph ? CUDA(device, cuGraphLaunch, graph, stream) : launch_on(context, stream, NULL));

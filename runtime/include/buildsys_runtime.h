@@ -36,6 +36,7 @@ typedef enum buildsys_status {
   BUILDSYS_OUT_OF_MEMORY = 5,
   BUILDSYS_SYSTEM_ERROR = 6,  // a file could not be read, a thread could not be started
   BUILDSYS_DEVICE_ERROR = 7,
+  BUILDSYS_BUSY = 8,  // an engine's queue is full
 } buildsys_status;
 
 // Numbered as ONNX numbers them. A Boolean is one byte, 0 or 1.
@@ -243,6 +244,89 @@ typedef struct buildsys_task {
 // Runs, and records every task. A `count` above `capacity` is the room that it would need. CUDA kernels record only if
 // they were compiled with TRACED, and Vulkan and Ascend devices record nothing. The context stays slower afterwards.
 buildsys_status buildsys_trace(buildsys_context* context, buildsys_task* tasks, size_t capacity, size_t* count);
+
+// ---- Generating ----
+
+// An engine generates for many sequences at once, from a bundle with `task: generate`. It owns a paged KV cache, and
+// knows token ids but no text. One thread at a time may step it; the other calls are safe from any thread, at any time.
+typedef struct buildsys_engine buildsys_engine;
+
+// Growing. Zero is the default of every field.
+typedef struct buildsys_engine_options {
+  size_t size;
+  int64_t cache_tokens;   // the KV cache's size. 0: by the device's free memory
+  int32_t max_running;    // sequences that generate at once
+  int32_t max_waiting;    // requests that wait for their turn
+  int32_t step_tokens;    // the most that one step computes; a longer prompt goes in chunks
+  int32_t no_prefix_sharing;
+  buildsys_model* encoder;  // for an encoder-decoder model: its entry point "encoder", which the engine retains
+} buildsys_engine_options;
+
+#define BUILDSYS_MOST_LOGPROBS 20
+
+// Growing. Zero is the default of every field, which decodes greedily until the sequence is as long as it can be.
+typedef struct buildsys_request {
+  size_t size;
+  const int32_t* prompt;  // With an encoder, these are the decoder's first tokens.
+  size_t prompt_count;
+  const int32_t* end_tokens;  // Each of them ends the sequence, and is the token of its last event.
+  size_t end_count;
+  int64_t max_tokens;
+  uint64_t seed;
+  float temperature, top_p;
+  int32_t top_k;
+  float presence_penalty, frequency_penalty;  // as OpenAI defines them, over the generated tokens
+  float repetition_penalty;                   // as transformers does, over the prompt too
+  int32_t top_logprobs;                       // how many of the likeliest tokens each event lists
+  const buildsys_tensor* source;              // the encoder's input, on the host, as a batch of one
+} buildsys_request;
+
+typedef enum buildsys_finish {
+  BUILDSYS_GOES_ON = 0,
+  BUILDSYS_ENDED = 1,        // by one of `end_tokens`
+  BUILDSYS_AT_LENGTH = 2,    // by `max_tokens`, or by the longest sequence that the engine can hold
+  BUILDSYS_CANCELLED = 3,    // This and the next come with the token -1.
+  BUILDSYS_FAILED = 4,       // `message` says why
+} buildsys_finish;
+
+// One token of one request. Log-probabilities are after penalties, and before temperature.
+typedef struct buildsys_event {
+  uint64_t request;
+  buildsys_finish finish;
+  int32_t token;
+  float logprob;
+  int32_t top_count, top_tokens[BUILDSYS_MOST_LOGPROBS];
+  float top_logprobs[BUILDSYS_MOST_LOGPROBS];
+  const char* message;
+} buildsys_event;
+
+// Growing. The last four count from the engine's start.
+typedef struct buildsys_engine_statistics {
+  size_t size;
+  int64_t waiting, running;
+  int64_t blocks, free_blocks, block_tokens;  // A block that only keeps a prefix for later is free.
+  int64_t max_length;                         // of a prompt and its answer together
+  int64_t steps, computed_tokens, shared_tokens, preemptions;
+} buildsys_engine_statistics;
+
+// `options` may be NULL. The engine retains the model. Freeing it drops its requests, with no events.
+buildsys_status buildsys_engine_create(buildsys_model* model, const buildsys_engine_options* options,
+                                       buildsys_engine** engine);
+void buildsys_engine_free(buildsys_engine* engine);
+
+// Queues a copy of the request, and gives its number. BUILDSYS_INVALID_INPUT for a prompt that is empty, too long or
+// not of the vocabulary, and BUILDSYS_BUSY if the queue is full.
+buildsys_status buildsys_engine_add(buildsys_engine* engine, const buildsys_request* request, uint64_t* number);
+
+// The next step ends the request and frees its blocks. One that has ended already is ignored.
+buildsys_status buildsys_engine_cancel(buildsys_engine* engine, uint64_t number);
+
+// Takes one step, which may give no event. Each request gets exactly one event with a `finish`, its last. The events
+// are valid until the next step. A failure of the model is given as events too, to the requests that cause it.
+// On a GPU it returns while the next step runs.
+buildsys_status buildsys_engine_step(buildsys_engine* engine, const buildsys_event** events, size_t* count);
+
+void buildsys_engine_measure(buildsys_engine* engine, buildsys_engine_statistics* statistics);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -23,6 +23,7 @@ struct driver {
                           buildsys_memory from_memory, size_t bytes);
   buildsys_status (*import)(const buildsys_model* model, void* host, size_t bytes, void** data);  // both may be NULL
   void (*unimport)(const buildsys_model* model, void* host);
+  buildsys_status (*free_memory)(const buildsys_model* model, size_t* bytes);  // if the target can generate
 
   // Sets the context's `queue` and `status`. `destroy` follows whenever `queue` was set, even after a failure.
   buildsys_status (*create)(buildsys_context* context);
@@ -91,6 +92,7 @@ struct trace {
 struct carried_state {
   uint64_t runs, unwaited;  // since the context was reset; and those of them that may yet fail
   bool has_moved;           // whether the shapes are still those of an earlier run
+  bool needs_no_zeros;      // It is a paged cache, of which nothing is read before it is written.
   int64_t* dimensions;
 };
 
@@ -98,6 +100,7 @@ struct buildsys_context {
   buildsys_model* model;
   bool shapes_ready, bindings_checked, in_last_segment;
   bool in_loop;                      // whether the segment is part of an iteration, and so not worth recording
+  bool is_one_off;                   // whether the shapes are unlikely to come again, with the same effect
   int64_t segment, segment_end;      // the steps that are laid out
   int64_t* dimensions;               // -1 until measured
   bool* unknown;                     // by expression: whether it waits for a dimension to be measured

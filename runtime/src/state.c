@@ -27,7 +27,7 @@ void bind_carried_dimensions(buildsys_context* context) {
 
 buildsys_status zero_first_state(buildsys_context* context) {
   const buildsys_model* model = context->model;
-  if (context->state.runs || context->segment) return BUILDSYS_OK;
+  if (context->state.runs || context->segment || context->state.needs_no_zeros) return BUILDSYS_OK;
   FOR_ROWS(buffer, model->program.buffers) {
     const struct buffer_state* state = &context->buffers[buffer - model->program.buffers.rows];
     if (buffer->place != PLACE_PAST || !state->bytes) continue;
@@ -45,9 +45,11 @@ buildsys_status zero_first_state(buildsys_context* context) {
 void advance_state(buildsys_context* context) {
   if (!buildsys_has_state(context->model)) return;
   int64_t* value = carried(context, ++context->state.runs);
-  FOR_ROWS(carry, context->model->program.carries) *value++ = context->values[carry->next];
+  FOR_ROWS(carry, context->model->program.carries) {
+    *value = context->values[carry->next];
+    context->state.has_moved |= *value++ != context->dimensions[carry->dimension];
+  }
   context->state.unwaited++;
-  context->state.has_moved = true;
 }
 
 void catch_up_with_state(buildsys_context* context) {

@@ -199,6 +199,8 @@ EXPORT cuFuncSetAttribute(void*, int, int) { return 0; }
 EXPORT cuMemAlloc_v2(void** address, size_t bytes) { return allocate(address, bytes); }
 EXPORT cuMemHostAlloc(void** address, size_t bytes, unsigned) { return allocate(address, bytes); }
 EXPORT cuMemFree_v2(void* address) { return deallocate(address); }
+// Allocations are filled with poison, so little is offered.
+EXPORT cuMemGetInfo_v2(size_t* free, size_t* total) { return *free = *total = size_t(256) << 20, 0; }
 EXPORT cuMemFreeHost(void* address) { return deallocate(address); }
 EXPORT cuMemHostRegister_v2(const char* host, size_t bytes, unsigned) {
   const std::lock_guard<std::mutex> lock(machine);

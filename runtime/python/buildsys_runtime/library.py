@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from enum import IntEnum
 from functools import cache
@@ -21,6 +22,7 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 5
     SYSTEM_ERROR = 6
     DEVICE_ERROR = 7
+    BUSY = 8
 
 
 class Error(Exception):
@@ -109,6 +111,12 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "find_launch": (Status, c_void_p, c_char_p, POINTER(c_size_t)),
     "submit_launch": (Status, c_void_p, c_size_t),
     "launch_work": (Status, c_void_p, c_size_t, POINTER(c_int64), POINTER(c_int64)),
+    "engine_create": (Status, c_void_p, c_void_p, POINTER(c_void_p)),
+    "engine_free": (None, c_void_p),
+    "engine_add": (Status, c_void_p, c_void_p, POINTER(ctypes.c_uint64)),
+    "engine_cancel": (Status, c_void_p, ctypes.c_uint64),
+    "engine_step": (Status, c_void_p, c_void_p, POINTER(c_size_t)),
+    "engine_measure": (None, c_void_p, c_void_p),
     "trace": (Status, c_void_p, c_void_p, c_size_t, POINTER(c_size_t)),
 }
 
@@ -125,6 +133,11 @@ def library() -> ctypes.CDLL:
         if result is Status:
             function.errcheck = _check
     return loaded
+
+
+@cache
+def dtype_number(name: str) -> int:
+    return next(number for number in itertools.count() if library().buildsys_dtype_name(number) == name.encode())
 
 
 def text(data: bytes) -> str:

@@ -12,14 +12,14 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import numpy as np
 
 from buildsys_runtime.arrays import DEFAULT_STREAM, Array, View, numpy_dtype, view_of
-from buildsys_runtime.library import DEVICE, HOST, Error, LoadOptions, Status, Tensor, library, text
+from buildsys_runtime.library import DEVICE, HOST, Error, LoadOptions, Status, Tensor, dtype_number, library, text
 
 if TYPE_CHECKING:
     from buildsys_runtime.text.encoder import Encoder
@@ -345,7 +345,7 @@ class Context(_Resource):
                 raise Error(
                     f"output {name!r} is {view.dtype} {list(view.shape)}, but must be {info.dtype} {list(shape)}"
                 )
-            capacity = math.prod(shape) * library().buildsys_dtype_bytes(_dtype_number(info.dtype))
+            capacity = math.prod(shape) * library().buildsys_dtype_bytes(dtype_number(info.dtype))
             library().buildsys_set_output(self._handle, position, view.address, capacity, view.memory)
             views.append(view)
         library().buildsys_set_stream(self._handle, self._choose_stream(views, stream))
@@ -427,7 +427,7 @@ class Context(_Resource):
             if view.dtype != info.dtype:
                 raise Error(f"input {name!r} is {view.dtype}, but must be {info.dtype}", Status.INVALID_INPUT)
             shape = (ctypes.c_int64 * len(view.shape))(*view.shape)
-            tensor = Tensor(view.address, view.memory, _dtype_number(info.dtype), len(view.shape), shape)
+            tensor = Tensor(view.address, view.memory, dtype_number(info.dtype), len(view.shape), shape)
             library().buildsys_set_input(self._handle, position, tensor)
             views.append(view)
         if self._shapes_depend_on_data:  # Only a run tells the outputs' shapes.
@@ -501,11 +501,6 @@ def _describe(info_at: Callable[..., Any], model: ctypes.c_void_p) -> tuple[Tens
         )
         found.append(TensorInfo(text(info.name), text(library().buildsys_dtype_name(info.dtype)), shape))
     return tuple(found)
-
-
-@cache
-def _dtype_number(name: str) -> int:
-    return next(number for number in itertools.count() if library().buildsys_dtype_name(number) == name.encode())
 
 
 def _check_names(noun: str, given: Mapping[str, Any], known: Mapping[str, TensorInfo]) -> None:
