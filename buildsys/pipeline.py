@@ -48,7 +48,7 @@ from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.model_file import newest_model
 from buildsys.recipe.options import Calibration, Recipe, TargetOptions
 from buildsys.recipe.sample_files import existing_samples
-from buildsys.recipe.text_settings import with_pooling
+from buildsys.recipe.text_settings import trained_length, with_pooling
 from buildsys.recipe.tokenizer_files import FILES, TOKENIZER, TokenizerFiles, locate_tokenizer, tokenizer_source
 from buildsys.system.termination import cleaning_up
 from buildsys.targets import find_target
@@ -175,8 +175,14 @@ class LockedEntry:
 
     def read(self) -> Graph:
         from buildsys.frontend import import_model
+        from buildsys.frontend.decoders import import_decoder
+        from buildsys.passes.paging.decoder import page_decoder
+        from buildsys.targets.sampling import sampling_kernel
 
         with step("Reading the model"):
+            if self.recipe.interface.task == "generate":
+                length = trained_length(self.tokenizer) if self.tokenizer else None
+                return page_decoder(import_decoder(self.model, self.recipe.interface, length), sampling_kernel())
             return import_model(self.model, self.recipe.interface)
 
     def options(self, asked: TargetOptions) -> TargetOptions:

@@ -30,9 +30,10 @@ def command(
     from buildsys.commands.entries import chosen_entries
     from buildsys.recipe.loader import load_recipe
     from buildsys.verification.reproducer import check_free
-    from buildsys.verification.targets import Verification
+    from buildsys.verification.targets import verification_of
 
     if reproducer:
         check_free(reproducer)
-    for each in chosen_entries(load_recipe(recipe), entry, bool(inputs)):
-        Verification(each, inputs, emulate, reproducer).check(target, bundle)
+    whole = load_recipe(recipe)
+    for each in chosen_entries(whole, entry, bool(inputs)):
+        verification_of(each, whole, inputs, emulate, reproducer).check(target, bundle)

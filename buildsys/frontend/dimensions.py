@@ -59,6 +59,9 @@ class Dimensions:
             if reads_formulas and name not in plain and (formula := _parse_formula(name, plain)) is not None:
                 self._extents[name], self.has_formulas = formula, True
 
+    def extent(self, dimension: str) -> Index:
+        return self._extents[dimension]
+
     def shape(self, name: str) -> Shape:
         return tuple(self._extents[axis] if isinstance(axis, str) else axis for axis in self._shapes[name])
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, helper
 from onnx.defs import OpSchema
@@ -27,10 +27,14 @@ from buildsys.frontend.model_reader import TensorReader, node_name, read_model, 
 from buildsys.frontend.operators import experimental
 from buildsys.frontend.refusal import Refusal, UnsupportedModel, expect
 from buildsys.frontend.signature import DeclaredInput, declared_inputs, output_names
+from buildsys.ir.dtypes import DType
 from buildsys.ir.interning import postorder
-from buildsys.ir.scalar import Value
+from buildsys.ir.scalar import Value, cast, integer
 from buildsys.ir.tensor import Graph, Origin
 from buildsys.recipe.options import CustomOperator, Interface
+
+# Inputs that are no inputs of the graph. Every element of each is a number, or the size of the dimension that is named.
+Filled: TypeAlias = Mapping[str, int | str]
 
 _DEEPEST_NESTING = 48
 _MOST_GUESSES = 4
@@ -38,13 +42,15 @@ _MOST_GUESSES = 4
 _OUTSIDE_OPSETS = ("LayerNormalization", "SimplifiedLayerNormalization", *experimental.NAMES)
 
 
-def import_model(model: str | PathLike[str] | ModelProto, interface: Interface | None = None) -> Graph:
+def import_model(
+    model: str | PathLike[str] | ModelProto, interface: Interface | None = None, filled: Filled | None = None
+) -> Graph:
     """Raises `BuildError`; its subclass `UnsupportedModel` lists every node that cannot be built."""
-    return import_with_tensors(model, interface or Interface())[0]
+    return import_with_tensors(model, interface or Interface(), filled)[0]
 
 
 def import_with_tensors(
-    model: str | PathLike[str] | ModelProto, interface: Interface
+    model: str | PathLike[str] | ModelProto, interface: Interface, filled: Filled | None = None
 ) -> tuple[Graph, dict[str, Value]]:
     """Also gives the tensors of the outermost graph by the model's names, in order; but none of a low-bit type."""
     path = None
@@ -62,7 +68,7 @@ def import_with_tensors(
         while True:
             try:
                 importer = _Importer(model, tensors, Builder(dimensions), interface.operators)
-                graph, named = importer.run(inputs, outputs, interface)
+                graph, named = importer.run(inputs, outputs, interface, filled or {})
             except Restart:
                 continue
             for rule in importer.unused_rules:
@@ -114,7 +120,7 @@ class _Importer:
         self.refusals: dict[str, Exception] = {}
 
     def run(
-        self, declared: Mapping[str, DeclaredInput], output_names: list[str], interface: Interface
+        self, declared: Mapping[str, DeclaredInput], output_names: list[str], interface: Interface, filled: Filled
     ) -> tuple[Graph, dict[str, Value]]:
         graph, scope = self.graph, _Scope(_opsets(self.model.opset_import))
         opset = scope.opsets.get("", schemas.NEWEST_OPSET)
@@ -122,6 +128,9 @@ class _Importer:
             raise BuildError(f"the model uses opset {opset}; the newest that is supported is {schemas.NEWEST_OPSET}")
         inputs = []
         for name, each in declared.items():
+            if name in filled:
+                scope.values[name] = _filled_input(graph, name, storage_of(each.type), filled[name])
+                continue
             inputs.append(Value(graph.fresh_name(name), storage_of(each.type), graph.dimensions.shape(name)))
             scope.values[name] = graph.typed(inputs[-1], each.type)
             graph.known.shapes.add(inputs[-1].shape)
@@ -287,6 +296,12 @@ class _Importer:
             case AttributeProto.GRAPH:
                 return partial(self._subgraph, value, scope)
         return value
+
+
+def _filled_input(graph: Builder, name: str, dtype: DType, filling: int | str) -> Value:
+    graph.origin = Origin(name, "input")
+    element = integer(graph.dimensions.extent(filling) if isinstance(filling, str) else filling)
+    return graph.map(graph.dimensions.shape(name), lambda at: cast(element, dtype), dtype)
 
 
 def _definition(node: NodeProto, opsets: Mapping[str, int]) -> OpSchema | None:

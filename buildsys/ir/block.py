@@ -268,8 +268,10 @@ class Sequences(NamedTuple):
     offsets: str
     start: Symbol
     length: Symbol
-    number: Symbol
+    number: Symbol | None
     blocks: Index
+    columns: tuple[Symbol, ...]
+    conditions: Shape
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
@@ -304,6 +304,41 @@ class RaggedAttention(Attention):
         return super().symbols | symbols(self.longest)
 
 
+class Segment(NamedTuple):
+    """Consecutive tokens of one sequence among those of a step. The engine gives each segment as a row of these."""
+
+    start: Symbol
+    length: Symbol
+    past: Symbol  # the position of its first token in the sequence
+    table: Symbol  # where the sequence's block table starts
+    source_length: Symbol  # This and the next are for the encoder's output that the sequence attends to.
+    source_table: Symbol
+
+
+@dataclass(frozen=True, eq=False)
+class PagedAttention(Attention):
+    """Rows are the tokens of a step, and each sees the first `seen` keys of its own sequence, of at most `keys`.
+
+    `segments` is int32 and starts with `count` rows, of which none is longer than `longest`. `seen` and the bodies
+    may use the symbols of `segment`, which are those of the row's own. Schedules are chosen for `typical_keys`.
+    """
+
+    segments: Value = field(kw_only=True)
+    count: Index = field(kw_only=True)
+    longest: Index = field(kw_only=True)
+    segment: Segment = field(kw_only=True)
+    seen: Index = field(kw_only=True)
+    typical_keys: int = field(kw_only=True)
+
+    @property
+    def pinned(self) -> tuple[Value, ...]:
+        return (self.segments,)
+
+    @cached_property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys((*super().inputs, self.segments)))
+
+
 @dataclass(frozen=True, eq=False)
 class RaggedMaskedAttention(RaggedAttention, MaskedAttention):
     """Its key ranges, and its blocks of rows, count from the start of each sequence."""
@@ -366,6 +401,14 @@ class Scatter(Opaque):
     @property
     def update(self) -> Scalar:
         return Load(self.updates, self.axes)
+
+
+@dataclass(frozen=True, eq=False)
+class CacheWrite(Scatter):
+    """Stores a step's keys or values in a paged KV cache. All else that is ever read there, earlier steps stored.
+
+    A step that fails is not undone, since it wrote only to slots that hold no token yet.
+    """
 
 
 @dataclass(frozen=True, eq=False)
@@ -517,6 +560,7 @@ class Graph:
     feedback: Mapping[str, str] = field(default_factory=dict)  # output -> input; a pass makes `state` of it
     state: State = State()
     narrowing: Narrowing = Narrowing()
+    swept: frozenset[Symbol] = frozenset()  # the dimensions that commonly take any size in their ranges
     head: Head | None = None
     masks: tuple[Value, ...] = ()  # the inputs that may mark padding
     padding: str = ""  # what has become of it, for people

@@ -9,7 +9,7 @@ from buildsys.ir import scalar
 from buildsys.ir.indexing import extent_of
 from buildsys.ir.scalar import Apply, Holds, Integer, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import Symbol
-from buildsys.ir.tensor import Custom, Graph, Loop, Node, RaggedAttention, Reduce
+from buildsys.ir.tensor import Custom, Graph, Loop, Node, PagedAttention, RaggedAttention, Reduce
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "less": "<", "less_equal": "<=", "equal": "==", "and": "&"}
 
@@ -56,6 +56,7 @@ def format_node(node: Node) -> str:
     inner = ", ".join(f"{axis} < {extent_of(axis)}" for axis in node.inner if isinstance(axis, Symbol))
     kind += f"({', '.join(f'%{each.name}' for each in node.operands)})" if isinstance(node, Custom) else ""
     kind += f" within %{node.offsets.name}, at most {node.longest}," if isinstance(node, RaggedAttention) else ""
+    kind += f" of {node.count} segments, each with {node.seen} keys," if isinstance(node, PagedAttention) else ""
     origins = ", ".join(origin.name for origin in node.origins)
     lines = [f"{format_value(node.output)} = {kind}{f' over {inner}' if inner else ''}  # {origins}"]
     parts = scalar.walk(*node.bodies)

@@ -10,7 +10,18 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import COMBINERS, OPERATIONS, TRANSCENDENTAL
 from buildsys.ir.scalar import Apply, Value
 from buildsys.ir.symbolic import Symbol
-from buildsys.ir.tensor import KEY_RANGES, STATUS, Contract, Graph, Loop, Node, RaggedAttention, Reduce, Scatter
+from buildsys.ir.tensor import (
+    KEY_RANGES,
+    STATUS,
+    Contract,
+    Graph,
+    Loop,
+    Node,
+    PagedAttention,
+    RaggedAttention,
+    Reduce,
+    Scatter,
+)
 from buildsys.ir.tensor_text import format_node
 
 _FLOAT_ONLY = TRANSCENDENTAL | {"sqrt", "floor", "ceil", "round", "is_nan"}
@@ -67,6 +78,7 @@ def _faults(node: Node, defined: Set[Value], dimensions: Set[Symbol]) -> Iterato
     ]:
         yield "an int8 GEMM takes uint8 and int8, and gives int32"
     scope = {*node.axes, *node.inner, *(node.places if isinstance(node, RaggedAttention) else ())}
+    scope |= {*(node.segment if isinstance(node, PagedAttention) else ())}
     for name, body in zip(node.body_fields, node.bodies, strict=True):
         if body.dtype is not (DType.INT32 if name in KEY_RANGES else node.output.dtype.arithmetic) and not is_int8_gemm:
             yield f"a {body.dtype} expression gives a {node.output.dtype} tensor"

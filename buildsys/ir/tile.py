@@ -316,6 +316,9 @@ class Ragged:
 
     Three of its sizes are then a task's own: its sequence's `number`, and the `start` and `length` that it reads from
     the parameter `offsets`. The host passes an upper bound as `length`, and the grid covers that many rows for each.
+
+    With `columns`, that parameter has a row of sizes for each sequence instead, `start` and `length` among them. A task
+    whose sizes make one of `conditions` negative does nothing.
     """
 
     offsets: int
@@ -323,7 +326,9 @@ class Ragged:
     tokens: Index
     start: Symbol
     length: Symbol
-    number: Symbol
+    number: Symbol | None
+    columns: tuple[Symbol, ...] = ()
+    conditions: Shape = ()
 
 
 @dataclass(frozen=True)

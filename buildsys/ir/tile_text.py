@@ -61,6 +61,7 @@ def format_program(program: Program) -> str:
         lines.append(
             f"    {ragged.start}, {ragged.length}: of each of {ragged.sequences} sequences in tensor{ragged.offsets}"
         )
+        lines += [f"    sizes in its row: {list(ragged.columns)}"] if ragged.columns else []
     if program.custom:
         kernel = program.custom.kernel
         lines += [f"    tensor{number} as {list(shape)}" for number, shape in program.custom.tensors]

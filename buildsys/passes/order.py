@@ -14,7 +14,7 @@ from buildsys.ir.execute_text import format_plan
 from buildsys.ir.execute_verifier import verify_plan
 from buildsys.ir.launch_verifier import verify_launches
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import Graph, Node
+from buildsys.ir.tensor import Graph, Node, PagedAttention
 from buildsys.ir.tensor_text import format_graph
 from buildsys.ir.tensor_verifier import verify_graph
 from buildsys.ir.tile import TileGraph
@@ -171,6 +171,13 @@ def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dum
 
 
 def bound_options(graph: Graph, target: Target, options: TargetOptions) -> TargetOptions:
+    if any(isinstance(node, PagedAttention) for node in graph.nodes):
+        if not (target.has_ragged_axes and target.aliases_stores):
+            raise BuildError(
+                f"{target.name} has no paged KV cache, which `task: generate` needs; the CPU and CUDA have"
+            )
+        if options.needs_samples:
+            raise BuildError("`task: generate` takes neither `precision: int8` nor `cosine`; try `weights: int8`")
     if options.weight_format and not target.unpacks_weights:
         raise BuildError(f"{target.name} has no kernels for `weights: {options.weight_format}`; the CPU and CUDA have")
     if options.is_calibrated:

@@ -52,6 +52,15 @@ def text_settings(task: Task, files: TokenizerFiles) -> dict[str, Any]:
         } | ({"sigmoid": _has_sigmoid(files, outer)} if task == "rerank" else {})
 
 
+def trained_length(files: TokenizerFiles) -> int | None:
+    """The longest sequence that a decoder is meant for."""
+    with _well_formed(files):
+        config = files.parsed("genai_config.json").get("model", {}) | files.parsed("config.json")
+        return next(
+            (int(config[key]) for key in ("max_position_embeddings", "context_length") if config.get(key)), None
+        )
+
+
 def _pooling(files: TokenizerFiles, modules: list[str]) -> Pooling:
     config = files.parsed("1_Pooling/config.json")
     flagged = [key.removeprefix("pooling_mode_") for key, on in config.items() if "pooling_mode_" in key and on]

@@ -10,12 +10,14 @@ from typing import TypeAlias
 
 import buildsys_runtime
 import click
+from buildsys_runtime.engine import ENCODER
 
 from buildsys.bundle.reader import entry_manifest, matching_targets, read_manifest
 from buildsys.bundle.writer import write_bundle
 from buildsys.errors import BuildError, CheckFailed
 from buildsys.frontend.reference import Reference
 from buildsys.ir.dtypes import DType
+from buildsys.ir.execute import Executable
 from buildsys.ir.operations import Array
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.lock.check import Lock
@@ -30,6 +32,7 @@ from buildsys.running.samples import Sample, generate_samples, read_sample
 from buildsys.system.scratch import temporary_folder
 from buildsys.targets import find_target, select_targets
 from buildsys.terminal import echo_table, printable
+from buildsys.verification.decoding import ReferenceDecoder, continue_prompts, listed_logits
 from buildsys.verification.diagnosis import Diagnosis, quantised_graph
 from buildsys.verification.partial_reference import PartialReference
 from buildsys.verification.reproducer import files_in, write_reproducer
@@ -87,7 +90,7 @@ class Verification:
                 raise buildsys_runtime.Error(devices, buildsys_runtime.Status.UNAVAILABLE)
             if bundle is None:
                 bundle = folder / "verify.bundle"
-                write_bundle(bundle, [compile_graph(self.graph, options)])
+                write_bundle(bundle, self._compile(options))
             whole = open_bundle(bundle, name, emulate=emulated)
             model = whole.entry((self.recipe.name or None) if whole.entries else None)
         except buildsys_runtime.Error as error:
@@ -96,26 +99,32 @@ class Verification:
             hint = "; --emulate runs its kernels on the host" if has_emulator(name) else ""
             click.echo(printable(f"{name}: not checked ({error}){hint}"))
             return None
-        title, around = f"{name}, emulated" if emulated else name, None
-        built = _precision_built(options, model)
         with whole:
+            return self._compare(model, options, emulated, folder)
+
+    def _compile(self, options: TargetOptions) -> list[Executable]:
+        return [compile_graph(self.graph, options)]
+
+    def _compare(self, model: buildsys_runtime.Model, options: TargetOptions, emulated: bool, folder: Path) -> bool:
+        name, built, around = model.target, _precision_built(options, model), None
+        title = f"{name}, emulated" if emulated else name
+        try:
+            expected = self.references
+        except BuildError:
+            # If an input is at fault, the runtime names it, which the reference does not.
+            for sample in self.given or generate_samples(self.graph)[: 1 if not self.graph.feedback else 0]:
+                self._run(model, sample)
+            if not self.recipe.interface.operators:
+                raise
             try:
-                expected = self.references
-            except BuildError:
-                # If an input is at fault, the runtime names it, which the reference does not.
-                for sample in self.given or generate_samples(self.graph)[: 1 if not self.graph.feedback else 0]:
-                    self._run(model, sample)
-                if not self.recipe.interface.operators:
-                    raise
-                try:
-                    around = PartialReference(self.model, self.recipe.interface, options, emulated, folder / "shown")
-                    expected = self._expected(around)
-                except BuildError as error:
-                    why = f"its operators have no reference ({error})"
-                    click.echo(printable(f"{name}: ran, but was not compared, since {why}"))
-                    return True
-            with step(f"Running on {name}"):
-                results = [self._run(model, sample) for sample, _ in expected]
+                around = PartialReference(self.model, self.recipe.interface, options, emulated, folder / "shown")
+                expected = self._expected(around)
+            except BuildError as error:
+                why = f"its operators have no reference ({error})"
+                click.echo(printable(f"{name}: ran, but was not compared, since {why}"))
+                return True
+        with step(f"Running on {name}"):
+            results = [self._run(model, sample) for sample, _ in expected]
         if any(actual.keys() != wanted.keys() for actual, (_, wanted) in zip(results, expected, strict=True)):
             raise BuildError(f"the bundle's outputs are {', '.join(results[0])}; it was not built from this recipe")
         precision, samples = coarsest_type(self.graph, built), [each for each, _ in expected]
@@ -176,6 +185,48 @@ class Verification:
                 raise CheckFailed(f"{sample.label}: {error}") from None
             advice = "; the generated inputs do not suit this model, so give it `samples`" if self.is_generated else ""
             raise BuildError(f"{sample.label}: {error}{advice}") from None
+
+
+class GeneratorVerification(Verification):
+    """Through the engine, which alone can run a step. `encoder` is the recipe's entry point of that name."""
+
+    def __init__(self, recipe: Recipe, encoder: Recipe | None, inputs: Sequence[Path], emulate: bool) -> None:
+        if inputs:
+            raise BuildError("a bundle that generates is checked on random prompts, and takes no --input")
+        super().__init__(replace(recipe, samples=()), (), emulate)
+        self.encoder = LockedEntry(encoder, self.locked.pins) if encoder else None
+
+    @cached_property
+    def reference(self) -> ReferenceDecoder:
+        with step("Loading the reference"):
+            encoder = (self.encoder.model, self.encoder.recipe.interface) if self.encoder else None
+            found = ReferenceDecoder(self.model, self.recipe.interface, encoder)
+        click.echo(f"Comparing the likeliest tokens' logits with {found.reference.name}'s, after random prompts")
+        return found
+
+    def _compile(self, options: TargetOptions) -> list[Executable]:
+        compiled = [replace(each, entry=self.recipe.name) for each in super()._compile(options)]
+        if self.encoder:
+            own = next(each for each in self.encoder.recipe.targets if each.arch == options.arch)
+            compiled.append(replace(compile_graph(self.encoder.read(), self.encoder.options(own)), entry=ENCODER))
+        return compiled
+
+    def _compare(self, model: buildsys_runtime.Model, options: TargetOptions, emulated: bool, folder: Path) -> bool:
+        with step(f"Running on {model.target}"):
+            continuations = continue_prompts(model)
+        pairs = [{"logits": listed_logits(each, self.reference)} for each in continuations]
+        samples = [Sample(f"a prompt of {len(each.prompt)}", {}) for each in continuations]
+        title = f"{model.target}, emulated" if emulated else model.target
+        return all(_report(title, samples, _verdicts(pairs, coarsest_type(self.graph, options.coarsest_precision))))
+
+
+def verification_of(
+    entry: Recipe, whole: Recipe, inputs: Sequence[Path], emulate: bool, reproducer: Path | None
+) -> Verification:
+    if entry.interface.task != "generate":
+        return Verification(entry, inputs, emulate, reproducer)
+    encoder = next((each for each in whole.entries if each.name == ENCODER), None)
+    return GeneratorVerification(entry, encoder, inputs, emulate)
 
 
 def _precision_built(options: TargetOptions, model: buildsys_runtime.Model) -> DType | None:

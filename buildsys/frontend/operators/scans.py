@@ -5,8 +5,9 @@ from __future__ import annotations
 from buildsys.frontend.builder import Builder, broadcast_load, replaced
 from buildsys.frontend.call import Call, normal_axis, operator
 from buildsys.frontend.refusal import expect
+from buildsys.ir.indexing import coordinates
 from buildsys.ir.operations import identity_of
-from buildsys.ir.scalar import Scalar, Value, apply, holds, load, select
+from buildsys.ir.scalar import Scalar, Value, apply, cast, holds, integer, is_literal, load, select
 from buildsys.ir.symbolic import Shape, bounds, ceil_divide, minimum
 
 _RADIX = 32
@@ -76,6 +77,9 @@ def cumulative(graph: Builder, call: Call) -> Value:
     def oriented(at: Shape) -> Shape:
         return replaced(at, axis, x.shape[axis] - 1 - at[axis]) if reverse else at
 
+    if combiner == "add" and is_literal(graph.known.expand(load(x, coordinates(x.shape))), 1):
+        # As positions are derived from a mask that is all ones.
+        return graph.map(x.shape, lambda at: cast(integer(oriented(at)[axis] + 1 - shift), x.dtype), x.dtype)
     prefixes = scan(graph, graph.view(x, x.shape, oriented), axis, combiner)
 
     def body(at: Shape) -> Scalar:

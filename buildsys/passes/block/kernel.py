@@ -75,8 +75,8 @@ def make_kernel(
     extents, functions = {axis: program.extent(axis) for axis in program.axes}, tuple(functions)
     sequences = None
     if ragged := program.ragged:
-        offsets = parameters[ragged.offsets].name
-        sequences = block.Sequences(offsets, ragged.start, ragged.length, ragged.number, dispatch.blocks)
+        own = ragged.start, ragged.length, ragged.number, dispatch.blocks, ragged.columns, ragged.conditions
+        sequences = block.Sequences(parameters[ragged.offsets].name, *own)
         dispatch = replace(dispatch, blocks=dispatch.blocks * ragged.sequences)
     parts = block.parts((parameters, functions, dispatch.blocks, extents, record))
     indices = (*(part for part in parts if isinstance(part, Expr)), *(parameter.size for parameter in parameters))

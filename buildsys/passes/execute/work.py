@@ -6,6 +6,9 @@ from buildsys.ir import tile
 from buildsys.ir.execute import Work
 from buildsys.ir.indexing import bind, extent_of
 from buildsys.ir.symbolic import Index, minimum, product, substitute, total
+from buildsys.passes.tile.attention import sharing_heads
+
+_MOST_HEADS = 128
 
 
 def work_of(group: tile.Group) -> Work:
@@ -34,8 +37,10 @@ def _touched(program: tile.Program, parameter: int) -> Index:
         return 0
     size = program.parameters[parameter].size
     loads = [each for each in program.operations if isinstance(each, tile.Load) and each.parameter == parameter]
-    return (
-        minimum(size, total(product(map(extent_of, load.axes)) for load in loads))
-        if loads and not program.ragged
-        else size
-    )
+    points = total(product(map(extent_of, load.axes)) for load in loads)
+    if program.ragged and program.ragged.columns:  # Heads that share their keys read them once.
+        is_shared = any(each.gather for each in loads)
+        points = points * program.ragged.sequences // (sharing_heads(program, _MOST_HEADS) if is_shared else 1)
+    elif program.ragged:
+        return size
+    return minimum(size, points) if loads else size

@@ -16,7 +16,7 @@ from buildsys.ir.indexing import extent_of, flatten
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Apply, Integer, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape, bounds, evaluate, product, symbols
-from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce, Scatter
+from buildsys.ir.tensor import Attention, CacheWrite, Contract, Graph, Map, Node, Reduce, Scatter
 from buildsys.ir.tensor_evaluator import Space
 from buildsys.passes.tensor import intervals
 from buildsys.passes.tensor.intervals import ZERO, Range, times
@@ -98,7 +98,7 @@ class Ranges:
         if isinstance(node, Map):
             return self.of(node.body)
         if isinstance(node, Scatter):
-            return self.of(node.place) | self.of(node.update)
+            return (ZERO if isinstance(node, CacheWrite) else self.of(node.place)) | self.of(node.update)
         if isinstance(node, Attention):
             return self.of(node.value) | ZERO
         count = self._of_index(product(node.inner_extents))

@@ -14,7 +14,7 @@ from buildsys.ir import scalar
 from buildsys.ir.execute import Batching
 from buildsys.ir.indexing import extent_of
 from buildsys.ir.scalar import Holds, Integer, Load, Scalar, Value
-from buildsys.ir.symbolic import Index, Symbol, coordinate, divide, substitute, symbols
+from buildsys.ir.symbolic import Index, Shape, Symbol, coordinate, divide, substitute, symbols
 from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce, ScatterByCopy
 from buildsys.passes.tensor.rewriting import named, remove_dead_nodes, replace_loads
 
@@ -23,9 +23,12 @@ _MOST_PARTS = 400
 
 
 @dataclass(frozen=True)
-class _Layout:
+class Layout:
     axis: int
     inner: Index
+
+    def row_at(self, position: Shape, batch: Symbol) -> Index:
+        return position[self.axis] // self.inner % batch
 
 
 def prove_independent_rows(graph: Graph) -> Batching:
@@ -37,6 +40,12 @@ def prove_independent_rows(graph: Graph) -> Batching:
         if reason is None:
             return Batching(batch.name, "")
     return Batching(None, reason)
+
+
+def find_rows(graph: Graph, batch: Symbol) -> dict[Value, Layout] | str:
+    """Where each tensor has its rows, which an input has on its one axis of that extent; or why they may be mixed."""
+    proof = _Proof(batch)
+    return proof.fault_in(graph) or proof.layouts
 
 
 def _interface_fault(graph: Graph) -> str | None:
@@ -60,12 +69,12 @@ class _Proof:
         # Where a row exists the batch is not empty, and knowing so undoes broadcasts.
         self.batch, self.size = batch, Symbol(f"{batch.name} rows", 1, batch.high)
         self.row = coordinate("row", self.size)
-        self.layouts: dict[Value, _Layout] = {}
+        self.layouts: dict[Value, Layout] = {}
         # Maps that may yet prove harmless once their readers are known, such as a range that numbers the rows.
         self.deferred: dict[Value, tuple[Map, Node | None]] = {}
 
     def fault_in(self, graph: Graph) -> str | None:
-        self.layouts = dict.fromkeys(graph.inputs, _Layout(0, 1))
+        self.layouts = {x: Layout(x.shape.index(self.batch), 1) for x in graph.inputs if self.batch in x.shape}
         outputs = frozenset(graph.outputs.values())
         for original in graph.nodes:
             if type(original) not in (Map, ScatterByCopy, Reduce, Contract, Attention):
@@ -114,7 +123,7 @@ class _Proof:
         for outer, inner in dict.fromkeys(((1, per_row), (per_row, 1))):
             mapping[place] = (_counter("outer", outer) * self.size + self.row) * inner + _counter("inner", inner)
             if self._stays_in_row(node, mapping):
-                self.layouts[node.output] = _Layout(axis, inner)
+                self.layouts[node.output] = Layout(axis, inner)
                 return True
         return False
 

@@ -12,7 +12,7 @@ from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import coordinates, extent_of
 from buildsys.ir.scalar import Load, Scalar, Value
-from buildsys.ir.tensor import STATUS, Custom, Graph, Map, Node, Scatter, ScatterByCopy
+from buildsys.ir.tensor import STATUS, CacheWrite, Custom, Graph, Map, Node, Scatter, ScatterByCopy
 from buildsys.passes.tensor.rewriting import Rewriter, only_symbols, remove_dead_nodes, replace_loads
 
 
@@ -69,7 +69,7 @@ def protect_overwritten(graph: Graph) -> Graph:
             if any(order[reader] > order[original] for reader in graph.consumers[base]):
                 rewriter.nodes.append(copy := _copy(base, "before", node))
                 rewriter.redirect(base, copy.output)
-            if base in saved:
+            if base in saved and not isinstance(node, CacheWrite):
                 old = replace(node.updates, name=f"{node.output.name}.overwritten", data=None)
                 rewriter.nodes.append(Map(old, node.origins, node.place))
                 saved[node.output] = [*saved.pop(base), (node, old)]

@@ -34,8 +34,8 @@ def keep_state(graph: Graph, precision_of: Callable[[Sequence[Origin]], DType | 
         if isinstance(graph.producers[outputs[name]], Scatter):
             kept.append(Kept(past, outputs[name], is_aliased=True))
             continue
-        joining = _behind_copies(graph, graph.producers[outputs[name]])
-        axis = _appended_axis(joining, past) if not graph.measured and not graph.loops else None
+        joining = behind_copies(graph, graph.producers[outputs[name]])
+        axis = appended_axis(joining, past) if not graph.measured and not graph.loops else None
         dtype = (precision_of(joining.origins) if past.dtype.arithmetic is DType.FLOAT32 else None) or past.dtype
         if axis is None or product(past.shape[:axis] + past.shape[axis + 1 :]) * dtype.bytes % _ALIGNMENT != 0:
             kept.append(Kept(past, outputs[name]))
@@ -98,7 +98,7 @@ def _describe(value: Value) -> str:
     return f"{value.dtype}{list(value.shape)}"
 
 
-def _behind_copies(graph: Graph, node: Node) -> Node:
+def behind_copies(graph: Graph, node: Node) -> Node:
     while isinstance(node, Map) and isinstance(node.body, Load) and node.body.indices == node.axes:
         earlier = graph.producers.get(node.body.value)
         if earlier is None or (earlier.output.shape, earlier.output.dtype) != (node.output.shape, node.output.dtype):
@@ -107,7 +107,7 @@ def _behind_copies(graph: Graph, node: Node) -> Node:
     return node
 
 
-def _appended_axis(node: Node, past: Value) -> int | None:
+def appended_axis(node: Node, past: Value) -> int | None:
     """The axis along which `node` is all of `past` followed by something else."""
     if not isinstance(node, Map) or not isinstance(node.body, Apply) or node.body.operation != "select":
         return None

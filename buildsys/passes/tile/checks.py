@@ -17,7 +17,7 @@ import numpy as np
 from buildsys.ir import scalar, tile
 from buildsys.ir.block import FIRST_FAILED_CHECK
 from buildsys.ir.dtypes import FP16_OVERFLOW, DType
-from buildsys.ir.tensor import Attention, Contract, Graph, Node, Origin
+from buildsys.ir.tensor import Attention, CacheWrite, Contract, Graph, Node, Origin
 from buildsys.ir.tile import Accumulator, Apply, Check, Group, Load, Operation, Parameter, Program, Splat, TileGraph
 
 _OVERFLOW, _NOT_FINITE = "overflows fp16, which ends at 65504", "has a NaN or an infinity, which int8 cannot hold"
@@ -76,6 +76,7 @@ def _needed(
             precision = precision_of(graph.producers[value].origins)
             if value.dtype is DType.FLOAT16 and precision and value not in fitting:
                 is_models = value in graph.results and value not in graph.state.completed_by.values()
+                is_models &= not isinstance(graph.producers[value], CacheWrite)
                 if not is_models and not _is_fp16(store.value, program):
                     yield _Rounding(name, store.parameter, "fp16", store.value)
             if precision is DType.INT8 and (unproved := _quantised(store.value, group)):

@@ -9,7 +9,7 @@ from buildsys.ir import scalar
 from buildsys.ir.indexing import bind, coordinates_in, extent_of, flatten, invert
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, product, substitute
-from buildsys.ir.tensor import Attention, Contract, Custom, Map, Node, Reduce, Scatter
+from buildsys.ir.tensor import Attention, CacheWrite, Contract, Custom, Map, Node, Reduce, Scatter
 from buildsys.passes.tensor.rewriting import offset_of, only_symbols, safe_position
 
 
@@ -87,7 +87,10 @@ class Draft:
         """Legality alone: whether `node` reads, of each member, just the element that the same point computes."""
         if isinstance(node, Custom) or isinstance(self.root, Custom):
             return Refusal("a template of the recipe's own runs by itself")
-        if isinstance(node, Scatter) or isinstance(self.root, Scatter):
+        if any(isinstance(each, Scatter) for each in self.positions):
+            return Refusal("a scatter in place ends its group")
+        # Nothing else in the group can have read the cache, whose first reader comes after the write.
+        if isinstance(node, Scatter) and (self.anchor or not isinstance(node, CacheWrite)):
             return Refusal("a scatter in place runs by itself")
         if isinstance(node, Contract | Attention):
             return Refusal("a group has one GEMM or attention, and it comes first")

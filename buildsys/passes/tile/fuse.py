@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from buildsys.ir.scalar import Value
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Recompute, Scatter
+from buildsys.ir.tensor import Attention, CacheWrite, Contract, Graph, Map, Node, Recompute, Scatter
 from buildsys.ir.tile import TileGraph
 from buildsys.passes.tensor.rewriting import joined_origins, replace_loads
 from buildsys.passes.tile import profit
@@ -23,7 +23,9 @@ def fuse(graph: Graph, depth: bool, target: Target) -> TileGraph:
     fuser = _Fuser(graph, depth, target)
     for node in graph.nodes:
         fuser.take(node)
-    stored = graph.results | {value for draft in fuser.drafts for value in draft.inputs}
+    # What a cache write takes from its own group passes in registers.
+    stored = graph.results - {node.updates for node in graph.nodes if isinstance(node, CacheWrite)}
+    stored |= {value for draft in fuser.drafts for value in draft.inputs}
     groups = (finish_group(draft, stored, graph) for draft in fuser.drafts if not stored.isdisjoint(draft.offsets))
     return TileGraph(graph, tuple(groups))
 

@@ -22,7 +22,18 @@ from buildsys.ir.symbolic import (
     substitute,
     symbols,
 )
-from buildsys.ir.tensor import Attention, Contract, Custom, Graph, Node, RaggedAttention, Recompute, Reduce, Scatter
+from buildsys.ir.tensor import (
+    Attention,
+    Contract,
+    Custom,
+    Graph,
+    Node,
+    PagedAttention,
+    RaggedAttention,
+    Recompute,
+    Reduce,
+    Scatter,
+)
 from buildsys.ir.tile_text import format_program
 from buildsys.passes.tensor.rewriting import joined_origins, offset_of, only_symbols
 from buildsys.passes.tile.draft import Draft
@@ -49,12 +60,19 @@ def finish_group(draft: Draft, stored: Set[Value], graph: Graph) -> tile.Group:
         program_id(program),
         program,
         tuple(writer.arguments),
-        (*dimensions, 0, draft.root.longest, 0) if isinstance(draft.root, RaggedAttention) else dimensions,
+        (*dimensions, *_sizes_for_the_host(draft.root)),
         origins,
         tuple(draft.refusals),
         nodes=tuple(draft.positions),
         refused=draft.refused,
     )
+
+
+def _sizes_for_the_host(root: Node) -> Shape:
+    """What stands for the sizes that each task reads for itself. Only the length bounds the grid."""
+    if isinstance(root, PagedAttention):
+        return 0, root.longest, root.typical_keys, 0, root.typical_keys, 0
+    return (0, root.longest, 0) if isinstance(root, RaggedAttention) else ()
 
 
 def program_id(program: tile.Program) -> str:
@@ -108,7 +126,12 @@ class _ProgramWriter:
         self.arguments: dict[Value, int] = {}
         self.mapping: dict[Symbol, Index] = dict(self.sizes)
         self.ragged = self._ragged(draft.root) if isinstance(draft.root, RaggedAttention) else None
+        self.ragged = self._paged(draft.root) if isinstance(draft.root, PagedAttention) else self.ragged
         for name, members in roles.items():
+            if isinstance(draft.root, PagedAttention) and name == "key":
+                axis = self.axes[name] = tile.Axis(coordinate(name, draft.root.seen), (draft.root.seen,))
+                self.mapping |= bind(members, [axis.symbol])
+                continue
             if self.ragged and name in ("row", "key"):
                 axis = self.axes[name] = tile.Axis(coordinate(name, self.ragged.length), (self.ragged.length,))
                 self.mapping |= bind(members, [self.ragged.start + axis.symbol])
@@ -116,7 +139,7 @@ class _ProgramWriter:
             parts = tuple(self._renamed(extent_of(member)) for member in members)
             axis = self.axes[name] = tile.Axis(coordinate(name, product(parts)), parts)
             self.mapping |= bind(members, unflatten(axis.symbol, parts))
-        if self.ragged and isinstance(draft.root, RaggedAttention):
+        if self.ragged and self.ragged.number and isinstance(draft.root, RaggedAttention):
             self.mapping |= bind(
                 draft.root.places, (self.ragged.number, *(self.axes[x].symbol for x in ("row", "key")))
             )
@@ -125,24 +148,28 @@ class _ProgramWriter:
     def program(self, stored: Set[Value]) -> tile.Program:
         if isinstance(self.draft.root, Custom):
             return self._custom(self.draft.root)
-        if isinstance(self.draft.root, Scatter):
-            return self._scatter(self.draft.root)
         anchor = self.draft.anchor
         regions: dict[str, tile.Region] = {}
         if anchor:
             for name, body in zip(anchor.body_fields, anchor.bodies, strict=True):
                 regions[name] = tile.Region(self._convert(body, self.mapping))
+        scatters: dict[Value, tile.Store] = {}
         for node, position in self.draft.positions.items():
-            self.computed[node.output] = self._accumulator("store") if node is anchor else self._member(node, position)
+            if isinstance(node, Scatter):
+                scatters[node.output] = self._scatter(node, position)
+            else:
+                computed = self._accumulator("store") if node is anchor else self._member(node, position)
+                self.computed[node.output] = computed
         stores = tuple(
-            tile.Store(self._parameter(value), substitute(offset, self.mapping), self.computed[value])
+            scatters.get(value)
+            or tile.Store(self._parameter(value), substitute(offset, self.mapping), self.computed[value])
             for value, offset in self.draft.offsets.items()
             if value in stored
         )
         regions["store"] = tile.Region(stores=stores)
         program = tile.Program("generic", self._parameters(), tuple(self.sizes.values()), self.axes, regions)
         if self.ragged:
-            own = (self.ragged.start, self.ragged.length, self.ragged.number)
+            own = self.ragged.columns or (self.ragged.start, self.ragged.length, *filter(None, [self.ragged.number]))
             program = replace(program, ragged=self.ragged, sizes=(*program.sizes, *own))
         if isinstance(anchor, Attention):
             return replace(
@@ -171,26 +198,37 @@ class _ProgramWriter:
         number = Symbol("sequence_number", 0, max(0, bounds(sequences)[1] - 1))
         return tile.Ragged(self._parameter(node.offsets), sequences, tokens, start, length, number)
 
+    def _paged(self, node: PagedAttention) -> tile.Ragged:
+        start, length, tokens = node.segment.start, node.segment.length, self._renamed(node.output.shape[-2])
+        conditions = (tokens - start - length, node.keys - node.seen)
+        parameter, count = self._parameter(node.segments), self._renamed(node.count)
+        return tile.Ragged(parameter, count, tokens, start, length, None, node.segment, conditions)
+
     def _custom(self, node: Custom) -> tile.Program:
         tensors = tuple((self._parameter(x), tuple(map(self._renamed, x.shape))) for x in (*node.operands, node.output))
         call = tile.CustomCall(node.kernel, tensors)
         return tile.Program("custom", self._parameters(), tuple(self.sizes.values()), {}, {}, custom=call)
 
-    def _scatter(self, node: Scatter) -> tile.Program:
-        place, update = (self._convert(body, self.mapping) for body in node.bodies)
+    def _scatter(self, node: Scatter, position: Shape) -> tile.Store:
+        mapping = {**self.sizes, **bind(node.axes, (substitute(index, self.mapping) for index in position))}
+        place, update = (self._convert(body, mapping) for body in node.bodies)
         assert isinstance(place, tile.Load) and place.gather
         displacement, is_inside = place.gather
         for condition in place.valid:
             is_inside = _apply("and", is_inside, tile.Iota(condition, DType.BOOL))
-        store = tile.Store(self._parameter(node.output), place.offset, update, scatter=(displacement, is_inside))
-        *inputs, output = self._parameters()
-        parameters = (*inputs, replace(output, aliases=place.parameter))
-        regions = {"store": tile.Region(stores=(store,))}
-        return tile.Program("generic", parameters, tuple(self.sizes.values()), self.axes, regions)
+        return tile.Store(self._parameter(node.output), place.offset, update, scatter=(displacement, is_inside))
 
     def _parameters(self) -> tuple[tile.Parameter, ...]:
+        scatters = (node for node in self.draft.positions if isinstance(node, Scatter))
+        aliases = {node.output: self.arguments[node.place.value] for node in scatters}
         return tuple(
-            tile.Parameter(value.dtype, self._renamed(value.size), value in self.draft.offsets, value.data is not None)
+            tile.Parameter(
+                value.dtype,
+                self._renamed(value.size),
+                value in self.draft.offsets,
+                value.data is not None,
+                aliases.get(value),
+            )
             for value in self.arguments
         )
 

@@ -47,7 +47,10 @@ def choose_schedules(
                 candidates = candidate_schedules(group.program, target, request)
                 candidates = [each for each in candidates if choice_key(group, each) not in refused] or candidates
                 winner = (tuned or {}).get(tuning_key(group, graph))
-                variants = _variants(group.program, candidates, target, typical, winner)
+                swept = [
+                    size for size, given in zip(typical, group.dimensions, strict=True) if given in graph.source.swept
+                ]
+                variants = _variants(group.program, candidates, target, typical, winner, swept)
                 chosen[key] = tuple(
                     replace(each, schedule=replace(each.schedule, reuse=request.l1_reuse)) for each in variants
                 )
@@ -123,13 +126,19 @@ def candidate_schedules(program: Program, target: Target, request: TileRequest) 
 
 
 def _variants(
-    program: Program, candidates: list[Schedule], target: Target, typical: Mapping[Symbol, int], winner: str | None
+    program: Program,
+    candidates: list[Schedule],
+    target: Target,
+    typical: Mapping[Symbol, int],
+    winner: str | None,
+    swept: Sequence[Symbol],
 ) -> tuple[Variant, ...]:
     """The best schedule at the typical shape, and those that are much better with fewer or more rows."""
     rows = product(program.extent(axis) for axis in ("batch", "row") if axis in program.axes)
-    probes = {evaluate(rows, typical): typical}
-    for size in program.sizes if target.variants > 1 else ():
-        for scale in _PROBE_SCALES:
+    rows *= program.ragged.sequences if program.ragged and program.ragged.columns else 1
+    probes, most = {evaluate(rows, typical): typical}, target.variants * (2 if swept else 1)
+    for size in program.sizes if most > 1 else ():
+        for scale in (2**n / typical[size] for n in range(size.high.bit_length())) if size in swept else _PROBE_SCALES:
             sizes = {**typical, size: min(max(round(typical[size] * scale), size.low, 1), size.high)}
             probes.setdefault(evaluate(rows, sizes), sizes)
     costs = [
@@ -140,7 +149,7 @@ def _variants(
         if str(schedule) == winner:
             cost[evaluate(rows, typical)] = min(each[evaluate(rows, typical)] for each in costs) * 0.99
     kept = [min(range(len(candidates)), key=lambda number: costs[number][evaluate(rows, typical)])]
-    while len(kept) < target.variants:
+    while len(kept) < most:
         gains = [[max(1, min(costs[k][count] for k in kept) / cost[count]) for count in probes] for cost in costs]
         best = max(range(len(candidates)), key=lambda number: math.prod(gains[number]))
         if max(gains[best]) < _WORTHWHILE_GAIN:

@@ -160,7 +160,8 @@ def _few(program: Program, tile: Mapping[str, int], splits_keys: bool) -> _Few |
     heads = max(each for each in range(sharing, _MOST_FEW_HEADS + 1, sharing) if batch % each == 0)
     chunks = max(1, bounds(batch)[1] // heads)
     most_pieces = min(_MOST_PIECES, machine.SCRATCH_BYTES // 2 // (chunks * 4 * partial_floats(heads)))
-    has_many_keys = keys != program.extent("row") and bounds(keys)[1] >= _KEYS_IN_TWO_PIECES
+    # The tasks of several sequences would meet at the same counters.
+    has_many_keys = not program.ragged and keys != program.extent("row") and bounds(keys)[1] >= _KEYS_IN_TWO_PIECES
     if not (splits_keys and has_many_keys and most_pieces >= _FEWEST_PIECES and chunks <= machine.COMMON_COUNTERS):
         heads, most_pieces = sharing, 1
     own = machine.place_floats(

@@ -1,0 +1,1 @@
+"""Turns a decoder into one step of the generation engine: many sequences, on a paged KV cache."""
