@@ -312,5 +312,6 @@ def compile_lowered(lowered: Lowered, sources: Mapping[str, str], target: Target
         toolchain=compiled.toolchain,
         flags=tuple(flags),
         report=describe(lowered, target),
+        lengthening=lowered.tiles.source.lengthening,
         schedules={name: schedule.settings for name, schedule in lowered.schedules.items()},
     )

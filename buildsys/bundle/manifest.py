@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -45,6 +46,7 @@ def describe_target(executable: Executable, folder: str, weights: Mapping[int, S
         "toolchain": executable.toolchain,
         "flags": list(executable.flags),
         "dims": describe_interface(plan)["dims"],
+        **({"padding": asdict(executable.lengthening)} if executable.lengthening else {}),
         "launches": sum(map(partial(_starts_a_kernel, plan), plan.launches)),
         "typical_arena_bytes": int(evaluate(plan.arena_bytes, plan.dimensions)),
         "weight_bytes": sum(file.bytes for file in set(weights.values())),

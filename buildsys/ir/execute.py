@@ -10,7 +10,7 @@ from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
 from buildsys.ir.symbolic import Index, Shape, Symbol, product, symbols
-from buildsys.ir.tensor import Requirement
+from buildsys.ir.tensor import Lengthening, Requirement
 
 Place: TypeAlias = Literal["input", "output", "weight", "arena", "status", "loop", "past", "present"]
 IN_SLOTS = ("loop", "past", "present")
@@ -187,4 +187,5 @@ class Executable:
     report: Mapping[str, Any] = field(default_factory=dict)  # what `buildsys explain` shows
     entry: str = ""  # the entry point's name, if the recipe gives it one
     batching: Batching = field(default_factory=Batching)
+    lengthening: Lengthening | None = None
     refused: frozenset[str] = frozenset()  # the choices that were given up for what the compiler made of them

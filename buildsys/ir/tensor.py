@@ -538,6 +538,16 @@ class Head:
 
 
 @dataclass(frozen=True)
+class Lengthening:
+    """A server may pad a request along `dimension`, with zeros in `mask`, and cut that off the outputs again."""
+
+    mask: str
+    dimension: str
+    takes_padded: bool  # also a request with zeros in its own mask, if each row starts with a real token
+    is_skipped: bool = False  # whether the padding costs next to nothing
+
+
+@dataclass(frozen=True)
 class Graph:
     """Nodes in an order in which they can run.
 
@@ -564,6 +574,7 @@ class Graph:
     head: Head | None = None
     masks: tuple[Value, ...] = ()  # the inputs that may mark padding
     padding: str = ""  # what has become of it, for people
+    lengthening: Lengthening | None = None
 
     @property
     def input_dimensions(self) -> dict[Symbol, int]:

@@ -21,7 +21,7 @@ from buildsys.serving.compatibility import broken_interface, narrowed_limits
 from buildsys.serving.text_proto import parse, scalar
 from buildsys.serving.triton_config import (
     BACKEND,
-    batch_limit,
+    max_batch_size,
     read_parameter,
     update_config,
     with_parameter,
@@ -110,7 +110,7 @@ def _checked_config(folder: Path, before: str, bundle: Path, target: str | None,
         return config
     whole = deployed[max(deployed)]
     live = whole | whole.get("entries", {}).get(read_parameter(before, "entry"), {})
-    config = update_config(config, manifest, target, batch_limit(live)[0])
+    config = update_config(config, manifest, target, max_batch_size(live))
     breaks = list(broken_interface(live, manifest))
     if read_manifest(bundle) not in deployed.values():  # A rollback may take back what a later version allowed.
         breaks += narrowed_limits(live, manifest)

@@ -23,13 +23,16 @@ _MADE_KEYS = ("name", "data_type", "dims", "reshape", "allow_ragged_batch")
 
 
 def batch_limit(manifest: Mapping[str, Any]) -> tuple[int, str]:
-    """The most rows that Triton may gather; or 0, and why."""
+    """The most rows of one run; or 0, and why."""
     if reason := why_not_batched(manifest):
         return 0, reason
-    for tensor in (*manifest["inputs"], *manifest["outputs"]):
-        if len(tensor["shape"]) < 2:
-            return 0, f"'{tensor['name']}' has no axis but the batch, and Triton batches only tensors with more"
     return min(target["dims"][manifest["batching"]["dim"]]["max"] for target in manifest["targets"].values()), ""
+
+
+def max_batch_size(manifest: Mapping[str, Any]) -> int:
+    """Triton batches no tensor that has only one axis. The backend then gathers the requests itself."""
+    has_vector = any(len(tensor["shape"]) < 2 for tensor in (*manifest["inputs"], *manifest["outputs"]))
+    return 0 if has_vector else batch_limit(manifest)[0]
 
 
 def scheduling(manifest: Mapping[str, Any], queue: int) -> str:
@@ -54,7 +57,7 @@ def update_config(config: str, manifest: Mapping[str, Any], target: str | None, 
     if other not in (None, "", BACKEND):
         raise BuildError(f"that model runs on {other}, whose versions would stop working: choose another --name")
     config = _replace(config, "backend", f"backend: {quote(BACKEND)}")
-    config, batched = _with_batch_size(config, batch_limit(manifest)[0], live_limit)
+    config, batched = _with_batch_size(config, max_batch_size(manifest), live_limit)
     for kind in ("input", "output"):
         config = _with_tensors(config, kind, manifest[f"{kind}s"], batched)
     scheduler = next((field for field in parse(config) if field.name in _SCHEDULERS), None)

@@ -1,6 +1,9 @@
 // A Triton backend for bundles. It is linked with a runtime of its own, so each model version brings the one it needs.
 #pragma once
 
+#include <pthread.h>
+
+#include "json.h"
 #include "support.h"
 #include "triton_api.h"
 
@@ -12,15 +15,79 @@ struct staging {
   size_t bytes;
 };
 
+// The manifest's `padding`. A tensor that has the dimension has it as its second axis.
+struct padding {
+  bool *in_input, *in_output;  // NULL if no request may be padded
+  size_t mask;
+  bool takes_padded;
+  int64_t most_tokens, most_added;  // in a batch of unequal lengths
+};
+
+// The requests of one model version that wait in the backend.
+struct queue {
+  pthread_mutex_t lock;
+  pthread_cond_t changed;
+  struct waiting *first, *last;
+  size_t count, limit;  // 0 for no limit
+};
+
 struct instance {
   triton_instance* handle;
   buildsys_model* model;
   buildsys_context* context;
   int32_t gpu;  // the CUDA device that it runs on, or -1
-  bool independent_rows;
+  int64_t most_rows;  // 0 unless rows are proved independent
+  struct padding padding;
+  struct queue* queue;  // NULL where Triton gathers the requests
+  pthread_t worker;
+  bool is_closing;  // under the queue's lock
   uint64_t most_request_bytes;  // 0 for no limit
   struct staging (*staging)[2];  // by input, then by buildsys_memory
 };
+
+struct input {
+  triton_input* handle;
+  const int64_t* shape;
+  uint32_t rank, pieces;
+  uint64_t bytes;
+};
+
+struct job {
+  triton_request* request;
+  triton_response* response;
+  struct input* inputs;
+  int64_t rows;  // 0 if it must run alone
+  int64_t length;  // of the dimension that may be padded; 0 if it can share a run only with requests of its own shape
+  bool may_grow;   // whether padding leaves its results as they are
+};
+
+// Memory of Triton's.
+struct piece {
+  void* data;
+  uint64_t bytes;
+  int memory;
+  int64_t device;
+};
+
+// requests.c
+buildsys_status piece_of(const struct input* input, uint32_t position, struct piece* piece);
+void run_requests(const struct instance* instance, triton_request** requests, size_t count);
+void refuse_request(const struct instance* instance, triton_request* request, buildsys_status status);
+
+// joining.c. `interface` is the manifest's part for the entry point, and `most_tokens` is 0 for the default.
+buildsys_status read_batching(struct instance* instance, struct json interface, int64_t most_tokens);
+buildsys_status find_length(const struct instance* instance, struct job* job);
+// Moves the jobs that may join the first up behind it, keeping every order, and returns the size of that batch.
+size_t gather_batch(const struct instance* instance, struct job* jobs, size_t count);
+// The longest of their lengths, or 0 if all are equal.
+int64_t padded_length(const struct job* jobs, size_t count);
+buildsys_status copy_padded(const struct instance* instance, const struct job* job, size_t position, int64_t length,
+                            char* to);
+
+// queue.c
+buildsys_status start_worker(struct instance* instance, struct queue* queue);
+void stop_worker(struct instance* instance);
+void enqueue(const struct instance* instance, triton_request** requests, size_t count);
 
 // Each consumes what it is given: the error, or this thread's message.
 buildsys_status from_triton(triton_error* error);

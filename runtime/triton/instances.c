@@ -9,7 +9,6 @@
 
 #include "../drivers/cpu_pool.h"
 #include "backend.h"
-#include "json.h"
 
 #define DEFAULT_FILE "model.bundle"
 
@@ -26,6 +25,7 @@ struct version {
   char path[PATH_MAX];
   pthread_mutex_t lock;
   struct loaded* loaded;
+  struct queue queue;
 };
 
 // The text of a parameter, or NULL if the configuration has none of that name.
@@ -48,9 +48,8 @@ static buildsys_status number_parameter(struct json config, const char* key, int
 static int64_t threads_of_an_instance(struct json config) {
   struct json groups = json_member(config, "instance_group");
   int64_t instances = 0;
-  char count[16];
-  for (size_t i = 0; json_text(json_member(json_item(groups, i), "count"), count, sizeof count); i++)
-    instances += atoi(count);
+  for (size_t i = 0; !json_is(json_item(groups, i), ""); i++)
+    instances += json_integer(json_member(json_item(groups, i), "count"));
   int64_t threads = pool_default_threads() / (instances > 0 ? instances : 1);
   return threads ? threads : 1;
 }
@@ -132,13 +131,23 @@ static buildsys_status check_names(struct json config, const buildsys_model* mod
               buildsys_input_count(model));
 }
 
-static bool has_independent_rows(struct json config, const buildsys_model* model) {
+static struct json interface_of(struct json config, const buildsys_model* model) {
   size_t bytes;
   const char* text = buildsys_model_manifest(model, &bytes);
   struct json interface = {text, text + bytes};
   char entry[PATH_MAX];
   if (text_parameter(config, "entry", entry)) interface = json_member(json_member(interface, "entries"), entry);
-  return json_is(json_member(json_member(interface, "batching"), "independent_rows"), "true");
+  return interface;
+}
+
+// Triton's batcher takes no model that has a tensor with no axis but the batch.
+static bool needs_own_queue(struct json config, const struct instance* instance) {
+  const buildsys_model* model = instance->model;
+  bool has_vector = false;
+  for (size_t i = 0; i < buildsys_input_count(model); i++) has_vector |= buildsys_input_info(model, i)->rank == 1;
+  for (size_t i = 0; i < buildsys_output_count(model); i++) has_vector |= buildsys_output_info(model, i)->rank == 1;
+  return has_vector && instance->most_rows && json_is(json_member(config, "max_batch_size"), "0") &&
+         !json_is(json_member(config, "dynamic_batching"), "");
 }
 
 // The state is in the instance's one context, so Triton must give the instance one sequence at a time.
@@ -171,13 +180,15 @@ static buildsys_status open_instance(struct instance* instance) {
   instance->model = loaded->model;
   instance->gpu = is_cuda(buildsys_model_target(loaded->model)) ? loaded->device : -1;
   TRY(check_names(version->config, instance->model));
+  int64_t most_bytes = 0, most_tokens = 0;
+  TRY(number_parameter(version->config, "batch_tokens", INT32_MAX, &most_tokens));
   if (buildsys_has_state(instance->model)) TRY(check_sequences(version->config));
-  else instance->independent_rows = has_independent_rows(version->config, instance->model);
-  int64_t most_bytes = 0;
+  else TRY(read_batching(instance, interface_of(version->config, instance->model), most_tokens));
   TRY(number_parameter(version->config, "max_request_bytes", INT64_MAX, &most_bytes));
   instance->most_request_bytes = (uint64_t)most_bytes;
   ALLOCATE(instance->staging, buildsys_input_count(instance->model));
   TRY(buildsys_context_create(instance->model, &instance->context));
+  if (needs_own_queue(version->config, instance)) TRY(start_worker(instance, &version->queue));
   char report[MESSAGE_BYTES];
   snprintf(report, sizeof report, "%s runs %s on %s", name, buildsys_model_target(instance->model),
            buildsys_model_device(instance->model));
@@ -187,12 +198,15 @@ static buildsys_status open_instance(struct instance* instance) {
 
 static void close_instance(struct instance* instance) {
   if (!instance) return;
+  if (instance->queue) stop_worker(instance);
   buildsys_context_free(instance->context);
   for (size_t i = 0; instance->staging && i < buildsys_input_count(instance->model); i++) {
     free(instance->staging[i][BUILDSYS_HOST].data);
     buildsys_deallocate(instance->model, instance->staging[i][BUILDSYS_DEVICE].data);
   }
   free(instance->staging);
+  free(instance->padding.in_input);
+  free(instance->padding.in_output);
   free(instance);
 }
 
@@ -206,6 +220,8 @@ static buildsys_status open_version(triton_model* model, struct version* version
   TRITON(TRITONBACKEND_ModelConfig(model, TRITON_CONFIG_VERSION, &version->message));
   TRITON(TRITONSERVER_MessageSerializeToJson(version->message, &text, &bytes));
   version->config = (struct json){text, text + bytes};
+  struct json policy = json_member(json_member(version->config, "dynamic_batching"), "default_queue_policy");
+  version->queue.limit = (size_t)json_integer(json_member(policy, "max_queue_size"));
   char file[NAME_MAX + 1];
   bool named = json_text(json_member(version->config, "default_model_filename"), file, sizeof file) && *file;
   if (snprintf(version->path, PATH_MAX, "%s/%" PRIu64 "/%s", folder, number, named ? file : DEFAULT_FILE) >= PATH_MAX)
@@ -221,6 +237,8 @@ static void close_version(struct version* version) {
   }
   if (version->message) log_failure(TRITONSERVER_MessageDelete(version->message));
   pthread_mutex_destroy(&version->lock);
+  pthread_mutex_destroy(&version->queue.lock);
+  pthread_cond_destroy(&version->queue.changed);
   free(version);
 }
 
@@ -228,6 +246,8 @@ triton_error* TRITONBACKEND_ModelInitialize(triton_model* model) {
   struct version* version = calloc(1, sizeof *version);
   if (!version) return to_triton(fail_memory());
   pthread_mutex_init(&version->lock, NULL);
+  pthread_mutex_init(&version->queue.lock, NULL);
+  pthread_cond_init(&version->queue.changed, NULL);
   triton_error* error = to_triton(open_version(model, version));
   if (error) close_version(version);
   return error;

@@ -64,3 +64,8 @@ bool json_text(struct json value, char* text, size_t capacity) {
   *text = '\0';
   return true;
 }
+
+int64_t json_integer(struct json value) {
+  char text[24];
+  return json_text(value, text, sizeof text) ? strtoll(text, NULL, 10) : 0;
+}

@@ -1,7 +1,6 @@
 // Runs the requests that Triton hands to an instance.
 //
-// Where rows are proved independent, requests that differ only in their number of rows run as one batch. A batch that
-// fails is halved until the faulty requests stand alone.
+// A batch that fails is halved until the faulty requests stand alone.
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -17,28 +16,6 @@ static const int triton_types[] = {
     [BUILDSYS_INT16] = TRITON_INT16,       [BUILDSYS_INT32] = TRITON_INT32,     [BUILDSYS_INT64] = TRITON_INT64,
     [BUILDSYS_FLOAT16] = TRITON_FLOAT16,   [BUILDSYS_FLOAT32] = TRITON_FLOAT32, [BUILDSYS_FLOAT64] = TRITON_FLOAT64,
     [BUILDSYS_BFLOAT16] = TRITON_BFLOAT16,
-};
-
-struct input {
-  triton_input* handle;
-  const int64_t* shape;
-  uint32_t rank, pieces;
-  uint64_t bytes;
-};
-
-struct job {
-  triton_request* request;
-  triton_response* response;
-  struct input* inputs;
-  int64_t rows;  // 0 if it must run alone
-};
-
-// Memory of Triton's.
-struct piece {
-  void* data;
-  uint64_t bytes;
-  int memory;
-  int64_t device;
 };
 
 struct times {
@@ -81,7 +58,7 @@ static buildsys_status copy(const struct instance* instance, void* to, buildsys_
 
 // ---- Inputs ----
 
-static buildsys_status piece_of(const struct input* input, uint32_t position, struct piece* piece) {
+buildsys_status piece_of(const struct input* input, uint32_t position, struct piece* piece) {
   const void* data = NULL;
   *piece = (struct piece){0};
   TRITON(TRITONBACKEND_InputBuffer(input->handle, position, &data, &piece->bytes, &piece->memory, &piece->device));
@@ -123,21 +100,13 @@ static buildsys_status read_request(const struct instance* instance, struct job*
     struct input* input = &job->inputs[i];
     TRY(read_input(instance, job->request, buildsys_input_info(instance->model, i), input));
     bytes += input->bytes;
-    int64_t rows = instance->independent_rows && input->rank && input->shape[0] <= INT32_MAX ? input->shape[0] : 0;
+    int64_t rows = instance->most_rows && input->rank && input->shape[0] <= INT32_MAX ? input->shape[0] : 0;
     job->rows = !i || rows == job->rows ? rows : 0;
   }
+  TRY(find_length(instance, job));
   if (!instance->most_request_bytes || bytes <= instance->most_request_bytes) return BUILDSYS_OK;
   return fail(BUILDSYS_INVALID_INPUT, "the request has %" PRIu64 " bytes of tensors, and the limit is %" PRIu64, bytes,
               instance->most_request_bytes);
-}
-
-static bool may_join(const struct instance* instance, const struct job* a, const struct job* b) {
-  if (!a->rows || !b->rows) return false;
-  for (size_t i = 0; i < buildsys_input_count(instance->model); i++) {
-    const struct input *x = &a->inputs[i], *y = &b->inputs[i];
-    if (x->rank != y->rank || memcmp(x->shape + 1, y->shape + 1, (x->rank - 1) * sizeof *x->shape)) return false;
-  }
-  return true;
 }
 
 static int64_t rows_of(const struct job* jobs, size_t count) {
@@ -182,6 +151,17 @@ static buildsys_status join_pieces(const struct instance* instance, const struct
   return BUILDSYS_OK;
 }
 
+static buildsys_status join_padded(const struct instance* instance, const struct job* jobs, size_t count,
+                                   size_t position, int64_t length, buildsys_tensor* tensor) {
+  struct staging* room = &instance->staging[position][BUILDSYS_HOST];
+  size_t row_bytes = jobs->inputs[position].bytes / (size_t)(jobs->rows * jobs->length) * (size_t)length;
+  TRY(reserve(instance, room, BUILDSYS_HOST, row_bytes * (size_t)rows_of(jobs, count)));
+  char* end = tensor->data = room->data;
+  for (const struct job* job = jobs; row_bytes && job < jobs + count; end += row_bytes * (size_t)job++->rows)
+    TRY(copy_padded(instance, job, position, length, end));
+  return BUILDSYS_OK;
+}
+
 static buildsys_status bind_input(const struct instance* instance, const struct job* jobs, size_t count,
                                   size_t position) {
   const struct input* first = &jobs->inputs[position];
@@ -194,7 +174,10 @@ static buildsys_status bind_input(const struct instance* instance, const struct 
   if (count == 1 && first->pieces == 1) TRY(piece_of(first, 0, &piece));
   tensor.data = piece.data;
   tensor.memory = memory_of(piece);
-  if (!piece.data || !is_usable_in_place(instance, piece, tensor.dtype))
+  int64_t length = padded_length(jobs, count);
+  if (length && instance->padding.in_input[position])
+    TRY(join_padded(instance, jobs, count, position, shape[1] = length, &tensor));
+  else if (!piece.data || !is_usable_in_place(instance, piece, tensor.dtype))
     TRY(join_pieces(instance, jobs, count, position, &tensor));
   return buildsys_set_input(instance->context, position, &tensor);
 }
@@ -219,6 +202,7 @@ static buildsys_status add_output(const struct instance* instance, const struct 
   piece->bytes = buildsys_dtype_bytes(tensor.dtype);
   for (size_t axis = 0; axis < tensor.rank; axis++) {
     shape[axis] = rows && !axis ? rows : tensor.shape[axis];
+    if (axis == 1 && job->length && instance->padding.in_output[position]) shape[axis] = job->length;
     piece->bytes *= (uint64_t)shape[axis];
   }
   triton_output* output;
@@ -238,11 +222,21 @@ static buildsys_status copy_output(const struct instance* instance, size_t posit
   return copy(instance, piece.data, memory_of(piece), (char*)tensor.data + offset, tensor.memory, piece.bytes);
 }
 
-static buildsys_status copy_share(const struct instance* instance, const struct job* job, int64_t first_row) {
+// `length` is what the batch was padded to, or 0.
+static buildsys_status copy_share(const struct instance* instance, const struct job* job, int64_t first_row,
+                                  int64_t length) {
   for (size_t i = 0; i < buildsys_output_count(instance->model); i++) {
     struct piece piece;
     TRY(add_output(instance, job, i, job->rows, &piece));
-    TRY(copy_output(instance, i, piece, first_row ? piece.bytes / (size_t)job->rows * (size_t)first_row : 0));
+    size_t own = job->rows ? piece.bytes / (size_t)job->rows : 0;  // of one row
+    if (!length || length == job->length || !instance->padding.in_output[i]) {
+      TRY(copy_output(instance, i, piece, own * (size_t)first_row));
+      continue;
+    }
+    for (int64_t row = 0; own && row < job->rows; row++) {
+      struct piece part = {(char*)piece.data + own * (size_t)row, own, piece.memory, piece.device};
+      TRY(copy_output(instance, i, part, own / (size_t)job->length * (size_t)(length * (first_row + row))));
+    }
   }
   return BUILDSYS_OK;
 }
@@ -299,35 +293,28 @@ static void run_batch(const struct instance* instance, const struct job* jobs, s
     run_batch(instance, jobs + count / 2, count - count / 2);
     return;
   }
-  int64_t rows = rows_of(jobs, count), first_row = 0;
+  int64_t rows = rows_of(jobs, count), first_row = 0, length = padded_length(jobs, count);
   if (!status)
     log_failure(TRITONBACKEND_ModelInstanceReportBatchStatistics(instance->handle, rows ? (uint64_t)rows : 1,
                                                                  times.start, times.run_start, times.run_end, now()));
   for (const struct job* job = jobs; job < jobs + count; first_row += job++->rows)
-    finish(instance, job, status || direct ? status : copy_share(instance, job, first_row), times);
+    finish(instance, job, status || direct ? status : copy_share(instance, job, first_row, length), times);
 }
 
-// Moves the jobs that may join the first up behind it, keeping every order, and returns the size of that batch.
-static size_t gather_batch(const struct instance* instance, struct job* jobs, size_t count) {
-  size_t size = 1;
-  for (size_t i = 1; i < count; i++) {
-    if (!may_join(instance, jobs, &jobs[i])) continue;
-    struct job joining = jobs[i];
-    memmove(jobs + size + 1, jobs + size, (i - size) * sizeof *jobs);
-    jobs[size++] = joining;
-  }
-  return size;
+void refuse_request(const struct instance* instance, triton_request* request, buildsys_status status) {
+  struct job job = {.request = request};
+  log_failure(TRITONBACKEND_ResponseNew(&job.response, request));
+  finish(instance, &job, status, starting_now());
 }
 
-triton_error* TRITONBACKEND_ModelInstanceExecute(triton_instance* handle, triton_request** requests, uint32_t count) {
-  void* state;
-  triton_error* error = TRITONBACKEND_ModelInstanceState(handle, &state);
-  if (error) return error;
-  const struct instance* instance = state;
+void run_requests(const struct instance* instance, triton_request** requests, size_t count) {
   size_t input_count = buildsys_input_count(instance->model), accepted = 0;
   struct job* jobs = calloc(count, sizeof *jobs + input_count * sizeof *jobs->inputs);
-  if (!jobs) return to_triton(fail_memory());
-  for (uint32_t i = 0; i < count; i++) {
+  for (size_t i = 0; i < count; i++) {
+    if (!jobs) {
+      refuse_request(instance, requests[i], fail_memory());
+      continue;
+    }
     struct job job = {.request = requests[i], .inputs = (struct input*)(jobs + count) + i * input_count};
     buildsys_status status = from_triton(TRITONBACKEND_ResponseNew(&job.response, job.request));
     if (!status) status = read_request(instance, &job);
@@ -339,5 +326,13 @@ triton_error* TRITONBACKEND_ModelInstanceExecute(triton_instance* handle, triton
     run_batch(instance, jobs + done, size);
   }
   free(jobs);
+}
+
+triton_error* TRITONBACKEND_ModelInstanceExecute(triton_instance* handle, triton_request** requests, uint32_t count) {
+  void* state;
+  triton_error* error = TRITONBACKEND_ModelInstanceState(handle, &state);
+  if (error) return error;
+  const struct instance* instance = state;
+  (instance->queue ? enqueue : run_requests)(instance, requests, count);
   return NULL;
 }

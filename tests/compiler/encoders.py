@@ -34,6 +34,8 @@ POSITIONS = {
     "convolved": f"""across = Transpose<perm = [0, 2, 1]>(embedded)  mixed = Conv<pads = [1, 1]>(across, taps)
         x0 = Transpose<perm = [0, 2, 1]>(mixed)  {_KEYS_ONLY}""",
     "stretched": f"size = Cast<to = 1>(length)  x0 = Div(embedded, size)  {_KEYS_ONLY}",
+    "from the end": f"""left = Sub(length, position)  placed = Gather(buckets, left)  each = Unsqueeze(placed, a1)
+        x0 = Mul(embedded, each)  {_KEYS_ONLY}""",
     "unmasked": f"{_PLAIN}  bias = Unsqueeze(real, a12)",
 }
 _LAYER = """
@@ -49,6 +51,7 @@ ENDS = {
     "final": "y = Gather<axis = 1>(x2, last)",
     "masked mean": """weight = Unsqueeze(real, a2)  kept = Mul(x2, weight)  total = ReduceSum<keepdims = 0>(kept, a1)
         terms = ReduceSum(real, a1)  most = Max(terms, unit)  y = Div(total, most)""",
+    "scored": "y = Identity(x2)  first = Gather<axis = 1>(x2, zero)  score = ReduceMax<keepdims = 0>(first, a1)",
     "plain mean": "y = ReduceMean<keepdims = 0>(x2, a1)",
 }
 
@@ -57,6 +60,7 @@ class Encoder:
     def __init__(self, folder, positions="absolute", end="tokens", dims=None, **interface):
         layers = "".join(_LAYER.replace("#", str(n)).replace("$", str(n + 1)) for n in range(2))
         signature = "(int64[batch, tokens] input_ids, int64[batch, tokens] attention_mask) => (float[] y)"
+        signature = signature.replace(" y)", " y, float[] score)") if end == "scored" else signature
         self.path = folder / "encoder.onnx"
         onnx.save(
             Case(f"{signature} {{ {_START} {POSITIONS[positions]} {layers} {ENDS[end]} }}", _WEIGHTS).model(), self.path

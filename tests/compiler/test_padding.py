@@ -48,7 +48,8 @@ def test_no_key_is_needed_where_the_model_itself_drops_padding(tmp_path, end):
 
 @pytest.mark.parametrize("pooling", ["mean", "cls", "last"])
 def test_a_task_implies_it(tmp_path, pooling):
-    assert_packed(Encoder(tmp_path, task="embed", pooling=pooling))
+    lengthening = assert_packed(Encoder(tmp_path, task="embed", pooling=pooling)).lengthening
+    assert lengthening.is_skipped and lengthening.takes_padded
 
 
 def test_fixed_dimensions_that_equal_a_width(tmp_path):
@@ -69,6 +70,25 @@ def test_what_depends_on_padding_stays_padded_and_is_named(tmp_path, options, re
     graph = optimised(encoder)
     assert reason in graph.padding and not graph.measured
     assert_close(evaluate_graph(graph, AWKWARD), encoder.expected(AWKWARD))
+
+
+@pytest.mark.parametrize(
+    ("positions", "end", "may_grow"),
+    [
+        *((each, "tokens", True) for each in ("absolute", "counted", "rotary", "relative", "window", "causal")),
+        *((each, "tokens", False) for each in ("stretched", "convolved", "unmasked", "from the end")),
+        *(
+            ("absolute", end, end in ("first", "masked mean"))
+            for end in ("first", "final", "masked mean", "plain mean")
+        ),
+    ],
+)
+def test_a_request_may_be_padded_just_if_that_changes_nothing(tmp_path, positions, end, may_grow):
+    encoder, longer = Encoder(tmp_path, positions, end), batch_of("1111100000")
+    alone = encoder.expected({name: array[:, :5] for name, array in longer.items()})["y"]
+    padded = encoder.expected(longer)["y"]
+    assert np.allclose(padded[:, :5] if end == "tokens" else padded, alone, atol=1e-5) == may_grow
+    assert (optimised(encoder).lengthening is not None) == may_grow
 
 
 def test_a_convolution_before_the_layers_still_sees_the_padding(tmp_path):

@@ -13,6 +13,7 @@ from buildsys.bundle.writer import write_bundle
 from buildsys.frontend import import_model
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import Interface, TargetOptions
+from tests.compiler.encoders import Encoder, batch_of
 from tests.support import Case, assert_close
 
 LOOKUP = Case(
@@ -59,6 +60,14 @@ def build_with_entries(path):
     cases = {"lookup": LOOKUP, "centred": CENTRED}
     write_bundle(path, [replace(case.build().executable, entry=name) for name, case in cases.items()])
     return path
+
+
+def build_encoder(folder):
+    """A padded encoder whose outputs are of rank 3 and of rank 1, and requests with what each must give."""
+    encoder = Encoder(folder, "window", "scored")
+    write_bundle(folder / "encoder.bundle", [compile_graph(encoder.graph, TargetOptions())])
+    requests = [batch_of(*each) for each in ((9,), (4, 4), (12,), ("110", "111"), (1,), (290,))]
+    return folder / "encoder.bundle", [(inputs, encoder.expected(inputs)) for inputs in requests]
 
 
 def build(case, path, **options):

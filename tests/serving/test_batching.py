@@ -43,6 +43,14 @@ def test_requests_of_one_shape_run_as_one_and_a_bad_one_fails_alone(lookup, monk
         assert_close(outputs, LOOKUP.expected(inputs))
 
 
+def test_unequal_lengths_share_a_run_unless_one_has_padding_of_its_own_or_adds_too_much(encoder, monkeypatch):
+    requests, expected = zip(*encoder[1], strict=True)
+    results, runs = run_at_once(buildsys_runtime.load(encoder[0]), requests, monkeypatch)
+    assert runs == [(5, 12), (2, 3), (1, 290)]
+    for outputs, wanted in zip(results, expected, strict=True):
+        assert_close(outputs, wanted)
+
+
 def test_rows_that_are_not_proved_independent_never_share_a_run(monkeypatch, tmp_path):
     model = buildsys_runtime.load(build_with_entries(tmp_path / "entries.bundle")).entry("centred")
     requests = [CENTRED.inputs({"n": rows}) for rows in (2, 3)]

@@ -65,7 +65,7 @@ def test_serve_answers_many_clients_and_ends_cleanly(lookup):
 
 
 @pytest.fixture(scope="module")
-def triton(lookup, tmp_path_factory):
+def triton(lookup, encoder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("triton")
     repository, centred = folder / "models", served.build_with_entries(folder / "entries.bundle")
     add_version(lookup, repository / "lookup", None)
@@ -77,6 +77,7 @@ def triton(lookup, tmp_path_factory):
         FULL_BATCHES.replace("60000000", "2000000 default_queue_policy { max_queue_size: 2 }"),
     )
     add_version(lookup, repository / "misconfigured", None, parameter("threads", "many"))
+    add_version(encoder[0], repository / "encoder", None)
     add_version(build(ODD, folder / "odd.bundle"), repository / "odd", None)
     counter = served.build_with_state(folder / "counter.bundle")
     add_version(counter, repository / "counter", None, "instance_group { count: 2 kind: KIND_CPU }")
@@ -102,13 +103,14 @@ def triton(lookup, tmp_path_factory):
         yield server
 
 
-def test_a_deployed_model_is_served_as_its_config_says(triton, lookup):
+def test_a_deployed_model_is_served_as_its_config_says(triton, lookup, encoder):
     """One test, so that the server starts once however the tests are spread over processes."""
     served.check_odd_interface(triton, WAYS)
     assert "the parameter threads is 'many'" in triton.log and "emulated_0_0 runs cuda:sm_90a on" in triton.log
     for model in ("full", "emulated"):
         requests_of_one_shape_run_as_one_and_a_bad_one_fails_alone(triton, model)
     rows_that_are_not_proved_independent_never_share_a_run(triton)
+    unequal_lengths_share_runs_though_an_output_has_one_axis(triton, encoder[1])
     each_sequence_has_its_own_state(triton)
     a_full_queue_turns_requests_away(triton)
     shared_memory_works_at_any_alignment(triton)
@@ -133,6 +135,21 @@ def rows_that_are_not_proved_independent_never_share_a_run(triton):
     for model in ("centred", "forced"):
         for inputs, outputs in zip(requests, send_together(triton, model, requests, ["y"]), strict=True):
             assert_close(outputs, CENTRED.expected(inputs))
+
+
+def unequal_lengths_share_runs_though_an_output_has_one_axis(triton, pairs):
+    """The backend waits for no company, so clients ask until some have had it. No request alone has over two rows."""
+    requests, expected = zip(*pairs, strict=True)
+    bad = requests[0] | {"input_ids": requests[0]["input_ids"] + 50}
+
+    def has_batched():
+        *results, refusal = send_together(triton, "encoder", [*requests, bad], ["y", "score"])
+        assert "out of range" in str(refusal)
+        for outputs, wanted in zip(results, expected, strict=True):
+            assert_close(outputs, wanted)
+        return any(each["batch_size"] > 3 for each in statistics(triton, "encoder")["batch_stats"])
+
+    wait_until(has_batched, "a batch of unequal lengths")
 
 
 def each_sequence_has_its_own_state(triton):

@@ -17,6 +17,7 @@ from buildsys.ir.interning import postorder
 from buildsys.ir.scalar import Holds, Integer, Load, Scalar, Value, apply, cast, holds, integer, load, select
 from buildsys.ir.symbolic import Atom, Compound, Index, Shape, nonnegative, symbols, terms
 from buildsys.ir.tensor import Attention, Graph, Map, Node, Origin, RaggedAttention, Reduce
+from buildsys.passes.tensor.lengthening import prove_lengthening
 from buildsys.passes.tensor.padding import PaddingProof, prove_padding_unused
 from buildsys.passes.tensor.rewriting import remove_dead_nodes, replace_loads
 
@@ -25,14 +26,15 @@ def pack_tokens(graph: Graph, is_allowed: bool) -> Graph:
     proof = prove_padding_unused(graph)
     if proof is None:
         return graph
+    graph = replace(graph, lengthening=prove_lengthening(graph, proof))
     if obstacle := proof.obstacle or (None if is_allowed else "the target has no ragged axes"):
         return replace(graph, padding=f"padded positions are computed, since {obstacle}")
-    return _Packer(proof).packed_graph()
+    return _Packer(graph, proof).packed_graph()
 
 
 class _Packer:
-    def __init__(self, proof: PaddingProof) -> None:
-        self.proof, self.graph, self.mask = proof, proof.graph, proof.mask
+    def __init__(self, graph: Graph, proof: PaddingProof) -> None:
+        self.proof, self.graph, self.mask = proof, graph, proof.mask
         self.packed = {x: replace(x, shape=layout.packed_shape(proof.tokens)) for x, layout in proof.layouts.items()}
         picking = (each.value for position in proof.picked for each in scalar.loads(position))
         first = postorder(picking, lambda x: self.graph.producers[x].inputs if x in self.graph.producers else ())
@@ -58,6 +60,7 @@ class _Packer:
                 nodes=tuple(self.nodes),
                 dimensions={**graph.dimensions, proof.tokens: typical},
                 measured={proof.tokens: self.count},
+                lengthening=graph.lengthening and replace(graph.lengthening, is_skipped=True),
                 padding=f"the padding that {self.mask.name} marks at the end of each row is not computed",
             )
         )

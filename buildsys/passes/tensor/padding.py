@@ -51,15 +51,15 @@ class PaddingProof:
         self.picked: dict[Scalar, None] = {}  # the positions, over `sequence`, that are read masked or not
         self.obstacle: str | None = None
         self._in_full: dict[Value, str] = {}  # with the reason
-        self._activations: set[Value] = set()  # all that follows from a GEMM
+        self.activations: set[Value] = set()  # all that follows from a GEMM
         self._from_inputs = set(graph.inputs)
         for node in graph.nodes:
-            if isinstance(node, Contract | Attention) or not self._activations.isdisjoint(node.inputs):
-                self._activations.add(node.output)
+            if isinstance(node, Contract | Attention) or not self.activations.isdisjoint(node.inputs):
+                self.activations.add(node.output)
             if not self._from_inputs.isdisjoint(node.inputs):
                 self._from_inputs.add(node.output)
         self._candidates = cache(lambda shape: list(possible_layouts(shape, *mask.shape)))
-        self._in_terms_of_mask = expander(graph, lambda load: load.value not in self._activations)
+        self._in_terms_of_mask = expander(graph, lambda load: load.value not in self.activations)
         self._without_pairs = expander(graph, self._is_of_pairs)
 
     def work_back(self, unread: Collection[Value]) -> None:
@@ -105,7 +105,7 @@ class PaddingProof:
         for load in scalar.loads(spread.query, spread.key, spread.value):
             self._need(load, node, either.__contains__)
         for load in scalar.loads(spread.score):
-            self._need(load, node, either.__contains__ if load.value in self._activations else None)
+            self._need(load, node, either.__contains__ if load.value in self.activations else None)
         return True
 
     def _over_tokens(self, node: AnyNode, layout: TokenLayout) -> AnyNode:
@@ -136,7 +136,7 @@ class PaddingProof:
     def _take_in_full(self, node: Node) -> None:
         has_tokens = any(x == self.mask.shape[1] or symbols(x) & symbols(self.mask.shape[1]) for x in node.output.shape)
         for load in node.loads:
-            may_skip = load.value in self._activations and type(node) in (Map, Reduce, Contract)
+            may_skip = load.value in self.activations and type(node) in (Map, Reduce, Contract)
             accepts = partial(self._is_masked_or_picked, node, load) if may_skip else None
             self._need(load, node, accepts, self._in_full[node.output] if has_tokens else None)
         for value in {*node.inputs}.difference(load.value for load in node.loads):
@@ -166,7 +166,7 @@ class PaddingProof:
             return False
         element = position if isinstance(position, Scalar) else scalar.integer(position)
         is_one = all(each.extent is None or each == sequence for each in element.symbols)
-        is_known_first = all(each.value not in self._activations for each in scalar.loads(element))
+        is_known_first = all(each.value not in self.activations for each in scalar.loads(element))
         if is_one and is_known_first and extent_of(sequence) == self.mask.shape[0]:
             self.picked[scalar.substitute(element, bind([sequence], [self.sequence]))] = None
             return True
