@@ -22,6 +22,7 @@ class Family:
     call: Callable[..., torch.Tensor]
     feed: Callable[[], Feed]
     largest_batch: int = 64
+    crop: int | None = None  # for the CPU: the longest that an axis of the first input is, other than the batch
 
 
 def _from(package: str, name: str, *arguments: Any, **options: Any) -> Callable[[], Any]:
@@ -40,14 +41,14 @@ def _text(make: Callable[[], Any], batch: int, length: int, shortest: int) -> Fa
         lengths[0] = length
         return {"ids": torch.randint(5, 28000, (batch, length)), "mask": (torch.arange(length) < lengths).long()}
 
-    return Family(make, lambda model, ids, mask: model(input_ids=ids, attention_mask=mask)[0], feed)
+    return Family(make, lambda model, ids, mask: model(input_ids=ids, attention_mask=mask)[0], feed, crop=512)
 
 
-def _dense(make: Callable[[], Any], *shape: int, part: int | str | None = None) -> Family:
+def _dense(make: Callable[[], Any], *shape: int, part: int | str | None = None, crop: int | None = None) -> Family:
     def call(model: Any, x: torch.Tensor) -> Any:
         return model(x) if part is None else model(x)[part]
 
-    return Family(make, call, lambda: {"x": torch.randn(*shape)})
+    return Family(make, call, lambda: {"x": torch.randn(*shape)}, crop=crop)
 
 
 def _timm(name: str, batch: int = 32, side: int = 224) -> Family:
@@ -79,6 +80,7 @@ _DECODER |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 12
 _DEBERTA = {"num_hidden_layers": 6, "vocab_size": 30000, "relative_attention": True, "position_buckets": 256}
 _DEBERTA_BIASES = {"pos_att_type": ["p2c", "c2p"], "share_att_key": True, "position_biased_input": False}
 _T5 = {"d_model": 768, "d_ff": 2048, "num_heads": 12, "num_layers": 12, "feed_forward_proj": "gated-gelu"}
+_BART = {"encoder_layers": 3, "decoder_layers": 3, "vocab_size": 30000}
 _WHISPER = {"d_model": 768, "encoder_layers": 12, "encoder_attention_heads": 12, "encoder_ffn_dim": 3072}
 _VAE = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}
 _VAE_BLOCKS = {"down_block_types": ("DownEncoderBlock2D",) * 4, "up_block_types": ("UpDecoderBlock2D",) * 4}
@@ -95,6 +97,7 @@ FAMILIES = {
     "mpnet": _text(_transformer("MPNetModel", "MPNet", num_hidden_layers=6, max_position_embeddings=514), 16, 384, 64),
     "gpt2": _text(_transformer("GPT2Model", "GPT2", n_layer=6, use_cache=False), 8, 1024, 256),
     "gemma3": _text(_transformer("Gemma3TextModel", "Gemma3Text", **_DECODER, sliding_window=512), 4, 2048, 1024),
+    "bart": _text(_transformer("BartModel", "Bart", **_BART, use_cache=False), 16, 256, 64),
     # Vision.
     "swin": _timm("swin_tiny_patch4_window7_224"),
     "convnext": _timm("convnext_tiny"),
@@ -104,6 +107,8 @@ FAMILIES = {
     "inception": _timm("inception_v3", side=299),
     "mixer": _timm("mixer_s16_224"),
     "poolformer": _timm("poolformer_s12"),
+    "beit": _timm("beit_base_patch16_224"),
+    "mobilevit": _timm("mobilevit_s", side=256),
     "clip": _dense(_transformer("CLIPVisionModel", "CLIPVision", num_hidden_layers=6), 64, 3, 224, 224, part=0),
     # Detection and segmentation.
     "darknet": _timm("cs3darknet_focus_m", 8, 640),
@@ -116,6 +121,7 @@ FAMILIES = {
         512,
         512,
         part="out",
+        crop=256,
     ),
     # Speech.
     "whisper": Family(
@@ -123,23 +129,25 @@ FAMILIES = {
         lambda model, x: model.encoder(x)[0],
         lambda: {"x": torch.randn(4, 80, 3000)},
     ),
-    "wav2vec2": _dense(_transformer("Wav2Vec2Model", "Wav2Vec2"), 4, 160000, part=0),
+    "wav2vec2": _dense(_transformer("Wav2Vec2Model", "Wav2Vec2"), 4, 160000, part=0, crop=48000),
     "conformer": _dense(
-        _transformer("Wav2Vec2ConformerModel", "Wav2Vec2Conformer", num_hidden_layers=4), 4, 160000, part=0
+        _transformer("Wav2Vec2ConformerModel", "Wav2Vec2Conformer", num_hidden_layers=4), 4, 160000, part=0, crop=48000
     ),
-    "hifigan": _dense(_transformer("SpeechT5HifiGan", "SpeechT5HifiGan", initializer_range=0.03), 4, 400, 80),
+    "hifigan": _dense(_transformer("SpeechT5HifiGan", "SpeechT5HifiGan", initializer_range=0.03), 4, 400, 80, crop=100),
     # Diffusion.
     "vae": Family(
         _from("diffusers", "AutoencoderKL", **_VAE, **_VAE_BLOCKS),
         lambda model, x: model.decode(x, return_dict=False)[0],
         lambda: {"x": torch.randn(2, 4, 64, 64)},
         largest_batch=4,
+        crop=16,
     ),
     "unet": Family(
         _from("diffusers", "UNet2DConditionModel", **_UNET, **_UNET_BLOCKS),
         lambda model, x, t, c: model(x, t, c, return_dict=False)[0],
         lambda: {"x": torch.randn(2, 4, 64, 64), "t": torch.tensor([500.0, 500.0]), "c": torch.randn(2, 77, 768)},
         largest_batch=4,
+        crop=32,
     ),
     "dit": Family(
         _from("diffusers", "DiTTransformer2DModel", num_layers=6),
@@ -148,6 +156,7 @@ FAMILIES = {
     ),
     # Recurrent, and recommendation.
     "lstm": _dense(_from("torch.nn", "LSTM", 256, 512, 2, batch_first=True), 16, 200, 256, part=0),
+    "gru": _dense(_from("torch.nn", "GRU", 128, 256, batch_first=True, bidirectional=True), 64, 100, 128, part=0),
     "dlrm": Family(
         _Recommender,
         lambda model, x, items: model(x, items),
@@ -182,18 +191,49 @@ OPERATORS = {
     "depthwise": _layer("Conv2d", 192, 192, 7, padding=3, groups=192, shape=(32, 192, 56, 56)),
     "grouped": _layer("Conv2d", 256, 256, 3, padding=1, groups=32, shape=(32, 256, 56, 56)),
     "conv-transpose": _layer("ConvTranspose1d", 256, 128, 16, 8, 4, shape=(4, 256, 4096)),
+    "lstm-layer": FAMILIES["lstm"],
     "conv3d": _layer("Conv3d", 32, 32, 3, padding=1, shape=(2, 32, 64, 64, 64)),
 }
 
 
-class Module(torch.nn.Module):
-    """A family's model on the GPU, with weights that fp16 holds exactly, and its inputs as `feed`."""
+def _drop_repeats(model: torch.nn.Module) -> None:
+    """Keeps two of each run of layers whose weights have the same shapes."""
+    for layers in [each for each in model.modules() if isinstance(each, torch.nn.ModuleList | torch.nn.Sequential)]:
+        shapes = [[weight.shape for weight in layer.parameters()] for layer in layers]
+        for position in reversed(range(2, len(layers))):
+            is_block = shapes[position] and not isinstance(layers[position], torch.nn.Sequential)  # as branches are
+            if is_block and shapes[position] == shapes[position - 1] == shapes[position - 2]:
+                del layers[position]
 
-    def __init__(self, family: Family) -> None:
+
+def _calibrate_once(norm: Any, inputs: tuple[torch.Tensor]) -> None:
+    """Takes the batch's statistics, except after a global pool.
+
+    All random images pool to nearly the same values, and dividing by their deviation would amplify rounding errors.
+    """
+    (x,) = inputs
+    if x[0, 0].numel() > 1:
+        norm.running_var, norm.running_mean = torch.var_mean(x, [0, *range(2, x.ndim)])
+    norm._forward_pre_hooks.clear()
+
+
+class Module(torch.nn.Module):
+    """A family's model, with weights that fp16 holds exactly, and its inputs as `feed`.
+
+    On the CPU it has a batch of 2, cropped inputs, and few repeated layers.
+    """
+
+    def __init__(self, family: Family, device: str = "cuda") -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.family, self.feed = family, {name: each.cuda() for name, each in family.feed().items()}
-        self.inner = family.make().cuda()
+        self.family, self.device, self.feed, self.inner = family, device, family.feed(), family.make()
+        if device == "cpu":
+            _drop_repeats(self.inner)
+            shape = next(iter(self.feed.values())).shape
+            cropped = (slice(2), *[slice(family.crop)] * (len(shape) - 1))
+            self.feed = {name: each[cropped] if each.shape == shape else each[:2] for name, each in self.feed.items()}
+        self.feed = {name: each.contiguous().to(device) for name, each in self.feed.items()}
+        self.to(device)
         self.requires_grad_(False)
         # Fresh biases and norms are all zeros or ones, and some heads are zeros. Trained ones are not.
         for tensor in (each for each in self.parameters() if each.ndim == 1 or not each.any()):
@@ -201,11 +241,13 @@ class Module(torch.nn.Module):
         self.eval()
         # With fresh statistics, a deep convolutional model's values vanish. With centred ones, each random layer
         # amplifies the rounding errors before it, until no fp16 result can be checked.
-        for norm in (each for each in self.modules() if isinstance(each, torch.nn.modules.batchnorm._BatchNorm)):
-            norm.train().momentum = 1.0
+        norms = [each for each in self.modules() if isinstance(each, torch.nn.modules.batchnorm._BatchNorm)]
+        for norm in norms:
             norm.bias += 1
-        self(*self.feed.values())
-        self.eval().half().float()
+            norm.register_forward_pre_hook(_calibrate_once)
+        if norms:
+            self(*self.feed.values())
+        self.half().float()
 
     def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
         return self.family.call(self.inner, *tensors)
@@ -219,7 +261,7 @@ class Module(torch.nn.Module):
             warnings.simplefilter("ignore")
             names = {"input_names": list(self.feed), "output_names": ["y"]}
             torch.onnx.export(self.cpu(), example, path, dynamic_shapes=(axes,), verbose=False, **names)
-        self.cuda()
+        self.to(self.device)
         dims = {"batch": {"min": 1, "max": self.family.largest_batch, "typical": len(first)}}
         length = {"min": 1, "max": max(512, first.shape[1]), "typical": first.shape[1]}
         return dims | ({"length": length} if is_text else {})
