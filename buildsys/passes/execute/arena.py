@@ -1,16 +1,21 @@
 """Places intermediate tensors in one arena, and orders the launches that share memory.
 
 The arena is a row of slots. Each holds one tensor at a time and is as large as its largest, so every offset is a short
-expression that is valid at every shape.
+expression that is valid at every shape. Where that saves memory, most tensors are packed ahead of the slots instead.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Mapping
+from bisect import bisect_left
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from buildsys.ir.execute import ALIGNMENT, Plan
 from buildsys.ir.symbolic import Index, Symbol, evaluate, maximum, round_up, symbols
+from buildsys.passes.execute.packing import Packing, pack
+
+_NOTHING_PACKED = Packing(1, {})
+_WORTHWHILE_BYTES = 1 << 20  # Packing orders more launches, which could otherwise run side by side.
 
 
 @dataclass(eq=False)
@@ -21,8 +26,23 @@ class _Slot:
     tenants: list[int] = field(default_factory=list)
 
 
-def plan_arena(plan: Plan, reuse: bool, lag: int = 0) -> Plan:
-    """Memory rests for `lag` launches before it is used again."""
+def plan_arena(plan: Plan, reuse: bool) -> Plan:
+    in_slots = _arranged(plan, reuse)
+    if not reuse:
+        return in_slots
+    aliased = {each.aliases for each in plan.buffers}
+    lives = {
+        buffer: range(numbers[0], max(numbers) + 1)
+        for buffer, numbers in plan.users().items()
+        if plan.buffers[buffer].place == "arena" and plan.buffers[buffer].aliases is None and buffer not in aliased
+    }
+    packed = _arranged(plan, reuse, packing=pack(plan, lives))
+    saved = evaluate(in_slots.arena_bytes - packed.arena_bytes, plan.dimensions)
+    return packed if saved >= _WORTHWHILE_BYTES else in_slots
+
+
+def _arranged(plan: Plan, reuse: bool, lag: int = 0, packing: Packing = _NOTHING_PACKED) -> Plan:
+    """A slot rests for `lag` launches before it is used again."""
     ending: dict[int, list[int]] = {}
     for buffer, numbers in plan.users().items():
         ending.setdefault(max(numbers), []).append(buffer)
@@ -32,7 +52,7 @@ def plan_arena(plan: Plan, reuse: bool, lag: int = 0) -> Plan:
     homes: dict[int, _Slot] = {}
     for number, launch in enumerate(plan.launches):
         for buffer in launch.writes:
-            if plan.buffers[buffer].place != "arena":
+            if plan.buffers[buffer].place != "arena" or buffer in packing.places:
                 continue
             if (base := plan.buffers[buffer].aliases) is not None:
                 homes[buffer] = homes[base]
@@ -50,17 +70,23 @@ def plan_arena(plan: Plan, reuse: bool, lag: int = 0) -> Plan:
         if reuse:
             free += [homes[each] for each in ending.get(number - lag, ()) if each in homes and each not in aliased]
     buffers = list(plan.buffers)
-    offset: Index = 0
+    for buffer, place in packing.places.items():
+        buffers[buffer] = replace(buffers[buffer], offset=packing.unit * place.start)
+    offset = packing.bytes
     for slot in slots:
         for tenant in slot.tenants:
             buffers[tenant] = replace(buffers[tenant], offset=offset)
         offset = offset + round_up(slot.bytes, ALIGNMENT)
-    return with_edges(replace(plan, buffers=tuple(buffers), arena_bytes=offset), homes)
+    ends = sorted({end for place in packing.places.values() for end in (place.start, place.stop)})
+    parts: dict[int, Sequence[Hashable]] = {buffer: [slot] for buffer, slot in homes.items()}
+    parts |= {b: ends[bisect_left(ends, x.start) : bisect_left(ends, x.stop)] for b, x in packing.places.items()}
+    return with_edges(replace(plan, buffers=tuple(buffers), arena_bytes=offset), parts)
 
 
-def with_edges(plan: Plan, homes: Mapping[int, Hashable], posted: Container[int] = ()) -> Plan:
+def with_edges(plan: Plan, homes: Mapping[int, Sequence[Hashable]], posted: Container[int] = ()) -> Plan:
     """Each launch waits for the writers of what it reads, unless that is `posted`, and for the users of what it
-    overwrites. One that reads the status waits for all before it. `homes` gives the slot of each buffer with one."""
+    overwrites. One that reads the status waits for all before it. `homes` names the parts of the arena that each
+    buffer takes."""
     users, launches = plan.users(), []
     tenants: dict[Hashable, int] = {}
     unawaited: set[int] = set()
@@ -73,10 +99,10 @@ def with_edges(plan: Plan, homes: Mapping[int, Hashable], posted: Container[int]
                 overwrites.update(
                     n for n, each in enumerate(plan.launches[:number]) if base in each.reads + each.writes
                 )
-            elif homes.get(buffer) in tenants:
-                overwrites.update(users[tenants[homes[buffer]]])
-            if buffer in homes:
-                tenants[homes[buffer]] = buffer
+            else:
+                evicted = {tenants[part] for part in homes.get(buffer, ()) if part in tenants}
+                overwrites.update(user for each in evicted for user in users[each])
+            tenants |= dict.fromkeys(homes.get(buffer, ()), buffer)
         launches.append(replace(launch, after=tuple(sorted(after | overwrites)), overwrites=tuple(sorted(overwrites))))
         unawaited -= after | overwrites
         unawaited.add(number)
@@ -85,9 +111,9 @@ def with_edges(plan: Plan, homes: Mapping[int, Hashable], posted: Container[int]
 
 def plan_roomy_arena(plan: Plan, reuse: bool, workspace: int) -> Plan:
     """Spends up to `workspace` more bytes at the typical shape, so that no task waits just to overwrite."""
-    tight = plan_arena(plan, reuse)
+    tight = _arranged(plan, reuse)
     limit = evaluate(tight.arena_bytes, plan.dimensions) + workspace
-    roomy = (plan_arena(plan, reuse, lag) for lag in (8, 4, 2, 1))
+    roomy = (_arranged(plan, reuse, lag) for lag in (8, 4, 2, 1))
     return next((each for each in roomy if evaluate(each.arena_bytes, plan.dimensions) <= limit), tight)
 
 

@@ -109,7 +109,7 @@ def edges_left(plan: Plan, stretch: range, calls: Mapping[int, Call], post: Post
     given = {buffer for call in calls.values() for buffer in call.buffers}
     unused = {each for n in stretch for each in plan.launches[n].writes if each not in given or each in post.sizes}
     homes = {
-        number: buffer.offset
+        number: [buffer.offset]
         for number, buffer in enumerate(plan.buffers)
         if buffer.place == "arena" and buffer.bytes != 0 and number not in unused
     }
