@@ -52,12 +52,23 @@ def refusal_to_join(graph: Graph, draft: Draft, node: Node, placement: Placement
     feeds_reduction = isinstance(node, Map) and isinstance(graph.sole_consumer(node.output), Reduce) and _is_cheap(node)
     if feeds_reduction and draft.anchor and not any(graph.sole_consumer(v) for v in node.inputs if v in draft.offsets):
         return Refusal("the reduction after it can compute it from what is stored anyway")
+    if isinstance(node, Map) and _is_cheaper_in_its_reader(graph, draft, node):
+        return Refusal("its reader can compute it from what is stored anyway")
     if isinstance(node, Map) and node.is_view and node.output not in graph.results:
         if graph.sole_consumer(node.inputs[0]) is None:
             return Refusal("it would store a second copy")
         if not _is_contiguous(flatten(placement.position, node.output.shape), draft.space):
             return Refusal("its stores would be scattered")
     return None
+
+
+def _is_cheaper_in_its_reader(graph: Graph, draft: Draft, node: Map) -> bool:
+    """As the product with the cosine in a rotary embedding: other nodes take halves of its input, so that is stored."""
+    reader, large = graph.sole_consumer(node.output), [x for x in node.inputs if x.size == node.output.size]
+    if type(reader) is not Map or reader.output.size != node.output.size or len(large) != 1:
+        return False
+    others = (each for each in graph.consumers[large[0]] if isinstance(each, Map))
+    return large[0] in draft.offsets and any(each.output.size * 2 == large[0].size for each in others)
 
 
 def should_inline(graph: Graph, producer: Map, consumer: Node, target: Target) -> bool:
@@ -88,6 +99,8 @@ def should_inline(graph: Graph, producer: Map, consumer: Node, target: Target) -
         return False  # one scattered store costs less than a scattered load for each tap
     if producer.is_view and target.concurrency and _is_deep_window(graph, consumer, producer, target.concurrency):
         return False
+    if used_once and isinstance(consumer, Map) and _gathers_rows(producer):
+        return points <= 2 * graph.typical(producer.output.shape)  # as into a concatenation
     return _is_cheap(producer) or (used_once and points <= graph.typical(producer.output.shape))
 
 
