@@ -77,6 +77,10 @@ class Template(Protocol):
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel: ...
 
 
+class TakesGates:
+    """Marks a GEMM template whose threads hold runs of at least four columns, so that it can run `Program.gates`."""
+
+
 @dataclass(frozen=True)
 class Job:
     """A command that runs in an empty folder holding `files`, and leaves the file `output` there.
@@ -213,6 +217,10 @@ class Target:
     @property
     def has_attention(self) -> bool:
         return any(template.kind == "attention" for template in self.templates)
+
+    @property
+    def takes_gates(self) -> bool:
+        return any(isinstance(template, TakesGates) for template in self.templates)
 
     def as_persistent(self) -> Target:
         """What is left of it for the tasks of a persistent kernel."""

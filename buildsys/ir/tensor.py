@@ -183,6 +183,8 @@ class Contract(Node):
 
     With `terms`, a condition on the coordinates, the sum is only of the terms that meet it. The others are padding,
     in which one operand is zero.
+
+    With `gates`, each run of that many columns belongs to one hidden unit, and an epilogue may read them together.
     """
 
     extents: Shape
@@ -194,6 +196,7 @@ class Contract(Node):
     weight_format: WeightFormat | None = None
     terms: Scalar | None = None
     is_tf32: bool = False
+    gates: int = 1
 
     body_fields = ("left", "right")
 
@@ -526,6 +529,7 @@ class Narrowing:
     kept_wide: Mapping[Value, str] = field(default_factory=dict)  # with the reason
     multiplied_wide: Mapping[Value, str] = field(default_factory=dict)  # the same for GEMMs, by their results
     fitting: frozenset[Value] = frozenset()  # proved never to overflow fp16
+    carried: frozenset[Value] = frozenset()  # the results that are 16-bit copies of a loop's state
 
 
 @dataclass(frozen=True)

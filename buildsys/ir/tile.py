@@ -74,10 +74,14 @@ class Iota(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Accumulator(Operation):
-    """The anchor's tile: its result in a `store` region, the raw dot products in a `score` region."""
+    """The anchor's tile: its result in a `store` region, the raw dot products in a `score` region.
+
+    In a program with `gates`, it is the result in column `gate` of the point's run of that many columns.
+    """
 
     over: Shape
     type: DType
+    gate: int | None
 
     @property
     def indices(self) -> Shape:
@@ -366,6 +370,7 @@ class Program:
     weight_format: WeightFormat | None = None
     is_tf32: bool = False
     ragged: Ragged | None = None
+    gates: int = 1  # the store region is the same in each run of this many columns, and writes one element for it
 
     def extent(self, axis: str) -> Index:
         return self.axes[axis].extent

@@ -48,6 +48,7 @@ def format_program(program: Program) -> str:
     if program.kind in ("contract", "attention"):
         lines[0] += f" in {program.operand_type}" + (f", weights in panels of {program.panel}" if program.panel else "")
         lines[0] += f", {program.int16_terms} to a short sum" if program.int16_terms > 1 else ""
+        lines[0] += f", {program.gates} gates" if program.gates > 1 else ""
         lines[0] += ", as TF32" if program.is_tf32 else ""
         lines[0] += ", NaN rows are zero" if program.nan_rows_are_zero else ""
     lines += [f"    {size}: {size.low}..{size.high}" for size in program.sizes]
@@ -94,8 +95,8 @@ def _format_operation(operation: Operation, names: dict[Operation, str]) -> str:
             return repr(value)
         case Iota(index):
             return f"{index}{'' if operation.dtype.is_integer else ' >= 0'}"
-        case Accumulator():
-            return "accumulator"
+        case Accumulator(gate=gate):
+            return "accumulator" if gate is None else f"accumulator of gate {gate}"
         case Load(parameter, _, offset, valid):
             conditions = [*(f"{condition} >= 0" for condition in valid), *operands[1:]]
             place = f"tensor{parameter}[{' + '.join([str(offset), *operands[:1]])}]"

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from buildsys.errors import VerifierError
-from buildsys.ir.indexing import bind, coordinates, coordinates_in, flatten, invert
+from buildsys.ir.indexing import bind, coordinates, coordinates_in, extent_of, flatten, invert
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import coordinate, evaluate, product, substitute
 from buildsys.ir.tensor import STATUS
@@ -101,6 +101,10 @@ def _covers_once(program: Program, store: Store) -> bool:
     size, column = program.parameters[store.parameter].size, program.axes["column"].symbol
     if size == 0:
         return True
+    if program.gates > 1:
+        unit = coordinate("column", program.extent("column") // program.gates)
+        by_unit = replace(program, axes={**program.axes, "column": Axis(unit, (extent_of(unit),))}, gates=1)
+        return _covers_once(by_unit, replace(store, offset=substitute(store.offset, {column: unit * program.gates})))
     names = [name for name in REGION_AXES["store"] if name in program.axes]
     reduces = any(isinstance(each, Reduce) and each.over == (column,) for each in program.operations)
     if reduces and column not in coordinates_in(store.offset):

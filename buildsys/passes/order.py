@@ -28,6 +28,7 @@ from buildsys.passes.execute.plan import Lowered, kernel_name, list_launches, lo
 from buildsys.passes.execute.steering import steer_loops
 from buildsys.passes.rules import bind_rules, fuses_in_depth, mark_cuts
 from buildsys.passes.tensor import accuracy
+from buildsys.passes.tensor.aligned_rows import align_rows
 from buildsys.passes.tensor.attention import fuse_attention
 from buildsys.passes.tensor.batches import split_batches
 from buildsys.passes.tensor.convolutions import choose_algorithms
@@ -47,6 +48,7 @@ from buildsys.passes.tensor.precision_in_effect import idle_settings
 from buildsys.passes.tensor.quantize import quantize
 from buildsys.passes.tensor.quantize_weights import quantize_weights
 from buildsys.passes.tensor.ragged import use_ragged_axes
+from buildsys.passes.tensor.recurrent_steps import fuse_recurrent_steps
 from buildsys.passes.tensor.requantize import requantize
 from buildsys.passes.tensor.rewriting import remove_dead_nodes
 from buildsys.passes.tensor.rounding import fold_rounding
@@ -100,6 +102,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("requantize", requantize),
         ("demote", demote),
         ("choose_precision", partial(choose_precision, target=target, precision_of=options.precision_of)),
+        ("fuse_recurrent_steps", fuse_recurrent_steps),
         ("split_operands", partial(split_operands, rules=options.tiling)),
         ("pad_with_zeros", pad_with_zeros),
         ("repack_images", partial(repack_images, target=target)),
@@ -111,6 +114,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("demote", demote),
         ("sinks_as_keys", partial(sinks_as_keys, except_in=target.skips_keys_in)),
         ("find_key_ranges", partial(find_key_ranges, operand_types=target.skips_keys_in)),
+        ("align_rows", partial(align_rows, target=target)),
         ("split_reductions", partial(split_reductions, device=target.concurrency, rules=options.tiling)),
         ("isolate_contractions", isolate_contractions),
         ("compose_functions", partial(compose_functions, names=target.composed_functions)),
@@ -119,6 +123,8 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("protect_overwritten", protect_overwritten),
     ]
     wanted = {
+        "align_rows": target.copy_alignment.get(DType.FLOAT16, 1) > 1,
+        "fuse_recurrent_steps": target.takes_gates and not (options.is_calibrated or options.weight_format),
         "split_operands": target.splits_operands and not (options.is_calibrated or options.weight_format),
         "lift_scales": DType.INT8 in target.operand_types,
         "lower_int8_gemms": DType.INT8 in target.operand_types,

@@ -145,3 +145,10 @@ def test_a_kernel_is_compiled_from_what_it_includes_and_no_other_kernel():
     }
     compiled = CudaBackend("sm_90a").compile_traced(sources, lambda jobs: [set(job.files) for job in jobs])
     assert compiled == {"a.cubin": {"a.cu", "link.cuh", "common.cuh"}}
+
+
+def test_rows_that_tma_cannot_load_are_copied_first():
+    case = Case("(float16[n, 793] x) => (float16[n, 512] y) { y = MatMul(x, w) }", {"w": np.ones((793, 512), "e")})
+    for rows, kinds in ((4096, ["generic", "contract"]), (64, ["contract"])):
+        tiles = replace(case, shapes=({"n": rows},)).tiles(arch=HOPPER)
+        assert [each.program.kind for each in tiles.groups] == kinds

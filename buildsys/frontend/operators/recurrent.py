@@ -128,50 +128,72 @@ class _Cell:
         return [self.graph.map(new.shape, lambda at: gate(at, 1, new) * h(load(new, at))), new]
 
 
-def _run(cell: _Cell, x: Value, state: list[Value], backward: bool) -> list[Value]:
-    """Every step's output, then the final state. A backward run counts its steps from each row's own end."""
-    graph, weights, lengths, steps = cell.graph, cell.call[1], cell.call.optional(4), x.shape[0]
+@dataclass
+class _Run:
+    """One direction's pass over the sequence `x`. A backward run counts its steps from each row's own end."""
 
-    def length(row: Index) -> Scalar:
-        given = integer(steps) if lengths is None else cast(load(lengths, [row]), DType.INT64)
-        return require(given, apply("and", apply("less_equal", 0, given), apply("less_equal", given, integer(steps))))
+    cell: _Cell
+    x: Value
+    is_backward: bool
 
-    def in_running_order(at: Shape) -> tuple[Index | Scalar, ...]:
-        return (length(at[1]) - 1 - integer(at[0]), *at[1:]) if backward else at
+    def __post_init__(self) -> None:
+        self.graph, self.lengths, self.operand = self.cell.graph, self.cell.call.optional(4), self.cell.rounded(self.x)
 
-    def kept(step: Index, new: Value, old: Value) -> Value:
+    def advance(self, step: Index, state: list[Value]) -> list[Value]:
+        updated = self.cell.step(self._projected(step), state)
+        return [self._kept(step, new, old) for new, old in zip(updated, state, strict=True)]
+
+    def results(self, stacked: Value, state: Sequence[Value]) -> list[Value]:
+        """Every step's output, then the final state."""
+
+        def output(at: Shape) -> Scalar:
+            is_real = apply("less", integer(at[0]), self._length(at[1]))
+            return select(is_real, load(stacked, self._in_running_order(at)), 0)
+
+        def unless_empty(final: Value) -> Value:
+            return self.graph.map(
+                final.shape, lambda at: select(apply("less", 0, self._length(at[0])), load(final, at), 0), self.x.dtype
+            )
+
+        return [self.graph.map((self.x.shape[0], *state[0].shape), output, self.x.dtype), *map(unless_empty, state)]
+
+    def _length(self, row: Index) -> Scalar:
+        steps = integer(self.x.shape[0])
+        given = steps if self.lengths is None else cast(load(self.lengths, [row]), DType.INT64)
+        return require(given, apply("and", apply("less_equal", 0, given), apply("less_equal", given, steps)))
+
+    def _in_running_order(self, at: Shape) -> tuple[Index | Scalar, ...]:
+        return (self._length(at[1]) - 1 - integer(at[0]), *at[1:]) if self.is_backward else at
+
+    def _kept(self, step: Index, new: Value, old: Value) -> Value:
         def element(at: Shape) -> Scalar:
-            is_running = TRUE if lengths is None else apply("less", integer(step), length(at[0]))
+            is_running = TRUE if self.lengths is None else apply("less", integer(step), self._length(at[0]))
             return select(is_running, load(new, at), load(old, at))
 
-        return graph.map(new.shape, element, old.dtype)
+        return self.graph.map(new.shape, element, old.dtype)
 
-    def projected(step: Index) -> Value:
+    def _projected(self, step: Index) -> Value:
         """It needs no earlier step, so `stitch.depth` makes one GEMM of many steps."""
-        row = graph.view(operand, x.shape[1:], lambda at: in_running_order((step, *at)))
-        return graph.contract(
+        x, weights = self.x, self.cell.call[1]
+        row = self.graph.view(self.operand, x.shape[1:], lambda at: self._in_running_order((step, *at)))
+        return self.graph.contract(
             (x.shape[1], weights.shape[1]),
             x.shape[2:],
-            lambda at, inner: (load(row, (at[0], *inner)), load(weights, (cell.direction, at[1], *inner))),
+            lambda at, inner: (load(row, (at[0], *inner)), load(weights, (self.cell.direction, at[1], *inner))),
         )
 
+
+def _run_together(graph: Builder, runs: Sequence[_Run], state: Sequence[Value]) -> list[list[Value]]:
+    """Both directions share one loop, so that their steps can share a launch. `state` has each one's in turn."""
+    each = len(state) // len(runs)
+
     def advance(step: Index, before: Sequence[Operand]) -> Iteration:
-        previous = list(map(tensor, before))
-        updated = cell.step(projected(step), previous)
-        updated = [kept(step, new, old) for new, old in zip(updated, previous, strict=True)]
-        return Iteration(updated, updated[:1])
+        updated = [run.advance(step, list(map(tensor, before[n * each :][:each]))) for n, run in enumerate(runs)]
+        return Iteration([value for values in updated for value in values], [values[0] for values in updated])
 
-    def unless_empty(final: Value) -> Value:
-        return graph.map(final.shape, lambda at: select(apply("less", 0, length(at[0])), load(final, at), 0), x.dtype)
-
-    operand = cell.rounded(x)
-    state = [graph.convert(each, x.dtype.arithmetic) for each in state]
-    *state, stacked = map(tensor, repeat(graph, steps, state, advance))
-
-    def output(at: Shape) -> Scalar:
-        return select(apply("less", integer(at[0]), length(at[1])), load(stacked, in_running_order(at)), 0)
-
-    return [graph.map((steps, *state[0].shape), output, x.dtype), *map(unless_empty, state)]
+    wide = [graph.convert(value, runs[0].x.dtype.arithmetic) for value in state]
+    results = list(map(tensor, repeat(graph, runs[0].x.shape[0], wide, advance)))
+    return [run.results(results[len(state) + n], results[n * each :][:each]) for n, run in enumerate(runs)]
 
 
 @operator(*_GATES)
@@ -201,12 +223,12 @@ def recurrent(graph: Builder, call: Call, rounded: Callable[[Value], Value] = la
     ]:
         if value is not None:
             graph.agree_shapes(value.shape, shape, f"the extents of {value.name!r} and those of the cell")
-    zeros, runs = graph.map((batch, hidden), lambda at: literal(0, x.dtype)), []
+    zeros, runs, state = graph.map((batch, hidden), lambda at: literal(0, x.dtype)), [], []
     for direction, activations in enumerate(_activations(call, directions)):
-        state = [zeros if start is None else take(graph, start, 0, direction) for start in starts]
+        state += [zeros if start is None else take(graph, start, 0, direction) for start in starts]
         cell = _Cell(graph, call, direction, activations, hidden, rounded)
-        runs.append(_run(cell, x, state, direction == 1 or order == "reverse"))
-    outputs, *finals = zip(*runs, strict=True)
+        runs.append(_Run(cell, x, direction == 1 or order == "reverse"))
+    outputs, *finals = zip(*_run_together(graph, runs, state), strict=True)
     every = stack(graph, outputs, 1)
     every = graph.transpose(every, [2, 0, 1, 3]) if batch_first else every
     return [every, *(stack(graph, final, 1 if batch_first else 0) for final in finals)]

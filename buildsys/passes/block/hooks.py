@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from buildsys.ir import tile
 from buildsys.ir.block import Buffer, DefineIndex, Element, Expression, Function
 from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import extent_of
 from buildsys.ir.symbolic import ceil_divide, coordinate
 from buildsys.passes.block.kernel import parameter_buffers
 from buildsys.passes.block.lanes import Frame, Run, lower_run
@@ -25,14 +26,16 @@ def lower_hook(
     It handles `lanes` elements along the last axis, from `i2`, which is a multiple of `lanes`. All three indices must
     be in range. An operand's hook fills `values`, with zeros past the end of the axis; the score's rewrites them in
     place; the store's takes the accumulators in them. Operations that the caller has `fetched` ahead of time come in
-    further buffers, after `values`.
+    further buffers, after `values`. With gates, those buffers and the results have one element for each hidden unit.
     """
-    frame = Frame(parameter_buffers(program), lanes, vector_bytes)
+    gates = program.gates if region == "store" else 1
+    assert lanes % gates == 0
+    frame = Frame(parameter_buffers(program), lanes // gates, vector_bytes)
     indices = tuple(program.axes[name].symbol for name in tile.REGION_AXES[region])
     body = program.regions[region]
     values = Buffer("values", dtype, "local", lanes, written=body.result is not None)
     known: dict[tile.Operation, Expression] = {
-        operation: Element(values, frame.lane)
+        operation: Element(values, frame.lane * gates + (operation.gate or 0))
         for operation in body.operations
         if isinstance(operation, tile.Accumulator)
     }
@@ -49,6 +52,11 @@ def lower_hook(
     # Indexing by whole vectors lets the index algebra prove which accesses are contiguous and aligned.
     along = indices[-1]
     chunk = coordinate("chunk", ceil_divide(program.extent(tile.REGION_AXES[region][-1]), lanes))
-    statements = lower_run(frame, along, chunk, known, work, None if region in ("score", "store") else values)
+    if gates > 1:
+        assert extent_of(along) % lanes == 0
+        work(run := Run(frame, {along: chunk * lanes + frame.lane * gates}, frame.lanes, known))
+        statements = run.statements()
+    else:
+        statements = lower_run(frame, along, chunk, known, work, None if region in ("score", "store") else values)
     buffers = (values, *fetched.values())
     return Function(f"{region}_hook", indices, buffers, (DefineIndex(chunk, along // lanes), *statements))

@@ -77,6 +77,7 @@ def _needed(
             if value.dtype is DType.FLOAT16 and precision and value not in fitting:
                 is_models = value in graph.results and value not in graph.state.completed_by.values()
                 is_models &= not isinstance(graph.producers[value], CacheWrite)
+                is_models &= value not in graph.narrowing.carried
                 if not is_models and not _is_fp16(store.value, program):
                     yield _Rounding(name, store.parameter, "fp16", store.value)
             if precision is DType.INT8 and (unproved := _quantised(store.value, group)):

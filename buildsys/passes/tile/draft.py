@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from buildsys.ir import scalar
-from buildsys.ir.indexing import bind, coordinates_in, extent_of, flatten, invert
-from buildsys.ir.scalar import Value
+from buildsys.ir.indexing import bind, coordinates_in, extent_of, flatten, invert, unflatten
+from buildsys.ir.scalar import Load, Value
 from buildsys.ir.symbolic import Index, Shape, product, substitute
 from buildsys.ir.tensor import Attention, CacheWrite, Contract, Custom, Map, Node, Reduce, Scatter
 from buildsys.passes.tensor.rewriting import offset_of, only_symbols, safe_position
@@ -24,6 +24,7 @@ class Placement:
 
     position: Shape
     rebase: Shape | None = None
+    gates: int = 1  # if more, the node has one element for each run of that many of the GEMM's columns
 
 
 class Draft:
@@ -39,6 +40,7 @@ class Draft:
         self.positions: dict[Node, Shape] = {}  # of each member's axes, and then of a row reduction's inner ones
         self.offsets: dict[Value, Index] = {}  # the element of each member's output that a point computes
         self.inputs: dict[Value, Index | None] = {}  # the element that a point reads, where that is one to one
+        self.gates = 1
         self.refusals: list[str] = []
         self.refused: Value | None = None
         self.add(root, Placement(self.space))
@@ -61,6 +63,7 @@ class Draft:
                 v: None if offset is None else substitute(offset, mapping) for v, offset in self.inputs.items()
             }
         self.positions[node] = placement.position
+        self.gates = max(self.gates, placement.gates)
         self.offsets[node.output] = (
             0 if isinstance(node, Scatter) else flatten(placement.position[: len(node.axes)], node.output.shape)
         )
@@ -96,10 +99,31 @@ class Draft:
             return Refusal("a group has one GEMM or attention, and it comes first")
         if isinstance(node, Reduce) and self.anchor:
             return Refusal("the GEMM's tile does not span the reduced axis")
+        if self.gates > 1 or (len(self.positions) == 1 and isinstance(self.root, Contract) and self.root.gates > 1):
+            return self._place_in_cell(node)
         for placement in self._proposals(node):
             if self._reads_in_place(node, placement) and self._reduces_columns(node, placement):
                 return placement
         return Refusal("it reads elements that other tiles compute")
+
+    def gate_of(self, load: Load, node: Node, position: Shape) -> Index | None:
+        """How far past the first column of the point's hidden unit the node loads the GEMM's result."""
+        assert isinstance(self.root, Contract)
+        indices, gates = safe_position(load), self.root.gates
+        if indices is None:
+            return None
+        offset = substitute(flatten(indices, load.value.shape), bind(node.axes, position))
+        return offset - self.offsets[load.value] // gates * gates
+
+    def _place_in_cell(self, node: Node) -> Placement | Refusal:
+        assert isinstance(self.root, Contract)
+        gemm, gates = self.root.output, self.root.gates
+        if type(node) is Map and node.output.size * gates == gemm.size:
+            placement = Placement(unflatten(self.offsets[gemm] // gates, node.output.shape), gates=gates)
+            read = {self.gate_of(load, node, placement.position) for load in node.loads if load.value is gemm}
+            if read <= set(range(gates)) and self._reads_in_place(node, placement, but=gemm):
+                return placement
+        return Refusal("it reads more than the gates of one hidden unit")
 
     def _proposals(self, node: Node) -> Iterator[Placement]:
         # A fallback's sum has coordinates of its own, wherever the node is placed.
@@ -119,11 +143,11 @@ class Draft:
         if self.columns and list(map(extent_of, ours)) == list(map(extent_of, theirs)):
             yield Placement(tuple(substitute(axis, bind(theirs, ours)) for axis in own))
 
-    def _reads_in_place(self, node: Node, placement: Placement) -> bool:
+    def _reads_in_place(self, node: Node, placement: Placement, but: Value | None = None) -> bool:
         mapping = bind((node.axes + node.inner)[: len(placement.position)], placement.position)
         rebase = bind(self.space, placement.rebase) if placement.rebase is not None else {}
         for load in node.loads:
-            if load.value in self.offsets:
+            if load.value in self.offsets and load.value is not but:
                 position = safe_position(load)
                 wanted = substitute(self.offsets[load.value], rebase)
                 if position is None or substitute(flatten(position, load.value.shape), mapping) != wanted:

@@ -26,6 +26,10 @@ def fuse(graph: Graph, depth: bool, target: Target) -> TileGraph:
     # What a cache write takes from its own group passes in registers.
     stored = graph.results - {node.updates for node in graph.nodes if isinstance(node, CacheWrite)}
     stored |= {value for draft in fuser.drafts for value in draft.inputs}
+    # An epilogue that takes gates together cannot also store them, for a reader that has not joined it.
+    if apart := {draft.root.output for draft in fuser.drafts if draft.gates > 1 and draft.root.output in stored}:
+        nodes = (replace(n, gates=1) if isinstance(n, Contract) and n.output in apart else n for n in graph.nodes)
+        return fuse(replace(graph, nodes=tuple(nodes)), depth, target)
     groups = (finish_group(draft, stored, graph) for draft in fuser.drafts if not stored.isdisjoint(draft.offsets))
     return TileGraph(graph, tuple(groups))
 

@@ -144,6 +144,7 @@ class _ProgramWriter:
                 draft.root.places, (self.ragged.number, *(self.axes[x].symbol for x in ("row", "key")))
             )
         self.computed: dict[Value, tile.Operation] = {}
+        self.gates: dict[scalar.Load, tile.Operation] = {}  # for the member that is being written
 
     def program(self, stored: Set[Value]) -> tile.Program:
         if isinstance(self.draft.root, Custom):
@@ -186,6 +187,7 @@ class _ProgramWriter:
                 int16_terms=anchor.int16_terms,
                 weight_format=anchor.weight_format,
                 is_tf32=anchor.is_tf32,
+                gates=self.draft.gates,
             )
         return program
 
@@ -238,10 +240,9 @@ class _ProgramWriter:
     def _parameter(self, value: Value) -> int:
         return self.arguments.setdefault(value, len(self.arguments))
 
-    def _accumulator(self, region: str) -> tile.Operation:
-        return tile.Accumulator(
-            tuple(self.axes[name].symbol for name in tile.REGION_AXES[region]), self.draft.root.output.dtype.arithmetic
-        )
+    def _accumulator(self, region: str, gate: int | None = None) -> tile.Operation:
+        over = tuple(self.axes[name].symbol for name in tile.REGION_AXES[region])
+        return tile.Accumulator(over, self.draft.root.output.dtype.arithmetic, gate)
 
     def _member(self, node: Node, position: Shape) -> tile.Operation:
         indices = [substitute(index, self.mapping) for index in position]
@@ -250,6 +251,10 @@ class _ProgramWriter:
         for number, extent in enumerate(() if over else node.inner_extents):
             indices.append(0 if extent == 1 else coordinate(f"window{number}", self._renamed(extent)))
         mapping = {**self.sizes, **bind(node.axes + node.inner, indices)}
+        if self.draft.gates > 1:
+            loads = (load for load in node.loads if load.value is self.draft.root.output)
+            gates = {load: self.draft.gate_of(load, node, position) for load in loads}
+            self.gates = {load: self._accumulator("store", n) for load, n in gates.items() if isinstance(n, int)}
         body, window = self._convert(node.bodies[0], mapping), only_symbols(tuple(indices[len(node.axes) :]))
         if isinstance(node, Recompute):
             fallback = tile.Reduce("add", self._convert(node.term, mapping), window, body.dtype)
@@ -268,7 +273,7 @@ class _ProgramWriter:
             elif isinstance(part, scalar.Apply):
                 done[part] = tile.Apply(part.operation, tuple(done[operand] for operand in part.operands), part.type)
             elif isinstance(part, scalar.Load):
-                done[part] = self.computed.get(part.value) or self._load(part, mapping, done)
+                done[part] = self.gates.get(part) or self.computed.get(part.value) or self._load(part, mapping, done)
             else:
                 done[part] = self._accumulator("score")
         return done[body]

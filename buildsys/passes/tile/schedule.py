@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from buildsys.errors import BuildError
 from buildsys.ir.symbolic import Symbol, evaluate, product
-from buildsys.ir.target import Target, TileRequest, TilingError
+from buildsys.ir.target import TakesGates, Target, TileRequest, TilingError
 from buildsys.ir.tile import Group, Program, Schedule, TileGraph, Variant
 from buildsys.recipe.options import TilingRule
 
@@ -111,7 +111,7 @@ def candidate_schedules(program: Program, target: Target, request: TileRequest) 
     found: list[Schedule] = []
     errors, refusals = [], []
     for template in target.templates:
-        if template.kind != program.kind:
+        if template.kind != program.kind or (program.gates > 1 and not isinstance(template, TakesGates)):
             continue
         if (refusal := template.refusal(program)) is not None:
             refusals.append(refusal)

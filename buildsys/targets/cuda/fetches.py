@@ -36,14 +36,14 @@ def epilogue_loads(program: Program) -> list[tile.Operation]:
     values = [store.value for store in program.regions["store"].stores]
     reached = postorder(values, lambda each: () if isinstance(each, tile.Reduce) else each.children)
     loads = (each for each in reached if isinstance(each, tile.Load) and column in each.axes and not each.gather)
-    return list(islice(loads, _MOST_FETCHES))
+    return list(islice(loads, _MOST_FETCHES * program.gates))
 
 
 def table_loads(program: Program) -> list[tile.Operation]:
     """The per-column 32-bit constants, if there are several: registers could not hold them far enough ahead."""
     shared = [each for each in epilogue_loads(program) if not varies_by_row(program, each)]
     words = [each for each in shared if held_type(each).bytes == 4]
-    return words if len(words) > 1 else []
+    return words if len(words) > 1 and program.gates == 1 else []
 
 
 def score_biases(program: Program) -> list[tile.Operation]:
@@ -85,7 +85,7 @@ def _lower_fetches(
     program: Program, region: str, lanes: int, operations: Sequence[tile.Operation], fetch_lanes: Iterable[int]
 ) -> tuple[dict[tile.Operation, Buffer], list[Function]]:
     buffers = {
-        operation: Buffer(f"ahead{number}", held_type(operation), "local", lanes, written=False)
+        operation: Buffer(f"ahead{number}", held_type(operation), "local", lanes // program.gates, written=False)
         for number, operation in enumerate(operations)
     }
     functions = []
@@ -110,7 +110,7 @@ def lower_epilogue(
         hook = lower_hook(program, "store", lanes, dtype=program.accumulator_type, fetched=buffers)
         return fetches, [*functions, hook]
     axes = tuple(program.axes[name].symbol for name in tile.REGION_AXES["store"])
-    buffers[tile.Accumulator(axes, program.accumulator_type)] = Buffer(
+    buffers[tile.Accumulator(axes, program.accumulator_type, None)] = Buffer(
         "acc", program.accumulator_type, "local", lanes, written=False
     )
     return fetches, [*functions, lower_hook(program, "store", lanes, fetched=buffers)]

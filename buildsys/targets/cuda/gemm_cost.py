@@ -3,10 +3,32 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from buildsys.targets.cuda.chips import Chip
 from buildsys.targets.cuda.gemm_shape import GemmShape
 from buildsys.targets.cuda.tiles import ceiling
+
+
+class Constants(NamedTuple):
+    """The chief ones, in cycles or in bytes a cycle. bench/fit_costs.py fits them to measured times."""
+
+    launch_microseconds: float = 1.0
+    step_microseconds: float = 0.027
+    wgmma_share: float = 0.9  # of its nominal cycles
+    sm_bytes: float = 103  # from L2 to one SM
+    l2_bytes: float = 11400  # to all SMs
+    filled_bytes: float = 4  # by a warpgroup, where TMA cannot load
+    load_latency: float = 1290
+    shortest_step: float = 180
+    epilogue_operations: float = 72  # a cycle
+    stored_bytes: float = 3600  # by all SMs
+    tma_stored_bytes: float = 4900
+    epilogue_start: float = 230
+    crowding: float = 500
+
+
+_SHIPPED = Constants()
 
 
 @dataclass(frozen=True)
@@ -25,6 +47,7 @@ class Facts:
     epilogue_bytes: int  # read and written for each element of the result
     stores_int8: bool  # and nothing wider
     tables: int  # per-column constants of the epilogue that are kept in shared memory
+    gates: int  # as `Program.gates`
 
     @property
     def fills(self) -> bool:
@@ -62,8 +85,8 @@ class _Grid:
     is_half: bool  # whether a block leaves room for another on its SM
 
 
-def microseconds(chip: Chip, work: Work, shape: GemmShape) -> float:
-    """The constants are cycles, or bytes a cycle, fitted to the time that kernels add to whole models on Hopper."""
+def microseconds(chip: Chip, work: Work, shape: GemmShape, fit: Constants = _SHIPPED) -> float:
+    """The time that the kernel adds to a whole model on Hopper."""
     row_tiles = ceiling(work.rows, shape.rows * shape.multicast) * shape.multicast
     column_tiles = ceiling(work.columns, shape.columns)
     blocks = work.batch * row_tiles * column_tiles * shape.split
@@ -72,7 +95,7 @@ def microseconds(chip: Chip, work: Work, shape: GemmShape) -> float:
     steps = ceiling(ceiling(max(work.depth, 1), shape.depth), shape.split)
     grid = _Grid(row_tiles, column_tiles, blocks, per_sm, busy, steps, shape.shared_bytes <= chip.shared_limit(2))
 
-    main, epilogue = steps * _step_cycles(chip, work, shape, grid), _epilogue_cycles(work, shape, grid)
+    main, epilogue = steps * _step_cycles(chip, work, shape, grid, fit), _epilogue_cycles(work, shape, grid, fit)
     if shape.alternate:
         cycles = main + epilogue + (per_sm - 1) * max(main, (main + epilogue) / 2, epilogue / 1.5)
     elif shape.persistent:
@@ -81,48 +104,50 @@ def microseconds(chip: Chip, work: Work, shape: GemmShape) -> float:
         cycles = main + epilogue + (per_sm - 1) * max(main + epilogue * 0.8, (main + epilogue + 2000) / 2)
     else:
         cycles = per_sm * (main + epilogue) + (per_sm - 1) * 3100
-    cycles += _prologue_cycles(chip, work, shape, grid, main)
+    cycles += _prologue_cycles(chip, work, shape, grid, main, fit)
     weights = work.facts.has_weights * 2 * work.batch * work.columns * work.depth / chip.bytes_per_microsecond
-    return 1.0 + weights + 0.027 * steps + cycles / chip.cycles_per_microsecond
+    return fit.launch_microseconds + weights + fit.step_microseconds * steps + cycles / chip.cycles_per_microsecond
 
 
-def _step_cycles(chip: Chip, work: Work, shape: GemmShape, grid: _Grid) -> float:
+def _step_cycles(chip: Chip, work: Work, shape: GemmShape, grid: _Grid, fit: Constants) -> float:
     has_many = grid.per_sm > 1
-    multiplying = 0.9 * shape.rows / 64 * shape.depth / 16 * max(shape.columns / 2, 16 + shape.columns / 4)
+    multiplying = fit.wgmma_share * shape.rows / 64 * shape.depth / 16 * max(shape.columns / 2, 16 + shape.columns / 4)
     left, right = 2 * min(shape.rows, work.rows) * shape.depth, 2 * shape.columns * shape.depth
-    filling = (shape.left_bytes * work.facts.filled_left + right * work.facts.filled_right) / 4
+    filling = (shape.left_bytes * work.facts.filled_left + right * work.facts.filled_right) / fit.filled_bytes
     loaded = right / grid.per_sm if keeps_weights(chip, work, shape, grid.steps) else right
     # The bytes that all SMs ask of L2. It delivers more while many want the same tile at the same time.
     asked = left * (1.22 if work.facts.gathers_patches else 0.81) + loaded * (0.62 if shape.multicast > 1 else 1)
     asked *= grid.blocks / grid.per_sm
-    rate = 11400 - has_many * 4200 * min(1, grid.column_tiles / 12)
-    step = max(multiplying, (left + loaded) / 103, asked / rate, filling, 1290 / shape.stages, 180 * has_many)
+    rate = fit.l2_bytes * (1 - has_many * 7 / 19 * min(1, grid.column_tiles / 12))
+    loading = max((left + loaded) / fit.sm_bytes, asked / rate, filling, fit.load_latency / shape.stages)
+    step = max(multiplying, loading, fit.shortest_step * has_many)
     step += asked / (17500 if has_many else 19200)  # Even short of its limit, a busier cache answers later.
     awkward = 1 + 0.083 * (shape.columns % 64 > 0) + 0.054 * (shape.rows == 64 and has_many)
     return step * awkward * (1.12 if shape.multicast > 1 else 1)
 
 
-def _epilogue_cycles(work: Work, shape: GemmShape, grid: _Grid) -> float:
-    elements = min(shape.rows, work.rows) * shape.columns / shape.split
-    storing = work.facts.epilogue_bytes * grid.busy / (4900 if shape.tma_store and grid.per_sm > 1 else 3600)
-    finishing = (
-        elements * max((work.facts.epilogue_operations + 3) / 72, storing) * (1.22 if shape.columns > 128 else 1)
-    )
+def _epilogue_cycles(work: Work, shape: GemmShape, grid: _Grid, fit: Constants) -> float:
+    # Few rows leave a cell's long epilogue to one warp, which takes as long as if all had their share.
+    rows = shape.rows if work.facts.gates > 1 else min(shape.rows, work.rows)
+    elements = rows * shape.columns / shape.split / work.facts.gates
+    rate = fit.tma_stored_bytes if shape.tma_store and grid.per_sm > 1 else fit.stored_bytes
+    storing, computing = work.facts.epilogue_bytes * grid.busy / rate, work.facts.epilogue_operations + 3
+    finishing = elements * max(computing / fit.epilogue_operations, storing) * (1.22 if shape.columns > 128 else 1)
     finishing *= 1.18 if shape.alternate and shape.rows > 64 and grid.per_sm == 1 else 1  # One consumer is idle.
     # With no registers to prefetch into, each load of a residual stalls.
     stalling = (work.facts.epilogue_reads_rows and shape.accumulators > 160) * shape.accumulators * 120
     exchanging = (shape.split > 1) * (290 + shape.rows * shape.columns / 3) + 520 * (shape.split > 4)
-    return finishing + stalling + exchanging + 230
+    return finishing + stalling + exchanging + fit.epilogue_start
 
 
-def _prologue_cycles(chip: Chip, work: Work, shape: GemmShape, grid: _Grid, main: float) -> float:
+def _prologue_cycles(chip: Chip, work: Work, shape: GemmShape, grid: _Grid, main: float, fit: Constants) -> float:
     """A block's prologue and first loads of weights are free if it fits on an SM beside the previous kernel.
 
     So each SM that a kernel fills is a cost, to itself and the next one, and a short kernel does best on half of them.
     """
     is_short, share = grid.per_sm == 1, grid.busy / chip.sm_count
     # Where there is room for two blocks, some SMs get two of one kernel while others get none.
-    crowding = 500 + (0.4 * main * is_short if grid.is_half else 1300)
+    crowding = fit.crowding + (0.4 * main * is_short if grid.is_half else 1300)
     # A long epilogue is an activation, which feeds the GEMM that has the most weights to prefetch.
     feeds_a_gemm = work.facts.epilogue_operations > 8 and grid.row_tiles <= 8
     crowding += 1400 * (is_short and feeds_a_gemm and not grid.is_half and grid.steps <= shape.stages)

@@ -8,7 +8,7 @@ from itertools import product
 
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.symbolic import Symbol
-from buildsys.ir.target import TileRequest, TilingError, choose
+from buildsys.ir.target import TakesGates, TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import WARP, Chip
@@ -30,7 +30,7 @@ _FETCHED_REGISTERS = 44  # for the epilogue's prefetched loads
 
 
 @dataclass(frozen=True)
-class WarpGemm:
+class WarpGemm(TakesGates):
     chip: Chip
     name: str = "warp_gemm"
     kind: Kind = "contract"
@@ -102,7 +102,14 @@ class WarpGemm:
             "ROW_RESIDUE": program.extent("row") % rows != 0,
             "COLUMN_RESIDUE": program.extent("column") % columns != 0,
         }
-        record = CudaRecord("cuda/warp_gemm.cu.j2", constants=constants, grid=grid, operands=operands, fetches=fetches)
+        record = CudaRecord(
+            "cuda/warp_gemm.cu.j2",
+            constants=constants,
+            grid=grid,
+            operands=operands,
+            fetches=fetches,
+            is_cell=program.gates > 1,
+        )
         dispatch = Dispatch(grid.tasks, _threads(rows, columns), schedule.footprint["shared"])
         functions = [*operand_hooks(program, operands), *epilogue]
         return make_kernel(program, schedule, name, record, functions, dispatch)

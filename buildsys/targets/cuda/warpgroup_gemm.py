@@ -12,7 +12,7 @@ from itertools import product
 from buildsys.ir import tile
 from buildsys.ir.block import Ability, Dispatch, Kernel
 from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate, maximum, minimum
-from buildsys.ir.target import TileRequest, TilingError, choose
+from buildsys.ir.target import TakesGates, TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import WARP, WARPGROUP, Chip, Feature, register_limit
@@ -74,7 +74,7 @@ class _Record(CudaRecord):
 
 
 @dataclass(frozen=True)
-class WarpgroupGemm:
+class WarpgroupGemm(TakesGates):
     chip: Chip
     name: str = "warpgroup_gemm"
     kind: Kind = "contract"
@@ -149,10 +149,10 @@ class WarpgroupGemm:
             yield from (replace(shape, stages=stages) for stages in ([request.buffers] if request.buffers else usual))
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
-        return microseconds(self.chip, work_of(program, sizes), _for_program(GemmShape.of(schedule), program).as_fp16())
+        return microseconds(self.chip, work_of(program, sizes), shape_of(program, schedule).as_fp16())
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        shape, facts = _for_program(GemmShape.of(schedule), program), _facts(program)
+        shape, facts = shape_of(program, schedule), _facts(program)
         pairs = _pairs(program, shape)
         left = plan_operand(program, "left", shape.rows, shape.depth)
         right = plan_operand(program, "right", shape.columns, shape.depth, pairs, shape.multicast)
@@ -217,6 +217,7 @@ class WarpgroupGemm:
             fetches=fetches,
             small_constants=() if shape.persistent else small_constants(program),
             result=result,
+            is_cell=program.gates > 1,
             first_step=first_step,
             steps=(part + 1) * steps // shape.split - first_step,
             producer_registers=_producer_registers(facts) if shape.uses_setmaxnreg else 0,
@@ -240,6 +241,10 @@ class WarpgroupGemm:
     def _blocks_per_sm(self, shape: GemmShape, facts: Facts) -> int:
         enough = _consumer_registers(shape, facts, 2) >= shape.accumulators + facts.working_registers + 8
         return 2 if enough and not shape.persistent and shape.shared_bytes <= self.chip.shared_limit(2) else 1
+
+
+def shape_of(program: Program, schedule: Schedule) -> GemmShape:
+    return _for_program(GemmShape.of(schedule), program)
 
 
 def work_of(program: Program, sizes: Mapping[Symbol, int]) -> Work:
@@ -268,6 +273,7 @@ def _facts(program: Program) -> Facts:
         epilogue_bytes=sum(dtype.bytes for dtype in streams),
         stores_int8=all(program.parameters[store.parameter].dtype.bytes == 1 for store in region.stores),
         tables=tables,
+        gates=program.gates,
     )
 
 
