@@ -24,6 +24,7 @@ import yaml
 from bench import ROOT
 from bench.families import FAMILIES, OPERATORS, Module
 from bench.gpu import capture, print_launches, run_cases, run_command, settled_milliseconds
+from bench.kernel_times import added_microseconds, append_rows, gemms_of
 from bench.method import OURS, Result, checked_error, interleave, report
 
 PEER = "pytorch"
@@ -38,6 +39,7 @@ class Settings:
     has_peer: bool
     launches: bool
     rounds: int
+    kernel_times: Path | None
 
 
 class Case:
@@ -63,6 +65,7 @@ class Case:
             with self.result.recording_failure(PEER):
                 self.alive = self._add_peer(module) if settings.has_peer else None
             with self.result.recording_failure(OURS):
+                self.gemms = gemms_of(recipe) if settings.kernel_times and family in FAMILIES and not precision else {}
                 building.result()
                 self.contenders[OURS] = self._bind()
         torch.cuda.synchronize()
@@ -106,8 +109,11 @@ class Case:
                 self.result.errors[name] = checked_error(*pair, *tolerance)
         timers = {name: partial(settled_milliseconds, self.contenders[name][0]) for name in self.result.errors}
         self.result.rounds = interleave(timers, self.settings.rounds)
-        sizes = ", ".join(f"{name} {size:.0f}" for name, size in self.mebibytes.items())
+        sizes = ", ".join(f"{name} {size:.1f}" for name, size in self.mebibytes.items())
         print(f"{self.result.case}: MiB of weights, intermediates and output: {sizes}", flush=True)
+        print(f"{self.result.case}: errors:", ", ".join(f"{n} {x:.1e}" for n, x in self.result.errors.items()))
+        if self.settings.kernel_times and OURS in timers and self.gemms:
+            append_rows(self.settings.kernel_times, self.result.case, self.gemms, added_microseconds(self.context))
         if self.settings.launches and OURS in timers:
             self._bind(stitch="off")
             print_launches(self.result.case, self.model, self.context)
@@ -119,14 +125,16 @@ class Case:
 @click.option("--peer/--no-peer", "has_peer", default=True)
 @click.option("--launches", is_flag=True, help="Also print each kernel's time.")
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+@click.option("--kernel-times", type=Path, help="Add each GEMM's time to this CSV file, for bench.fit_costs.")
+@click.option("--together", type=click.IntRange(1), default=os.cpu_count(), help="How many cases are prepared at once.")
 @click.option("--folder", type=Path, default=ROOT / "build" / "zoo", help="Keeps the models and bundles.")
-def main(cases: tuple[str, ...], folder: Path, **rest: Any) -> None:
+def main(cases: tuple[str, ...], folder: Path, together: int, **rest: Any) -> None:
     if not torch.cuda.is_available():
         raise click.UsageError("PyTorch finds no GPU")
     folder.mkdir(parents=True, exist_ok=True)
     os.environ.update(OMP_NUM_THREADS="2", TORCHINDUCTOR_COMPILE_THREADS="2")
-    settings, names, cores = Settings(folder.resolve(), **rest), cases or (*FAMILIES, *OPERATORS), os.cpu_count() or 1
-    waves = (names[first : first + cores] for first in range(0, len(names), cores))
+    settings, names = Settings(folder.resolve(), **rest), cases or (*FAMILIES, *OPERATORS)
+    waves = (names[first : first + together] for first in range(0, len(names), together))
     results = [result for wave in waves for result in run_cases(wave, partial(Case, settings=settings))]
     title = f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, median of {settings.rounds} rounds"
     tables = [[each for each in results if each.case in names] for names in (FAMILIES, OPERATORS)]
