@@ -41,7 +41,8 @@ def text_settings(task: Task, files: TokenizerFiles) -> dict[str, Any]:
         ids = {key: number for key, token in special.items() if (number := tokenizer.token_to_id(token)) is not None}
         if task == "generate":
             ends = _end_tokens(files) | {ids[key] for key in ids.keys() & {"eos_token"}}
-            return {"end_tokens": sorted(ends), "special_tokens": special, "chat_template": _template(files, config)}
+            tokens = {"start_tokens": _start_tokens(files), "end_tokens": sorted(ends), "special_tokens": special}
+            return tokens | {"chat_template": _template(files, config)}
         own, outer = files.parsed("sentence_bert_config.json"), files.parsed("config_sentence_transformers.json")
         length = own.get("max_seq_length") or config.get("model_max_length")
         return {
@@ -75,6 +76,14 @@ def _pooling(files: TokenizerFiles, modules: list[str]) -> Pooling:
             "If the ONNX graph holds it, or you want vectors without it, set `pooling` in the recipe"
         )
     return _POOLINGS[mode]
+
+
+def _start_tokens(files: TokenizerFiles) -> list[int]:
+    """What the decoder of an encoder-decoder model begins with. BART forces a second token."""
+    config = files.parsed("config.json") | files.parsed("generation_config.json")
+    return [
+        int(config[key]) for key in ("decoder_start_token_id", "forced_bos_token_id") if config.get(key) is not None
+    ]
 
 
 def _end_tokens(files: TokenizerFiles) -> set[int]:

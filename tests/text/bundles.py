@@ -1,9 +1,11 @@
 """Tiny models with a task, and a tokenizer that has a token for each byte."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
+import onnxruntime
 
 import buildsys
 from tests.support import Case
@@ -22,6 +24,20 @@ RERANKER = Case(
         }}""",
     _TABLES | {"w": (8, 1), "one": np.array([1]), "two": np.array([2])},
 )
+_CACHE = "float[batch, 2, past, 16]"
+# It has no causal mask, so it is right only for a token at a time, or for the last of several: it has one layer.
+DECODER = Case(
+    f"""(int64[batch, seq] input_ids, int64[batch, seq] position_ids, {_CACHE} past_k, {_CACHE} past_v)
+        => (float[batch, seq, {VOCABULARY}] logits, float[batch, 2, all, 16] k, float[batch, 2, all, 16] v) {{
+          word = Gather(words, input_ids)  place = Gather(places, position_ids)  x = Add(word, place)
+          head = Unsqueeze(x, one)  q = MatMul(head, wq)  new_k = MatMul(head, wk)  new_v = MatMul(head, wv)
+          k = Concat<axis = 2>(past_k, new_k)  v = Concat<axis = 2>(past_v, new_v)
+          kt = Transpose<perm = [0, 1, 3, 2]>(k)  scores = MatMul(q, kt)  p = Softmax(scores)  seen = MatMul(p, v)
+          flat = ReduceSum<keepdims = 0>(seen, one)  h = Add(flat, x)  logits = MatMul(h, wo)
+        }}""",
+    {"one": np.array([1])},
+)
+LONGEST = 96
 
 
 def write_tokenizer(folder, wraps=False):
@@ -51,6 +67,39 @@ def write_encoder(folder, task, settings="dims: {batch: {max: 16}, seq: {min: 1,
     onnx.save((EMBEDDER if task == "embed" else RERANKER).model(), folder / "net.onnx")
     (folder / f"{task}.yaml").write_text(f"model: net.onnx\ntask: {task}\n{settings}\n")
     return folder / f"{task}.yaml"
+
+
+def decoder_case(seed):
+    random = np.random.default_rng(seed)
+    shapes = {"words": (VOCABULARY, 16), "places": (LONGEST, 16), "wo": (16, VOCABULARY)}
+    shapes |= dict.fromkeys(("wq", "wk", "wv"), (2, 16, 16))
+    weights = {name: random.standard_normal(shape, np.float32) / 2 for name, shape in shapes.items()}
+    return replace(DECODER, weights=DECODER.weights | weights)
+
+
+def write_decoder(folder, seed=0):
+    """Returns the recipe."""
+    write_tokenizer(folder)
+    onnx.save(decoder_case(seed).model(), folder / "decoder.onnx")
+    (folder / "config.json").write_text(json.dumps({"max_position_embeddings": LONGEST}))
+    (folder / "generate.yaml").write_text("model: decoder.onnx\ntask: generate\nstate: {k: past_k, v: past_v}\n")
+    return folder / "generate.yaml"
+
+
+def greedy(prompt, count, seed=0):
+    """The tokens that follow, and their log-probabilities. Each comes from a run over the whole sequence."""
+    session = onnxruntime.InferenceSession(decoder_case(seed).model().SerializeToString())
+    tokens, logprobs, empty = list(prompt), [], np.zeros((1, 2, 0, 16), np.float32)
+    for _ in range(count):
+        given = {"input_ids": np.array([tokens]), "position_ids": np.arange(len(tokens))[None]}
+        logits = session.run(["logits"], given | {"past_k": empty, "past_v": empty})[0][0, -1]
+        tokens.append(int(logits.argmax()))
+        logprobs.append(logits.max() - np.logaddexp.reduce(logits))
+    return tokens[len(prompt) :], logprobs
+
+
+def text_of(tokens):
+    return bytes(token for token in tokens if token < START).decode(errors="replace")
 
 
 def build(recipe):

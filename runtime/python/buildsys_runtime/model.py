@@ -23,6 +23,7 @@ from buildsys_runtime.library import DEVICE, HOST, Error, LoadOptions, Status, T
 
 if TYPE_CHECKING:
     from buildsys_runtime.text.encoder import Encoder
+    from buildsys_runtime.text.generator import Generation, Generator, Prompt, Sampling
     from buildsys_runtime.text.tokenizer import Tokenizer
 
 
@@ -151,6 +152,7 @@ class Model(_Resource):
         self._tokenizer_file = b""
         self._starting = threading.Lock()
         self._encoder: Encoder | None = None
+        self._generator: Generator | None = None
 
     def __repr__(self) -> str:
         return f"<buildsys_runtime.Model for {self.target} on {self.device}>"
@@ -207,6 +209,21 @@ class Model(_Resource):
             finally:
                 self._idle.append(context)
 
+    def generate(self, prompt: Prompt, **sampling: Unpack[Sampling]) -> Generation:
+        """Starts an answer to text, token ids or chat messages. Iterating over it gives the pieces of its text."""
+        from buildsys_runtime.text.generator import Generation
+
+        return Generation(self.generator(), prompt, sampling)
+
+    def generator(self) -> Generator:
+        """What `generate` runs on. The first call reserves the KV cache."""
+        from buildsys_runtime.text.generator import Generator
+
+        self._require("generate")
+        with self._starting:
+            self._generator = self._generator or Generator(self, self._limits)
+            return self._generator
+
     def embed(self, texts: Iterable[str] | Iterable[Sequence[int]], *, truncate: bool = False) -> Array:
         """A float32 row for each text, or list of token ids. One that is too long is an error, unless `truncate`."""
         return self.encoder("embed").embed(texts, truncate).result()
@@ -245,7 +262,9 @@ class Model(_Resource):
         with self._starting:
             if self._encoder:
                 self._encoder.close()
-            self._encoder = None
+            if self._generator:
+                self._generator.engine.close()
+            self._encoder = self._generator = None
             for other in self._others.values():
                 other.close()
             super().close()

@@ -86,6 +86,10 @@ class Encoder:
         self._waiting: SimpleQueue[_Part] = SimpleQueue()
 
     @property
+    def width(self) -> int:
+        return int(self._empty.shape[1])
+
+    @property
     def waiting(self) -> int:
         return self._waiting.qsize()
 

@@ -1,0 +1,60 @@
+"""Turns one request's tokens into text, which never splits a character and ends before a stop string."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from buildsys_runtime.library import Error, Status
+
+if TYPE_CHECKING:
+    from buildsys_runtime.engine import Event
+    from buildsys_runtime.text.tokenizer import Tokenizer
+
+_CONTEXT_TOKENS = 8
+
+
+class Piece(NamedTuple):
+    text: str  # It may be empty, or hold what earlier tokens began.
+    event: Event
+    finish_reason: str | None
+
+
+class Answer:
+    def __init__(
+        self, tokenizer: Tokenizer | None, context: Sequence[int], stops: Sequence[str], cancel: Callable[[], None]
+    ) -> None:
+        """`context` is what the answer continues. Without it, SentencePiece drops the first word's space."""
+        self.tokens: list[int] = []
+        self.finish_reason: str | None = None
+        self.cancel, self._tokenizer, self._stops = cancel, tokenizer, stops
+        context = context[-_CONTEXT_TOKENS:]
+        is_whole = tokenizer and not tokenizer.decode(context).endswith("\ufffd")
+        self._stream = tokenizer.stream(context if is_whole else []) if tokenizer else None
+        self._undecoded: list[int] = []
+        self._held = ""  # It may be the start of a stop string.
+
+    def take(self, event: Event) -> Piece:
+        """Call it with each event in turn, until there is a `finish_reason`."""
+        if event.token is None:
+            self.finish_reason = event.finish
+            raise Error(event.message or "the generation was cancelled", Status.SYSTEM_ERROR)
+        self.tokens.append(event.token)
+        text = self._held + self._decode([] if event.finish == "stop" else [event.token], bool(event.finish))
+        self.finish_reason, end = event.finish, len(text)
+        if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+            self.finish_reason, end = "stop", min(found)
+            self.cancel()
+        elif self._stops and not event.finish:
+            end = next(at for at in range(end + 1) if any(stop.startswith(text[at:]) for stop in self._stops))
+        self._held = text[end:]
+        return Piece(text[:end], event, self.finish_reason)
+
+    def _decode(self, tokens: list[int], is_last: bool) -> str:
+        if not self._stream or not self._tokenizer:
+            return ""
+        self._undecoded += tokens
+        if tokens and (text := self._stream.step(tokens)) is not None:
+            self._undecoded.clear()
+            return text
+        return self._tokenizer.decode(self._undecoded) if is_last else ""
