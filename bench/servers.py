@@ -14,6 +14,8 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Self
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from bench import ROOT
 from buildsys.serving.triton_program import find_tritonserver
 
@@ -47,10 +49,14 @@ class Server:
             self.process = subprocess.Popen(list(map(str, command)), **options)
 
     @classmethod
-    def of_bundle(cls, bundle: Path, *flags: object, ray: str | None = None, port: int | None = None) -> Self:
-        """`buildsys serve`."""
+    def of_bundle(
+        cls, bundle: Path, *flags: object, ray: str | None = None, port: int | None = None, triton: bool = True
+    ) -> Self:
+        """`buildsys serve`. Further bundles go among the flags."""
         first, grpc, metrics = free_ports(3)
-        where = ("--ray", ray) if ray else ("--grpc-port", grpc, "--metrics-port", metrics)
+        where: Sequence[object] = ("--triton", "--grpc-port", grpc, "--metrics-port", metrics)
+        if ray or not triton:
+            where, metrics = ("--ray", ray) if ray else ("--no-triton",), port or first
         command = (sys.executable, "-m", "buildsys", "serve", bundle, "--port", port or first, *where, *flags)
         return cls(command, (port or first, grpc, metrics))._once_it_prints("Ctrl-C stops it")
 
@@ -83,6 +89,12 @@ class Server:
             link.request("GET" if body is None else "POST", path, body, dict(headers or {}))
             response = link.getresponse()
             return response.status, response.read()
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum of the samples that have those labels."""
+        families = text_string_to_metric_families(self.request("/metrics")[1].decode())
+        samples = (each for family in families for each in family.samples if each.name == f"buildsys_{name}")
+        return sum(each.value for each in samples if labels.items() <= each.labels.items())
 
     def children(self) -> list[int]:
         return [

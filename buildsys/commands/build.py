@@ -5,8 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import click
-
-from buildsys.terminal import size
+from buildsys_runtime.terminal import size
 
 
 @click.command("build")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import click
+from buildsys_runtime.terminal import echo_table, size
 
 from buildsys.cache.store import Cache
-from buildsys.terminal import echo_table, size
 
 
 @click.group("cache")

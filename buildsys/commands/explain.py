@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import click
+from buildsys_runtime.commands.flags import json_option
+from buildsys_runtime.terminal import echo_table, printable, size
 
 from buildsys.ir.execute import Loop
 from buildsys.lock.check import Lock
@@ -17,27 +19,33 @@ from buildsys.passes.order import lower
 from buildsys.passes.report import describe
 from buildsys.pipeline import LockedEntry, input_files
 from buildsys.profiling.page import View, write_page
+from buildsys.profiling.summary import computes_padding, summarise
 from buildsys.progress import step
 from buildsys.recipe.loader import load_recipe
 from buildsys.targets import find_target, select_targets
-from buildsys.terminal import echo_table, printable, size
 
 
 @click.command("explain")
 @click.argument("recipe", type=Path)
 @click.option("--target", metavar="T", help="Only this target, or this family of targets.")
 @click.option("--html", type=Path, metavar="FILE", help="Write a page with the graph, the arena and every kernel's IR.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def command(recipe: Path, target: str | None, html: Path | None, as_json: bool) -> None:
-    """Show each group's nodes, template, tiles, precision and cost, and why it was not fused with its neighbours."""
+@click.option("--summary", "is_brief", is_flag=True, help="Leave out the list of launches.")
+@json_option
+def command(recipe: Path, target: str | None, html: Path | None, is_brief: bool, as_json: bool) -> None:
+    """Show where the modelled time goes and what would help; then each launch's nodes, tiles, precision and cost."""
     views = list(views_of(recipe, target, html))
     if html:
         write_page(html, recipe.name, views)
         click.echo(printable(f"Wrote {html}"), err=as_json)
     if as_json:
-        click.echo(json.dumps({view.title: view.report["launches"] for view in views}, indent=2))
-    for view in () if html or as_json else views:
-        click.echo(printable(f"{view.title}: {view.summary}"))
+        part = "summary" if is_brief else "launches"
+        click.echo(json.dumps({view.title: view.report[part] for view in views}, indent=2))
+    if html or as_json:
+        return
+    for view in views:
+        _echo_summary(view)
+    for view in () if is_brief else views:
+        click.echo(printable(f"The launches of {view.title}"))
         for number, launch in enumerate(view.report["launches"]):
             _echo_launch(number, launch)
         click.echo()
@@ -67,11 +75,12 @@ def views_of(path: Path, wanted: str | None, page: Path | None = None) -> Iterat
             chained = f" chained into {kernels}" * (kernels < len(report["launches"]))
             summary = f"{len(report['launches'])} launches{chained}, {size(arena)} of working memory"
             stitch = f"; stitch {options.stitch}, depth {options.stitch_depth}, workspace {size(options.workspace)}"
-            stitch += f"; {report['padding']}" if "padding" in report else ""
+            stitch += f"; {report['padding']}" if "padding" in report and not computes_padding(report) else ""
             stitch += "".join(
                 f"; launches {loop.launches.start} to {loop.launches[-1]} repeat{_driver_of(loop)}"
                 for loop in lowered.unstitched.loops
             )
+            report["summary"] = summarise(report, entry.interface, options, target)
             yield View(
                 f"{entry.name} {target.name}".strip(), summary + f" at {shape}" * bool(shape) + stitch, report, sources
             )
@@ -79,6 +88,17 @@ def views_of(path: Path, wanted: str | None, page: Path | None = None) -> Iterat
 
 def _driver_of(loop: Loop) -> str:
     return ", as the device decides" if loop.copies else ", each time after a round trip" * loop.ends_segments
+
+
+def _echo_summary(view: View) -> None:
+    summary = view.report["summary"]
+    click.echo(printable(f"{view.title}: {view.summary}"))
+    click.echo(f"\n  Time: {summary['time']}")
+    echo_table(summary["kernels"], indent=4)
+    for title, lines in (("Slow paths", summary["slow_paths"]), ("What would help", summary["advice"])):
+        click.echo(f"  {title}:{' none' * (not lines)}")
+        echo_table(([line] for line in lines), indent=4)
+    click.echo()
 
 
 def _echo_launch(number: int, launch: Mapping[str, Any]) -> None:

@@ -9,10 +9,10 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import click
+from buildsys_runtime.terminal import printable
 
 from buildsys.errors import BuildError
 from buildsys.recipe.options import HubFile
-from buildsys.terminal import printable
 
 _SHOWN_TENSORS = 12
 _OPTIONS = """\

@@ -30,6 +30,7 @@ COMMANDS = (
     "cache",
     "doctor",
 )
+_OF_THE_RUNTIME = ("inspect", "bench")
 CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
@@ -40,7 +41,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"buildsys.commands.{cmd_name}").command
+        package = "buildsys_runtime" if cmd_name in _OF_THE_RUNTIME else "buildsys"
+        command: click.Command = importlib.import_module(f"{package}.commands.{cmd_name}").command
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -59,7 +61,7 @@ class _Commands(click.Group):
                 CHECK_FAILED if isinstance(error, CheckFailed | VerifierError) else BAD_INPUT,
             )
         except Exception as error:
-            # Not imported above, since it brings in NumPy, which a build with nothing to do never needs.
+            # Not imported above, since it brings in NumPy, which `--version` never needs.
             import buildsys_runtime
 
             if not isinstance(error, buildsys_runtime.Error):

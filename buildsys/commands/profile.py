@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
+from buildsys_runtime.commands.flags import Seconds, input_options, json_option, load_options
+from buildsys_runtime.terminal import echo_json, echo_table, printable
+from buildsys_runtime.timing.runs import Runs
 
 from buildsys.bundle.reader import read_report, read_sources, watch
-from buildsys.commands.flags import Seconds, input_options, load_options
 from buildsys.errors import BuildError
 from buildsys.outputs import PAGE, TRACE, check_outputs
 from buildsys.profiling.limits import measure_limits
 from buildsys.profiling.measuring import Profile, open_traced, profile_runs
 from buildsys.profiling.page import View, write_page
 from buildsys.profiling.perfetto import write_trace
-from buildsys.running.runs import Runs
-from buildsys.terminal import echo_table, printable
 
 _WIDTH = 96
 
@@ -29,6 +30,7 @@ _WIDTH = 96
 @click.option("--seconds", type=Seconds(), default=1.0, show_default=True, help="How long to measure.")
 @click.option("--html", type=Path, metavar="FILE", help="Write a page with the swimlanes and every kernel's IR.")
 @click.option("--trace", type=Path, metavar="FILE", help="Write the swimlanes as JSON for Perfetto.")
+@json_option
 def command(
     bundle: Path,
     input_files: tuple[Path, ...],
@@ -38,6 +40,7 @@ def command(
     seconds: float,
     html: Path | None,
     trace: Path | None,
+    as_json: bool,
     **options: Any,
 ) -> None:
     """Time each kernel within a whole run, against the device's limits, and show what ran where."""
@@ -55,10 +58,15 @@ def command(
         precision = whole.manifest["targets"][target]["precision"]
     if not emulate:
         profile.hold_against(measure_limits(target, precision, options))
-    click.echo(printable(f"{target} on {device}\n{runs.label}".replace("\n", "; ")))
-    click.echo(profile.summary + "\n")
-    _echo_kernels(profile, report["launches"])
-    _echo_lanes(profile)
+    kernels = list(_kernels(profile, report["launches"]))
+    if as_json:
+        run = {"microseconds": profile.nanoseconds / 1e3, "emulated": emulate, "kernels": kernels}
+        echo_json({"target": target, "device": device, "inputs": runs.label, **run})
+    else:
+        click.echo(printable(f"{target} on {device}\n{runs.label}".replace("\n", "; ")))
+        click.echo(profile.summary + "\n")
+        _echo_kernels(kernels)
+        _echo_lanes(profile)
     if html:
         summary = f"{device}; {runs.label}. {profile.summary}"
         view = View(target, summary, report, sources, profile.for_page())
@@ -67,13 +75,19 @@ def command(
         write_trace(trace, profile, report["launches"], f"{target} on {device}")
 
 
-def _echo_kernels(profile: Profile, launches: list[dict[str, Any]]) -> None:
-    rows: list[tuple[object, ...]] = [("us", "of run", "launches", "of limit", "kernel", "group", "first node")]
-    total = sum(each.microseconds for each in profile.launches.values()) or 1
+def _kernels(profile: Profile, launches: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     for kernel, (numbers, summed) in profile.by_kernel().items():
         first = launches[numbers[0]]
-        times = (f"{summed.microseconds:9.1f}", f"{summed.microseconds / total:6.1%}", f"{len(numbers):8}")
-        rows.append((*times, profile.share(summed), kernel, first["group"], "".join(first["nodes"][:1])))
+        names = {"kernel": kernel, "group": first["group"], "node": "".join(first["nodes"][:1])}
+        yield {**names, "launches": len(numbers), **vars(summed), "of_limit": profile.share(summed)}
+
+
+def _echo_kernels(kernels: list[dict[str, Any]]) -> None:
+    rows: list[tuple[object, ...]] = [("us", "of run", "launches", "of limit", "kernel", "group", "first node")]
+    total = sum(each["microseconds"] for each in kernels) or 1
+    for each in kernels:
+        times = (f"{each['microseconds']:9.1f}", f"{each['microseconds'] / total:6.1%}", f"{each['launches']:8}")
+        rows.append((*times, each["of_limit"], each["kernel"], each["group"], each["node"]))
     echo_table(rows)
 
 

@@ -1,41 +1,29 @@
-"""`buildsys run`."""
+"""`buildsys run`: the runtime's, with the emulators."""
 
 from __future__ import annotations
 
-import zipfile
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
-import numpy as np
+from buildsys_runtime.arrays import Array
+from buildsys_runtime.commands import run
+from buildsys_runtime.samples import write_arrays
 
-from buildsys.commands.flags import load_options
 from buildsys.outputs import ARRAYS, check_outputs, writing
-from buildsys.recipe.sample_files import read_arrays
-from buildsys.running.opening import open_bundle, with_model_types
-from buildsys.terminal import echo_table
+from buildsys.running.opening import open_bundle
 
 
-@click.command("run")
-@click.argument("bundle", type=Path)
-@click.option("-i", "--input", "input_file", type=Path, required=True, metavar="IN.npz", help="The inputs, by name.")
-@click.option("-o", "--output", "output_file", type=Path, metavar="OUT.npz", help="Where the outputs go.")
-@click.option("--entry", metavar="NAME", help="Which entry point.  [default: the first]")
-@load_options
+@click.command("run", help=run.command.help)
+@run.run_options
 @click.option("--emulate", is_flag=True, help="Run an accelerator's kernels on the host.")
-def command(
-    bundle: Path, input_file: Path, output_file: Path | None, entry: str | None, emulate: bool, **options: Any
-) -> None:
-    """Run a bundle on the arrays in a file, and list its outputs."""
-    check_outputs([(output_file, ARRAYS)], [bundle, input_file])
-    inputs = read_arrays(input_file)
-    with open_bundle(bundle, emulate=emulate, **options) as model:
-        outputs = model.run(with_model_types(inputs, model.entry(entry)), entry=entry)
-    if output_file:
-        # `numpy.savez` takes the names as keywords, so an output could not be called `file`.
-        with writing(output_file, ARRAYS) as file, zipfile.ZipFile(file, "w") as archive:
-            for name, array in outputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
-    click.echo(f"Ran {model.target} on {model.device}")
-    echo_table(((name, f"{array.dtype} {list(array.shape)}") for name, array in outputs.items()), indent=2)
+def command(output_file: Path | None, **flags: Any) -> None:
+    check_outputs([(output_file, ARRAYS)], filter(None, (flags["bundle"], flags["input_file"])))
+    run.run(open_bundle, partial(_save, output_file) if output_file else None, **flags)
+
+
+def _save(path: Path, outputs: Mapping[str, Array]) -> None:
+    with writing(path, ARRAYS) as file:
+        write_arrays(file, outputs)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import click
-
-from buildsys.commands.flags import Seconds
+from buildsys_runtime.commands.flags import Seconds
 
 
 @click.command("tune")

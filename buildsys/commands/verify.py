@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import click
+from buildsys_runtime.commands.flags import json_option
+from buildsys_runtime.terminal import echo_json
+
+from buildsys.errors import CheckFailed
 
 
 @click.command("verify")
@@ -17,6 +23,7 @@ import click
 @click.option(
     "--reproducer", type=Path, metavar="DIR", help="If results differ, write a small model here that does too."
 )
+@json_option
 def command(
     recipe: Path,
     target: str | None,
@@ -25,6 +32,7 @@ def command(
     emulate: bool,
     bundle: Path | None,
     reproducer: Path | None,
+    as_json: bool,
 ) -> None:
     """Compare a recipe's bundle with a reference that runs the original model."""
     from buildsys.commands.entries import chosen_entries
@@ -34,6 +42,16 @@ def command(
 
     if reproducer:
         check_free(reproducer)
-    whole = load_recipe(recipe)
-    for each in chosen_entries(whole, entry, bool(inputs)):
-        verification_of(each, whole, inputs, emulate, reproducer).check(target, bundle)
+    whole, entries, failure = load_recipe(recipe), [], None
+    try:
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            for each in chosen_entries(whole, entry, bool(inputs)):
+                entries.append(verification_of(each, whole, inputs, emulate, reproducer))
+                entries[-1].check(target, bundle)
+    except CheckFailed as error:
+        failure = error
+    if as_json:
+        results = [{"entry": e.recipe.name, "targets": e.verdicts, "comparisons": e.comparisons} for e in entries]
+        echo_json({"passed": not failure, "failure": failure and str(failure), "entries": results})
+    if failure:
+        raise failure

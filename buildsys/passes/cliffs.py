@@ -28,6 +28,7 @@ class Timing:
     microseconds: float
     roofline: float | None = None
     warning: str | None = None
+    advice: str | None = None  # what the warning ends with
 
 
 def time_launches(tiles: TileGraph, target: Target) -> list[Timing | None]:
@@ -46,7 +47,7 @@ def time_launches(tiles: TileGraph, target: Target) -> list[Timing | None]:
     for key, each in timings.items():
         loss = 0 if each.roofline is None else each.microseconds - each.roofline
         if loss >= _LEAST_LOSS and loss * counts[key] >= _LEAST_SHARE * run:
-            timings[key] = replace(each, warning=_warning(firsts[key], tiles, target, each, counts[key], run))
+            timings[key] = _with_warning(firsts[key], tiles, target, each, counts[key], run)
     return [timings.get(key) for key in keys]
 
 
@@ -71,7 +72,7 @@ def _is_gpu(target: Target) -> bool:
     return bool(target.concurrency and target.concurrency.is_gpu)
 
 
-def _warning(group: Group, tiles: TileGraph, target: Target, timing: Timing, launches: int, run: float) -> str | None:
+def _with_warning(group: Group, tiles: TileGraph, target: Target, timing: Timing, launches: int, run: float) -> Timing:
     assert target.peak and timing.roofline is not None
     schedule, cores = typical_variant(group, tiles).schedule, target.peak.cores
     grid = target.template(schedule.template).lower(group.program, schedule, "probe").dispatch.blocks
@@ -79,18 +80,20 @@ def _warning(group: Group, tiles: TileGraph, target: Target, timing: Timing, lau
     is_idle = 2 * tasks <= cores
     # A CPU's GEMM and attention are costed without their memory traffic, and the same however narrow the weights are.
     if not (is_idle or _is_gpu(target) or group.program.kind == "generic"):
-        return None
+        return timing
     if timing.microseconds < (_SLOW_IF_IDLE if is_idle else _SLOW) * timing.roofline:
-        return None
+        return timing
     node, share = group.origins[0], timing.microseconds * launches / run
     task, core = ("block", "SMs") if _is_gpu(target) else ("task", "cores")
-    return (
+    advice = _advice(group, is_idle)
+    warning = (
         f"the kernel of '{node.name}' ({node.operator}) is modelled at {_figure(timing.microseconds)} us, "
         f"and its roofline is {_figure(timing.roofline)} us. "
         + (f"It has {tasks} {task}{'s' * (tasks != 1)} for {cores} {core}. " if is_idle else "")
         + (f"Its {launches} launches are" if launches > 1 else "It is")
-        + f" {share:.0%} of the run. {_advice(group, is_idle)}"
+        + f" {share:.0%} of the run. {advice}"
     )
+    return replace(timing, warning=warning, advice=advice)
 
 
 def _figure(microseconds: float) -> str:

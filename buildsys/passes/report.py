@@ -58,7 +58,8 @@ def _timing(timing: Timing | None) -> dict[str, Any]:
     """Rounded, since the last digits of a logarithm may differ between hosts and the bundle's bytes may not."""
     figures = (timing.microseconds, timing.roofline) if timing else (None, None)
     microseconds, roofline = (each and float(f"{each:.3g}") for each in figures)
-    return {"microseconds": microseconds, "roofline": roofline, "warning": timing.warning if timing else None}
+    warning, advice = (timing.warning, timing.advice) if timing else (None, None)
+    return {"microseconds": microseconds, "roofline": roofline, "warning": warning, "advice": advice}
 
 
 def _launch(group: Group, tiles: TileGraph, writers: Mapping[Value, int]) -> dict[str, Any]:

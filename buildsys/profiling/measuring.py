@@ -10,6 +10,7 @@ from typing import Any
 
 import buildsys_runtime
 import numpy as np
+from buildsys_runtime.timing.runs import Runs
 
 from buildsys.bundle.reader import read_sources
 from buildsys.cache.jobs import run_jobs
@@ -17,7 +18,6 @@ from buildsys.errors import BuildError
 from buildsys.ir.operations import Array
 from buildsys.profiling.limits import Limits
 from buildsys.running.opening import open_bundle
-from buildsys.running.runs import Runs
 from buildsys.system.scratch import temporary_folder
 from buildsys.targets.cuda.backend import CudaBackend
 

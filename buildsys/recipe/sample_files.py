@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import glob
-import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+from buildsys_runtime import Error, samples
+from buildsys_runtime.samples import in_types
 
 from buildsys.errors import BuildError
 from buildsys.ir.operations import Array
+
+__all__ = ["existing_samples", "expand_samples", "in_types", "read_arrays"]
 
 
 def expand_samples(patterns: Iterable[Path]) -> list[Path]:
@@ -39,23 +40,6 @@ def _matches(pattern: Path) -> list[Path]:
 
 def read_arrays(path: Path) -> dict[str, Array]:
     try:
-        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as arrays:
-            stored = {name: np.asarray(arrays[name]) for name in arrays.files}
-    except OSError as error:
-        raise BuildError(f"cannot read {path}: {error.strerror or error}") from None
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise BuildError(f"{path} is not a .npz file of numeric arrays: {error}") from None
-    return {name: each.astype(each.dtype.newbyteorder("="), copy=False) for name, each in stored.items()}
-
-
-def in_types(arrays: Mapping[str, Array], types: Mapping[str, np.dtype[Any]]) -> dict[str, Array]:
-    """NumPy saves float64 and int64 unless told otherwise. An array is converted if that only rounds floats."""
-    converted = dict(arrays)
-    for name in arrays.keys() & types.keys():
-        array, dtype = arrays[name], types[name]
-        if array.dtype.kind in "biuf" and (dtype.kind == "f") >= (array.dtype.kind == "f") and dtype.kind != "V":
-            with np.errstate(over="ignore"):
-                new = array.astype(dtype, copy=False)
-            is_same = np.isinf(new) == np.isinf(array) if array.dtype.kind == "f" else new == array
-            converted[name] = new if is_same.all() else array
-    return converted
+        return samples.read_arrays(path)
+    except Error as error:
+        raise BuildError(str(error)) from None

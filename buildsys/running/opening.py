@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,6 @@ import buildsys_runtime
 
 from buildsys.bundle.reader import matching_targets, read_manifest, read_sources, watch
 from buildsys.errors import BuildError
-from buildsys.ir.dtypes import DType
-from buildsys.ir.operations import Array
-from buildsys.recipe.sample_files import in_types
 from buildsys.system.scratch import temporary_folder
 
 # Family -> the module whose `build_emulator` makes a stand-in for the vendor's library from a target's sources.
@@ -48,13 +44,3 @@ def open_bundle(
 
 def has_emulator(target: str) -> bool:
     return target.partition(":")[0] in _EMULATORS
-
-
-def with_model_types(arrays: Mapping[str, Array], model: buildsys_runtime.Model) -> dict[str, Array]:
-    """An .npz file holds a type that NumPy itself lacks, such as bfloat16, as bare bytes. This names it again."""
-    restored = in_types(arrays, {info.name: DType(info.dtype).numpy for info in model.inputs})
-    for info in model.inputs:
-        dtype, array = DType(info.dtype).numpy, arrays.get(info.name)
-        if array is not None and array.dtype.kind == dtype.kind == "V" and array.itemsize == dtype.itemsize:
-            restored[info.name] = array.view(dtype)
-    return restored

@@ -1,4 +1,4 @@
-"""Serves one bundle on a Ray cluster that is already running. Its nodes are sent the runtime and the bundle."""
+"""Serves bundles on a Ray cluster that is already running. Its nodes are sent the runtime and the bundles."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import shutil
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,63 +17,109 @@ from urllib.parse import urlsplit
 
 import buildsys_runtime
 from buildsys_runtime.compile import find_library
+from buildsys_runtime.contents import sha256_of, signature
+from buildsys_runtime.serving.compatibility import check_successor
+from buildsys_runtime.serving.options import RAY_PREFIX, ServeOptions, Server, address, keeps_state, routes_of
+from buildsys_runtime.serving.watching import Watcher
 
 from buildsys.bundle.reader import matching_targets, read_checksums, watch
 from buildsys.errors import BuildError
-from buildsys.serving.options import ServeOptions, Server, address, why_not_batched
+from buildsys.serving.repository import read_servable
 from buildsys.system.scratch import temporary_folder
 
-# Each model is an application of its own. One more answers for the server as a whole, while any of them is there.
-_SHARED_APPLICATION, _MODEL_PREFIX = "buildsys", "buildsys-"
-_REQUESTS_IN_A_REPLICA = 32
+# A Serve application has one route. These answer for the server as a whole, while any model is there.
+_SHARED_APPLICATIONS = {"buildsys": "/v2", "buildsys.metrics": "/metrics"}
+_MOST_RUNNING = 1024  # Ray lets this many more than --queue into a replica, whose own bound then holds.
 
 
 @contextmanager
-def serving(options: ServeOptions, manifest: Mapping[str, Any], cluster: str) -> Iterator[Server]:
-    """Yields once every replica is ready. On leaving, the model is removed and the cluster goes on."""
-    for flag in ("grpc_port", "metrics_port", "device"):
-        if getattr(options, flag):
-            raise BuildError(f"--{flag.replace('_', '-')} is for Triton, and cannot go with --ray")
-    if manifest.get("state"):
-        raise BuildError(
-            f"{options.bundle} keeps state between runs, and Ray sends each request to any replica: "
-            "serve it without --ray, or build it without `state`"
-        )
-    if options.bundle.is_dir():
-        raise BuildError(f"--ray sends the bundle's file to the cluster, and {options.bundle} is a folder")
-    check_unchanged = watch(options.bundle)
-    read_checksums(options.bundle)
-    with _connected(cluster) as ray:
+def serving(bundles: Mapping[str, Path], options: ServeOptions, cluster: str, replicas: int | None) -> Iterator[Server]:
+    """Yields once every replica is ready. On leaving, the models are removed and the cluster goes on."""
+    watchers = {name: Watcher(name, partial(signature, path)) for name, path in bundles.items()}
+    models = [_Model(name, path, options) for name, path in bundles.items()]
+    # OpenAI's routes name the model in the body, so the bundles with a task share an application.
+    routes: dict[str, list[str]] = {}
+    for model in models:
+        routes.setdefault("/v1" if "task" in model.first else f"/v2/models/{model.name}", []).append(model.name)
+    applications = {RAY_PREFIX + names[0]: (route, names) for route, names in routes.items()}
+    with _connected(cluster) as ray, ExitStack() as stack:
+        from buildsys_runtime.serving.replica import Shelf
         from ray import serve
 
-        resources, replicas = _placement(options, manifest, [node for node in ray.nodes() if node["Alive"]])
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        resources, replicas = _placement(options, replicas, [model.first for model in models], nodes)
         was_running = serve.context._get_global_client(raise_if_no_controller_running=False) is not None
         serve.start(http_options={"host": options.host, "port": options.port}, logging_config={"log_level": "WARNING"})
         # A cluster has one address for all its applications, and whoever came first chose it.
         http = serve.context._get_global_client().http_config
         if (http.host, http.port) != (options.host, options.port):
             raise BuildError(f"Ray Serve already listens on that cluster: give --host {http.host} --port {http.port}")
-        name = _MODEL_PREFIX + options.name
-        if name in serve.status().applications:
-            raise BuildError(f"the cluster already has the Serve application {name}: delete it, or give --name")
-        # The object store keeps the bundle, for replicas that start later, as long as this process lives.
-        fetch = partial(ray.get, ray.put(options.bundle.read_bytes()))
-        try:
-            check_unchanged()
-            handle = _deploy(fetch, options, resources, replicas)
-            facts = {
-                "runs": f"{handle.describe.remote().result()}, in {replicas} replica{'s' * (replicas > 1)}",
-                "HTTP": f"http://{address(options.host, options.port)}/v2/models/{options.name} on each of their nodes",
-                "batching": f"off: {reason}" if (reason := why_not_batched(manifest)) else "on",
-            }
-            yield Server(facts, lambda: _wait_while_deployed(name))
-        finally:
-            with suppress(ray.exceptions.RayError):  # The cluster may be gone.
+        if taken := applications.keys() & serve.status().applications.keys():
+            raise BuildError(f"the cluster already has the Serve application {min(taken)}: delete it, or give --name")
+        stack.callback(_remove, applications, was_running)
+        # Replicas that start later get the bundles from it, as long as this process lives.
+        shelf = ray.remote(num_cpus=0)(Shelf).options(scheduling_strategy=_on_this_node(ray)).remote()
+        for model in models:
+            model.shelve(shelf)
+        handles = _deploy(applications, shelf, options, resources, replicas)
+        runs = {name: handle.describe.remote(name).result() for name, handle in handles.items()}
+        for model in models:
+            stack.enter_context(watchers[model.name].calling(partial(model.shelve, shelf, handles[model.name])))
+        url, count = f"http://{address(options.host, options.port)}", f"{replicas} replica{'s' * (replicas > 1)}"
+        facts = [(m.name, f"{runs[m.name]}, in {count}, at {routes_of(m.name, m.first)}") for m in models]
+        facts += [("HTTP", f"{url} on each of their nodes"), ("metrics", f"{url}/metrics")]
+        yield Server(facts, partial(_wait_while_deployed, applications))
+
+
+class _Model:
+    def __init__(self, name: str, bundle: Path, options: ServeOptions) -> None:
+        self.name, self._bundle, self._options, self._sha256 = name, bundle, options, ""
+        self.first = self._live = read_servable(bundle, name, options.target, options.entry)
+        if keeps_state(self.first):
+            raise BuildError(
+                f"{bundle} keeps state between runs, and Ray sends each request to any replica: "
+                "serve it without --ray, or give a decoder `task: generate`"
+            )
+        if bundle.is_dir():
+            raise BuildError(f"--ray sends the bundle's file to the cluster, and {bundle} is a folder")
+
+    def shelve(self, shelf: Any, handle: Any = None) -> str | None:
+        """Offers the bundle to the replicas, which watch the shelf."""
+        import ray
+
+        check_unchanged = watch(self._bundle)
+        manifest = read_servable(self._bundle, self.name, self._options.target, self._options.entry)
+        check_successor(self.first, self._live, manifest)
+        read_checksums(self._bundle)
+        content = self._bundle.read_bytes()
+        check_unchanged()
+        if (sha256 := sha256_of(content)) == self._sha256:
+            return None
+        stored = [ray.put(content)]
+        # One replica tries it first, since the device may be on another machine, and those that start later need it.
+        if handle and (refusal := handle.take_up.remote(self.name, stored).result()):
+            raise BuildError(refusal)
+        ray.get(shelf.put.remote(self.name, sha256, stored))
+        self._live, self._sha256 = manifest, sha256
+        return sha256
+
+
+def _on_this_node(ray: Any) -> Any:
+    node = ray.get_runtime_context().get_node_id()
+    return ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+
+
+def _remove(applications: Collection[str], was_running: bool) -> None:
+    from ray import exceptions, serve
+
+    with suppress(exceptions.RayError):  # The cluster may be gone.
+        for name in applications:
+            serve.delete(name)
+        if not any(each.startswith(RAY_PREFIX) for each in serve.status().applications):
+            for name in _SHARED_APPLICATIONS:
                 serve.delete(name)
-                if not any(each.startswith(_MODEL_PREFIX) for each in serve.status().applications):
-                    serve.delete(_SHARED_APPLICATION)
-                if not was_running and not serve.status().applications:
-                    serve.shutdown()  # Its proxies would go on holding the port.
+        if not was_running and not serve.status().applications:
+            serve.shutdown()  # Its proxies would go on holding the port.
 
 
 @contextmanager
@@ -118,55 +165,68 @@ def _check_reachable(cluster: str) -> None:
         raise BuildError(f"no Ray cluster answers at {cluster}: {error}") from error
 
 
-def _placement(options: ServeOptions, manifest: Mapping[str, Any], nodes: list[Any]) -> tuple[dict[str, int], int]:
+def _placement(
+    options: ServeOptions, asked: int | None, manifests: Sequence[Mapping[str, Any]], nodes: list[Any]
+) -> tuple[dict[str, int], int]:
     """What each replica reserves, and how many there are. Ray would wait for ever for room that is not there."""
-    on_cuda = [name.startswith("cuda") for name in matching_targets(manifest, options.target)]
-    gpus = all(on_cuda) or (any(on_cuda) and any(node["Resources"].get("GPU") for node in nodes))
+    on_cuda = [[name.startswith("cuda") for name in matching_targets(each, options.target)] for each in manifests]
+    gpus = any(map(all, on_cuda)) or (any(map(any, on_cuda)) and any(node["Resources"].get("GPU") for node in nodes))
     needs = {"CPU": options.threads or 1} | ({"GPU": 1} if gpus else {})
     room = [int(min(node["Resources"].get(kind, 0) // count for kind, count in needs.items())) for node in nodes]
-    replicas = options.replicas or max(1, sum(map(bool, room)))
+    replicas = asked or max(1, sum(room if gpus else map(bool, room)))
     # With --replicas the user may be counting on an autoscaler.
     if replicas > sum(room):
         wanted = " and ".join(f"{count} {kind}" for kind, count in needs.items())
         problem = f"the cluster has room for {sum(room)} replicas of {wanted}"
-        if not options.replicas:
+        if not asked:
             raise BuildError(f"{problem}; give --replicas to wait for it to grow")
         logging.getLogger("buildsys").info(f"Waiting for more nodes, since {problem}")
     return {f"num_{kind.lower()}s": count for kind, count in needs.items()}, replicas
 
 
-def _deploy(fetch: Callable[[], bytes], options: ServeOptions, resources: dict[str, int], replicas: int) -> Any:
-    from buildsys_runtime.endpoints import ModelEndpoint, ServerEndpoint
+def _deploy(
+    applications: Mapping[str, tuple[str, list[str]]],
+    shelf: Any,
+    options: ServeOptions,
+    resources: Mapping[str, int],
+    replicas: int,
+) -> dict[str, Any]:
+    """Returns a handle for each model. The applications share what a replica reserves."""
+    from buildsys_runtime.serving.replica import Front, Replica
     from ray import serve
 
-    model = serve.deployment(
-        ModelEndpoint,
+    # Ray counts in ten-thousandths, and a share that was rounded up would not fit.
+    shares = {kind: count * 10_000 // len(applications) / 10_000 for kind, count in resources.items()}
+    replica = serve.deployment(
+        Replica,
         num_replicas=replicas,
-        ray_actor_options=resources,
-        max_ongoing_requests=_REQUESTS_IN_A_REPLICA,
+        ray_actor_options=shares,
+        max_ongoing_requests=options.queue + _MOST_RUNNING,
         max_queued_requests=options.queue,
         max_constructor_retry_count=2,
     )
-    loading = {"target": options.target, "threads": resources["num_cpus"]}
-    bound = model.bind(fetch, options.name, options.request_bytes, options.entry, **loading)
-    quiet = {"enable_access_log": False}
-    targets = [serve.RunTarget(bound, _MODEL_PREFIX + options.name, f"/v2/models/{options.name}", quiet)]
-    if _SHARED_APPLICATION not in serve.status().applications:
-        shared = serve.deployment(ServerEndpoint, ray_actor_options={"num_cpus": 0}).bind()
-        targets.append(serve.RunTarget(shared, _SHARED_APPLICATION, "/v2", quiet))
+    own, quiet = replace(options, threads=resources["num_cpus"]), {"enable_access_log": False}
+    targets = [
+        serve.RunTarget(replica.bind(shelf, names, own), name, route, quiet)
+        for name, (route, names) in applications.items()
+    ]
+    for name in _SHARED_APPLICATIONS.keys() - serve.status().applications.keys():
+        front = serve.deployment(Front, ray_actor_options={"num_cpus": 0}).bind()
+        targets.append(serve.RunTarget(front, name, _SHARED_APPLICATIONS[name], quiet))
     try:
-        return serve.run_many(targets)[0]
+        handles = serve.run_many(targets)
     except (RuntimeError, serve.exceptions.RayServeException) as error:
-        application = serve.status().applications.get(targets[0].name)
-        reports = [each.message for each in application.deployments.values()] if application else []
+        found = [each for name, each in serve.status().applications.items() if name in applications]
+        reports = [each.message for application in found for each in application.deployments.values()]
         cause = next(filter(None, reports), str(error)).strip().splitlines()[-1]  # the end of a traceback
         raise BuildError(f"the replicas did not start: {cause}") from error
+    return {name: handle for (_, names), handle in zip(applications.values(), handles, strict=False) for name in names}
 
 
-def _wait_while_deployed(name: str) -> str:
+def _wait_while_deployed(applications: Collection[str]) -> str:
     from ray import exceptions, serve
 
     with suppress(exceptions.RayError):
-        while name in serve.status().applications:
+        while serve.status().applications.keys() >= set(applications):
             time.sleep(2)
-    return f"the Serve application {name} is gone from the cluster"
+    return f"the Serve application {' or '.join(applications)} is gone from the cluster"

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import fcntl
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from buildsys_runtime import Error
 from buildsys_runtime.compile import TRITON_BACKEND, find_library
+from buildsys_runtime.serving.compatibility import broken_interface, narrowed_limits
+from buildsys_runtime.serving.options import check_name
 
 from buildsys.bundle.reader import matching_targets, read_checksums, read_manifest, watch
 from buildsys.errors import BuildError
 from buildsys.lock.file import listed
 from buildsys.lock.provenance import sha256_of
-from buildsys.serving.compatibility import broken_interface, narrowed_limits
 from buildsys.serving.text_proto import parse, scalar
 from buildsys.serving.triton_config import (
     BACKEND,
@@ -41,9 +42,8 @@ def read_servable(bundle: Path, name: str, target: str | None, entry: str | None
         entries = manifest.get("entries", {})
         if entry not in entries:
             raise BuildError(f"the bundle has no entry point {entry!r}; it has {', '.join(entries) or 'none'}")
-        manifest |= entries[entry]
-    if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
-        raise BuildError(f"a model cannot be called {name!r}: give --name, of letters, digits, '_', '.' and '-'")
+        manifest = {key: value for key, value in manifest.items() if key not in ("task", "text")} | entries[entry]
+    check_name(name)
     matching_targets(manifest, target)
     return manifest
 
@@ -73,7 +73,7 @@ def add_version(
         before = path.read_bytes().decode(errors="surrogateescape") if path.exists() else None
         try:
             config = _checked_config(folder, first_config if before is None else before, bundle, target, entry, force)
-        except (ValueError, BuildError) as error:
+        except (ValueError, BuildError, Error) as error:
             raise BuildError(f"{path}: {error}") from error
         version = max(_versions(folder), default=0) + 1
         shutil.rmtree(staging, ignore_errors=True)
@@ -89,6 +89,15 @@ def add_version(
         finally:
             shutil.rmtree(staging, ignore_errors=True)
     return version
+
+
+def deployed_bundles(folder: Path) -> dict[int, Path]:
+    """By version, the oldest first. A model of another backend has none."""
+    try:
+        name = _bundle_name((folder / CONFIG_FILE).read_text(errors="replace"))
+    except ValueError as error:
+        raise BuildError(f"{folder / CONFIG_FILE}: {error}") from error
+    return {number: _versions(folder)[number] / name for number in sorted(dict(_deployed(folder, name)))}
 
 
 def _checked_config(folder: Path, before: str, bundle: Path, target: str | None, entry: str | None, force: bool) -> str:
@@ -129,7 +138,7 @@ def _versions(folder: Path) -> dict[int, Path]:
 def _deployed(folder: Path, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """The manifest of each version that has a bundle. Triton serves no other."""
     for number, version in _versions(folder).items():
-        with suppress(BuildError):
+        with suppress(Error):
             yield number, read_manifest(version / name)
 
 

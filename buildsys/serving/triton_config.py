@@ -7,19 +7,44 @@ from collections.abc import Mapping
 from typing import Any
 
 from buildsys_runtime.protocol import DATATYPES, served_shape
+from buildsys_runtime.serving.options import DEFAULT_QUEUE, keeps_state
 
 from buildsys.errors import BuildError
-from buildsys.serving.options import why_not_batched
 from buildsys.serving.text_proto import Field, messages, one_line, parse, quote, scalar
 
 BACKEND = "buildsys"
-DEFAULT_QUEUE = 256
 IDLE_SECONDS = 60  # after which a sequence loses its instance and its state
 _SEQUENCES = f"sequence_batching {{ max_sequence_idle_microseconds: {IDLE_SECONDS * 10**6} }}"
 _LIMIT_NOTE = re.compile(r"[ \t]*# the bundle allows (\d+)(?:; you chose (\d+))?")
 _SET_ASIDE = re.compile(r"^# not in this bundle: (input|output) (\{.*\})\r?\n?", re.MULTILINE)
 _SCHEDULERS = ("dynamic_batching", "sequence_batching")
-_MADE_KEYS = ("name", "data_type", "dims", "reshape", "allow_ragged_batch")
+_MADE_KEYS = ("name", "data_type", "dims", "reshape", "allow_ragged_batch", "optional")
+_DECOUPLED = "model_transaction_policy { decoupled: true }"
+# What a model that generates takes and gives, as runtime/triton/generation.c reads and writes them.
+_SETTINGS = {
+    **dict.fromkeys(("max_tokens", "top_k", "seed"), "int64"),
+    **dict.fromkeys(("temperature", "top_p", "presence_penalty", "frequency_penalty", "repetition_penalty"), "float32"),
+    "ignore_eos": "bool",
+}
+_GENERATION: Mapping[str, Any] = {
+    "inputs": [
+        {"name": "input_ids", "dtype": "int64", "shape": ["tokens"]},
+        *({"name": name, "dtype": dtype, "shape": [], "optional": True} for name, dtype in _SETTINGS.items()),
+    ],
+    "outputs": [
+        {"name": name, "dtype": dtype, "shape": []}
+        for name, dtype in (("token", "int64"), ("logprob", "float32"), ("finish_reason", "string"))
+    ],
+}
+
+
+def why_not_batched(manifest: Mapping[str, Any]) -> str | None:
+    if manifest.get("task") == "generate":
+        return "its engine batches them, step by step"
+    if manifest.get("state"):
+        return "it keeps state, so each instance serves one sequence at a time"
+    batching = manifest.get("batching", {})
+    return None if batching.get("independent_rows") else batching.get("reason", "the bundle records no proof")
 
 
 def batch_limit(manifest: Mapping[str, Any]) -> tuple[int, str]:
@@ -36,7 +61,7 @@ def max_batch_size(manifest: Mapping[str, Any]) -> int:
 
 
 def scheduling(manifest: Mapping[str, Any], queue: int) -> str:
-    if manifest.get("state"):
+    if keeps_state(manifest):
         return _SEQUENCES
     return f"dynamic_batching {{ default_queue_policy {{ max_queue_size: {queue} }} }}"
 
@@ -58,15 +83,20 @@ def update_config(config: str, manifest: Mapping[str, Any], target: str | None, 
         raise BuildError(f"that model runs on {other}, whose versions would stop working: choose another --name")
     config = _replace(config, "backend", f"backend: {quote(BACKEND)}")
     config, batched = _with_batch_size(config, max_batch_size(manifest), live_limit)
+    generates = manifest.get("task") == "generate"
     for kind in ("input", "output"):
-        config = _with_tensors(config, kind, manifest[f"{kind}s"], batched)
+        config = _with_tensors(config, kind, (_GENERATION if generates else manifest)[f"{kind}s"], batched)
+    if generates:
+        config = _replace(config, "model_transaction_policy", _DECOUPLED)
+    else:
+        config = config.replace(_DECOUPLED + "\n", "")
     scheduler = next((field for field in parse(config) if field.name in _SCHEDULERS), None)
-    if scheduler and bool(manifest.get("state")) != (scheduler.name == "sequence_batching"):
+    if scheduler and keeps_state(manifest) != (scheduler.name == "sequence_batching"):
         if _text(config, scheduler) not in (_SEQUENCES, scheduling({}, DEFAULT_QUEUE)):
-            why = "keeps state between runs, and needs" if manifest.get("state") else "keeps no state, and needs no"
+            why = "keeps state between runs, and needs" if keeps_state(manifest) else "keeps no state, and needs no"
             raise BuildError(f"the bundle {why} sequences: remove {scheduler.name}")
         config = _replace(config, scheduler.name, scheduling(manifest, DEFAULT_QUEUE))
-    if not scheduler and (not other or manifest.get("state")):
+    if not scheduler and (not other or keeps_state(manifest)):
         config = _append(config, scheduling(manifest, DEFAULT_QUEUE))
     return with_parameter(config, "target", target)
 
@@ -105,9 +135,10 @@ def _with_tensors(config: str, kind: str, tensors: list[dict[str, Any]], batched
     for tensor in tensors:
         parts = [
             f"name: {quote(tensor['name'])}",
-            f"data_type: TYPE_{DATATYPES[tensor['dtype']]}",
+            f"data_type: TYPE_{DATATYPES.get(tensor['dtype'], 'STRING')}",
             f"dims: {served_shape(tensor['shape'])[batched:]}",
         ]
+        parts += ["optional: true"] * tensor.get("optional", False)
         if batched and kind == "input":  # Triton then hands over every waiting request, and the backend sorts them.
             parts.append("allow_ragged_batch: true")
         lines.append(f"  {{ {' '.join((*parts, *own.pop(tensor['name'], ())))} }}")

@@ -1,4 +1,4 @@
-"""Serves one bundle with Triton, from a repository that lasts as long as the server."""
+"""Serves bundles with Triton, from a repository that lasts as long as the server."""
 
 from __future__ import annotations
 
@@ -6,80 +6,130 @@ import ctypes
 import http.client
 import ipaddress
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import buildsys_runtime
+from buildsys_runtime import load
+from buildsys_runtime.contents import sha256_of, signature
+from buildsys_runtime.serving.compatibility import check_successor
+from buildsys_runtime.serving.options import DRAIN_SECONDS, ServeOptions, Server, address, keeps_state
+from buildsys_runtime.serving.watching import Watcher
 
+from buildsys.bundle.reader import watch
 from buildsys.errors import BuildError
-from buildsys.serving.options import ServeOptions, Server, address
-from buildsys.serving.repository import add_version
-from buildsys.serving.triton_config import batch_limit, parameter, scheduling
+from buildsys.serving.repository import add_version, deployed_bundles, read_servable
+from buildsys.serving.triton_config import IDLE_SECONDS, batch_limit, parameter, scheduling
 from buildsys.serving.triton_program import find_tritonserver
 from buildsys.system.scratch import temporary_folder
 
 _SET_PARENT_DEATH_SIGNAL = 1
-_DRAIN_SECONDS = 30
+_SECONDS_TO_LOAD = 300
 # These let a client reach the host's memory and files, or change the server.
 _LOCAL_APIS = "shared-memory,model-repository,trace,logging"
 
 
 @contextmanager
-def serving(options: ServeOptions, manifest: Mapping[str, Any]) -> Iterator[Server]:
-    """Yields once the model is ready. On leaving, requests in flight finish."""
-    with buildsys_runtime.load(options.bundle, options.target, device=options.device, threads=options.threads) as model:
-        target, device = model.target, model.device
-    rows, reason = batch_limit(manifest)
-    ports = {
-        "http": options.port,
-        "grpc": options.grpc_port or options.port + 1,
-        "metrics": options.metrics_port or options.port + 2,
-    }
+def serving(
+    bundles: Mapping[str, Path], options: ServeOptions, replicas: int, grpc_port: int | None, metrics_port: int | None
+) -> Iterator[Server]:
+    """Yields once every model is ready. On leaving, requests in flight finish."""
+    watchers = {name: Watcher(name, partial(signature, path)) for name, path in bundles.items()}
+    ports = {"http": options.port, "grpc": grpc_port or options.port + 1, "metrics": metrics_port or options.port + 2}
     host = _claimable_host(options.host, ports)
-    program = find_tritonserver()
-    with temporary_folder() as repository:
-        add_version(
-            options.bundle, Path(repository, options.name), target, _config(options, manifest, target), options.entry
-        )
+    own_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    with temporary_folder() as repository, ExitStack() as stack:
+        models = [_Model(path, Path(repository, name), options, replicas) for name, path in bundles.items()]
+        program = find_tritonserver()
         command = [str(program), f"--model-repository={repository}", *_flags(program, host, ports, options)]
-        if not target.startswith("cuda"):
+        if not any(model.target.startswith("cuda") for model in models):
             command += ["--pinned-memory-pool-byte-size=0", "--allow-gpu-metrics=false"]
         # In a session of its own, it gets one signal from here and not a second from the terminal.
         process = subprocess.Popen(command, start_new_session=True, preexec_fn=_end_with_parent)
         try:
-            _wait_until_ready(process, host, ports)
-            facts = {
-                "runs": f"{target} on {device}, in Triton",
-                "HTTP": f"http://{address(host, ports['http'])}/v2/models/{options.name}",
-                "gRPC": address(host, ports["grpc"]),
-                "metrics": f"http://{address(host, ports['metrics'])}/metrics",
-                "batching": f"up to {rows} rows" if rows else f"off: {reason}",
-            }
+            _wait_until_ready(process, own_host, ports)
+            is_ready = partial(_answers, own_host, ports["http"])
+            for name, model in zip(bundles, models, strict=True):
+                stack.enter_context(watchers[name].calling(partial(model.take_up, is_ready, process)))
+            facts = [
+                *((name, model.about) for name, model in zip(bundles, models, strict=True)),
+                ("HTTP", f"http://{address(host, ports['http'])}, in Triton"),
+                ("gRPC", address(host, ports["grpc"])),
+                ("metrics", f"http://{address(host, ports['metrics'])}/metrics"),
+            ]
             yield Server(facts, lambda: f"tritonserver ended with status {process.wait()}")
         finally:
             process.terminate()
             try:
-                process.wait(_DRAIN_SECONDS + 5)
+                process.wait(DRAIN_SECONDS + 5)
             except (subprocess.TimeoutExpired, KeyboardInterrupt):
                 process.kill()
                 process.wait()
 
 
-def _config(options: ServeOptions, manifest: Mapping[str, Any], target: str) -> str:
-    place = f"kind: KIND_GPU gpus: [{options.device}]" if target.startswith("cuda") else "kind: KIND_CPU"
-    parameters = {"device": options.device, "threads": options.threads, "max_request_bytes": options.request_bytes}
-    lines = [scheduling(manifest, options.queue), f"instance_group {{ count: {options.replicas or 1} {place} }}"]
-    return "\n".join([*lines, *(parameter(key, value) for key, value in parameters.items() if value)])
+class _Model:
+    """A model's folder in the repository, which Triton polls."""
+
+    def __init__(self, bundle: Path, folder: Path, options: ServeOptions, replicas: int) -> None:
+        self._bundle, self._folder, self._options = bundle, folder, options
+        self._first = self._live = manifest = read_servable(bundle, folder.name, options.target, options.entry)
+        self.target, device = self._try_loading(options.target)
+        self._version = add_version(bundle, folder, self.target, self._config(replicas), options.entry)
+        self._sha256 = sha256_of(deployed_bundles(folder)[self._version])
+        rows, reason = batch_limit(manifest)
+        batching = f"batches of up to {rows} rows" if rows else f"no batches: {reason}"
+        if keeps_state(manifest):
+            batching = f"{replicas} sequences at once, each idle for at most {IDLE_SECONDS} s"
+        elif manifest.get("task") == "generate":
+            batching = "streams tokens"
+        self.about = f"{self.target} on {device}, at /v2/models/{folder.name}; {batching}"
+
+    def take_up(self, is_ready: Callable[[str], bool], process: subprocess.Popen[bytes]) -> str | None:
+        check_unchanged, name = watch(self._bundle), self._folder.name
+        if (sha256 := sha256_of(self._bundle)) == self._sha256:
+            return None
+        manifest = read_servable(self._bundle, name, self.target, self._options.entry)
+        check_successor(self._first, self._live, manifest)
+        self._try_loading(self.target)
+        check_unchanged()
+        version = add_version(self._bundle, self._folder, self.target, entry=self._options.entry, force=True)
+        deadline = time.monotonic() + _SECONDS_TO_LOAD
+        while not is_ready(f"/v2/models/{name}/versions/{version}/ready"):
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise BuildError("Triton did not load it; its log is above")
+            time.sleep(0.05)
+        for number, bundle in deployed_bundles(self._folder).items():
+            if number < version:
+                shutil.rmtree(bundle.parent)
+        self._live, self._sha256 = manifest, sha256
+        return sha256
+
+    def _try_loading(self, target: str | None) -> tuple[str, str]:
+        """Here, where the reason for a failure is at hand. Returns the target and the device."""
+        with load(self._bundle, target, device=self._options.device, threads=self._options.threads) as model:
+            return model.target, model.device
+
+    def _config(self, replicas: int) -> str:
+        options = self._options
+        place = f"kind: KIND_GPU gpus: [{options.device}]" if self.target.startswith("cuda") else "kind: KIND_CPU"
+        given = {"device": options.device, "threads": options.threads, "max_request_bytes": options.request_bytes}
+        numbers = {key: value for key, value in given.items() if value} | {
+            "max_waiting": options.queue,
+            **options.limits,
+        }
+        lines = [scheduling(self._first, options.queue), f"instance_group {{ count: {replicas} {place} }}"]
+        return "\n".join([*lines, *(parameter(key, int(value)) for key, value in numbers.items())])
 
 
 def _flags(program: Path, host: str, ports: dict[str, int], options: ServeOptions) -> Iterator[str]:
-    yield from ("--log-info=false", "--disable-auto-complete-config", f"--exit-timeout-secs={_DRAIN_SECONDS}")
+    yield from ("--log-info=false", "--disable-auto-complete-config", f"--exit-timeout-secs={DRAIN_SECONDS}")
+    yield from ("--model-control-mode=poll", "--repository-poll-secs=1")
     for service, port in ports.items():
         yield f"--{service}-port={port}"
         if ":" not in host:
@@ -116,7 +166,6 @@ def _end_with_parent() -> None:
 
 
 def _wait_until_ready(process: subprocess.Popen[bytes], host: str, ports: dict[str, int]) -> None:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     while process.poll() is None:
         if _answers(host, ports["http"], "/v2/health/ready") and _answers(host, ports["metrics"], "/metrics"):
             return

@@ -11,6 +11,7 @@ from typing import TypeAlias
 import buildsys_runtime
 import click
 from buildsys_runtime.engine import ENCODER
+from buildsys_runtime.terminal import echo_table, printable
 
 from buildsys.bundle.reader import entry_manifest, matching_targets, read_manifest
 from buildsys.bundle.writer import write_bundle
@@ -31,7 +32,6 @@ from buildsys.running.opening import has_emulator, open_bundle
 from buildsys.running.samples import Sample, generate_samples, read_sample
 from buildsys.system.scratch import temporary_folder
 from buildsys.targets import find_target, select_targets
-from buildsys.terminal import echo_table, printable
 from buildsys.verification.decoding import ReferenceDecoder, continue_prompts, listed_logits
 from buildsys.verification.diagnosis import Diagnosis, quantised_graph
 from buildsys.verification.partial_reference import PartialReference
@@ -49,6 +49,8 @@ class Verification:
         self.model, self.graph = self.locked.model, self.locked.read()
         self.given = [read_sample(path, self.graph) for path in inputs or sample_files(self.recipe)]
         self.is_generated = not self.given
+        self.verdicts: dict[str, bool | None] = {}  # by target; None if it could not run
+        self.comparisons: list[dict[str, object]] = []
 
     @cached_property
     def references(self) -> Expected:
@@ -73,7 +75,7 @@ class Verification:
         targets = {find_target(options.arch).name: options for options in self.recipe.targets}
         names = select_targets(targets, wanted, "the recipe")
         with temporary_folder() as folder:
-            verdicts = {name: self._check_target(name, targets[name], bundle, folder) for name in names}
+            self.verdicts = verdicts = {name: self._check_target(name, targets[name], bundle, folder) for name in names}
         if failed := [name for name, agrees in verdicts.items() if agrees is False]:
             raise CheckFailed(f"the results on {', '.join(failed)} differ from the reference")
         if not any(verdicts.values()) and (bundle is None or wanted):
@@ -141,13 +143,13 @@ class Verification:
         if options.is_calibrated and built is DType.INT8:
             # Clipping puts single elements far off, so only the cosine bounds the loss.
             losses = _verdicts(pairs, precision, limits_error=False)
-            is_close = all(_report(f"{title}, what quantisation loses", samples, losses))
+            is_close = all(self._report(f"{title}, what quantisation loses", samples, losses))
             with step("Evaluating the quantised graph"):
                 graph, title = quantised_graph(self.graph, options), f"{title}, against its quantised graph"
                 for number, (sample, actual) in enumerate(zip(samples, results, strict=True)):
                     defined = evaluate_graph(graph, sample.inputs)
                     verdicts[number] = _against_definition(actual, defined, partial(diagnosis, number))
-        agreed = _report(title, samples, verdicts)
+        agreed = self._report(title, samples, verdicts)
         if not all(agreed):
             self._explain(diagnosis(agreed.index(False)))
         elif not is_close:
@@ -161,10 +163,23 @@ class Verification:
             {name: pair for name, pair in (operands | outputs).items() if name not in around.trusted}
             for operands, outputs in zip(around.operands, pairs, strict=True)
         ]
-        agreed = _report(title, samples, _verdicts(pairs, precision)) if pairs[0] else []
+        agreed = self._report(title, samples, _verdicts(pairs, precision)) if pairs[0] else []
         operators = ", ".join(around.operators)
         click.echo(printable(f"{title}: what {operators} computes was not compared, since it has no reference"))
         return all(agreed)
+
+    def _report(self, title: str, samples: list[Sample], verdicts: list[dict[str, Verdict]]) -> list[bool]:
+        """A line for each sample, with the output that is furthest off."""
+        rows, agreed = [], []
+        for sample, each in zip(samples, verdicts, strict=True):
+            name, worst = max(each.items(), key=lambda item: (not item[1].agrees, item[1].error))
+            rows.append(("ok" if worst.agrees else "DIFFERS", sample.label, name, worst.text))
+            agreed.append(worst.agrees)
+            place = {"check": title, "sample": sample.label}
+            self.comparisons += [place | {"output": output, **vars(verdict)} for output, verdict in each.items()]
+        click.echo(f"{title}: {'matches' if all(agreed) else 'DIFFERS'}")
+        echo_table(rows, indent=2)
+        return agreed
 
     def _explain(self, diagnosis: Diagnosis) -> None:
         with step("Looking for the cause"):
@@ -217,7 +232,9 @@ class GeneratorVerification(Verification):
         pairs = [{"logits": listed_logits(each, self.reference)} for each in continuations]
         samples = [Sample(f"a prompt of {len(each.prompt)}", {}) for each in continuations]
         title = f"{model.target}, emulated" if emulated else model.target
-        return all(_report(title, samples, _verdicts(pairs, coarsest_type(self.graph, options.coarsest_precision))))
+        return all(
+            self._report(title, samples, _verdicts(pairs, coarsest_type(self.graph, options.coarsest_precision)))
+        )
 
 
 def verification_of(
@@ -255,15 +272,3 @@ def _against_definition(
     if not diagnosis().only_roundings_differ(actual):
         return strict
     return {name: replace(each, text=f"{each.text}; each kernel is right to a step") for name, each in lenient.items()}
-
-
-def _report(title: str, samples: list[Sample], verdicts: list[dict[str, Verdict]]) -> list[bool]:
-    """A line for each sample, with the output that is furthest off."""
-    rows, agreed = [], []
-    for sample, each in zip(samples, verdicts, strict=True):
-        name, worst = max(each.items(), key=lambda item: (not item[1].agrees, item[1].error))
-        rows.append(("ok" if worst.agrees else "DIFFERS", sample.label, name, worst.text))
-        agreed.append(worst.agrees)
-    click.echo(f"{title}: {'matches' if all(agreed) else 'DIFFERS'}")
-    echo_table(rows, indent=2)
-    return agreed

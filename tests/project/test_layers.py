@@ -6,7 +6,7 @@ import pytest
 
 from tests.project.conftest import ROOT
 
-SHARED = ("errors", "progress", "system", "terminal")
+SHARED = ("errors", "progress", "system")
 COMPILER = ("ir", "recipe", "frontend", "passes", "targets", "cache", "lock", "bundle", "outputs", "pipeline")
 TOOLS = ("emulators", "running", "tuning", "verification", "profiling", "serving", "commands")
 LAYERS = COMPILER + TOOLS
@@ -34,7 +34,8 @@ def test_a_layer_imports_only_from_those_above(layer):
         for package, *rest in imports(path):
             assert package != "buildsys" or not rest or rest[0] in allowed, f"{path} imports buildsys.{rest[0]}"
             assert package not in ("onnx", "onnxruntime") or layer == "frontend", f"{path} imports {package}"
-            assert package != "buildsys_runtime" or layer in TOOLS, f"{path} imports the runtime"
+            may_run = layer in TOOLS or rest[:1] in (["Error"], ["contents"], ["samples"])  # These only read files.
+            assert package != "buildsys_runtime" or may_run, f"{path} imports the runtime"
 
 
 def test_no_target_imports_a_sibling():

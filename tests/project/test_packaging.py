@@ -4,8 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from importlib import metadata
+from pathlib import Path
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def copy_sources(folder):
 
 def run_installed(site, folder, *arguments):
     """`-S` skips the hook through which a development install would lend the checkout's files."""
-    paths = os.pathsep.join((str(site), sysconfig.get_path("purelib")))
+    paths = os.pathsep.join((str(site), str(Path(np.__file__).parents[1])))
     return run(sys.executable, "-S", *arguments, cwd=folder, env=os.environ | {"PYTHONPATH": paths, "CC": "false"})
 
 

@@ -10,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
+from buildsys_runtime.serving.compatibility import broken_interface
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from bench.servers import HOST, free_ports
 from buildsys.bundle.reader import read_checksums, read_manifest
 from buildsys.serving import repository
-from buildsys.serving.compatibility import broken_interface
 from buildsys.serving.triton_config import update_config
 from tests.serving.served import CENTRED, LOOKUP, build, build_with_entries, build_with_state
 

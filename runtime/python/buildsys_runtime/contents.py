@@ -42,6 +42,14 @@ def read_listed(bundle: Path | bytes, listed: Mapping[str, str]) -> bytes:
     return data
 
 
+def sha256_of(bundle: Path | bytes) -> str:
+    """As the lock file has it. An unpacked folder has none, and gets its manifest's."""
+    if isinstance(bundle, bytes):
+        return hashlib.sha256(bundle).hexdigest()
+    with (bundle / MANIFEST_FILE if bundle.is_dir() else bundle).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def signature(bundle: Path) -> tuple[tuple[int, ...], ...]:
     """It changes whenever the bundle is replaced or written to. It is empty while there is none."""
     try:
@@ -62,7 +70,8 @@ def opened(bundle: Path | bytes) -> Iterator[Path | zipfile.Path]:
     except (zipfile.BadZipFile, KeyError, ValueError, EOFError, RuntimeError, OverflowError) as error:
         raise _invalid(f"{_named(bundle)} is damaged or is not a bundle: {error}") from error
     except OSError as error:
-        raise _invalid(f"cannot read the bundle {_named(bundle)}: {error.strerror or f'it has no {error}'}") from error
+        reason = error.strerror or f"it has no {Path(str(error)).name}"
+        raise _invalid(f"cannot read the bundle {_named(bundle)}: {reason}") from error
 
 
 def _named(bundle: Path | bytes) -> str:

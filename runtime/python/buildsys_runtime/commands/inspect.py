@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from buildsys.bundle.reader import read_manifest
-from buildsys.terminal import echo_table, printable, size
+from buildsys_runtime.contents import read_manifest
+from buildsys_runtime.terminal import echo_table, printable, size
 
 
 @click.command("inspect")
@@ -49,6 +49,13 @@ def _echo_entry(manifest: Mapping[str, Any], with_kernels: bool) -> None:
     if batching := manifest.get("batching"):
         proof = f"independent along {batching['dim']}" if batching["independent_rows"] else "not proved independent"
         rows.append(("rows", "", ": ".join(filter(None, (proof, batching.get("reason"))))))
+    if task := manifest.get("task"):
+        text = manifest.get("text", {})
+        facts = ["with a tokenizer" if "tokenizer" in text else "token ids only"]
+        facts += ["a chat template"] * bool(text.get("chat_template"))
+        facts += [f"up to {text.get('max_length')} tokens"] * bool(text.get("max_length"))
+        # The engine alone fills a decoder's tensors.
+        rows = [("task", task, ", ".join(facts)), *(rows if task != "generate" else ())]
     echo_table(rows)
     for name, target in manifest["targets"].items():
         _echo_target(name, target, with_kernels)

@@ -7,25 +7,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from buildsys_runtime import Context, DeviceArray, Model
 
-from buildsys.bundle.reader import entry_manifest
-from buildsys.errors import BuildError
-from buildsys.ir.dtypes import DType
-from buildsys.ir.operations import Array
-from buildsys.recipe.sample_files import read_arrays
-from buildsys.running.opening import with_model_types
+from buildsys_runtime.arrays import Array, numpy_dtype
+from buildsys_runtime.library import Error
+from buildsys_runtime.model import Context, DeviceArray, Model
+from buildsys_runtime.samples import read_arrays, with_model_types
 
 
 class Runs:
     def __init__(self, model: Model, files: Sequence[Path], dims: Sequence[str]) -> None:
         if files and dims:
-            raise BuildError("--dim is for generated inputs, so it cannot go with --input")
+            raise Error("--dim is for generated inputs, so it cannot go with --input")
         if len(files) > 1 and not model.has_state:
-            raise BuildError("--input is given more than once, which only a bundle with state can use")
-        manifest = entry_manifest(model.manifest, model.entry_name)
+            raise Error("--input is given more than once, which only a bundle with state can use")
+        manifest = model.interface
         given = [with_model_types(read_arrays(each), model) for each in files]
-        *self._earlier, inputs = given or [_generate(manifest, dims)]
+        *self._earlier, inputs = given or [generate_inputs(manifest, dims)]
         self.model, self.context, self.steps = model, model.context(), manifest["targets"][model.target]["steps"]
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
         self.label = f"{files[-1] if files else 'generated inputs'}: {shapes}"
@@ -51,22 +48,22 @@ class Runs:
         self._outputs = self.context.bind(self._inputs, self._outputs)
 
 
-def _generate(manifest: Mapping[str, Any], dims: Sequence[str]) -> dict[str, Array]:
+def generate_inputs(manifest: Mapping[str, Any], dims: Sequence[str]) -> dict[str, Array]:
     """Floats are normal. Everything else is 1, which keeps a mask open and is an index into any table of two rows."""
     sizes = {}
     for name, _, size in (text.rpartition("=") for text in dims):
         if not name or not size.isdecimal():
-            raise BuildError("--dim takes NAME=SIZE, as in batch=8")
+            raise Error("--dim takes NAME=SIZE, as in batch=8")
         if name not in (known := manifest["dims"]):
-            raise BuildError(f"the model has no dimension {name!r}; it has {', '.join(known) or 'none'}")
+            raise Error(f"the model has no dimension {name!r}; it has {', '.join(known) or 'none'}")
         if not known[name]["min"] <= int(size) <= known[name]["max"]:
-            raise BuildError(f"{name} is {size}, but must be from {known[name]['min']} to {known[name]['max']}")
+            raise Error(f"{name} is {size}, but must be from {known[name]['min']} to {known[name]['max']}")
         sizes[name] = int(size)
     random, inputs = np.random.default_rng(0), {}
     for tensor in manifest["inputs"]:
         axes = zip(tensor["shape"], tensor["typical_shape"], strict=True)
-        shape, dtype = [sizes.get(extent, typical) for extent, typical in axes], DType(tensor["dtype"])
+        shape, dtype = [sizes.get(extent, typical) for extent, typical in axes], tensor["dtype"]
         inputs[tensor["name"]] = np.asarray(
-            random.standard_normal(shape) if dtype.is_float else np.ones(shape), dtype.numpy
+            random.standard_normal(shape) if "float" in dtype else np.ones(shape), numpy_dtype(dtype)
         )
     return inputs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Sequence
 
 import click
@@ -27,3 +28,8 @@ def echo_table(rows: Iterable[Sequence[object]], indent: int = 0) -> None:
         click.echo(
             " " * indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
         )
+
+
+def echo_json(value: object, indent: int | None = 2) -> None:
+    """JSON has no infinity and no NaN, so they become null."""
+    click.echo(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent))

@@ -5,15 +5,33 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-from buildsys.ir.symbolic import LARGEST_DIMENSION
+from buildsys_runtime.library import Error, Status
+from buildsys_runtime.serving.options import keeps_state
 
 Manifest: TypeAlias = Mapping[str, Any]
 Extent: TypeAlias = int | str
 
+_LARGEST_DIMENSION = 2**31 - 1
+
+
+def check_successor(first: Manifest, live: Manifest, new: Manifest) -> None:
+    """For a bundle that is rebuilt in place. It may take back what was allowed only since the server's `first`."""
+    if breaks := [*broken_interface(live, new), *narrowed_limits(first, new)]:
+        raise Error(f"the new bundle would break its clients: {'; '.join(breaks)}", Status.INVALID_BUNDLE)
+
 
 def broken_interface(live: Manifest, new: Manifest) -> Iterator[str]:
     """Further outputs, wider limits and other names for dimensions break nobody."""
-    if bool(live.get("state")) != bool(new.get("state")):
+    if live.get("task") != new.get("task"):
+        yield f"its task was {live.get('task') or 'none'}, and would be {new.get('task') or 'none'}"
+        return
+    texts = live.get("text", {}), new.get("text", {})
+    yield from (
+        f"it has no {key}" for key in ("tokenizer", "chat_template") if texts[0].get(key) and not texts[1].get(key)
+    )
+    if new.get("task") == "generate":  # Only the engine sees its tensors.
+        return
+    if keeps_state(live) != keeps_state(new):
         yield "it keeps state, so requests need a sequence" if new.get("state") else "it no longer keeps state"
     added = _by_name(new, "input").keys() - _by_name(live, "input").keys()
     yield from (f"it needs the new input {name!r}" for name in sorted(added))
@@ -33,6 +51,11 @@ def broken_interface(live: Manifest, new: Manifest) -> Iterator[str]:
 
 
 def narrowed_limits(live: Manifest, new: Manifest) -> Iterator[str]:
+    longest, new_longest = (each.get("text", {}).get("max_length") for each in (live, new))
+    if longest and new_longest and new_longest < longest:
+        yield f"it took {longest} tokens, and would take {new_longest}"
+    if "generate" in (live.get("task"), new.get("task")):
+        return
     for name, now in _by_name(new, "input").items():
         old = _by_name(live, "input").get(name, {"shape": ()})
         for axis, (before, after) in enumerate(zip(old["shape"], now["shape"], strict=False)):
@@ -60,7 +83,7 @@ def _limits(manifest: Manifest, extent: Extent) -> tuple[int, int]:
     if isinstance(extent, int):
         return extent, extent
     ranges = [target["dims"][extent] for target in manifest["targets"].values() if extent in target["dims"]]
-    ranges.append({"min": 0, "max": LARGEST_DIMENSION})
+    ranges.append({"min": 0, "max": _LARGEST_DIMENSION})
     return max(each["min"] for each in ranges), min(each["max"] for each in ranges)
 
 

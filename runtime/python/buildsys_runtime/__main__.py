@@ -1,0 +1,3 @@
+from buildsys_runtime.commands.main import main
+
+main()

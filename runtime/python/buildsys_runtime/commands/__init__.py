@@ -1,0 +1,1 @@
+"""The commands that need no compiler. The `buildsys` package has them too, and adds to some."""

@@ -1,0 +1,1 @@
+"""Times a bundle: one run at a time, or under the load of many clients."""
