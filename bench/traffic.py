@@ -5,10 +5,11 @@ from __future__ import annotations
 import random
 import threading
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -53,6 +54,29 @@ class Client:
 
     def close(self) -> None:
         self.inner.close()
+
+
+def stream_tokens(server: Server, model: str, prompt: Sequence[int], copies: int = 1, **settings: Any) -> Iterator[int]:
+    """From a decoupled model in Triton, over gRPC. Closing it cancels the rest."""
+    types = {bool: np.bool_, int: np.int64, float: np.float32}
+    arrays = {name: np.array([value], types[type(value)]) for name, value in settings.items()}
+    inputs = [
+        tritonclient.grpc.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+        for name, array in (arrays | {"input_ids": np.array(list(prompt), np.int64)}).items()
+    ]
+    responses: SimpleQueue[Any] = SimpleQueue()
+    with tritonclient.grpc.InferenceServerClient(f"{HOST}:{server.grpc}") as client:
+        client.start_stream(lambda result, error: responses.put(error or result))
+        try:
+            for _ in range(copies):
+                client.async_stream_infer(model, inputs)
+            while copies:
+                if isinstance(response := responses.get(timeout=120), Exception):
+                    raise response
+                yield int(response.as_numpy("token")[0])
+                copies -= bool(response.as_numpy("finish_reason")[0])
+        finally:
+            client.stop_stream(cancel_requests=True)
 
 
 @dataclass

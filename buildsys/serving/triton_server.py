@@ -31,6 +31,7 @@ from buildsys.system.scratch import temporary_folder
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SECONDS_TO_LOAD = 300
+_NO_BOUND = 0  # on Triton's own queue, which the backend empties into one that it bounds and measures
 # These let a client reach the host's memory and files, or change the server.
 _LOCAL_APIS = "shared-memory,model-repository,trace,logging"
 
@@ -119,11 +120,9 @@ class _Model:
         options = self._options
         place = f"kind: KIND_GPU gpus: [{options.device}]" if self.target.startswith("cuda") else "kind: KIND_CPU"
         given = {"device": options.device, "threads": options.threads, "max_request_bytes": options.request_bytes}
-        numbers = {key: value for key, value in given.items() if value} | {
-            "max_waiting": options.queue,
-            **options.limits,
-        }
-        lines = [scheduling(self._first, options.queue), f"instance_group {{ count: {replicas} {place} }}"]
+        given["max_waiting"] = options.queue
+        numbers = {key: value for key, value in given.items() if value} | dict(options.limits)
+        lines = [scheduling(self._first, _NO_BOUND), f"instance_group {{ count: {replicas} {place} }}"]
         return "\n".join([*lines, *(parameter(key, int(value)) for key, value in numbers.items())])
 
 

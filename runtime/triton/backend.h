@@ -29,12 +29,48 @@ struct queue {
   pthread_cond_t changed;
   struct waiting *first, *last;
   size_t count, limit;  // 0 for no limit
+  size_t workers;
+};
+
+// A request, and when it reached the backend.
+struct arrival {
+  triton_request* request;
+  uint64_t time;
+};
+
+enum metric {
+  BUNDLE_INFO,
+  REQUEST_SECONDS,
+  RUN_SECONDS,
+  BATCH_SIZE,
+  QUEUE_LENGTH,
+  INVALID_ERRORS,
+  BUSY_ERRORS,
+  MEMORY_ERRORS,
+  CANCELLED_ERRORS,
+  INTERNAL_ERRORS,
+  FIRST_TOKEN_SECONDS,  // From here on, only a model that generates has them.
+  BETWEEN_TOKENS_SECONDS,
+  PROMPT_TOKENS,
+  GENERATED_TOKENS,
+  RUNNING_SEQUENCES,
+  CACHE_BLOCKS,
+  CACHE_FREE_BLOCKS,
+  PREEMPTIONS,
+  SHARED_TOKENS,
+  METRIC_COUNT,
+};
+
+struct metrics {
+  triton_metric* series[METRIC_COUNT];
 };
 
 struct instance {
   triton_instance* handle;
   buildsys_model* model;
   buildsys_context* context;
+  struct generator* generator;  // in place of the context, for `task: generate`
+  const struct metrics* metrics;
   int32_t gpu;  // the CUDA device that it runs on, or -1
   int64_t most_rows;  // 0 unless rows are proved independent
   struct padding padding;
@@ -54,6 +90,7 @@ struct input {
 
 struct job {
   triton_request* request;
+  uint64_t arrival;
   triton_response* response;
   struct input* inputs;
   int64_t rows;  // 0 if it must run alone
@@ -71,11 +108,14 @@ struct piece {
 
 // requests.c
 buildsys_status piece_of(const struct input* input, uint32_t position, struct piece* piece);
-void run_requests(const struct instance* instance, triton_request** requests, size_t count);
-void refuse_request(const struct instance* instance, triton_request* request, buildsys_status status);
+buildsys_status check_request_bytes(const struct instance* instance, uint64_t bytes);
+buildsys_status asks_for(triton_request* request, const char* output, bool* is_asked);
+void run_requests(const struct instance* instance, const struct arrival* arrivals, size_t count);
+void refuse_request(const struct instance* instance, struct arrival arrival, buildsys_status status);
 
 // joining.c. `interface` is the manifest's part for the entry point, and `most_tokens` is 0 for the default.
 buildsys_status read_batching(struct instance* instance, struct json interface, int64_t most_tokens);
+buildsys_status copy_whole(const struct input* input, char* to);
 buildsys_status find_length(const struct instance* instance, struct job* job);
 // Moves the jobs that may join the first up behind it, keeping every order, and returns the size of that batch.
 size_t gather_batch(const struct instance* instance, struct job* jobs, size_t count);
@@ -87,7 +127,21 @@ buildsys_status copy_padded(const struct instance* instance, const struct job* j
 // queue.c
 buildsys_status start_worker(struct instance* instance, struct queue* queue);
 void stop_worker(struct instance* instance);
-void enqueue(const struct instance* instance, triton_request** requests, size_t count);
+void enqueue(const struct instance* instance, const struct arrival* arrivals, size_t count);
+
+// generation.c
+buildsys_status start_generator(struct instance* instance, struct json interface, const buildsys_engine_options* options);
+void stop_generator(struct generator* generator);
+void generate(const struct instance* instance, const struct arrival* arrivals, size_t count);
+
+// metrics.c. Times are in nanoseconds. `measure` observes a histogram, and adds to any other metric.
+uint64_t now(void);
+buildsys_status hash_bundle(const char* path, char sha256[65]);
+void open_metrics(struct metrics* metrics, const char* model, const char* sha256, bool generates);
+void close_metrics(const struct metrics* metrics);
+void measure(const struct metrics* metrics, enum metric which, double value);
+void measure_time(const struct metrics* metrics, enum metric which, uint64_t start, uint64_t end);
+void measure_request(const struct metrics* metrics, buildsys_status status, uint64_t arrival);
 
 // Each consumes what it is given: the error, or this thread's message.
 buildsys_status from_triton(triton_error* error);

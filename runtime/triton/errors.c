@@ -12,7 +12,7 @@ buildsys_status from_triton(triton_error* error) {
 triton_error* to_triton(buildsys_status status) {
   if (!status) return NULL;
   int code = status == BUILDSYS_INVALID_INPUT || status == BUILDSYS_INVALID_ARGUMENT ? TRITON_ERROR_INVALID_ARGUMENT
-             : status == BUILDSYS_OUT_OF_MEMORY                                      ? TRITON_ERROR_UNAVAILABLE
+             : status == BUILDSYS_OUT_OF_MEMORY || status == BUILDSYS_BUSY           ? TRITON_ERROR_UNAVAILABLE
                                                                                      : TRITON_ERROR_INTERNAL;
   return TRITONSERVER_ErrorNew(code, buildsys_error_message());
 }

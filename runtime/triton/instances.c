@@ -16,7 +16,7 @@ struct loaded {
   struct loaded* next;
   int32_t place;  // the GPU that Triton gave its instances, or -1
   int32_t device;
-  buildsys_model* model;
+  buildsys_model *model, *encoder;
 };
 
 struct version {
@@ -26,6 +26,7 @@ struct version {
   pthread_mutex_t lock;
   struct loaded* loaded;
   struct queue queue;
+  struct metrics metrics;
 };
 
 // The text of a parameter, or NULL if the configuration has none of that name.
@@ -54,6 +55,10 @@ static int64_t threads_of_an_instance(struct json config) {
   return threads ? threads : 1;
 }
 
+static bool is_decoupled(struct json config) {
+  return json_is(json_member(json_member(config, "model_transaction_policy"), "decoupled"), "true");
+}
+
 static bool is_cuda(const char* target) { return !strncmp(target, "cuda", strlen("cuda")); }
 
 // With no target asked for, an instance on a GPU prefers CUDA, and any other instance prefers anything else.
@@ -69,6 +74,32 @@ static buildsys_status load_preferred(const char* path, buildsys_load_options op
   if (loaded->place >= 0 && (!options.target || is_cuda(options.target))) options.device = loaded->place;
   loaded->device = options.device;
   return buildsys_load(path, &options, &loaded->model);
+}
+
+static struct json interface_of(struct json config, const buildsys_model* model) {
+  size_t bytes;
+  const char* text = buildsys_model_manifest(model, &bytes);
+  struct json interface = {text, text + bytes};
+  char entry[PATH_MAX];
+  if (text_parameter(config, "entry", entry)) interface = json_member(json_member(interface, "entries"), entry);
+  return interface;
+}
+
+static bool generates(struct json interface) { return json_is(json_member(interface, "task"), "\"generate\""); }
+
+static buildsys_status choose_entry(const char* entry, const buildsys_load_options* options, struct loaded* loaded) {
+  if (!entry || !strcmp(entry, buildsys_entry_name(loaded->model, 0))) return BUILDSYS_OK;
+  buildsys_model* first = loaded->model;
+  buildsys_status status = buildsys_load_entry(first, entry, options, &loaded->model);
+  buildsys_model_free(first);
+  return status;
+}
+
+static buildsys_status load_encoder(const buildsys_load_options* options, struct loaded* loaded) {
+  const char* name;
+  for (size_t i = 0; (name = buildsys_entry_name(loaded->model, i)); i++)
+    if (!strcmp(name, "encoder")) return buildsys_load_entry(loaded->model, name, options, &loaded->encoder);
+  return BUILDSYS_OK;
 }
 
 static buildsys_status load(const struct version* version, struct loaded* loaded) {
@@ -88,13 +119,15 @@ static buildsys_status load(const struct version* version, struct loaded* loaded
       .driver_library = text_parameter(config, "driver_library", texts[4]),
   };
   TRY(load_preferred(version->path, options, loaded));
-  const char* entry = text_parameter(config, "entry", texts[5]);
-  if (!entry || !strcmp(entry, buildsys_entry_name(loaded->model, 0))) return BUILDSYS_OK;
-  buildsys_model* first = loaded->model;
   options.device = loaded->device;
-  buildsys_status status = buildsys_load_entry(first, entry, &options, &loaded->model);
-  buildsys_model_free(first);
-  return status;
+  TRY(choose_entry(text_parameter(config, "entry", texts[5]), &options, loaded));
+  return generates(interface_of(config, loaded->model)) ? load_encoder(&options, loaded) : BUILDSYS_OK;
+}
+
+static void free_loaded(struct loaded* loaded) {
+  buildsys_model_free(loaded->encoder);
+  buildsys_model_free(loaded->model);
+  free(loaded);
 }
 
 // Instances on different devices load the file one after another, and it may have been replaced in between.
@@ -113,8 +146,7 @@ static buildsys_status share_or_load(struct version* version, int32_t place, str
   buildsys_status status = load(version, *found);
   if (!status && version->loaded) status = check_same_bundle(version->loaded->model, (*found)->model);
   if (!status) return version->loaded = *found, BUILDSYS_OK;
-  buildsys_model_free((*found)->model);
-  free(*found);
+  free_loaded(*found);
   return status;
 }
 
@@ -129,15 +161,6 @@ static buildsys_status check_names(struct json config, const buildsys_model* mod
   if (i == buildsys_input_count(model)) return BUILDSYS_OK;
   return fail(BUILDSYS_INVALID_ARGUMENT, "the configuration lists %zu inputs, but the bundle takes %zu", i,
               buildsys_input_count(model));
-}
-
-static struct json interface_of(struct json config, const buildsys_model* model) {
-  size_t bytes;
-  const char* text = buildsys_model_manifest(model, &bytes);
-  struct json interface = {text, text + bytes};
-  char entry[PATH_MAX];
-  if (text_parameter(config, "entry", entry)) interface = json_member(json_member(interface, "entries"), entry);
-  return interface;
 }
 
 // Triton's batcher takes no model that has a tensor with no axis but the batch.
@@ -160,6 +183,43 @@ static buildsys_status check_sequences(struct json config) {
               "the bundle keeps state between runs, so it needs direct sequence_batching and a max_batch_size of 0");
 }
 
+static buildsys_status open_for_tensors(struct instance* instance, struct version* version, struct json interface) {
+  struct json config = version->config;
+  int64_t most_tokens = 0, most_rows = json_integer(json_member(config, "max_batch_size"));
+  char text[PATH_MAX];
+  TRY(check_names(config, instance->model));
+  TRY(number_parameter(config, "batch_tokens", INT32_MAX, &most_tokens));
+  ALLOCATE(instance->staging, buildsys_input_count(instance->model));
+  TRY(buildsys_context_create(instance->model, &instance->context));
+  if (buildsys_has_state(instance->model)) return check_sequences(config);
+  TRY(read_batching(instance, interface, most_tokens));
+  if (most_rows && most_rows < instance->most_rows) instance->most_rows = most_rows;
+  if (!text_parameter(config, "max_waiting", text) && !needs_own_queue(config, instance)) return BUILDSYS_OK;
+  return start_worker(instance, &version->queue);
+}
+
+static buildsys_status open_for_generating(struct instance* instance, const struct version* version, struct json interface,
+                                           buildsys_model* encoder) {
+  struct json config = version->config;
+  if (!is_decoupled(config) || !json_is(json_member(config, "max_batch_size"), "0"))
+    return fail(BUILDSYS_INVALID_ARGUMENT, "the bundle generates, so it needs a decoupled policy and a max_batch_size of 0");
+  int64_t cache_tokens = 0, running = 0, step_tokens = 0, shares = 1;
+  TRY(number_parameter(config, "cache_tokens", INT32_MAX, &cache_tokens));
+  TRY(number_parameter(config, "max_running", INT32_MAX, &running));
+  TRY(number_parameter(config, "step_tokens", INT32_MAX, &step_tokens));
+  TRY(number_parameter(config, "share_prefixes", 1, &shares));
+  buildsys_engine_options options = {
+      .size = sizeof options,
+      .cache_tokens = cache_tokens,
+      .max_running = (int32_t)running,
+      .max_waiting = (int32_t)version->queue.limit,
+      .step_tokens = (int32_t)step_tokens,
+      .no_prefix_sharing = !shares,
+      .encoder = encoder,
+  };
+  return start_generator(instance, interface, &options);
+}
+
 static buildsys_status open_instance(struct instance* instance) {
   triton_model* model;
   void* state;
@@ -179,16 +239,13 @@ static buildsys_status open_instance(struct instance* instance) {
   TRY(status);
   instance->model = loaded->model;
   instance->gpu = is_cuda(buildsys_model_target(loaded->model)) ? loaded->device : -1;
-  TRY(check_names(version->config, instance->model));
-  int64_t most_bytes = 0, most_tokens = 0;
-  TRY(number_parameter(version->config, "batch_tokens", INT32_MAX, &most_tokens));
-  if (buildsys_has_state(instance->model)) TRY(check_sequences(version->config));
-  else TRY(read_batching(instance, interface_of(version->config, instance->model), most_tokens));
+  instance->metrics = &version->metrics;
+  int64_t most_bytes = 0;
   TRY(number_parameter(version->config, "max_request_bytes", INT64_MAX, &most_bytes));
   instance->most_request_bytes = (uint64_t)most_bytes;
-  ALLOCATE(instance->staging, buildsys_input_count(instance->model));
-  TRY(buildsys_context_create(instance->model, &instance->context));
-  if (needs_own_queue(version->config, instance)) TRY(start_worker(instance, &version->queue));
+  struct json interface = interface_of(version->config, instance->model);
+  TRY(generates(interface) ? open_for_generating(instance, version, interface, loaded->encoder)
+                           : open_for_tensors(instance, version, interface));
   char report[MESSAGE_BYTES];
   snprintf(report, sizeof report, "%s runs %s on %s", name, buildsys_model_target(instance->model),
            buildsys_model_device(instance->model));
@@ -199,6 +256,7 @@ static buildsys_status open_instance(struct instance* instance) {
 static void close_instance(struct instance* instance) {
   if (!instance) return;
   if (instance->queue) stop_worker(instance);
+  if (instance->generator) stop_generator(instance->generator);
   buildsys_context_free(instance->context);
   for (size_t i = 0; instance->staging && i < buildsys_input_count(instance->model); i++) {
     free(instance->staging[i][BUILDSYS_HOST].data);
@@ -211,30 +269,33 @@ static void close_instance(struct instance* instance) {
 }
 
 static buildsys_status open_version(triton_model* model, struct version* version) {
-  const char *folder, *text;
+  const char *name, *folder, *text;
   int artifact_kind;
   uint64_t number;
   size_t bytes;
   TRITON(TRITONBACKEND_ModelRepository(model, &artifact_kind, &folder));
+  TRITON(TRITONBACKEND_ModelName(model, &name));
   TRITON(TRITONBACKEND_ModelVersion(model, &number));
   TRITON(TRITONBACKEND_ModelConfig(model, TRITON_CONFIG_VERSION, &version->message));
   TRITON(TRITONSERVER_MessageSerializeToJson(version->message, &text, &bytes));
   version->config = (struct json){text, text + bytes};
   struct json policy = json_member(json_member(version->config, "dynamic_batching"), "default_queue_policy");
-  version->queue.limit = (size_t)json_integer(json_member(policy, "max_queue_size"));
-  char file[NAME_MAX + 1];
+  int64_t most_waiting = json_integer(json_member(policy, "max_queue_size"));
+  TRY(number_parameter(version->config, "max_waiting", INT32_MAX, &most_waiting));
+  version->queue.limit = (size_t)most_waiting;
+  char file[NAME_MAX + 1], sha256[65];
   bool named = json_text(json_member(version->config, "default_model_filename"), file, sizeof file) && *file;
   if (snprintf(version->path, PATH_MAX, "%s/%" PRIu64 "/%s", folder, number, named ? file : DEFAULT_FILE) >= PATH_MAX)
     return fail(BUILDSYS_INVALID_ARGUMENT, "the path of the model's folder is too long");
+  TRY(hash_bundle(version->path, sha256));
+  open_metrics(&version->metrics, name, sha256, is_decoupled(version->config));
   return from_triton(TRITONBACKEND_ModelSetState(model, version));
 }
 
 static void close_version(struct version* version) {
   if (!version) return;
-  for (struct loaded* loaded; (loaded = version->loaded); free(loaded)) {
-    version->loaded = loaded->next;
-    buildsys_model_free(loaded->model);
-  }
+  close_metrics(&version->metrics);
+  for (struct loaded* loaded; (loaded = version->loaded); free_loaded(loaded)) version->loaded = loaded->next;
   if (version->message) log_failure(TRITONSERVER_MessageDelete(version->message));
   pthread_mutex_destroy(&version->lock);
   pthread_mutex_destroy(&version->queue.lock);

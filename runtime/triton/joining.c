@@ -43,7 +43,7 @@ buildsys_status read_batching(struct instance* instance, struct json interface, 
   return BUILDSYS_OK;
 }
 
-static buildsys_status copy_whole(const struct input* input, char* to) {
+buildsys_status copy_whole(const struct input* input, char* to) {
   struct piece piece;
   for (uint32_t i = 0; i < input->pieces; i++, to += piece.bytes) {
     TRY(piece_of(input, i, &piece));

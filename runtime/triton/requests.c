@@ -4,7 +4,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "backend.h"
 
@@ -21,12 +20,6 @@ static const int triton_types[] = {
 struct times {
   uint64_t start, run_start, run_end;
 };
-
-static uint64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
-}
 
 static struct times starting_now(void) {
   uint64_t start = now();
@@ -89,6 +82,12 @@ static buildsys_status read_input(const struct instance* instance, triton_reques
               input->bytes);
 }
 
+buildsys_status check_request_bytes(const struct instance* instance, uint64_t bytes) {
+  if (!instance->most_request_bytes || bytes <= instance->most_request_bytes) return BUILDSYS_OK;
+  return fail(BUILDSYS_INVALID_INPUT, "the request has %" PRIu64 " bytes of tensors, and the limit is %" PRIu64, bytes,
+              instance->most_request_bytes);
+}
+
 static buildsys_status read_request(const struct instance* instance, struct job* job) {
   uint32_t flags;
   TRITON(TRITONBACKEND_RequestFlags(job->request, &flags));
@@ -104,9 +103,7 @@ static buildsys_status read_request(const struct instance* instance, struct job*
     job->rows = !i || rows == job->rows ? rows : 0;
   }
   TRY(find_length(instance, job));
-  if (!instance->most_request_bytes || bytes <= instance->most_request_bytes) return BUILDSYS_OK;
-  return fail(BUILDSYS_INVALID_INPUT, "the request has %" PRIu64 " bytes of tensors, and the limit is %" PRIu64, bytes,
-              instance->most_request_bytes);
+  return check_request_bytes(instance, bytes);
 }
 
 static int64_t rows_of(const struct job* jobs, size_t count) {
@@ -184,17 +181,23 @@ static buildsys_status bind_input(const struct instance* instance, const struct 
 
 // ---- Outputs ----
 
+buildsys_status asks_for(triton_request* request, const char* output, bool* is_asked) {
+  uint32_t count;
+  const char* name;
+  TRITON(TRITONBACKEND_RequestOutputCount(request, &count));
+  for (*is_asked = false; count && !*is_asked; *is_asked = !strcmp(name, output))
+    TRITON(TRITONBACKEND_RequestOutputName(request, --count, &name));
+  return BUILDSYS_OK;
+}
+
 // Adds an output to a response if its request asks for it; otherwise `piece` is empty. `rows` is 0 for all of them.
 static buildsys_status add_output(const struct instance* instance, const struct job* job, size_t position, int64_t rows,
                                   struct piece* piece) {
-  const char *name = buildsys_output_info(instance->model, position)->name, *asked = NULL;
-  uint32_t count;
+  const char* name = buildsys_output_info(instance->model, position)->name;
+  bool is_asked;
   *piece = (struct piece){0};
-  TRITON(TRITONBACKEND_RequestOutputCount(job->request, &count));
-  while (!asked || strcmp(asked, name)) {
-    if (!count--) return BUILDSYS_OK;
-    TRITON(TRITONBACKEND_RequestOutputName(job->request, count, &asked));
-  }
+  TRY(asks_for(job->request, name, &is_asked));
+  if (!is_asked) return BUILDSYS_OK;
   buildsys_tensor tensor;
   TRY(buildsys_get_output(instance->context, position, &tensor));
   if (tensor.rank > MOST_AXES) return fail(BUILDSYS_UNAVAILABLE, "output '%s' has over %d axes", name, MOST_AXES);
@@ -276,11 +279,19 @@ static buildsys_status run_into_response(const struct instance* instance, const 
 
 static void finish(const struct instance* instance, const struct job* job, buildsys_status status, struct times times) {
   triton_error* error = to_triton(status);
+  measure_request(instance->metrics, status, job->arrival);
   log_failure(TRITONBACKEND_ModelInstanceReportStatistics(instance->handle, job->request, !error, times.start,
                                                           times.run_start, times.run_end, now()));
   if (job->response) log_failure(TRITONBACKEND_ResponseSend(job->response, TRITON_RESPONSE_FINAL, error));
   if (error) TRITONSERVER_ErrorDelete(error);
   log_failure(TRITONBACKEND_RequestRelease(job->request, TRITON_RELEASE_ALL));
+}
+
+static void report_batch(const struct instance* instance, uint64_t rows, struct times times) {
+  measure(instance->metrics, BATCH_SIZE, (double)rows);
+  measure_time(instance->metrics, RUN_SECONDS, times.run_start, times.run_end);
+  log_failure(TRITONBACKEND_ModelInstanceReportBatchStatistics(instance->handle, rows, times.start, times.run_start,
+                                                               times.run_end, now()));
 }
 
 static void run_batch(const struct instance* instance, const struct job* jobs, size_t count) {
@@ -294,28 +305,27 @@ static void run_batch(const struct instance* instance, const struct job* jobs, s
     return;
   }
   int64_t rows = rows_of(jobs, count), first_row = 0, length = padded_length(jobs, count);
-  if (!status)
-    log_failure(TRITONBACKEND_ModelInstanceReportBatchStatistics(instance->handle, rows ? (uint64_t)rows : 1,
-                                                                 times.start, times.run_start, times.run_end, now()));
+  if (!status) report_batch(instance, rows ? (uint64_t)rows : 1, times);
   for (const struct job* job = jobs; job < jobs + count; first_row += job++->rows)
     finish(instance, job, status || direct ? status : copy_share(instance, job, first_row, length), times);
 }
 
-void refuse_request(const struct instance* instance, triton_request* request, buildsys_status status) {
-  struct job job = {.request = request};
-  log_failure(TRITONBACKEND_ResponseNew(&job.response, request));
+void refuse_request(const struct instance* instance, struct arrival arrival, buildsys_status status) {
+  struct job job = {.request = arrival.request, .arrival = arrival.time};
+  log_failure(TRITONBACKEND_ResponseNew(&job.response, job.request));
   finish(instance, &job, status, starting_now());
 }
 
-void run_requests(const struct instance* instance, triton_request** requests, size_t count) {
+void run_requests(const struct instance* instance, const struct arrival* arrivals, size_t count) {
   size_t input_count = buildsys_input_count(instance->model), accepted = 0;
   struct job* jobs = calloc(count, sizeof *jobs + input_count * sizeof *jobs->inputs);
   for (size_t i = 0; i < count; i++) {
     if (!jobs) {
-      refuse_request(instance, requests[i], fail_memory());
+      refuse_request(instance, arrivals[i], fail_memory());
       continue;
     }
-    struct job job = {.request = requests[i], .inputs = (struct input*)(jobs + count) + i * input_count};
+    struct job job = {.request = arrivals[i].request, .arrival = arrivals[i].time};
+    job.inputs = (struct input*)(jobs + count) + i * input_count;
     buildsys_status status = from_triton(TRITONBACKEND_ResponseNew(&job.response, job.request));
     if (!status) status = read_request(instance, &job);
     if (status) finish(instance, &job, status, starting_now());
@@ -333,6 +343,10 @@ triton_error* TRITONBACKEND_ModelInstanceExecute(triton_instance* handle, triton
   triton_error* error = TRITONBACKEND_ModelInstanceState(handle, &state);
   if (error) return error;
   const struct instance* instance = state;
-  (instance->queue ? enqueue : run_requests)(instance, requests, count);
+  struct arrival* arrivals = malloc(count * sizeof *arrivals);
+  if (!arrivals) return to_triton(fail_memory());
+  for (uint32_t i = 0; i < count; i++) arrivals[i] = (struct arrival){requests[i], now()};
+  (instance->generator ? generate : instance->queue ? enqueue : run_requests)(instance, arrivals, count);
+  free(arrivals);
   return NULL;
 }

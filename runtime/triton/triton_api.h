@@ -14,10 +14,16 @@ typedef struct triton_request triton_request;
 typedef struct triton_response triton_response;
 typedef struct triton_input triton_input;
 typedef struct triton_output triton_output;
+typedef struct triton_parameter triton_parameter;
+typedef struct triton_family triton_family;
+typedef struct triton_metric triton_metric;
+typedef struct triton_metric_arguments triton_metric_arguments;
 
 enum { TRITON_ERROR_INTERNAL = 1, TRITON_ERROR_INVALID_ARGUMENT = 3, TRITON_ERROR_UNAVAILABLE = 4 };
 enum { TRITON_MEMORY_CPU = 0, TRITON_MEMORY_GPU = 2 };
 enum { TRITON_KIND_GPU = 2 };
+enum { TRITON_COUNTER, TRITON_GAUGE, TRITON_HISTOGRAM };
+enum { TRITON_TEXT_PARAMETER };
 enum { TRITON_LOG_INFO = 0, TRITON_LOG_ERROR = 2 };
 enum { TRITON_CONFIG_VERSION = 1, TRITON_RELEASE_ALL = 1, TRITON_RESPONSE_FINAL = 1, TRITON_SEQUENCE_START = 1 };
 enum {
@@ -33,7 +39,8 @@ enum {
   TRITON_FLOAT16,
   TRITON_FLOAT32,
   TRITON_FLOAT64,
-  TRITON_BFLOAT16 = 14,
+  TRITON_BYTES,
+  TRITON_BFLOAT16,
 };
 
 #pragma GCC visibility push(default)
@@ -44,7 +51,27 @@ void TRITONSERVER_ErrorDelete(triton_error* error);
 triton_error* TRITONSERVER_LogMessage(int level, const char* file, int line, const char* message);
 triton_error* TRITONSERVER_MessageSerializeToJson(triton_message* message, const char** text, size_t* bytes);
 triton_error* TRITONSERVER_MessageDelete(triton_message* message);
+triton_parameter* TRITONSERVER_ParameterNew(const char* name, int type, const void* value);
+void TRITONSERVER_ParameterDelete(triton_parameter* parameter);
 
+triton_error* TRITONSERVER_MetricFamilyNew(triton_family** family, int kind, const char* name, const char* about);
+triton_error* TRITONSERVER_MetricNew(triton_metric** metric, triton_family* family, const triton_parameter** labels,
+                                     uint64_t count);
+triton_error* TRITONSERVER_MetricIncrement(triton_metric* metric, double value);
+
+// These are NULL in a server that is too old for histograms, or for cancellation.
+#define NEWER __attribute__((weak))
+NEWER triton_error* TRITONSERVER_MetricArgsNew(triton_metric_arguments** arguments);
+NEWER triton_error* TRITONSERVER_MetricArgsSetHistogram(triton_metric_arguments* arguments, const double* buckets,
+                                                        uint64_t count);
+NEWER triton_error* TRITONSERVER_MetricArgsDelete(triton_metric_arguments* arguments);
+NEWER triton_error* TRITONSERVER_MetricNewWithArgs(triton_metric** metric, triton_family* family,
+                                                   const triton_parameter** labels, uint64_t count,
+                                                   const triton_metric_arguments* arguments);
+NEWER triton_error* TRITONSERVER_MetricObserve(triton_metric* metric, double value);
+NEWER triton_error* TRITONBACKEND_RequestIsCancelled(triton_request* request, bool* is_cancelled);
+
+triton_error* TRITONBACKEND_ModelName(triton_model* model, const char** name);
 triton_error* TRITONBACKEND_ModelRepository(triton_model* model, int* artifact_kind, const char** folder);
 triton_error* TRITONBACKEND_ModelVersion(triton_model* model, uint64_t* version);
 triton_error* TRITONBACKEND_ModelConfig(triton_model* model, uint32_t config_version, triton_message** config);

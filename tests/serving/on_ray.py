@@ -19,6 +19,7 @@ def test_replicas_answer_come_back_and_leave(lookup):
         served.check_malformed_requests(server, (400,))
         served.check_request_limit(server)
         served.check_traffic(server, WAYS, 300)
+        served.check_metrics(server, "lookup", lookup, "run_seconds_sum")
         # With both gone, only a new replica can answer.
         killed = ray_replicas("lookup")
         assert len(killed) == 2

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from buildsys_runtime.contents import sha256_of
 
 from bench.traffic import Client, Traffic
 from buildsys.bundle.writer import write_bundle
@@ -143,6 +144,15 @@ def check_malformed_requests(server, statuses):
     status, answer = server.request("/v2/models/lookup/infer", good)
     assert status == 200 and json.loads(answer)["id"] == "café"
     assert {output["name"] for output in json.loads(answer)["outputs"]} == {"y", "pooled"}
+
+
+def check_metrics(server, model, bundle, *more):
+    """Those that every server has, once it has answered some requests and refused others."""
+    for name in ("request_seconds_count", "batch_size_sum", *more):
+        assert server.metric(name, model=model) > 0, name
+    assert server.metric("errors_total", model=model, cause="invalid") > 0
+    assert server.metric("bundle_info", model=model, sha256=sha256_of(bundle)) > 0
+    assert f'buildsys_queue_length{{model="{model}"'.encode() in server.request("/metrics")[1]
 
 
 def check_request_limit(server):

@@ -54,6 +54,7 @@ def test_serve_answers_many_clients_and_ends_cleanly(lookup):
         served.check_malformed_requests(server, (400, 500))  # Triton's own JSON parser reports with 500.
         served.check_request_limit(server)
         served.check_traffic(server, WAYS, 800)
+        served.check_metrics(server, "lookup", lookup, "run_seconds_sum")
         assert re.search(rb'nv_inference_request_success\{model="lookup".*\} \d\d\d', server.request("/metrics")[1])
         for port in (server.http, server.grpc, server.metrics):  # One that listened everywhere would hold this too.
             socket.create_server(("127.0.0.2", port)).close()

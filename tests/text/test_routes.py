@@ -43,6 +43,7 @@ def test_bundles_of_every_kind_share_a_port(generator, embedder, reranker, tmp_p
         served.check_malformed_requests(server, (400,))
         served.check_request_limit(server)
         served.check_traffic(server, ("binary", "json"), 200)
+        served.check_metrics(server, "lookup", lookup, "run_seconds_sum")
         for bundle in (live, embedder, reranker, lookup):
             text = () if bundle is lookup else ("--length", 2)
             flags = ("--url", f"{HOST}:{server.http}", "--clients", 2, "--seconds", 0, "--json", *text)
