@@ -232,6 +232,8 @@ class Source:
         name = entry.recipe.name
         try:
             graph = entry.read()
+            for line in graph.narrowed.values():
+                _log.info(line)
             batching = prove_independent_rows(graph)
             for options in map(entry.options, entry.recipe.targets):
                 executable = compile_graph(graph, options, dump_folder and dump_folder / name, batching)

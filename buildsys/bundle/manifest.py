@@ -14,8 +14,11 @@ from buildsys.passes.execute.calls import is_skipping, typical_call
 
 
 def describe_interface(plan: Plan) -> dict[str, Any]:
+    inputs = _tensors(plan, "input")
+    optional = [each for each in inputs if each["name"] in plan.leeway.defaults]
     return {
-        "inputs": _tensors(plan, "input"),
+        "inputs": [each for each in inputs if each not in optional],
+        **({"optional_inputs": optional} if optional else {}),
         "outputs": _tensors(plan, "output"),
         "state": _tensors(plan, "past"),
         "state_limits": {symbol.name: symbol.high for symbol in plan.carried},

@@ -10,14 +10,15 @@ from buildsys.bundle.archive import StoredFile
 from buildsys.bundle.schema import DTYPES, LARGEST, NONE, SMALLEST, Row, Tables
 from buildsys.errors import BuildError, VerifierError
 from buildsys.ir.block import TensorMap
-from buildsys.ir.execute import IN_SLOTS, Call, Executable, Plan
+from buildsys.ir.execute import IN_SLOTS, Buffer, Call, Executable, Plan
 from buildsys.ir.symbolic import Compound, Expr, Index, Symbol, bounds
+from buildsys.ir.tensor import Leeway
 
 _OPERATIONS = {"//": "divide", "%": "remainder", "min": "minimum", "max": "maximum"}
 
 
 def encode_program(executable: Executable, weights: Mapping[int, StoredFile], modules: Sequence[StoredFile]) -> bytes:
-    """`weights` has the file of each buffer that is a weight, by position; `modules` that of each module."""
+    """`weights` has the file of each weight or default, by its buffer's position; `modules` that of each module."""
     plan, tables = executable.plan, Tables()
     expression = _Expressions(tables, list(plan.dimensions))
     _add_dimensions(tables, plan)
@@ -27,14 +28,16 @@ def encode_program(executable: Executable, weights: Mapping[int, StoredFile], mo
         tables.add("requirements", condition=expression(requirement.condition), message=requirement.message)
     tables.extend("failures", ({"message": message} for message in plan.failures))
     for position, buffer in enumerate(plan.buffers):
+        axes = tables.extend("axes", ({"extent": expression(each), "label": str(each)} for each in buffer.shape))
+        _add_leeway(tables, plan.leeway, buffer, axes[0], weights.get(position))
         tables.add(
             "buffers",
             name=buffer.name,
             dtype=DTYPES[buffer.dtype.value],
             place=buffer.place,
-            axes=tables.extend("axes", ({"extent": expression(each), "label": str(each)} for each in buffer.shape)),
+            axes=axes,
             offset=expression(buffer.offset),
-            file=tables.add("files", **asdict(weights[position])) if position in weights else NONE,
+            file=tables.add("files", **asdict(weights[position])) if buffer.place == "weight" else NONE,
             slot=expression(buffer.slot),
             role=buffer.role,
         )
@@ -53,6 +56,17 @@ def encode_program(executable: Executable, weights: Mapping[int, StoredFile], mo
         measures_internally=int(plan.measures_internally),
     )
     return tables.to_bytes()
+
+
+def _add_leeway(tables: Tables, leeway: Leeway, buffer: Buffer, first_axis: int, file: StoredFile | None) -> None:
+    if buffer.place == "input" and file:
+        shape = tables.extend("extents", ({"value": each} for each in leeway.defaults[buffer.name].shape))
+        tables.add("defaults", file=tables.add("files", **asdict(file)), shape=shape)
+    for axis in range(len(buffer.shape)):
+        if buffer.place == "input" and (buffer.name, axis) in leeway.stretches:
+            tables.add("stretches", axis=first_axis + axis, group=leeway.stretches[buffer.name, axis])
+        if buffer.place == "output" and (buffer.name, axis) in leeway.squeezes:
+            tables.add("squeezes", axis=first_axis + axis)
 
 
 def _steps(tables: Tables, expression: _Expressions, plan: Plan) -> list[Row]:

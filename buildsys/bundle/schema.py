@@ -224,6 +224,17 @@ TABLES = {
     ),
     "entries": _table("entry", "The index has a row for each entry point, if they have names.", name=_TEXT),
     "failures": _table("failure", "What a kernel means by each status code, from 2 on.", message=_TEXT),
+    "defaults": _table(
+        "fallback", "Is for one of the last inputs, in order.", file=_row("files"), shape=_rows("extents")
+    ),
+    "extents": _table("extent", "Of a default.", value=_integer()),
+    "stretches": _table(
+        "stretch",
+        "An input's axis that may be 1, if its `group` is 0 or some axis of that group is not.",
+        axis=_row("axes"),
+        group=_integer(),
+    ),
+    "squeezes": _table("squeeze", "An output's axis that is left out when it is 1.", axis=_row("axes")),
 }
 
 Span: TypeAlias = tuple[int, int]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -48,6 +48,9 @@ def write_archive(
         archive.add(f"{folder}/{REPORT_FILE}", json.dumps(executable.report, separators=(",", ":")).encode())
         buffers = enumerate(executable.plan.buffers)
         weights = {position: _add_weight(archive, buffer) for position, buffer in buffers if buffer.place == "weight"}
+        for position, buffer in enumerate(executable.plan.buffers):
+            if buffer.place == "input" and (default := executable.plan.leeway.defaults.get(buffer.name)) is not None:
+                weights[position] = _add_weight(archive, replace(buffer, shape=default.shape, data=default))
         modules = [archive.add(f"{folder}/modules/{each.file}", each.data, ALIGNMENT) for each in executable.modules]
         for name in sorted(executable.sources):
             archive.add(f"{folder}/sources/{name}", executable.sources[name].encode())

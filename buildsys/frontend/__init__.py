@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from buildsys.frontend.importer import import_model
+from buildsys.frontend.attempts import import_model
 from buildsys.frontend.model_reader import external_files, read_model
 from buildsys.recipe.model_file import leaves_folder, locate_model
 from buildsys.recipe.options import HubFile

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -70,6 +71,7 @@ class Builder:
         self.region = self._outermost = Region(requirements={r.condition: r for r in dimensions.range_requirements()})
         self.known = Knowledge()
         self.low_bit_types: dict[Value, str] = {}
+        self.vanishing: dict[Value, frozenset[int]] = {}  # the axes that the model squeezes away when they are 1
         self.origin = Origin("", "")
         self.iterations: list[Index] = []  # the number of the current one, in each loop around what is being built
         self._names: dict[str, int] = {}
@@ -157,7 +159,9 @@ class Builder:
         """Gives the newest value the name that the model has for it."""
         node = self.region.nodes.pop()
         assert node.output is value
-        return self.typed(self._add(replace(node, output=replace(value, name=self.fresh_name(name)))), self.type(value))
+        named = self._add(replace(node, output=replace(value, name=self.fresh_name(name))))
+        self.vanishing |= {named: self.vanishing[value]} if value in self.vanishing else {}
+        return self.typed(named, self.type(value))
 
     def type(self, value: Value) -> ElementType:
         return self.low_bit_types.get(value, value.dtype)
@@ -249,6 +253,8 @@ class Builder:
         return self.view(value, shape, lambda at: [at[order.index(axis)] for axis in range(len(order))])
 
     def elementwise(self, body: Callable[..., Scalar], *values: Value, dtype: DType | None = None) -> Value:
+        shapes = [value.shape for value in values]
+        values = tuple(reduce(self.stretched, shapes, value) for value in values)
         shape = self.broadcast(*(value.shape for value in values))
         return self.map(shape, lambda at: body(*(broadcast_load(value, at) for value in values)), dtype)
 
@@ -312,7 +318,7 @@ class Builder:
             if self.region is self._outermost:
                 reason = message.removeprefix(f"node {self.origin.name!r}: ")
                 expect(not nonnegative(-1 - condition), reason)
-                self.dimensions.learn_nonnegative(condition, reason)
+                self.dimensions.learn_nonnegative(condition, reason, self.origin.name)
             self.region.requirements[condition] = Requirement(condition, message)
 
     def agree(self, first: Index, second: Index, what: str) -> Index:
@@ -345,7 +351,30 @@ class Builder:
             if _is_stretched(small):  # such as `x[-1:]`, which is empty if `x` is
                 self.require(small - symbolic.minimum(other, 1), f"the broadcast extent {small} must not be zero")
                 return other
+        return self._equal_extent(first, second)
+
+    def _equal_extent(self, first: Index, second: Index) -> Index:
+        """Where one is an input's, the runtime may repeat that input: see `survey`."""
         return self.agree(first, second, "broadcast extents")
+
+    def stretched(self, value: Value, shape: Shape) -> Value:
+        """Repeats `value` along each axis where it is 1 and `shape` is not, if only the data can tell."""
+        extents, measured = list(value.shape), self.region.measured.keys()
+        for axis in range(-min(len(extents), len(shape)) if measured and self.region is self._outermost else 0, 0):
+            own, other = extents[axis], shape[axis]
+            is_from_data = not measured.isdisjoint(symbolic.symbols(own - other))
+            if is_from_data and nonnegative(1 - symbolic.bounds(own)[0]) and not any(map(_is_stretched, (own, other))):
+                extents[axis] = own + (other - 1) * (1 - symbolic.minimum(symbolic.maximum(own - 1, 1 - own), 1))
+        if tuple(extents) == value.shape:
+            return value
+        pairs = list(zip(extents, value.shape, strict=True))
+        return self.view(
+            value,
+            extents,
+            lambda at: [
+                x if new == old else symbolic.minimum(x, old - 1) for x, (new, old) in zip(at, pairs, strict=True)
+            ],
+        )
 
     def broadcast_to(self, value: Value, shape: Sequence[Index], what: str) -> None:
         """Requires that `broadcast_load` of `value` is right at every point of `shape`."""

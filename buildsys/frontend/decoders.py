@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from buildsys.errors import BuildError
+from buildsys.frontend.attempts import import_model
 from buildsys.frontend.dimensions import DeclaredShape
 from buildsys.frontend.feedback import pair_state
-from buildsys.frontend.importer import import_model
 from buildsys.frontend.model_reader import read_model
 from buildsys.frontend.signature import DeclaredInput, declared_inputs, output_names
 from buildsys.ir.tensor import Graph

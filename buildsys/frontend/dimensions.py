@@ -40,9 +40,11 @@ class Dimensions:
     def __init__(
         self, shapes: Mapping[str, DeclaredShape], interface: Interface, reads_formulas: bool = True, avoided: str = ""
     ) -> None:
-        """Of the If node `avoided`, the branch is served that the typical shape does not take."""
+        """The node `avoided` gives another rank at some shapes, and just those are served."""
+        self.reads_formulas = reads_formulas
+        self.narrowed: dict[str, str] = {}
         self.avoided, self.has_formulas = avoided, False
-        self.guessed: list[str] = []  # the If nodes of which only one branch is served
+        self.guessed: list[str] = []  # the nodes of which only one rank is served
         self.fixed: set[str] = set()  # the dimensions that the graph allows only one size
         self._shapes = shapes
         self._asked = interface.dims
@@ -58,6 +60,10 @@ class Dimensions:
         for name in names:
             if reads_formulas and name not in plain and (formula := _parse_formula(name, plain)) is not None:
                 self._extents[name], self.has_formulas = formula, True
+
+    def takes_other_rank(self, node: str) -> bool:
+        self.guessed += [node] * (node not in self.guessed)
+        return node == self.avoided
 
     def extent(self, dimension: str) -> Index:
         return self._extents[dimension]
@@ -86,7 +92,7 @@ class Dimensions:
                 found += [Requirement(side, message) for side in (extent - low, high - extent) if not nonnegative(side)]
         return found
 
-    def learn_nonnegative(self, condition: Index, message: str) -> None:
+    def learn_nonnegative(self, condition: Index, message: str, node: str) -> None:
         """Restarts if `condition >= 0` rules out one end of a dimension's range."""
         if len(symbolic.symbols(condition)) != 1:
             return
@@ -106,20 +112,19 @@ class Dimensions:
         if low == high and (symbol.name in self._opened or symbol.name in self._asked):
             raise Refusal(f"{message}, which fixes {symbol} at {low} although the recipe lets it vary")
         if (low, high) != (symbol.low, symbol.high):
+            limit = f"at least {low}" if high == symbol.high else f"at most {high}"
+            limit = f"exactly {low}" if low == high else limit
+            key = symbol.name if low == high or high != symbol.high else f"{symbol.name} from"
+            self.narrowed[key] = f"The dimension {symbol} must be {limit}, for the node {node!r}: {message}"
             self._replace(symbol, _extent(symbol.name, low, high))
 
     def learn_zero(self, difference: Index) -> None:
         """Restarts if `difference == 0` gives one dimension as a sum of products of others."""
-        if any(symbolic.compounds(difference)):
-            return
         for name in reversed(self._extents):
             symbol = self._extents[name]
-            if not isinstance(symbol, Symbol) or symbol.name != name:
-                continue
-            line = symbolic.linear_in(difference, symbol)
-            if line is not None and line[0] in (1, -1):
-                formula = -line[1] * line[0]
-                if symbolic.symbols(formula) and bounds(formula)[0] >= 0:
+            if isinstance(symbol, Symbol) and symbol.name == name:
+                formula = solved_for(symbol, difference)
+                if formula is not None and symbolic.symbols(formula):
                     self._replace(symbol, formula)
 
     def _replace(self, symbol: Symbol, extent: Index) -> None:
@@ -132,6 +137,14 @@ class Dimensions:
     def _asked_range(self, name: str) -> tuple[int, int]:
         asked = self._asked.get(name, Dimension())
         return asked.min or 0, LARGEST_DIMENSION if asked.max is None else asked.max
+
+
+def solved_for(symbol: Symbol, difference: Index) -> Index | None:
+    """What `difference == 0` makes it, if that is a sum of products and never negative."""
+    line = None if any(symbolic.compounds(difference)) else symbolic.linear_in(difference, symbol)
+    if line is None or line[0] not in (1, -1):
+        return None
+    return -line[1] * line[0] if bounds(-line[1] * line[0])[0] >= 0 else None
 
 
 def _extent(name: str, low: int, high: int) -> Index:

@@ -4,96 +4,36 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from os import PathLike
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, helper
 from onnx.defs import OpSchema
 
 from buildsys.errors import BuildError
-from buildsys.frontend import schemas
+from buildsys.frontend import schemas, vanishing
 from buildsys.frontend.builder import Builder
 from buildsys.frontend.call import OPERATORS, Call, Operand, TensorList
 from buildsys.frontend.custom import import_custom
-from buildsys.frontend.dimensions import Dimensions, Restart
 from buildsys.frontend.element_types import storage_of
-from buildsys.frontend.feedback import pair_state
 from buildsys.frontend.heads import add_head, has_head
-from buildsys.frontend.model_reader import TensorReader, node_name, read_model, tensors_read
+from buildsys.frontend.model_reader import TensorReader, node_name, tensors_read
 from buildsys.frontend.operators import experimental
 from buildsys.frontend.refusal import Refusal, UnsupportedModel, expect
-from buildsys.frontend.signature import DeclaredInput, declared_inputs, output_names
+from buildsys.frontend.signature import DeclaredInput
 from buildsys.ir.dtypes import DType
 from buildsys.ir.interning import postorder
 from buildsys.ir.scalar import Value, cast, integer
-from buildsys.ir.tensor import Graph, Origin
+from buildsys.ir.tensor import Graph, Leeway, Origin
 from buildsys.recipe.options import CustomOperator, Interface
 
 # Inputs that are no inputs of the graph. Every element of each is a number, or the size of the dimension that is named.
 Filled: TypeAlias = Mapping[str, int | str]
 
 _DEEPEST_NESTING = 48
-_MOST_GUESSES = 4
 # ONNX Runtime takes these in ONNX's domain at any opset, and its optimiser puts the first two there.
 _OUTSIDE_OPSETS = ("LayerNormalization", "SimplifiedLayerNormalization", *experimental.NAMES)
-
-
-def import_model(
-    model: str | PathLike[str] | ModelProto, interface: Interface | None = None, filled: Filled | None = None
-) -> Graph:
-    """Raises `BuildError`; its subclass `UnsupportedModel` lists every node that cannot be built."""
-    return import_with_tensors(model, interface or Interface(), filled)[0]
-
-
-def import_with_tensors(
-    model: str | PathLike[str] | ModelProto, interface: Interface, filled: Filled | None = None
-) -> tuple[Graph, dict[str, Value]]:
-    """Also gives the tensors of the outermost graph by the model's names, in order; but none of a low-bit type."""
-    path = None
-    if not isinstance(model, ModelProto):
-        path = Path(model)
-        model = read_model(path)
-    inputs, outputs = declared_inputs(model.graph, interface), output_names(model.graph, interface)
-    feedback = pair_state(
-        interface.state, dict.fromkeys((*outputs, *(each.name for each in model.graph.output))), inputs
-    )
-    outputs = list(dict.fromkeys((*outputs, *feedback)))
-    shapes, tensors = {name: declared.shape for name, declared in inputs.items()}, TensorReader(path)
-
-    def attempt(dimensions: Dimensions) -> tuple[Graph, dict[str, Value]]:
-        while True:
-            try:
-                importer = _Importer(model, tensors, Builder(dimensions), interface.operators)
-                graph, named = importer.run(inputs, outputs, interface, filled or {})
-            except Restart:
-                continue
-            for rule in importer.unused_rules:
-                raise BuildError(f"{rule.place}: the operator rule '{rule.match}' matches no node")
-            return replace(graph, feedback=feedback), named
-
-    first = Dimensions(shapes, interface)
-    try:
-        outcome: tuple[Graph, dict[str, Value]] | UnsupportedModel = attempt(first)
-    except UnsupportedModel as error:
-        outcome = error
-    # Two things were guesses: that the names of axes are true formulas, and which branch of an If gives a valid rank.
-    is_refused, others = isinstance(outcome, UnsupportedModel), []
-    if first.has_formulas and (is_refused or first.fixed):
-        others.append(Dimensions(shapes, interface, reads_formulas=False))
-    if is_refused:
-        others += (Dimensions(shapes, interface, avoided=origin) for origin in first.guessed[-_MOST_GUESSES:])
-    for other in others:
-        with suppress(BuildError):
-            result = attempt(other)
-            if is_refused or len(other.fixed) < len(first.fixed):
-                return result
-    if isinstance(outcome, UnsupportedModel):
-        raise outcome
-    return outcome
 
 
 class _Skipped(Exception):
@@ -110,7 +50,7 @@ class _Scope:
     depth: int = 0
 
 
-class _Importer:
+class Importer:
     def __init__(
         self, model: ModelProto, tensors: TensorReader, graph: Builder, rules: Sequence[CustomOperator]
     ) -> None:
@@ -149,6 +89,7 @@ class _Importer:
             given[name] = value
         given, head = add_head(graph, interface, inputs, given) if has_head(interface) else (given, None)
         outputs: dict[str, Value] = {}
+        squeezes = frozenset((name, axis) for name, value in given.items() for axis in graph.vanishing.get(value, ()))
         for name, value in given.items():
             if graph.region.symbols or value not in graph.known.producers or value in outputs.values():
                 graph.origin = Origin(name, "Identity")
@@ -165,7 +106,10 @@ class _Importer:
         parts = (nodes, sizes, requirements, low_bit, region.measured, loops)
         mask = head and head.inputs.get("mask")
         masks = (mask,) if mask else tuple(value for value in inputs if len(value.shape) == 2)
-        return Graph(tuple(inputs), outputs, *parts, head=head, masks=masks), named
+        for rule in self.unused_rules:
+            raise BuildError(f"{rule.place}: the operator rule '{rule.match}' matches no node")
+        whole = Graph(tuple(inputs), outputs, *parts, head=head, masks=masks, leeway=Leeway(squeezes=squeezes))
+        return replace(whole, narrowed=graph.dimensions.narrowed), named
 
     def _graph(self, proto: GraphProto, scope: _Scope, outputs: Sequence[str]) -> list[Operand]:
         nodes = _needed_nodes(proto.node, outputs)
@@ -212,6 +156,8 @@ class _Importer:
         node = _with_arguments(node, scope.arguments)
         operands = [_look_up(scope.values, name) for name in node.input]
         first_new = len(self.graph.region.nodes)
+        if self.graph.vanishing and (rule or any(each.type == AttributeProto.GRAPH for each in node.attribute)):
+            vanishing.forbid_all(self.graph, [scope.values.get(name) for name in tensors_read(node)])
         if rule is not None:
             self.unused_rules = [each for each in self.unused_rules if each is not rule]
             schema = schemas.find_schema(_domain(node.domain), node.op_type, scope.opsets.get(_domain(node.domain), 1))
@@ -220,6 +166,8 @@ class _Importer:
             results = import_custom(self.graph, rule, operands, attributes, [bool(name) for name in node.output])
         elif function is None:
             results = self._operator(node, schema, operands, scope)
+            if self.graph.vanishing and _qualified_name(node) in OPERATORS:  # A function body's nodes have done it.
+                vanishing.follow(self.graph, operands, results, partial(self._operator, node, schema, scope=scope))
         else:
             results = self._function(function, node, operands, function.attribute_proto, scope)
         self._bind(node, results, scope, first_new)
@@ -282,7 +230,9 @@ class _Importer:
         expect(len(operands) == len(proto.input), f"its subgraph takes {len(proto.input)} inputs, not {len(operands)}")
         values = outer.values.new_child({info.name: each for info, each in zip(proto.input, operands, strict=True)})
         scope = replace(outer, values=values, depth=outer.depth + 1)
-        return self._graph(proto, scope, [info.name for info in proto.output])
+        results = self._graph(proto, scope, [info.name for info in proto.output])
+        vanishing.forbid_all(self.graph, results)
+        return results
 
     def _attribute(self, attribute: AttributeProto, scope: _Scope) -> Any:
         value = helper.get_attribute_value(attribute)

@@ -15,8 +15,8 @@ import onnx
 from onnx import ModelProto, ValueInfoProto
 
 from buildsys.errors import BuildError
+from buildsys.frontend.attempts import import_model
 from buildsys.frontend.heads import OUTPUTS, SHORTEST_NORM, has_head
-from buildsys.frontend.importer import import_model
 from buildsys.frontend.model_reader import TEXT_SUFFIX, TensorReader, all_nodes, read_model
 from buildsys.frontend.signature import output_names
 from buildsys.ir.dtypes import DType

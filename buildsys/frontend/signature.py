@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
-from onnx import GraphProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from buildsys.errors import BuildError
 from buildsys.frontend.dimensions import DeclaredShape
@@ -12,6 +13,9 @@ from buildsys.frontend.element_types import ElementType, element_type
 from buildsys.frontend.refusal import Refusal
 from buildsys.recipe.options import Interface
 from buildsys.recipe.suggestions import suggest
+
+_FIRST_IR_WITH_DEFAULTS = 4
+_MOST_DEFAULT_ELEMENTS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class DeclaredInput:
 
 
 def declared_inputs(graph: GraphProto, interface: Interface) -> dict[str, DeclaredInput]:
-    """An input with a default value is a constant, unless the recipe names it."""
+    """Those that must be given. One with a default is among them only if the recipe names it."""
     names = [info.name for info in graph.input]
     for name in interface.inputs:
         if name not in names:
@@ -31,6 +35,20 @@ def declared_inputs(graph: GraphProto, interface: Interface) -> dict[str, Declar
         info.name: _declare(info, interface.inputs.get(info.name))
         for info in graph.input
         if info.name not in defaults or info.name in interface.inputs
+    }
+
+
+def optional_inputs(model: ModelProto, interface: Interface) -> dict[str, DeclaredInput]:
+    """The inputs that have a default, unless they are the weights, which some exporters list as inputs too."""
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    listed = [info for info in model.graph.input if info.name in stored]
+    is_large = sum(math.prod(stored[info.name].dims) for info in listed) > _MOST_DEFAULT_ELEMENTS
+    if model.ir_version < _FIRST_IR_WITH_DEFAULTS or (is_large and len(listed) == len(stored)):
+        return {}
+    return {
+        info.name: _declare(info, None if info.type.tensor_type.HasField("shape") else tuple(stored[info.name].dims))
+        for info in listed
+        if info.name not in interface.inputs
     }
 
 

@@ -9,6 +9,7 @@ from buildsys.ir import block, block_tiles
 from buildsys.ir.block import Buffer, Element, Kernel, Statement
 from buildsys.ir.block_text import format_kernel
 from buildsys.ir.symbolic import Expr, bounds, symbols
+from buildsys.ir.tile import Pick
 
 
 class _FaultError(Exception):
@@ -77,7 +78,7 @@ def _use(expression: object, scope: _Scope) -> bool:
     names: set[str] = set()
     match expression:
         case Expr():
-            names = {symbol.name for symbol in symbols(expression)}
+            names = {symbol.name for symbol in symbols(expression) if not isinstance(symbol, Pick)}
         case block.Variable(name):
             names = {name}
         case block.Integer(index):

@@ -10,7 +10,7 @@ from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
 from buildsys.ir.symbolic import Index, Shape, Symbol, product, symbols
-from buildsys.ir.tensor import Lengthening, Requirement
+from buildsys.ir.tensor import Leeway, Lengthening, Requirement
 
 Place: TypeAlias = Literal["input", "output", "weight", "arena", "status", "loop", "past", "present"]
 IN_SLOTS = ("loop", "past", "present")
@@ -119,6 +119,7 @@ class Plan:
     measures: tuple[Measure, ...] = ()
     loops: tuple[Loop, ...] = ()  # each before those within it
     carried: Mapping[Symbol, Index] = field(default_factory=dict)  # as `tensor.State.dimensions`
+    leeway: Leeway = field(default_factory=Leeway)
     failures: tuple[str, ...] = ()  # as `tile.TileGraph.failures`
 
     @property

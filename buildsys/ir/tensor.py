@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, Literal, NamedTuple, Self
+from typing import ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, bounds_conditions, coordinates
+from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, evaluate, product, symbols
 from buildsys.ir.weight_formats import WeightFormat
@@ -227,6 +228,33 @@ class Contract(Node):
             tuple(axis for axis in axes if axis not in self.right.symbols),
             tuple(axis for axis in axes if axis in self.right.symbols and axis not in self.left.symbols),
         )
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedContract(Contract):
+    """A grouped GEMM: `right` gathers a matrix for each batch, by the int32 vector `picks`.
+
+    The last of `picks` may be negative. Those batches are never used, so a kernel may take any matrix, or none.
+    """
+
+    picks: Value = field(kw_only=True)
+
+    @property
+    def pinned(self) -> tuple[Value, ...]:
+        return (self.picks,)
+
+    def with_matrix(self, matrix: Index) -> Scalar:
+        """`right`, for that matrix."""
+        return scalar.rewrite(self.right, lambda part: scalar.integer(matrix) if part is self.pick else part)
+
+    @cached_property
+    def pick(self) -> Scalar:
+        return next(index for load in scalar.loads(self.right) for index in load.children)
+
+    @property
+    def matrices(self) -> Index:
+        load = next(each for each in scalar.loads(self.right) if each.children)
+        return load.value.shape[[index is self.pick for index in load.indices].index(True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -551,6 +579,19 @@ class Lengthening:
     is_skipped: bool = False  # whether the padding costs next to nothing
 
 
+Axis: TypeAlias = tuple[str, int]  # of an input or an output
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """How a run's tensors may differ from the graph's. The runtime makes up the difference, so no pass needs to."""
+
+    defaults: Mapping[str, Array] = field(default_factory=dict)  # These inputs come last.
+    # An axis that may be 1 and is then repeated, with a group of which one at least must not be; or 0.
+    stretches: Mapping[Axis, int] = field(default_factory=dict)
+    squeezes: frozenset[Axis] = frozenset()  # what an output lacks when it is 1
+
+
 @dataclass(frozen=True)
 class Graph:
     """Nodes in an order in which they can run.
@@ -579,6 +620,9 @@ class Graph:
     masks: tuple[Value, ...] = ()  # the inputs that may mark padding
     padding: str = ""  # what has become of it, for people
     lengthening: Lengthening | None = None
+    leeway: Leeway = Leeway()
+    narrowed: Mapping[str, str] = field(default_factory=dict)  # by dimension, for people: how, and by which node
+    as_named: Graph | None = None  # with the first axes of the inputs tied as their names say, if they are not here
 
     @property
     def input_dimensions(self) -> dict[Symbol, int]:

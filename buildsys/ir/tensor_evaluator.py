@@ -44,8 +44,22 @@ def dimensions_of(inputs: Mapping[Value, Array]) -> dict[Symbol, int]:
     return {extent: size for extent, size in axes if isinstance(extent, Symbol)}
 
 
+def as_declared(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """With the defaults, and with axes of 1 repeated, as the runtime has them."""
+    arrays = {**graph.leeway.defaults, **inputs}
+    given = [x for x in graph.inputs if x.name in arrays and np.ndim(arrays[x.name]) == len(x.shape)]
+    axes = [axis for x in given for axis in zip(x.shape, np.shape(arrays[x.name]), strict=True)]
+    sizes = {x: size for x, size in sorted(axes, key=lambda axis: axis[1] != 1) if isinstance(x, Symbol)}
+    for value in given:
+        for axis, extent in enumerate(value.shape):
+            if (value.name, axis) in graph.leeway.stretches and arrays[value.name].shape[axis] == 1:
+                arrays[value.name] = np.repeat(arrays[value.name], symbolic.evaluate(extent, sizes), axis)
+    return arrays
+
+
 def evaluate_values(graph: Graph, inputs: Mapping[str, Array], observe: Observer | None = None) -> dict[Value, Array]:
     """Every value that the graph computes. Raises ValueError for shapes that break one of its requirements."""
+    inputs = as_declared(graph, inputs)
     arrays = {value: np.asarray(inputs[value.name]) for value in graph.inputs}
     sizes = dimensions_of(arrays)
     arrays[STATUS] = np.zeros(1, np.int32)

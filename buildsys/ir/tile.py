@@ -335,6 +335,19 @@ class Ragged:
     conditions: Shape = ()
 
 
+class Pick(Symbol):
+    """In a grouped GEMM, the matrix of the task's batch: an element of a parameter, or 0 where that is negative.
+
+    An earlier kernel writes it, so the weights that it picks do not count as constant: none is loaded ahead of time.
+    """
+
+    __slots__ = ("parameter",)
+
+    def __init__(self, parameter: int, matrices: int) -> None:
+        super().__init__(f"pick{parameter}", 0, matrices - 1)
+        self.parameter = parameter
+
+
 @dataclass(frozen=True)
 class CustomCall:
     kernel: UserKernel
@@ -370,6 +383,7 @@ class Program:
     weight_format: WeightFormat | None = None
     is_tf32: bool = False
     ragged: Ragged | None = None
+    pick: Pick | None = None
     gates: int = 1  # the store region is the same in each run of this many columns, and writes one element for it
 
     def extent(self, axis: str) -> Index:

@@ -33,6 +33,7 @@ from buildsys.passes.tensor.attention import fuse_attention
 from buildsys.passes.tensor.batches import split_batches
 from buildsys.passes.tensor.convolutions import choose_algorithms
 from buildsys.passes.tensor.device_loops import hand_loops_to_device
+from buildsys.passes.tensor.experts import group_experts
 from buildsys.passes.tensor.functions import compose_functions
 from buildsys.passes.tensor.gates import split_gated
 from buildsys.passes.tensor.groups import split_groups
@@ -91,6 +92,8 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("fuse_attention", partial(fuse_attention, widest_head=target.widest_head)),
         ("split_batches", split_batches),
         ("pack_tokens", partial(pack_tokens, is_allowed=may_be_ragged)),
+        ("group_experts", partial(group_experts, target=target)),
+        ("inline_views", inline_views),
         ("fold_scales", fold_scales),
         ("merge_contractions", merge_contractions),
         ("inline_views", inline_views),

@@ -68,7 +68,7 @@ def nearest_valid_sizes(graph: Graph, wanted: Sizes) -> Sizes | None:
 def generate_sample(graph: Graph, sizes: Sizes, seed: int = 0) -> Sample:
     """Floats are normal; indices lie within what they index; an input called a mask pads every row but the first."""
     random, limits, inputs = np.random.default_rng(seed), _index_limits(graph, sizes), {}
-    for value in graph.inputs:
+    for value in (value for value in graph.inputs if value.name not in graph.leeway.defaults):
         shape = tuple(int(evaluate(extent, sizes)) for extent in value.shape)
         if value in limits:
             data: Array = random.integers(0, max(1, min(limits[value], int(value.dtype.highest))), shape)

@@ -11,6 +11,7 @@ from buildsys.ir import block
 from buildsys.ir.block import Buffer, Expression, Function, Kernel, Statement
 from buildsys.ir.dtypes import FP16_OVERFLOW, DType
 from buildsys.ir.symbolic import Atom, Compound, Expr, Index, Symbol, bounds, coordinate, nonnegative, terms
+from buildsys.ir.tile import Pick
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"equal": "==", "less": "<", "less_equal": "<="}
@@ -287,6 +288,8 @@ class Printer:
         return ("-" + text[3:] if text.startswith(" - ") else text[3:]) or "0"
 
     def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Pick):
+            return f"greater({self.arguments_member}tensor{atom.parameter}[batch], 0)"
         if isinstance(atom, Symbol):
             return atom.name
         assert isinstance(atom, Compound)

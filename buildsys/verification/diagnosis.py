@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from buildsys.bundle.writer import write_bundle
+from buildsys.frontend.attempts import import_with_tensors
 from buildsys.frontend.heads import without_head
-from buildsys.frontend.importer import import_with_tensors
 from buildsys.frontend.reference import Reference
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array

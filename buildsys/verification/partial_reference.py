@@ -8,7 +8,7 @@ from pathlib import Path
 
 from buildsys.bundle.writer import write_bundle
 from buildsys.frontend import import_model
-from buildsys.frontend.importer import import_with_tensors
+from buildsys.frontend.attempts import import_with_tensors
 from buildsys.frontend.reference import Reference, nonstandard_nodes
 from buildsys.ir.operations import Array
 from buildsys.ir.tensor import Custom

@@ -188,4 +188,5 @@ const struct driver cuda_driver = {
     .destroy = cuda_destroy,
     .submit = cuda_submit,
     .wait = cuda_wait,
+    .wait_for_stream = cuda_wait_for_stream,
 };

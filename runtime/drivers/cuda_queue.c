@@ -283,6 +283,13 @@ buildsys_status cuda_wait(buildsys_context* context) {
   return cuda_leave(device, CUDA(device, cuStreamSynchronize, stream));
 }
 
+buildsys_status cuda_wait_for_stream(buildsys_context* context) {
+  const struct cuda_device* device = context->model->device;
+  if (!context->stream) return BUILDSYS_OK;
+  TRY(cuda_enter(device));
+  return cuda_leave(device, CUDA(device, cuStreamSynchronize, context->stream));
+}
+
 static buildsys_status create_handles(buildsys_context* context) {
   const struct cuda_device* device = context->model->device;
   struct cuda_queue* queue = context->queue;

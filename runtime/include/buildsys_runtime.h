@@ -135,6 +135,10 @@ const buildsys_tensor_info* buildsys_output_info(const buildsys_model* model, si
 buildsys_status buildsys_find_input(const buildsys_model* model, const char* name, size_t* position);
 buildsys_status buildsys_find_output(const buildsys_model* model, const char* name, size_t* position);
 
+// An input with a default is not counted above. Its position is `buildsys_input_count` plus its `number`. It has the
+// default until it is set, and again once it is set to NULL. NULL past the last.
+const buildsys_tensor_info* buildsys_optional_input_info(const buildsys_model* model, size_t number);
+
 // ---- Device memory ----
 
 // Memory on the model's device, aligned to 256 bytes. Free it before the model.
@@ -181,7 +185,7 @@ void buildsys_context_free(buildsys_context* context);
 buildsys_status buildsys_context_reset(buildsys_context* context);
 
 // A binding lasts until it is replaced. The shape is copied; the data is read by each run, and is never written.
-// After a failure the input is unbound.
+// After a failure the input is unbound. An axis may be 1 where the model broadcasts it; such a run waits for earlier work.
 buildsys_status buildsys_set_input(buildsys_context* context, size_t position, const buildsys_tensor* tensor);
 
 // Gives an output `capacity` bytes of the caller's memory, which may overlap no input and no other output. With NULL,
@@ -190,7 +194,7 @@ buildsys_status buildsys_set_output(buildsys_context* context, size_t position, 
                                     buildsys_memory memory);
 
 // An output's type and place, and its shape for the inputs now bound; so it may be asked before the run. `shape` is
-// valid until an input is next set.
+// valid until an input is next set. The rank is lower than declared where the model squeezes a dynamic axis of 1.
 buildsys_status buildsys_get_output(buildsys_context* context, size_t position, buildsys_tensor* tensor);
 
 // Nonzero if outputs' extents may be computed from the inputs' values, as by NonZero. Then `buildsys_get_output` works

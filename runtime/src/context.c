@@ -7,6 +7,11 @@
 
 enum { STATUS_BAD_INDEX = 1, STATUS_FIRST_FAILED_CHECK = 2 };
 
+static buildsys_status bind_defaults(buildsys_context* context) {
+  for (size_t i = 0; buildsys_optional_input_info(context->model, i); i++) TRY(bind_default(context, i));
+  return BUILDSYS_OK;
+}
+
 static buildsys_status fill_context(buildsys_context* context) {
   const struct tables* program = &context->model->program;
   size_t words = 0;
@@ -17,11 +22,14 @@ static buildsys_status fill_context(buildsys_context* context) {
   ALLOCATE(context->values, program->expressions.count);
   ALLOCATE(context->unknown, program->expressions.count);
   ALLOCATE(context->extents, program->axes.count);
+  ALLOCATE(context->given_extents, program->axes.count);
   ALLOCATE(context->buffers, program->buffers.count);
+  ALLOCATE(context->stretched, program->buffers.count);
   ALLOCATE(context->calls, program->launches.count);
   ALLOCATE(context->slots, program->programs.rows->slots);
   ALLOCATE(context->state.dimensions, 2 * program->carries.count);
-  return context->model->driver->create(context);
+  TRY(context->model->driver->create(context));
+  return bind_defaults(context);
 }
 
 buildsys_status buildsys_context_create(buildsys_model* model, buildsys_context** context) {
@@ -51,6 +59,9 @@ void buildsys_context_free(buildsys_context* context) {
   free(context->values);
   free(context->unknown);
   free(context->extents);
+  free(context->given_extents);
+  for (int64_t i = 0; context->stretched && i < context->model->program.buffers.count; i++) free(context->stretched[i]);
+  free(context->stretched);
   free(context->buffers);
   free(context->calls);
   buildsys_model_free(context->model);
@@ -65,7 +76,7 @@ buildsys_status buildsys_context_reset(buildsys_context* context) {
   forget_state(context);
   context->stream = NULL;
   *context->status = 0;
-  return BUILDSYS_OK;
+  return bind_defaults(context);
 }
 
 static buildsys_status check_position(const char* noun, size_t position, size_t count) {
@@ -105,6 +116,8 @@ static buildsys_status check_type_and_rank(const buildsys_tensor_info* info, con
 buildsys_status buildsys_set_input(buildsys_context* context, size_t position, const buildsys_tensor* tensor) {
   const struct ports* inputs = &context->model->inputs;
   TRY(check_position("input", position, inputs->count));
+  size_t required = buildsys_input_count(context->model);
+  if (!tensor && position >= required) return bind_default(context, position - required);
   int64_t buffer = inputs->buffers[position];
   rewind_segments(context);
   catch_up_with_state(context);
@@ -113,7 +126,8 @@ buildsys_status buildsys_set_input(buildsys_context* context, size_t position, c
   TRY(check_type_and_rank(&inputs->info[position], tensor));
   TRY(bind(context, inputs, position, (struct binding){true, tensor->memory, tensor->data, SIZE_MAX}));
   context->shapes_ready = shapes_were_ready;
-  int64_t* extents = context->extents + context->model->program.buffers.rows[buffer].axes.first;
+  context->buffers[buffer].given = context->buffers[buffer].binding;
+  int64_t* extents = context->given_extents + context->model->program.buffers.rows[buffer].axes.first;
   for (size_t axis = 0; axis < tensor->rank; axis++) {
     if (extents[axis] != tensor->shape[axis]) context->shapes_ready = false;
     extents[axis] = tensor->shape[axis];
@@ -146,6 +160,7 @@ buildsys_status buildsys_get_output(buildsys_context* context, size_t position, 
       .rank = model->outputs.info[position].rank,
       .shape = context->extents + model->program.buffers.rows[buffer].axes.first,
   };
+  drop_vanished_axes(context, tensor);
   return BUILDSYS_OK;
 }
 
@@ -182,6 +197,7 @@ static buildsys_status check_bindings(buildsys_context* context, const struct po
 }
 
 static buildsys_status prepare(buildsys_context* context) {
+  TRY(stretch_inputs(context));
   if (context->bindings_checked) return BUILDSYS_OK;
   TRY(prepare_shapes(context));
   TRY(check_bindings(context, &context->model->inputs));

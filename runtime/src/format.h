@@ -245,6 +245,28 @@ struct failure_record {
   int64_t message;  // text
 };
 
+// Is for one of the last inputs, in order.
+struct fallback_record {
+  int64_t file;  // files
+  struct span shape;  // extents
+};
+
+// Of a default.
+struct extent_record {
+  int64_t value;
+};
+
+// An input's axis that may be 1, if its `group` is 0 or some axis of that group is not.
+struct stretch_record {
+  int64_t axis;  // axes
+  int64_t group;
+};
+
+// An output's axis that is left out when it is 1.
+struct squeeze_record {
+  int64_t axis;  // axes
+};
+
 // TABLE(name, record type, the rule of each field)
 #define FOR_EACH_TABLE(TABLE) \
   TABLE(text, char,) \
@@ -354,4 +376,14 @@ struct failure_record {
   TABLE(entries, struct entry_record, \
     REFERENCE(name, text, 0)) \
   TABLE(failures, struct failure_record, \
-    REFERENCE(message, text, 0))
+    REFERENCE(message, text, 0)) \
+  TABLE(defaults, struct fallback_record, \
+    REFERENCE(file, files, 0) \
+    SPAN(shape, extents)) \
+  TABLE(extents, struct extent_record, \
+    INTEGER(value, 0, INT64_MAX)) \
+  TABLE(stretches, struct stretch_record, \
+    REFERENCE(axis, axes, 0) \
+    INTEGER(group, 0, INT64_MAX)) \
+  TABLE(squeezes, struct squeeze_record, \
+    REFERENCE(axis, axes, 0))

@@ -110,6 +110,7 @@ static buildsys_status describe_interface(buildsys_model* model) {
     model->labels[axis] = text_at(program, program->axes.rows[axis].label);
   }
   TRY(describe_ports(model, PLACE_INPUT, "input", &model->inputs));
+  TRY(read_defaults(model));
   return describe_ports(model, PLACE_OUTPUT, "output", &model->outputs);
 }
 
@@ -195,6 +196,7 @@ void buildsys_model_free(buildsys_model* model) {
   free(model->outputs.buffers);
   free(model->fixed_extents);
   free(model->labels);
+  free(model->defaults);
   tables_free(&model->index);
   if (model->first) buildsys_model_free(model->first);
   else archive_close(model->archive);
@@ -222,7 +224,7 @@ buildsys_status choose_module(const buildsys_model* model, const struct kernel_r
 
 const char* buildsys_model_target(const buildsys_model* model) { return model->target; }
 const char* buildsys_model_device(const buildsys_model* model) { return model->device_name; }
-size_t buildsys_input_count(const buildsys_model* model) { return model->inputs.count; }
+size_t buildsys_input_count(const buildsys_model* model) { return model->inputs.count - (size_t)model->program.defaults.count; }
 size_t buildsys_output_count(const buildsys_model* model) { return model->outputs.count; }
 size_t buildsys_launch_count(const buildsys_model* model) { return (size_t)model->program.launches.count; }
 
@@ -232,7 +234,11 @@ const char* buildsys_model_manifest(const buildsys_model* model, size_t* bytes) 
 }
 
 const buildsys_tensor_info* buildsys_input_info(const buildsys_model* model, size_t position) {
-  return position < model->inputs.count ? &model->inputs.info[position] : NULL;
+  return position < buildsys_input_count(model) ? &model->inputs.info[position] : NULL;
+}
+
+const buildsys_tensor_info* buildsys_optional_input_info(const buildsys_model* model, size_t number) {
+  return number < (size_t)model->program.defaults.count ? &model->inputs.info[buildsys_input_count(model) + number] : NULL;
 }
 
 const buildsys_tensor_info* buildsys_output_info(const buildsys_model* model, size_t position) {

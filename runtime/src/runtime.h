@@ -32,6 +32,7 @@ struct driver {
   // Starts a whole run; or, given a `call`, that alone.
   buildsys_status (*submit)(buildsys_context* context, const struct call_record* call);
   buildsys_status (*wait)(buildsys_context* context);  // NULL if `submit` does all the work
+  buildsys_status (*wait_for_stream)(buildsys_context* context);  // for the caller's own work there; may be NULL
 };
 
 extern const struct driver cpu_driver, cuda_driver, ascend_driver, vulkan_driver;
@@ -54,6 +55,7 @@ struct buildsys_model {
   const char* target;
   int64_t stitch;
   struct ports inputs, outputs;
+  struct bytes* defaults;  // of the last inputs
   int64_t* fixed_extents;  // by axis
   const char** labels;     // by axis
   const struct driver* driver;
@@ -73,6 +75,7 @@ struct binding {
 
 struct buffer_state {
   struct binding binding;
+  struct binding given;  // of an input; `binding` is a copy of it if it is stretched
   size_t bytes;
   size_t offset;  // of its room in the workspace
   void* address;  // what kernels are given
@@ -106,7 +109,9 @@ struct buildsys_context {
   bool* unknown;                     // by expression: whether it waits for a dimension to be measured
   int64_t* values;                   // by expression
   int64_t* extents;                  // by axis
+  int64_t* given_extents;            // by axis, as the caller sees them
   struct buffer_state* buffers;      // by buffer
+  char** stretched;                  // by buffer, on the host
   const struct call_record** calls;  // by launch; NULL where there is nothing to do
   struct slot* slots;
   struct carried_state state;
@@ -137,6 +142,14 @@ buildsys_status keep_other_entries(const buildsys_model* model, int threads);
 
 // Checks the bound inputs' shapes, evaluates every expression, chooses calls and makes room in the workspace.
 buildsys_status prepare_shapes(buildsys_context* context);
+
+// leeway.c. An `axis` is a row of the program's.
+buildsys_status read_defaults(buildsys_model* model);
+buildsys_status bind_default(buildsys_context* context, size_t number);
+int64_t full_extent(const buildsys_context* context, int64_t axis);
+bool may_stretch(const buildsys_context* context, int64_t axis);
+buildsys_status stretch_inputs(buildsys_context* context);
+void drop_vanished_axes(buildsys_context* context, buildsys_tensor* tensor);
 
 // After a loop's counter has changed: evaluates the expressions, and finds the loops' buffers, anew.
 buildsys_status follow_counters(buildsys_context* context);

@@ -32,7 +32,7 @@ static buildsys_status bind_dimensions(buildsys_context* context) {
       continue;
     }
     const struct buffer_record* input = &program->buffers.rows[dimension->buffer];
-    int64_t extent = context->extents[input->axes.first + dimension->axis];
+    int64_t extent = full_extent(context, input->axes.first + dimension->axis);
     if (extent < dimension->low || extent > dimension->high)
       return fail(BUILDSYS_INVALID_INPUT,
                   "input '%s': axis %" PRId64 " (%s) is %" PRId64 ", but must be from %" PRId64 " to %" PRId64,
@@ -89,7 +89,7 @@ static buildsys_status wrong_extent(const buildsys_context* context, const struc
            text_at(program, program->buffers.rows[dimension->buffer].name));
   }
   return fail(BUILDSYS_INVALID_INPUT, "input '%s': axis %" PRId64 "%s is %" PRId64 ", but must be %" PRId64 "%s",
-              text_at(program, input->name), axis, label, context->extents[input->axes.first + axis],
+              text_at(program, input->name), axis, label, context->given_extents[input->axes.first + axis],
               context->values[record->extent], source);
 }
 
@@ -98,7 +98,7 @@ static buildsys_status check_inputs(const buildsys_context* context) {
   FOR_ROWS(buffer, program->buffers) {
     for (int64_t axis = 0; buffer->place == PLACE_INPUT && axis < buffer->axes.count; axis++) {
       int64_t row = buffer->axes.first + axis;
-      if (context->extents[row] != context->values[program->axes.rows[row].extent])
+      if (context->given_extents[row] != context->values[program->axes.rows[row].extent] && !may_stretch(context, row))
         return wrong_extent(context, buffer, axis);
     }
   }

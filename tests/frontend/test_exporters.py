@@ -152,38 +152,6 @@ def test_packing_mode_equals_attention_with_padding():
     assert_close(built(imported(packed, b=(1, 4), s=(1, 8)), inputs), wanted)
 
 
-def experts(attributes, wide):
-    node = f"com.microsoft.MoE<k = 2, {attributes}>(x, logits, up, up_bias, down, down_bias)"
-    weights = {"router": floats(16, 6), "up": floats(6, wide, 16) / 4, "down": floats(6, 16, 24) / 4}
-    weights |= {"up_bias": floats(6, wide), "down_bias": floats(6, 16)}
-    return parse(f"(float[t, 16] x) => (float[t, 16] y) {{ logits = MatMul(x, router)  y = {node} }}", **weights)
-
-
-SWIGLU = 'activation_type = "swiglu", swiglu_fusion = 1, activation_alpha = 1.702, activation_beta = 1.0'
-
-
-@pytest.mark.parametrize("typical", [1, 40])
-@pytest.mark.parametrize(
-    ("attributes", "wide"),
-    [
-        *((f'activation_type = "{name}"', 24) for name in ("relu", "gelu", "silu", "identity")),
-        (f"{SWIGLU}, normalize_routing_weights = 1, swiglu_limit = 1.5", 48),
-    ],
-)
-def test_a_mixture_of_experts(attributes, wide, typical):
-    model, inputs = experts(attributes, wide), {"x": floats(7, 16)}
-    assert_close(evaluate_graph(imported(model, t=(1, 64, typical)), inputs), onnx_runtime(model, inputs))
-
-
-@pytest.mark.parametrize(("arch", "typical"), [("cpu", 1), ("cpu", 40), ("cuda:sm_90a", 1)])
-def test_experts_build_and_one_token_copies_no_weights(arch, typical):
-    model, inputs = experts(SWIGLU, 48), {"x": floats(7, 16)}
-    graph = imported(model, t=(1, 64, typical))
-    assert_close(built(graph, inputs, arch), onnx_runtime(model, inputs))
-    buffers = compile_graph(graph, TargetOptions(arch)).plan.buffers
-    assert all(len(each.shape) <= 3 for each in buffers if each.place == "arena")
-
-
 def test_tensorrt_s_fp8_pair_rounds_and_saturates():
     body = "q = trt.TRT_FP8QuantizeLinear(x, s)  y = trt.TRT_FP8DequantizeLinear(q, s)"
     x = floats(50) * 200

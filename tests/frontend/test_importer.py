@@ -99,8 +99,9 @@ def test_dimensions_that_must_agree_become_one_and_keep_both_ranges():
         evaluate_graph(graph, {"x": floats(2), "w": floats(2)})
 
 
-def test_a_name_that_is_a_formula_is_one():
-    graph = imported(parse('(float[a] x, float[b] w, float["a + b"] v) => (float[a] y) { y = Neg(x) }'))
+def test_a_name_that_is_a_formula_is_one_if_the_graph_agrees():
+    body = "c = Concat<axis = 0>(x, w)  y = Add(c, v) }"
+    graph = imported(parse('(float[a] x, float[b] w, float["a + b"] v) => (float[] y) {' + body))
     a, b = graph.dimensions
     assert graph.inputs[2].shape == (a + b,)
 

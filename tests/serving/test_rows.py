@@ -66,7 +66,7 @@ def test_the_proof_agrees_with_what_the_graph_computes(name):
         ("(float[n, 4] x) => (float[n, 4] y)", "r = Slice(x, last, before_all, zero, last) y = Relu(r)", "'r' (Slice)"),
         ("(float[n, 4] x, float[4] b) => (float[n, 4] y)", "y = Add(x, b)", "'b' does not have n"),
         ("(float[n, 4] x) => (float[4, n] y)", "y = Transpose(x)", "'y' does not have n"),
-        ("(float[n, n] x) => (float[n, n] y)", "y = Relu(x)", "'x' does not have n"),
+        ("(float[n, n] x) => (float[n, n] y)", "y = MatMul(x, x)", "'x' does not have n"),
         ("(float[2, n] x) => (float[2, n] y)", "y = Relu(x)", "does not start with a dimension that varies"),
         ("(float[n] x) => (int64[1, m] y)", "y = NonZero(x)", "depend on its data"),
     ],

@@ -15,6 +15,7 @@ from buildsys.frontend.operators.generators import only_element
 from buildsys.frontend.operators.movement import concatenate, stack, take
 from buildsys.frontend.operators.sequences import stacked
 from buildsys.frontend.refusal import Refusal, expect
+from buildsys.frontend.vanishing import lacking_axes, may_vanish
 from buildsys.ir.dtypes import DType
 from buildsys.ir.scalar import (
     Apply,
@@ -30,7 +31,17 @@ from buildsys.ir.scalar import (
     select,
     walk,
 )
-from buildsys.ir.symbolic import LARGEST_DIMENSION, Expr, Index, maximum, nonnegative, product
+from buildsys.ir.symbolic import (
+    LARGEST_DIMENSION,
+    Expr,
+    Index,
+    Symbol,
+    maximum,
+    nonnegative,
+    product,
+    substitute,
+    symbols,
+)
 from buildsys.ir.tensor import Map
 
 # Only an unrolled loop can do all that ONNX allows with a sequence, so a fixed one is unrolled up to this length.
@@ -132,6 +143,22 @@ def _choose(graph: Builder, condition: Scalar, a: Value, b: Value) -> Value:
     return graph.typed(graph.map(shape, lambda at: select(condition, load(a, at), load(b, at)), a.dtype), graph.type(a))
 
 
+def _squeezed_by_then(
+    graph: Builder, chosen: Index, regions: Sequence[Region], sides: Sequence[Sequence[Operand]]
+) -> frozenset[int] | None:
+    """The axes, if this is how PyTorch squeezes one that may not be 1."""
+    if len(symbols(chosen)) != 1 or len(sides[0]) != 1 or any(each.symbols for each in regions):
+        return None
+    (size,), made = symbols(chosen), {node.output for each in regions for node in each.nodes}
+    given = {value for each in regions for node in each.nodes for value in node.inputs if value not in made}
+    given |= {x for side in sides for x in _flattened(side) if x not in made}
+    at = [substitute(chosen, {size: other}) for other in (0, 1, Symbol("longer", 2, max(size.high, 3)))]
+    if not may_vanish(size) or at != [0, 1, 0] or not given.isdisjoint(graph.vanishing):
+        return None
+    holds_at_one = all(nonnegative(substitute(each, {size: 1})) for each in regions[0].requirements)
+    return lacking_axes(graph, [size], sides[1][0], sides[0][0], given) if holds_at_one else None
+
+
 @operator("If")
 def branch(graph: Builder, call: Call) -> list[Operand]:
     condition, bodies = _truth(graph, call[0]), (call.need("then_branch"), call.need("else_branch"))
@@ -143,10 +170,16 @@ def branch(graph: Builder, call: Call) -> list[Operand]:
             sides.append(body([]))
     forms = [[(type(each), [len(x.shape) for x in _flattened([each])]) for each in side] for side in sides]
     if forms[0] != forms[1] and (chosen := graph.index(condition)) is not None:
+        is_other = graph.dimensions.takes_other_rank(graph.origin.name)
+        takes_then = bool(graph.typical(chosen)) != is_other
+        if lacking := _squeezed_by_then(graph, chosen, regions, sides):
+            takes_then = is_other
+            if not takes_then:
+                graph.adopt(regions[1])
+                kept = graph.view(tensor(sides[1][0]), tensor(sides[1][0]).shape, lambda at: at)
+                graph.vanishing[kept] = lacking
+                return [kept]
         # Ranks are static, so only one branch can be served: the typical shape's, unless the model is invalid with it.
-        dimensions, name = graph.dimensions, graph.origin.name
-        takes_then = bool(graph.typical(chosen)) != (name == dimensions.avoided)
-        dimensions.guessed += [name] * (name not in dimensions.guessed)
         graph.require(chosen - 1 if takes_then else -chosen, "the branch that this shape takes gives another rank")
         return list(bodies[not takes_then]([]))
     expect(forms[0] == forms[1], "its branches give different ranks, or sequences of different lengths")

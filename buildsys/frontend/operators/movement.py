@@ -12,6 +12,7 @@ from buildsys.frontend.operators.elementwise import clamp
 from buildsys.frontend.operators.generators import only_element
 from buildsys.frontend.refusal import Refusal, expect
 from buildsys.frontend.sizes import indicator
+from buildsys.frontend.vanishing import forbid_ones, may_vanish
 from buildsys.ir import symbolic
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten, unflatten
@@ -90,10 +91,16 @@ def squeeze(graph: Builder, call: Call) -> Value:
     x = call[0]
     axes = call.axes(graph, 1, len(x.shape))
     if axes is None or (not axes and call.opset < 13):
+        unsure = [axis for axis, extent in enumerate(x.shape) if may_vanish(extent)]
+        if unsure and graph.dimensions.takes_other_rank(graph.origin.name):
+            graph.agree(x.shape[unsure[-1]], 1, "the extent that the model needs squeezed away and 1")
         axes = [axis for axis, extent in enumerate(x.shape) if extent == 1]
         for extent in x.shape:
-            if extent != 1:
-                graph.require(maximum(extent - 2, -extent), f"with no axes given, {extent} must not be 1")
+            if extent != 1 and not may_vanish(extent):
+                forbid_ones(graph, [extent], "with no axes given")
+        y = graph.reshape(x, [extent for extent in x.shape if extent != 1])
+        graph.vanishing |= {y: frozenset(n for n, extent in enumerate(y.shape) if may_vanish(extent))} if unsure else {}
+        return y
     for axis in axes:
         graph.agree(x.shape[axis], 1, "a squeezed extent and 1")
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]

@@ -112,7 +112,8 @@ def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
     measured = (pair for each in source.nested() for pair in each.measured.items())
     measures = tuple(Measure(symbol, numbers[value], writers[numbers[value]]) for symbol, value in measured)
     plan = Plan(source.dimensions, source.requirements, tuple(buffers), tuple(launches), measures=measures)
-    return with_loops(replace(plan, carried=source.state.dimensions, failures=graph.failures), graph.loops, numbers)
+    plan = replace(plan, carried=source.state.dimensions, failures=graph.failures, leeway=source.leeway)
+    return with_loops(plan, graph.loops, numbers)
 
 
 def _bound(kernel: Kernel, sizes: dict[Symbol, Index]) -> Dispatch:

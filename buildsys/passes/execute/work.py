@@ -5,7 +5,7 @@ from __future__ import annotations
 from buildsys.ir import tile
 from buildsys.ir.execute import Work
 from buildsys.ir.indexing import bind, extent_of
-from buildsys.ir.symbolic import Index, minimum, product, substitute, total
+from buildsys.ir.symbolic import Index, minimum, product, substitute, symbols, total
 from buildsys.passes.tile.attention import sharing_heads
 
 _MOST_HEADS = 128
@@ -38,6 +38,8 @@ def _touched(program: tile.Program, parameter: int) -> Index:
     size = program.parameters[parameter].size
     loads = [each for each in program.operations if isinstance(each, tile.Load) and each.parameter == parameter]
     points = total(product(map(extent_of, load.axes)) for load in loads)
+    if program.pick and any(program.pick in symbols(each.offset) for each in loads):
+        return minimum(size, points * program.extent("batch"))
     if program.ragged and program.ragged.columns:  # Heads that share their keys read them once.
         is_shared = any(each.gather for each in loads)
         points = points * program.ragged.sequences // (sharing_heads(program, _MOST_HEADS) if is_shared else 1)

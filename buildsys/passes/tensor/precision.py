@@ -16,7 +16,7 @@ from buildsys.ir.target import Target
 from buildsys.ir.tensor import Attention, CacheWrite, Contract, Graph, Map, Narrowing, Node, Origin, Reduce
 from buildsys.passes.tensor.narrowing import NarrowType, operands_of
 from buildsys.passes.tensor.ranges import Ranges
-from buildsys.passes.tensor.rewriting import Rewriter, is_constant
+from buildsys.passes.tensor.rewriting import Rewriter
 from buildsys.passes.tensor.sensitivity import find_sensitive
 
 _HALF_TYPES = (DType.FLOAT16, DType.BFLOAT16)
@@ -156,7 +156,7 @@ class _Chooser:
         source, dtype = operand.value, node.operand_type
         if isinstance(self.graph.producers.get(original.value), CacheWrite):
             return operand * scale  # A copy would be of the whole cache.
-        if scale == 1 and (source.dtype is dtype or is_constant(operand) or len(node.inner) > 2):
+        if scale == 1 and (source.dtype is dtype or source.data is not None or len(node.inner) > 2):
             return operand
         if (key := (source, dtype, scale)) not in self.copies:
             if source.data is not None and scale != 1:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial, reduce
@@ -11,13 +10,12 @@ import numpy as np
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import extent_of, flatten
 from buildsys.ir.operations import Array
 from buildsys.ir.target import Target
 from buildsys.ir.tensor import Contract, Graph, Node
 from buildsys.ir.weight_formats import WEIGHT_FORMATS, WeightFormat
-from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, static_extents
-from buildsys.passes.tensor.weights import has_weights
+from buildsys.passes.tensor.rewriting import Rewriter
+from buildsys.passes.tensor.weights import Stack, as_stack
 from buildsys.recipe.options import TargetOptions
 
 _ALIGNED_WORDS = 4
@@ -33,17 +31,16 @@ def quantize_weights(graph: Graph, target: Target, options: TargetOptions) -> Gr
         is_pinned = any(rule.matches(node.origins) for rule in options.precision_rules)
         if is_pinned or not isinstance(node, Contract) or not node.operand_type.is_float:
             return node
-        return _packed(node, form, target.weight_panel) if has_weights(node) else node
+        return _packed(node, stack, form, target.weight_panel) if (stack := as_stack(node)) else node
 
     rewriter = Rewriter(graph)
     rewriter.nodes = list(map(narrowed, graph.nodes))
     return rewriter.finish()
 
 
-def _packed(node: Contract, form: WeightFormat, panel: int) -> Contract:
-    roles = (node.roles[0], node.roles[2], node.inner)
-    batches, columns, depth = (math.prod(static_extents(axes) or ()) for axes in roles)
-    matrix = evaluate_over(node.right, sum(roles, ())).reshape(batches, columns, depth)
+def _packed(node: Contract, stack: Stack, form: WeightFormat, panel: int) -> Contract:
+    matrix = stack.evaluate()
+    batches, columns, depth = matrix.shape
     if depth % form.block or not matrix.size or not np.isfinite(matrix).all():
         return node
     blocks = np.pad(matrix, ((0, 0), (0, -columns % panel), (0, 0))).reshape(-1, form.block)
@@ -51,7 +48,7 @@ def _packed(node: Contract, form: WeightFormat, panel: int) -> Contract:
     with ThreadPoolExecutor() as pool:
         words, scales = map(np.concatenate, zip(*pool.map(partial(_words_and_scales, form), pieces), strict=True))
 
-    batch, column, step = (flatten(axes, [*map(extent_of, axes)]) for axes in roles)
+    batch, column, step = stack.position
 
     def load(name: str, table: Array, steps_each: int) -> scalar.Scalar:
         panels = table.reshape(batches, -1, panel, depth // steps_each).swapaxes(2, 3).copy()

@@ -8,7 +8,7 @@ and nothing else about it depends on `r` or on the batch's size. By induction, e
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from buildsys.ir import scalar
 from buildsys.ir.execute import Batching
@@ -32,6 +32,9 @@ class Layout:
 
 
 def prove_independent_rows(graph: Graph) -> Batching:
+    graph = graph.as_named or graph
+    # No server feeds an input that has a default.
+    graph = replace(graph, inputs=tuple(x for x in graph.inputs if x.name not in graph.leeway.defaults))
     reason = _interface_fault(graph)
     if reason is None:
         batch = graph.inputs[0].shape[0]
@@ -51,6 +54,8 @@ def find_rows(graph: Graph, batch: Symbol) -> dict[Value, Layout] | str:
 def _interface_fault(graph: Graph) -> str | None:
     if graph.feedback:
         return "it keeps state from one run to the next"
+    if graph.leeway.squeezes:
+        return "the rank of an output depends on its sizes"
     if graph.measured:
         return "its shapes depend on its data"
     batch = next((extent for value in graph.inputs[:1] for extent in value.shape[:1]), None)

@@ -10,7 +10,7 @@ from buildsys.ir.operations import Array, RequirementError
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Symbol
 from buildsys.ir.tensor import Custom, Graph
-from buildsys.ir.tensor_evaluator import evaluate_values
+from buildsys.ir.tensor_evaluator import as_declared, evaluate_values
 from buildsys.recipe.options import TargetOptions
 from buildsys.recipe.sample_files import expand_samples, in_types, read_arrays
 
@@ -39,6 +39,7 @@ def evaluate_samples(graph: Graph, options: TargetOptions, key: str) -> Iterator
 def _checked(graph: Graph, arrays: dict[str, Array]) -> dict[str, Array]:
     arrays = in_types(arrays, {value.name: value.dtype.numpy for value in graph.inputs})
     sizes: dict[Symbol, int] = {}
+    arrays = as_declared(graph, arrays)
     for value in graph.inputs:
         if (array := arrays.get(value.name)) is None:
             raise ValueError(f"it lacks the input '{value.name}'")

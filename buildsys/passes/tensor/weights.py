@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import FP16_TINY, DType
-from buildsys.ir.indexing import coordinates, flatten
+from buildsys.ir.indexing import coordinates, extent_of, flatten
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Apply, Scalar, Value
-from buildsys.ir.symbolic import Shape
+from buildsys.ir.symbolic import Index, Shape
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import PACKED_STEPS, Contract, Graph, Map, Node
+from buildsys.ir.tensor import PACKED_STEPS, Contract, Graph, GroupedContract, Map, Node
 from buildsys.passes.tensor.rewriting import (
     Rewriter,
     evaluate_over,
@@ -82,23 +82,46 @@ def pack_weights(graph: Graph, target: Target) -> Graph:
     packed: dict[tuple[object, ...], Value] = {}
     panel = target.weight_panel
     for node in graph.nodes:
-        if isinstance(node, Contract) and has_weights(node) and not node.panel:
-            batch, _, columns = node.roles
-            extents = [static_extents(axes) or [] for axes in (batch, columns, node.inner)]
-            key = (node.right, batch, columns, node.inner, node.operand_type)
+        if isinstance(node, Contract) and not node.panel and (stack := as_stack(node)):
+            key = (stack.weights, stack.matrices, stack.columns, node.inner, node.operand_type)
             if key not in packed:
-                matrix = evaluate_over(node.right, batch + columns + node.inner).reshape(
-                    [math.prod(e) for e in extents]
-                )
-                packed[key] = scalar.constant(f"{node.output.name}.packed", _packed(matrix, node, target))
-            b, column, depth = (
-                flatten(axes, each) for axes, each in zip((batch, columns, node.inner), extents, strict=True)
-            )
-            steps = _steps_in_word(node, target)
+                packed[key] = scalar.constant(f"{node.output.name}.packed", _packed(stack.evaluate(), node, target))
+            (b, column, depth), steps = stack.position, _steps_in_word(node, target)
             position = (b, column // panel, depth // steps, column % panel * steps + depth % steps)
             node = replace(node, right=scalar.load(packed[key], position), panel=panel)
         rewriter.nodes.append(node)
     return rewriter.finish()
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A GEMM's constant right operand as [matrix, column, K]. With `pick`, the data says which matrix a batch takes."""
+
+    weights: Scalar
+    matrices: Shape
+    columns: Shape
+    inner: Shape
+    pick: Scalar | None = None
+
+    def evaluate(self) -> Array:
+        roles = (self.matrices, self.columns, self.inner)
+        return evaluate_over(self.weights, sum(roles, ())).reshape([math.prod(static_extents(x) or ()) for x in roles])
+
+    @property
+    def position(self) -> tuple[Index | Scalar, Index, Index]:
+        roles = (self.matrices, self.columns, self.inner)
+        matrix, column, depth = (flatten(axes, [*map(extent_of, axes)]) for axes in roles)
+        return self.pick or matrix, column, depth
+
+
+def as_stack(node: Contract) -> Stack | None:
+    batch, _, columns = node.roles
+    if isinstance(node, GroupedContract):
+        matrices = coordinates([node.matrices], "matrix")
+        weights = node.with_matrix(matrices[0])
+        is_whole = is_constant(weights) and weights.symbols <= {*matrices, *columns, *node.inner}
+        return Stack(weights, matrices, columns, node.inner, node.pick) if is_whole else None
+    return Stack(node.right, batch, columns, node.inner) if has_weights(node) else None
 
 
 def _steps_in_word(node: Contract, target: Target) -> int:

@@ -27,6 +27,7 @@ from buildsys.ir.tensor import (
     Contract,
     Custom,
     Graph,
+    GroupedContract,
     Node,
     PagedAttention,
     RaggedAttention,
@@ -144,6 +145,7 @@ class _ProgramWriter:
                 draft.root.places, (self.ragged.number, *(self.axes[x].symbol for x in ("row", "key")))
             )
         self.computed: dict[Value, tile.Operation] = {}
+        self.pick: tile.Pick | None = None
         self.gates: dict[scalar.Load, tile.Operation] = {}  # for the member that is being written
 
     def program(self, stored: Set[Value]) -> tile.Program:
@@ -152,7 +154,7 @@ class _ProgramWriter:
         anchor = self.draft.anchor
         regions: dict[str, tile.Region] = {}
         if anchor:
-            for name, body in zip(anchor.body_fields, anchor.bodies, strict=True):
+            for name, body in zip(anchor.body_fields, self._operands(anchor), strict=True):
                 regions[name] = tile.Region(self._convert(body, self.mapping))
         scatters: dict[Value, tile.Store] = {}
         for node, position in self.draft.positions.items():
@@ -188,8 +190,18 @@ class _ProgramWriter:
                 weight_format=anchor.weight_format,
                 is_tf32=anchor.is_tf32,
                 gates=self.draft.gates,
+                pick=self.pick,
             )
         return program
+
+    def _operands(self, anchor: Contract | Attention) -> tuple[Scalar, ...]:
+        if not isinstance(anchor, GroupedContract):
+            return anchor.bodies
+        (picked,), batch = scalar.loads(anchor.pick), self.axes["batch"]
+        if substitute(offset_of(picked) or 0, self.mapping) != (0 if batch.extent == 1 else batch.symbol):
+            return anchor.bodies  # A rule has split its K.
+        self.pick = tile.Pick(self._parameter(anchor.picks), bounds(anchor.matrices)[1])
+        return anchor.left, anchor.with_matrix(self.pick)
 
     def _ragged(self, node: RaggedAttention) -> tile.Ragged:
         start, length = (
@@ -223,12 +235,13 @@ class _ProgramWriter:
     def _parameters(self) -> tuple[tile.Parameter, ...]:
         scatters = (node for node in self.draft.positions if isinstance(node, Scatter))
         aliases = {node.output: self.arguments[node.place.value] for node in scatters}
+        picked = [x.value for x in scalar.loads(self.draft.root.bodies[1])] if self.pick else []
         return tuple(
             tile.Parameter(
                 value.dtype,
                 self._renamed(value.size),
                 value in self.draft.offsets,
-                value.data is not None,
+                value.data is not None and value not in picked,
                 aliases.get(value),
             )
             for value in self.arguments

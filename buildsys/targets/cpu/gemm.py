@@ -79,6 +79,7 @@ class _Gemm(Record):
     is_coarse: bool
     has_whole_panels: bool
     is_packed: bool
+    picks: str | None  # of a grouped GEMM
     store_lines: list[tuple[str, Index]]
     options: Mapping[str, int]
 
@@ -167,6 +168,7 @@ class GemmTemplate:
             is_coarse=shortcuts.is_coarse(program),
             has_whole_panels=program.extent("column") % PANEL_COLUMNS == 0,
             is_packed=bool(program.panel and right),
+            picks=f"tensor{program.pick.parameter}" if program.pick else None,
             store_lines=_store_lines(program),
             options=schedule.options,
         )
@@ -308,7 +310,7 @@ def _quantised_right(program: Program) -> _Quantised | None:
 
 
 def _group_number(program: Program) -> Index:
-    position = (_local("batch", program, "batch"), _local("column", program, "column") // GROUP_COLUMNS)
+    position = (program.pick or _local("batch", program, "batch"), _local("column", program, "column") // GROUP_COLUMNS)
     return flatten(position, (program.extent("batch"), ceil_divide(program.extent("column"), GROUP_COLUMNS)))
 
 

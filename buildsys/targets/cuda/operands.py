@@ -356,6 +356,8 @@ def _batch_stride(program: Program, base: Index) -> tuple[Index, Index] | None:
 
 def _is_stacked(program: Program, matrix: Matrix, rows: Index) -> bool:
     """Whether each batch's rows follow those of the one before, as in one tall matrix."""
+    if program.pick and matrix.base == program.pick * rows * matrix.stride:
+        return True
     return _batch_stride(program, matrix.base) == (rows * matrix.stride, 0)
 
 
@@ -365,9 +367,9 @@ def _box_axes(
     """A tensor map's base, and (extent, stride, box, coordinate) for each axis after the first."""
     base, stride = matrix.base, matrix.stride
     if pairs > 1:
-        group, batches = 8 * pairs, program.extent("batch")
+        group, batches = 8 * pairs, program.pick.high + 1 if program.pick else program.extent("batch")
         if _is_stacked(program, matrix, extent):
-            base, outer, extent = 0, coordinate("batch", batches) * extent + outer, batches * extent
+            base, outer, extent = 0, (program.pick or coordinate("batch", batches)) * extent + outer, batches * extent
         within: list[tuple[Index, Index, int, Index]]
         within = [(2, stride, 2, 0), (4, stride * 2 * pairs, 4, 0), (pairs, stride * 2, pairs, 0)]
         return base, [*within, (extent // group, stride * group, rows // group, outer // group)]

@@ -51,7 +51,7 @@ class StreamingGemv:
     def refusal(self, program: Program) -> str | None:
         if refusal := Gemv(self.chip).refusal(program):
             return refusal
-        if not program.operand_type.is_float or _packed_weights(program) is None:
+        if not program.operand_type.is_float or program.pick or _packed_weights(program) is None:
             return "its right operand is not packed weights"
         if program.weight_format and program.weight_format.block % _lanes(program):
             return "a thread's 16 bytes of weights have more than one scale"

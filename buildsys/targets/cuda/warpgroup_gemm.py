@@ -69,6 +69,7 @@ _MOST_ACCUMULATORS = 192  # registers of one thread
 class _Record(CudaRecord):
     first_step: Index  # of this block's share of K, over the symbol `rank`
     steps: Index
+    picks: str | None  # of a grouped GEMM
     producer_registers: int  # for `setmaxnreg`; 0 if it is not used
     consumer_registers: int
 
@@ -219,6 +220,7 @@ class WarpgroupGemm(TakesGates):
             result=result,
             is_cell=program.gates > 1,
             first_step=first_step,
+            picks=f"tensor{program.pick.parameter}" if program.pick else None,
             steps=(part + 1) * steps // shape.split - first_step,
             producer_registers=_producer_registers(facts) if shape.uses_setmaxnreg else 0,
             consumer_registers=_consumer_registers(shape, facts, 1),

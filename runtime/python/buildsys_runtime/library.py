@@ -84,6 +84,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "model_target": (c_char_p, c_void_p),
     "model_device": (c_char_p, c_void_p),
     "model_manifest": (c_void_p, c_void_p, POINTER(c_size_t)),
+    "optional_input_info": (POINTER(TensorInfo), c_void_p, c_size_t),
     "input_info": (POINTER(TensorInfo), c_void_p, c_size_t),
     "output_info": (POINTER(TensorInfo), c_void_p, c_size_t),
     "allocate": (Status, c_void_p, c_size_t, POINTER(c_void_p)),

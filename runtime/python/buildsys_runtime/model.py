@@ -143,6 +143,7 @@ class Model(_Resource):
         self.device = text(library().buildsys_model_device(handle))
         self.device_index = device_index
         self.inputs = _describe(library().buildsys_input_info, handle)
+        self.optional_inputs = _describe(library().buildsys_optional_input_info, handle)  # They have defaults.
         self.outputs = _describe(library().buildsys_output_info, handle)
         self.has_state = bool(library().buildsys_has_state(handle))
         self._idle: list[Context] = []
@@ -294,7 +295,8 @@ class Context(_Resource):
         handle = ctypes.c_void_p()
         library().buildsys_context_create(model._handle, handle)
         super().__init__(handle, library().buildsys_context_free)
-        self._inputs = {info.name: info for info in model.inputs}
+        self._inputs = {info.name: info for info in (*model.inputs, *model.optional_inputs)}
+        self._required = len(model.inputs)
         self._outputs = {info.name: info for info in model.outputs}
         self._device_index = model.device_index
         self._has_default_stream = model.target.startswith("cuda")
@@ -440,6 +442,9 @@ class Context(_Resource):
         _check_names("input", inputs, self._inputs)
         views = []
         for position, (name, info) in enumerate(self._inputs.items()):
+            if name not in inputs and position >= self._required:
+                library().buildsys_set_input(self._handle, position, None)
+                continue
             if name not in inputs:
                 raise Error(f"input {name!r} is missing; the model takes {_listed(self._inputs)}", Status.INVALID_INPUT)
             view = view_of(inputs[name], f"input {name!r}", stream, kept=kept)

@@ -1,0 +1,275 @@
+"""Turns products with matrices that the data picks, as in a mixture of experts, into grouped GEMMs.
+
+A *pair* is a token and one expert that it chose. Pairs are sorted by expert into blocks of equally many rows, and each
+expert's last block is padded with zeros. A block is then one batch of a GEMM, with its expert's weights. What lies
+between an expert's layers is computed in that order too, so tokens are gathered once, and their results once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from buildsys.ir import scalar
+from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import bind, coordinates, coordinates_in, flatten, unflatten
+from buildsys.ir.interning import postorder
+from buildsys.ir.scalar import Load, Scalar, Value, apply, cast, holds, integer, load, select
+from buildsys.ir.symbolic import (
+    Index,
+    Shape,
+    Symbol,
+    bounds,
+    ceil_divide,
+    coordinate,
+    maximum,
+    minimum,
+    product,
+    substitute,
+    symbols,
+)
+from buildsys.ir.target import Target
+from buildsys.ir.tensor import Contract, Graph, GroupedContract, Map, Node, Reduce
+from buildsys.passes.tensor.rewriting import Rewriter, safe_position
+
+_MOST_EXPERTS = 1024  # Sorting takes time in proportion to their number.
+_CHUNK = 128  # pairs that are counted together
+_GPU_ROWS, _CPU_ROWS, _CPU_STRIP = 128, 96, 6
+
+
+@dataclass(frozen=True)
+class _Product:
+    """A contraction's first `rank` axes count the pairs, and one of the others the columns of `weights`."""
+
+    rank: int
+    tokens: Scalar
+    weights: Load
+    pick: Scalar
+    experts: int
+
+
+def group_experts(graph: Graph, target: Target) -> Graph:
+    rewriter, routings = Rewriter(graph), dict[tuple[Scalar, Index, int], _Routing]()
+    for node in graph.nodes:
+        found = _as_product(node, graph) if type(node) is Contract else None
+        if found is None or not isinstance(node, Contract):
+            rewriter.nodes.append(node)
+            continue
+        count = product(node.output.shape[: found.rank])
+        pick = scalar.substitute(found.pick, _by_pair(node, found.rank))
+        key = (pick, count, found.experts)
+        if key not in routings:
+            routings[key] = _Routing(graph, rewriter.nodes, node, *key, target)
+        routings[key].multiply(node, found)
+    return rewriter.finish()
+
+
+def _as_product(node: Contract, graph: Graph) -> _Product | None:
+    for tokens, other in (node.bodies, node.bodies[::-1]):
+        weights = _through_moves(other, graph)
+        if not isinstance(weights, Load) or len(weights.children) != 1:
+            continue
+        (pick,), varying = weights.children, [axis for axis in node.axes if isinstance(axis, Symbol)]
+        columns = [axis for axis in varying if axis not in pick.symbols]
+        places = frozenset().union(*(symbols(x) for x in weights.indices if not isinstance(x, Scalar)))
+        is_plain = len(node.inner) == 1 and node.terms is None and tokens.dtype is DType.FLOAT32
+        if is_plain and columns and columns == varying[-1:] and places == {columns[0], node.inner[0]}:
+            experts = weights.value.shape[[x is pick for x in weights.indices].index(True)]
+            is_few = isinstance(experts, int) and 0 < experts <= _MOST_EXPERTS
+            if columns[0] not in tokens.symbols and node.inner[0] not in pick.symbols and is_few:
+                return _Product(node.axes.index(columns[0]), tokens, weights, pick, bounds(experts)[1])
+    return None
+
+
+def _through_moves(operand: Scalar, graph: Graph) -> Scalar:
+    """Past every view and gather."""
+    while isinstance(operand, Load) and (position := safe_position(operand)) is not None:
+        producer = graph.producers.get(operand.value)
+        if (
+            type(producer) is not Map
+            or not isinstance(producer.body, Load)
+            or producer.output.dtype is not producer.body.value.dtype
+        ):
+            break
+        operand = producer.element(position)
+    return operand
+
+
+def _by_pair(node: Node, rank: int) -> dict[Symbol, Index]:
+    shape = node.output.shape[:rank]
+    return bind(node.axes[:rank], unflatten(_pair(product(shape)), shape))
+
+
+def _pair(count: Index) -> Index:
+    return 0 if count == 1 else coordinate("pair", count)
+
+
+def _block_rows(pairs: Index, experts: int, target: Target) -> Index:
+    """On a GPU a tile costs the same however few its rows. A CPU pays for each row of padding."""
+    if target.concurrency and target.concurrency.is_gpu:
+        return maximum(minimum(4 * pairs // experts, _GPU_ROWS), 1)
+    half = _CPU_STRIP * ceil_divide(pairs, 2 * _CPU_STRIP * experts)
+    return maximum(minimum(minimum(2 * pairs // experts, half), _CPU_ROWS), 1)
+
+
+class _Routing:
+    """A counting sort of the pairs, and the tensors that are in its order: [block, row, ...]."""
+
+    def __init__(
+        self, graph: Graph, nodes: list[Node], first: Node, pick: Scalar, pairs: Index, experts: int, target: Target
+    ) -> None:
+        self.graph, self.nodes, self.target = graph, nodes, target
+        self.pick, self.pairs, self.pair = pick, pairs, _pair(pairs)
+        self.stem, self.origins = first.output.name, first.origins
+        self.rows = rows = _block_rows(pairs, experts, target)
+        self.blocks = minimum(pairs, (pairs + experts * (rows - 1)) // rows)
+        self.sorted: dict[tuple[Value, int], Value] = {}
+        self.tables: dict[Index, Value] = {}
+        self.operands: dict[tuple[Scalar, Shape], Value] = {}
+        self.products: set[Value] = set()
+        self._sort(experts)
+
+    def _add(self, name: str, shape: Shape, body: Callable[..., Scalar], terms: Index | None = None) -> Value:
+        """A table of int32; with `terms`, each element is a sum of so many."""
+        output, axes = Value(f"{self.stem}.{name}", DType.INT32, shape), coordinates(shape)
+        if terms is None:
+            self.nodes.append(Map(output, self.origins, cast(body(*axes), DType.INT32)))
+        else:
+            term = cast(body(*axes, *coordinates([terms], "k")), DType.INT32)
+            self.nodes.append(Reduce(output, self.origins, "add", (terms,), term))
+        return output
+
+    def _sort(self, experts: int) -> None:
+        pairs, rows, add = self.pairs, self.rows, self._add
+        chunks, length = ceil_divide(pairs, _CHUNK), minimum(pairs, _CHUNK)
+
+        def at(table: Value, *indices: Index | Scalar) -> Scalar:
+            return cast(load(table, indices), DType.INT64)
+
+        def numbered(pair: Index) -> Scalar:  # From 1, so that what lies past the end is no expert's.
+            return (
+                apply("min", apply("max", scalar.substitute(self.pick, bind([self.pair], [pair])), 0), experts - 1) + 1
+            )
+
+        def blocks_before(expert: Index, other: Index) -> Scalar:
+            return select(holds(expert - 1 - other), (at(before, chunks, other) + integer(rows - 1)) / integer(rows), 0)
+
+        def place(pair: Index) -> Scalar:
+            expert = at(chosen, pair) - 1
+            return at(first, expert) * integer(rows) + at(before, pair // _CHUNK, expert) + at(earlier, pair)
+
+        def is_earlier(pair: Index, other: Index) -> Scalar:
+            is_same = apply("equal", load(chosen, [pair]), load(chosen, [pair - pair % _CHUNK + other]))
+            return apply("and", is_same, holds(pair % _CHUNK - 1 - other))
+
+        def has_passed(block: Index, row: Index, chunk: Index) -> Scalar:
+            expert = at(owners, block)
+            rank = (integer(block) - at(first, expert)) * integer(rows) + integer(row)
+            return apply("less_equal", at(before, chunk + 1, expert), rank)
+
+        def occupant(block: Index, row: Index, other: Index) -> Scalar:
+            pair = at(homes, block, row) * _CHUNK + integer(other)
+            is_here = apply("equal", at(self.places, pair), integer(block * rows + row))
+            return select(apply("and", is_here, apply("less", pair, integer(pairs))), pair + 1, 0)
+
+        chosen = add("chosen", (pairs,), numbered)
+        counts = add(
+            "counts",
+            (chunks, experts),
+            lambda c, e, k: apply("equal", at(chosen, c * _CHUNK + k), integer(e + 1)),
+            length,
+        )
+        before = add(
+            "before", (chunks + 1, experts), lambda c, e, k: select(holds(c - 1 - k), load(counts, (k, e)), 0), chunks
+        )
+        first = add("first_block", (experts + 1,), blocks_before, experts)
+        earlier = add("earlier", (pairs,), is_earlier, length)
+        self.places = add("places", (pairs,), place)
+        owners = add("owners", (self.blocks,), lambda b, e: apply("less_equal", at(first, e + 1), integer(b)), experts)
+        self.picks = add(
+            "picks", (self.blocks,), lambda b: select(apply("less", at(owners, b), experts), at(owners, b), -1)
+        )
+        homes = add("chunks", (self.blocks, rows), has_passed, chunks)
+        self.occupants = add("occupants", (self.blocks, rows), occupant, length)  # a pair plus one, or zero
+
+    def multiply(self, node: Contract, found: _Product) -> None:
+        rest = node.output.shape[found.rank :]
+        left = Value(f"{node.output.name}.rows", _stored_type(found.tokens), (self.blocks, self.rows, *node.extents))
+        mapping = _by_pair(node, found.rank) | bind(node.inner, coordinates(left.shape)[2:])
+        body = self._in_order(scalar.substitute(found.tokens, mapping), left.shape)
+        if body is None:
+            self.nodes.append(node)
+            return
+        if self.operands.setdefault((body, left.shape), left) is left:
+            self.nodes.append(Map(left, node.origins, body))
+        left = self.operands[body, left.shape]
+        output = Value(f"{node.output.name}.sorted", node.output.dtype, (self.blocks, self.rows, *rest))
+        block, row, *columns = coordinates(output.shape)
+        picked = (cast(load(self.picks, [block]), DType.INT64) if x is found.pick else x for x in found.weights.indices)
+        right = scalar.substitute(load(found.weights.value, picked), bind(node.axes[found.rank :], columns))
+        parts = (output, node.origins, node.extents, load(left, (block, row, *node.inner)), right, node.operand_type)
+        gemm = GroupedContract(*parts, picks=self.picks) if self.target.has_ragged_axes else Contract(*parts)
+        pair = flatten(node.axes[: found.rank], node.output.shape[: found.rank])
+        place = cast(load(self.places, [pair]), DType.INT64)
+        where = (place / integer(self.rows), apply("rem", place, integer(self.rows)), *node.axes[found.rank :])
+        self.nodes += [gemm, Map(node.output, node.origins, load(output, where))]
+        self.sorted[node.output, found.rank] = output
+        self.products.add(node.output)
+
+    def _in_order(self, body: Scalar, shape: Shape) -> Scalar | None:
+        """An expression of the coordinate `pair` as one of a block and a row, which are the first axes of `shape`."""
+        block, row = coordinates(shape)[:2]
+
+        def moved(part: Scalar) -> Scalar:
+            if not isinstance(part, Load) or part.value is self.picks:
+                return part
+            shape, producer = part.value.shape, self.graph.producers.get(part.value)
+            ranks = (n for n in range(len(shape) + 1) if part.position and product(shape[:n]) == self.pairs)
+            for rank in (n for n in ranks if flatten((part.position or ())[:n], shape[:n]) == self.pair):
+                if ordered := self._sorted(part.value, rank):
+                    return load(ordered, (block, row, *part.indices[rank:]))
+            if type(producer) is Map and producer.is_view and (position := safe_position(part)) is not None:
+                return scalar.rewrite(producer.element(position), moved)
+            return load(part.value, (self._table(x, block, row) if is_of_pair(x) else x for x in part.indices))
+
+        def is_of_pair(index: Index | Scalar) -> bool:
+            return not isinstance(index, Scalar) and coordinates_in(index) == {self.pair}
+
+        picked = cast(load(self.picks, [block]), DType.INT64)
+        result = scalar.rewrite(scalar.rewrite(body, lambda part: picked if part is self.pick else part), moved)
+        return None if self.pair in result.symbols else result
+
+    def _sorted(self, value: Value, rank: int) -> Value | None:
+        """For a result of one of these GEMMs, and for what maps make of such."""
+        node = self.graph.producers.get(value)
+        if (value, rank) not in self.sorted and type(node) is Map and self._follows_a_product(value):
+            output = Value(f"{value.name}.sorted", value.dtype, (self.blocks, self.rows, *value.shape[rank:]))
+            mapping = _by_pair(node, rank) | bind(node.axes[rank:], coordinates(output.shape)[2:])
+            if (body := self._in_order(scalar.substitute(node.body, mapping), output.shape)) is not None:
+                self.nodes.append(Map(output, node.origins, body))
+                self.sorted[value, rank] = output
+        return self.sorted.get((value, rank))
+
+    def _follows_a_product(self, value: Value) -> bool:
+        def operands(each: Value) -> tuple[Value, ...]:
+            node = self.graph.producers.get(each)
+            return node.inputs if type(node) is Map else ()
+
+        return not self.products.isdisjoint(postorder([value], operands))
+
+    def _table(self, index: Index | Scalar, block: Index, row: Index) -> Scalar:
+        """A function of the pair, for each row. For padding it is -1, at which any load gives zero."""
+        assert not isinstance(index, Scalar)
+        if index not in self.tables:
+            name = f"index{len(self.tables)}"
+            by_pair = self._add(
+                f"{name}_of_pair", (self.pairs,), lambda p: integer(substitute(index, bind([self.pair], [p])) + 1)
+            )
+            self.tables[index] = self._add(
+                name, (self.blocks, self.rows), lambda b, r: load(by_pair, [load(self.occupants, (b, r)) - 1]) - 1
+            )
+        return cast(load(self.tables[index], (block, row)), DType.INT64)
+
+
+def _stored_type(element: Scalar) -> DType:
+    return element.value.dtype if isinstance(element, Load) else element.dtype
