@@ -61,7 +61,7 @@ def locate_tokenizer(source: Path | HubFolder, names: Collection[str], *, all_ex
     if all_exist:
         paths = {name: hub_file(source.repository, name, source.revision) for name in names}
         return paths[TOKENIZER].parent
-    import huggingface_hub
+    import huggingface_hub.utils
 
     try:
         with huggingface_hub.utils.disable_progress_bars():  # type: ignore[attr-defined]
