@@ -45,7 +45,7 @@ def _call_faults(call: Call, buffers: Sequence[Buffer], kernels: Mapping[str, Ke
     if (len(buffers), len(call.sizes)) != (len(parameters), len(kernel.sizes)):
         yield "the arguments do not match the parameters"
     for buffer, parameter in zip(buffers, parameters, strict=True):
-        if parameter.written if buffer.place == "weight" else parameter.constant:
+        if parameter.written if buffer.place == "weight" else parameter.constant and buffer.place != "input":
             yield f"{parameter.name} takes {buffer.name}, and only one of them is constant"
     for link in record.links if isinstance(record, ChainRecord) else ():
         types = {each.name: each.dtype for each in parameters}

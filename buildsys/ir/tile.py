@@ -386,6 +386,10 @@ class Program:
     pick: Pick | None = None
     gates: int = 1  # the store region is the same in each run of this many columns, and writes one element for it
 
+    @property
+    def is_paged(self) -> bool:
+        return bool(self.ragged and self.ragged.columns)
+
     def extent(self, axis: str) -> Index:
         return self.axes[axis].extent
 

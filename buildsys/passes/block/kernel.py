@@ -32,8 +32,10 @@ _INT32_LIMIT = 2**30
 
 
 def parameter_buffers(program: tile.Program) -> tuple[Buffer, ...]:
+    """The table of a paged step is an input that no kernel writes, so to each of them it is a constant."""
+    table = program.ragged.offsets if program.ragged and program.is_paged else None
     return tuple(
-        Buffer(f"tensor{position}", each.dtype, "global", each.size, each.written, each.constant)
+        Buffer(f"tensor{position}", each.dtype, "global", each.size, each.written, each.constant or position == table)
         for position, each in enumerate(program.parameters)
     )
 

@@ -18,6 +18,7 @@ from buildsys.ir.scalar import Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, symbols
 from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Origin, PagedAttention, Reduce, UserKernel
 from buildsys.passes.paging.cache import Cache, heads_in_group, paged_attention
+from buildsys.passes.paging.heads import collapse_heads
 from buildsys.passes.paging.positions import inline_positional, longest_sequence, with_position
 from buildsys.passes.paging.sampling import resized, sample
 from buildsys.passes.paging.step import Step
@@ -107,7 +108,7 @@ class _Pager:
             feedback={each.write.output.name: each.before.name for each in caches},
             swept=frozenset((self.tokens, step.segments, step.sampled)),
         )
-        return rewriter.finish()
+        return collapse_heads(rewriter.finish())
 
     def _take(self, node: Node, of_source: set[Value]) -> None:
         lengths = {self.past, self.source}

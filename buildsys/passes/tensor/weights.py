@@ -14,7 +14,7 @@ from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Apply, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import PACKED_STEPS, Contract, Graph, GroupedContract, Map, Node
+from buildsys.ir.tensor import PACKED_STEPS, CacheWrite, Contract, Graph, GroupedContract, Map, Node
 from buildsys.passes.tensor.rewriting import (
     Rewriter,
     evaluate_over,
@@ -54,6 +54,8 @@ def merge_contractions(graph: Graph) -> Graph:
             last = chain[-1] if chain else node
             follower = graph.sole_consumer(last.output)
             loses_epilogue = isinstance(follower, Map) and follower.output.size == last.output.size
+            # A cache is written by a kernel of its own, which can do the epilogue's work.
+            loses_epilogue &= not (follower and isinstance(graph.sole_consumer(follower.output), CacheWrite))
             is_kept = last.output in graph.results or not graph.cuts.after.isdisjoint(last.origins)
             if scalar.is_literal(scale, 1) and not loses_epilogue and not is_kept:
                 key = (node.left, node.extents, node.output.shape[:-1], node.output.dtype, _is_tiny(node))

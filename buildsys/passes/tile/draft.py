@@ -68,7 +68,9 @@ class Draft:
             0 if isinstance(node, Scatter) else flatten(placement.position[: len(node.axes)], node.output.shape)
         )
         own = (node.axes + node.inner)[: len(placement.position)]
-        self.inputs |= dict.fromkeys(value for value in node.pinned if value is not node.output)
+        # What a cache write takes from its own group passes in registers.
+        passed = self.offsets if isinstance(node, CacheWrite) else [node.output]
+        self.inputs |= dict.fromkeys(value for value in node.pinned if value not in passed)
         for load in node.loads:
             if load.value not in self.offsets and self.inputs.get(load.value) is None:
                 offset = offset_of(load)

@@ -23,7 +23,6 @@ def fuse(graph: Graph, depth: bool, target: Target) -> TileGraph:
     fuser = _Fuser(graph, depth, target)
     for node in graph.nodes:
         fuser.take(node)
-    # What a cache write takes from its own group passes in registers.
     stored = graph.results - {node.updates for node in graph.nodes if isinstance(node, CacheWrite)}
     stored |= {value for draft in fuser.drafts for value in draft.inputs}
     # An epilogue that takes gates together cannot also store them, for a reader that has not joined it.

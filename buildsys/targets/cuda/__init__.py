@@ -14,6 +14,7 @@ from buildsys.targets.cuda.chips import CHIPS, Chip, Feature
 from buildsys.targets.cuda.gemv import Gemv
 from buildsys.targets.cuda.generic import GENERIC, GenericShell
 from buildsys.targets.cuda.operands import unit_of
+from buildsys.targets.cuda.paged_attention import PagedAttention
 from buildsys.targets.cuda.persistent import CudaPersistence, as_tasks_see_it
 from buildsys.targets.cuda.plain import plain_templates
 from buildsys.targets.cuda.printer import CudaPrinter
@@ -76,6 +77,7 @@ def _templates(chip: Chip, row_threads: int) -> tuple[Template, ...]:
     return (
         gemm,
         attention,
+        PagedAttention(chip),
         Gemv(chip),
         *plain_templates(chip, gemm, attention),
         GenericShell(GENERIC, most_threads=row_threads, cores=chip.sm_count),

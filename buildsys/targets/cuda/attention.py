@@ -28,6 +28,7 @@ from buildsys.targets.cuda.operands import (
     plan_operand,
     slab_width,
 )
+from buildsys.targets.cuda.paged_attention import PagedAttention
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import (
     ceiling,
@@ -121,6 +122,8 @@ class FlashAttention:
         return None
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
+        if PagedAttention(self.chip).refusal(program) is None:
+            return []  # This template would read the cache once for each head of a group.
         check_inner(request, {"m": (64,), "n": (request.n or 64,), "k": (16,)}, "one wgmma is 64 x n x 16")
         shapes = list(self._shapes(program, request))
         fitting = [

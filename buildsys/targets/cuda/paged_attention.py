@@ -1,0 +1,181 @@
+"""The schedules of attention over a paged KV cache, and the constants of templates/cuda/paged_attention.cu.j2."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from buildsys.ir.block import Dispatch, Kernel, Layout
+from buildsys.ir.symbolic import Index, Symbol, bounds, evaluate
+from buildsys.ir.target import TileRequest, TilingError, choose
+from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.passes.block.buffers import place_buffers
+from buildsys.passes.block.hooks import lower_hook
+from buildsys.passes.block.kernel import make_kernel, tile_grid
+from buildsys.passes.tile.attention import find_mask, sharing_heads
+from buildsys.targets.cuda.chips import KIB, WARP, Chip, Feature
+from buildsys.targets.cuda.operands import UNIT, operand_hooks, plan_copied_operand, slab_width
+from buildsys.targets.cuda.record import CudaRecord
+from buildsys.targets.cuda.tiles import ceiling, check_inner, extents_at, per_program, tensor_core_refusal
+
+_THREADS, _KEYS, _WARP_ROWS = 128, 64, 16
+_WIDEST_HEAD = 256
+_STAGES = range(2, 5)
+_SPLITS = (2, 4, 8)
+_PARTIAL_BYTES = 32
+_REGISTERS = 112  # beside the accumulators
+# For each block. All blocks that are resident together then fill about half of the L2 cache.
+_PREFETCHED_BYTES = 96 * KIB
+
+
+@dataclass(frozen=True)
+class _Shape:
+    rows: int
+    columns: int
+    depth: int
+    group: int  # heads that share their keys
+    stages: int
+    split: int = 1
+
+    @staticmethod
+    def of(schedule: Schedule) -> _Shape:
+        return _Shape(
+            columns=schedule.tile["column"],
+            depth=schedule.tile["depth"],
+            group=schedule.tile["batch"],
+            **schedule.options,
+        )
+
+    def schedule(self, template: str) -> Schedule:
+        tile = {"batch": self.group, "row": self.tokens, "column": self.columns, "key": _KEYS, "depth": self.depth}
+        options = {"rows": self.rows, "stages": self.stages, "split": self.split}
+        return Schedule(template, tile, options, {"shared": self.layout.bytes})
+
+    @property
+    def tokens(self) -> int:
+        return self.rows // self.group
+
+    @property
+    def stage_bytes(self) -> int:
+        return 2 * _KEYS * (self.depth + self.columns)
+
+    @property
+    def layout(self) -> Layout:
+        return place_buffers(
+            queries=2 * self.rows * self.depth,
+            stages=max(self.stages * self.stage_bytes, 4 * _THREADS // WARP * _WARP_ROWS * (self.columns + 8)),
+            reduction=(self.split > 1) * _WARP_ROWS * self.columns // 4 * _PARTIAL_BYTES,
+            barrier=(self.split > 1) * 8,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Record(CudaRecord):
+    has_sink: bool
+    visible_keys: Index  # over the symbol `row`
+
+
+@dataclass(frozen=True)
+class PagedAttention:
+    """A request's m counts a block's rows, which are queries of several heads."""
+
+    chip: Chip
+    name: str = "paged_attention"
+    kind: Kind = "attention"
+
+    def refusal(self, program: Program) -> str | None:
+        if not program.is_paged:
+            return "it reads no paged KV cache"
+        if max(_padded(program, "depth"), _padded(program, "column")) > _WIDEST_HEAD:
+            return f"its heads are wider than {_WIDEST_HEAD}"
+        fits = self._shape(program, _WARP_ROWS, _STAGES[0]).layout.bytes <= self.chip.shared_limit()
+        return tensor_core_refusal(program) or (None if fits else "two tiles of its keys overfill shared memory")
+
+    def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
+        check_inner(request, {"m": (16,), "n": (8,), "k": (16,)}, "one MMA is 16 x 8 x 16")
+        choose("n", request.n, (_padded(program, "column"),), (), "a block takes whole heads")
+        choose("k", request.k, (_KEYS,), (), f"a block takes {_KEYS} keys at a time")
+        counts = choose("buffers", request.buffers, _STAGES, _STAGES, "there are 2 to 4 buffers")
+        found = []
+        for rows in choose("m", request.m, (16, 64), (16, 64), "a block has 16 or 64 rows"):
+            quads, can_split = _padded(program, "column") // 4, rows == _WARP_ROWS and self.chip.has(Feature.CLUSTERS)
+            for split in (1, *(each for each in _SPLITS if can_split and quads % each == 0)):
+                shapes = [replace(self._shape(program, rows, stages), split=split) for stages in counts]
+                # With two blocks on an SM, one loads while the other starts or ends.
+                limits = (self.chip.shared_limit(2), self.chip.shared_limit())
+                fitting = (each for limit in limits for each in reversed(shapes) if each.layout.bytes <= limit)
+                found += [shape.schedule(self.name)] if (shape := next(fitting, None)) else []
+        if not found:
+            raise TilingError(f"its buffers overfill the {self.chip.shared_limit()} bytes of shared memory")
+        return found
+
+    def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
+        assert program.ragged
+        shape, extent = _Shape.of(schedule), extents_at(program, sizes)
+        heads = evaluate(program.ragged.sequences, sizes) * extent("batch") // shape.group
+        tasks = heads * ceiling(extent("row"), shape.tokens)
+        steps = ceiling(ceiling(extent("key"), shape.split), _KEYS)
+        waves = ceiling(tasks * shape.split, self.chip.sm_count * self._blocks_per_sm(shape))
+        is_wide = min(extent("row"), shape.tokens) * shape.group > _WARP_ROWS
+        step_cycles = 300 + (shape.depth + shape.columns) * (8 if is_wide else 3)
+        latency = waves * (2500 + 1200 * (shape.split > 1) + steps * step_cycles) / self.chip.cycles_per_microsecond
+        reading = heads * extent("key") * shape.stage_bytes / _KEYS / self.chip.bytes_per_microsecond
+        # Only a block of 64 rows suits the segments of a prompt, which may come among those of many sequences.
+        return 0.7 + max(latency, reading + 1 + 0.2 * reading * (shape.rows == _WARP_ROWS))
+
+    def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
+        shape, mask = _Shape.of(schedule), find_mask(program)
+        program, grid = mask.within, tile_grid(program, schedule.tile)
+        operands = [
+            plan_copied_operand(program, "key", _KEYS, shape.depth),
+            plan_copied_operand(program, "value", _KEYS, shape.columns),
+        ]
+        constants = {
+            "BLOCKS_PER_SM": self._blocks_per_sm(shape),
+            "GROUP": shape.group,
+            "TOKENS": shape.tokens,
+            "ROWS": shape.rows,
+            "COLUMNS": shape.columns,
+            "KEYS": _KEYS,
+            "DEPTH": shape.depth,
+            "STAGES": shape.stages,
+            "SPLIT": shape.split,
+            "DEPTH_SPAN": 2 * slab_width(shape.depth),
+            "COLUMN_SPAN": 2 * slab_width(shape.columns),
+            "STAGE_BYTES": shape.stage_bytes,
+            "VALUES_AT": operands[0].bytes,
+            "PREFETCHED_KEYS": self.chip.has(Feature.TMA) * _PREFETCHED_BYTES * _KEYS // shape.stage_bytes,
+            "NAN_IS_ZERO": program.nan_rows_are_zero,
+        }
+        record = _Record(
+            "cuda/paged_attention.cu.j2",
+            constants=constants,
+            shared=shape.layout,
+            grid=grid,
+            operands=operands,
+            has_sink="sink" in program.regions,
+            visible_keys=mask.end,
+        )
+        functions = [
+            *operand_hooks(program, operands),
+            lower_hook(program, "query", UNIT, dtype=program.operand_type),
+            lower_hook(program, "store", 4),
+            *(lower_hook(program, each, 1) for each in ("score", "sink") if each in program.regions),
+        ]
+        dispatch = Dispatch(grid.tasks * shape.split, _THREADS, shape.layout.bytes, shape.split)
+        return make_kernel(program, schedule, name, record, functions, dispatch)
+
+    def _shape(self, program: Program, rows: int, stages: int) -> _Shape:
+        return _Shape(rows, _padded(program, "column"), _padded(program, "depth"), _group(program), stages)
+
+    def _blocks_per_sm(self, shape: _Shape) -> int:
+        return self.chip.blocks_per_sm(_THREADS, _REGISTERS + shape.columns // 2, shape.layout.bytes)
+
+
+@per_program
+def _group(program: Program) -> int:
+    return sharing_heads(program, _WARP_ROWS)
+
+
+def _padded(program: Program, axis: str) -> int:
+    return 16 * max(1, ceiling(bounds(program.extent(axis))[1], 16))
