@@ -78,7 +78,7 @@ class Template(Protocol):
 
 
 class TakesGates:
-    """Marks a GEMM template whose threads hold runs of at least four columns, so that it can run `Program.gates`."""
+    """Marks a GEMM template that can give one thread a run of columns, so that it can run `Program.gates`."""
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ from buildsys.passes.tensor.convolutions import choose_algorithms
 from buildsys.passes.tensor.device_loops import hand_loops_to_device
 from buildsys.passes.tensor.experts import group_experts
 from buildsys.passes.tensor.functions import compose_functions
-from buildsys.passes.tensor.gates import split_gated
+from buildsys.passes.tensor.gates import interleave_gated, split_gated
 from buildsys.passes.tensor.groups import split_groups
 from buildsys.passes.tensor.images import repack_images
 from buildsys.passes.tensor.integers import lift_scales, lower_int8_gemms
@@ -72,10 +72,15 @@ from buildsys.passes.tile.scalars import share_programs
 from buildsys.passes.tile.schedule import choose_schedules, with_typical_schedules
 from buildsys.recipe.options import TargetOptions
 
+_HALF_TYPES = (DType.FLOAT16, DType.BFLOAT16)
+
 
 def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Callable[[Graph], Graph]]]:
     may_alias = target.aliases_stores and "scatter_in_place" not in options.disabled_passes
     may_be_ragged = target.has_ragged_axes and "fuse_attention" not in options.disabled_passes
+    # Calibrated ranges, and the rules that exempt weights from quantising, go by the model's own GEMMs.
+    interleaves = target.takes_gates and "interleave_gated" not in options.disabled_passes
+    interleaves &= not options.is_calibrated and not (options.weight_format and options.precision_rules)
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("use_ragged_axes", partial(use_ragged_axes, widest_head=target.widest_head, is_allowed=may_be_ragged)),
         ("alias_scatters", partial(alias_scatters, is_allowed=may_alias)),
@@ -97,7 +102,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("fold_scales", fold_scales),
         ("merge_contractions", merge_contractions),
         ("inline_views", inline_views),
-        ("split_gated", split_gated),
+        ("split_gated", partial(split_gated, at_any_size=interleaves and options.precision in _HALF_TYPES)),
         ("choose_layouts", choose_layouts),
         ("choose_algorithms", partial(choose_algorithms, options=options, rates=target.rates)),
         ("split_groups", partial(split_groups, target=target, precision=options.precision)),
@@ -106,6 +111,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("demote", demote),
         ("choose_precision", partial(choose_precision, target=target, precision_of=options.precision_of)),
         ("fuse_recurrent_steps", fuse_recurrent_steps),
+        ("interleave_gated", interleave_gated),
         ("split_operands", partial(split_operands, rules=options.tiling)),
         ("pad_with_zeros", pad_with_zeros),
         ("repack_images", partial(repack_images, target=target)),
@@ -126,6 +132,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("protect_overwritten", protect_overwritten),
     ]
     wanted = {
+        "interleave_gated": interleaves,
         "align_rows": target.copy_alignment.get(DType.FLOAT16, 1) > 1,
         "fuse_recurrent_steps": target.takes_gates and not (options.is_calibrated or options.weight_format),
         "split_operands": target.splits_operands and not (options.is_calibrated or options.weight_format),

@@ -31,6 +31,7 @@ OPTIONAL_PASSES = (
     "fuse_attention",
     "pack_tokens",
     "split_gated",
+    "interleave_gated",
     "find_key_ranges",
     "choose_layouts",
     "split_operands",

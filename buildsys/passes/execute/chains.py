@@ -3,6 +3,9 @@
 A chain's *host* is a GEMM of few rows, or attention for one query. Before it may come a *lead*: a generic launch, like
 a norm or a rotary embedding, so small that recomputing it in every block is faster than waiting for it. After the host
 may come *followers*: GEMMs of the same left operand, each block of which reads only what that block has stored.
+
+A chain with no host is of small generic launches that do not depend on each other. They run side by side, each on blocks
+of its own.
 """
 
 from __future__ import annotations
@@ -16,9 +19,9 @@ from buildsys.ir import tile
 from buildsys.ir.block import Ability, Buffer, Kernel, Link
 from buildsys.ir.execute import ALIGNMENT, Call, Launch, Plan, Work
 from buildsys.ir.scalar import Value
-from buildsys.ir.symbolic import Index, Symbol, evaluate, maximum, round_up
+from buildsys.ir.symbolic import Index, Symbol, evaluate, maximum, round_up, total
 from buildsys.ir.target import Chaining
-from buildsys.ir.tensor import Node
+from buildsys.ir.tensor import STATUS, Node
 from buildsys.ir.tile import Group, Schedule, TileGraph
 from buildsys.passes.execute.calls import all_of, between_host_steps, diverted, skipping, typical_call, work_of_all
 from buildsys.recipe.options import Fusion
@@ -27,6 +30,7 @@ _MOST_LEAD_TASKS = 2
 _MOST_LEAD_BYTES = 48 << 10
 _MOST_KEPT_BYTES = 16 << 10
 _MOST_GEMMS = 4
+_MOST_SIDE_BY_SIDE, _MOST_SIDE_BY_SIDE_BYTES = 4, 4 << 20
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,17 @@ class _Step:
     call: Call
     schedule: Schedule
     kernel: Kernel
+    is_lead: bool
 
     @property
-    def is_lead(self) -> bool:
-        return self.kernel.kind == "generic" and not self.group.aliased and self.kernel.can(Ability.SPLITS_AT_WAIT)
+    def is_generic(self) -> bool:
+        return self.kernel.kind == "generic" and self.kernel.can(Ability.SPLITS_AT_WAIT)
 
     @property
     def guard(self) -> Index:
+        """Side by side, launches keep the typical shape's schedules for as long as they are small."""
+        if self.is_generic and not self.is_lead:
+            return _MOST_SIDE_BY_SIDE_BYTES - self.launch.work.bytes
         blocks = self.call.dispatch.blocks
         small = (_MOST_LEAD_TASKS - blocks, _MOST_LEAD_BYTES - self.launch.work.bytes)
         return all_of((self.call.guard, *(small if self.is_lead else (blocks - 1,))))
@@ -63,9 +71,10 @@ def chain_launches(
     for stretch in between_host_steps(plan):
         calls = {position: typical_call(plan, launches[position]) for position in stretch}
         steps = [
-            _Step(n, tiles.groups[n], launches[n], call, schedules[call.kernel], kernels[call.kernel])
+            _Step(n, tiles.groups[n], launches[n], call, schedules[call.kernel], kernels[call.kernel], False)
             for n, call in calls.items()
         ]
+        steps = [replace(step, is_lead=step.is_generic and not step.group.aliased) for step in steps]
         for chain in _find_chains(steps, plan, tiles, fusion):
             call = _join(chain, plan, users, made, chaining)
             *earlier, last = chain
@@ -73,7 +82,9 @@ def chain_launches(
                 launches[step.position] = diverted(step.launch, skipping(call.guard, call.kernel))
                 completed_by |= dict.fromkeys(step.launch.writes, last.launch.writes[0])
             # All of the chain's buffers are live together, and none is finished before its last launch.
-            touched = (buffer for step in earlier for buffer in (*step.launch.reads, *step.launch.writes))
+            touched = [buffer for step in earlier for buffer in (*step.launch.reads, *step.launch.writes)]
+            overwritten = {plan.buffers[buffer].aliases for step in earlier for buffer in step.launch.writes}
+            touched = [buffer for buffer in touched if buffer not in overwritten]
             more = work_of_all((step.launch for step in earlier), call.guard)
             launches[last.position] = replace(
                 diverted(last.launch, call),
@@ -99,7 +110,7 @@ def _find_chains(steps: Sequence[_Step], plan: Plan, tiles: TileGraph, fusion: F
         )
 
     def may_extend(chain: list[_Step], step: _Step) -> bool:
-        if step.is_lead or not may_join(chain[-1], step):
+        if step.is_generic or not may_join(chain[-1], step):
             return False
         if chain[-1].is_lead:
             return not chain[-1].group.siblings and not set(chain[-1].launch.writes).isdisjoint(step.launch.reads)
@@ -117,7 +128,30 @@ def _find_chains(steps: Sequence[_Step], plan: Plan, tiles: TileGraph, fusion: F
         else:
             chains.append([step])
     # The members of a launch of attention would each need a cluster of their own.
-    return (c for c in chains if len(c) > 1 and not (c[-1].group.program.kind == "attention" and c[-1].group.siblings))
+    yield from (c for c in chains if len(c) > 1 and not (c[-1].kernel.kind == "attention" and c[-1].group.siblings))
+    yield from _side_by_side([replace(c[0], is_lead=False) for c in chains if len(c) == 1], plan, tiles, fusion)
+
+
+def _side_by_side(steps: Sequence[_Step], plan: Plan, tiles: TileGraph, fusion: Fusion) -> Iterator[list[_Step]]:
+    def is_small(step: _Step) -> bool:
+        # Any launch may write the status, so its reader stays behind them all.
+        is_free = STATUS not in step.group.arguments and fusion.allows("breadth", step.group.origins)
+        return step.is_generic and is_free and evaluate(step.guard, plan.dimensions) >= 0
+
+    def touches(step: _Step, other: _Step) -> bool:
+        changed = {*other.group.written, *(x for member in other.group.members for x in member.aliased.values())}
+        used = (value for member in step.group.members for value in member.arguments)
+        return any({value, tiles.source.state.completed_by.get(value)} & changed for value in used)
+
+    runs: list[list[_Step]] = []
+    for step in filter(is_small, steps):
+        run = runs[-1] if runs and runs[-1][-1].position == step.position - 1 else []
+        has_room = sum(len(each.group.members) for each in (*run, step)) <= _MOST_SIDE_BY_SIDE
+        if run and has_room and not any(touches(step, each) or touches(each, step) for each in run):
+            run.append(step)
+        else:
+            runs.append([step])
+    return (run for run in runs if len(run) > 1)
 
 
 def _nodes_of(step: _Step) -> list[Node]:
@@ -155,7 +189,7 @@ def _join(
     guards = [step.guard for step in chain]
     kept: dict[int, int] = {}
     kept_bytes = 0
-    for buffer in (each for step in chain[:-1] for each in step.launch.writes):
+    for buffer in (each for step in chain[:-1] for each in step.launch.writes if not chain[-1].is_generic):
         size = evaluate(round_up(plan.buffers[buffer].bytes, ALIGNMENT), plan.dimensions)
         is_own = plan.buffers[buffer].place == "arena" and max(users[buffer]) <= chain[-1].position
         if is_own and kept_bytes + size <= _MOST_KEPT_BYTES:
@@ -180,7 +214,10 @@ def _join(
                     buffers.append(buffer)
                 given.append(kept[buffer] if buffer in kept else parameters[-1].name)
             links.append(Link(part, step.is_lead, tuple(given), tuple(each.name for each in own_sizes)))
-    blocks = reduce(maximum, (step.call.dispatch.blocks for step in chain if not step.is_lead))
+    if chain[-1].is_generic:
+        blocks = total(step.call.dispatch.blocks * step.call.dispatch.members for step in chain)
+    else:
+        blocks = reduce(maximum, (step.call.dispatch.blocks for step in chain if not step.is_lead))
     dispatch, record = chaining(links, kept_bytes)
     identity = repr((kept_bytes, [(each.kernel.name, each.pointers, each.sizes) for each in links]))
     name = f"chain_{hashlib.sha256(identity.encode()).hexdigest()[:10]}"

@@ -13,9 +13,7 @@ from buildsys.ir import scalar
 from buildsys.ir.operations import TRANSCENDENTAL
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
 from buildsys.ir.tensor import CacheWrite, Graph, Map, Node, PagedAttention
-from buildsys.passes.tensor.rewriting import Rewriter, joined_origins, replace_loads, safe_position
-
-
+from buildsys.passes.tensor.rewriting import Rewriter, joined_origins, replace_loads
 
 _LARGEST_BODY = 128
 

@@ -52,12 +52,8 @@ def merge_contractions(graph: Graph) -> Graph:
         if isinstance(node, Contract) and has_weights(node) and node.roles[::2] == ((), node.axes[-1:]):
             chain, scale, shift = affine_chain(graph, node)
             last = chain[-1] if chain else node
-            follower = graph.sole_consumer(last.output)
-            loses_epilogue = isinstance(follower, Map) and follower.output.size == last.output.size
-            # A cache is written by a kernel of its own, which can do the epilogue's work.
-            loses_epilogue &= not (follower and isinstance(graph.sole_consumer(follower.output), CacheWrite))
             is_kept = last.output in graph.results or not graph.cuts.after.isdisjoint(last.origins)
-            if scalar.is_literal(scale, 1) and not loses_epilogue and not is_kept:
+            if scalar.is_literal(scale, 1) and not _has_epilogue(graph, last) and not is_kept:
                 key = (node.left, node.extents, node.output.shape[:-1], node.output.dtype, _is_tiny(node))
                 families.setdefault(key, []).append((node, last, shift))
     before: dict[Node, list[Node]] = {}
@@ -73,6 +69,15 @@ def merge_contractions(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
     rewriter.nodes = [new for node in graph.nodes for new in (*before.get(node, ()), slices.get(node, node))]
     return rewriter.finish()
+
+
+def _has_epilogue(graph: Graph, node: Node) -> bool:
+    """Whether an elementwise map follows, which could not fuse into a merged GEMM. A cache's own kernel can do it."""
+    follower = graph.sole_consumer(node.output)
+    if not isinstance(follower, Map) or follower.output.size != node.output.size:
+        return False
+    is_cached = any(isinstance(each, CacheWrite) for each in graph.consumers[follower.output])
+    return not is_cached and sum(load.value is node.output for load in follower.loads) == 1
 
 
 def pack_weights(graph: Graph, target: Target) -> Graph:

@@ -11,7 +11,7 @@ from buildsys.ir import tile
 from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Symbol, bounds
-from buildsys.ir.target import TileRequest
+from buildsys.ir.target import TakesGates, TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
@@ -27,7 +27,7 @@ _THREADS = (32, 64, 128, 256)
 
 
 @dataclass(frozen=True)
-class Gemv:
+class Gemv(TakesGates):
     chip: Chip
     name: str = "gemv"
     kind: Kind = "contract"
@@ -50,6 +50,7 @@ class Gemv:
         return [
             Schedule(self.name, {"row": rows, "column": columns, "depth": depth}, {}, {"shared": 4 * max(_THREADS)})
             for rows, columns, depth in product(not_wasteful(_ROWS, program.extent("row")), _COLUMNS, depths)
+            if columns % program.gates == 0
         ]
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
@@ -77,12 +78,13 @@ class Gemv:
             "ROWS": rows,
             "COLUMNS": columns,
             "LANES": lanes,
+            "GATES": program.gates,
             "CONSTANT_WEIGHTS": all(program.parameters[each.parameter].constant for each in loads),
         }
         hooks = [lower_hook(program, region, lanes, dtype=program.operand_type) for region in ("left", "right")]
-        record = CudaRecord("cuda/gemv.cu.j2", constants=constants, grid=grid)
+        record = CudaRecord("cuda/gemv.cu.j2", constants=constants, grid=grid, is_cell=program.gates > 1)
         dispatch = Dispatch(grid.tasks, depth // lanes, schedule.footprint["shared"])
-        functions = [*hooks, lower_hook(program, "store", 1)]
+        functions = [*hooks, lower_hook(program, "store", program.gates)]
         return make_kernel(program, schedule, name, record, functions, dispatch)
 
 

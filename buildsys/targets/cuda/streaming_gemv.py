@@ -9,7 +9,7 @@ from buildsys.ir import tile
 from buildsys.ir.block import Ability, Kernel, Needs
 from buildsys.ir.indexing import strides_of
 from buildsys.ir.symbolic import Index, Symbol, bounds, substitute
-from buildsys.ir.target import TileRequest
+from buildsys.ir.target import TakesGates, TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.ir.weight_formats import WeightFormat
 from buildsys.passes.block.hooks import lower_hook
@@ -43,7 +43,7 @@ class _Record(CudaRecord):
 
 
 @dataclass(frozen=True)
-class StreamingGemv:
+class StreamingGemv(TakesGates):
     chip: Chip
     name: str = "streaming_gemv"
     kind: Kind = "contract"
@@ -70,10 +70,10 @@ class StreamingGemv:
             warps = next((w for w in _TEAM_WARPS if _vectors(program, w) * rows <= _USUAL_VECTORS), _TEAM_WARPS[-1])
             if _vectors(program, warps) * rows > _MOST_VECTORS:
                 continue
-            width = bounds(program.extent("column"))[1]
+            width = bounds(program.extent("column"))[1] // program.gates
             sms = max(1, self.chip.sm_count // bounds(program.extent("batch"))[1])
             turns = ceiling(width, sms * (READING_THREADS // rows))  # A thread stores at most one result.
-            for columns in dict.fromkeys(ceiling(width, sms * each) for each in (turns, 2 * turns)):
+            for columns in dict.fromkeys(program.gates * ceiling(width, sms * each) for each in (turns, 2 * turns)):
                 sizes = {"row": rows, "column": columns, "depth": warps * WARP * _lanes(program)}
                 found.append(Schedule(self.name, sizes, {}, {"shared": 4 * warps * rows * columns}))
         return found
@@ -99,7 +99,7 @@ class StreamingGemv:
         grid = tile_grid(program, schedule.tile)
         dispatch, stream = with_stream(needs, grid.tasks, self.chip)
         ahead = epilogue_loads(program)
-        fetches, functions = lower_with_fetches(program, "store", 1, ahead, [1] * len(ahead))
+        fetches, functions = lower_with_fetches(program, "store", program.gates, ahead, [program.gates] * len(ahead))
         record = _Record(
             "cuda/streaming_gemv.cu.j2",
             weights,
@@ -109,6 +109,7 @@ class StreamingGemv:
                 "ROWS": rows,
                 "COLUMNS": columns,
                 "LANES": lanes,
+                "GATES": program.gates,
                 "STEPS": _steps(program, warps),
                 "TEAM_WARPS": warps,
                 "TEAM_COLUMNS": team_columns,
@@ -117,6 +118,7 @@ class StreamingGemv:
             grid=grid,
             fetches=fetches,
             small_constants=small_constants(program),
+            is_cell=program.gates > 1,
             needs=needs,
             stream=stream,
         )
