@@ -4,8 +4,8 @@ A chain's *host* is a GEMM of few rows, or attention for one query. Before it ma
 a norm or a rotary embedding, so small that recomputing it in every block is faster than waiting for it. After the host
 may come *followers*: GEMMs of the same left operand, each block of which reads only what that block has stored.
 
-A chain with no host is of small generic launches that do not depend on each other. They run side by side, each on blocks
-of its own.
+A chain with no host is of small generic launches that do not depend on each other. They run side by side, each on
+blocks of its own.
 """
 
 from __future__ import annotations

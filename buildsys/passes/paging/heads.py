@@ -22,7 +22,7 @@ def collapse_heads(graph: Graph) -> Graph:
     ends = [node.updates for node in graph.nodes if isinstance(node, CacheWrite)]
     ends += [x.value for node in graph.nodes if isinstance(node, PagedAttention) for x in scalar.loads(node.query)]
     maps = (graph.producers.get(value) for value in ends)
-    collapsed = {node: _collapsed(graph, node) for node in maps if type(node) is Map}
+    collapsed: dict[Node, Node] = {node: _collapsed(graph, node) for node in maps if type(node) is Map}
     rewriter = Rewriter(graph)
     rewriter.nodes = [collapsed.get(node, node) for node in graph.nodes]
     return rewriter.finish()
