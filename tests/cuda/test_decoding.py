@@ -122,6 +122,36 @@ def test_the_recipe_can_keep_launches_apart():
     assert launches_of(layer()) < launches_of(layer(), fusion=Fusion(breadth=False)) < apart
 
 
+@pytest.mark.parametrize(
+    ("arch", "template", "rows"),
+    [(HOPPER, "streaming_gemv", 2), (HOPPER, "gemv", 3), (HOPPER, "warpgroup_gemm", 70), (AMPERE, "warp_gemm", 70)],
+)
+def test_a_gated_unit_is_one_gemm(arch, template, rows):
+    case = Case(
+        """(float[rows, 64] x) => (float[rows, 136] y) {
+             a = MatMul(x, w)  gate = Add(a, bias)  open = Sigmoid(gate)  up = MatMul(x, v)  y = Mul(open, up)
+           }""",
+        {"w": (64, 136), "v": (64, 136), "bias": (136,)},
+        shapes=({"rows": rows}, {"rows": 1}),
+    )
+    built = build(case, template=template, arch=arch)
+    assert working_kernels(built) == ["generic", template]
+    case.check(built)
+
+
+def test_small_independent_kernels_share_a_launch():
+    case = Case(
+        """(float[rows, 700] x, float[rows, 24] z) => (float[rows, 700] a, float[rows, 24] b, float[24] c) {
+             a = Softmax(x)  b = LayerNormalization(z, positive)  c = ReduceSum<keepdims = 0>(b, first)
+           }""",
+        {"positive": (24,), "first": integers(0)},
+        shapes=({"rows": 5}, {"rows": 0}, {"rows": 900}),
+    )
+    built = OnBestDevice(compile_graph(case.graph(), TargetOptions(HOPPER)))
+    assert working_kernels(built)[:2] == ["chain", "generic"]
+    case.check(built)
+
+
 @pytest.mark.parametrize(("other", "launches"), [("Identity(a)", 1), ("Slice(a, last, before, axis, last)", 2)])
 def test_a_gemm_follows_another_only_if_each_block_reads_its_own_results(other, launches):
     case = Case(

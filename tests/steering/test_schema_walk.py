@@ -94,6 +94,7 @@ KEYS = {
     "passes.fold_scales": switch(CHAIN, "passes: {fold_scales: false}"),
     "passes.merge_contractions": switch(SHARED_INPUT, "passes: {merge_contractions: false}"),
     "passes.split_gated": switch(GATED, "passes: {split_gated: false}"),
+    "passes.interleave_gated": switch(GATED, "precision: fp16\npasses: {interleave_gated: false}", "precision: fp16"),
     "passes.split_operands": switch(layer(), "precision: fp32\npasses: {split_operands: false}", "precision: fp32"),
     "passes.scatter_in_place": switch(INTERMEDIATE, "passes: {scatter_in_place: false}"),
     "passes.fuse_attention": switch(ATTENTION, "passes: {fuse_attention: false}"),
@@ -108,6 +109,7 @@ WITHOUT = {
     "passes.fuse_attention": ("ascend:a2",),
     "passes.split_reductions": ("ascend:a2",),
     "passes.split_operands": ("cpu", "vulkan", "ascend:a2"),
+    "passes.interleave_gated": ("cpu", "vulkan", "ascend:a2"),
     "passes.find_key_ranges": ("vulkan", "ascend:a2"),
 }
 

@@ -75,7 +75,7 @@ def interleave_gated(graph: Graph) -> Graph:
     waiting: dict[tuple[object, ...], Contract] = {}
     merged: dict[Node, Node] = {}
     for node in graph.nodes:
-        if not isinstance(node, Contract) or not _may_be_gated(graph, node):
+        if type(node) is not Contract or not _may_be_gated(graph, node):
             continue
         key = (node.left, node.extents, node.output.shape, node.output.dtype, node.operand_type)
         first, waiting[key] = waiting.get(key), node
