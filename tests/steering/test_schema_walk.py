@@ -121,8 +121,15 @@ def paths(schema, prefix):
     return {path for each in inner for path in paths(each, prefix)} - {prefix} or {prefix}
 
 
-# `compiler` changes no source. The others are in tests/compiler/test_quantized.py and tests/cuda/.
-ELSEWHERE = {"compiler", "passes.chain_launches", "passes.post_results", "precision.weights", "precision.cosine"}
+# `compiler` changes no source. The others are in tests/compiler/ and tests/cuda/.
+ELSEWHERE = {
+    "compiler",
+    "passes.pack_tokens",
+    "passes.chain_launches",
+    "passes.post_results",
+    "precision.weights",
+    "precision.cosine",
+}
 
 
 def test_every_key_of_the_schema_is_walked():
