@@ -35,6 +35,7 @@ from buildsys.ir.tensor import (
     Requirement,
     ScatterByCopy,
     UserKernel,
+    WithFasterBody,
 )
 
 _MOST_EXTENT_STEPS = 64
@@ -240,6 +241,14 @@ class Builder:
             node = self.region.nodes.pop()
             assert isinstance(node, Map) and node.output is ragged.output
             self._add(AttentionByPadding(node.output, node.origins, node.body, ragged))
+
+    def offer_faster(self, value: Value, body: Callable[[Shape], Scalar]) -> Value:
+        if self.region is not self._outermost:
+            return value
+        axes = coordinates(value.shape)
+        return self._add(
+            WithFasterBody(self._value(value.dtype, value.shape), (self.origin,), load(value, axes), body(axes))
+        )
 
     def view(self, value: Value, shape: Iterable[Index], source: Callable[[Shape], Indices]) -> Value:
         return self.typed(self.map(shape, lambda at: load(value, source(at)), value.dtype), self.type(value))

@@ -16,7 +16,7 @@ from buildsys.ir.dtypes import DType
 Array: TypeAlias = np.ndarray[Any, Any]
 
 PREDICATES = frozenset({"equal", "less", "less_equal", "is_nan"})
-COMBINERS = ("add", "mul", "min", "max")
+COMBINERS = ("add", "mul", "min", "max", "or")
 _TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "log": np.log,
@@ -93,4 +93,4 @@ def compute(operation: str, operands: list[Array], dtype: DType) -> Array:
 
 def identity_of(combiner: str, dtype: DType) -> float | int:
     """What a reduction over nothing gives."""
-    return {"add": 0, "mul": 1, "min": dtype.highest, "max": dtype.lowest}[combiner]
+    return {"add": 0, "or": 0, "mul": 1, "min": dtype.highest, "max": dtype.lowest}[combiner]

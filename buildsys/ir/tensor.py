@@ -149,6 +149,17 @@ class ScatterByCopy(Map):
 
 
 @dataclass(frozen=True, eq=False)
+class WithFasterBody(Map):
+    """`faster` gives the same, by a way that depends on the number of rows, and so hides that they are independent."""
+
+    faster: Scalar
+
+    @property
+    def is_view(self) -> bool:
+        return False
+
+
+@dataclass(frozen=True, eq=False)
 class Reduce(Node):
     """`output[axes] = combiner over inner of body`, for one of `operations.COMBINERS`.
 

@@ -32,6 +32,7 @@ from buildsys.ir.tensor import (
 Observer: TypeAlias = Callable[[Graph, Mapping[Value, Array], Mapping[Symbol, int]], None]
 
 _REDUCERS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+_REDUCERS["or"] = np.bitwise_or
 
 
 def evaluate_graph(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:

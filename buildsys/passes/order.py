@@ -55,7 +55,13 @@ from buildsys.passes.tensor.rewriting import remove_dead_nodes
 from buildsys.passes.tensor.rounding import fold_rounding
 from buildsys.passes.tensor.sampling import require_evaluable
 from buildsys.passes.tensor.scatters import alias_scatters, protect_overwritten
-from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
+from buildsys.passes.tensor.simplify import (
+    common_subexpressions,
+    demote,
+    fold_constants,
+    inline_views,
+    take_faster_bodies,
+)
 from buildsys.passes.tensor.sinks import sinks_as_keys
 from buildsys.passes.tensor.split_depth import split_depth
 from buildsys.passes.tensor.split_operands import split_operands
@@ -83,6 +89,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
     interleaves &= not options.is_calibrated and not (options.weight_format and options.precision_rules)
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("use_ragged_axes", partial(use_ragged_axes, widest_head=target.widest_head, is_allowed=may_be_ragged)),
+        ("take_faster_bodies", take_faster_bodies),
         ("alias_scatters", partial(alias_scatters, is_allowed=may_alias)),
         ("dead_code", remove_dead_nodes),
         ("mark_cuts", partial(mark_cuts, fusion=options.fusion)),

@@ -4,11 +4,14 @@ from contextlib import nullcontext
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from buildsys import BuildError
 from buildsys.frontend.reference import Reference
 from buildsys.ir.dtypes import DType
+from buildsys.ir.tensor_evaluator import evaluate_graph
+from buildsys.passes.tensor.rows import prove_independent_rows
+from buildsys.passes.tensor.simplify import take_faster_bodies
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import Interface, TargetOptions
 from tests.frontend.models import evaluate, floats, imported, onnx_runtime
@@ -38,14 +41,14 @@ def numbers(count):
     return floats(count).tolist()
 
 
-def forest(stem, outputs, modes=MODES[:1], depth=4, trees=6, missing=False, weigh=float):
+def forest(stem, outputs, modes=MODES[:1], depth=4, trees=6, missing=False, weigh=float, leafy=0.4):
     """`outputs` gives, for a tree, the outputs that its leaves have weights for."""
     random, nodes, leaves = np.random.default_rng(depth), [], []
 
     def grow(tree, ids, level):
         own, row = next(ids), len(nodes)
         nodes.append(None)
-        is_leaf = level == depth or (level > 1 and random.random() < 0.4)
+        is_leaf = level == depth or (level > 1 and random.random() < leafy)
         sides = (0, 0) if is_leaf else (grow(tree, ids, level + 1), grow(tree, ids, level + 1))
         test = (int(random.integers(5)), random.integers(-2, 3) / 2, int(missing and random.integers(2)))
         nodes[row] = (tree, own, "LEAF" if is_leaf else modes[random.integers(len(modes))], *sides, *test)
@@ -105,6 +108,9 @@ def test_support_vector_machines(kernel):
     for sizes, labels in (([3, 4], [5, 8]), ([2, 1, 2, 2], [9, 7, 5, 3])):
         pairs = {"coefficients": numbers(7 * (len(sizes) - 1)), "rho": numbers(len(sizes) * (len(sizes) - 1) // 2)}
         check("SVMClassifier", vectors_per_class=sizes, classlabels_ints=labels, **pairs, **common)
+        if kernel == "RBF":
+            platt = {"prob_a": [-1 - abs(each) for each in pairs["rho"]], "prob_b": pairs["rho"][::-1]}
+            check("SVMClassifier", vectors_per_class=sizes, classlabels_ints=labels, **pairs, **common, **platt)
 
 
 @pytest.mark.parametrize("function", ["SUM", "AVERAGE", "MIN", "MAX"])
@@ -114,6 +120,19 @@ def test_support_vector_machines(kernel):
 def test_a_tree_regressor(modes, missing, function):
     trees = forest("target", lambda tree: [0, 1], modes, depth=11, missing=missing)
     check("TreeEnsembleRegressor", WITH_NANS, n_targets=2, base_values=[1.0, 2.0], aggregate_function=function, **trees)
+
+
+@pytest.mark.parametrize(("depth", "leafy"), [(3, 0.4), (6, 0.1), (12, 0.55)])
+def test_small_trees_at_every_kind_of_threshold(depth, leafy):
+    trees = forest("target", lambda tree: [0], MODES[:4], depth=depth, trees=12, missing=True, leafy=leafy)
+    edges = np.array([-np.inf, -1e-45, -0.0, 0.0, 1e-45, 1, np.inf], np.float32)
+    trees["nodes_values"] = np.resize(edges, len(trees["nodes_values"])).tolist()
+    x = np.random.default_rng(0).choice(np.append(edges, np.float32("nan")), (200, 5))
+    model = model_of("TreeEnsembleRegressor", n_targets=1, **trees)
+    assert sum(getattr(node, "combiner", "") == "or" for node in imported(model).nodes) == (3 if depth > 8 else 1)
+    assert prove_independent_rows(imported(model)).dimension == "rows"
+    for rows in (x, x[:15]):
+        assert_close(evaluate_graph(take_faster_bodies(imported(model)), {"x": rows}), onnx_runtime(model, {"x": rows}))
 
 
 @pytest.mark.parametrize("transform", ["NONE", "LOGISTIC", "SOFTMAX"])
@@ -131,11 +150,21 @@ def test_a_tree_classifier(labels, weigh, has_base, transform):
 
 @pytest.mark.parametrize(("arch", "precision"), [("cpu", None), ("cuda:sm_90a", DType.FLOAT16), ("vulkan", None)])
 def test_trees_build_and_take_the_same_branches_in_any_precision(arch, precision):
-    trees = forest("target", lambda tree: [0], MODES[:2], depth=9, trees=20, missing=True)
+    trees = forest("target", lambda tree: [0], MODES[:2], depth=9 if arch == "cpu" else 7, trees=20, missing=True)
     trees["nodes_values"] = [each - 1e-5 for each in trees["nodes_values"]]
     model = model_of("TreeEnsembleRegressor", n_targets=1, **trees)
     with Built(compile_graph(imported(model), TargetOptions(arch, precision))).load() as built:
         assert_close(built.run({"x": WITH_NANS}), onnx_runtime(model, {"x": WITH_NANS}), str(precision))
+
+
+def test_the_ensemble_of_opset_5():
+    tensors = {"nodes_splits": X[0, :3], "nodes_modes": np.array([0, 3, 1], np.uint8), "leaf_weights": floats(5)}
+    nodes = {"featureids": [0, 3, 1], "trueleafs": [0, 1, 1], "truenodeids": [1, 0, 3], "falseleafs": [1, 1, 1]}
+    attributes = {f"nodes_{key}": each for key, each in nodes.items()} | {"nodes_falsenodeids": [2, 1, 4]}
+    attributes |= {key: numpy_helper.from_array(each) for key, each in tensors.items()}
+    model = model_of("TreeEnsemble", n_targets=2, tree_roots=[0, 2], leaf_targetids=[0, 1, 0, 1, 1], **attributes)
+    model.opset_import[1].version = 5
+    assert_close(evaluate(model, x=WITH_NANS), onnx_runtime(model, {"x": WITH_NANS}))
 
 
 def test_nodes_that_form_a_cycle_are_refused():

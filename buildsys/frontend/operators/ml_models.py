@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from buildsys.frontend.builder import Builder
-from buildsys.frontend.call import Call
-from buildsys.frontend.operators.elementwise import sigmoid
+from buildsys.frontend.call import Call, Operand, tensor
+from buildsys.frontend.loops import TRUE, Iteration, loop
+from buildsys.frontend.operators.elementwise import clamp, sigmoid
 from buildsys.frontend.operators.linear import build_matmul
 from buildsys.frontend.operators.microsoft import plus
 from buildsys.frontend.operators.ml_features import as_rows, ml
 from buildsys.frontend.operators.movement import concatenate, take
-from buildsys.frontend.operators.reductions import position_of_extreme, softmax
+from buildsys.frontend.operators.reductions import position_of_extreme, reduce_over, softmax
 from buildsys.frontend.refusal import expect
 from buildsys.ir.dtypes import DType
-from buildsys.ir.scalar import Scalar, Value, apply, cast, integer, literal, load, select
-from buildsys.ir.symbolic import Shape
+from buildsys.ir.scalar import Scalar, Value, apply, cast, holds, integer, literal, load, select
+from buildsys.ir.symbolic import Index, Shape
+
+_MOST_COUPLINGS = 100
 
 
 def transform_of(call: Call) -> str:
@@ -126,7 +130,7 @@ def svm_regressor(graph: Builder, call: Call) -> Value:
 @ml("SVMClassifier")
 def svm_classifier(graph: Builder, call: Call) -> list[Value]:
     """Each pair of classes has a score, and votes for its first class if that is positive."""
-    call.choice("post_transform", "NONE")
+    transform = transform_of(call)
     classes, sizes = class_count(call, "classlabels_ints"), call.need("vectors_per_class")
     expect(len(sizes) == classes > 1 and sum(sizes), "it needs support vectors for each class")
     pairs, owners = list(combinations(range(classes), 2)), np.repeat(np.arange(classes), sizes)
@@ -142,4 +146,51 @@ def svm_classifier(graph: Builder, call: Call) -> list[Value]:
 
     votes = graph.reduce("add", (scores.shape[0], classes), [len(pairs)], vote)
     labels = labels_of(graph, call, "classlabels_ints", best_class(graph, votes))
+    if call.get("prob_a"):
+        return [labels, transformed(graph, _coupled(graph, call, scores, pairs, classes), transform)]
+    expect(transform == "NONE", "scores with no probabilities take no post_transform")
     return [labels, both_classes(graph, scores, 0) if classes == 2 else scores]
+
+
+def _coupled(graph: Builder, call: Call, scores: Value, pairs: list[tuple[int, int]], classes: int) -> Value:
+    """LIBSVM's probabilities: Platt's for each pair, coupled by the iteration of Wu, Lin and Weng (2004).
+
+    It stops well short of the exact solution, so it is followed step by step. A row that has ended stands still.
+    """
+    slopes, shifts = (_floats(graph, call.need(name), len(pairs)) for name in ("prob_a", "prob_b"))
+    firsts = graph.elementwise(lambda x, a, b: clamp(sigmoid(-(x * a + b)), 1e-7, 1 - 1e-7), scores, slopes, shifts)
+    numbers, rows = np.zeros((classes, classes), np.int64), scores.shape[0]
+    numbers[tuple(zip(*pairs, strict=True))] = range(len(pairs))
+    places = graph.constant(numbers + numbers.T)
+
+    def beats(row: Index, one: Index, other: Index) -> Scalar:
+        first = load(firsts, (row, load(places, (one, other))))
+        return select(holds(other - one - 1), first, select(holds(one - other - 1), 1 - first, 0))
+
+    def entry(at: Shape) -> Scalar:
+        return select(holds(at[1] - at[2], at[2] - at[1]), load(own, at[:2]), -beats(*at) * beats(at[0], at[2], at[1]))
+
+    own = graph.reduce(
+        "add", (rows, classes), [classes], lambda at, k: beats(at[0], k[0], at[1]) * beats(at[0], k[0], at[1])
+    )
+    matrix = graph.map((rows, classes, classes), entry)
+
+    def step(position: Index, state: Sequence[Operand]) -> Iteration:
+        (p, moves), turn = map(tensor, state), position % classes
+        qp = graph.reduce("add", p.shape, [classes], lambda at, k: load(matrix, (*at, *k)) * load(p, (at[0], *k)))
+        pqp = reduce_over(graph, "add", graph.elementwise(Scalar.__mul__, p, qp), [1])
+        error = reduce_over(graph, "max", graph.elementwise(lambda a, b: apply("abs", a - b), qp, pqp), [1])
+        moves = graph.elementwise(
+            lambda x, old: select(holds(-turn), apply("less_equal", 0.005 / classes, x), old), error, moves
+        )
+
+        def updated(at: Shape) -> Scalar:
+            change = (load(pqp, (at[0], 0)) - load(qp, (at[0], turn))) / load(own, (at[0], turn))
+            change = select(load(moves, (at[0], 0)), change, 0)
+            return (load(p, at) + select(holds(at[1] - turn, turn - at[1]), change, 0)) / (1 + change)
+
+        some = graph.reduce("max", (), [rows], lambda at, k: cast(load(moves, (*k, 0)), DType.INT32))
+        return Iteration([graph.map(p.shape, updated), moves], goes_on=apply("less", 0, load(some, ())))
+
+    even = graph.map((rows, classes), lambda at: literal(1 / classes, DType.FLOAT32))
+    return loop(graph, _MOST_COUPLINGS * classes, [even, graph.map((rows, 1), lambda at: TRUE)], step)[0]

@@ -1,7 +1,8 @@
-"""Tree ensembles. Each row walks each tree for as many steps as the deepest has, and a leaf leads to itself."""
+"""Tree ensembles, with no branches. Each row walks each tree as far as the deepest goes, and a leaf leads to itself."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,22 @@ from buildsys.frontend.call import Call
 from buildsys.frontend.operators import ml_models
 from buildsys.frontend.operators.microsoft import plus
 from buildsys.frontend.operators.ml_features import as_rows, ml
+from buildsys.frontend.operators.ml_leaf_masks import MOST_LEAVES, LeafMasks, in_order
 from buildsys.frontend.operators.reductions import is_nan
 from buildsys.frontend.refusal import expect
+from buildsys.frontend.sizes import indicator
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
-from buildsys.ir.scalar import Scalar, Value, apply, bitcast, cast, integer, literal, load, select
-from buildsys.ir.symbolic import Shape
+from buildsys.ir.scalar import Scalar, Value, apply, bitcast, cast, holds, integer, literal, load, select
+from buildsys.ir.symbolic import Index, Shape
 
 # A node's test, as the outcomes for which it takes its true branch.
 _LESS, _EQUAL, _GREATER, _NAN = 1, 2, 4, 8
 _TESTS = {"LEAF": 0, "BRANCH_LT": _LESS, "BRANCH_LEQ": _LESS | _EQUAL, "BRANCH_EQ": _EQUAL, "BRANCH_GT": _GREATER}
 _TESTS |= {"BRANCH_GTE": _GREATER | _EQUAL, "BRANCH_NEQ": _LESS | _GREATER | _NAN}
+_NUMBERED_MODES = [f"BRANCH_{each}" for each in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")]
+_MANY_ROWS = 16
+_SHORT_WALK = 8
 _STEPS_IN_A_MAP = 8  # More would only take longer to compile.
 
 
@@ -72,11 +78,62 @@ class _Forest:
         lacking = (np.unique(self.owners[self.is_leaf & ~column]).size for column in is_given.T)
         return np.array([count < self.trees for count in lacking])
 
-    def leaves(self, graph: Builder, x: Value) -> Value:
-        """[row, tree]"""
+    def scores(self, graph: Builder, x: Value, weights: Array, combiner: str, base: Array) -> Value:
         x = as_rows(graph, x if x.dtype is DType.FLOAT64 else graph.convert(x, DType.FLOAT32))
         expect(self.features.min() >= 0, "a feature's number is negative")
         graph.require(x.shape[1] - 1 - int(self.features.max()), "the input must have every feature that is tested")
+        sides = self.tests[~self.is_leaf] & (_LESS | _GREATER)
+        are_ordered = np.isin(sides, (_LESS, _GREATER)).all() and not np.isnan(self.thresholds[~self.is_leaf]).any()
+        widest = int(np.unique(self.owners[self.is_leaf], return_counts=True)[1].max())
+        is_small = x.dtype is DType.FLOAT32 and are_ordered and 1 < widest <= MOST_LEAVES
+        masks, table = self._as_masks(graph, widest) if is_small else None, graph.constant(weights.astype(np.float32))
+
+        def of_first(rows: Index, are_many: bool) -> Value:
+            some = graph.view(x, (rows, x.shape[1]), lambda at: at)
+            if masks and are_many:
+                leaves = masks.by_testing(some)
+            elif masks and self.depth > _SHORT_WALK and masks.has_small_table:
+                leaves = masks.by_looking_up(some)
+            else:
+                leaves = self._walked(graph, some)
+
+            def weight(at: Shape, inner: Shape) -> Scalar:
+                return load(table, (load(leaves, (*inner, at[0]) if are_many else (at[0], *inner)), at[1]))
+
+            return graph.reduce(combiner, (rows, table.shape[1]), [self.trees], weight)
+
+        scores = of_first(x.shape[0], False)
+        if masks:
+            many = x.shape[0] * indicator(x.shape[0] - _MANY_ROWS)
+            few, rest = of_first(x.shape[0] - many, False), of_first(many, True)
+            scores = graph.offer_faster(
+                scores, lambda at: select(holds(x.shape[0] - _MANY_ROWS), load(rest, at), load(few, at))
+            )
+        expect(base.size in (0, table.shape[1]), "it needs a base value for each output")
+        return plus(graph, scores, graph.constant(base.astype(np.float32)) if base.size else None)
+
+    def _as_masks(self, graph: Builder, widest: int) -> LeafMasks:
+        limits, places = in_order(self.thresholds.astype(np.float32)), np.zeros((self.trees, widest), np.int32)
+        nodes = np.zeros((self.trees, widest - 1, 3), np.int64)
+
+        def lay_out(node: int, tests: list[list[int]], leaves: list[int]) -> None:
+            if self.is_leaf[node]:
+                return leaves.append(node)
+            test, first = int(self.tests[node]), len(leaves)
+            less, equal, nan = (bool(test & each) for each in (_LESS, _EQUAL, _NAN))
+            lay_out(self.children[node] + less, tests, leaves)
+            cleared = (1 << len(leaves)) - (1 << first)
+            row, last_on_left = 2 * self.features[node] + (nan != less), limits[node] - (equal != less)
+            tests.append([row, last_on_left, cleared])
+            return lay_out(self.children[node] + (not less), tests, leaves)
+
+        for tree in range(self.trees):
+            lay_out(tree, tests := list[list[int]](), leaves := list[int]())
+            nodes[tree, : len(tests)], places[tree, : len(leaves)] = np.reshape(tests, (-1, 3)), leaves
+        return LeafMasks(graph, nodes, places)
+
+    def _walked(self, graph: Builder, x: Value) -> Value:
+        """[row, tree]"""
         # As bits, thresholds are safe from a lower precision, which would send rows down other branches.
         bits = self.thresholds.astype(x.dtype.numpy).view(f"i{x.dtype.bytes}")
         tables = [graph.constant(each) for each in (self.children, self.features, bits, self.tests)]
@@ -110,17 +167,6 @@ class _Forest:
         return nodes
 
 
-def _combined(graph: Builder, leaves: Value, weights: Array, combiner: str, base: Array) -> Value:
-    table = graph.constant(weights.astype(np.float32))
-
-    def weight(at: Shape, inner: Shape) -> Scalar:
-        return load(table, (load(leaves, (at[0], *inner)), at[1]))
-
-    scores = graph.reduce(combiner, (leaves.shape[0], table.shape[1]), leaves.shape[1:], weight)
-    expect(base.size in (0, table.shape[1]), "it needs a base value for each output")
-    return plus(graph, scores, graph.constant(base.astype(np.float32)) if base.size else None)
-
-
 @ml("TreeEnsembleRegressor")
 def tree_regressor(graph: Builder, call: Call) -> Value:
     forest, count, transform = _Forest(call), call.need("n_targets"), ml_models.transform_of(call)
@@ -131,29 +177,78 @@ def tree_regressor(graph: Builder, call: Call) -> Value:
         expect(is_given[forest.is_leaf].all(), f"for {function}, every leaf must give every target")
     combiner = function.lower() if function in ("MIN", "MAX") else "add"
     weights /= forest.trees if function == "AVERAGE" else 1
-    scores = _combined(graph, forest.leaves(graph, call[0]), weights, combiner, _reals(call, "base_values"))
+    scores = forest.scores(graph, call[0], weights, combiner, _reals(call, "base_values"))
     return ml_models.transformed(graph, scores, transform)
+
+
+@ml("TreeEnsemble")
+def tree_ensemble(graph: Builder, call: Call) -> Value:
+    """Opset 5 lists the leaves apart from the nodes. It is read as the regressor that it replaces."""
+    features, limits = call.need("nodes_featureids"), call.need("nodes_splits")
+    modes, weights, targets = call.need("nodes_modes"), call.need("leaf_weights"), call.need("leaf_targetids")
+    expect(max(modes) < len(_NUMBERED_MODES), "a test of membership is not supported")
+    sides = [
+        list(zip(call.need(f"nodes_{x}leafs"), call.need(f"nodes_{x}nodeids"), strict=True)) for x in ("false", "true")
+    ]
+    takes_nan, count = call.get("nodes_missing_value_tracks_true") or [0] * len(modes), call.need("n_targets")
+    nodes: list[tuple[Any, ...]] = []
+    leaves: list[tuple[Any, ...]] = []
+    for tree, root in enumerate(call.need("tree_roots")):
+        found = [(0, root)]
+        for own, (is_leaf, n) in enumerate(found):
+            expect(own <= 2 * len(modes), "its nodes do not form trees")
+            if is_leaf:
+                nodes.append((tree, own, "LEAF", 0, 0, 0, 0, 0))
+                leaves.append((tree, own, targets[n], weights[n]))
+            else:
+                nodes.append(
+                    (
+                        tree,
+                        own,
+                        _NUMBERED_MODES[modes[n]],
+                        len(found),
+                        len(found) + 1,
+                        features[n],
+                        limits[n],
+                        takes_nan[n],
+                    )
+                )
+                found += (sides[0][n], sides[1][n])
+    of_nodes = "treeids nodeids modes falsenodeids truenodeids featureids values missing_value_tracks_true"
+    names = [
+        *(f"nodes_{x}" for x in of_nodes.split()),
+        *(f"target_{x}" for x in ("treeids", "nodeids", "ids", "weights")),
+    ]
+    attributes: dict[str, Any] = dict(
+        zip(names, map(list, (*zip(*nodes, strict=True), *zip(*leaves, strict=True))), strict=True)
+    )
+    attributes["aggregate_function"] = ("AVERAGE", "SUM", "MIN", "MAX")[call.choice("aggregate_function", 1, 0, 2, 3)]
+    attributes["post_transform"] = ("NONE", "SOFTMAX", "LOGISTIC")[call.choice("post_transform", 0, 1, 2)]
+    call.accept("nodes_hitrates")
+    return graph.convert(
+        tree_regressor(graph, replace(call, attributes=attributes | {"n_targets": count})), call[0].dtype
+    )
 
 
 @ml("TreeEnsembleClassifier")
 def tree_classifier(graph: Builder, call: Call) -> list[Value]:
     forest, count = _Forest(call), ml_models.class_count(call, "classlabels_int64s")
     transform, base = ml_models.transform_of(call), _reals(call, "base_values")
-    (weights, is_given), leaves = forest.weights(call, "class", count), forest.leaves(graph, call[0])
+    weights, is_given = forest.weights(call, "class", count)
     are_shares = bool((weights >= 0).all())
     if count == 2:
         # Converters give the weights of the second class alone, under the number of the first.
         expect(not is_given[:, 1].any() and base.size < 2, "two classes take one score, with one base value at most")
         is_defined = transform == "NONE" or (transform == "LOGISTIC" and not are_shares)
         expect(is_defined, f"the standard does not define {transform} of such a score")
-        score = _combined(graph, leaves, weights[:, :1], "add", base)
+        score = forest.scores(graph, call[0], weights[:, :1], "add", base)
         classes = ml_models.exceeds(graph, score, 0.5 if are_shares else 0)
         scores = ml_models.both_classes(graph, score, 1 if are_shares else 0)
     else:
         # ONNX Runtime passes over a class that no leaf names, even where all others have negative scores.
         is_defined = bool(are_shares or base.size or forest.always_gives(is_given).all())
         expect(is_defined, "with negative weights and no base values, each class needs a tree of its own")
-        scores = _combined(graph, leaves, weights, "add", base)
+        scores = forest.scores(graph, call[0], weights, "add", base)
         classes = ml_models.best_class(graph, scores)
     labels = ml_models.labels_of(graph, call, "classlabels_int64s", classes)
     return [labels, ml_models.transformed(graph, scores, transform)]

@@ -113,7 +113,7 @@ class Ranges:
         elif isinstance(node, Reduce) and node.combiner == "add":
             found = (term := self.of(node.body)) * count
             found = found if term.low >= 0 else replace(found, typical=term.typical * math.sqrt(count.typical))
-        elif isinstance(node, Reduce) and node.combiner != "mul":
+        elif isinstance(node, Reduce) and node.combiner in ("min", "max"):
             # Over no elements the result is an infinity, which is neither rounded nor an overflow.
             found = self.of(node.body)
         else:

@@ -15,7 +15,7 @@ from buildsys.ir.execute import Batching
 from buildsys.ir.indexing import extent_of
 from buildsys.ir.scalar import Holds, Integer, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, coordinate, divide, substitute, symbols
-from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce, ScatterByCopy
+from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce, ScatterByCopy, WithFasterBody
 from buildsys.passes.tensor.rewriting import named, remove_dead_nodes, replace_loads
 
 # An expression that is still unproved at this size is given up.
@@ -82,7 +82,7 @@ class _Proof:
         self.layouts = {x: Layout(x.shape.index(self.batch), 1) for x in graph.inputs if self.batch in x.shape}
         outputs = frozenset(graph.outputs.values())
         for original in graph.nodes:
-            if type(original) not in (Map, ScatterByCopy, Reduce, Contract, Attention):
+            if type(original) not in (Map, ScatterByCopy, WithFasterBody, Reduce, Contract, Attention):
                 return f"{named(original)} is of a kind that the proof does not cover"
             suspects = (self.deferred[value][1] for value in original.inputs if value in self.deferred)
             suspect = next(filter(None, suspects), None)

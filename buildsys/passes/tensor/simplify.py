@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 
 from buildsys.errors import BuildError
@@ -12,7 +12,7 @@ from buildsys.ir.indexing import strides_of
 from buildsys.ir.operations import RequirementError
 from buildsys.ir.scalar import Load, Scalar, Value
 from buildsys.ir.symbolic import bounds
-from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
+from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce, WithFasterBody
 from buildsys.ir.tensor_evaluator import evaluate_node
 from buildsys.passes.tensor.rewriting import (
     Rewriter,
@@ -29,6 +29,11 @@ from buildsys.passes.tensor.uniform import as_uniform
 _LARGEST_INDEX_EXPRESSION = 32
 # A constant that would grow past this many elements, from fewer, is cheaper to compute than to store.
 _LARGEST_EXPANSION = 1 << 16
+
+
+def take_faster_bodies(graph: Graph) -> Graph:
+    nodes = (Map(x.output, x.origins, x.faster) if isinstance(x, WithFasterBody) else x for x in graph.nodes)
+    return replace(graph, nodes=tuple(nodes))
 
 
 def inline_views(graph: Graph) -> Graph:

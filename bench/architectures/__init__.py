@@ -1,0 +1,1 @@
+"""Real architectures, as each exporter writes them, through `init`, `build` and `verify`."""
