@@ -26,6 +26,7 @@ _THREADS_LOCATED, _STEPS = 3000, 8
 _SECTOR, _LINE, _WARP, _MEMORY_BYTES_A_CYCLE = 32, 128, 32, 12
 # Register tiling of a window reduction: the rows per thread, the most accumulators, and the least gain that pays.
 _ROWS_TOGETHER, _MOST_ACCUMULATORS, _WORTHWHILE_GAIN = (2, 4, 7, 8), 32, 1.5
+_BLOCK_MICROSECONDS, _MANY_BLOCKS = 0.0012, 8192  # An H200 starts 80,000 blocks in 99 us.
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class GenericTemplate:
                 found.append(replace(schedule, options={**schedule.options, **more}))
         if lanes == 1 and not reduces and longest >= _STEPS * _WARP:
             found += (self._schedule(self.threads // x, x * _STEPS, 1, self.threads // x, x) for x in widths[:5])
+        if not reduces and _gathers(program):
+            found += [replace(x, tile={**x.tile, "row": x.tile["row"] * _STEPS}) for x in found if len(x.options) == 3]
         return found
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
@@ -115,7 +118,8 @@ class GenericTemplate:
         latency = 1 + 0.1 * steps * repeats / gain + 0.1 * len(reductions) * (width > self.warp)
         latency += 0.15 * (bool(reductions) and columns % (lanes * width) != 0)  # A test at each step of each sweep.
         locating = tasks * self.threads / (self.cores * _THREADS_LOCATED) if lanes == 1 and not reductions else 0
-        return float(latency + traffic + locating)
+        starting = max(0, tasks - _MANY_BLOCKS) * _BLOCK_MICROSECONDS if not reductions and _gathers(program) else 0
+        return float(latency + traffic + locating + starting)
 
     def _transposing_cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float | None:
         """How many times slower than a copy the tile is, if an access runs along its rows and not its columns.
@@ -170,6 +174,11 @@ class GenericTemplate:
         while extent % lanes != 0 and program.extent("row") != 1:
             lanes //= 2
         return lanes
+
+
+def _gathers(program: Program) -> bool:
+    """Repeated rows come from the cache, so starting blocks of one vector a thread takes longer than their traffic."""
+    return any(isinstance(each, tile.Load) and each.gather for each in program.operations)
 
 
 def _most_taps(program: Program) -> int:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from buildsys.frontend.operators.sorting import last_where
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates, coordinates_in, flatten, unflatten
@@ -33,7 +34,7 @@ from buildsys.ir.tensor import Contract, Graph, GroupedContract, Map, Node, Redu
 from buildsys.passes.tensor.rewriting import Rewriter, safe_position
 
 _MOST_EXPERTS = 1024  # Sorting takes time in proportion to their number.
-_CHUNK = 128  # pairs that are counted together
+_WORD = 32
 _GPU_ROWS, _CPU_ROWS, _CPU_STRIP = 128, 96, 6
 
 
@@ -129,68 +130,83 @@ class _Routing:
         self.products: set[Value] = set()
         self._sort(experts)
 
-    def _add(self, name: str, shape: Shape, body: Callable[..., Scalar], terms: Index | None = None) -> Value:
-        """A table of int32; with `terms`, each element is a sum of so many."""
+    def _add(
+        self, name: str, shape: Shape, body: Callable[..., Scalar], terms: Index | None = None, combiner: str = "add"
+    ) -> Value:
+        """A table of int32; with `terms`, each element combines so many."""
         output, axes = Value(f"{self.stem}.{name}", DType.INT32, shape), coordinates(shape)
         if terms is None:
             self.nodes.append(Map(output, self.origins, cast(body(*axes), DType.INT32)))
         else:
             term = cast(body(*axes, *coordinates([terms], "k")), DType.INT32)
-            self.nodes.append(Reduce(output, self.origins, "add", (terms,), term))
+            self.nodes.append(Reduce(output, self.origins, combiner, (terms,), term))
         return output
 
+    def _count(self, experts: int) -> tuple[Value, Value, Value]:
+        """Each pair's expert; and by [word, expert], a bit for each pair that chose it, and how many did before."""
+        pairs, add = self.pairs, self._add
+        words = ceil_divide(pairs, _WORD)
+        groups = words // _WORD + 1
+
+        def clamped(pair: Index) -> Scalar:
+            return apply("min", apply("max", scalar.substitute(self.pick, bind([self.pair], [pair])), 0), experts - 1)
+
+        def bit(word: Index, expert: Index, k: Index) -> Scalar:
+            is_chosen = apply("equal", _at(chosen, word * _WORD + k), integer(expert))
+            return select(apply("and", is_chosen, holds(pairs - 1 - word * _WORD - k)), _bit(integer(k)), 0)
+
+        def in_group(word: Index, expert: Index, k: Index) -> Scalar:
+            return select(holds(word % _WORD - 1 - k), _ones(load(bits, (word - word % _WORD + k, expert))), 0)
+
+        def in_earlier_group(group: Index, expert: Index, k: Index) -> Scalar:
+            return select(holds(group - 1 - k), load(totals, (k, expert)), 0)
+
+        chosen, most = add("chosen", (pairs,), clamped), minimum(words, _WORD)
+        bits = add("bits", (words, experts), bit, minimum(pairs, _WORD), "or")
+        totals = add("totals", (groups, experts), lambda g, e, k: _ones(load(bits, (g * _WORD + k, e))), most)
+        starts = add("starts", (groups, experts), in_earlier_group, groups)
+        within = add("within", (words + 1, experts), in_group, most)
+        return (
+            chosen,
+            bits,
+            add("before", within.shape, lambda w, e: load(within, (w, e)) + load(starts, (w // _WORD, e))),
+        )
+
     def _sort(self, experts: int) -> None:
-        pairs, rows, add = self.pairs, self.rows, self._add
-        chunks, length = ceil_divide(pairs, _CHUNK), minimum(pairs, _CHUNK)
-
-        def at(table: Value, *indices: Index | Scalar) -> Scalar:
-            return cast(load(table, indices), DType.INT64)
-
-        def numbered(pair: Index) -> Scalar:  # From 1, so that what lies past the end is no expert's.
-            return (
-                apply("min", apply("max", scalar.substitute(self.pick, bind([self.pair], [pair])), 0), experts - 1) + 1
-            )
+        (chosen, bits, before), add = self._count(experts), self._add
+        words, rows = bits.shape[0], integer(self.rows)
 
         def blocks_before(expert: Index, other: Index) -> Scalar:
-            return select(holds(expert - 1 - other), (at(before, chunks, other) + integer(rows - 1)) / integer(rows), 0)
+            return select(holds(expert - 1 - other), (_at(before, words, other) + rows - 1) / rows, 0)
 
-        def place(pair: Index) -> Scalar:
-            expert = at(chosen, pair) - 1
-            return at(first, expert) * integer(rows) + at(before, pair // _CHUNK, expert) + at(earlier, pair)
+        def rank(pair: Index) -> Scalar:
+            where = (pair // _WORD, _at(chosen, pair))
+            return _at(before, *where) + cast(_ones_below(load(bits, where), integer(pair % _WORD)), DType.INT64)
 
-        def is_earlier(pair: Index, other: Index) -> Scalar:
-            is_same = apply("equal", load(chosen, [pair]), load(chosen, [pair - pair % _CHUNK + other]))
-            return apply("and", is_same, holds(pair % _CHUNK - 1 - other))
+        def occupant(block: Index, row: Index) -> Scalar:
+            expert = _at(self.picks, block)
+            wanted = (integer(block) - _at(first, expert)) * rows + integer(row)
 
-        def has_passed(block: Index, row: Index, chunk: Index) -> Scalar:
-            expert = at(owners, block)
-            rank = (integer(block) - at(first, expert)) * integer(rows) + integer(row)
-            return apply("less_equal", at(before, chunk + 1, expert), rank)
+            def has_not_passed(word: Scalar) -> Scalar:
+                return apply("less_equal", _at(before, word, expert), wanted)
 
-        def occupant(block: Index, row: Index, other: Index) -> Scalar:
-            pair = at(homes, block, row) * _CHUNK + integer(other)
-            is_here = apply("equal", at(self.places, pair), integer(block * rows + row))
-            return select(apply("and", is_here, apply("less", pair, integer(pairs))), pair + 1, 0)
+            word = last_where(has_not_passed, integer(0), integer(words - 1), bounds(words)[1])
+            own, rest = load(bits, (word, expert)), cast(wanted - _at(before, word, expert), DType.INT32)
+            position = last_where(
+                lambda n: apply("less_equal", _ones_below(own, n), rest), integer(0), integer(_WORD - 1), _WORD - 1
+            )
+            return select(apply("less", wanted, _at(before, words, expert)), word * _WORD + position + 1, 0)
 
-        chosen = add("chosen", (pairs,), numbered)
-        counts = add(
-            "counts",
-            (chunks, experts),
-            lambda c, e, k: apply("equal", at(chosen, c * _CHUNK + k), integer(e + 1)),
-            length,
+        first, ranks = add("first_block", (experts + 1,), blocks_before, experts), add("ranks", (self.pairs,), rank)
+        self.homes = (
+            add("block", ranks.shape, lambda p: _at(first, _at(chosen, p)) + _at(ranks, p) / rows),
+            add("row", ranks.shape, lambda p: apply("rem", _at(ranks, p), rows)),
         )
-        before = add(
-            "before", (chunks + 1, experts), lambda c, e, k: select(holds(c - 1 - k), load(counts, (k, e)), 0), chunks
-        )
-        first = add("first_block", (experts + 1,), blocks_before, experts)
-        earlier = add("earlier", (pairs,), is_earlier, length)
-        self.places = add("places", (pairs,), place)
-        owners = add("owners", (self.blocks,), lambda b, e: apply("less_equal", at(first, e + 1), integer(b)), experts)
+        owners = add("owners", (self.blocks,), lambda b, e: apply("less_equal", _at(first, e + 1), integer(b)), experts)
         self.picks = add(
-            "picks", (self.blocks,), lambda b: select(apply("less", at(owners, b), experts), at(owners, b), -1)
+            "picks", owners.shape, lambda b: select(apply("less", _at(owners, b), experts), _at(owners, b), -1)
         )
-        homes = add("chunks", (self.blocks, rows), has_passed, chunks)
-        self.occupants = add("occupants", (self.blocks, rows), occupant, length)  # a pair plus one, or zero
+        self.occupants = add("occupants", (self.blocks, self.rows), occupant)  # a pair plus one, or zero
 
     def multiply(self, node: Contract, found: _Product) -> None:
         rest = node.output.shape[found.rank :]
@@ -210,8 +226,7 @@ class _Routing:
         parts = (output, node.origins, node.extents, load(left, (block, row, *node.inner)), right, node.operand_type)
         gemm = GroupedContract(*parts, picks=self.picks) if self.target.has_ragged_axes else Contract(*parts)
         pair = flatten(node.axes[: found.rank], node.output.shape[: found.rank])
-        place = cast(load(self.places, [pair]), DType.INT64)
-        where = (place / integer(self.rows), apply("rem", place, integer(self.rows)), *node.axes[found.rank :])
+        where = (*(cast(load(each, [pair]), DType.INT64) for each in self.homes), *node.axes[found.rank :])
         self.nodes += [gemm, Map(node.output, node.origins, load(output, where))]
         self.sorted[node.output, found.rank] = output
         self.products.add(node.output)
@@ -269,6 +284,25 @@ class _Routing:
                 name, (self.blocks, self.rows), lambda b, r: load(by_pair, [load(self.occupants, (b, r)) - 1]) - 1
             )
         return cast(load(self.tables[index], (block, row)), DType.INT64)
+
+
+def _at(table: Value, *indices: Index | Scalar) -> Scalar:
+    return cast(load(table, indices), DType.INT64)
+
+
+def _bit(position: Scalar) -> Scalar:
+    return apply("shift_left", scalar.literal(1, DType.INT32), cast(position, DType.INT32))
+
+
+def _ones(word: Scalar) -> Scalar:
+    """The population count, by sums over ever wider fields."""
+    for shift, mask in ((1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F)):
+        word = apply("and", word, mask) + apply("and", apply("shift_right", word, shift), mask)
+    return apply("shift_right", word * 0x01010101, 24)
+
+
+def _ones_below(word: Scalar, position: Scalar) -> Scalar:
+    return _ones(apply("and", word, _bit(position) - 1))
 
 
 def _stored_type(element: Scalar) -> DType:
