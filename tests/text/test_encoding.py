@@ -29,6 +29,14 @@ def test_a_text_has_one_vector_alone_and_in_company(embedder):
         assert model.embed([]).shape == (0, 8)
 
 
+def test_large_runs_take_turns_at_two_contexts_as_on_a_gpu(embedder):
+    with load(embedder, step_tokens=64) as model:
+        encoder = model.encoder("embed")
+        encoder._second = (model.context(), ThreadPoolExecutor(1))
+        np.testing.assert_allclose(model.embed(TEXTS * 5), [vector_of(text) for text in TEXTS * 5], atol=1e-5)
+        assert encoder._second_run
+
+
 def test_a_bad_text_is_named_and_fails_no_other_call(embedder):
     with load(embedder) as model:
         for texts, message in (

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -15,18 +14,20 @@ from buildsys_runtime.arrays import Array, numpy_dtype
 from buildsys_runtime.text.checks import bad_input, checked_ids, checked_text
 
 if TYPE_CHECKING:
-    from buildsys_runtime.model import Model
+    from buildsys_runtime.model import Context, Model
     from buildsys_runtime.text.tokenizer import Input, Tokenizer
 
 # Tokens in one run. A CPU is fastest while a layer's activations stay in its cache.
 _CPU_TOKENS, _DEVICE_TOKENS = 2048, 32768
 _MOST_PADDING = 4  # A run's padded size, in budgets.
 _TEXTS_AT_ONCE = 1024  # The device works on these while the next are tokenised.
+_FIRST_TEXTS = 128  # A GPU waits for these.
+_NO_TYPES = np.empty(0, np.int64)
 
 
 class _Text(NamedTuple):
-    ids: list[int]
-    types: list[int]
+    ids: Array
+    types: Array  # empty unless it is a pair
 
 
 class _Part(NamedTuple):
@@ -83,6 +84,9 @@ class Encoder:
         self._output = model.outputs[0].name
         self._empty = np.empty((0, *interface["outputs"][0]["typical_shape"][1:]), np.float32)
         self._context, self._thread = model.context(), ThreadPoolExecutor(1)
+        # A GPU would idle while the host prepares each run, so every other large one goes to a second context.
+        self._second = None if model.target.startswith("cpu") else (model.context(), ThreadPoolExecutor(1))
+        self._second_run: Future[None] | None = None
         self._waiting: SimpleQueue[_Part] = SimpleQueue()
 
     @property
@@ -111,6 +115,9 @@ class Encoder:
     def close(self) -> None:
         self._thread.shutdown()
         self._context.close()
+        if self._second:
+            self._second[1].shutdown()
+            self._second[0].close()
 
     def _prepared(self, text: object, what: str, truncate: bool, is_first: bool = True) -> str:
         text = self._settings.get("prefix", "") * is_first + checked_text(text, what, truncate=truncate)
@@ -123,8 +130,13 @@ class Encoder:
         while start < len(inputs):
             # One long query would otherwise be tokenised with a thousand documents before the first is refused.
             count = 1 if _characters(inputs[start]) > 16 * self.max_length else _TEXTS_AT_ONCE
+            count = min(count, _FIRST_TEXTS + 2 * start) if self._second else count
             encodings = self._tokenizer.encode(inputs[start : start + count], self.max_length * truncate)
-            yield [_Text(each.ids, each.type_ids if isinstance(inputs[0], tuple) else []) for each in encodings]
+            are_pairs = isinstance(inputs[0], tuple)
+            yield [
+                _Text(np.from_dlpack(each.ids_dlpack), np.from_dlpack(each.type_ids_dlpack) if are_pairs else _NO_TYPES)
+                for each in encodings
+            ]
             start += count
 
     def _submit(self, slices: Iterable[list[_Text]], noun: str, truncate: bool) -> Pending:
@@ -145,10 +157,10 @@ class Encoder:
     def _fitted(self, text: _Text, noun: str, number: int, truncate: bool) -> _Text:
         if 0 < len(text.ids) <= self.max_length:
             return text
-        if text.ids and truncate:
+        if len(text.ids) and truncate:
             return _Text(text.ids[: self.max_length], text.types[: self.max_length])
         problem = f"{len(text.ids)} tokens, and the limit is {self.max_length}: shorten it, or ask for truncation"
-        raise bad_input(f"{noun} {number} has {problem if text.ids else 'no tokens'}")
+        raise bad_input(f"{noun} {number} has {problem if len(text.ids) else 'no tokens'}")
 
     def _parts(self, texts: dict[int, _Text]) -> Iterator[_Part]:
         places: list[int] = []
@@ -173,24 +185,30 @@ class Encoder:
         arrived = [self._waiting.get() for _ in range(self._waiting.qsize())]
         for part in sorted(arrived, key=lambda part: -part.longest):
             if batch and not self._fits(rows + len(part.texts), tokens + part.tokens, batch[0].longest, part.longest):
-                self._run(batch)
+                self._start(batch, tokens)
                 batch, rows, tokens = [], 0, 0
             if part.result.set_running_or_notify_cancel():  # Otherwise its caller has gone.
                 batch.append(part)
                 rows, tokens = rows + len(part.texts), tokens + part.tokens
         if batch:
-            self._run(batch)
+            self._start(batch, tokens)
 
-    def _run(self, parts: Sequence[_Part]) -> None:
+    def _start(self, parts: Sequence[_Part], tokens: int) -> None:
+        if self._second and 4 * tokens >= self._budget and (self._second_run is None or self._second_run.done()):
+            self._second_run = self._second[1].submit(self._run, parts, self._second[0])
+        else:
+            self._run(parts, self._context)
+
+    def _run(self, parts: Sequence[_Part], context: Context) -> None:
         """If a batch fails, each call's part runs alone, so that only the one at fault fails."""
         start, texts = time.perf_counter(), [text for part in parts for text in part.texts]
         try:
-            rows = self._context.run(self._padded(texts))[self._output]
+            rows = context.run(self._padded(texts))[self._output]
         except Exception as error:
             if len(parts) == 1:
                 parts[0].result.set_exception(error)
             for part in parts if len(parts) > 1 else ():
-                self._run([part])
+                self._run([part], context)
             return
         self.on_run(len(texts), time.perf_counter() - start)
         for part in parts:
@@ -207,9 +225,9 @@ class Encoder:
         mask = positions < lengths[:, None]
         arrays = {"mask": mask, "positions": positions * mask, "token_types": np.zeros(mask.shape, np.int64)}
         arrays["ids"] = np.full(mask.shape, self._settings.get("pad_token", 0))
-        arrays["ids"][mask] = np.fromiter(chain.from_iterable(text.ids for text in texts), np.int64)
-        if texts[0].types:
-            arrays["token_types"][mask] = np.fromiter(chain.from_iterable(text.types for text in texts), np.int64)
+        arrays["ids"][mask] = np.concatenate([text.ids for text in texts])
+        if len(texts[0].types):
+            arrays["token_types"][mask] = np.concatenate([text.types for text in texts])
         return {
             info.name: arrays[role].astype(numpy_dtype(info.dtype), copy=False) for role, info in self._inputs.items()
         }
@@ -226,7 +244,7 @@ def _characters(given: Input) -> int:
 
 
 def _given_ids(ids: object, number: int) -> _Text:
-    return _Text(checked_ids(ids, f"text {number}"), [])
+    return _Text(np.array(checked_ids(ids, f"text {number}"), np.int64), _NO_TYPES)
 
 
 def _sigmoid(logits: Array) -> Array:
