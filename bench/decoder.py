@@ -106,8 +106,10 @@ def round_to_four_bits(module: llama.Llama) -> None:
     """So that quantising loses nothing, and every contender can be held to the same tolerance."""
     for weight in (each for each in module.parameters() if each.ndim == 2):
         blocks = weight.view(-1, WEIGHT_FORMATS["int4"].block)
-        scales = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
-        blocks.copy_((blocks.float() / scales).round().clamp(max=7) * scales)
+        scales = blocks.abs().amax(1, keepdim=True) / 8
+        fields = (blocks.float() / scales).round().clamp(max=7)
+        fields[:, 0], fields[:, 1] = -8, 7  # The block's range then gives the same scale again.
+        blocks.copy_(fields * scales)
 
 
 def reference_run(module: llama.Llama, steps: Tensor) -> tuple[Tensor, list[Tensor]]:

@@ -209,11 +209,12 @@ class Builder:
         operands: Callable[[Shape, Shape], tuple[Scalar, Scalar]],
         dtype: DType | None = None,
         terms: Callable[[Shape, Shape], Scalar] | None = None,
+        may_round_left: bool = False,
     ) -> Value:
         shape, extents = tuple(shape), tuple(extents)
         left, right = operands(coordinates(shape), coordinates(extents, "k"))
         output = self._value(dtype or left.dtype, shape)
-        node = Contract(output, (self.origin,), extents, left, right, left.dtype)
+        node = Contract(output, (self.origin,), extents, left, right, left.dtype, may_round_left=may_round_left)
         return self._add(node.with_padding(terms(node.axes, node.inner)) if terms else node)
 
     def custom(self, dtype: DType, shape: Shape, operands: tuple[Value, ...], kernel: UserKernel) -> Value:

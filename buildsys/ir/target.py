@@ -198,6 +198,7 @@ class Target:
     # For each operand type whose patches are gathered by copying, as TMA does: the alignment needed, in elements.
     copy_alignment: Mapping[DType, int] = field(default_factory=dict)
     unpacks_weights: bool = False  # whether its GEMMs read the formats of ir/weight_formats.py
+    tiles_weights_in: tuple[DType, ...] = ()  # the operand types in which its tensor cores read the layout `tiles`
     accumulates_in_int16: bool = (
         False  # whether weights of about 7 bits are faster, as `Contract.int16_terms` describes
     )

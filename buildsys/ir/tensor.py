@@ -190,8 +190,8 @@ class Contract(Node):
     `PACKED_STEPS` of a column side by side. `int16_terms` of their products surely add up within 16 bits: 1, or 2 for
     each pair of steps, or 4 for pairs 0 and 2, and pairs 1 and 3, of each 8 steps.
 
-    With a `weight_format`, `right` unpacks a word and scales it. Words and scales are each packed in panels. With
-    panels of 1, a column's words and then its scales lie in one piece, which is padded to a multiple of 16 bytes.
+    With a `weight_format`, `right` unpacks weights as ir/weight_layouts.py has them. They are a file's own, unless it
+    `has_rounded_weights`. If it `may_round_left`, a kernel may round that to int8, with a scale for each block of K.
 
     With `terms`, a condition on the coordinates, the sum is only of the terms that meet it. The others are padding,
     in which one operand is zero.
@@ -209,6 +209,8 @@ class Contract(Node):
     terms: Scalar | None = None
     is_tf32: bool = False
     gates: int = 1
+    has_rounded_weights: bool = False
+    may_round_left: bool = False
 
     body_fields = ("left", "right")
 

@@ -305,10 +305,11 @@ class Indirect:
 
 @dataclass(frozen=True)
 class Packed:
-    """Weights in a layout of the target's own: panels of several columns, or the words and `scales` of a format."""
+    """Weights in a layout of the target's own: panels of several columns, or the words of a quantised format."""
 
     words: Load
     scales: Load | None = None
+    zeros: Load | None = None
 
 
 Access: TypeAlias = Computed | Read | Indirect | Packed
@@ -379,8 +380,9 @@ class Program:
     window: Window | None = None
     nan_rows_are_zero: bool = False
     custom: CustomCall | None = None
-    int16_terms: int = 1  # as in `tensor.Contract`, like the next two
+    int16_terms: int = 1  # as in `tensor.Contract`, like the next three
     weight_format: WeightFormat | None = None
+    may_round_left: bool = False
     is_tf32: bool = False
     ragged: Ragged | None = None
     pick: Pick | None = None
@@ -414,7 +416,7 @@ class Program:
             (store,) = region.stores
             load = Load(store.parameter, self.parameters[store.parameter].dtype, store.offset, (), ())
         if name == "right" and self.weight_format:
-            return Packed(*region.loads[:2])
+            return Packed(region.loads[0], region.loads[-1], region.loads[1] if self.weight_format.zero_type else None)
         if not isinstance(load, Load):
             return Computed()
         axes = REGION_AXES[name][1:]

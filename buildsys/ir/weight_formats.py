@@ -1,57 +1,66 @@
-"""The formats of weight-only quantisation, a row each. `precision: {weights: NAME}` takes any of them.
-
-A new element type also needs `unpack_ELEMENT` in templates/cpu/include/weight_formats.h and in
-templates/cuda/include/common.cuh, for the GEMV loops. Every other kernel's unpacking is generated from `unpack`.
-"""
+"""The formats of weight-only quantisation, a row each. Files bring any of them, in blocks of any size."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
-import numpy as np
-
-from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
-from buildsys.ir.scalar import Scalar
-from buildsys.ir.symbolic import Index
+
+# See ir/weight_layouts.py.
+WeightLayout: TypeAlias = Literal["columns", "panels", "tiles"]
+BLOCKS = (128, 64, 32, 16)  # A file's larger block repeats its scale.
 
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """A weight is `(unpack(word, position, bits) - zero_point) * scale`. Each int32 word holds fields, lowest first."""
+    """A weight is `(field - zero point) * scale`, for an unsigned field; or with `codes`, `codes[field] * scale`."""
 
     name: str
-    element: str
     bits: int  # 2, 4 or 8
-    block: int  # weights along K that share a float32 scale; a multiple of 32
-    zero_point: int
-    quantise: Callable[[Array, int], tuple[Array, Array]] = field(repr=False)  # rows of blocks, bits -> fields, scales
-    unpack: Callable[[Scalar, Index, int], Scalar] = field(repr=False)
+    zero_point: int | DType  # of all blocks; or the type in which each has its own, uint8 or float32
+    codes: tuple[float, ...] = field(default=(), repr=False)
+    block: int = 32  # weights along K that share a scale and a zero point
+    layout: WeightLayout = "columns"
+
+    @property
+    def zero_type(self) -> DType | None:
+        return self.zero_point if isinstance(self.zero_point, DType) else None
 
     @property
     def bytes(self) -> float:
-        """Of one weight, with its share of a scale."""
-        return self.bits / 8 + 4 / self.block
+        """Of one weight, with its share of a scale and a zero point."""
+        scale = 2 if self.layout == "tiles" else 4
+        return self.bits / 8 + (scale + (self.zero_type.bytes if self.zero_type else 0)) / self.block
 
 
-def _quantise_signed(blocks: Array, bits: int) -> tuple[Array, Array]:
-    """The weight of the largest magnitude becomes the lowest integer, which has no positive twin."""
-    half = 1 << bits - 1
-    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1) / np.float32(-half)
-    return np.minimum(np.rint(blocks / np.where(scales == 0, 1, scales)), half - 1).astype(np.int8), scales
+@dataclass(frozen=True, eq=False)
+class QuantisedMatrix:
+    """`fields` is [batch, N, K], in uint8. The other two have an element for each block of K."""
+
+    format: WeightFormat
+    fields: Array
+    scales: Array
+    zeros: Array | None
 
 
-def _unpack_signed(word: Scalar, position: Index, bits: int) -> Scalar:
-    above = scalar.cast(scalar.integer(32 - bits * (position + 1)), DType.INT32)
-    return scalar.cast(scalar.apply("shift_right", scalar.apply("shift_left", word, above), 32 - bits), DType.FLOAT32)
-
+# bitsandbytes' two: the quantiles of a normal distribution, and a float with two bits of exponent.
+_NF4 = (
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635),
+    *(-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725),
+    *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
+_FP4 = tuple(sign * each / 12 for sign in (1, -1) for each in (0, 1 / 16, 8, 12, 4, 6, 2, 3))
 
 WEIGHT_FORMATS = {
     each.name: each
     for each in (
-        WeightFormat("int8", "signed", 8, 32, 0, _quantise_signed, _unpack_signed),
-        WeightFormat("int4", "signed", 4, 32, 0, _quantise_signed, _unpack_signed),
+        WeightFormat("int8", 8, 128),
+        WeightFormat("int4", 4, DType.UINT8),
+        WeightFormat("int2", 2, DType.UINT8),
+        WeightFormat("nf4", 4, 0, _NF4),
+        WeightFormat("fp4", 4, 0, _FP4),
     )
 }
+ROUNDED_FORMATS = ("int8", "int4")  # those that `precision: {weights}` rounds floats to

@@ -55,6 +55,7 @@ from buildsys.passes.tensor.rewriting import remove_dead_nodes
 from buildsys.passes.tensor.rounding import fold_rounding
 from buildsys.passes.tensor.sampling import require_evaluable
 from buildsys.passes.tensor.scatters import alias_scatters, protect_overwritten
+from buildsys.passes.tensor.shipped_weights import keep_quantised_weights
 from buildsys.passes.tensor.simplify import (
     common_subexpressions,
     demote,
@@ -95,6 +96,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("mark_cuts", partial(mark_cuts, fusion=options.fusion)),
         ("inline_views", inline_views),
         ("lift_scales", lift_scales),
+        ("keep_quantised_weights", keep_quantised_weights),
         ("fold_constants", fold_constants),
         ("inline_views", inline_views),
         ("common_subexpressions", common_subexpressions),
@@ -149,7 +151,8 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         "pad_with_zeros": DType.INT8 in target.copy_alignment,
         "quantize": options.is_calibrated,
         "fold_rounding": options.is_calibrated,
-        "quantize_weights": bool(options.weight_format),
+        "keep_quantised_weights": target.unpacks_weights,
+        "quantize_weights": target.unpacks_weights,
         "fuse_attention": target.has_attention,
         "mark_cuts": bool(options.fusion.rules or options.fusion.boundaries),
         "choose_algorithms": bool(target.rates) or any(rule.algorithm for rule in options.tiling),

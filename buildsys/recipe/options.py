@@ -25,6 +25,7 @@ USUAL_INPUTS = {
 }
 COARSEST_FIRST = (DType.INT8, DType.BFLOAT16, DType.FLOAT16, DType.TFLOAT32)
 OPTIONAL_PASSES = (
+    "keep_quantised_weights",
     "common_subexpressions",
     "fold_scales",
     "merge_contractions",

@@ -14,7 +14,7 @@ from typing import Any
 from buildsys.ir.dtypes import STORED_TYPES, DType
 from buildsys.ir.target import TileRequest
 from buildsys.ir.tensor import UserTemplate
-from buildsys.ir.weight_formats import WEIGHT_FORMATS
+from buildsys.ir.weight_formats import ROUNDED_FORMATS
 from buildsys.recipe.document import Place
 from buildsys.recipe.kinds import (
     Boolean,
@@ -222,7 +222,7 @@ _PRECISIONS = Record(
             "Pins the precision of some nodes.",
         ),
         "weights": Key(
-            Choice({name: name for name in WEIGHT_FORMATS}), "Weight-only quantisation: how GEMMs' weights are stored."
+            Choice({name: name for name in ROUNDED_FORMATS}), "Weight-only quantisation: how GEMMs' weights are stored."
         ),
         "cosine": Key(Fraction(), "The least cosine of each output with fp32's, on the samples, or the build fails."),
     }

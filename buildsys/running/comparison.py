@@ -9,7 +9,7 @@ import numpy as np
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Apply, walk
-from buildsys.ir.tensor import Graph, Node
+from buildsys.ir.tensor import Contract, Graph, Node
 
 _BYTES = (DType.INT8, DType.UINT8)
 # The largest error, as a share of the output's largest magnitude, and the least cosine.
@@ -33,6 +33,7 @@ class Verdict:
 def coarsest_type(graph: Graph, precision: DType | None) -> DType:
     """What limits the accuracy of the computation."""
     types = {precision, *(node.output.dtype for node in graph.nodes if node.output.dtype.is_float)}
+    types |= {DType.INT8 for node in graph.nodes if isinstance(node, Contract) and node.may_round_left}
     varying = set(graph.inputs)
     for node in graph.nodes:
         if not varying.isdisjoint(node.inputs):

@@ -1,55 +1,90 @@
-"""A new weight format takes a row of the table, and one unpacking function for each target."""
+"""A quantised file's weights stay as it has them."""
 
 import numpy as np
 import pytest
 
-from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.tensor_evaluator import evaluate_graph
-from buildsys.ir.weight_formats import WEIGHT_FORMATS, WeightFormat
-from buildsys.targets import find_target
-from tests.cuda.devices import HOPPER, build
-from tests.cuda.graphs import dense
-from tests.cuda.test_int8 import cosine
-from tests.support import assert_close
+from buildsys.ir.weight_formats import WEIGHT_FORMATS
+from buildsys.passes.tensor.weight_rounding import rounded
+from tests.cases import each
+from tests.compiler import quantised_files as files
+from tests.compiler.quantised_files import formats, stored_bytes
+from tests.compiler.test_quantized import LEVELS
+from tests.support import Case, assert_close
 
-
-def quantise(blocks, bits):
-    scales = np.abs(blocks).max(-1, keepdims=True) / np.float32(7)
-    return np.rint(blocks / np.where(scales == 0, 1, scales)) + 8, scales
-
-
-def unpack(word, position, bits):
-    shifted = scalar.apply("shift_right", word, scalar.cast(scalar.integer(position * bits), DType.INT32))
-    return scalar.cast(scalar.apply("and", shifted, (1 << bits) - 1), DType.FLOAT32)
-
-
-FUNCTIONS = {
-    "cpu": "INLINE Floats unpack_unsigned(Integers x, int n)"
-    "{ return __builtin_convertvector(x >> 4 * n & 15, Floats); }",
-    HOPPER: "template <int> DEVICE float unpack_unsigned(uint32_t x, int n) { return x >> 4 * n & 15; }",
+# Each with the formats of its GEMMs, and the most bytes that it may store.
+FILES = {
+    "4 bits": (files.n_bits(1120, 40, 9, 1), [("int4", 32)], 1120 * 48 * 20 // 32 + 160),
+    "zero points": (files.n_bits(576, 70, 9, 2, block=128, zeros="packed"), [("int4", 64)], 576 * 80 * 37 // 64 + 280),
+    "2 bits": (files.n_bits(96, 16, 7, 1, bits=2, block=16, zeros="packed"), [("int2", 16)], 96 * 9 + 64),
+    "8 bits": (files.n_bits(256, 24, 7, 1, bits=8, block=256), [("int8", 128)], 264 * 32 + 96),
+    "float zeros": (files.n_bits(64, 32, 7, 1, zeros="float"), [("int4", 32)], 48 * 32 + 128),
+    "merged": (files.three_heads(64, 5), [("int4", 32), ("int8", 32)], 42 * 64 + 72 * 32),
+    "tied": (files.tied(64, 48, 5, 1), [("int4", 32)], 42 * 48),
+    "blocked pairs": (files.dequantised(64, 32, 5, 1, block=32), [("int4", 32)], 42 * 32 + 50 * 80),
+    "by column": (files.dequantised(64, 32, 5), [("int8", 64)], 69 * 32 + 50 * 80),
+    "nf4": (files.bitsandbytes(128, 32, 5, 1), [("nf4", 64)], 72 * 32 + 64),
+    "fp4": (files.bitsandbytes(96, 32, 5, kind=0), [("fp4", 32)], 60 * 32 + 64),
 }
 
 
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_keeps_its_weights_in_every_layout(name):
+    case, kept, most = FILES[name]
+    inputs = case.inputs(case.shapes[0])
+    graphs = [case.tiles(arch=arch).source for arch in ("cpu", "cuda:sm_80")]
+    assert stored_bytes(graphs[0]) <= most
+    for graph in graphs:
+        assert formats(graph) == kept
+        assert_close(evaluate_graph(graph, inputs), case.expected(inputs))
+
+
+@pytest.mark.parametrize("name", ["zero points", "2 bits", "8 bits", "float zeros", "tied", "nf4"])
+def test_the_cpu_computes_what_the_file_says(name):
+    case = FILES[name][0]
+    case.check(case.build())
+
+
 @pytest.mark.parametrize(
-    ("arch", "template", "rows"),
-    [("cpu", "gemm", (9, 1)), (HOPPER, "streaming_gemv", (2,)), (HOPPER, "warpgroup_gemm", (70,))],
+    "options", [{"bits": 4, "zeros": "packed"}, {"bits": 8, "block": 64}, {"bits": 2, "block": 16}], ids=str
 )
-def test_unsigned_fields_with_a_zero_point_in_larger_blocks(arch, template, rows, monkeypatch):
-    backend = type(find_target(arch).backend)
-    render, mark = backend.render, "// One function for each element type"
+def test_activations_are_rounded_where_the_file_allows(options):
+    case = files.n_bits(192, 88, 11, 1, level=4, **options)
+    exact, built = files.n_bits(192, 88, 11, 1, **options), case.build(every_level=options["bits"] == 8)
+    for level in LEVELS if options["bits"] == 8 else [None]:
+        with built.load(**{"cpu_level": level} if level else {}) as model:
+            for inputs in map(case.inputs, case.shapes):
+                # Blocks whose largest value is 127 round to themselves.
+                inputs["x"] = np.clip(np.rint(inputs["x"] * 40), -127, 127)
+                inputs["x"][:, ::16] = 127
+                assert_close(model.run(inputs), exact.expected(inputs))
+            inputs = case.inputs(case.shapes[0])
+            inputs["x"][3, 70] = np.nan
+            assert_close(model.run(inputs), exact.expected(inputs), "bfloat16")
 
-    def with_function(*arguments):
-        return {name: text.replace(mark, f"{FUNCTIONS[arch]}\n{mark}") for name, text in render(*arguments).items()}
 
-    monkeypatch.setitem(WEIGHT_FORMATS, "uint4", WeightFormat("uint4", "unsigned", 4, 64, 8, quantise, unpack))
-    monkeypatch.setattr(backend, "render", with_function)
-    case, asked = dense(192, 40, *rows), {"weight_format": "uint4"}
-    built = case.build(**asked) if arch == "cpu" else build(case, DType.FLOAT16, template, settings=asked)
-    defined = case.tiles(**asked).source if arch == "cpu" else built.graph
-    assert built.templates[-1] == template and any(getattr(node, "weight_format", None) for node in defined.nodes)
-    with built.load() as model:
-        for inputs in map(case.inputs, case.shapes):
-            actual = model.run(inputs)
-            assert_close(actual, evaluate_graph(defined, inputs), "model" if arch == "cpu" else "float16")
-            assert 0.99 < cosine(actual["y"], case.expected(inputs)["y"]) < 0.9999
+def test_a_file_is_rounded_again_only_to_fewer_bits(tmp_path):
+    case = files.n_bits(128, 32, 5, block=128, zeros="packed")
+    np.savez(tmp_path / "a.npz", **(inputs := case.inputs(case.shapes[0])))
+    for options in ({"weight_format": "int4"}, {"weight_format": "int8"}, {"precision": DType.INT8}):
+        assert_close(evaluate_graph(case.tiles(samples=(tmp_path,), **options).source, inputs), case.expected(inputs))
+    assert formats(files.n_bits(128, 32, 5, bits=8).tiles(weight_format="int4").source) == [("int4", 32)]
+
+
+def test_a_tied_table_of_floats_is_rounded_and_stored_once():
+    text = "(int64[n] ids) => (float[n, 48] y) { x = Gather(e, ids)  t = Transpose(e)  y = MatMul(x, t) }"
+    case = Case(text, {"e": (48, 64)}, each("n", 5), integers_below=48)
+    graph, inputs = case.tiles(weight_format="int8").source, case.inputs({"n": 5})
+    assert stored_bytes(graph) == 48 * 72
+    assert_close(evaluate_graph(graph, inputs), case.expected(inputs), "float16")
+
+
+def test_rounding_to_4_bits_beats_the_plain_range():
+    weights = np.random.default_rng(0).standard_normal((1, 64, 256), np.float32) + 0.5
+    weights[0, 0] = 0
+    matrix, blocks = rounded(weights, WEIGHT_FORMATS["int4"]), weights.reshape(-1, 32)
+    ours = (matrix.fields.reshape(-1, 32) - matrix.zeros.reshape(-1, 1).astype("f")) * matrix.scales.reshape(-1, 1)
+    step = np.ptp(blocks, axis=1, keepdims=True) / 15 + 1e-30
+    assert matrix.fields.max() == 15
+    assert np.linalg.norm(ours - blocks) < 0.97 * np.linalg.norm(np.rint(blocks / step) * step - blocks)

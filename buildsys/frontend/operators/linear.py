@@ -15,7 +15,7 @@ from buildsys.ir.symbolic import Index, Shape
 _LARGEST_DETERMINANT = 64
 
 
-def build_matmul(graph: Builder, a: Value, b: Value, dtype: DType | None = None) -> Value:
+def build_matmul(graph: Builder, a: Value, b: Value, dtype: DType | None = None, may_round_left: bool = False) -> Value:
     expect(a.shape and b.shape, "an operand is a scalar")
     batch = graph.broadcast(a.shape[:-2], b.shape[:-2])
     rows, columns = a.shape[-2:-1], b.shape[-1:] if len(b.shape) > 1 else ()
@@ -28,7 +28,7 @@ def build_matmul(graph: Builder, a: Value, b: Value, dtype: DType | None = None)
             load(b, (*broadcast_indices(b.shape[:-2], outer), *inner, *column)),
         )
 
-    return graph.contract((*batch, *rows, *columns), [depth], operands, dtype)
+    return graph.contract((*batch, *rows, *columns), [depth], operands, dtype, may_round_left=may_round_left)
 
 
 def swap_last_axes(graph: Builder, x: Value) -> Value:

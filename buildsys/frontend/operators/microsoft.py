@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from buildsys.frontend.builder import Builder
 from buildsys.frontend.call import Call, Function, operator
 from buildsys.frontend.operators.convolution import conv
@@ -28,6 +30,7 @@ from buildsys.frontend.refusal import expect
 from buildsys.ir.dtypes import DType
 from buildsys.ir.scalar import Scalar, Value, apply, cast, integer, literal, load, select
 from buildsys.ir.symbolic import Index, Shape, ceil_divide
+from buildsys.ir.weight_formats import WEIGHT_FORMATS
 
 _FUSED_ACTIVATIONS: dict[str, Callable[..., Scalar]] = {
     **{name: function for name, (function, _) in ACTIVATIONS.items()},
@@ -172,7 +175,7 @@ def unpack(value: Value, row: Sequence[Index | Scalar], position: Index, bits: i
 def matmul_packed(graph: Builder, call: Call) -> Value:
     x, depth, columns, block = call[0], call.need("K"), call.need("N"), call.need("block_size")
     bits, blocks, zeros = call.choice("bits", 4, 2, 8), ceil_divide(depth, block), call.optional(3)
-    call.accept("accuracy_level")  # the least precision that is allowed
+    allows_int8 = call.get("accuracy_level", 0) == 4
     expect(call.optional(4) is None, "g_idx is not supported")
 
     def by_column(value: Value, width: Index) -> Value:
@@ -189,7 +192,31 @@ def matmul_packed(graph: Builder, call: Call) -> Value:
             zero = load(zeros, where) if zeros.dtype.is_float else unpack(zeros, at[1:], where[1], bits)
         return (unpack(packed, at[1:], at[0], bits) - zero) * load(scales, where)
 
-    return plus(graph, build_matmul(graph, x, graph.map((depth, columns), weight, x.dtype), x.dtype), call.optional(5))
+    product = build_matmul(graph, x, graph.map((depth, columns), weight, x.dtype), x.dtype, allows_int8)
+    return plus(graph, product, call.optional(5))
+
+
+@microsoft("MatMulBnb4")
+def matmul_bitsandbytes(graph: Builder, call: Call) -> Value:
+    """Blocks run through the whole of [N, K], and the first of a byte's two fields is its upper half."""
+    x, depth, columns, block = call[0], call.need("K"), call.need("N"), call.need("block_size")
+    expect(call.need("quant_type") in (0, 1), "quant_type must be 0 for FP4 or 1 for NF4")
+    expect(block >= 16, "block_size must be at least 16")
+    call.accept("training_mode")
+    codes = graph.constant(np.array(WEIGHT_FORMATS[("fp4", "nf4")[call.need("quant_type")]].codes, np.float32))
+    packed, scales = (graph.reshape(each, (each.size,)) for each in (call[1], call[2]))
+    for value, run in ((packed, 2), (scales, block)):
+        graph.agree(value.size, ceil_divide(columns * depth, run), f"the size of {value.name!r} and that for K and N")
+
+    def weight(column: Index, step: Index) -> Scalar:
+        position = column * depth + step
+        byte, shift = cast(load(packed, [position // 2]), DType.INT32), integer(4 - position % 2 * 4)
+        field = apply("and", apply("shift_right", byte, cast(shift, DType.INT32)), 15)
+        return load(codes, [field]) * load(scales, [position // block])
+
+    if call.choice("transB", 1, 0):
+        return build_matmul(graph, x, graph.map((depth, columns), lambda at: weight(*at[::-1]), x.dtype), x.dtype)
+    return build_matmul(graph, x, graph.map((columns, depth), lambda at: weight(*at), x.dtype), x.dtype)
 
 
 def _real(graph: Builder, call: Call, position: int) -> Value:

@@ -17,6 +17,7 @@ from buildsys.passes.tensor.norms import is_square
 from buildsys.passes.tensor.ranges import Ranges
 from buildsys.passes.tensor.rewriting import is_constant
 from buildsys.passes.tensor.sensitivity import Sensitive
+from buildsys.passes.tensor.shipped_weights import is_quantised_embedding
 
 _SMALLEST_NARROWED_TABLE = 1 << 15
 # Bounds are of exact arithmetic, and rounded or quantised operands may pass them a little.
@@ -99,6 +100,7 @@ class NarrowType:
                 follows = False
             if value in multiplied or operands_of(node) or follows:
                 found[value] = None
+        multiplied |= {value for node in graph.nodes if is_quantised_embedding(node) for value in node.inputs}
         for value in graph.consumers:
             # Weights are narrowed when they are packed.
             is_table = value.data is not None and value.dtype is DType.FLOAT32 and value not in multiplied

@@ -17,7 +17,7 @@ def coarsest_in_effect(optimised: Graph, options: TargetOptions) -> DType | None
     if options.coarsest_precision not in (DType.INT8, DType.TFLOAT32):
         return options.coarsest_precision
     used = _operand_types(optimised) | {node.output.dtype for node in optimised.nodes if node.output.dtype.is_float}
-    used |= {DType.INT8} if _has_quantised_weights(optimised) else set()
+    used |= {DType.INT8} if _has_rounded_weights(optimised) else set()
     if any(isinstance(node, Contract) and node.is_tf32 for node in _products(optimised)):
         # Its attention may be in fp16, which is no coarser.
         used = used - ({DType.FLOAT16} if options.coarsest_precision is DType.TFLOAT32 else set()) | {DType.TFLOAT32}
@@ -30,10 +30,10 @@ def idle_settings(optimised: Graph, options: TargetOptions) -> Iterator[str]:
             f"no layer takes `precision: int8` on {options.arch}; it is for fp32 GEMMs with constant weights "
             f"and a K of {SMALLEST_INT8_K} to {LARGEST_EXACT_K}"
         )
-    if options.weight_format and not _has_quantised_weights(optimised):
+    if options.weight_format and not _has_rounded_weights(optimised):
         yield (
             f"no layer takes `weights: {options.weight_format}` on {options.arch}; it is for GEMMs that stay in "
-            "floats, that no precision rule names, and whose K is a multiple of "
+            "floats, that no precision rule names, whose weights have more bits, and whose K is a multiple of "
             f"{WEIGHT_FORMATS[options.weight_format].block}"
         )
 
@@ -46,5 +46,5 @@ def _operand_types(graph: Graph) -> set[DType]:
     return {node.operand_type for node in _products(graph)}
 
 
-def _has_quantised_weights(graph: Graph) -> bool:
-    return any(isinstance(node, Contract) and node.weight_format for node in _products(graph))
+def _has_rounded_weights(graph: Graph) -> bool:
+    return any(isinstance(node, Contract) and node.has_rounded_weights for node in _products(graph))

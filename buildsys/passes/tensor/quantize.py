@@ -21,6 +21,7 @@ from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
 from buildsys.passes.tensor import integers, residuals
 from buildsys.passes.tensor.rewriting import Rewriter, is_constant, safe_position
 from buildsys.passes.tensor.sampling import evaluate_samples
+from buildsys.passes.tensor.shipped_weights import is_quantised
 from buildsys.progress import step
 from buildsys.recipe.options import TargetOptions
 
@@ -125,6 +126,7 @@ def _qualifies(node: Contract, options: TargetOptions, target: Target) -> bool:
         options.precision_of(node.origins) is DType.INT8
         and node.left.dtype is DType.FLOAT32
         and integers.is_gemm_with_weights(node)
+        and not is_quantised(node)
         and SMALLEST_INT8_K <= bounds(product(node.extents))[1] <= integers.LARGEST_EXACT_K
         # What TMA can gather in fp16 but not in int8, like a stem's few channels, is faster in fp16.
         and node.extents[-1] % target.copy_alignment.get(DType.INT8, 1) == 0

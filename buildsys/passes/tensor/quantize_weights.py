@@ -1,76 +1,109 @@
-"""`precision: {weights}`: weight-only quantisation. GEMMs stay in floats, and unpack their weights."""
+"""Packs quantised weights: a file's own, and those that `precision: {weights}` rounds. GEMMs stay in floats."""
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
+import hashlib
 from dataclasses import replace
-from functools import partial, reduce
 
 import numpy as np
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import extent_of
 from buildsys.ir.operations import Array
+from buildsys.ir.scalar import Load, Scalar
+from buildsys.ir.symbolic import Shape
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import Contract, Graph, Node
-from buildsys.ir.weight_formats import WEIGHT_FORMATS, WeightFormat
-from buildsys.passes.tensor.rewriting import Rewriter
-from buildsys.passes.tensor.weights import Stack, as_stack
+from buildsys.ir.tensor import Contract, Graph, Map, Node
+from buildsys.ir.weight_formats import WEIGHT_FORMATS, QuantisedMatrix, WeightLayout
+from buildsys.ir.weight_layouts import PackedMatrix, pack
+from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, is_constant
+from buildsys.passes.tensor.shipped_weights import Embedding, as_embedding, is_quantised, quantised_matrix
+from buildsys.passes.tensor.weight_rounding import rounded
+from buildsys.passes.tensor.weights import as_stack
 from buildsys.recipe.options import TargetOptions
 
-_ALIGNED_WORDS = 4
-_BLOCKS_AT_ONCE = 8192  # They stay in the cache through all the steps of rounding.
+# For one or two rows and fewer weights than this, a GEMV that shares a launch with its norm beats the tensor cores.
+_FEW_ROWS, _FEW_WEIGHTS = 2, 1 << 23
 
 
 def quantize_weights(graph: Graph, target: Target, options: TargetOptions) -> Graph:
-    """A node that a precision rule names keeps its weights."""
-
-    form = WEIGHT_FORMATS[options.weight_format or ""]
-
-    def narrowed(node: Node) -> Node:
-        is_pinned = any(rule.matches(node.origins) for rule in options.precision_rules)
-        if is_pinned or not isinstance(node, Contract) or not node.operand_type.is_float:
-            return node
-        return _packed(node, stack, form, target.weight_panel) if (stack := as_stack(node)) else node
-
-    rewriter = Rewriter(graph)
-    rewriter.nodes = list(map(narrowed, graph.nodes))
+    packer, rewriter = _Packer(graph, target, options), Rewriter(graph)
+    gemms = {node: packer.gemm(node) for node in graph.nodes if isinstance(node, Contract)}
+    rewriter.nodes = [gemms.get(node) or packer.embedding(node) for node in graph.nodes]
     return rewriter.finish()
 
 
-def _packed(node: Contract, stack: Stack, form: WeightFormat, panel: int) -> Contract:
-    matrix = stack.evaluate()
-    batches, columns, depth = matrix.shape
-    if depth % form.block or not matrix.size or not np.isfinite(matrix).all():
-        return node
-    blocks = np.pad(matrix, ((0, 0), (0, -columns % panel), (0, 0))).reshape(-1, form.block)
-    in_word, pieces = 32 // form.bits, np.array_split(blocks, -(-len(blocks) // _BLOCKS_AT_ONCE))
-    with ThreadPoolExecutor() as pool:
-        words, scales = map(np.concatenate, zip(*pool.map(partial(_words_and_scales, form), pieces), strict=True))
+class _Packer:
+    def __init__(self, graph: Graph, target: Target, options: TargetOptions) -> None:
+        self.graph, self.target, self.options = graph, target, options
+        self.packed: dict[bytes, dict[tuple[WeightLayout, DType], PackedMatrix]] = {}  # by content
+        self.table_shapes = {_shape_of(each) for each in map(as_embedding, graph.nodes) if each}
+        self.rounded: list[tuple[Array, PackedMatrix]] = []  # the floats behind each matrix that may be tied
 
-    batch, column, step = stack.position
+    def gemm(self, node: Contract) -> Contract:
+        if not node.operand_type.is_float or not (stack := as_stack(node)):
+            return node
+        matrix = quantised_matrix(node.right, stack.matrices, stack.columns, node.inner[0]) if is_quantised(node) else None
+        form = WEIGHT_FORMATS.get(self.options.weight_format or "")
+        weights = None
+        if form and not self._is_pinned(node) and (matrix is None or form.bits < matrix.format.bits):
+            weights = stack.evaluate()
+            if weights.shape[2] % form.block == 0 and weights.size and np.isfinite(weights).all():
+                matrix, node = rounded(weights, form), replace(node, has_rounded_weights=True)
+        if matrix is None:
+            return node
+        packed = self._pack(node.output.name, matrix, self._layout(node, matrix), node.operand_type)
+        if node.has_rounded_weights and weights is not None and weights.shape in self.table_shapes:
+            self.rounded.append((weights, packed))
+        weight = packed.element(*(x if isinstance(x, Scalar) else scalar.integer(x) for x in stack.position))
+        return replace(node, right=weight, panel=self.target.weight_panel, weight_format=packed.format)
 
-    def load(name: str, table: Array, steps_each: int) -> scalar.Scalar:
-        panels = table.reshape(batches, -1, panel, depth // steps_each).swapaxes(2, 3).copy()
-        position = (batch, column // panel, step // steps_each, column % panel)
-        return scalar.load(scalar.constant(f"{node.output.name}.{name}", panels), position)
+    def embedding(self, node: Node) -> Node:
+        """One that is tied to a GEMM reads that GEMM's weights."""
+        if not (found := as_embedding(node)):
+            return node
+        packed = self._tied_to_rounded(node, found)
+        if not packed and (matrix := quantised_matrix(found.body, (), found.axes[:1], found.axes[1])):
+            tied = next(iter(self.packed.get(_digest(matrix), {}).values()), None)
+            packed = tied or self._pack(node.output.name, matrix, "columns", DType.FLOAT32)
+        if not packed:
+            return node
+        return Map(node.output, node.origins, packed.element(scalar.integer(0), found.index, scalar.integer(found.axes[1])))
 
-    if panel == 1:
-        parts = [each.view(np.int32).reshape(batches, columns, -1) for each in (words, scales.astype(np.float32))]
-        gap = np.zeros((batches, columns, -parts[1].shape[-1] % _ALIGNED_WORDS), np.int32)
-        table = scalar.constant(f"{node.output.name}.words", np.concatenate([*parts, gap], -1))
-        word = scalar.load(table, (batch, column, step // in_word))
-        scale = scalar.load(table, (batch, column, depth // in_word + step // form.block))
-        scale = scalar.bitcast(scale, DType.FLOAT32)
-    else:
-        word, scale = load("words", words, in_word), load("scales", scales, form.block)
-    weight = form.unpack(word, step % in_word, form.bits)
-    weight = weight - form.zero_point if form.zero_point else weight
-    return replace(node, right=weight * scale, panel=panel, weight_format=form)
+    def _tied_to_rounded(self, node: Node, found: Embedding) -> PackedMatrix | None:
+        for weights, packed in self.rounded if is_constant(found.body) and not self._is_pinned(node) else ():
+            if weights.shape == _shape_of(found):
+                # The table may have been narrowed to 16 bits.
+                stored = found.body.value.dtype if isinstance(found.body, Load) else DType.FLOAT32
+                if np.array_equal(weights[0].astype(stored.numpy, copy=False), evaluate_over(found.body, found.axes)):
+                    return packed
+        return None
+
+    def _is_pinned(self, node: Node) -> bool:
+        return any(rule.matches(node.origins) for rule in self.options.precision_rules)
+
+    def _pack(self, name: str, matrix: QuantisedMatrix, layout: WeightLayout, dtype: DType) -> PackedMatrix:
+        known = self.packed.setdefault(_digest(matrix), {})
+        if (layout, dtype) not in known:
+            known[layout, dtype] = pack(name, replace(matrix, format=replace(matrix.format, layout=layout)), dtype)
+        return known[layout, dtype]
+
+    def _layout(self, node: Contract, matrix: QuantisedMatrix) -> WeightLayout:
+        if self.target.weight_panel > 1:
+            return "panels"
+        form, rows = matrix.format, self.graph.typical(map(extent_of, node.roles[1]))
+        fits = node.operand_type in self.target.tiles_weights_in and self.options.stitch != "persistent"
+        fits &= type(node) is Contract and len(node.inner) == 1 and not form.codes and form.zero_type is not DType.FLOAT32
+        return "tiles" if fits and (rows > _FEW_ROWS or matrix.fields.size >= _FEW_WEIGHTS) else "columns"
 
 
-def _words_and_scales(form: WeightFormat, blocks: Array) -> tuple[Array, Array]:
-    fields, scales = form.quantise(blocks, form.bits)
-    fields, in_byte = fields.astype(np.uint8) & (1 << form.bits) - 1, 8 // form.bits
-    packed = reduce(np.bitwise_or, (fields[:, each::in_byte] << each * form.bits for each in range(in_byte)))
-    return np.ascontiguousarray(packed).view("<i4"), scales
+def _shape_of(table: Embedding) -> Shape:
+    return (1, *map(extent_of, table.axes))
+
+
+def _digest(matrix: QuantisedMatrix) -> bytes:
+    digest = hashlib.sha256(repr((matrix.format, matrix.fields.shape)).encode())
+    for table in (each for each in (matrix.fields, matrix.scales, matrix.zeros) if each is not None):
+        digest.update(np.ascontiguousarray(table).data)
+    return digest.digest()

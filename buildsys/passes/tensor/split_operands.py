@@ -22,6 +22,7 @@ from buildsys.ir.tensor import Contract, Graph, Map, Node
 from buildsys.passes.tensor.ranges import Ranges
 from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, static_extents
 from buildsys.passes.tensor.sensitivity import find_sensitive
+from buildsys.passes.tensor.shipped_weights import is_quantised
 from buildsys.passes.tensor.weights import has_weights
 from buildsys.recipe.options import TilingRule
 
@@ -58,6 +59,8 @@ def _is_large(node: Contract, graph: Graph) -> bool:
     batch, rows, columns = node.roles
     is_plain = isinstance(node.left, Load) and len(node.inner) == 1 and not batch and columns == node.axes[-1:]
     if not is_plain or node.operand_type is not DType.FLOAT32 or node.is_tf32 or not has_weights(node):
+        return False
+    if is_quantised(node):
         return False
     k, width = static_extents(node.inner + columns) or (0, 0)
     is_tall = graph.typical(map(extent_of, rows)) >= _FEWEST_ROWS

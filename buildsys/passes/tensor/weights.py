@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from buildsys.ir.scalar import Apply, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape
 from buildsys.ir.target import Target
 from buildsys.ir.tensor import PACKED_STEPS, CacheWrite, Contract, Graph, GroupedContract, Map, Node
+from buildsys.ir.weight_formats import QuantisedMatrix
 from buildsys.passes.tensor.rewriting import (
     Rewriter,
     evaluate_over,
@@ -23,6 +26,9 @@ from buildsys.passes.tensor.rewriting import (
     static_extents,
     tabulate,
 )
+from buildsys.passes.tensor.shipped_weights import is_quantised, joined, quantised_matrix, unpacked
+
+_Member: TypeAlias = tuple[Contract, Node, Scalar]  # a GEMM, the last node of its bias, and that bias
 
 
 def fold_scales(graph: Graph) -> Graph:
@@ -31,6 +37,8 @@ def fold_scales(graph: Graph) -> Graph:
     replacements: dict[Value, list[Node]] = {}
     for node in graph.nodes:
         if not isinstance(node, Contract) or not has_weights(node) or not node.output.dtype.is_float:
+            continue
+        if is_quantised(node):
             continue
         chain, scale, shift = affine_chain(graph, node)
         if scalar.is_literal(scale, 1) or not np.isfinite(evaluate_over(scale, _among(node, scale))).all():
@@ -47,18 +55,18 @@ def fold_scales(graph: Graph) -> Graph:
 
 def merge_contractions(graph: Graph) -> Graph:
     """Merges GEMMs that share their left operand, like a transformer's Q, K and V, into one with a larger N."""
-    families: dict[tuple[object, ...], list[tuple[Contract, Node, Scalar]]] = {}
+    families: dict[tuple[object, ...], list[_Member]] = {}
     for node in graph.nodes:
         if isinstance(node, Contract) and has_weights(node) and node.roles[::2] == ((), node.axes[-1:]):
             chain, scale, shift = affine_chain(graph, node)
             last = chain[-1] if chain else node
             is_kept = last.output in graph.results or not graph.cuts.after.isdisjoint(last.origins)
             if scalar.is_literal(scale, 1) and not _has_epilogue(graph, last) and not is_kept:
-                key = (node.left, node.extents, node.output.shape[:-1], node.output.dtype, _is_tiny(node))
+                key = (node.left, node.extents, node.output.shape[:-1], node.output.dtype, node.may_round_left)
                 families.setdefault(key, []).append((node, last, shift))
     before: dict[Node, list[Node]] = {}
     slices: dict[Node, Node] = {}
-    for family in families.values():
+    for family in (each for candidates in families.values() if len(candidates) > 1 for each in _alike(candidates)):
         if len(family) > 1:
             before[family[0][0]] = merged = _merged(family)
             start = 0
@@ -167,6 +175,19 @@ def has_weights(node: Contract) -> bool:
     return is_constant(node.right) and static_extents(node.inner) is not None
 
 
+def _alike(family: list[_Member]) -> Iterable[list[_Member]]:
+    """Those whose weights can be parts of one matrix."""
+    kinds: dict[tuple[object, ...], list[_Member]] = {}
+    for member in family:
+        matrix = _quantised(member[0])
+        kinds.setdefault((_is_tiny(member[0]), matrix and replace(matrix.format, zero_point=0)), []).append(member)
+    return kinds.values()
+
+
+def _quantised(node: Contract) -> QuantisedMatrix | None:
+    return quantised_matrix(node.right, (), node.axes[-1:], node.inner[0]) if is_quantised(node) else None
+
+
 def _is_tiny(node: Contract) -> bool:
     """In fp16 such weights are scaled up, which they could not be as part of a matrix of ordinary ones."""
     weights = evaluate_over(node.right, _among(node, node.right) + node.inner)
@@ -181,13 +202,16 @@ def _among(node: Node, expression: Scalar) -> Shape:
     return tuple(axis for axis in node.axes if axis in expression.symbols)
 
 
-def _merged(family: list[tuple[Contract, Node, Scalar]]) -> list[Node]:
+def _merged(family: list[_Member]) -> list[Node]:
     first = family[0][0]
     name, shape = f"{first.output.name}.merged", (*first.output.shape[:-1], sum(width_of(each[0]) for each in family))
     axes = coordinates(shape)
-    weights = np.concatenate([evaluate_over(node.right, (node.axes[-1], *node.inner)) for node, _, _ in family])
     bias = np.concatenate([evaluate_over(shift, node.axes[-1:]) for node, _, shift in family])
-    right = scalar.load(scalar.constant(f"{name}.weights", weights), (axes[-1], *first.inner))
+    if matrices := [matrix for node, _, _ in family if (matrix := _quantised(node))]:
+        right = unpacked(name, joined(matrices), scalar.integer(axes[-1]), scalar.integer(first.inner[0]))
+    else:
+        weights = np.concatenate([evaluate_over(node.right, (node.axes[-1], *node.inner)) for node, _, _ in family])
+        right = scalar.load(scalar.constant(f"{name}.weights", weights), (axes[-1], *first.inner))
     origins = joined_origins(node for node, _, _ in family)
     gemm = replace(first, output=Value(name, first.output.dtype, shape), origins=origins, right=right)
     if all(last is node for node, last, _ in family):

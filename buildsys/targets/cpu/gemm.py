@@ -57,7 +57,9 @@ class _Quantised:
     format: WeightFormat
     words: str
     scales: str
+    zeros: str | None
     group: Index
+    rounds_left: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +107,7 @@ class GemmTemplate:
         options = {f"inner_{key}": size for key, size in sorted(request.inner.items())}
         options |= {"buffers": request.buffers} if request.buffers else {}
         depth = max(1, bounds(program.extent("depth"))[1])
-        pieces = math.ceil(depth * _operand_type(program).bytes / _DEEPEST_TILE_BYTES)
+        pieces = math.ceil(depth * (1 if _rounds_left(program) else _operand_type(program).bytes) / _DEEPEST_TILE_BYTES)
         whole = round_up(round_up(depth, lanes), _steps_at_once(program))
         steps = request.k or (math.ceil(depth / pieces / unit) * unit if pieces > 1 else bounds(whole)[1])
         heights = [request.m] if request.m else _heights(program, depth if _left_is_direct(program) else steps)
@@ -131,7 +133,8 @@ class GemmTemplate:
         everything = step * whole * evaluate(program.extent("batch"), sizes)
         # A launch ends with its last task, so large tasks leave cores idle. Between equally fast tiles, a taller one
         # reads the weights fewer times when there are more rows.
-        ties = 1e-6 * schedule.footprint["scratch"] if not _is_in_words(program) else 1e-3 / schedule.tile["row"]
+        prefers_tall = _is_in_words(program) or program.weight_format
+        ties = 1e-3 / schedule.tile["row"] if prefers_tall else 1e-6 * schedule.footprint["scratch"]
         return float(everything / machine.CORES + task / 2 + ties)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
@@ -262,6 +265,8 @@ def _scratch(program: Program, tile: Mapping[str, int]) -> Layout:
         )
     if not _direct_right(program):
         floats["right"] = tile["depth"] * PANEL_COLUMNS
+    if _rounds_left(program):  # a byte for each step, and two floats for each block
+        floats["rounded"] = tile["row"] * (tile["depth"] // 4 + 2 * tile["depth"] // _steps_at_once(program))
     return machine.place_floats(**floats)
 
 
@@ -306,7 +311,12 @@ def _quantised_right(program: Program) -> _Quantised | None:
     if not (isinstance(access, Packed) and access.scales and program.weight_format):
         return None
     words, scales = (f"tensor{each.parameter}" for each in (access.words, access.scales))
-    return _Quantised(program.weight_format, words, scales, _group_number(program))
+    zeros = f"tensor{access.zeros.parameter}" if access.zeros else None
+    return _Quantised(program.weight_format, words, scales, zeros, _group_number(program), _rounds_left(program))
+
+
+def _rounds_left(program: Program) -> bool:
+    return program.may_round_left and program.weight_format is not None and not program.weight_format.codes
 
 
 def _group_number(program: Program) -> Index:

@@ -45,6 +45,7 @@ class Architecture:
 
 
 _INT8, _BF16 = frozenset({"multiply_int8.c"}), frozenset({"multiply_bf16.c"})
+_VNNI = _INT8 | {"multiply_blocks.c"}
 _AVX512 = ("-march=x86-64-v4", "-mprefer-vector-width=512")
 _AMX = ("-mavx512vnni", "-mavx512bf16", "-mamx-tile", "-mamx-int8", "-mamx-bf16")
 
@@ -54,9 +55,9 @@ ARCHITECTURES = {
         (
             Level("amx", ("amx",), _AVX512 + _AMX, _INT8 | _BF16),
             Level("avx512_bf16", ("avx512_bf16",), (*_AVX512, "-mavx512vnni", "-mavx512bf16"), _BF16),
-            Level("avx512_vnni", ("avx512_vnni",), _AVX512, _INT8, ("-mavx512vnni",)),
+            Level("avx512_vnni", ("avx512_vnni",), _AVX512, _VNNI, ("-mavx512vnni",)),
             Level("avx512", ("avx512",), _AVX512),
-            Level("avx_vnni", ("avx_vnni",), ("-march=x86-64-v3",), _INT8, ("-mavxvnni",)),
+            Level("avx_vnni", ("avx_vnni",), ("-march=x86-64-v3",), _VNNI, ("-mavxvnni",)),
             Level("avx2", ("avx2",), ("-march=x86-64-v3",)),
             Level("baseline", (), ("-march=x86-64",)),
         ),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from buildsys.ir import tile
 from buildsys.ir.block import Ability, Kernel, Needs
+from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import strides_of
 from buildsys.ir.symbolic import Index, Symbol, bounds, substitute
 from buildsys.ir.target import TakesGates, TileRequest
@@ -53,7 +54,10 @@ class StreamingGemv(TakesGates):
             return refusal
         if not program.operand_type.is_float or program.pick or _packed_weights(program) is None:
             return "its right operand is not packed weights"
-        if program.weight_format and program.weight_format.block % _lanes(program):
+        form = program.weight_format
+        if form and (form.layout != "columns" or form.codes or form.zero_type is DType.FLOAT32):
+            return "its weights are not columns of integers"
+        if form and form.block % _lanes(program):
             return "a thread's 16 bytes of weights have more than one scale"
         return (
             None

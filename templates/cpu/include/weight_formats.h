@@ -1,57 +1,64 @@
-// Float GEMMs whose weights are in a format of ir/weight_formats.py. The kernel defines WEIGHT_BITS, WEIGHT_BLOCK,
-// ZERO_POINT and UNPACK before it includes this.
+// Float GEMMs whose weights are in a format of ir/weight_formats.py. The kernel defines WEIGHT_BITS and WEIGHT_BLOCK
+// before it includes this, and WEIGHT_CODES if the format has them.
 #pragma once
-#include "multiply.h"
+#include "quantised_panel.h"
 
-enum { IN_WORD = 32 / WEIGHT_BITS };
+enum { IN_WORD = 32 / WEIGHT_BITS, FIELD = (1 << WEIGHT_BITS) - 1 };
 
-// `words` and `scales` point at a group's first step. Both go on for `depth` steps before the next group begins.
-typedef struct {
-  const int32_t* words;
-  const float* scales;
-  int64_t depth;
-} QuantisedPanel;
-
-// One function for each element type gives the field at `position` of each word.
-INLINE Floats unpack_signed(Integers words, int position) {
-  return __builtin_convertvector(words << (32 - WEIGHT_BITS * (position + 1)) >> (32 - WEIGHT_BITS), Floats);
+// The field at `step` of each word, less its zero point. Each byte of a word has one of four consecutive steps.
+INLINE Floats weights_at(Integers words, int step, Floats zero, const QuantisedPanel* b) {
+  const int shift = step % 4 * 8 + step / 4 * WEIGHT_BITS;
+#ifdef WEIGHT_CODES
+  static const float codes[16] = {WEIGHT_CODES};
+  Floats weights;
+#ifdef __AVX512F__
+  __asm__("vpermps %2, %1, %0" : "=v"(weights) : "v"(words >> shift), "v"(*(const Floats*)codes));
+#else
+  UNROLL for (int lane = 0; lane < VECTOR_LANES; ++lane) weights[lane] = codes[words[lane] >> shift & FIELD];
+#endif
+  return weights;
+#else
+  if (b->float_zeros) return __builtin_convertvector(words >> shift & FIELD, Floats) - zero;
+  // Under the exponent of 2^(23 - place), the bits from `place` on count whole numbers. That saves a conversion and most shifts.
+  const int place = shift % 16;
+  const Integers power = (Integers){0} + ((127 + 23 - place) << 23);
+  return (Floats)((words >> (shift - place) & FIELD << place) | power) - ((Floats)power + zero);
+#endif
 }
 
-INLINE Floats weights_at(Integers words, int position) { return UNPACK(words, position) - (float)ZERO_POINT; }
-
 // Writes the weights as floats, in groups of `steps` by GROUP_COLUMNS.
-INLINE void dequantise_panel(int columns, int64_t steps, QuantisedPanel b, float* floats) {
+INLINE void dequantise_panel(int columns, int64_t steps, const QuantisedPanel* b, float* floats) {
   for (int column = 0; column < columns; column += VECTOR_LANES) {
-    const int32_t* words = b.words + column_offset(column, b.depth * WEIGHT_BITS / 32 * GROUP_COLUMNS);
-    const float* scales = b.scales + column_offset(column, b.depth / WEIGHT_BLOCK * GROUP_COLUMNS);
+    const int32_t* words = b->words + column_offset(column, b->group_words);
     float* place = floats + column_offset(column, steps * GROUP_COLUMNS);
-    for (int64_t step = 0; step < steps; step += IN_WORD, words += GROUP_COLUMNS) {
-      const Floats scale = *(const Floats*)(scales + step / WEIGHT_BLOCK * GROUP_COLUMNS);
-      const Integers word = *(const Integers*)words;
-      UNROLL for (int i = 0; i < IN_WORD; ++i) *(Floats*)(place + (step + i) * GROUP_COLUMNS) = weights_at(word, i) * scale;
+    for (int64_t first = 0, block = column_offset(column, b->group_blocks); first < steps; first += WEIGHT_BLOCK, block += GROUP_COLUMNS) {
+      const Floats scale = *(const Floats*)(b->scales + block), zero = zero_points(b, block);
+      for (int step = 0; step < WEIGHT_BLOCK; step += IN_WORD, words += GROUP_COLUMNS, place += IN_WORD * GROUP_COLUMNS) {
+        const Integers word = *(const Integers*)words;
+        __builtin_prefetch((const char*)words + BYTES_AHEAD);
+        UNROLL for (int i = 0; i < IN_WORD; ++i) *(Floats*)(place + i * GROUP_COLUMNS) = weights_at(word, i, zero, b) * scale;
+      }
     }
   }
 }
 
 // As multiply_strip for one row, which uses each weight once and so is not worth a dequantised copy.
-INLINE void multiply_quantised_row(int columns, int64_t steps, const float* a, QuantisedPanel b, float* c, bool accumulate) {
-  enum { VECTORS = GROUP_COLUMNS / VECTOR_LANES, CHAINS = 2, AHEAD = 2048 };
-  for (int column = 0; column < columns; column += GROUP_COLUMNS) {
-    const Integers* words = (const Integers*)(b.words + column * b.depth * WEIGHT_BITS / 32);
-    const Floats* scales = (const Floats*)(b.scales + column * b.depth / WEIGHT_BLOCK);
-    Floats totals[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; ++v) totals[v] = accumulate ? ((Floats*)(c + column))[v] : (Floats){0};
-    for (int64_t first = 0; first < steps; first += WEIGHT_BLOCK, scales += VECTORS) {
-      Floats acc[CHAINS][VECTORS] = {0};
-      __builtin_prefetch((const char*)scales + AHEAD / WEIGHT_BITS);
-      for (int step = 0; step < WEIGHT_BLOCK; step += IN_WORD, words += VECTORS) {
-        __builtin_prefetch((const char*)words + AHEAD);
-        UNROLL for (int i = 0; i < IN_WORD; ++i) {
-          UNROLL for (int v = 0; v < VECTORS; ++v) acc[i % CHAINS][v] += a[first + step + i] * weights_at(words[v], i);
-        }
+INLINE void multiply_quantised_row(int columns, int64_t steps, const float* a, const QuantisedPanel* b, float* c, bool accumulate) {
+  enum { CHAINS = 4 };
+  for (int column = 0; column < columns; column += VECTOR_LANES) {
+    const int32_t* words = b->words + column_offset(column, b->group_words);
+    Floats total = accumulate ? *(Floats*)(c + column) : (Floats){0};
+    for (int64_t first = 0, block = column_offset(column, b->group_blocks); first < steps; first += WEIGHT_BLOCK, block += GROUP_COLUMNS) {
+      const Floats zero = zero_points(b, block);
+      Floats acc[CHAINS] = {0};
+      __builtin_prefetch((const char*)(b->scales + block) + BYTES_AHEAD / WEIGHT_BITS);
+      for (int step = 0; step < WEIGHT_BLOCK; step += IN_WORD, words += GROUP_COLUMNS) {
+        const Integers word = *(const Integers*)words;
+        __builtin_prefetch((const char*)words + BYTES_AHEAD);
+        UNROLL for (int i = 0; i < IN_WORD; ++i) acc[i % CHAINS] += a[first + step + i] * weights_at(word, i, zero, b);
       }
-      UNROLL for (int v = 0; v < VECTORS; ++v) totals[v] += (acc[0][v] + acc[1][v]) * scales[v];
+      total += (acc[0] + acc[1] + (acc[2] + acc[3])) * *(const Floats*)(b->scales + block);
     }
-    UNROLL for (int v = 0; v < VECTORS; ++v) ((Floats*)(c + column))[v] = totals[v];
+    *(Floats*)(c + column) = total;
   }
 }

@@ -107,11 +107,10 @@ DEVICE float widen_byte(const uint8_t* bytes, int index) {
   return byte_less(four.words[0], index % 4, 0);
 }
 
-// One function for each element type of ir/weight_formats.py gives the field at `position` of a word.
-// Flipping the sign bits of a field in each byte biases four of them at once, and the compiler shares that step.
-template <int BITS> DEVICE float unpack_signed(uint32_t word, int position) {
-  constexpr uint32_t FIELD = (1 << BITS) - 1, HALF = 1 << (BITS - 1), EACH_BYTE = 0x01010101, IN_BYTE = 8 / BITS;
-  return byte_less((word >> position % IN_BYTE * BITS & FIELD * EACH_BYTE) ^ HALF * EACH_BYTE, position / IN_BYTE, HALF);
+// The field at `position` of a word of quantised weights, less `zero`. The compiler shares each mask among four fields.
+template <int BITS> DEVICE float field_less(uint32_t word, int position, int zero) {
+  constexpr uint32_t FIELD = (1 << BITS) - 1, EACH_BYTE = 0x01010101, IN_BYTE = 8 / BITS;
+  return byte_less(word >> position % IN_BYTE * BITS & FIELD * EACH_BYTE, position / IN_BYTE, zero);
 }
 
 template <int COUNT> DEVICE void store_saturated(uint8_t* to, const float* steps) {

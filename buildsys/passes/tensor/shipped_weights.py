@@ -1,0 +1,187 @@
+"""Keeps the weights of a quantised file as the file has them: integers, with a scale and a zero point for each block.
+
+A GEMM or an embedding takes the dequantisation into its own expression, where it is not folded into floats.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from buildsys.ir import scalar
+from buildsys.ir.dtypes import DType
+from buildsys.ir.indexing import bind, extent_of
+from buildsys.ir.operations import Array
+from buildsys.ir.scalar import Apply, Literal, Load, Scalar, Value
+from buildsys.ir.symbolic import Index, Shape, coordinate
+from buildsys.ir.tensor import Contract, Graph, Map, Node
+from buildsys.ir.weight_formats import BLOCKS, WEIGHT_FORMATS, QuantisedMatrix, WeightFormat
+from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, is_constant, static_extents
+
+
+class Parts(NamedTuple):
+    """Of `(field - zero) * scale`. With a `codebook`, the field is an index into its codes."""
+
+    field: Scalar
+    zero: Scalar
+    scale: Scalar
+    codebook: WeightFormat | None = None
+
+
+class Embedding(NamedTuple):
+    """A map that gathers the rows `index` of a table, whose elements are `body` over `axes`."""
+
+    body: Scalar
+    axes: tuple[Index, Index]
+    index: Scalar
+
+
+def keep_quantised_weights(graph: Graph) -> Graph:
+    rewriter, constants = Rewriter(graph), dict[Value, Map]()
+
+    def inlined(expression: Scalar) -> Scalar:
+        def element(part: Scalar) -> Scalar:
+            if isinstance(part, Load) and part.value in constants and part.position is not None:
+                return inlined(constants[part.value].element(part.position))
+            return part
+
+        return scalar.rewrite(expression, element)
+
+    for node in graph.nodes:
+        if isinstance(node, Map) and all(each.data is not None or each in constants for each in node.inputs):
+            if any(each in constants or not each.dtype.is_float for each in node.inputs):
+                constants[node.output] = node
+        elif isinstance(node, Contract) and len(node.inner) == 1 and node.terms is None:
+            if not constants.keys().isdisjoint(node.inputs):
+                right = inlined(node.right)
+                node = replace(node, right=right) if _block_of(right, node.inner[0]) else node
+        elif (found := as_embedding(node)) and not constants.keys().isdisjoint(node.inputs):
+            row, step = found.axes
+            if matrix := quantised_matrix(inlined(found.body), (), (row,), step):
+                place = (found.index, scalar.integer(step))
+                node = Map(node.output, node.origins, unpacked(node.output.name, matrix, *place))
+        rewriter.nodes.append(node)
+    return rewriter.finish()
+
+
+def is_quantised(node: Contract) -> bool:
+    """Whether its weights are a file's, which no pass may round or turn into floats."""
+    return len(node.inner) == 1 and _block_of(node.right, node.inner[0]) is not None
+
+
+def is_quantised_embedding(node: Node) -> bool:
+    found = as_embedding(node)
+    return found is not None and _block_of(found.body, found.axes[1]) is not None
+
+
+def as_embedding(node: Node) -> Embedding | None:
+    if type(node) is not Map or not node.axes or not node.output.dtype.is_float:
+        return None
+    varying = (load for load in node.loads if load.children and len(load.indices) == 2)
+    load = next((each for each in varying if each.indices[0] is each.children[0]), None)
+    if load is None or not isinstance(load.value.shape[0], int):
+        return None
+    index, row = load.children[0], coordinate("table_row", load.value.shape[0])
+    body = scalar.rewrite(node.body, lambda part: scalar.integer(row) if part is index else part)
+    return Embedding(body, (row, node.axes[-1]), index) if body.symbols <= {row, node.axes[-1]} else None
+
+
+def quantised_matrix(weight: Scalar, batch: Shape, columns: Shape, step: Index) -> QuantisedMatrix | None:
+    parts, block = _parts_of(weight), _block_of(weight, step)
+    if not parts or not block:
+        return None
+    shape = [math.prod(static_extents(axes) or ()) for axes in (batch, columns, (step,))]
+    number = coordinate("block", shape[2] // block)
+    zeros, scales = (
+        evaluate_over(scalar.substitute(each, bind([step], [number * block])), (*batch, *columns, number))
+        .reshape(*shape[:2], -1)
+        .astype(np.float32)
+        for each in (parts.zero, parts.scale)
+    )
+    fields = evaluate_over(parts.field, (*batch, *columns, step)).reshape(shape)
+    if parts.codebook:
+        return QuantisedMatrix(replace(parts.codebook, block=block), fields.astype(np.uint8), scales, None)
+    return _of_integers(fields, zeros, scales, block)
+
+
+def joined(matrices: Sequence[QuantisedMatrix]) -> QuantisedMatrix:
+    """Side by side. They have the same codes, bits and block."""
+    fields, scales = (np.concatenate([getattr(x, name) for x in matrices], 1) for name in ("fields", "scales"))
+    zeros = [np.full(x.scales.shape, x.format.zero_point) if x.zeros is None else x.zeros for x in matrices]
+    return _with_zeros(matrices[0].format, fields, scales, np.concatenate(zeros, 1))
+
+
+def unpacked(name: str, matrix: QuantisedMatrix, column: Scalar, step: Scalar) -> Scalar:
+    """One weight, from tables with an element for each field and block."""
+    form = matrix.format
+
+    def load(part: str, table: Array, along: Scalar) -> Scalar:
+        return scalar.load(scalar.constant(f"{name}.{part}", table[0]), (column, along))
+
+    field = load("fields", matrix.fields, step)
+    if form.codes:
+        field = scalar.load(scalar.constant(form.name, np.array(form.codes, np.float32)), [field])
+    zero = scalar.literal(0 if form.zero_type else form.zero_point, DType.FLOAT32)
+    zero = zero if matrix.zeros is None else scalar.cast(load("zeros", matrix.zeros, step / form.block), DType.FLOAT32)
+    return (scalar.cast(field, DType.FLOAT32) - zero) * load("scales", matrix.scales, step / form.block)
+
+
+def _of_integers(fields: Array, zeros: Array, scales: Array, block: int) -> QuantisedMatrix | None:
+    """In the fewest bits that hold them. Signed ones are shifted, along with their zero points."""
+    low, high = int(fields.min()), int(fields.max())
+    for bits in (2, 4, 8):
+        shift = 2 ** (bits - 1) if low < 0 else 0
+        if low + shift >= 0 and high + shift < 2**bits:
+            form = replace(WEIGHT_FORMATS[f"int{bits}"], block=block)
+            return _with_zeros(form, fields.astype(np.uint8) + np.uint8(shift), scales, zeros + shift)
+    return None
+
+
+def _with_zeros(form: WeightFormat, fields: Array, scales: Array, zeros: Array) -> QuantisedMatrix:
+    is_field = np.array_equal(zeros, np.clip(np.rint(zeros), 0, 2**form.bits - 1))
+    if is_field and zeros.min() == zeros.max():
+        return QuantisedMatrix(replace(form, zero_point=int(zeros.min())), fields, scales, None)
+    dtype = DType.UINT8 if is_field else DType.FLOAT32
+    return QuantisedMatrix(replace(form, zero_point=dtype), fields, scales, zeros.astype(dtype.numpy))
+
+
+def _is(part: Scalar, operation: str) -> bool:
+    return isinstance(part, Apply) and part.operation == operation
+
+
+def _uncast(part: Scalar) -> Scalar:
+    """Without the conversions to floats."""
+    return _uncast(part.children[0]) if _is(part, "cast") and part.dtype.is_float else part
+
+
+def _parts_of(weight: Scalar) -> Parts | None:
+    if not _is(weight := _uncast(weight), "mul") or weight.dtype is not DType.FLOAT32:
+        return None
+    centred, scale = _uncast(weight.children[0]), weight.children[1]
+    if isinstance(scale, Literal) and (inner := _parts_of(centred)):
+        return inner._replace(scale=inner.scale * scale)
+    field, zero = centred.children if _is(centred, "sub") else (centred, scalar.literal(0, DType.FLOAT32))
+    if (field := _uncast(field)).dtype.is_integer:
+        return Parts(field, zero, scale) if scalar.loads(field) else None
+    if isinstance(field, Load) and field.children and field.value.shape == (16,) and scalar.is_literal(zero, 0):
+        codes = np.zeros(0) if field.value.data is None else field.value.data
+        known = (each for each in WEIGHT_FORMATS.values() if np.array_equal(np.float32(each.codes), codes))
+        return next((Parts(field.children[0], zero, scale, each) for each in known if each.codes), None)
+    return None
+
+
+def _block_of(weight: Scalar, step: Index) -> int | None:
+    """The longest run of K over which a quantised weight's scale and zero point stay the same."""
+    parts, depth = _parts_of(weight), extent_of(step)
+    if not parts or not is_constant(weight) or not isinstance(depth, int) or not depth or len(weight.symbols) < 2:
+        return None
+    for block in (each for each in BLOCKS if depth % each == 0):
+        within = coordinate("within", block)
+        mapping = bind([step], [coordinate("block", depth // block) * block + within])
+        if all(within not in scalar.substitute(each, mapping).symbols for each in (parts.zero, parts.scale)):
+            return block
+    return None

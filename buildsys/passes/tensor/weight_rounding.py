@@ -1,0 +1,53 @@
+"""Rounds float weights to a format of weight-only quantisation."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from buildsys.ir.operations import Array
+from buildsys.ir.weight_formats import QuantisedMatrix, WeightFormat
+
+_WEIGHTS_AT_ONCE = 1 << 17  # They stay in the cache through all the steps of rounding.
+_SHARES = (1.0, 0.94, 0.88)  # of a block's range. Clipping its ends makes every step finer.
+
+
+def rounded(weights: Array, form: WeightFormat) -> QuantisedMatrix:
+    """`weights` is [batch, N, K], and finite."""
+    blocks = weights.reshape(-1, form.block)
+    pieces = np.array_split(blocks, -(-blocks.size // _WEIGHTS_AT_ONCE))
+    with ThreadPoolExecutor() as pool:
+        results = pool.map(partial(_with_zero_points if form.zero_type else _symmetric, form.bits), pieces)
+        fields, scales, zeros = (np.concatenate(x).reshape(*weights.shape[:2], -1) for x in zip(*results, strict=True))
+    return QuantisedMatrix(form, fields, scales, zeros if form.zero_type else None)
+
+
+def _symmetric(bits: int, blocks: Array) -> tuple[Array, Array, Array]:
+    """The weight of the largest magnitude becomes the lowest integer, which has no positive twin."""
+    half = 1 << bits - 1
+    scales = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1) / np.float32(-half)
+    fields = np.minimum(np.rint(blocks / np.where(scales == 0, 1, scales)), half - 1) + half
+    return fields.astype(np.uint8), scales, np.full(scales.shape, half, np.uint8)
+
+
+def _with_zero_points(bits: int, blocks: Array) -> tuple[Array, Array, Array]:
+    """Tries a few ranges for each block, fits a scale to each by least squares, and keeps the closest."""
+    top = np.float32(2**bits - 1)
+    columns = np.ascontiguousarray(blocks.T)  # NumPy is slow to reduce short rows.
+    size = np.abs(columns).max(0)
+    columns = columns / np.where(size == 0, 1, size)
+    low, high = np.minimum(columns.min(0), 0), np.maximum(columns.max(0), 0)
+    whole = np.where(size == 0, 1, high - low) / top
+    tries = []
+    for share in _SHARES:
+        step = whole * np.float32(share)
+        zeros = np.clip(np.rint(top / 2 - (low + high) / 2 / step), 0, top)
+        centred = np.clip(np.rint(columns / step), -zeros, top - zeros)
+        products = (centred * columns).sum(0)
+        scales = products / np.maximum((centred * centred).sum(0), 1)
+        tries.append((products * scales, centred + zeros, scales * size, zeros))
+    gains, *candidates = map(np.stack, zip(*tries, strict=True))
+    fields, scales, zeros = (each[gains.argmax(0), ..., np.arange(len(blocks))] for each in candidates)
+    return fields.astype(np.uint8), scales, zeros.astype(np.uint8)
