@@ -4,6 +4,7 @@ import pytest
 
 from buildsys.ir.dtypes import DType
 from buildsys.ir.tensor_evaluator import evaluate_graph
+from tests.compiler import quantised_files as files
 from tests.cuda.devices import AMPERE, HOPPER, build
 from tests.cuda.graphs import dense
 from tests.cuda.test_int8 import cosine
@@ -17,7 +18,7 @@ from tests.support import assert_close
         (4, DType.FLOAT32, "streaming_gemv", HOPPER, 2208, 3),
         (4, DType.FLOAT16, "streaming_gemv", HOPPER, 96, 2),
         (4, DType.FLOAT16, "gemv", AMPERE, 352, 2),
-        (8, DType.FLOAT16, "warpgroup_gemm", HOPPER, 160, 70),
+        (8, DType.FLOAT16, "warp_gemm", AMPERE, 160, 70),
     ],
     ids=str,
 )
@@ -32,3 +33,25 @@ def test_quantised_weights_are_computed_as_defined(bits, precision, template, ar
         actual = model.run(inputs)
     assert_close(actual, evaluate_graph(built.graph, inputs), str(precision))
     assert cosine(actual["y"], case.expected(inputs)["y"]) > {8: 0.9999, 4: 0.99}[bits]
+
+
+@pytest.mark.parametrize(
+    ("case", "precision", "options"),
+    [
+        (files.n_bits(576, 200, 5, 19, zeros="packed"), DType.FLOAT16, {"row": 16, "split": 3}),
+        (files.n_bits(640, 301, 140, block=128), DType.FLOAT16, {"row": 128, "column": 256}),
+        (files.n_bits(640, 64, 40, bits=2, block=16, zeros="packed"), DType.FLOAT16, {"row": 32, "split": 1}),
+        (files.n_bits(256, 64, 9, bits=8, block=128, zeros="packed"), DType.BFLOAT16, {"split": 1}),
+        (files.tied(128, 130, 33), DType.BFLOAT16, {"row": 64, "split": 1}),
+    ],
+    ids=["split", "wide", "2 bits", "8 bits", "tied"],
+)
+def test_hopper_unpacks_a_files_weights_in_registers(case, precision, options):
+    built = build(case, precision, "mixed_gemm", **options)
+    case.check(built)
+    assert len([each for each in built.graph.consumers if each.name.endswith(".words")]) == 1
+
+
+@pytest.mark.parametrize("case", [files.bitsandbytes(128, 32, 3), files.n_bits(64, 32, 20, zeros="float")])
+def test_other_formats_are_unpacked_by_hooks(case):
+    case.check(build(case))

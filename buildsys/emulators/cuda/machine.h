@@ -56,6 +56,7 @@ struct Wgmma {
   void* acc;  // int32_t for int8, else float
   const uint32_t* a_registers;  // null if `a` is a descriptor
   uint64_t a, b;
+  bool b_is_n_major = false;
 };
 void load_matrices(uint32_t* to, uint32_t row, bool transposed);
 void warp_multiply(bool is_bfloat, float* d, const uint32_t* a, const uint32_t* b);

@@ -89,7 +89,7 @@ void execute(Thread* group, size_t position) {
       else to[depth][outer] = truncated_to_tf32(uint32_t(bits) << 16 | uint32_t(to[depth - 1][outer])), to[depth - 1][outer] = 0;
     };
   };
-  read_operand(wgmma.b, !wgmma.a_registers, wgmma.columns, into(b, int8_t{}));
+  read_operand(wgmma.b, !wgmma.b_is_n_major, wgmma.columns, into(b, int8_t{}));
   if (!wgmma.a_registers) read_operand(wgmma.a, true, 64, into(a, uint8_t{}));
   for (int row = 0; row < 64; ++row) {
     const int warp = row / 16 * 32;

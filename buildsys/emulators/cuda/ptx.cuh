@@ -59,7 +59,15 @@ constexpr bool is_bfloat(Half) { return false; }
 constexpr bool is_bfloat(BFloat) { return true; }
 template <class T> DEVICE T narrow(float x) { return {is_bfloat(T{}) ? emulator::narrow_bfloat(x) : emulator::narrow_half(x)}; }
 template <class T> DEVICE uint32_t narrow_pair(float low, float high) { return narrow<T>(low).bits | uint32_t(narrow<T>(high).bits) << 16; }
+template <class T> DEVICE float half_of(uint32_t pair, int which) { return widen(T{uint16_t(pair >> 16 * which)}); }
+template <class T> DEVICE uint32_t subtract_pairs(T, uint32_t a, uint32_t b) {
+  return narrow_pair<T>(half_of<T>(a, 0) - half_of<T>(b, 0), half_of<T>(a, 1) - half_of<T>(b, 1));
+}
+template <class T> DEVICE uint32_t multiply_pairs(T, uint32_t a, uint32_t b) {
+  return narrow_pair<T>(half_of<T>(a, 0) * half_of<T>(b, 0), half_of<T>(a, 1) * half_of<T>(b, 1));
+}
 
+DEVICE uint32_t mask_and_set(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) | bits; }
 DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t picks) {
   uint32_t result = 0;
   for (int i = 0; i < 4; ++i) result |= uint32_t((uint64_t(high) << 32 | low) >> (picks >> 4 * i & 7) * 8 & 255) << 8 * i;
@@ -165,6 +173,9 @@ template <class T, int COUNT> DEVICE void multiply(T type, float (&d)[COUNT], ui
   emulator::multiply({floats(type), true, 2 * COUNT, d, nullptr, a, b});
 }
 template <class T, int COUNT> DEVICE void multiply(T type, float (&d)[COUNT], const uint32_t (&a)[4], uint64_t b) {
+  emulator::multiply({floats(type), true, 2 * COUNT, d, a, 0, b, true});
+}
+template <class T, int COUNT> DEVICE void multiply_k_major(T type, float (&d)[COUNT], const uint32_t (&a)[4], uint64_t b) {
   emulator::multiply({floats(type), true, 2 * COUNT, d, a, 0, b});
 }
 template <class T, int COUNT> DEVICE void multiply_afresh(T type, float (&d)[COUNT], uint64_t a, uint64_t b) {

@@ -13,6 +13,7 @@ from buildsys.targets.cuda.chain import chain_kernel
 from buildsys.targets.cuda.chips import CHIPS, Chip, Feature
 from buildsys.targets.cuda.gemv import Gemv
 from buildsys.targets.cuda.generic import GENERIC, GenericShell
+from buildsys.targets.cuda.mixed_gemm import MixedGemm
 from buildsys.targets.cuda.operands import unit_of
 from buildsys.targets.cuda.paged_attention import PagedAttention
 from buildsys.targets.cuda.persistent import CudaPersistence, as_tasks_see_it
@@ -38,6 +39,7 @@ def target(name: str) -> Target:
 
 def chip_target(name: str, chip: Chip) -> Target:
     decoding: list[Template] = [QueryAttention(chip), *([StreamingGemv(chip)] if chip.has(Feature.TMA) else [])]
+    mixed = [MixedGemm(chip)] if chip.has(Feature.WGMMA | Feature.TMA) else []
     return Target(
         name,
         memory={"shared": chip.shared_limit()},
@@ -45,7 +47,7 @@ def chip_target(name: str, chip: Chip) -> Target:
         weight_panel=1,
         weight_depth_multiple=8,
         variants=4,
-        templates=(*_templates(chip, 512), *decoding),
+        templates=(*_templates(chip, 512), *mixed, *decoding),
         backend=CudaBackend(chip.architecture),
         persistence=CudaPersistence(chip, (*_templates(as_tasks_see_it(chip), 128), *decoding)),
         chaining=partial(chain_kernel, chip),
@@ -53,6 +55,7 @@ def chip_target(name: str, chip: Chip) -> Target:
         copy_alignment={dtype: unit_of(dtype) for dtype in (*HALF_TYPES, DType.INT8)}
         | {DType.TFLOAT32: unit_of(DType.FLOAT32)},
         unpacks_weights=True,
+        tiles_weights_in=HALF_TYPES if mixed else (),
         int8_fallback=DType.FLOAT16,
         skips_keys_in=HALF_TYPES,
         splits_operands=True,

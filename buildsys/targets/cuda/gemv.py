@@ -39,6 +39,8 @@ class Gemv(TakesGates):
             return "it has no int8 form"
         if program.window:
             return "it is a convolution"
+        if program.weight_format and program.weight_format.layout == "tiles":
+            return "its weights are in the tensor cores' order"
         is_along_depth = program.weight_format or runs_along(program, "right", "depth")
         return None if is_along_depth else "its right operand is not K-major"
 
