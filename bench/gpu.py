@@ -40,7 +40,7 @@ VULKAN = "vulkan"  # our own other GPU target, which can be timed as one more pe
 # Other builds of the case, which can be timed as peers too: by the cost model alone, and that for a range of shapes.
 STITCHED = ("off", "persistent")
 # And in other precisions, each with its largest error and least cosine. A clipped value can put one element far off.
-PRECISIONS = {"bf16": (4e-2, 0.999), "int8": (0.5, 0.99)}
+PRECISIONS = {"bf16": (4e-2, 0.999), "int8": (0.5, 0.99), "fp8": (0.5, 0.99), "fp8-dynamic": (0.5, 0.99)}
 BUILDS = ("untuned", "dynamic", *STITCHED, *PRECISIONS)
 CALIBRATION_BATCH = 4
 REPLAYS = 20
@@ -91,8 +91,8 @@ def build_bundle(case: str, settings: Settings, contender: str = OURS) -> Path:
     if contender == VULKAN:
         content |= {"target": VULKAN} | ({"compiler": settings.slang} if settings.slang else {})
     if contender in PRECISIONS:
-        content |= {"precision": contender}
-    if contender == "int8":
+        content |= {"precision": contender.removesuffix("-dynamic")}
+    if contender in ("int8", "fp8"):
         # Calibration runs in NumPy, so the bundle also takes a small batch. Its samples are not the timed input.
         few, samples = min(batch, CALIBRATION_BATCH), recipe.with_suffix(".npz")
         np.savez(samples, x=modules.make_input(name, few, tokens, seed=2).numpy())
@@ -356,7 +356,7 @@ def run_cases(cases: tuple[str, ...], prepare: Callable[[str], Any], tunes: bool
     "--peers",
     default=",".join(PEERS),
     show_default=True,
-    help="Also untuned, dynamic, off, persistent, bf16, int8, vulkan; or none.",
+    help="Also untuned, dynamic, off, persistent, bf16, int8, fp8, fp8-dynamic, vulkan; or none.",
 )
 @click.option("--tune", is_flag=True, help="Run `buildsys tune` on each case first.")
 @click.option("--tuning", default="", help="More flags for `buildsys tune`.")

@@ -188,7 +188,7 @@ class LockedEntry:
     def options(self, asked: TargetOptions) -> TargetOptions:
         """One of the recipe's targets, with the lock's tuned schedules, rejected schedules and calibrated ranges."""
         target, ranges = find_target(asked.arch).name, {}
-        if asked.is_calibrated:
+        if asked.pins_ranges:
             inputs = describe_data(self.recipe) | {"model": self.description}
             ranges = pinned_ranges(self.pins, self.recipe.name, target, inputs, asked.disabled_passes)
         tuned = asked.with_tuned(tuned_schedules(self.pins, target))

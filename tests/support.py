@@ -42,7 +42,7 @@ class Case:
 
     def model(self):
         opsets = f'"" : {self.opset}' + ', "com.microsoft" : 1' * ("com.microsoft" in self.text)
-        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: [{opsets}]> case {self.text}')
+        model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{opsets}]> case {self.text}")
         random = np.random.default_rng(1)
         for name, shape in self.weights.items():
             if isinstance(shape, np.ndarray):

@@ -15,6 +15,7 @@ class DType(Enum):
     """How an element is stored. Each value is NumPy's name for the type.
 
     No tensor has `TFLOAT32`. It is a precision: float32 in memory, of which tensor cores take 10 bits of fraction.
+    `FLOAT8` is only a precision too. Its tensors are bytes, which `Contract.is_fp8` reads as E4M3.
     """
 
     BOOL = "bool"
@@ -31,6 +32,7 @@ class DType(Enum):
     FLOAT32 = "float32"
     FLOAT64 = "float64"
     TFLOAT32 = "tfloat32"
+    FLOAT8 = "float8_e4m3fn"
 
     def __str__(self) -> str:
         return self.value
@@ -78,4 +80,4 @@ class DType(Enum):
         return np.inf if self.is_float else 1 if self is DType.BOOL else int(np.iinfo(self.numpy).max)
 
 
-STORED_TYPES = tuple(each for each in DType if each is not DType.TFLOAT32)
+STORED_TYPES = tuple(each for each in DType if each not in (DType.TFLOAT32, DType.FLOAT8))

@@ -16,6 +16,8 @@ from buildsys.ir.dtypes import DType
 Array: TypeAlias = np.ndarray[Any, Any]
 
 PREDICATES = frozenset({"equal", "less", "less_equal", "is_nan"})
+ROUNDINGS = ("saturate", "to_fp8")  # from float32 to uint8
+FP8_LARGEST = 448.0
 COMBINERS = ("add", "mul", "min", "max", "or")
 _TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
@@ -45,6 +47,16 @@ def _require(value: Array, condition: Array) -> Array:
     return np.broadcast_arrays(value, condition)[0]
 
 
+def to_fp8(numbers: Array) -> Array:
+    """The bits of the nearest finite number of E4M3, or of a NaN."""
+    codes = np.asarray(np.clip(numbers, -FP8_LARGEST, FP8_LARGEST)).astype(DType.FLOAT8.numpy).view(np.uint8)
+    return np.where(np.isnan(numbers), np.uint8(0x7F), codes)
+
+
+def from_fp8(codes: Array) -> Array:
+    return np.arange(256, dtype=np.uint8).view(DType.FLOAT8.numpy).astype(np.float32)[codes.view(np.uint8)]
+
+
 _EXACT: dict[str, Callable[..., Any]] = {
     "neg": np.negative,
     "abs": np.abs,
@@ -72,6 +84,7 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "select": np.where,
     "require": _require,
     "saturate": lambda steps: np.fmin(np.fmax(steps, 0), 255),  # from float32 to uint8, toward zero; NaN gives 0
+    "to_fp8": to_fp8,
 }
 OPERATIONS = frozenset(_EXACT) | TRANSCENDENTAL | {"cast", "bitcast"}
 

@@ -188,7 +188,8 @@ class Contract(Node):
 
     With int8 as `operand_type`, `left` is uint8, `right` is int8 and the sum is int32. Packed, such weights have
     `PACKED_STEPS` of a column side by side. `int16_terms` of their products surely add up within 16 bits: 1, or 2 for
-    each pair of steps, or 4 for pairs 0 and 2, and pairs 1 and 3, of each 8 steps.
+    each pair of steps, or 4 for pairs 0 and 2, and pairs 1 and 3, of each 8 steps. With `is_fp8`, both operands' bytes
+    are numbers of E4M3 instead, and the sum is float32.
 
     With a `weight_format`, `right` unpacks weights as ir/weight_layouts.py has them. They are a file's own, unless it
     `has_rounded_weights`. If it `may_round_left`, a kernel may round that to int8, with a scale for each block of K.
@@ -211,6 +212,7 @@ class Contract(Node):
     gates: int = 1
     has_rounded_weights: bool = False
     may_round_left: bool = False
+    is_fp8: bool = False
 
     body_fields = ("left", "right")
 

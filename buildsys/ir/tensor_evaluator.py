@@ -11,7 +11,7 @@ import numpy as np
 from buildsys.ir import scalar, symbolic
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, bounds_conditions, coordinates, extent_of, strides_of
-from buildsys.ir.operations import Array, compute, identity_of
+from buildsys.ir.operations import Array, compute, from_fp8, identity_of
 from buildsys.ir.scalar import Apply, Holds, Integer, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import Shape, Symbol
 from buildsys.ir.tensor import (
@@ -142,7 +142,9 @@ def evaluate_node(node: Node, arrays: Mapping[Value, Array], sizes: Mapping[Symb
         elif isinstance(node, Contract):
             inner = range(rank, len(space.shape))
             left, right = map(space.evaluate, node.bodies)
-            if node.operand_type is DType.INT8:  # Floats hold these sums exactly, and NumPy is far quicker with them.
+            if node.is_fp8:
+                result = space.contract(from_fp8(left), from_fp8(right), *inner)
+            elif node.operand_type is DType.INT8:  # Floats hold these sums exactly, and NumPy is far quicker with them.
                 result = space.contract(left.astype(np.float32), right.astype(np.float32), *inner).astype(np.int64)
             else:
                 result = space.contract(left, right, *inner)

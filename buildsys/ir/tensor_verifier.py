@@ -7,7 +7,7 @@ from collections.abc import Iterator, Set
 from buildsys.errors import VerifierError
 from buildsys.ir import scalar, symbolic
 from buildsys.ir.dtypes import DType
-from buildsys.ir.operations import COMBINERS, OPERATIONS, TRANSCENDENTAL
+from buildsys.ir.operations import COMBINERS, OPERATIONS, ROUNDINGS, TRANSCENDENTAL
 from buildsys.ir.scalar import Apply, Value
 from buildsys.ir.symbolic import Symbol
 from buildsys.ir.tensor import (
@@ -71,12 +71,10 @@ def _faults(node: Node, defined: Set[Value], dimensions: Set[Symbol]) -> Iterato
         if symbolic.bounds(extent)[1] < 0 or not symbolic.symbols(extent) <= dimensions:
             yield f"{extent} is not an extent"
     is_int8_gemm = isinstance(node, Contract) and node.operand_type is DType.INT8
-    if is_int8_gemm and [*(body.dtype for body in node.bodies), node.output.dtype] != [
-        DType.UINT8,
-        DType.INT8,
-        DType.INT32,
-    ]:
-        yield "an int8 GEMM takes uint8 and int8, and gives int32"
+    if isinstance(node, Contract) and is_int8_gemm:
+        summed = DType.FLOAT32 if node.is_fp8 else DType.INT32
+        if [*(body.dtype for body in node.bodies), node.output.dtype] != [DType.UINT8, DType.INT8, summed]:
+            yield f"an int8 GEMM takes uint8 and int8, and gives {summed}"
     scope = {*node.axes, *node.inner, *(node.places if isinstance(node, RaggedAttention) else ())}
     scope |= {*(node.segment if isinstance(node, PagedAttention) else ())}
     for name, body in zip(node.body_fields, node.bodies, strict=True):
@@ -110,7 +108,7 @@ def _is_well_typed(part: Apply) -> bool:
         return False
     if part.operation == "bitcast":
         return types[0].bytes == part.type.bytes
-    if part.operation == "saturate":
+    if part.operation in ROUNDINGS:
         return types == [DType.FLOAT32]
     wrong_kind = part.operation in (_NEVER_FLOAT if types[0].is_float else _FLOAT_ONLY)
     return part.operation in OPERATIONS and len(set(types)) == 1 and not wrong_kind

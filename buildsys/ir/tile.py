@@ -380,10 +380,11 @@ class Program:
     window: Window | None = None
     nan_rows_are_zero: bool = False
     custom: CustomCall | None = None
-    int16_terms: int = 1  # as in `tensor.Contract`, like the next three
+    int16_terms: int = 1  # as in `tensor.Contract`, like the next four
     weight_format: WeightFormat | None = None
     may_round_left: bool = False
     is_tf32: bool = False
+    is_fp8: bool = False
     ragged: Ragged | None = None
     pick: Pick | None = None
     gates: int = 1  # the store region is the same in each run of this many columns, and writes one element for it
@@ -400,8 +401,12 @@ class Program:
         return list(dict.fromkeys(each for region in self.regions.values() for each in region.operations))
 
     @property
+    def multiplied_type(self) -> DType:
+        return DType.TFLOAT32 if self.is_tf32 else DType.FLOAT8 if self.is_fp8 else self.operand_type
+
+    @property
     def accumulator_type(self) -> DType:
-        return DType.INT32 if self.operand_type is DType.INT8 else DType.FLOAT32
+        return DType.INT32 if self.operand_type is DType.INT8 and not self.is_fp8 else DType.FLOAT32
 
     @cached_property
     def accesses(self) -> dict[str, Access]:

@@ -50,6 +50,7 @@ def format_program(program: Program) -> str:
         lines[0] += f", {program.int16_terms} to a short sum" if program.int16_terms > 1 else ""
         lines[0] += f", {program.gates} gates" if program.gates > 1 else ""
         lines[0] += ", left may be rounded to int8" if program.may_round_left else ""
+        lines[0] += ", as fp8" if program.is_fp8 else ""
         lines[0] += ", as TF32" if program.is_tf32 else ""
         lines[0] += ", NaN rows are zero" if program.nan_rows_are_zero else ""
     lines += [f"    {size}: {size.low}..{size.high}" for size in program.sizes]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -20,7 +21,7 @@ class WeightFormat:
     name: str
     bits: int  # 2, 4 or 8
     zero_point: int | DType  # of all blocks; or the type in which each has its own, uint8 or float32
-    codes: tuple[float, ...] = field(default=(), repr=False)
+    codes: tuple[float, ...] = field(default=(), repr=False, compare=False)
     block: int = 32  # weights along K that share a scale and a zero point
     layout: WeightLayout = "columns"
 
@@ -52,6 +53,11 @@ _NF4 = (
     *(0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
 _FP4 = tuple(sign * each / 12 for sign in (1, -1) for each in (0, 1 / 16, 8, 12, 4, 6, 2, 3))
+_E4M3 = tuple(
+    sign * (math.nan if code == 127 else (code % 8 + 8 * (code >= 8)) * 2.0 ** (max(code // 8, 1) - 10))
+    for sign in (1, -1)
+    for code in range(128)
+)
 
 WEIGHT_FORMATS = {
     each.name: each
@@ -61,6 +67,7 @@ WEIGHT_FORMATS = {
         WeightFormat("int2", 2, DType.UINT8),
         WeightFormat("nf4", 4, 0, _NF4),
         WeightFormat("fp4", 4, 0, _FP4),
+        WeightFormat("fp8", 8, 0, _E4M3),
     )
 }
 ROUNDED_FORMATS = ("int8", "int4")  # those that `precision: {weights}` rounds floats to

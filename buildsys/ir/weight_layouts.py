@@ -71,7 +71,9 @@ class PackedMatrix:
     def element(self, batch: Scalar, column: Scalar, step: Scalar) -> Scalar:
         """One weight. Its loads are in the order that `tile.Packed` expects."""
         form, order = self.format, _order(self.format)
-        place = reduce(lambda high, each: high * (each.extent or 1) + _digit(each, column, step), order.within_word, 0 * step)
+        place = reduce(
+            lambda high, each: high * (each.extent or 1) + _digit(each, column, step), order.within_word, 0 * step
+        )
         word = scalar.load(self.words, (batch, *(_digit(each, column, step) for each in order.words)))
         weight = _field(word, place, form.bits)
         if form.codes:

@@ -64,7 +64,7 @@ def _time(group: Group, tiles: TileGraph, target: Target) -> Timing:
         computing = generic.operations() / peak.operations[DType.FLOAT32]
     else:
         microseconds = target.template(schedule.template).cost(program, schedule, sizes) * members
-        computing = operations / peak.operations[DType.TFLOAT32 if program.is_tf32 else program.operand_type]
+        computing = operations / peak.operations[program.multiplied_type]
     return Timing(microseconds, max(computing, traffic / peak.bytes))
 
 

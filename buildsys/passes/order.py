@@ -34,6 +34,7 @@ from buildsys.passes.tensor.batches import split_batches
 from buildsys.passes.tensor.convolutions import choose_algorithms
 from buildsys.passes.tensor.device_loops import hand_loops_to_device
 from buildsys.passes.tensor.experts import group_experts
+from buildsys.passes.tensor.fp8 import use_fp8
 from buildsys.passes.tensor.functions import compose_functions
 from buildsys.passes.tensor.gates import interleave_gated, split_gated
 from buildsys.passes.tensor.groups import split_groups
@@ -53,7 +54,7 @@ from buildsys.passes.tensor.recurrent_steps import fuse_recurrent_steps
 from buildsys.passes.tensor.requantize import requantize
 from buildsys.passes.tensor.rewriting import remove_dead_nodes
 from buildsys.passes.tensor.rounding import fold_rounding
-from buildsys.passes.tensor.sampling import require_evaluable
+from buildsys.passes.tensor.sampling import obstacle_to_evaluation, require_evaluable
 from buildsys.passes.tensor.scatters import alias_scatters, protect_overwritten
 from buildsys.passes.tensor.shipped_weights import keep_quantised_weights
 from buildsys.passes.tensor.simplify import (
@@ -125,6 +126,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("pad_with_zeros", pad_with_zeros),
         ("repack_images", partial(repack_images, target=target)),
         ("quantize", partial(quantize, options=options, target=target)),
+        ("use_fp8", partial(use_fp8, target=target, options=options)),
         ("fold_rounding", partial(fold_rounding, precision_of=options.precision_of)),
         ("pad_with_zeros", pad_with_zeros),
         ("recompute_non_finite", recompute_non_finite),
@@ -143,12 +145,13 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
     wanted = {
         "interleave_gated": interleaves,
         "align_rows": target.copy_alignment.get(DType.FLOAT16, 1) > 1,
-        "fuse_recurrent_steps": target.takes_gates and not (options.is_calibrated or options.weight_format),
-        "split_operands": target.splits_operands and not (options.is_calibrated or options.weight_format),
+        "fuse_recurrent_steps": target.takes_gates and not options.is_quantised,
+        "split_operands": target.splits_operands and not options.is_quantised,
         "lift_scales": DType.INT8 in target.operand_types,
         "lower_int8_gemms": DType.INT8 in target.operand_types,
         "requantize": DType.INT8 in target.operand_types,
         "pad_with_zeros": DType.INT8 in target.copy_alignment,
+        "use_fp8": DType.FLOAT8 in target.operand_types,
         "quantize": options.is_calibrated,
         "fold_rounding": options.is_calibrated,
         "keep_quantised_weights": target.unpacks_weights,
@@ -197,7 +200,10 @@ def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dum
 
 
 def bound_options(graph: Graph, target: Target, options: TargetOptions) -> TargetOptions:
-    if any(isinstance(node, PagedAttention) for node in graph.nodes):
+    is_paged = any(isinstance(node, PagedAttention) for node in graph.nodes)
+    if options.asks_for_fp8 and (is_paged or obstacle_to_evaluation(graph)):
+        options = replace(options, samples=())  # Each run then finds its own scales.
+    if is_paged:
         if not (target.has_ragged_axes and target.aliases_stores):
             raise BuildError(
                 f"{target.name} has no paged KV cache, which `task: generate` needs; the CPU and CUDA have"
@@ -206,6 +212,10 @@ def bound_options(graph: Graph, target: Target, options: TargetOptions) -> Targe
             raise BuildError("`task: generate` takes neither `precision: int8` nor `cosine`; try `weights: int8`")
     if options.weight_format and not target.unpacks_weights:
         raise BuildError(f"{target.name} has no kernels for `weights: {options.weight_format}`; the CPU and CUDA have")
+    if options.asks_for_fp8 and DType.FLOAT8 not in target.operand_types:
+        raise BuildError(
+            f"{target.name} has no fp8 tensor cores, which `precision: fp8` needs; cuda:sm_89 and later have"
+        )
     if options.is_calibrated:
         if DType.INT8 not in target.operand_types:
             raise BuildError(

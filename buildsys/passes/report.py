@@ -7,7 +7,6 @@ from itertools import product
 from typing import Any
 
 from buildsys.ir.block_text import format_kernel
-from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Plan
 from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import evaluate
@@ -76,8 +75,7 @@ def _launch(group: Group, tiles: TileGraph, writers: Mapping[Value, int]) -> dic
         "template": schedule.template,
         "tiles": schedule.settings,
         "other_shapes": list(dict.fromkeys(str(each.schedule) for each in group.variants if each.schedule != schedule)),
-        "precision": f"multiplies {DType.TFLOAT32 if program.is_tf32 else program.operand_type}{weights}, " * multiplies
-        + f"stores {' and '.join(stored)}",
+        "precision": f"multiplies {program.multiplied_type}{weights}, " * multiplies + f"stores {' and '.join(stored)}",
         "kept_wide": _kept_wide(group, graph),
         "checked": list(_checked(group, graph)),
         "on_chip_bytes": dict(schedule.footprint),

@@ -23,7 +23,7 @@ USUAL_INPUTS = {
     "positions": ("position_ids", "positions"),
     "token_types": ("token_type_ids", "segment_ids"),
 }
-COARSEST_FIRST = (DType.INT8, DType.BFLOAT16, DType.FLOAT16, DType.TFLOAT32)
+COARSEST_FIRST = (DType.FLOAT8, DType.INT8, DType.BFLOAT16, DType.FLOAT16, DType.TFLOAT32)
 OPTIONAL_PASSES = (
     "keep_quantised_weights",
     "common_subexpressions",
@@ -150,8 +150,21 @@ class TargetOptions:
         return DType.INT8 in (self.precision, *(rule.precision for rule in self.precision_rules))
 
     @property
+    def asks_for_fp8(self) -> bool:
+        return DType.FLOAT8 in (self.precision, *(rule.precision for rule in self.precision_rules))
+
+    @property
+    def pins_ranges(self) -> bool:
+        return self.is_calibrated or (self.asks_for_fp8 and bool(self.samples))
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether the build loses accuracy on purpose, so that its kernels answer to the quantised graph."""
+        return self.coarsest_precision in (DType.INT8, DType.FLOAT8)
+
+    @property
     def needs_samples(self) -> bool:
-        return self.is_calibrated or self.least_cosine is not None
+        return self.pins_ranges or self.least_cosine is not None
 
     stitch_depth: int = 128
     workspace: int = 64 << 20

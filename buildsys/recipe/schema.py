@@ -60,7 +60,7 @@ ARCHITECTURE = Choice(
 )
 _PRECISION = Choice(
     {"fp32": DType.FLOAT32, "tf32": DType.TFLOAT32, "fp16": DType.FLOAT16, "bf16": DType.BFLOAT16}
-    | {"int8": DType.INT8, "model": None},
+    | {"fp8": DType.FLOAT8, "int8": DType.INT8, "model": None},
     dict.fromkeys(("float32", "f32", "float", "single"), "fp32")
     | dict.fromkeys(("float16", "f16", "half"), "fp16")
     | {"bfloat16": "bf16", "i8": "int8", "tfloat32": "tf32", "tensorfloat32": "tf32"},

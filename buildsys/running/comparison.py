@@ -15,6 +15,7 @@ _BYTES = (DType.INT8, DType.UINT8)
 # The largest error, as a share of the output's largest magnitude, and the least cosine.
 # Where a model rounds activations to 8 bits, the last bit of a float moves one by a whole step, and that spreads.
 _TOLERANCES = {
+    DType.FLOAT8: (1e-1, 0.99),
     DType.INT8: (1e-1, 0.99),
     DType.BFLOAT16: (4e-2, 0.999),
     DType.FLOAT16: (1e-2, 0.9999),

@@ -34,6 +34,7 @@ _PRECISIONS = {
     DType.FLOAT32: "fp32",
     DType.FLOAT16: "fp16",
     DType.BFLOAT16: "bf16",
+    DType.FLOAT8: "fp8",
     DType.INT8: "int8",
     DType.TFLOAT32: "tf32",
 }

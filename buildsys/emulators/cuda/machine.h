@@ -46,8 +46,9 @@ void copy_wait(int pending);
 float widen_half(uint16_t bits);
 uint16_t narrow_half(float value);
 uint16_t narrow_bfloat(float value);
+uint32_t narrow_fp8(float value);
 
-enum class Operands { FP16, BF16, TF32, INT8 };
+enum class Operands { FP16, BF16, TF32, INT8, FP8 };
 
 struct Wgmma {
   Operands operands;
@@ -61,6 +62,7 @@ struct Wgmma {
 void load_matrices(uint32_t* to, uint32_t row, bool transposed);
 void warp_multiply(bool is_bfloat, float* d, const uint32_t* a, const uint32_t* b);
 void warp_multiply_tf32(float* d, const uint32_t* a, const uint32_t* b);
+void warp_multiply_fp8(float* d, const uint32_t* a, const uint32_t* b);
 void warp_multiply_int8(int32_t* d, const uint32_t* a, const uint32_t* b);
 void multiply_begin();
 void multiply(const Wgmma& wgmma);

@@ -1,5 +1,5 @@
-// The tensor cores, with their fp16, bf16, TF32 and int8 operands. A wgmma reads its operands and writes its accumulators
-// only at the wait that covers it.
+// The tensor cores, with their fp16, bf16, TF32, int8 and fp8 operands. A wgmma reads its operands and writes its
+// accumulators only at the wait that covers it.
 #include <algorithm>
 #include <cmath>
 
@@ -30,6 +30,9 @@ struct HalfTable {
 } const fp16_table;
 
 float widen(bool is_bfloat, uint16_t bits) { return is_bfloat ? __builtin_bit_cast(float, uint32_t(bits) << 16) : fp16_table.values[bits]; }
+
+// E4M3 has the fields of fp16 with a bias that is less by 8, and only one NaN.
+float widen_fp8(uint8_t bits) { return (bits & 127) == 127 ? NAN : 256 * fp16_table.values[(bits & 128) << 8 | (bits & 127) << 7]; }
 
 float truncated_to_tf32(uint32_t bits) { return __builtin_bit_cast(float, bits & 0xFFFFE000); }
 
@@ -79,10 +82,11 @@ void execute(Thread* group, size_t position) {
   for (int thread = 1; thread < 128; ++thread)
     if (wgmma_of(thread).a != wgmma.a || wgmma_of(thread).b != wgmma.b) fail("a warpgroup's threads differ on a descriptor");
   const bool is_bfloat = wgmma.operands == Operands::BF16, is_int8 = wgmma.operands == Operands::INT8;
-  const bool is_tf32 = wgmma.operands == Operands::TF32;
+  const bool is_tf32 = wgmma.operands == Operands::TF32, is_fp8 = wgmma.operands == Operands::FP8;
   const auto into = [=](float (*to)[256], auto byte) {
     return [=](int depth, int outer, uint16_t bits) {
       if (is_int8) to[2 * depth][outer] = decltype(byte)(bits), to[2 * depth + 1][outer] = decltype(byte)(bits >> 8);
+      else if (is_fp8) to[2 * depth][outer] = widen_fp8(bits), to[2 * depth + 1][outer] = widen_fp8(bits >> 8);
       else if (!is_tf32) to[depth][outer] = widen(is_bfloat, bits);
       // A float comes as its low half and then its high half, and every other step of K is left at zero.
       else if (depth % 2 == 0) to[depth][outer] = bits;
@@ -97,7 +101,7 @@ void execute(Thread* group, size_t position) {
     for (int depth = 0; wgmma.a_registers && depth < 16; ++depth)
       a[depth][row] = widen(is_bfloat, fragment_element(registers_of, row % 16, depth));
     std::fill_n(acc, wgmma.columns, 0);
-    for (int depth = 0; depth < (is_int8 ? 32 : 16); depth += 16) multiply_row(a + depth, b + depth, row, wgmma.columns, acc);
+    for (int depth = 0; depth < (is_int8 || is_fp8 ? 32 : 16); depth += 16) multiply_row(a + depth, b + depth, row, wgmma.columns, acc);
     for (int lane = 0; lane < 4; ++lane) {
       void* held = wgmma_of(warp + row % 8 * 4 + lane).acc;
       for (int column = 2 * lane, first = row % 16 / 8 * 2; column < wgmma.columns; column += 8, first += 4)
@@ -128,6 +132,13 @@ uint16_t narrow_half(float value) {
 uint16_t narrow_bfloat(float value) {
   const uint32_t bits = __builtin_bit_cast(uint32_t, value);
   return value == value ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FFF;
+}
+
+uint32_t narrow_fp8(float value) {
+  if (value != value) return 0x7F;
+  const float size = std::fmin(std::fabs(value), 448.0f);
+  const int exponent = size < 0x1p-6f ? -6 : std::ilogb(size);
+  return std::signbit(value) << 7 | ((exponent + 6) * 8 + int(std::nearbyint(std::ldexp(size, 3 - exponent))));
 }
 
 void load_matrices(uint32_t* to, uint32_t row, bool transposed) {
@@ -165,17 +176,24 @@ void warp_multiply_tf32(float* d, const uint32_t* a, const uint32_t* b) {
   }
 }
 
-void warp_multiply_int8(int32_t* d, const uint32_t* a, const uint32_t* b) {
+// Hands `add` each result's number with each pair of bytes that it multiplies.
+template <class Add> static void warp_multiply_bytes(const uint32_t* a, const uint32_t* b, Add add) {
   const Slot* lanes = gather_warp({{a[0], a[1], a[2], a[3], b[0], b[1]}});
   const int lane = current->index % 32;
   for (int i = 0; i < 4; ++i) {
     const int row = lane / 4 + i / 2 * 8, column = lane % 4 * 2 + i % 2;
-    for (int depth = 0; depth < 32; ++depth) {
-      const uint8_t left = lanes[row % 8 * 4 + depth % 16 / 4].words[row / 8 + depth / 16 * 2] >> depth % 4 * 8;
-      const int8_t right = lanes[column * 4 + depth % 16 / 4].words[4 + depth / 16] >> depth % 4 * 8;
-      d[i] = wrapping_sum(d[i], left * right);
-    }
+    for (int depth = 0; depth < 32; ++depth)
+      add(i, lanes[row % 8 * 4 + depth % 16 / 4].words[row / 8 + depth / 16 * 2] >> depth % 4 * 8,
+          lanes[column * 4 + depth % 16 / 4].words[4 + depth / 16] >> depth % 4 * 8);
   }
+}
+
+void warp_multiply_int8(int32_t* d, const uint32_t* a, const uint32_t* b) {
+  warp_multiply_bytes(a, b, [=](int i, uint8_t left, int8_t right) { d[i] = wrapping_sum(d[i], left * right); });
+}
+
+void warp_multiply_fp8(float* d, const uint32_t* a, const uint32_t* b) {
+  warp_multiply_bytes(a, b, [=](int i, uint8_t left, uint8_t right) { d[i] += widen_fp8(left) * widen_fp8(right); });
 }
 
 void multiply_begin() { current->fenced = true; }

@@ -67,6 +67,7 @@ template <class T> DEVICE uint32_t multiply_pairs(T, uint32_t a, uint32_t b) {
   return narrow_pair<T>(half_of<T>(a, 0) * half_of<T>(b, 0), half_of<T>(a, 1) * half_of<T>(b, 1));
 }
 
+DEVICE uint32_t repeat_half(uint32_t x, bool upper) { return (upper ? x >> 16 : x & 0xFFFF) * 0x10001; }
 DEVICE uint32_t mask_and_set(uint32_t x, uint32_t mask, uint32_t bits) { return (x & mask) | bits; }
 DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t picks) {
   uint32_t result = 0;
@@ -75,6 +76,9 @@ DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t picks) {
 }
 DEVICE uint8_t saturate(float x) { return x >= 255 ? 255 : x > 0 ? uint8_t(x) : 0; }
 DEVICE uint32_t saturate_four(const float* x) { return saturate(x[0]) | saturate(x[1]) << 8 | saturate(x[2]) << 16 | uint32_t(saturate(x[3])) << 24; }
+DEVICE uint32_t to_fp8_four(const float* x) {
+  return emulator::narrow_fp8(x[0]) | emulator::narrow_fp8(x[1]) << 8 | emulator::narrow_fp8(x[2]) << 16 | emulator::narrow_fp8(x[3]) << 24;
+}
 
 DEVICE float flush_tiny(float x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0 : x; }
 DEVICE float quick_exp2(float x) { return flush_tiny(__builtin_exp2f(x)); }
@@ -119,6 +123,7 @@ template <class T> DEVICE void warp_multiply(T type, float* d, const uint32_t (&
   emulator::warp_multiply(is_bfloat(type), d, a, b);
 }
 DEVICE void warp_multiply(float, float* d, const uint32_t (&a)[4], const uint32_t* b) { emulator::warp_multiply_tf32(d, a, b); }
+DEVICE void warp_multiply(Float8, float* d, const uint32_t (&a)[4], const uint32_t* b) { emulator::warp_multiply_fp8(d, a, b); }
 DEVICE void warp_multiply(int8_t, int32_t* d, const uint32_t (&a)[4], const uint32_t* b) { emulator::warp_multiply_int8(d, a, b); }
 
 using emulator::barrier_init;
@@ -164,6 +169,7 @@ template <int PENDING> DEVICE void multiply_wait() { emulator::multiply_wait(PEN
 DEVICE void pin(float&) {}
 DEVICE void pin(int32_t&) {}
 DEVICE void pin(uint32_t&) {}
+constexpr emulator::Operands floats(Float8) { return emulator::Operands::FP8; }
 constexpr emulator::Operands floats(float) { return emulator::Operands::TF32; }
 template <class T> constexpr emulator::Operands floats(T type) { return is_bfloat(type) ? emulator::Operands::BF16 : emulator::Operands::FP16; }
 template <int COUNT> DEVICE void multiply(int8_t, int32_t (&d)[COUNT], uint64_t a, uint64_t b) {

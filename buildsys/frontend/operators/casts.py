@@ -59,12 +59,12 @@ def convert(graph: Builder, x: Value, element: ElementType, saturate: bool = Tru
             return apply("and", cast(number, DType.INT32), 2**info.bits - 1)
         if element == _EXPONENT_ONLY:
             return _encode_exponent(cast(number, DType.FLOAT32), saturate, rounding)
-        return _encode_float(cast(number, DType.FLOAT32), element, saturate)
+        return encode_float(cast(number, DType.FLOAT32), element, saturate)
 
     return graph.typed(graph.elementwise(lambda number: cast(encode(number), DType.UINT8), x), element)
 
 
-def _encode_float(x: Scalar, name: str, saturate: bool) -> Scalar:
+def encode_float(x: Scalar, name: str, saturate: bool) -> Scalar:
     info = _float_info(name)
 
     def code_of(number: float) -> int:

@@ -27,8 +27,8 @@ _Wanted: TypeAlias = dict[Node, DType | None]
 def choose_precision(graph: Graph, target: Target, precision_of: Callable[[Sequence[Origin]], DType | None]) -> Graph:
     """`precision_of` gives the recipe's choice for a node. Without one, it keeps the types that the model gives it."""
     wanted = {node: precision_of(node.origins) for node in graph.nodes}
-    # The pass `quantize` later takes those of them that it can to int8.
-    wanted |= {node: target.int8_fallback for node, each in wanted.items() if each is DType.INT8}
+    # Later passes take those of them that they can to 8 bits.
+    wanted |= {node: target.int8_fallback for node, each in wanted.items() if each in (DType.INT8, DType.FLOAT8)}
     in_tf32 = {node for node, each in wanted.items() if each is DType.TFLOAT32}
     wanted |= dict.fromkeys(in_tf32, DType.FLOAT32)
     if in_tf32 and DType.TFLOAT32 in target.operand_types:

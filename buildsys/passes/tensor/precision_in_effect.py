@@ -14,7 +14,7 @@ from buildsys.recipe.options import COARSEST_FIRST, TargetOptions
 
 def coarsest_in_effect(optimised: Graph, options: TargetOptions) -> DType | None:
     """A setting that no layer took must neither label a bundle nor loosen the checks of it."""
-    if options.coarsest_precision not in (DType.INT8, DType.TFLOAT32):
+    if options.coarsest_precision not in (DType.FLOAT8, DType.INT8, DType.TFLOAT32):
         return options.coarsest_precision
     used = _operand_types(optimised) | {node.output.dtype for node in optimised.nodes if node.output.dtype.is_float}
     used |= {DType.INT8} if _has_rounded_weights(optimised) else set()
@@ -30,6 +30,11 @@ def idle_settings(optimised: Graph, options: TargetOptions) -> Iterator[str]:
             f"no layer takes `precision: int8` on {options.arch}; it is for fp32 GEMMs with constant weights "
             f"and a K of {SMALLEST_INT8_K} to {LARGEST_EXACT_K}"
         )
+    if options.asks_for_fp8 and DType.FLOAT8 not in _operand_types(optimised):
+        yield (
+            f"no layer takes `precision: fp8` on {options.arch}; it is for GEMMs with constant float weights and a K "
+            f"that is a multiple of 16, from {SMALLEST_INT8_K} on. Convolutions need `samples`"
+        )
     if options.weight_format and not _has_rounded_weights(optimised):
         yield (
             f"no layer takes `weights: {options.weight_format}` on {options.arch}; it is for GEMMs that stay in "
@@ -43,7 +48,9 @@ def _products(graph: Graph) -> Iterator[Contract | Attention]:
 
 
 def _operand_types(graph: Graph) -> set[DType]:
-    return {node.operand_type for node in _products(graph)}
+    return {
+        DType.FLOAT8 if isinstance(node, Contract) and node.is_fp8 else node.operand_type for node in _products(graph)
+    }
 
 
 def _has_rounded_weights(graph: Graph) -> bool:

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from buildsys.errors import BuildError
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import coordinates, coordinates_in
@@ -19,56 +16,12 @@ from buildsys.ir.symbolic import Index, bounds, product
 from buildsys.ir.target import Target
 from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
 from buildsys.passes.tensor import integers, residuals
+from buildsys.passes.tensor.calibration import calibrated_ranges
 from buildsys.passes.tensor.rewriting import Rewriter, is_constant, safe_position
-from buildsys.passes.tensor.sampling import evaluate_samples
 from buildsys.passes.tensor.shipped_weights import is_quantised
-from buildsys.progress import step
 from buildsys.recipe.options import TargetOptions
 
 SMALLEST_INT8_K = 32  # Below this K, quantising the input costs more than int8 saves.
-_LEVELS_AN_OCTAVE, _LEVELS = 4, 16
-_SMALLEST_RANGE, _LARGEST_RANGE = 1e-30, 1e40  # Past these, a scale or its reciprocal may not fit a float.
-
-
-@dataclass(frozen=True)
-class _Range:
-    """A tensor, once each channel is divided by its share, lies between `low` and `high`.
-
-    A few channels of a transformer are many times larger than the rest. As in SmoothQuant, shares move half of that
-    difference into the weights, so that the small channels keep their precision.
-    """
-
-    low: float
-    high: float
-    levels: str  # a hexadecimal digit for each channel, or nothing if all are 0
-
-    @staticmethod
-    def of(lows: Array, highs: Array) -> _Range:
-        sizes = np.maximum(np.maximum(-lows, highs), _SMALLEST_RANGE)
-        levels = np.minimum(np.log2(sizes.max() / sizes) * _LEVELS_AN_OCTAVE / 2, _LEVELS - 1).astype(int)
-        shares = _shares(levels)
-        digits = "".join(f"{level:x}" for level in levels) if levels.any() else ""
-        return _Range((lows / shares).min(), (highs / shares).max(), digits)
-
-    @staticmethod
-    def parse(name: str, text: str, channels: int) -> _Range:
-        number = r"([-+]?\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)"
-        match = re.fullmatch(rf"{number} +{number}(?: +([0-9a-f]{{{channels}}}))?", text.strip())
-        low, high = (float(match[1]), float(match[2])) if match else (0, 0)
-        if not match or not (-_LARGEST_RANGE <= low <= 0 <= high <= _LARGEST_RANGE and high - low >= _SMALLEST_RANGE):
-            digits = ", and then a hexadecimal digit for each channel or for none" if channels else ""
-            raise BuildError(
-                f"the lock file's range of '{name}' is damaged: it must be two numbers with 0 between them{digits}; "
-                "remove it to have it measured again"
-            )
-        return _Range(low, high, match[3] or "")
-
-    def __str__(self) -> str:
-        return f"-{abs(self.low):.4e} {abs(self.high):.4e} {self.levels}".strip()
-
-
-def _shares(levels: Array) -> Array:
-    return np.array([2 ** (-level / _LEVELS_AN_OCTAVE) for level in range(_LEVELS)], np.float32)[levels]
 
 
 @dataclass(frozen=True)
@@ -81,7 +34,6 @@ class _Quantised:
 
 
 def quantize(graph: Graph, options: TargetOptions, target: Target) -> Graph:
-    """Ranges that `options.calibration` lacks are measured, and added to it."""
     products = (node for node in graph.nodes if isinstance(node, Contract))
     chosen = {node: node.left for node in products if _qualifies(node, options, target)}
     kept = residuals.kept_in_int8(graph, chosen, lambda node: options.precision_of(node.origins) is DType.INT8)
@@ -89,19 +41,15 @@ def quantize(graph: Graph, options: TargetOptions, target: Target) -> Graph:
     for user, left in chosen.items():
         assert isinstance(left, Load)
         images[left.value] = images.get(left.value, True) and _weights_see_channels(user, left)
-    keys = _keys(graph, images)
-    known = options.calibration.ranges
-    if missing := {value: images[value] for value, key in keys.items() if key not in known}:
-        known |= {keys[value]: str(each) for value, each in _measure(graph, missing, options).items()}
-    options.calibration.used.update(keys.values())
+    ranges = calibrated_ranges(graph, images, options, "precision: int8")
 
     rewriter = Rewriter(graph)
     rounded: dict[Value, _Quantised] = {}
 
     def round_image(image: Value, producer: Node) -> None:
-        span = _Range.parse(keys[image], known[keys[image]], bounds(image.shape[-1])[1] if images[image] else 0)
+        span = ranges[image]
         size = np.float32((span.high - span.low) / 255)
-        sizes = _shares(np.array([int(digit, 16) for digit in span.levels or "0"])) * size
+        sizes = span.shares * size
         stored = Value(f"{image.name}.bytes", DType.UINT8, image.shape)
         rounded[image] = _Quantised(stored, sizes, round(-span.low / float(size)))
         rewriter.nodes += _rounding(image, rounded[image], producer, image in kept)
@@ -139,41 +87,6 @@ def _weights_see_channels(node: Contract, image: Load) -> bool:
     last = (image.position or ())[-1]
     is_static = isinstance(image.value.shape[-1], int)
     return is_static and coordinates_in(last).isdisjoint(node.roles[1]) and is_constant(scalar.integer(last))
-
-
-def _keys(graph: Graph, by_channel: dict[Value, bool]) -> dict[Value, str]:
-    """What the lock file calls each range. A key means the same whichever other layers a recipe quantises."""
-    keys, seen = {}, Counter[str]()
-    for value in dict.fromkeys((*graph.inputs, *(node.output for node in graph.nodes), *by_channel)):
-        seen[value.name] += 1  # Passes need not keep names distinct.
-        if value in by_channel:
-            number = f" {seen[value.name]}" if seen[value.name] > 1 else ""
-            keys[value] = value.name + number + (f", {value.shape[-1]} channels" if by_channel[value] else "")
-    return keys
-
-
-def _measure(graph: Graph, by_channel: dict[Value, bool], options: TargetOptions) -> dict[Value, _Range]:
-    lows, highs = ({value: np.zeros(1) for value in by_channel} for _ in range(2))
-    with step("Calibrating"):
-        for path, arrays in evaluate_samples(graph, options, "precision: int8"):
-            for value, has_channels in by_channel.items():
-                table = arrays[value].astype(np.float32).reshape(-1, arrays[value].shape[-1] if has_channels else 1)
-                if not np.isfinite(table).all():
-                    raise BuildError(f"cannot calibrate with {path}: {_why_not_finite(value, graph, arrays)}")
-                lows[value] = np.minimum(lows[value], table.min(0, initial=0))
-                highs[value] = np.maximum(highs[value], table.max(0, initial=0))
-    for value in (each for each in by_channel if max(-lows[each].min(), highs[each].max()) < _SMALLEST_RANGE):
-        raise BuildError(
-            f"cannot calibrate: '{value.name}' is zero or empty in every sample, so any real value would be clipped; "
-            "give real inputs as samples, or keep the layer that reads it in fp32 with a precision rule"
-        )
-    return {value: _Range.of(lows[value], highs[value]) for value in by_channel}
-
-
-def _why_not_finite(value: Value, graph: Graph, arrays: dict[Value, Array]) -> str:
-    inputs = (each for each in graph.inputs if each.dtype.is_float and not np.isfinite(arrays[each]).all())
-    suspects = "".join(f", and its input '{each.name}' has such a value" for each in inputs if each is not value)
-    return f"it makes '{value.name}' infinite or NaN{suspects}"
 
 
 def _per_channel(name: str, table: Array, channel: Index) -> Scalar:

@@ -44,7 +44,9 @@ class _Packer:
     def gemm(self, node: Contract) -> Contract:
         if not node.operand_type.is_float or not (stack := as_stack(node)):
             return node
-        matrix = quantised_matrix(node.right, stack.matrices, stack.columns, node.inner[0]) if is_quantised(node) else None
+        matrix = (
+            quantised_matrix(node.right, stack.matrices, stack.columns, node.inner[0]) if is_quantised(node) else None
+        )
         form = WEIGHT_FORMATS.get(self.options.weight_format or "")
         weights = None
         if form and not self._is_pinned(node) and (matrix is None or form.bits < matrix.format.bits):
@@ -69,7 +71,9 @@ class _Packer:
             packed = tied or self._pack(node.output.name, matrix, "columns", DType.FLOAT32)
         if not packed:
             return node
-        return Map(node.output, node.origins, packed.element(scalar.integer(0), found.index, scalar.integer(found.axes[1])))
+        return Map(
+            node.output, node.origins, packed.element(scalar.integer(0), found.index, scalar.integer(found.axes[1]))
+        )
 
     def _tied_to_rounded(self, node: Node, found: Embedding) -> PackedMatrix | None:
         for weights, packed in self.rounded if is_constant(found.body) and not self._is_pinned(node) else ():
@@ -94,7 +98,9 @@ class _Packer:
             return "panels"
         form, rows = matrix.format, self.graph.typical(map(extent_of, node.roles[1]))
         fits = node.operand_type in self.target.tiles_weights_in and self.options.stitch != "persistent"
-        fits &= type(node) is Contract and len(node.inner) == 1 and not form.codes and form.zero_type is not DType.FLOAT32
+        fits &= (
+            type(node) is Contract and len(node.inner) == 1 and not form.codes and form.zero_type is not DType.FLOAT32
+        )
         return "tiles" if fits and (rows > _FEW_ROWS or matrix.fields.size >= _FEW_WEIGHTS) else "columns"
 
 

@@ -15,14 +15,18 @@ from buildsys.recipe.options import TargetOptions
 from buildsys.recipe.sample_files import expand_samples, in_types, read_arrays
 
 
-def require_evaluable(graph: Graph, key: str) -> None:
-    """`key` is the recipe's setting that asks for it."""
+def obstacle_to_evaluation(graph: Graph) -> str | None:
     obstacles = {
         "a loop or a branch": graph.loops,
         "state": graph.feedback,
         "operators of the recipe's own": any(isinstance(node, Custom) for node in graph.nodes),
     }
-    if found := next((name for name, is_there in obstacles.items() if is_there), None):
+    return next((name for name, is_there in obstacles.items() if is_there), None)
+
+
+def require_evaluable(graph: Graph, key: str) -> None:
+    """`key` is the recipe's setting that asks for it."""
+    if found := obstacle_to_evaluation(graph):
         raise BuildError(f"`{key}` runs the model on samples during the build, which cannot be done with {found}")
 
 

@@ -31,6 +31,10 @@ class Parts(NamedTuple):
     scale: Scalar
     codebook: WeightFormat | None = None
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.codebook is WEIGHT_FORMATS["fp8"]
+
 
 class Embedding(NamedTuple):
     """A map that gathers the rows `index` of a table, whose elements are `body` over `axes`."""
@@ -42,6 +46,7 @@ class Embedding(NamedTuple):
 
 def keep_quantised_weights(graph: Graph) -> Graph:
     rewriter, constants = Rewriter(graph), dict[Value, Map]()
+    from_integers: set[Value] = set()  # those of the constants that may be dequantised
 
     def inlined(expression: Scalar) -> Scalar:
         def element(part: Scalar) -> Scalar:
@@ -53,13 +58,14 @@ def keep_quantised_weights(graph: Graph) -> Graph:
 
     for node in graph.nodes:
         if isinstance(node, Map) and all(each.data is not None or each in constants for each in node.inputs):
-            if any(each in constants or not each.dtype.is_float for each in node.inputs):
-                constants[node.output] = node
+            constants[node.output] = node
+            if any(each in from_integers or not each.dtype.is_float for each in node.inputs):
+                from_integers.add(node.output)
         elif isinstance(node, Contract) and len(node.inner) == 1 and node.terms is None:
-            if not constants.keys().isdisjoint(node.inputs):
+            if not from_integers.isdisjoint(node.inputs):
                 right = inlined(node.right)
                 node = replace(node, right=right) if _block_of(right, node.inner[0]) else node
-        elif (found := as_embedding(node)) and not constants.keys().isdisjoint(node.inputs):
+        elif (found := as_embedding(node)) and not from_integers.isdisjoint(node.inputs):
             row, step = found.axes
             if matrix := quantised_matrix(inlined(found.body), (), (row,), step):
                 place = (found.index, scalar.integer(step))
@@ -91,7 +97,7 @@ def as_embedding(node: Node) -> Embedding | None:
 
 
 def quantised_matrix(weight: Scalar, batch: Shape, columns: Shape, step: Index) -> QuantisedMatrix | None:
-    parts, block = _parts_of(weight), _block_of(weight, step)
+    parts, block = parts_of(weight), _block_of(weight, step)
     if not parts or not block:
         return None
     shape = [math.prod(static_extents(axes) or ()) for axes in (batch, columns, (step,))]
@@ -153,30 +159,37 @@ def _is(part: Scalar, operation: str) -> bool:
     return isinstance(part, Apply) and part.operation == operation
 
 
+def _is_zero(zero: Scalar) -> bool:
+    axes = tuple(sorted(zero.symbols, key=str))
+    return is_constant(zero) and not evaluate_over(zero, axes).any()
+
+
 def _uncast(part: Scalar) -> Scalar:
     """Without the conversions to floats."""
     return _uncast(part.children[0]) if _is(part, "cast") and part.dtype.is_float else part
 
 
-def _parts_of(weight: Scalar) -> Parts | None:
+def parts_of(weight: Scalar) -> Parts | None:
     if not _is(weight := _uncast(weight), "mul") or weight.dtype is not DType.FLOAT32:
         return None
     centred, scale = _uncast(weight.children[0]), weight.children[1]
-    if isinstance(scale, Literal) and (inner := _parts_of(centred)):
+    if isinstance(scale, Literal) and (inner := parts_of(centred)):
         return inner._replace(scale=inner.scale * scale)
     field, zero = centred.children if _is(centred, "sub") else (centred, scalar.literal(0, DType.FLOAT32))
     if (field := _uncast(field)).dtype.is_integer:
         return Parts(field, zero, scale) if scalar.loads(field) else None
-    if isinstance(field, Load) and field.children and field.value.shape == (16,) and scalar.is_literal(zero, 0):
+    if isinstance(field, Load) and field.children and len(field.indices) == 1 and _is_zero(zero):
         codes = np.zeros(0) if field.value.data is None else field.value.data
-        known = (each for each in WEIGHT_FORMATS.values() if np.array_equal(np.float32(each.codes), codes))
+        known = (
+            each for each in WEIGHT_FORMATS.values() if np.array_equal(np.float32(each.codes), codes, equal_nan=True)
+        )
         return next((Parts(field.children[0], zero, scale, each) for each in known if each.codes), None)
     return None
 
 
 def _block_of(weight: Scalar, step: Index) -> int | None:
     """The longest run of K over which a quantised weight's scale and zero point stay the same."""
-    parts, depth = _parts_of(weight), extent_of(step)
+    parts, depth = parts_of(weight), extent_of(step)
     if not parts or not is_constant(weight) or not isinstance(depth, int) or not depth or len(weight.symbols) < 2:
         return None
     for block in (each for each in BLOCKS if depth % each == 0):

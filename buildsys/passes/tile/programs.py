@@ -189,6 +189,7 @@ class _ProgramWriter:
                 int16_terms=anchor.int16_terms,
                 weight_format=anchor.weight_format,
                 may_round_left=anchor.may_round_left and anchor.weight_format is not None,
+                is_fp8=anchor.is_fp8,
                 is_tf32=anchor.is_tf32,
                 gates=self.draft.gates,
                 pick=self.pick,

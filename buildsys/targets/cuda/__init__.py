@@ -40,10 +40,11 @@ def target(name: str) -> Target:
 def chip_target(name: str, chip: Chip) -> Target:
     decoding: list[Template] = [QueryAttention(chip), *([StreamingGemv(chip)] if chip.has(Feature.TMA) else [])]
     mixed = [MixedGemm(chip)] if chip.has(Feature.WGMMA | Feature.TMA) else []
+    fp8 = [DType.FLOAT8] * chip.has(Feature.FP8)
     return Target(
         name,
         memory={"shared": chip.shared_limit()},
-        operand_types=(DType.FLOAT32, DType.TFLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.INT8),
+        operand_types=(DType.FLOAT32, DType.TFLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.INT8, *fp8),
         weight_panel=1,
         weight_depth_multiple=8,
         variants=4,
@@ -69,6 +70,7 @@ def chip_target(name: str, chip: Chip) -> Target:
 def _peak(chip: Chip) -> Peak:
     half = chip.macs_per_cycle
     macs = dict.fromkeys(HALF_TYPES, half) | {DType.INT8: 2 * half, DType.TFLOAT32: half // 2, DType.FLOAT32: 128}
+    macs[DType.FLOAT8] = 2 * half
     operations = {dtype: 2 * count * chip.sm_count * chip.cycles_per_microsecond for dtype, count in macs.items()}
     return Peak(chip.sm_count, chip.cycles_per_microsecond, chip.bytes_per_microsecond, operations)
 

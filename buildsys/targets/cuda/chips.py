@@ -20,6 +20,7 @@ class Feature(Flag):
     WGMMA = auto()  # with `setmaxnreg`
     TMA = auto()  # tensor maps, bulk copies, and the mbarriers that count their bytes
     CLUSTERS = auto()  # with distributed shared memory
+    FP8 = auto()  # in the tensor cores, and conversions to it
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,9 @@ CHIPS = {
     for chip in (
         Chip("sm_80", 108, 100 * KIB, 1400, 1024),
         Chip("sm_86", 82, 100 * KIB, 1700, 256),
-        Chip("sm_89", 128, 100 * KIB, 2500, 256),
-        Chip("sm_90a", 132, 228 * KIB, 1750, 2048, Feature.WGMMA | Feature.TMA | Feature.CLUSTERS),
-        Chip("sm_100", 148, 228 * KIB, 1800, 1024),
-        Chip("sm_120", 170, 100 * KIB, 2400, 256),
+        Chip("sm_89", 128, 100 * KIB, 2500, 256, Feature.FP8),
+        Chip("sm_90a", 132, 228 * KIB, 1750, 2048, Feature.WGMMA | Feature.TMA | Feature.CLUSTERS | Feature.FP8),
+        Chip("sm_100", 148, 228 * KIB, 1800, 1024, Feature.FP8),
+        Chip("sm_120", 170, 100 * KIB, 2400, 256, Feature.FP8),
     )
 }

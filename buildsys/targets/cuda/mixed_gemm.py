@@ -106,15 +106,21 @@ class MixedGemm:
         widths = not_wasteful((TILE, 2 * TILE) if is_light(program, "store") else (TILE,), program.extent("column"))
         steps, found = _steps(program), []
         for rows, columns, split in product(
-            choose("m", request.m, _ROWS, not_wasteful(_ROWS, program.extent("row")), f"a tile has one of {_ROWS} rows"),
-            choose("n", request.n, (TILE, 2 * TILE), widths, f"a tile of quantised weights is {TILE} or twice that wide"),
+            choose(
+                "m", request.m, _ROWS, not_wasteful(_ROWS, program.extent("row")), f"a tile has one of {_ROWS} rows"
+            ),
+            choose(
+                "n", request.n, (TILE, 2 * TILE), widths, f"a tile of quantised weights is {TILE} or twice that wide"
+            ),
             _SPLITS if self.chip.has(Feature.CLUSTERS) else (1,),
         ):
             if split > 1 and (columns > TILE or split > steps):
                 continue
             shape = _Shape(program.weight_format, rows, columns, split)
             needed = _MOST_STAGES if columns > TILE else min(_MOST_STAGES, max(2, ceiling(steps, split)))
-            room = (self.chip.shared_limit(each) - shape.layout.bytes for each in range(1, self._most_blocks(shape) + 1))
+            room = (
+                self.chip.shared_limit(each) - shape.layout.bytes for each in range(1, self._most_blocks(shape) + 1)
+            )
             fitting = [min(needed, each // (shape.stage_bytes + 16)) for each in room]
             usual = [each for each in dict.fromkeys(fitting) if each >= min(needed, _FEWEST_STAGES)]
             for stages in [request.buffers] * (request.buffers <= fitting[0]) if request.buffers else usual:
@@ -129,8 +135,8 @@ class MixedGemm:
         resident, per_sm = self._blocks_per_sm(shape), ceiling(blocks, sms)
         waves, wgmmas = ceiling(per_sm, resident), shape.columns // 64 * TILE // 16
         # In cycles. A block is bound by the tensor cores, by unpacking or by L2; alone on its SM, also by latency.
-        loading = (2 * min(shape.rows, extent("row")) * TILE + shape.weight_bytes) / 48
-        step = max(wgmmas * shape.rows / 2, wgmmas * 20, loading)
+        loading = (2 * min(shape.rows, extent("row")) * TILE + shape.weight_bytes) / 34
+        step = max(wgmmas * shape.rows / 2, wgmmas * 24, loading)
         main = steps * max(per_sm * step, waves * max(step + 250, 1300 / shape.stages))
         epilogue = shape.rows * shape.columns / 10 + (shape.split > 1) * (500 + shape.rows * shape.columns / 8)
         edges = waves * (epilogue + 1500 * (shape.panels == 1)) + 300 * per_sm
@@ -169,7 +175,7 @@ class MixedGemm:
             "LANES": 2 * shape.panels,
             "PIECES": pieces,
             "SHARERS": sharers,
-            "AHEAD": pieces_ahead(fetches, registers - shape.registers + 14, pieces, sharers),
+            "AHEAD": pieces_ahead(fetches, registers - shape.registers + 16 * (not is_wide), pieces, sharers),
             "ROW_RESIDUE": program.extent("row") % shape.rows != 0,
             "COLUMN_RESIDUE": program.extent("column") % shape.columns != 0,
         }
@@ -193,7 +199,9 @@ class MixedGemm:
 
     def _most_blocks(self, shape: _Shape) -> int:
         """On one SM, by their registers."""
-        fitting = (each for each in (3, 2) if shape.panels == 1 and register_limit(shape.threads, each) >= shape.registers)
+        fitting = (
+            each for each in (3, 2) if shape.panels == 1 and register_limit(shape.threads, each) >= shape.registers
+        )
         return next(fitting, 1)
 
     def _blocks_per_sm(self, shape: _Shape) -> int:

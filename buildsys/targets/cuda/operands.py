@@ -9,7 +9,7 @@ from buildsys.ir import tile
 from buildsys.ir.block import Function, TensorMap
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import strides_of, unflatten
-from buildsys.ir.operations import TRANSCENDENTAL
+from buildsys.ir.operations import ROUNDINGS, TRANSCENDENTAL
 from buildsys.ir.symbolic import (
     Index,
     Shape,
@@ -236,13 +236,14 @@ def result_operand(program: Program, rows: int, width: int) -> Operand | None:
     """The output's tile, if the program has just one output and TMA can store it."""
     if not as_matrix(program, "store") or program.extent("column") % (2 * UNIT) != 0:
         return None
-    can_pack = type_of(program, "store") in HALF_TYPES or is_rounded(program.regions["store"].stores[0])
+    can_pack = type_of(program, "store") in HALF_TYPES or rounding_of(program.regions["store"].stores[0])
     return plan_operand(program, "store", rows, width) if can_pack else None
 
 
-def is_rounded(store: tile.Store) -> bool:
-    """Whether it quantises floats to uint8."""
-    return isinstance(store.value, tile.Apply) and store.value.operation == "saturate"
+def rounding_of(store: tile.Store) -> str | None:
+    """The operation by which it quantises floats to bytes, if it does."""
+    value = store.value
+    return value.operation if isinstance(value, tile.Apply) and value.operation in ROUNDINGS else None
 
 
 def plan_operand(program: Program, region: str, rows: int, width: int, pairs: int = 1, multicast: int = 1) -> Operand:

@@ -10,7 +10,7 @@ from typing import TypeGuard
 from buildsys.ir import block
 from buildsys.ir.block import Buffer, Expression, Function, Kernel, Statement
 from buildsys.ir.dtypes import DType
-from buildsys.ir.operations import PREDICATES, TRANSCENDENTAL
+from buildsys.ir.operations import PREDICATES, ROUNDINGS, TRANSCENDENTAL
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.printer import Printer
 
@@ -36,7 +36,7 @@ class CudaPrinter(Printer):
         # The quick erf is a few per cent off in a GELU's far tail. Only beside tensor cores is its speed worth that.
         self.exact_functions = ("erf",) if kernel.kind == "generic" else ()
         self.unrounded: dict[Expression, Expression] = {}
-        self.packed: set[Buffer] = set()
+        self.packed: dict[Buffer, str] = {}  # with the operation that rounds each
         # A persistent kernel may post what a stitched one stores.
         self.results = {each.name for each in kernel.parameters if kernel.is_stitched and each.dtype in POSTED_TYPES}
 
@@ -55,7 +55,16 @@ class CudaPrinter(Printer):
         other_uses = Counter(part.buffer for part in parts if isinstance(part, block.Element))
         other_uses.subtract(part.buffer for part in staging if isinstance(part, block.Element))
         allocated = (part.buffer for part in parts if isinstance(part, block.Allocate))
-        self.packed = {each for each in allocated if each.dtype is DType.UINT8 and not other_uses[each]}
+        operations = {
+            x.variable: x.value.operation for x in parts if isinstance(x, block.Define) and _is_rounding(x.value)
+        }
+        roundings = {
+            part.target.buffer: operations[part.value]
+            for part in parts
+            if isinstance(part, block.Assign) and isinstance(part.target, block.Element)
+            if isinstance(part.value, block.Variable) and part.value in operations
+        }
+        self.packed = {each: roundings[each] for each in allocated if each in roundings and not other_uses[each]}
         return super().function(function, kernel)
 
     def statement(self, statement: Statement) -> list[str]:
@@ -65,7 +74,8 @@ class CudaPrinter(Printer):
             case block.Assign(block.Element(buffer) as target, value) if buffer in self.packed:
                 return [f"{self.place(target)} = {self.expression(self.unrounded[value])};"]
             case block.Copy(target, source, count) if source.buffer in self.packed:
-                return [f"store_saturated<{count}>(&{self.place(target)}, &{self.place(source)});"]
+                function = f"store_rounded<{count}, {self.packed[source.buffer]}_four>"
+                return [f"{function}(&{self.place(target)}, &{self.place(source)});"]
             case block.Assign(block.Element(buffer) as target, value) if buffer.name in self.results:
                 return [f"store_result(&{self.place(target)}, {self.narrow(self.expression(value), buffer.dtype)});"]
             case block.Copy(target, source, count) if target.buffer.name in self.results:
@@ -117,8 +127,8 @@ class CudaPrinter(Printer):
 
     def apply(self, operation: str, operands: list[str], operand_type: DType, dtype: DType) -> str:
         a, b = operands[0], operands[-1]
-        if operation == "saturate":
-            return f"saturate({a})"
+        if operation in ROUNDINGS:
+            return f"{operation}({a})"
         if dtype is DType.FLOAT32 and operation in ("min", "max"):
             return f"{operation}imum({a}, {b})"
         if dtype is DType.FLOAT32 and operation == "div" and self.quick:
@@ -150,7 +160,7 @@ def _is_words(buffer: Buffer) -> bool:
 
 
 def _is_rounding(expression: Expression) -> TypeGuard[block.Apply]:
-    return isinstance(expression, block.Apply) and expression.operation == "saturate"
+    return isinstance(expression, block.Apply) and expression.operation in ROUNDINGS
 
 
 def _rounding_hides_quick_functions(kernel: Kernel) -> bool:

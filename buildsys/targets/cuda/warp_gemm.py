@@ -108,6 +108,7 @@ class WarpGemm(TakesGates):
             grid=grid,
             operands=operands,
             fetches=fetches,
+            is_fp8=program.is_fp8,
             is_cell=program.gates > 1,
         )
         dispatch = Dispatch(grid.tasks, _threads(rows, columns), schedule.footprint["shared"])

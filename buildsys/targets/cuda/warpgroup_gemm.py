@@ -33,12 +33,12 @@ from buildsys.targets.cuda.operands import (
     can_step_by,
     has_wide_indices,
     is_light,
-    is_rounded,
     most_pairs,
     operand_hooks,
     padded_depth,
     plan_operand,
     result_operand,
+    rounding_of,
     slab_width,
 )
 from buildsys.targets.cuda.record import CudaRecord
@@ -70,6 +70,7 @@ class _Record(CudaRecord):
     first_step: Index  # of this block's share of K, over the symbol `rank`
     steps: Index
     picks: str | None  # of a grouped GEMM
+    rounding: str | None  # the operation by which a TMA store's results become bytes
     producer_registers: int  # for `setmaxnreg`; 0 if it is not used
     consumer_registers: int
 
@@ -163,10 +164,11 @@ class WarpgroupGemm(TakesGates):
         lanes, sharers, pieces = 2 * pairs, 2 * shape.row_blocks, shape.accumulators // (2 * pairs)
         if shape.split > 1:
             sharers, pieces = 1, ceiling(shape.fragments_per_block(lanes), shape.tile_threads // WARP)
-        result, staged = None, None
+        result, staged, rounding = None, None, None
         if shape.tma_store:
             result, store = result_operand(program, BOX_ROWS, BOX_COLUMNS), program.regions["store"].stores[0]
-            staged = store.value.children[0] if is_rounded(store) else store.value
+            rounding = rounding_of(store)
+            staged = store.value.children[0] if rounding else store.value
         tabled = table_loads(program) if shape.split == 1 and lanes >= TABLE_LANES else []
         fetches, epilogue = lower_epilogue(program, lanes, tabled, staged)
         blocks_per_sm = self._blocks_per_sm(shape, facts)
@@ -218,6 +220,8 @@ class WarpgroupGemm(TakesGates):
             fetches=fetches,
             small_constants=() if shape.persistent else small_constants(program),
             result=result,
+            rounding=rounding,
+            is_fp8=program.is_fp8,
             is_cell=program.gates > 1,
             first_step=first_step,
             picks=f"tensor{program.pick.parameter}" if program.pick else None,

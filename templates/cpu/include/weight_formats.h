@@ -9,13 +9,15 @@ enum { IN_WORD = 32 / WEIGHT_BITS, FIELD = (1 << WEIGHT_BITS) - 1 };
 INLINE Floats weights_at(Integers words, int step, Floats zero, const QuantisedPanel* b) {
   const int shift = step % 4 * 8 + step / 4 * WEIGHT_BITS;
 #ifdef WEIGHT_CODES
-  static const float codes[16] = {WEIGHT_CODES};
+  static const float codes[FIELD + 1] = {WEIGHT_CODES};
   Floats weights;
 #ifdef __AVX512F__
-  __asm__("vpermps %2, %1, %0" : "=v"(weights) : "v"(words >> shift), "v"(*(const Floats*)codes));
-#else
-  UNROLL for (int lane = 0; lane < VECTOR_LANES; ++lane) weights[lane] = codes[words[lane] >> shift & FIELD];
+  if (WEIGHT_BITS == 4) {
+    __asm__("vpermps %2, %1, %0" : "=v"(weights) : "v"(words >> shift), "v"(*(const Floats*)codes));
+    return weights;
+  }
 #endif
+  UNROLL for (int lane = 0; lane < VECTOR_LANES; ++lane) weights[lane] = codes[words[lane] >> shift & FIELD];
   return weights;
 #else
   if (b->float_zeros) return __builtin_convertvector(words >> shift & FIELD, Floats) - zero;

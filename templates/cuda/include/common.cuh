@@ -113,12 +113,17 @@ template <int BITS> DEVICE float field_less(uint32_t word, int position, int zer
   return byte_less(word >> position % IN_BYTE * BITS & FIELD * EACH_BYTE, position / IN_BYTE, zero);
 }
 
-template <int COUNT> DEVICE void store_saturated(uint8_t* to, const float* steps) {
+DEVICE uint8_t to_fp8(float x) {
+  const float four[4] = {x};
+  return to_fp8_four(four);
+}
+
+template <int COUNT, uint32_t ROUND_FOUR(const float*)> DEVICE void store_rounded(uint8_t* to, const float* steps) {
   alignas(16) uint32_t words[(COUNT + 3) / 4];
 #pragma unroll
   for (int i = 0; i < COUNT; i += 4) {
     const float four[4] = {steps[i], steps[i + 1], steps[(i + 2) % COUNT], steps[(i + 3) % COUNT]};
-    words[i / 4] = saturate_four(four);
+    words[i / 4] = ROUND_FOUR(four);
   }
   copy_vector<COUNT>(to, words);
 }

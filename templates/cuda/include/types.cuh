@@ -13,6 +13,8 @@ typedef unsigned long uint64_t;
 // fp16 and bf16 are storage types: `widen` and `narrow` are all that can be done with them.
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
+// E4M3 is stored as plain bytes. This only chooses the tensor cores' instruction.
+struct Float8 {};
 
 // What one load or store instruction moves.
 template <int BYTES> struct alignas(BYTES) Bytes { uint32_t words[BYTES / 4]; };
