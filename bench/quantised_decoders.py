@@ -81,7 +81,8 @@ def in_onnxruntime(path: Path, threads: int) -> Step:
 def perplexity(step: Step, texts: list[list[int]]) -> float:
     surprises = []
     for tokens in texts:
-        logits = step(tokens[:-1], 0)
+        # The recipe's export gives only the last token's logits.
+        logits = np.concatenate([step([token], seen) for seen, token in enumerate(tokens[:-1])])
         top = logits.max(-1)
         surprises += [*np.log(np.exp(logits - top[:, None]).sum(-1)) + top - logits[range(len(logits)), tokens[1:]]]
     return float(np.exp(np.mean(surprises)))

@@ -64,7 +64,7 @@ class _Shape:
     @property
     def registers(self) -> int:
         """The accumulators, two sets of unpacked weights, a stage's fields and scales, and addresses."""
-        return self.panels * (self.rows // 2 + 8 * _GROUP + 2 * self.format.bits + 2 * TILE // self.format.block) + 28
+        return self.panels * (self.rows // 2 + 8 * _GROUP + 2 * self.format.bits + 2 * TILE // self.format.block) + 32
 
     @property
     def weight_bytes(self) -> int:
@@ -133,16 +133,17 @@ class MixedGemm:
         panels = extent("batch") * ceiling(extent("column"), shape.columns)
         blocks, steps = panels * ceiling(extent("row"), shape.rows) * shape.split, ceiling(_steps(program), shape.split)
         resident, per_sm = self._blocks_per_sm(shape), ceiling(blocks, sms)
-        waves, wgmmas = ceiling(per_sm, resident), shape.columns // 64 * TILE // 16
-        # In cycles. A block is bound by the tensor cores, by unpacking or by L2; alone on its SM, also by latency.
-        loading = (2 * min(shape.rows, extent("row")) * TILE + shape.weight_bytes) / 34
-        step = max(wgmmas * shape.rows / 2, wgmmas * 24, loading)
-        main = steps * max(per_sm * step, waves * max(step + 250, 1300 / shape.stages))
-        epilogue = shape.rows * shape.columns / 10 + (shape.split > 1) * (500 + shape.rows * shape.columns / 8)
-        edges = waves * (epilogue + 1500 * (shape.panels == 1)) + 300 * per_sm
-        reading = panels * _steps(program) * shape.weight_bytes / self.chip.bytes_per_microsecond
-        cycles = self.chip.cycles_per_microsecond
-        return 0.5 + max(reading, main / cycles) + 0.1 * main / cycles + edges / cycles
+        # Blocks start while the kernel before still runs, and pile up on the SMs that have room first.
+        per_sm += blocks > sms // 2 and per_sm < resident
+        # In cycles, fitted on an H200. A step is bound by unpacking, or by the tensor cores if it has many rows.
+        wgmmas = shape.columns // 64 * TILE // 16
+        step = wgmmas * max(29 + shape.rows * 0.33, shape.rows * 0.6)
+        step = max(step, (2 * shape.rows * TILE + shape.weight_bytes) / 32 * min(1, blocks / sms))
+        step *= 1.1 if per_sm == 1 and shape.panels == 1 else 1
+        step *= 1.2 if shape.rows - extent("row") >= _ROWS[0] else 1  # TMA is slow to fill in rows of zeros.
+        epilogue = shape.rows * shape.columns / 10 + (shape.split > 1) * (200 * shape.split + shape.rows * 10)
+        working = (per_sm * steps * step + ceiling(per_sm, resident) * epilogue) / self.chip.cycles_per_microsecond
+        return 1.5 + max(working, panels * _steps(program) * shape.weight_bytes / self.chip.bytes_per_microsecond)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         shape, weights = _Shape.of(program, schedule), program.accesses["right"]
@@ -175,7 +176,7 @@ class MixedGemm:
             "LANES": 2 * shape.panels,
             "PIECES": pieces,
             "SHARERS": sharers,
-            "AHEAD": pieces_ahead(fetches, registers - shape.registers + 16 * (not is_wide), pieces, sharers),
+            "AHEAD": pieces_ahead(fetches, registers - shape.registers + 20 * (not is_wide), pieces, sharers),
             "ROW_RESIDUE": program.extent("row") % shape.rows != 0,
             "COLUMN_RESIDUE": program.extent("column") % shape.columns != 0,
         }

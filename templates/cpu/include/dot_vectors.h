@@ -2,8 +2,6 @@
 #pragma once
 #include "words.h"
 
-typedef int32_t Word __attribute__((aligned(1), may_alias));
-
 INLINE void dot_block(bool is_int8, int rows, int vectors, int first, int64_t bytes, const char* a, int64_t a_stride,
                       const Panel* panel, Word* c, int64_t c_stride, bool accumulate) {
   const int64_t group = panel->group / (is_int8 ? 4 : 2), pace = panel->pace;

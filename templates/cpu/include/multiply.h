@@ -54,6 +54,20 @@ INLINE int64_t column_offset(int column, int64_t group) { return column / GROUP_
 // The same for a pointer, from which the compiler would derive more addresses than it has registers for.
 #define PIN_POINTER(pointer) __asm__("" : "+r"(pointer))
 
+typedef int32_t Word __attribute__((aligned(1), may_alias));
+
+// The word at `a`, in every lane.
+INLINE Integers spread(const uint8_t* a) {
+#ifdef __AVX2__
+  // The compiler would choose the integer form, which is slower on AMD's cores.
+  Integers copies;
+  __asm__("vbroadcastss %1, %0" : "=v"(copies) : "m"(*(const Word*)a));
+  return copies;
+#else
+  return *(const Word*)a + (Integers){0};
+#endif
+}
+
 // acc += left * line. Unless `left` is pinned to a register, each AVX-512 multiply-add reloads it, and loads become the limit.
 INLINE void add_multiple(int vectors, Floats* acc, float left, const Floats* line) {
   Floats copies = left - (Floats){0};

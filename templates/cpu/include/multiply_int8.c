@@ -20,7 +20,6 @@ enum { BLOCK_ROWS = 3, QUAD = 4, STEPS_A_TURN = LINE_BYTES / 2 };
 
 typedef int16_t Shorts __attribute__((vector_size(VECTOR_LANES * 4)));
 typedef uint16_t UnsignedShorts __attribute__((vector_size(VECTOR_LANES * 4)));
-typedef int32_t Word __attribute__((aligned(1), may_alias));
 
 // Each result is the sum of two neighbouring products.
 INLINE Integers multiply_shorts(Shorts a, Shorts b) {
@@ -43,17 +42,6 @@ INLINE Shorts multiply_pairs(Integers a, Integers b) {
   return acc;
 }
 #endif
-
-INLINE Integers spread(const uint8_t* a) {
-#ifdef __AVX2__
-  // The compiler would choose the integer form, which is slower on AMD's cores.
-  Integers copies;
-  __asm__("vbroadcastss %1, %0" : "=v"(copies) : "m"(*(const Word*)a));
-  return copies;
-#else
-  return *(const Word*)a + (Integers){0};
-#endif
-}
 
 INLINE void add_to(Integers* sum, Integers term) {
   *sum += term;
