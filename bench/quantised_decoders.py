@@ -1,7 +1,8 @@
 """Times SmolLM2 on the CPU with quantised weights, and gives each contender's perplexity on Python's manual.
 
 The contenders are recipes/smollm2.yaml in fp32 and with `weights`, and each of FILES both as a bundle and in ONNX
-Runtime. FILES come from onnxruntime-genai's builder. Each time is the best of the rounds.
+Runtime. FILES come from onnxruntime-genai's builder. Each time is the best of the rounds; with one thread and no
+`--gguf` it is processor time, which other processes disturb less.
 """
 
 from __future__ import annotations
@@ -88,13 +89,13 @@ def perplexity(step: Step, texts: list[list[int]]) -> float:
     return float(np.exp(np.mean(surprises)))
 
 
-def milliseconds(step: Step, tokens: list[int]) -> tuple[float, float]:
+def milliseconds(step: Step, tokens: list[int], clock: Callable[[], float]) -> tuple[float, float]:
     """Of the prompt, and of the median token after it."""
     time.sleep(SECONDS_TO_SETTLE)
-    moments = [time.perf_counter()]
+    moments = [clock()]
     for start, end in [(0, PROMPT_TOKENS), *((n, n + 1) for n in range(PROMPT_TOKENS, PROMPT_TOKENS + DECODED_TOKENS))]:
         step(tokens[start:end], start)
-        moments.append(time.perf_counter())
+        moments.append(clock())
     prompt, *rest = np.diff(moments) * 1e3
     return prompt, float(np.median(rest))
 
@@ -107,7 +108,7 @@ def in_llama_cpp(file: Path, threads: int) -> tuple[float, float]:
 
 @click.command(help=__doc__)
 @click.argument("files", type=Path, nargs=-1)
-@click.option("--weights", multiple=True, default=("fp32", "int8", "int4"), show_default=True)
+@click.option("--weights", multiple=True, default=("fp32", "int8", "int4", "int4+samples"), show_default=True)
 @click.option("--gguf", type=Path, help="Also time this file in llama-bench, which must be on the PATH.")
 @click.option("--threads", type=click.IntRange(1), default=len(os.sched_getaffinity(0)), show_default=True)
 @click.option("--rounds", type=click.IntRange(1), default=7, show_default=True)
@@ -120,11 +121,14 @@ def main(
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     texts = [list(tokenizer.encode(" ".join(sentences(topics[x], 64))).ids)[:SCORED_TOKENS] for x in TOPICS]
     folder.mkdir(parents=True, exist_ok=True)
+    unscored = list(tokenizer.encode(" ".join(sentences(topics["assignment"], 64))).ids)[:SCORED_TOKENS]
+    np.savez(sample := folder / "sample.npz", **feed(["input_ids", "position_ids"], unscored, 0))
     steps: dict[str, Step] = {}
 
     def add(name: str, model: Any, interface: Interface, stored: str | None = None) -> None:
         if not (path := folder / f"{name}.bundle").exists():
-            write_bundle(path, [compile_graph(import_model(model, interface), TargetOptions(weight_format=stored))])
+            options = TargetOptions(weight_format=stored and stored[:4], samples=(sample,) * name.endswith("samples"))
+            write_bundle(path, [compile_graph(import_model(model, interface), options)])
         steps[name] = in_bundle(path, threads)
         print(f"{name}: a bundle of {path.stat().st_size / 1e6:.1f} MB", flush=True)
 
@@ -140,7 +144,8 @@ def main(
         print(f"  of a file of {size:.1f}; cosine {cosine_of(ours, theirs):.5f}, top-1 agreement {agreement:.1%}")
     for name, step in steps.items() if score else ():
         print(f"{name}: perplexity {perplexity(step, texts):.2f}", flush=True)
-    timers: dict[str, Any] = {name: partial(milliseconds, step, texts[0]) for name, step in steps.items()}
+    clock = time.process_time if threads == 1 and not gguf else time.perf_counter
+    timers: dict[str, Any] = {name: partial(milliseconds, step, texts[0], clock) for name, step in steps.items()}
     timers |= {"llama.cpp": partial(in_llama_cpp, gguf, threads)} if gguf else {}
     print(f"{processor_name()}, {threads} threads, best of {rounds} rounds, load {os.getloadavg()[0]:.1f}")
     for name, times in interleave(timers, rounds).items():

@@ -201,15 +201,17 @@ def _form_groups(graph: Graph, target: Target, options: TargetOptions, dump: Dum
 
 def bound_options(graph: Graph, target: Target, options: TargetOptions) -> TargetOptions:
     is_paged = any(isinstance(node, PagedAttention) for node in graph.nodes)
-    if options.asks_for_fp8 and (is_paged or obstacle_to_evaluation(graph)):
-        options = replace(options, samples=())  # Each run then finds its own scales.
+    if is_paged or obstacle_to_evaluation(graph):
+        options = replace(options, samples=())  # fp8 and int4 do without, and the other settings are refused below.
     if is_paged:
         if not (target.has_ragged_axes and target.aliases_stores):
             raise BuildError(
                 f"{target.name} has no paged KV cache, which `task: generate` needs; the CPU and CUDA have"
             )
         if options.needs_samples:
-            raise BuildError("`task: generate` takes neither `precision: int8` nor `cosine`; try `weights: int8`")
+            raise BuildError(
+                "`task: generate` takes no `precision: int8`, `cosine` or `agreement`; try `weights: int8`"
+            )
     if options.weight_format and not target.unpacks_weights:
         raise BuildError(f"{target.name} has no kernels for `weights: {options.weight_format}`; the CPU and CUDA have")
     if options.asks_for_fp8 and DType.FLOAT8 not in target.operand_types:
@@ -222,8 +224,10 @@ def bound_options(graph: Graph, target: Target, options: TargetOptions) -> Targe
                 f"{target.name} has no integer kernels, so it cannot take `precision: int8`; the CPU and CUDA can"
             )
         require_evaluable(graph, "precision: int8")
-    if options.least_cosine is not None:
-        require_evaluable(graph, accuracy.KEY)
+    if options.checks_accuracy:
+        require_evaluable(graph, accuracy.key_of(options))
+    if graph.feedback and options.pins_ranges:
+        _optimise(graph, target, options.with_state_as_inputs(), Dump(None, ""))  # It measures the ranges.
     return bind_rules(graph, target, options, lambda others: _form_groups(graph, target, others, Dump(None, "")))
 
 
@@ -234,11 +238,13 @@ def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: D
     tuned = options.tuned if target.takes_winners(options.stitch) else None
     choose = partial(choose_schedules, groups, rules=options.tiling, tuned=tuned, refused=options.refused)
     tiles = with_typical_schedules(choose(target), choose(persistent)) if persistent else choose(target)
-    if options.least_cosine is not None:
-        exact = replace(options, precision=DType.FLOAT32, precision_rules=(), weight_format=None)
-        layered = replace(options, disabled_passes=options.disabled_passes | {"fold_rounding"})
+    if options.checks_accuracy:
+        asked = options.with_state_as_inputs()
+        exact = replace(asked, precision=DType.FLOAT32, precision_rules=(), weight_format=None)
+        layered = replace(asked, disabled_passes=asked.disabled_passes | {"fold_rounding"})
         optimised = partial(_optimise, graph, target, dump=Dump(None, ""))
-        accuracy.check_accuracy(tiles.source, optimised(exact), partial(optimised, layered), options)
+        lowered = optimised(asked) if graph.feedback else tiles.source
+        accuracy.check_accuracy(lowered, optimised(exact), partial(optimised, layered), options)
     dump.after("choose_schedules", "tile", partial(format_tile_graph, tiles))
     tiles = fuse_breadth(tiles, lambda group: options.fusion.allows("breadth", group.origins))
     dump.after("fuse_breadth", "tile", partial(format_tile_graph, tiles))

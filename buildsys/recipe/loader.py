@@ -103,6 +103,7 @@ def _target_options(fields: dict[str, Any]) -> TargetOptions:
         precision=fields.get("precision", {}).get("default"),
         precision_rules=fields.get("precision", {}).get("rules", ()),
         least_cosine=fields.get("precision", {}).get("cosine"),
+        least_agreement=fields.get("precision", {}).get("agreement"),
         weight_format=fields.get("precision", {}).get("weights"),
         samples=fields.get("samples", ()),
         tiling=fields.get("tiling", ()),

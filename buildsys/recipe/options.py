@@ -23,7 +23,8 @@ USUAL_INPUTS = {
     "positions": ("position_ids", "positions"),
     "token_types": ("token_type_ids", "segment_ids"),
 }
-COARSEST_FIRST = (DType.FLOAT8, DType.INT8, DType.BFLOAT16, DType.FLOAT16, DType.TFLOAT32)
+EIGHT_BITS = (DType.FLOAT8, DType.INT8)
+COARSEST_FIRST = (*EIGHT_BITS, DType.BFLOAT16, DType.FLOAT16, DType.TFLOAT32)
 OPTIONAL_PASSES = (
     "keep_quantised_weights",
     "common_subexpressions",
@@ -141,6 +142,7 @@ class TargetOptions:
     refused: frozenset[str] = field(default=frozenset(), compare=False)  # as `Executable.refused`
     precision_rules: tuple[PrecisionRule, ...] = ()
     least_cosine: float | None = None  # of each output with fp32's, on the samples
+    least_agreement: float | None = None  # the share of rows of logits whose top answer is that of fp32
     weight_format: str | None = None  # a key of `WEIGHT_FORMATS`
     samples: tuple[Path, ...] = field(default=(), compare=False)
     calibration: Calibration = field(default_factory=Calibration, compare=False)
@@ -155,16 +157,24 @@ class TargetOptions:
 
     @property
     def pins_ranges(self) -> bool:
-        return self.is_calibrated or (self.asks_for_fp8 and bool(self.samples))
+        return self.is_calibrated or ((self.asks_for_fp8 or self.weight_format == "int4") and bool(self.samples))
 
     @property
     def is_quantised(self) -> bool:
         """Whether the build loses accuracy on purpose, so that its kernels answer to the quantised graph."""
-        return self.coarsest_precision in (DType.INT8, DType.FLOAT8)
+        return self.coarsest_precision in EIGHT_BITS
 
     @property
     def needs_samples(self) -> bool:
-        return self.pins_ranges or self.least_cosine is not None
+        return self.pins_ranges or self.checks_accuracy
+
+    @property
+    def checks_accuracy(self) -> bool:
+        return self.least_cosine is not None or self.least_agreement is not None
+
+    def with_state_as_inputs(self) -> TargetOptions:
+        """For a graph that NumPy is to evaluate, one run after another."""
+        return replace(self, disabled_passes=self.disabled_passes | {"keep_state"})
 
     stitch_depth: int = 128
     workspace: int = 64 << 20

@@ -225,6 +225,7 @@ _PRECISIONS = Record(
             Choice({name: name for name in ROUNDED_FORMATS}), "Weight-only quantisation: how GEMMs' weights are stored."
         ),
         "cosine": Key(Fraction(), "The least cosine of each output with fp32's, on the samples, or the build fails."),
+        "agreement": Key(Fraction(), "The least share of rows of logits that keep fp32's top answer, on the samples."),
     }
 )
 _OUTPUT_RULE = Record(

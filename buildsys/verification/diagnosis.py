@@ -23,7 +23,7 @@ from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower_to_tiles
 from buildsys.passes.tensor.precision_in_effect import coarsest_in_effect
 from buildsys.pipeline import compile_graph
-from buildsys.recipe.options import CustomOperator, Interface, TargetOptions
+from buildsys.recipe.options import EIGHT_BITS, CustomOperator, Interface, TargetOptions
 from buildsys.running.comparison import coarsest_type, compare
 from buildsys.running.opening import open_bundle
 from buildsys.targets import find_target
@@ -41,8 +41,13 @@ class Cause:
 
 
 def quantised_graph(graph: Graph, options: TargetOptions) -> Graph:
-    """What a calibrated build's kernels are meant to compute."""
+    """What a quantised build's kernels are meant to compute."""
     return lower_to_tiles(graph, find_target(options.arch), options, Dump(None, "")).source
+
+
+def arithmetic_type(graph: Graph, options: TargetOptions) -> DType:
+    """What limits how close kernels come to their quantised graph. Rounded weights do not, since it has the same."""
+    return coarsest_type(graph, replace(options, weight_format=None).coarsest_precision)
 
 
 class Diagnosis:
@@ -69,8 +74,8 @@ class Diagnosis:
     @cached_property
     def precision(self) -> DType:
         asked = self.options.coarsest_precision
-        built = coarsest_in_effect(self.optimised, self.options) if asked is DType.INT8 else asked
-        return coarsest_type(self.graph, built)
+        built = coarsest_in_effect(self.optimised, self.options) if self.options.is_quantised else asked
+        return arithmetic_type(self.graph, self.options) if built in EIGHT_BITS else coarsest_type(self.graph, built)
 
     @cached_property
     def arrays(self) -> dict[Value, Array]:
@@ -85,7 +90,7 @@ class Diagnosis:
     @cached_property
     def intended(self) -> dict[str, Array]:
         """What a bundle is held to."""
-        if not self.options.is_calibrated:
+        if not self.options.is_quantised:
             return self.expected
         return evaluate_graph(self.optimised, self.inputs)
 

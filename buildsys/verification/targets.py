@@ -22,18 +22,19 @@ from buildsys.ir.execute import Executable
 from buildsys.ir.operations import Array
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.lock.check import Lock
+from buildsys.passes.tensor.accuracy import agreeing_rows, logits_among
 from buildsys.passes.tile.checks import is_failed_check
 from buildsys.pipeline import LockedEntry, compile_graph
 from buildsys.progress import step
 from buildsys.recipe.loader import sample_files
-from buildsys.recipe.options import Recipe, TargetOptions
+from buildsys.recipe.options import EIGHT_BITS, Recipe, TargetOptions
 from buildsys.running.comparison import Verdict, coarsest_type, compare
 from buildsys.running.opening import has_emulator, open_bundle
 from buildsys.running.samples import Sample, generate_samples, read_sample
 from buildsys.system.scratch import temporary_folder
 from buildsys.targets import find_target, select_targets
 from buildsys.verification.decoding import ReferenceDecoder, continue_prompts, listed_logits
-from buildsys.verification.diagnosis import Diagnosis, quantised_graph
+from buildsys.verification.diagnosis import Diagnosis, arithmetic_type, quantised_graph
 from buildsys.verification.partial_reference import PartialReference
 from buildsys.verification.reproducer import files_in, write_reproducer
 from buildsys.verification.sequences import run_in_sequence
@@ -140,21 +141,31 @@ class Verification:
             return Diagnosis(self.model, stateless, options, samples[number].inputs, emulated, folder)
 
         is_close, verdicts = True, _verdicts(pairs, precision)
-        if options.is_calibrated and built is DType.INT8:
+        is_lossy = options.is_quantised and built in EIGHT_BITS and not self.recipe.interface.operators
+        if is_lossy:
             # Clipping puts single elements far off, so only the cosine bounds the loss.
             losses = _verdicts(pairs, precision, limits_error=False)
             is_close = all(self._report(f"{title}, what quantisation loses", samples, losses))
-            with step("Evaluating the quantised graph"):
-                graph, title = quantised_graph(self.graph, options), f"{title}, against its quantised graph"
-                for number, (sample, actual) in enumerate(zip(samples, results, strict=True)):
-                    defined = evaluate_graph(graph, sample.inputs)
-                    verdicts[number] = _against_definition(actual, defined, partial(diagnosis, number))
+        if precision is not DType.FLOAT32 or options.least_agreement is not None:
+            is_close &= _report_agreement(results, pairs, options.least_agreement)
+        if is_lossy:
+            title, arithmetic = f"{title}, against its quantised graph", arithmetic_type(self.graph, options)
+            for number, (actual, defined) in enumerate(zip(results, self._defined(options, samples), strict=True)):
+                verdicts[number] = _against_definition(actual, defined, arithmetic, partial(diagnosis, number))
         agreed = self._report(title, samples, verdicts)
         if not all(agreed):
             self._explain(diagnosis(agreed.index(False)))
         elif not is_close:
             click.echo("  no kernel is at fault; given a `cosine`, a build names the layers that lose most")
         return is_close and all(agreed)
+
+    def _defined(self, options: TargetOptions, samples: list[Sample]) -> list[dict[str, Array]]:
+        """What the quantised graph gives, with a state of its own."""
+        with step("Evaluating the quantised graph"):
+            run = partial(evaluate_graph, quantised_graph(self.graph, options.with_state_as_inputs()))
+            if self.graph.feedback:
+                return [outputs for _, outputs in run_in_sequence(self.graph, samples, run)]
+            return [run(each.inputs) for each in samples]
 
     def _check_around(
         self, around: PartialReference, title: str, precision: DType, samples: list[Sample], pairs: list[Pairs]
@@ -248,7 +259,7 @@ def verification_of(
 
 def _precision_built(options: TargetOptions, model: buildsys_runtime.Model) -> DType | None:
     """The bundle's label can only tighten the recipe's tolerance, for when no layer took an integer precision."""
-    if options.coarsest_precision is not DType.INT8:
+    if not options.is_quantised:
         return options.coarsest_precision
     described = entry_manifest(model.manifest, model.entry_name)
     return next((each for each in DType if str(each) == described["targets"][model.target]["precision"]), None)
@@ -262,11 +273,25 @@ def _verdicts(pairs: list[Pairs], precision: DType, limits_error: bool = True) -
     return [{name: compare(*pair, precision, limits_error) for name, pair in each.items()} for each in pairs]
 
 
+def _report_agreement(results: list[dict[str, Array]], pairs: list[Pairs], least: float | None) -> bool:
+    """A cosine can stay high while the top answers change."""
+    is_enough = True
+    for name in logits_among(results[0], or_any=least is not None):
+        if rows := [row for each in pairs for row in agreeing_rows(*each[name])]:
+            is_enough &= sum(rows) >= (least or 0) * len(rows)
+            limit = "" if least is None else f" (limit {least:.1%})"
+            share = f"{sum(rows) / len(rows):.1%}{limit}, in {sum(rows)} of {len(rows)} rows"
+            click.echo(printable(f"  {name}: top-1 agreement with the original model {share}"))
+    return is_enough
+
+
 def _against_definition(
-    actual: dict[str, Array], defined: dict[str, Array], diagnosis: Callable[[], Diagnosis]
+    actual: dict[str, Array], defined: dict[str, Array], precision: DType, diagnosis: Callable[[], Diagnosis]
 ) -> dict[str, Verdict]:
     """A rounding that falls the other way can grow, through many layers, past any limit. Then each kernel is tried."""
-    strict, lenient = (_verdicts([_paired(actual, defined)], DType.INT8, limited)[0] for limited in (True, False))
+    strict, lenient = (_verdicts([_paired(actual, defined)], precision, limited)[0] for limited in (True, False))
+    if precision not in EIGHT_BITS:
+        return strict
     if all(each.agrees for each in strict.values()) or not all(each.agrees for each in lenient.values()):
         return strict
     if not diagnosis().only_roundings_differ(actual):

@@ -13,7 +13,7 @@ from buildsys.targets.cpu import backend
 from buildsys.targets.cpu.machine import ARCHITECTURES, Architecture, Level
 from buildsys.targets.cpu.toolchain import find_toolchain
 from tests.cases import CASES
-from tests.compiler import integer_cases
+from tests.compiler import integer_cases, quantised_files
 from tests.compiler.test_cpu_masks import constant_mask
 from tests.compiler.word_cases import GEMMS, SHARED_KEYS
 from tests.support import assert_close
@@ -45,15 +45,27 @@ def check(case, options, built, **load_options):
     ("name", "level"), [(name, level) for name, (*_, levels) in GRAPHS.items() for level in levels]
 )
 def test_modelled_instructions_give_the_defined_answer(name, level, monkeypatch):
+    case, options, _ = GRAPHS[name]
+    check(case, options, build_on_models(case, level, monkeypatch, **options), threads=1)
+
+
+@pytest.mark.parametrize(("level", "options"), [("avx512_bf16", {"zeros": "packed"}), ("avx_vnni", {"bits": 8})])
+def test_modelled_dot_products_of_blocks_give_what_this_processor_does(level, options, monkeypatch):
+    case = quantised_files.n_bits(192, 88, 11, 1, level=4, **options)
+    with case.build().load() as real, build_on_models(case, level, monkeypatch).load(threads=1) as modelled:
+        for inputs in map(case.inputs, case.shapes):
+            assert_close(modelled.run(inputs), real.run(inputs), "float16")
+
+
+def build_on_models(case, level, monkeypatch, **options):
     headers = backend.read_headers("cpu/include")
     headers["instructions.h"] = Path(__file__).with_name("modelled_instructions.h").read_text()
     monkeypatch.setattr(backend, "read_headers", lambda _: headers)
     plain = Level("baseline", (), ("-march=x86-64", *MODELS[level]))
     monkeypatch.setitem(ARCHITECTURES, "cpu", Architecture("x86_64", (plain,)))
-    case, options, _ = GRAPHS[name]
     built = case.build(every_level=True, **options)
     assert set(MODELS[level]) <= set(built.executable.flags)
-    check(case, options, built, threads=1)
+    return built
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,8 @@ ELSEWHERE = {
     "passes.post_results",
     "precision.weights",
     "precision.cosine",
+    "precision.agreement",
+    "passes.keep_quantised_weights",
 }
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from buildsys.errors import BuildError
+from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Value
 from buildsys.ir.tensor import Graph
@@ -15,31 +16,59 @@ from buildsys.passes.tensor.sampling import evaluate_samples
 from buildsys.progress import step
 from buildsys.recipe.options import TargetOptions
 
-KEY = "precision: {cosine}"
 _NAMED_LAYERS = 5
 _LEAST_SHARE = 1e-3  # of the worst layer's loss, for another to be worth naming
 
 
+def key_of(options: TargetOptions) -> str:
+    return "precision: {agreement}" if options.least_cosine is None else "precision: {cosine}"
+
+
+def logits_among(outputs: Mapping[str, Array], or_any: bool) -> list[str]:
+    """The outputs whose last axis has a score for each answer: those named so, or else perhaps any that could be."""
+    scores = [name for name, x in outputs.items() if DType.of(x).is_float and x.ndim and x.shape[-1] > 1]
+    return [name for name in scores if "logit" in name.lower()] or scores * or_any
+
+
+def agreeing_rows(actual: Array, wanted: Array) -> list[bool]:
+    """Whether each row's top answer is the wanted one."""
+    if actual.shape != wanted.shape:
+        return [False]
+    return list(np.equal(*(each.astype(np.float32).argmax(-1).reshape(-1) for each in (actual, wanted))).tolist())
+
+
 def check_accuracy(lowered: Graph, exact: Graph, layered: Callable[[], Graph], options: TargetOptions) -> None:
     """`layered` gives `lowered` with every layer's result still in a tensor of its own, to find those at fault."""
-    least = options.least_cosine or 0
-    pairs = zip(evaluate_samples(lowered, options, KEY), evaluate_samples(exact, options, KEY), strict=True)
-    has_compared = False
+    least, key = options.least_cosine, key_of(options)
+    pairs = zip(evaluate_samples(lowered, options, key), evaluate_samples(exact, options, key), strict=True)
+    has_compared, rows = False, dict[str, list[bool]]()
+
+    def failure(text: str, wanted: Mapping[Value, Array]) -> BuildError:
+        losses = sorted(_own_losses(layered(), wanted).items(), key=lambda item: -item[1])
+        losses[1:] = [each for each in losses[1:_NAMED_LAYERS] if each[1] > losses[0][1] * _LEAST_SHARE]
+        lines = "".join(f"\n  {layer}: {1 - loss:.6f}" for layer, loss in losses)
+        advice = "Keep some in fp32, with `rules` under `precision`."
+        return BuildError(f"{text}. These layers lose most, each when given exact inputs:{lines}\n{advice}")
+
     with step("Checking the accuracy"):
         for (path, actual), (_, wanted) in pairs:
-            for name, value in lowered.outputs.items():
-                has_compared |= bool(actual[value].size)
-                if (cosine := _cosine(actual[value], wanted[exact.outputs[name]])) < least:
-                    losses = sorted(_own_losses(layered(), wanted).items(), key=lambda item: -item[1])
-                    losses[1:] = [each for each in losses[1:_NAMED_LAYERS] if each[1] > losses[0][1] * _LEAST_SHARE]
-                    lines = (f"\n  {layer}: {1 - loss:.6f}" for layer, loss in losses)
-                    raise BuildError(
-                        f"on {path}, the output '{name}' for {options.arch} has a cosine of {cosine:.6f} with fp32, "
-                        f"and the recipe needs {least}. These layers lose most, each when given exact inputs:"
-                        f"{''.join(lines)}\nKeep some in fp32, with `rules` under `precision`."
-                    )
-    if not has_compared:
-        raise BuildError(f"`{KEY}` cannot be checked: every output is empty on every sample")
+            outputs = {name: actual[value] for name, value in lowered.outputs.items() if name not in lowered.feedback}
+            for name, array in outputs.items():
+                has_compared |= bool(array.size)
+                if least is not None and (cosine := _cosine(array, wanted[exact.outputs[name]])) < least:
+                    found = f"on {path}, the output '{name}' for {options.arch} has a cosine of {cosine:.6f} with fp32"
+                    raise failure(f"{found}, and the recipe needs {least}", wanted)
+            for name in logits_among(outputs, or_any=True):
+                rows.setdefault(name, []).extend(agreeing_rows(outputs[name], wanted[exact.outputs[name]]))
+        if not has_compared:
+            raise BuildError(f"`{key}` cannot be checked: every output is empty on every sample")
+        if options.least_agreement is not None and not any(rows.values()):
+            raise BuildError("`precision: {agreement}` cannot be checked: no output has scores along its last axis")
+        for name, agreed in rows.items():
+            if sum(agreed) < (options.least_agreement or 0) * len(agreed):
+                count = f"{sum(agreed)} of {len(agreed)} rows"
+                found = f"the output '{name}' for {options.arch} keeps fp32's top answer in {count}"
+                raise failure(f"{found}, and the recipe needs a share of {options.least_agreement}", wanted)
 
 
 def _cosine(actual: Array, wanted: Array) -> float:

@@ -11,16 +11,17 @@ from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import extent_of
 from buildsys.ir.operations import Array
-from buildsys.ir.scalar import Load, Scalar
+from buildsys.ir.scalar import Load, Scalar, Value
 from buildsys.ir.symbolic import Shape
 from buildsys.ir.target import Target
 from buildsys.ir.tensor import Contract, Graph, Map, Node
 from buildsys.ir.weight_formats import WEIGHT_FORMATS, QuantisedMatrix, WeightLayout
 from buildsys.ir.weight_layouts import PackedMatrix, pack
+from buildsys.passes.tensor.calibration import Span, calibrated_ranges
 from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, is_constant
 from buildsys.passes.tensor.shipped_weights import Embedding, as_embedding, is_quantised, quantised_matrix
 from buildsys.passes.tensor.weight_rounding import rounded
-from buildsys.passes.tensor.weights import as_stack
+from buildsys.passes.tensor.weights import as_stack, has_weights
 from buildsys.recipe.options import TargetOptions
 
 # For one or two rows and fewer weights than this, a GEMV that shares a launch with its norm beats the tensor cores.
@@ -29,7 +30,7 @@ _FEW_ROWS, _FEW_WEIGHTS = 2, 1 << 23
 
 def quantize_weights(graph: Graph, target: Target, options: TargetOptions) -> Graph:
     packer, rewriter = _Packer(graph, target, options), Rewriter(graph)
-    gemms = {node: packer.gemm(node) for node in graph.nodes if isinstance(node, Contract)}
+    gemms: dict[Node, Node] = {node: packer.gemm(node) for node in graph.nodes if isinstance(node, Contract)}
     rewriter.nodes = [gemms.get(node) or packer.embedding(node) for node in graph.nodes]
     return rewriter.finish()
 
@@ -38,6 +39,10 @@ class _Packer:
     def __init__(self, graph: Graph, target: Target, options: TargetOptions) -> None:
         self.graph, self.target, self.options = graph, target, options
         self.packed: dict[bytes, dict[tuple[WeightLayout, DType], PackedMatrix]] = {}  # by content
+        self.ranges: dict[Value, Span] = {}
+        if options.weight_format == "int4" and options.samples:
+            images = (_channels_of(x) for x in graph.nodes if isinstance(x, Contract) and not self._is_pinned(x))
+            self.ranges = calibrated_ranges(graph, dict.fromkeys(filter(None, images), True), options, "weights: int4")
         self.table_shapes = {_shape_of(each) for each in map(as_embedding, graph.nodes) if each}
         self.rounded: list[tuple[Array, PackedMatrix]] = []  # the floats behind each matrix that may be tied
 
@@ -52,7 +57,7 @@ class _Packer:
         if form and not self._is_pinned(node) and (matrix is None or form.bits < matrix.format.bits):
             weights = stack.evaluate()
             if weights.shape[2] % form.block == 0 and weights.size and np.isfinite(weights).all():
-                matrix, node = rounded(weights, form), replace(node, has_rounded_weights=True)
+                matrix, node = rounded(weights, form, self._importance(node)), replace(node, has_rounded_weights=True)
         if matrix is None:
             return node
         packed = self._pack(node.output.name, matrix, self._layout(node, matrix), node.operand_type)
@@ -72,7 +77,7 @@ class _Packer:
         if not packed:
             return node
         return Map(
-            node.output, node.origins, packed.element(scalar.integer(0), found.index, scalar.integer(found.axes[1]))
+            node.output, node.origins, packed.element(scalar.integer(0), found.picked, scalar.integer(found.axes[1]))
         )
 
     def _tied_to_rounded(self, node: Node, found: Embedding) -> PackedMatrix | None:
@@ -83,6 +88,11 @@ class _Packer:
                 if np.array_equal(weights[0].astype(stored.numpy, copy=False), evaluate_over(found.body, found.axes)):
                     return packed
         return None
+
+    def _importance(self, node: Contract) -> Array | None:
+        """An error in a weight counts for more where the samples' activations are large."""
+        span = self.ranges.get(image) if (image := _channels_of(node)) else None
+        return span.shares**4 if span and span.levels else None
 
     def _is_pinned(self, node: Node) -> bool:
         return any(rule.matches(node.origins) for rule in self.options.precision_rules)
@@ -102,6 +112,14 @@ class _Packer:
             type(node) is Contract and len(node.inner) == 1 and not form.codes and form.zero_type is not DType.FLOAT32
         )
         return "tiles" if fits and (rows > _FEW_ROWS or matrix.fields.size >= _FEW_WEIGHTS) else "columns"
+
+
+def _channels_of(node: Contract) -> Value | None:
+    """The left tensor, if its last axis is the K of constant weights."""
+    left = node.left
+    if not isinstance(left, Load) or not has_weights(node) or not node.operand_type.is_float:
+        return None
+    return left.value if (left.indices[-1:], left.value.shape[-1:]) == (node.inner, node.extents) else None
 
 
 def _shape_of(table: Embedding) -> Shape:

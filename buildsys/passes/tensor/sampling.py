@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from buildsys.errors import BuildError
 from buildsys.ir.operations import Array, RequirementError
 from buildsys.ir.scalar import Value
-from buildsys.ir.symbolic import Symbol
+from buildsys.ir.symbolic import Symbol, evaluate
 from buildsys.ir.tensor import Custom, Graph
 from buildsys.ir.tensor_evaluator import as_declared, evaluate_values
 from buildsys.recipe.options import TargetOptions
@@ -18,7 +20,6 @@ from buildsys.recipe.sample_files import expand_samples, in_types, read_arrays
 def obstacle_to_evaluation(graph: Graph) -> str | None:
     obstacles = {
         "a loop or a branch": graph.loops,
-        "state": graph.feedback,
         "operators of the recipe's own": any(isinstance(node, Custom) for node in graph.nodes),
     }
     return next((name for name, is_there in obstacles.items() if is_there), None)
@@ -31,13 +32,27 @@ def require_evaluable(graph: Graph, key: str) -> None:
 
 
 def evaluate_samples(graph: Graph, options: TargetOptions, key: str) -> Iterator[tuple[Path, dict[Value, Array]]]:
+    """With state, the samples are runs in a row."""
     if not options.samples:
         raise BuildError(f"`{key}` needs typical inputs: name .npz files of them under `samples`")
+    state: dict[str, Array] = {}
     for path in expand_samples(options.samples):
         try:
-            yield path, evaluate_values(graph, _checked(graph, read_arrays(path)))
+            given = read_arrays(path)
+            arrays = evaluate_values(graph, _checked(graph, given | (state or _first_state(graph, given))))
         except (ValueError, RequirementError) as error:
             raise BuildError(f"the sample {path} does not fit: {str(error) or 'an index is out of range'}") from None
+        state = {name: arrays[graph.outputs[output]] for output, name in graph.feedback.items()}
+        yield path, arrays
+
+
+def _first_state(graph: Graph, given: dict[str, Array]) -> dict[str, Array]:
+    """Zeros, and as short as may be where no input gives the extent."""
+    fed = [value for value in graph.inputs if value.name in graph.feedback.values()]
+    axes = (zip(x.shape, given[x.name].shape, strict=False) for x in graph.inputs if x.name in given and x not in fed)
+    sizes = {each: each.low for each in graph.dimensions}
+    sizes |= {extent: size for pairs in axes for extent, size in pairs if isinstance(extent, Symbol)}
+    return {x.name: np.zeros([evaluate(extent, sizes) for extent in x.shape], x.dtype.numpy) for x in fed}
 
 
 def _checked(graph: Graph, arrays: dict[str, Array]) -> dict[str, Array]:

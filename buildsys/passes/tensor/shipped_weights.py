@@ -37,11 +37,11 @@ class Parts(NamedTuple):
 
 
 class Embedding(NamedTuple):
-    """A map that gathers the rows `index` of a table, whose elements are `body` over `axes`."""
+    """A map that gathers the `picked` rows of a table, whose elements are `body` over `axes`."""
 
     body: Scalar
     axes: tuple[Index, Index]
-    index: Scalar
+    picked: Scalar
 
 
 def keep_quantised_weights(graph: Graph) -> Graph:
@@ -68,7 +68,7 @@ def keep_quantised_weights(graph: Graph) -> Graph:
         elif (found := as_embedding(node)) and not from_integers.isdisjoint(node.inputs):
             row, step = found.axes
             if matrix := quantised_matrix(inlined(found.body), (), (row,), step):
-                place = (found.index, scalar.integer(step))
+                place = (found.picked, scalar.integer(step))
                 node = Map(node.output, node.origins, unpacked(node.output.name, matrix, *place))
         rewriter.nodes.append(node)
     return rewriter.finish()
@@ -181,7 +181,7 @@ def parts_of(weight: Scalar) -> Parts | None:
     if isinstance(field, Load) and field.children and len(field.indices) == 1 and _is_zero(zero):
         codes = np.zeros(0) if field.value.data is None else field.value.data
         known = (
-            each for each in WEIGHT_FORMATS.values() if np.array_equal(np.float32(each.codes), codes, equal_nan=True)
+            each for each in WEIGHT_FORMATS.values() if np.array_equal(np.array(each.codes, np.float32), codes, equal_nan=True)
         )
         return next((Parts(field.children[0], zero, scale, each) for each in known if each.codes), None)
     return None

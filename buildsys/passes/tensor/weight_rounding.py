@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 
@@ -11,16 +11,26 @@ from buildsys.ir.operations import Array
 from buildsys.ir.weight_formats import QuantisedMatrix, WeightFormat
 
 _WEIGHTS_AT_ONCE = 1 << 17  # They stay in the cache through all the steps of rounding.
-_SHARES = (1.0, 0.94, 0.88)  # of a block's range. Clipping its ends makes every step finer.
+# Of a block's range. Clipping its ends makes every step finer, and any change moves the steps to other weights.
+_SHARES = (1.0, 0.94, 0.88, 1.03, 0.97, 0.91, 0.85, 0.82)
 
 
-def rounded(weights: Array, form: WeightFormat) -> QuantisedMatrix:
-    """`weights` is [batch, N, K], and finite."""
-    blocks = weights.reshape(-1, form.block)
-    pieces = np.array_split(blocks, -(-blocks.size // _WEIGHTS_AT_ONCE))
+def rounded(weights: Array, form: WeightFormat, importance: Array | None = None) -> QuantisedMatrix:
+    """`weights` is [batch, N, K], and finite. `importance` weighs the squared errors of each K."""
+    rows = weights.reshape(-1, weights.shape[-1])
+    pieces = np.array_split(rows, min(len(rows), -(-rows.size // _WEIGHTS_AT_ONCE)))
+
+    def round_rows(piece: Array) -> tuple[Array, Array, Array]:
+        blocks = piece.reshape(-1, form.block)
+        if not form.zero_type:
+            return _symmetric(form.bits, blocks)
+        if importance is None:
+            return _with_zero_points(form.bits, blocks, np.ones((form.block, 1), np.float32), _SHARES[:3])
+        return _with_zero_points(form.bits, blocks, np.tile(importance.reshape(-1, form.block).T, len(piece)), _SHARES)
+
     with ThreadPoolExecutor() as pool:
-        results = pool.map(partial(_with_zero_points if form.zero_type else _symmetric, form.bits), pieces)
-        fields, scales, zeros = (np.concatenate(x).reshape(*weights.shape[:2], -1) for x in zip(*results, strict=True))
+        results = zip(*pool.map(round_rows, pieces), strict=True)
+        fields, scales, zeros = (np.concatenate(each).reshape(*weights.shape[:2], -1) for each in results)
     return QuantisedMatrix(form, fields, scales, zeros if form.zero_type else None)
 
 
@@ -32,7 +42,9 @@ def _symmetric(bits: int, blocks: Array) -> tuple[Array, Array, Array]:
     return fields.astype(np.uint8), scales, np.full(scales.shape, half, np.uint8)
 
 
-def _with_zero_points(bits: int, blocks: Array) -> tuple[Array, Array, Array]:
+def _with_zero_points(
+    bits: int, blocks: Array, importance: Array, shares: Sequence[float]
+) -> tuple[Array, Array, Array]:
     """Tries a few ranges for each block, fits a scale to each by least squares, and keeps the closest."""
     top = np.float32(2**bits - 1)
     columns = np.ascontiguousarray(blocks.T)  # NumPy is slow to reduce short rows.
@@ -41,12 +53,13 @@ def _with_zero_points(bits: int, blocks: Array) -> tuple[Array, Array, Array]:
     low, high = np.minimum(columns.min(0), 0), np.maximum(columns.max(0), 0)
     whole = np.where(size == 0, 1, high - low) / top
     tries = []
-    for share in _SHARES:
+    for share in shares:
         step = whole * np.float32(share)
         zeros = np.clip(np.rint(top / 2 - (low + high) / 2 / step), 0, top)
         centred = np.clip(np.rint(columns / step), -zeros, top - zeros)
-        products = (centred * columns).sum(0)
-        scales = products / np.maximum((centred * centred).sum(0), 1)
+        weighted = centred * importance
+        products = (weighted * columns).sum(0)
+        scales = products / np.maximum((weighted * centred).sum(0), 1e-30)
         tries.append((products * scales, centred + zeros, scales * size, zeros))
     gains, *candidates = map(np.stack, zip(*tries, strict=True))
     fields, scales, zeros = (each[gains.argmax(0), ..., np.arange(len(blocks))] for each in candidates)
