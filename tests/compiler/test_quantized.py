@@ -162,7 +162,7 @@ def change_ranges(lock, change):
 def test_every_command_follows_the_pinned_ranges(command, tmp_path, cli, monkeypatch):
     recipe = write_recipe(tmp_path, "precision: int8")
     buildsys.build(recipe, tmp_path / "bundle")
-    monkeypatch.setattr("buildsys.passes.tensor.quantize.evaluate_samples", lambda *_: pytest.fail("it calibrated"))
+    monkeypatch.setattr("buildsys.passes.tensor.calibration.evaluate_samples", lambda *_: pytest.fail("it calibrated"))
     cli(*command.split(), recipe)
 
 

@@ -67,12 +67,15 @@ def _shares(levels: Array) -> Array:
 
 
 def calibrated_ranges(
-    graph: Graph, by_channel: dict[Value, bool], options: TargetOptions, key: str
+    graph: Graph, by_channel: dict[Value, bool], options: TargetOptions, key: str, clips: bool = True
 ) -> dict[Value, Span]:
-    """Those that `options.calibration` lacks are added to it. `key` is the recipe's setting that asks for them."""
+    """Those that `options.calibration` lacks are added to it. `key` is the recipe's setting that asks for them.
+
+    Unless the setting `clips` values to their ranges, a tensor may be zero in every sample.
+    """
     keys, known = _keys(graph, by_channel), options.calibration.ranges
     if missing := {value: by_channel[value] for value, name in keys.items() if name not in known}:
-        known |= {keys[value]: str(each) for value, each in _measure(graph, missing, options, key).items()}
+        known |= {keys[value]: str(each) for value, each in _measure(graph, missing, options, key, clips).items()}
     options.calibration.used.update(keys.values())
     channels = {value: bounds(value.shape[-1])[1] if each else 0 for value, each in by_channel.items()}
     return {value: Span.parse(name, known[name], channels[value]) for value, name in keys.items()}
@@ -89,7 +92,7 @@ def _keys(graph: Graph, by_channel: dict[Value, bool]) -> dict[Value, str]:
     return keys
 
 
-def _measure(graph: Graph, by_channel: dict[Value, bool], options: TargetOptions, key: str) -> dict[Value, Span]:
+def _measure(graph: Graph, by_channel: dict[Value, bool], options: TargetOptions, key: str, clips: bool) -> dict[Value, Span]:
     lows, highs = ({value: np.zeros(1) for value in by_channel} for _ in range(2))
     with step("Calibrating"):
         for path, arrays in evaluate_samples(graph, options, key):
@@ -100,10 +103,12 @@ def _measure(graph: Graph, by_channel: dict[Value, bool], options: TargetOptions
                 lows[value] = np.minimum(lows[value], table.min(0, initial=0))
                 highs[value] = np.maximum(highs[value], table.max(0, initial=0))
     for value in (each for each in by_channel if max(-lows[each].min(), highs[each].max()) < _SMALLEST_RANGE):
-        raise BuildError(
-            f"cannot calibrate: '{value.name}' is zero or empty in every sample, so any real value would be clipped; "
-            "give real inputs as samples, or keep the layer that reads it in fp32 with a precision rule"
-        )
+        if clips:
+            raise BuildError(
+                f"cannot calibrate: '{value.name}' is zero or empty in every sample, so any real value would be "
+                "clipped; give real inputs as samples, or keep the layer that reads it in fp32 with a precision rule"
+            )
+        highs[value] += 1
     return {value: Span.of(lows[value], highs[value]) for value in by_channel}
 
 

@@ -42,7 +42,8 @@ class _Packer:
         self.ranges: dict[Value, Span] = {}
         if options.weight_format == "int4" and options.samples:
             images = (_channels_of(x) for x in graph.nodes if isinstance(x, Contract) and not self._is_pinned(x))
-            self.ranges = calibrated_ranges(graph, dict.fromkeys(filter(None, images), True), options, "weights: int4")
+            by_channel = dict.fromkeys(filter(None, images), True)
+            self.ranges = calibrated_ranges(graph, by_channel, options, "weights: int4", clips=False)
         self.table_shapes = {_shape_of(each) for each in map(as_embedding, graph.nodes) if each}
         self.rounded: list[tuple[Array, PackedMatrix]] = []  # the floats behind each matrix that may be tied
 
