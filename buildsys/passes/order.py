@@ -88,7 +88,8 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
     may_be_ragged = target.has_ragged_axes and "fuse_attention" not in options.disabled_passes
     # Calibrated ranges, and the rules that exempt weights from quantising, go by the model's own GEMMs.
     interleaves = target.takes_gates and "interleave_gated" not in options.disabled_passes
-    interleaves &= not options.is_calibrated and not (options.weight_format and options.precision_rules)
+    interleaves &= not (options.is_calibrated or options.asks_for_fp8)
+    interleaves &= not (options.weight_format and options.precision_rules)
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("use_ragged_axes", partial(use_ragged_axes, widest_head=target.widest_head, is_allowed=may_be_ragged)),
         ("take_faster_bodies", take_faster_bodies),

@@ -43,6 +43,15 @@ def three_heads(depth, *rows):
     return Case(text, {f"{k}{n}": v for n, part in enumerate(parts) for k, v in part.items()}, each("rows", *rows))
 
 
+def gated(depth, columns, *rows):
+    text = f"""(float[rows, {depth}] x) => (float[rows, {columns}] y) {{
+        gate = {_n_bits(depth, columns, 4, 32)}(x, w0, s0, z0)  up = {_n_bits(depth, columns, 4, 32)}(x, w1, s1)
+        s = Sigmoid(gate)  silu = Mul(gate, s)  y = Mul(silu, up)
+    }}"""
+    parts = (_tables(depth, columns, 4, 32, "packed"), _tables(depth, columns, 4, 32, None, 1))
+    return Case(text, {f"{k}{n}": v for n, part in enumerate(parts) for k, v in part.items()}, each("rows", *rows))
+
+
 def tied(depth, words, *rows):
     """As onnxruntime-genai's builder shares an embedding with the head."""
     text = f"""(int64[rows] ids) => (float[rows, {words}] y) {{

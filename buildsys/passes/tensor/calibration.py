@@ -92,7 +92,9 @@ def _keys(graph: Graph, by_channel: dict[Value, bool]) -> dict[Value, str]:
     return keys
 
 
-def _measure(graph: Graph, by_channel: dict[Value, bool], options: TargetOptions, key: str, clips: bool) -> dict[Value, Span]:
+def _measure(
+    graph: Graph, by_channel: dict[Value, bool], options: TargetOptions, key: str, clips: bool
+) -> dict[Value, Span]:
     lows, highs = ({value: np.zeros(1) for value in by_channel} for _ in range(2))
     with step("Calibrating"):
         for path, arrays in evaluate_samples(graph, options, key):

@@ -14,6 +14,7 @@ from buildsys.ir.scalar import Load, Scalar, Value
 from buildsys.ir.symbolic import Shape
 from buildsys.ir.tensor import Contract, Graph, Map, Node
 from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, joined_origins, replace_loads
+from buildsys.passes.tensor.shipped_weights import joined, kind_of, quantised_weights, unpacked
 from buildsys.passes.tensor.weights import affine_chain, has_weights, width_of
 
 # With fewer results than this, two GEMMs would each leave SMs idle.
@@ -80,8 +81,10 @@ def interleave_gated(graph: Graph) -> Graph:
         key = (node.left, node.extents, node.output.shape, node.output.dtype, node.operand_type)
         first, waiting[key] = waiting.get(key), node
         if first and not _reached(graph, first).isdisjoint(_reached(graph, node)):
+            if not (both := _interleaved(first, node)):
+                continue
             del waiting[key]
-            merged[first] = both = _interleaved(first, node)
+            merged[first] = both
             for gate, each in enumerate((first, node)):
                 rewriter.redirects[each.output] = partial(_load_gate, both.output, gate)
     rewriter.nodes = [rewriter.updated(merged.get(node, node)) for node in graph.nodes]
@@ -111,11 +114,20 @@ def _reached(graph: Graph, node: Node) -> set[Node]:
     return set(postorder([node], readers))
 
 
-def _interleaved(first: Contract, second: Contract) -> Contract:
+def _interleaved(first: Contract, second: Contract) -> Contract | None:
+    """None if a file's quantised weights cannot be parts of one matrix."""
     output = Value(f"{first.output.name}.gated", first.output.dtype, (*first.output.shape[:-1], 2 * width_of(first)))
-    pairs = np.stack([evaluate_over(each.right, (each.axes[-1], *each.inner)) for each in (first, second)], axis=1)
-    weights = scalar.constant(f"{output.name}.weights", pairs.reshape(-1, *pairs.shape[2:]))
-    right = scalar.load(weights, (coordinates(output.shape)[-1], *first.inner))
+    column, matrices = coordinates(output.shape)[-1], [quantised_weights(each) for each in (first, second)]
+    if any(matrices):
+        one, other = matrices
+        if not one or not other or one.format.codes or kind_of(one) != kind_of(other):
+            return None
+        matrix = joined([one, other], is_interleaved=True)
+        right = unpacked(output.name, matrix, scalar.integer(column), scalar.integer(first.inner[0]))
+    else:
+        pairs = np.stack([evaluate_over(each.right, (each.axes[-1], *each.inner)) for each in (first, second)], axis=1)
+        weights = scalar.constant(f"{output.name}.weights", pairs.reshape(-1, *pairs.shape[2:]))
+        right = scalar.load(weights, (column, *first.inner))
     return replace(first, output=output, origins=joined_origins((first, second)), right=right, gates=2)
 
 

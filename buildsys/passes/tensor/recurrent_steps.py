@@ -11,6 +11,7 @@ from buildsys.ir.indexing import bind, coordinates
 from buildsys.ir.scalar import Load, Scalar, Value
 from buildsys.ir.tensor import Carry, Contract, Graph, Loop, Map, Node
 from buildsys.passes.tensor.rewriting import Rewriter, is_constant, replace_loads, tabulate
+from buildsys.passes.tensor.shipped_weights import is_quantised
 from buildsys.passes.tensor.weights import has_weights, width_of
 
 _GATES = 4  # A GRU's three are padded with zero weights, so that a thread's accumulators hold whole units.
@@ -96,6 +97,7 @@ def _units_of(node: Contract, body: Graph) -> int | None:
     """How many hidden units it has, if its columns are three or four gates that only elementwise nodes read."""
     readers = body.consumers[node.output]
     is_dense = has_weights(node) and node.roles[::2] == ((), node.axes[-1:]) and node.terms is None
+    is_dense &= not is_quantised(node)
     if not is_dense or not node.operand_type.is_float or node.operand_type.bytes != 2 or node.output in body.results:
         return None
     for gates in (3, 4):

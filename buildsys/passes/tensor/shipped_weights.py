@@ -114,11 +114,25 @@ def quantised_matrix(weight: Scalar, batch: Shape, columns: Shape, step: Index) 
     return _of_integers(fields, zeros, scales, block)
 
 
-def joined(matrices: Sequence[QuantisedMatrix]) -> QuantisedMatrix:
-    """Side by side. They have the same codes, bits and block."""
-    fields, scales = (np.concatenate([getattr(x, name) for x in matrices], 1) for name in ("fields", "scales"))
+def quantised_weights(node: Contract) -> QuantisedMatrix | None:
+    """Of a GEMM with no batch, whose last axis is its columns."""
+    return quantised_matrix(node.right, (), node.axes[-1:], node.inner[0]) if is_quantised(node) else None
+
+
+def kind_of(matrix: QuantisedMatrix) -> tuple[str, int]:
+    """Matrices of one kind can be joined."""
+    return matrix.format.name, matrix.format.block
+
+
+def joined(matrices: Sequence[QuantisedMatrix], is_interleaved: bool = False) -> QuantisedMatrix:
+    """With one's columns after another's, or with a column of each in turn."""
+
+    def join(tables: list[Array]) -> Array:
+        return np.concatenate(tables, 2 if is_interleaved else 1).reshape(1, -1, tables[0].shape[2])
+
     zeros = [np.full(x.scales.shape, x.format.zero_point) if x.zeros is None else x.zeros for x in matrices]
-    return _with_zeros(matrices[0].format, fields, scales, np.concatenate(zeros, 1))
+    fields, scales = join([each.fields for each in matrices]), join([each.scales for each in matrices])
+    return _with_zeros(matrices[0].format, fields, scales, join(zeros))
 
 
 def unpacked(name: str, matrix: QuantisedMatrix, column: Scalar, step: Scalar) -> Scalar:
@@ -181,7 +195,9 @@ def parts_of(weight: Scalar) -> Parts | None:
     if isinstance(field, Load) and field.children and len(field.indices) == 1 and _is_zero(zero):
         codes = np.zeros(0) if field.value.data is None else field.value.data
         known = (
-            each for each in WEIGHT_FORMATS.values() if np.array_equal(np.array(each.codes, np.float32), codes, equal_nan=True)
+            each
+            for each in WEIGHT_FORMATS.values()
+            if np.array_equal(np.array(each.codes, np.float32), codes, equal_nan=True)
         )
         return next((Parts(field.children[0], zero, scale, each) for each in known if each.codes), None)
     return None

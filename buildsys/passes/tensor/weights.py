@@ -17,7 +17,6 @@ from buildsys.ir.scalar import Apply, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape
 from buildsys.ir.target import Target
 from buildsys.ir.tensor import PACKED_STEPS, CacheWrite, Contract, Graph, GroupedContract, Map, Node
-from buildsys.ir.weight_formats import QuantisedMatrix
 from buildsys.passes.tensor.rewriting import (
     Rewriter,
     evaluate_over,
@@ -26,7 +25,7 @@ from buildsys.passes.tensor.rewriting import (
     static_extents,
     tabulate,
 )
-from buildsys.passes.tensor.shipped_weights import is_quantised, joined, quantised_matrix, unpacked
+from buildsys.passes.tensor.shipped_weights import is_quantised, joined, kind_of, quantised_weights, unpacked
 
 _Member: TypeAlias = tuple[Contract, Node, Scalar]  # a GEMM, the last node of its bias, and that bias
 
@@ -179,13 +178,9 @@ def _alike(family: list[_Member]) -> Iterable[list[_Member]]:
     """Those whose weights can be parts of one matrix."""
     kinds: dict[tuple[object, ...], list[_Member]] = {}
     for member in family:
-        matrix = _quantised(member[0])
-        kinds.setdefault((_is_tiny(member[0]), matrix and replace(matrix.format, zero_point=0)), []).append(member)
+        matrix = quantised_weights(member[0])
+        kinds.setdefault((_is_tiny(member[0]), matrix and kind_of(matrix)), []).append(member)
     return kinds.values()
-
-
-def _quantised(node: Contract) -> QuantisedMatrix | None:
-    return quantised_matrix(node.right, (), node.axes[-1:], node.inner[0]) if is_quantised(node) else None
 
 
 def _is_tiny(node: Contract) -> bool:
@@ -207,7 +202,7 @@ def _merged(family: list[_Member]) -> list[Node]:
     name, shape = f"{first.output.name}.merged", (*first.output.shape[:-1], sum(width_of(each[0]) for each in family))
     axes = coordinates(shape)
     bias = np.concatenate([evaluate_over(shift, node.axes[-1:]) for node, _, shift in family])
-    if matrices := [matrix for node, _, _ in family if (matrix := _quantised(node))]:
+    if matrices := [matrix for node, _, _ in family if (matrix := quantised_weights(node))]:
         right = unpacked(name, joined(matrices), scalar.integer(axes[-1]), scalar.integer(first.inner[0]))
     else:
         weights = np.concatenate([evaluate_over(node.right, (node.axes[-1], *node.inner)) for node, _, _ in family])

@@ -9,7 +9,7 @@ from itertools import product
 from buildsys.ir.block import Dispatch, Kernel, Layout
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Symbol, bounds, minimum
-from buildsys.ir.target import TileRequest, choose
+from buildsys.ir.target import TakesGates, TileRequest, choose
 from buildsys.ir.tile import Kind, Packed, Program, Schedule
 from buildsys.ir.weight_formats import WeightFormat
 from buildsys.ir.weight_layouts import TILE
@@ -88,7 +88,7 @@ class _Shape:
 
 
 @dataclass(frozen=True)
-class MixedGemm:
+class MixedGemm(TakesGates):
     chip: Chip
     name: str = "mixed_gemm"
     kind: Kind = "contract"
@@ -96,6 +96,8 @@ class MixedGemm:
     def refusal(self, program: Program) -> str | None:
         if not program.weight_format or program.weight_format.layout != "tiles":
             return "its right operand is not tiles of quantised weights"
+        if program.gates > 2:
+            return "a thread holds only two adjacent columns"
         return None if as_matrix(program, "left") else "TMA cannot load its left operand"
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
@@ -188,6 +190,7 @@ class MixedGemm:
             operands=[left],
             fetches=fetches,
             small_constants=() if is_wide else small_constants(program),
+            is_cell=program.gates > 1,
             words=f"tensor{weights.words.parameter}",
             scales=f"tensor{weights.scales.parameter}",
             zeros=f"tensor{weights.zeros.parameter}" if weights.zeros else None,
