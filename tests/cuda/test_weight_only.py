@@ -1,14 +1,25 @@
 """Weights of 8 and 4 bits on CUDA, beside the evaluator, which widens the very same fields."""
 
+from dataclasses import replace
+
+import numpy as np
+import onnx
 import pytest
 
 from buildsys.ir.dtypes import DType
 from buildsys.ir.tensor_evaluator import evaluate_graph
+from buildsys.passes.dump import Dump
+from buildsys.passes.order import lower_to_tiles
+from buildsys.pipeline import LockedEntry
+from buildsys.recipe.loader import load_recipe
+from buildsys.recipe.options import TargetOptions
+from buildsys.targets import find_target
 from tests.compiler import quantised_files as files
 from tests.cuda.devices import AMPERE, HOPPER, build
 from tests.cuda.graphs import dense
 from tests.cuda.test_int8 import cosine
 from tests.support import assert_close
+from tests.text.bundles import decoder_case, write_decoder
 
 
 @pytest.mark.parametrize(
@@ -56,3 +67,14 @@ def test_hopper_unpacks_a_files_weights_in_registers(case, precision, options):
 @pytest.mark.parametrize("case", [files.bitsandbytes(128, 32, 3), files.n_bits(64, 32, 20, zeros="float")])
 def test_other_formats_are_unpacked_by_hooks(case):
     case.check(build(case))
+
+
+def test_generation_keeps_a_files_weights_for_any_number_of_rows(tmp_path):
+    recipe, case = write_decoder(tmp_path), decoder_case(0)
+    text = case.text.replace("logits = MatMul(h, wo)", "real = DequantizeLinear(wo, s)  logits = MatMul(h, real)")
+    weights = case.weights | {"wo": (case.weights["wo"] * 40).astype(np.int8), "s": np.array(0.02, "f")}
+    onnx.save(replace(case, text=text, weights=weights).model(), tmp_path / "decoder.onnx")
+    graph = LockedEntry(load_recipe(recipe), None).read()
+    tiles = lower_to_tiles(graph, find_target(HOPPER), TargetOptions(HOPPER, DType.FLOAT16), Dump(None, ""))
+    (head,) = (each for each in tiles.groups if each.program.weight_format)
+    assert {each.schedule.template for each in head.variants} == {"mixed_gemm"}

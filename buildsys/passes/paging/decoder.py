@@ -26,6 +26,7 @@ from buildsys.passes.tensor.attention import fuse_attention
 from buildsys.passes.tensor.rewriting import Rewriter, named, remove_dead_nodes, replace_loads, safe_position
 from buildsys.passes.tensor.rows import Layout, find_rows
 from buildsys.passes.tensor.scatters import alias_scatters
+from buildsys.passes.tensor.shipped_weights import keep_quantised_weights
 from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
 from buildsys.passes.tensor.state import appended_axis, behind_copies
 
@@ -64,7 +65,8 @@ class _Pager:
     def _simplified(self, graph: Graph) -> tuple[Graph, dict[Scalar, int]]:
         """With logits as its only output. Also gives the growing axis of each body that appends to a cache."""
         lengths = [self.past, *filter(None, [self.source])]
-        graph = demote(inline_views(fold_constants(inline_views(alias_scatters(remove_dead_nodes(graph), False)))))
+        graph = keep_quantised_weights(inline_views(alias_scatters(remove_dead_nodes(graph), False)))
+        graph = demote(inline_views(fold_constants(graph)))
         graph = inline_views(inline_positional(graph, self.tokens, lengths))
         appended = {}
         for present, past in graph.feedback.items():

@@ -12,7 +12,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import extent_of
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Load, Scalar, Value
-from buildsys.ir.symbolic import Shape
+from buildsys.ir.symbolic import Shape, product, symbols
 from buildsys.ir.target import Target
 from buildsys.ir.tensor import Contract, Graph, Map, Node
 from buildsys.ir.weight_formats import WEIGHT_FORMATS, QuantisedMatrix, WeightLayout
@@ -50,9 +50,9 @@ class _Packer:
     def gemm(self, node: Contract) -> Contract:
         if not node.operand_type.is_float or not (stack := as_stack(node)):
             return node
-        matrix = (
-            quantised_matrix(node.right, stack.matrices, stack.columns, node.inner[0]) if is_quantised(node) else None
-        )
+        matrix = None
+        if is_quantised(node) and "keep_quantised_weights" not in self.options.disabled_passes:
+            matrix = quantised_matrix(node.right, stack.matrices, stack.columns, node.inner[0])
         form = WEIGHT_FORMATS.get(self.options.weight_format or "")
         weights = None
         if form and not self._is_pinned(node) and (matrix is None or form.bits < matrix.format.bits):
@@ -107,12 +107,13 @@ class _Packer:
     def _layout(self, node: Contract, matrix: QuantisedMatrix) -> WeightLayout:
         if self.target.weight_panel > 1:
             return "panels"
-        form, rows = matrix.format, self.graph.typical(map(extent_of, node.roles[1]))
+        form, rows = matrix.format, product(map(extent_of, node.roles[1]))
+        has_many_rows = self.graph.typical([rows]) > _FEW_ROWS or not self.graph.swept.isdisjoint(symbols(rows))
         fits = node.operand_type in self.target.tiles_weights_in and self.options.stitch != "persistent"
         fits &= (
             type(node) is Contract and len(node.inner) == 1 and not form.codes and form.zero_type is not DType.FLOAT32
         )
-        return "tiles" if fits and (rows > _FEW_ROWS or matrix.fields.size >= _FEW_WEIGHTS) else "columns"
+        return "tiles" if fits and (has_many_rows or matrix.fields.size >= _FEW_WEIGHTS) else "columns"
 
 
 def _channels_of(node: Contract) -> Value | None:

@@ -151,7 +151,9 @@ class WarpgroupGemm(TakesGates):
             yield from (replace(shape, stages=stages) for stages in ([request.buffers] if request.buffers else usual))
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
-        return microseconds(self.chip, work_of(program, sizes), shape_of(program, schedule).as_fp16())
+        time = microseconds(self.chip, work_of(program, sizes), shape_of(program, schedule).as_fp16())
+        # A hook has to gather each weight from tiles that are in the order of `mixed_gemm`'s threads.
+        return time * (4 if program.weight_format and program.weight_format.layout == "tiles" else 1)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         shape, facts = shape_of(program, schedule), _facts(program)
