@@ -64,8 +64,10 @@ def test_hopper_unpacks_a_files_weights_in_registers(case, precision, options):
     assert len([each for each in built.graph.consumers if each.name.endswith(".words")]) == 1
 
 
-@pytest.mark.parametrize("case", [files.bitsandbytes(128, 32, 3), files.n_bits(64, 32, 20, zeros="float")])
-def test_other_formats_are_unpacked_by_hooks(case):
+@pytest.mark.parametrize(
+    "case", [files.bitsandbytes(128, 32, 3), files.n_bits(64, 32, 20, zeros="float"), files.gated(256, 72, 1)]
+)
+def test_weights_in_columns_are_computed_as_the_file_says(case):
     case.check(build(case))
 
 

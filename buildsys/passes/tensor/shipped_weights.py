@@ -51,7 +51,7 @@ def keep_quantised_weights(graph: Graph) -> Graph:
     def inlined(expression: Scalar) -> Scalar:
         def element(part: Scalar) -> Scalar:
             if isinstance(part, Load) and part.value in constants and part.position is not None:
-                return inlined(constants[part.value].element(part.position))
+                return scalar.cast(inlined(constants[part.value].element(part.position)), part.value.dtype)
             return part
 
         return scalar.rewrite(expression, element)
