@@ -68,13 +68,13 @@ class Settings:
     memory: bool
 
 
-def milliseconds(run: Callable[[], object]) -> float:
+def milliseconds(run: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> float:
     time.sleep(SECONDS_TO_SETTLE)  # The other contender's threads spin for a while after its last run.
     times: list[float] = []
     while sum(times) < SECONDS_A_ROUND:
-        start = time.perf_counter()
+        start = clock()
         run()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return statistics.median(times[1:] or times) * 1e3
 
 
@@ -150,7 +150,10 @@ def measure(recipe: Recipe, settings: Settings, folder: Path) -> list[CpuResult]
             elif not worst.agrees:
                 result.failures[name] = f"wrong output: {worst.text}"
                 del runs[name]
-        result.rounds = interleave({name: partial(milliseconds, run) for name, run in runs.items()}, settings.rounds)
+        clock = time.process_time if threads == 1 else time.perf_counter  # Other processes disturb the first less.
+        result.rounds = interleave(
+            {name: partial(milliseconds, run, clock) for name, run in runs.items()}, settings.rounds
+        )
         results.append(result)
     return results
 
