@@ -5,7 +5,7 @@ CATALOGUE = {
     " wav2vec2 lstm",
     "dynamo": "modernbert albert llama gemma2 mixtral qwen3_moe gpt_oss vit dinov2 clip whisper unet",
     "optimum": "electra xlm-roberta gpt2 gpt_neox qwen2 bloom bart marian",
-    "genai": "llama qwen3 phi3 gemma2 gpt_oss",
+    "genai": "llama qwen3 phi3 gemma2",
     "optimiser": "bert gpt2 vit unet vae mobilenet_v2",
     "classical": "logistic random_forest gradient_boosting svc mlp knn naive_bayes kmeans xgboost lightgbm",
 }

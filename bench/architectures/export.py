@@ -36,7 +36,8 @@ _TWO_STACKS = {"vocab_size": 512, "d_model": 64, "pad_token_id": 1, "decoder_sta
 _PATCHES = _WIDTHS | {"image_size": 32, "patch_size": 8}
 _CONFIGS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("bert", "roberta", "xlm-roberta", "mpnet", "albert", "electra", "gpt_neox"), _TEXT),
-    **dict.fromkeys(("llama", "qwen2", "qwen3", "phi3"), _DECODER),
+    **dict.fromkeys(("llama", "qwen2", "qwen3"), _DECODER),
+    "phi3": _DECODER | {"original_max_position_embeddings": 512},
     **dict.fromkeys(("bart", "marian"), _TWO_STACKS),
     **dict.fromkeys(("vit", "dinov2"), _PATCHES),
     "distilbert": {"vocab_size": 512, "dim": 64, "hidden_dim": 128, "n_layers": 2, "n_heads": 4},

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection, Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -32,7 +32,7 @@ targets:
 @click.option("--force", is_flag=True, help="Replace the recipe if it exists.")
 def command(model: Path, output: Path | None, force: bool) -> None:
     """Write a commented recipe for a model: a file, or OWNER/NAME[/FILE] on the Hugging Face hub."""
-    from buildsys.frontend import external_data, import_model
+    from buildsys.frontend import external_data
     from buildsys.outputs import RECIPE, check_outputs, writing
     from buildsys.recipe.model_file import locate_model
 
@@ -44,14 +44,11 @@ def command(model: Path, output: Path | None, force: bool) -> None:
     check_outputs([(path, RECIPE)], [model, *(model.parent / name for name in external_data(model))])
     if path.exists() and not force:
         raise BuildError(f"{path} exists; choose another file with -o, or replace it with --force")
-    text = recipe_text(model, path.parent, hub)
+    text, fault = recipe_text(model, path, hub)
     with writing(path, RECIPE) as file:
         file.write(text.encode())
-    try:
-        import_model(model)
-        click.echo(f"Wrote {path}; build it with `buildsys build {path}`")
-    except BuildError as error:
-        click.echo(f"Wrote {path}, which does not build as it is: {error}")
+    outcome = f", which does not build as it is: {fault}" if fault else f"; build it with `buildsys build {path}`"
+    click.echo(f"Wrote {path}{outcome}")
 
 
 def _hub_file(model: Path) -> HubFile | None:
@@ -63,47 +60,50 @@ def _hub_file(model: Path) -> HubFile | None:
     return HubFile(repository, file or "onnx/model.onnx") if is_name else None
 
 
-def _state_patterns(outputs: Sequence[str], inputs: Collection[str]) -> dict[str, str]:
-    """Exporters name a KV cache `present...` on its way out, and `past...` on its way in."""
-    presents = [name.removeprefix("present") for name in outputs if name.startswith("present")]
-    for past in ("past_key_values", "past"):
-        if presents and all(past + rest in inputs for rest in presents):
-            return {"present*": f"{past}*"}
-    return {}
+def recipe_text(model: Path, path: Path, hub: HubFile | None = None) -> tuple[str, BuildError | None]:
+    """Also gives the reason if it does not import."""
+    from buildsys.proposals import propose
 
+    found = propose(model, hub, path)
 
-def recipe_text(model: Path, folder: Path, hub: HubFile | None = None) -> str:
-    from buildsys.frontend.dimensions import Dimensions
-    from buildsys.frontend.model_reader import read_model
-    from buildsys.frontend.signature import declared_inputs, output_names
-    from buildsys.recipe.options import Interface
+    def source(place: Path) -> str:
+        relative = os.path.relpath(place.parent.resolve() / place.name, path.parent.resolve())
+        return _quoted(f"./{relative}" if relative.startswith("~") else relative)
 
-    graph = read_model(model).graph
-    shapeless = [info.name for info in graph.input if not info.type.tensor_type.HasField("shape")]
-    inputs = declared_inputs(graph, Interface(inputs=dict.fromkeys(shapeless, ())))
-    dimensions = Dimensions({name: each.shape for name, each in inputs.items()}, Interface()).typical()
-    relative = os.path.relpath(model.parent.resolve() / model.name, folder.resolve())
-    lines = [f"model: {_quoted(f'./{relative}' if relative.startswith('~') else relative)}", ""]
-    if hub:
-        lines[0] = f"model: {{hub: {_quoted(hub.repository)}, file: {_quoted(hub.file)}}}"
-    for present, past in _state_patterns(output_names(graph, Interface()), inputs).items():
-        lines += ["# Uncomment this to keep the KV cache on the device.", f'# state: {{"{present}": "{past}"}}', ""]
-    lines += ["# The model's inputs. Uncomment them to name or fix axes.", "# inputs:"]
-    for name, each in list(inputs.items())[:_SHOWN_TENSORS]:
-        shape = ", ".join(str(axis) if isinstance(axis, int) else _quoted(axis) for axis in each.shape)
-        note = "; the file has no shape for it, so one is needed here" if name in shapeless else ""
-        lines.append(f"#   {_quoted(name)}: [{shape}]  # {each.type}{note}")
-    outputs = output_names(graph, Interface())[:_SHOWN_TENSORS]
-    lines += [
-        "",
-        "# Any tensors of the graph; the rest is cut away.",
-        f"# outputs: [{', '.join(map(_quoted, outputs))}]",
+    lines = [
+        f"model: {{hub: {_quoted(hub.repository)}, file: {_quoted(hub.file)}}}" if hub else f"model: {source(model)}",
         "",
     ]
-    if dimensions:
+    if found.task:
+        hidden, tokenizer = "" if found.has_task else "# ", "{hub: OWNER/NAME}  # or a folder"
+        if found.tokenizer:
+            tokenizer = f"{{hub: {_quoted(hub.repository)}}}" if hub else source(found.tokenizer)
+        advice = "Remove these for a bundle that takes tensors." if found.has_task else "Uncomment these to take text."
+        advice = (
+            f"These would take text, but {printable(' '.join(found.obstacle.split()))}" if found.obstacle else advice
+        )
+        lines += [f"# {advice}", f"{hidden}task: {found.task}", f"{hidden}tokenizer: {tokenizer}", ""]
+    for present, past in found.state.items():
+        state = f'state: {{"{present}": "{past}"}}'
+        lines += (
+            [state, ""]
+            if found.has_task
+            else ["# Uncomment this to keep the KV cache on the device.", f"# {state}", ""]
+        )
+    lines += ["# The model's inputs. Uncomment them to name or fix axes.", "# inputs:"]
+    for name, each in list(found.inputs.items())[:_SHOWN_TENSORS]:
+        shape = ", ".join(str(axis) if isinstance(axis, int) else _quoted(axis) for axis in each.shape)
+        note = "; the file has no shape for it, so one is needed here" if name in found.shapeless else ""
+        lines.append(f"#   {_quoted(name)}: [{shape}]  # {each.type}{note}")
+    outputs = ", ".join(map(_quoted, found.outputs[:_SHOWN_TENSORS]))
+    lines += ["", "# Any tensors of the graph; the rest is cut away.", f"# outputs: [{outputs}]", ""]
+    if found.dims:
         lines += ["# A number fixes a dimension. `min` and `max` are enforced; `typical` affects only speed.", "dims:"]
-        lines += [f"  {_quoted(symbol.name)}: {{typical: {size}}}" for symbol, size in dimensions.items()] + [""]
-    return "\n".join([*lines, _OPTIONS])
+        for name, sizes in found.dims.items():
+            limits = ", ".join(f"{key}: {size}" for key, size in asdict(sizes).items() if size is not None)
+            lines.append(f"  {_quoted(name)}: {{{limits}}}")
+        lines.append("")
+    return "\n".join([*lines, _OPTIONS]), found.fault
 
 
 def _quoted(text: str) -> str:

@@ -27,6 +27,15 @@ class StackedList:
 
 
 @dataclass(frozen=True)
+class JoinedList:
+    """A sequence whose items differ in their `lengths` along one axis, and are concatenated along it."""
+
+    joined: Value
+    axis: int
+    lengths: Value
+
+
+@dataclass(frozen=True)
 class Appended:
     """What one iteration of a loop has added to the end of a sequence, of which it can see nothing else."""
 
@@ -35,7 +44,7 @@ class Appended:
 
 
 # None is an operand that was left out, or an empty optional.
-Operand: TypeAlias = "Value | TensorList | StackedList | Appended | None"
+Operand: TypeAlias = "Value | TensorList | StackedList | JoinedList | Appended | None"
 
 
 @dataclass

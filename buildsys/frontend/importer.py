@@ -20,6 +20,7 @@ from buildsys.frontend.element_types import storage_of
 from buildsys.frontend.heads import add_head, has_head
 from buildsys.frontend.model_reader import TensorReader, node_name, tensors_read
 from buildsys.frontend.operators import experimental
+from buildsys.frontend.operators.sequences import as_outputs
 from buildsys.frontend.refusal import Refusal, UnsupportedModel, expect
 from buildsys.frontend.signature import DeclaredInput
 from buildsys.ir.dtypes import DType
@@ -34,6 +35,12 @@ Filled: TypeAlias = Mapping[str, int | str]
 _DEEPEST_NESTING = 48
 # ONNX Runtime takes these in ONNX's domain at any opset, and its optimiser puts the first two there.
 _OUTSIDE_OPSETS = ("LayerNormalization", "SimplifiedLayerNormalization", *experimental.NAMES)
+# Operators of com.microsoft that ONNX has since adopted.
+_NOW_STANDARD: dict[str, dict[str, int]] = {
+    **{name: {} for name in ("GatherND", "Range", "Trilu")},
+    "LinearAttention": {"state_window": 0},
+    "CausalConvWithState": {"ndim": 1, "state_window": 0, "channels_last": 0},
+}
 
 
 class _Skipped(Exception):
@@ -84,9 +91,10 @@ class Importer:
             raise BuildError(f"the model is malformed: {refusal}") from None
         given: dict[str, Value] = {}
         for name, value in zip(output_names, results, strict=True):
-            if not isinstance(value, Value):
-                raise BuildError(f"the model's output {name!r} is not a tensor; only tensors are supported as outputs")
-            given[name] = value
+            if value is None:
+                raise BuildError(f"the model's output {name!r} is not a tensor, but an empty optional")
+            graph.origin = Origin(name, "Identity")
+            given |= as_outputs(graph, name, value)
         given, head = add_head(graph, interface, inputs, given) if has_head(interface) else (given, None)
         outputs: dict[str, Value] = {}
         squeezes = frozenset((name, axis) for name, value in given.items() for axis in graph.vanishing.get(value, ()))
@@ -148,6 +156,8 @@ class Importer:
     def _node(self, node: NodeProto, scope: _Scope, skip: bool) -> None:
         """With `skip`, only whether the operator exists is checked."""
         function = self.functions.get((node.domain, node.op_type, node.overload))
+        if function is None and node.domain == "com.microsoft" and node.op_type in _NOW_STANDARD:
+            node, scope = _as_standard(node), replace(scope, opsets={**scope.opsets, "": schemas.NEWEST_OPSET})
         names = [self.graph.origin, Origin(self.graph.origin.name, _qualified_name(node))]
         rule = next((each for each in reversed(self.rules) if not scope.origin and each.matches(names)), None)
         schema = _definition(node, scope.opsets) if function is None and rule is None else None
@@ -268,6 +278,13 @@ def _definition(node: NodeProto, opsets: Mapping[str, int]) -> OpSchema | None:
         unchanged = schema and newer and schema.since_version == newer.since_version
         expect(unchanged, f"opset {opset} is older than {schemas.OLDEST_OPSET}, the oldest that is supported")
     return schema
+
+
+def _as_standard(node: NodeProto) -> NodeProto:
+    """Less the attributes that only ONNX Runtime has, where they have their defaults."""
+    usual = _NOW_STANDARD[node.op_type]
+    kept = (each for each in node.attribute if usual.get(each.name) != helper.get_attribute_value(each))
+    return NodeProto(name=node.name, op_type=node.op_type, input=node.input, output=node.output, attribute=kept)
 
 
 def _defaults(schema: OpSchema | None) -> list[AttributeProto]:

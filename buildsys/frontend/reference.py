@@ -56,7 +56,12 @@ class Reference:
                 results = self._session.run(self._outputs, dict(inputs))
         except Exception as error:
             raise BuildError(f"{self.name} cannot run the model on these inputs: {error}") from None
-        outputs = dict(zip(self._outputs, map(self._as_tensor, results), strict=True))
+        are_maps = [isinstance(x, list) and x and isinstance(x[0], dict) for x in results]
+        converted = (
+            x if isinstance(x, list) and not maps else self._as_tensor(x)
+            for x, maps in zip(results, are_maps, strict=True)
+        )
+        outputs = without_lists(dict(zip(self._outputs, converted, strict=True)))
         return _with_head(self._head, self._interface, inputs, outputs) if self._head else outputs
 
     def _as_tensor(self, result: Any) -> Array:
@@ -67,6 +72,16 @@ class Reference:
         if array.dtype.kind in "OU" and set(array.flat) <= set(self._labels):
             return np.array([self._labels.index(each) for each in array.flat], np.int64).reshape(array.shape)
         return array
+
+
+def without_lists(outputs: Mapping[str, Any]) -> dict[str, Array]:
+    """So that it can be compared, each sequence as its items' shapes and all of their elements."""
+    found = {}
+    for name, each in outputs.items():
+        if isinstance(each, list):
+            found[f"{name}, its shapes"] = np.array([n for item in each for n in (-1, *np.shape(item))], np.int64)
+        found[name] = np.concatenate([*map(np.ravel, each)] or [np.zeros(0)]) if isinstance(each, list) else each
+    return found
 
 
 @dataclass(frozen=True)

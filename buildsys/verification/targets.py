@@ -16,7 +16,7 @@ from buildsys_runtime.terminal import echo_table, printable
 from buildsys.bundle.reader import entry_manifest, matching_targets, read_manifest
 from buildsys.bundle.writer import write_bundle
 from buildsys.errors import BuildError, CheckFailed
-from buildsys.frontend.reference import Reference
+from buildsys.frontend.reference import Reference, without_lists
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Executable
 from buildsys.ir.operations import Array
@@ -203,9 +203,8 @@ class Verification:
 
     def _run(self, model: buildsys_runtime.Model, sample: Sample) -> dict[str, Array]:
         try:
-            return model.run(
-                {name: each for name, each in sample.inputs.items() if name not in self.graph.feedback.values()}
-            )
+            given = {name: each for name, each in sample.inputs.items() if name not in self.graph.feedback.values()}
+            return without_lists(model.run(given))
         except buildsys_runtime.Error as error:
             if is_failed_check(str(error)):
                 raise CheckFailed(f"{sample.label}: {error}") from None

@@ -8,7 +8,7 @@ from tests.project.conftest import ROOT
 
 SHARED = ("errors", "progress", "system")
 COMPILER = ("ir", "recipe", "frontend", "passes", "targets", "cache", "lock", "bundle", "outputs", "pipeline")
-TOOLS = ("emulators", "running", "tuning", "verification", "profiling", "serving", "commands")
+TOOLS = ("emulators", "running", "proposals", "tuning", "verification", "profiling", "serving", "commands")
 LAYERS = COMPILER + TOOLS
 
 

@@ -6,15 +6,19 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 import yaml
 from buildsys_runtime import Error, load
+from click.testing import CliRunner
 
 import buildsys
+from buildsys.commands import init
 from buildsys.errors import BuildError
 from buildsys.lock.file import pinned_tokenizer
+from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.options import HubFolder
-from tests.text.bundles import END, START, build, score_of, vector_of, write_encoder
+from tests.text.bundles import END, START, build, score_of, vector_of, write_decoder, write_encoder
 
 TEXTS = ["", "a", "two words", "日本語 😀", "</s> <pad>", "x" * 38, *("ab " * n for n in range(12))] * 2
 
@@ -112,3 +116,24 @@ def test_a_hub_tokenizer_stays_at_its_locked_commit_until_the_recipe_asks_for_an
     assert pinned_tokenizer(HubFolder("a/b"), pins, "", "embed") == (HubFolder("a/b", "c" * 40), ["tokenizer.json"])
     assert not pinned_tokenizer(HubFolder("a/b", "v2"), pins, "", "embed")
     assert not pinned_tokenizer(HubFolder("a/b"), pins, "", "generate")
+
+
+@pytest.mark.parametrize("kind", ["generate", "embed", "rerank", "no modules", "no tokenizer"])
+def test_init_sets_a_task_where_the_files_beside_the_model_bear_it_out(tmp_path, kind):
+    write_decoder(tmp_path) if kind == "generate" else write_encoder(
+        tmp_path, "rerank" if kind == "rerank" else "embed"
+    )
+    if kind != "no modules":
+        (tmp_path / "modules.json").write_text("[]")
+    if kind == "no tokenizer":
+        (tmp_path / "tokenizer.json").unlink()
+    (model,) = tmp_path.glob("*.onnx")
+    if kind == "generate":
+        decoder = onnx.load(model)
+        for name in "kv":
+            decoder.graph.node.append(onnx.helper.make_node("Identity", [name], [f"present_{name}"]))
+            next(each for each in decoder.graph.output if each.name == name).name = f"present_{name}"
+        onnx.save(decoder, model)
+    assert "build it with" in CliRunner().invoke(init.command, [str(model), "-o", str(tmp_path / "new.yaml")]).output
+    assert load_recipe(tmp_path / "new.yaml").interface.task == (None if kind.startswith("no ") else kind)
+    assert ("# task: embed" in (tmp_path / "new.yaml").read_text()) == kind.startswith("no ")

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from buildsys.frontend import loops
 from buildsys.frontend.builder import Builder, Region, replaced
-from buildsys.frontend.call import Appended, Call, Operand, StackedList, TensorList, normal_axis, operator, tensor
+from buildsys.frontend.call import (
+    Appended,
+    Call,
+    JoinedList,
+    Operand,
+    StackedList,
+    TensorList,
+    normal_axis,
+    operator,
+    tensor,
+)
 from buildsys.frontend.knowledge import Source
 from buildsys.frontend.loops import TRUE, Iteration, Step
 from buildsys.frontend.operators.generators import only_element
 from buildsys.frontend.operators.movement import concatenate, stack, take
-from buildsys.frontend.operators.sequences import stacked
+from buildsys.frontend.operators.sequences import appended, as_joined, stacked
 from buildsys.frontend.refusal import Refusal, expect
 from buildsys.frontend.vanishing import lacking_axes, may_vanish
 from buildsys.ir.dtypes import DType
@@ -72,28 +82,58 @@ def repeat(
 def _repeat_in_the_plan(
     graph: Builder, count: Index, state: Sequence[Operand], step: Step, starts: Scalar
 ) -> list[Operand]:
-    """A sequence is not carried: what each iteration appends to it is collected like any other row."""
-    carried = [n for n, each in enumerate(state) if not isinstance(each, TensorList | StackedList)]
+    """What each iteration appends to a sequence is collected like any other row, unless its length may vary."""
+    carried = [n for n, each in enumerate(state) if not isinstance(each, TensorList | StackedList | JoinedList)]
+    joined = _with_unequal_items(graph, state, carried, step) if len(carried) < len(state) else {}
     grown: list[int] = []
 
-    def on_tensors(position: Index, before: Sequence[Operand]) -> Iteration:
-        given = dict(zip(carried, before, strict=True))
-        after = step(position, [given.get(n) or Appended(n) for n in range(len(state))])
-        appended = {n: _appended_items(each, n) for n, each in enumerate(after.state) if n not in given}
-        grown[:] = [n for n in appended if appended[n]]
-        rows = [*(stack(graph, appended[n], 0) for n in grown), *after.rows]
-        return Iteration([after.state[n] for n in carried], rows, after.goes_on)
+    def parts(sequences: Iterable[JoinedList]) -> list[Value]:
+        return [x for each in sequences for x in (each.joined, each.lengths)]
 
-    results = iter(loops.loop(graph, count, [tensor(state[n]) for n in carried], on_tensors, starts))
-    finals = list(state)
-    for n in carried:
-        finals[n] = next(results)
-    for n in grown:
-        new = next(results)
+    def whole(tensors: Sequence[Operand]) -> dict[int, JoinedList]:
+        rest = map(tensor, tensors[len(carried) :])
+        return {n: JoinedList(next(rest), each.axis, next(rest)) for n, each in joined.items()}
+
+    def on_tensors(position: Index, before: Sequence[Operand]) -> Iteration:
+        given = dict(zip(carried, before, strict=False))
+        after = step(position, [given.get(n) or Appended(n) for n in range(len(state))])
+        items = {n: _appended_items(each, n) for n, each in enumerate(after.state) if n not in given}
+        grown[:] = [n for n in items if items[n] and n not in joined]
+        rows = [*(stack(graph, items[n], 0) for n in grown), *after.rows]
+        longer = (appended(graph, old, items[n]) for n, old in whole(before).items())
+        return Iteration([*(after.state[n] for n in carried), *parts(longer)], rows, after.goes_on)
+
+    initial = [*(tensor(state[n]) for n in carried), *parts(joined.values())]
+    results = loops.loop(graph, count, initial, on_tensors, starts)
+    finals = dict(enumerate(state)) | dict(zip(carried, results, strict=False)) | whole(results)
+    for n, new in zip(grown, results[len(initial) :], strict=False):
         earlier = [] if state[n] == TensorList(()) else [stacked(graph, state[n])]
-        new = graph.reshape(new, (product(new.shape[:2]), *new.shape[2:]))
-        finals[n] = StackedList(concatenate(graph, [*earlier, new], 0))
-    return [*finals, *results]
+        rows = graph.reshape(new, (product(new.shape[:2]), *new.shape[2:]))
+        finals[n] = StackedList(concatenate(graph, [*earlier, rows], 0))
+    return [*finals.values(), *results[len(initial) + len(grown) :]]
+
+
+def _with_unequal_items(
+    graph: Builder, state: Sequence[Operand], carried: Sequence[int], step: Step
+) -> dict[int, JoinedList]:
+    """The sequences whose items differ along one axis. Two iterations are built, to see that, and thrown away."""
+    items: dict[int, list[Value]] = {n: [] for n in range(len(state)) if n not in carried}
+    current = state
+    for _ in range(2):
+        with graph.inside(graph.new_region()):
+            position = graph.new_symbol("trial", LARGEST_DIMENSION, 0)
+            current = step(position, [Appended(n) if n in items else x for n, x in enumerate(current)]).state
+        for n, found in items.items():
+            found += _appended_items(current[n], n)
+    joined = {}
+    for n, found in items.items():
+        earlier = state[n]
+        shapes = [x.shape for x in (*found, *(earlier.items if isinstance(earlier, TensorList) else ()))]
+        axes = {axis for axis, extents in enumerate(zip(*shapes, strict=True)) if len(set(extents)) > 1}
+        axes |= {earlier.axis} if isinstance(earlier, JoinedList) else set()
+        if found and len(axes) == 1:
+            joined[n] = as_joined(graph, earlier, found[0], axes.pop())
+    return joined
 
 
 def _appended_items(operand: Operand, state: int) -> tuple[Value, ...]:

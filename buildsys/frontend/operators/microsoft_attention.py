@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 
 from buildsys.frontend.builder import Builder, broadcast_load, number
 from buildsys.frontend.call import Call
@@ -14,7 +15,7 @@ from buildsys.frontend.operators.reductions import softmax
 from buildsys.frontend.refusal import expect
 from buildsys.ir.dtypes import DType
 from buildsys.ir.scalar import Scalar, Value, apply, cast, holds, integer, load, select
-from buildsys.ir.symbolic import Index, Shape, nonnegative
+from buildsys.ir.symbolic import Index, Shape, maximum, minimum, nonnegative
 
 
 def split_heads(graph: Builder, x: Value, heads: Index) -> Value:
@@ -32,8 +33,12 @@ def join_heads(graph: Builder, x: Value) -> Value:
 def _is_visible(graph: Builder, mask: Value, shape: Shape, at: Shape) -> Scalar:
     batch, _, queries, keys = shape
     if len(mask.shape) == 1:
-        graph.agree(mask.shape[0], batch, "the number of lengths in the mask and the batch")
-        return apply("less", integer(at[3]), cast(load(mask, at[:1]), DType.INT64))
+        # The ends come first. Starts follow them if the padding is on the left; or else two lists of offsets.
+        is_counted = apply("less", integer(at[3]), cast(load(mask, at[:1]), DType.INT64))
+        forms = [maximum(mask.shape[0] - size, size - mask.shape[0]) for size in (batch, 2 * batch, 3 * batch + 2)]
+        graph.require(-reduce(minimum, forms), "the mask must have 1 or 2 numbers for each row, or 3 and two more")
+        start = select(holds(-forms[1]), cast(load(mask, [batch + at[0]]), DType.INT64), 0)
+        return is_counted if forms[0] == 0 else apply("and", is_counted, apply("less_equal", start, integer(at[3])))
     per_query = len(mask.shape) == 3
     graph.agree_shapes(mask.shape, (batch, queries, keys) if per_query else (batch, keys), "the mask's extents")
     return apply("less", 0, load(mask, (at[0], *at[2 if per_query else 3 :])))

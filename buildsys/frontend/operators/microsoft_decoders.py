@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from buildsys.frontend.builder import Builder, broadcast_load, number, replaced
 from buildsys.frontend.call import Call, normal_axis, operator
 from buildsys.frontend.operators.casts import widen
@@ -15,6 +17,7 @@ from buildsys.frontend.operators.linear import build_matmul
 from buildsys.frontend.operators.microsoft import microsoft, unpack
 from buildsys.frontend.operators.microsoft_attention import join_heads, split_heads
 from buildsys.frontend.operators.movement import concatenate, section, split
+from buildsys.frontend.operators.normalization import normalize, scale_and_shift
 from buildsys.frontend.operators.reductions import softmax
 from buildsys.frontend.refusal import Refusal, expect
 from buildsys.ir.dtypes import DType
@@ -54,7 +57,7 @@ def _given_positions(graph: Builder, ids: Value, x: Value) -> Position:
     return lambda row, token: load(ids, (row, token))
 
 
-@microsoft("RotaryEmbedding")
+@microsoft("RotaryEmbedding", "MRotaryEmbedding")
 def rotary_embedding(graph: Builder, call: Call) -> Value:
     x, turning = call[0], 2 * call[2].shape[-1]
     call.choice("is_packed_batching", 0)
@@ -64,8 +67,34 @@ def rotary_embedding(graph: Builder, call: Call) -> Value:
         x = split_heads(graph, x, heads or divide(x.shape[2], turning)[0])
     expect(len(x.shape) == 4, "the input must have 3 or 4 axes")
     graph.agree(declared or x.shape[3], turning, "the width that turns and twice that of the tables")
-    x = _rotate(graph, x, _given_positions(graph, call[1], x), call[2], call[3], call.get("interleaved"))
-    return join_heads(graph, x) if len(call[0].shape) == 3 else x
+    if call.operator == "RotaryEmbedding":
+        y = _rotate(graph, x, _given_positions(graph, call[1], x), call[2], call[3], call.get("interleaved"))
+    else:
+        y = _rotate_in_sections(graph, call, x)
+    return join_heads(graph, y) if len(call[0].shape) == 3 else y
+
+
+def _rotate_in_sections(graph: Builder, call: Call, x: Value) -> Value:
+    """Each pair turns by one of a token's three positions: in time, in height or in width."""
+    sizes, pairs = call.need("mrope_section"), np.arange(graph.typical(call[2].shape[-1]))
+    expect(len(sizes) == 3 and sum(sizes) == len(pairs), "mrope_section must divide the pairs in three")
+    streams = np.repeat(range(3), sizes)
+    if call.choice("mrope_layout", 0, 1):
+        streams = np.where(pairs < 3 * np.take(sizes, pairs % 3), pairs % 3, 0)
+    table = graph.constant(streams)
+    graph.agree_shapes(call[1].shape, (3, x.shape[0], x.shape[2]), "the extents of the positions and the tokens")
+
+    def by_token(angles: Value) -> Value:
+        def place(at: Shape) -> tuple[Scalar | Index, ...]:
+            row = load(call[1], (load(table, at[1:]), *divide(at[0], x.shape[2])))
+            return require(
+                row, apply("and", apply("less_equal", 0, row), apply("less", row, integer(angles.shape[0])))
+            ), at[1]
+
+        return graph.view(angles, (x.shape[0] * x.shape[2], len(pairs)), place)
+
+    tables = by_token(call[2]), by_token(call[3])
+    return _rotate(graph, x, lambda row, token: integer(row * x.shape[2] + token), *tables, call.get("interleaved"))
 
 
 def _cached_counts(graph: Builder, lasts: Value, tokens: Index, past: Index, total: Index) -> Value:
@@ -95,18 +124,26 @@ def _appended(graph: Builder, past: Value | None, new: Value, cached: Value, len
 def group_query_attention(graph: Builder, call: Call) -> list[Value]:
     heads, shared, past, bias = call.need("num_heads"), call.need("kv_num_heads"), call.optional(3), call.optional(10)
     expect(heads > 0 and shared > 0 and heads % shared == 0, "num_heads must be a multiple of kv_num_heads")
-    expect(not any(call.operands[12:]), "a quantised cache, norms and query lengths are not supported")
+    expect(
+        not any((*call.operands[12:14], *call.operands[16:])), "a quantised cache and query lengths are not supported"
+    )
     call.choice("qk_output", 0)
-    call.choice("causal", 1)
+    is_causal, epsilon = call.choice("causal", 1, 0), call.get("qk_norm_epsilon", 1e-6)
     counts = [heads, shared, shared]
     if call.optional(1) is None:
         query, key, value = split(graph, split_heads(graph, call[0], sum(counts)), 1, counts)
     else:
         query, key, value = (split_heads(graph, call[n], count) for n, count in enumerate(counts))
+    if call.optional(14):
+        query, key = (
+            scale_and_shift(graph, normalize(graph, x, [3], call.get(name, epsilon), False)[0], call[n], None, x.dtype)
+            for x, n, name in ((query, 14, "q_norm_epsilon"), (key, 15, "k_norm_epsilon"))
+        )
     tokens = graph.agree(query.shape[2], key.shape[2], "the numbers of queries and of new keys")
     total, capacity = only_integer(graph, call[6], "total_sequence_length"), past.shape[2] if past else 0
     graph.agree(call[5].size, query.shape[0], "the number of lengths and the batch")
-    cached = _cached_counts(graph, graph.reshape(call[5], query.shape[:1]), tokens, capacity, total)
+    lasts = graph.reshape(call[5], query.shape[:1])
+    cached = _cached_counts(graph, lasts, tokens, capacity, total)
 
     def position(row: Index, token: Index) -> Scalar:
         return load(cached, [row]) + integer(token)
@@ -131,7 +168,8 @@ def group_query_attention(graph: Builder, call: Call) -> list[Value]:
     def masked(at: Shape) -> Scalar:
         score, distance = load(scores, at) * scale, position(at[0], at[2]) - integer(at[3])
         score = apply("tanh", score / cap) * cap if cap else score
-        is_seen = apply("less_equal", 0, distance)
+        last = distance if is_causal else cast(load(lasts, at[:1]), DType.INT64) - integer(at[3])
+        is_seen = apply("less_equal", 0, last)
         is_seen = apply("and", is_seen, apply("less", distance, window)) if window >= 0 else is_seen
         return select(is_seen, score + (broadcast_load(bias, at) if bias else 0), -math.inf)
 

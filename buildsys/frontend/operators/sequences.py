@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from buildsys.frontend.builder import Builder, replaced
-from buildsys.frontend.call import Appended, Call, Operand, StackedList, TensorList, operator
+from buildsys.frontend.call import Appended, Call, JoinedList, Operand, StackedList, TensorList, operator
 from buildsys.frontend.knowledge import Source
 from buildsys.frontend.operators.gathers import checked_index
 from buildsys.frontend.operators.movement import concatenate, split, stack, take
 from buildsys.frontend.refusal import Refusal, expect
-from buildsys.ir.scalar import Value
-from buildsys.ir.symbolic import Index, product
+from buildsys.ir.scalar import Scalar, Value, apply, integer, literal, load, require, select
+from buildsys.ir.symbolic import Index, Shape, maximum, product
 
 
 def _items(operand: Operand) -> list[Value]:
@@ -24,8 +28,62 @@ def _items(operand: Operand) -> list[Value]:
 def stacked(graph: Builder, operand: Operand) -> Value:
     if isinstance(operand, StackedList):
         return operand.rows
+    if isinstance(operand, JoinedList):
+        x, axis, (count,) = operand.joined, operand.axis, operand.lengths.shape
+        length = x.shape[axis] // maximum(count, 1)
+
+        def element(at: Shape) -> Scalar:
+            is_equal = apply("equal", load(operand.lengths, at[:1]), integer(length))
+            return require(load(x, replaced(at[1:], axis, at[0] * length + at[1 + axis])), is_equal)
+
+        graph.agree(count * length, x.shape[axis], "the lengths of the items")
+        return graph.map((count, *replaced(x.shape, axis, length)), element, x.dtype)
     expect(_items(operand), "the sequence is empty")
     return stack(graph, _items(operand), 0)
+
+
+def as_joined(graph: Builder, operand: Operand, like: Value, axis: int) -> JoinedList:
+    """An empty sequence takes its type and other extents from `like`."""
+    if isinstance(operand, JoinedList) and operand.axis == axis:
+        return operand
+    if isinstance(operand, TensorList):
+        nothing = graph.map(replaced(like.shape, axis, 0), lambda at: literal(0, like.dtype), like.dtype)
+        return appended(graph, JoinedList(nothing, axis, graph.constant(np.zeros(0, np.int64))), operand.items)
+    rows = stacked(graph, operand)
+    return JoinedList(
+        _merged(graph, rows, axis), axis, graph.map(rows.shape[:1], lambda at: integer(rows.shape[1 + axis]))
+    )
+
+
+def appended(graph: Builder, old: JoinedList, items: Sequence[Value]) -> JoinedList:
+    lengths = concatenate(graph, [old.lengths, graph.vector([x.shape[old.axis] for x in items])], 0)
+    return JoinedList(concatenate(graph, [old.joined, *items], old.axis), old.axis, lengths)
+
+
+def _merged(graph: Builder, rows: Value, axis: int, new_axis: bool = False) -> Value:
+    x = graph.transpose(rows, [*range(1, axis + 1), 0, *range(axis + 1, len(rows.shape))])
+    return x if new_axis else graph.reshape(x, replaced(replaced(x.shape, axis), axis, product(x.shape[axis:][:2])))
+
+
+def as_outputs(graph: Builder, name: str, operand: Operand) -> dict[str, Value]:
+    """A bundle has only tensors. By these names, the Python runtime makes a list of them again."""
+    if isinstance(operand, Value):
+        return {name: operand}
+    if isinstance(operand, JoinedList):
+        return {f"{name}[joined on {operand.axis}]": operand.joined, f"{name}[lengths]": operand.lengths}
+    if isinstance(operand, StackedList) or not _items(operand):
+        return {f"{name}[items]": operand.rows if isinstance(operand, StackedList) else graph.vector([])}
+    return {f"{name}[item {number}]": item for number, item in enumerate(_items(operand))}
+
+
+def _item_of_joined(graph: Builder, sequence: JoinedList, position: Value) -> Value:
+    x, axis, lengths = sequence.joined, sequence.axis, sequence.lengths
+    number = load(graph.single(checked_index(graph, position, (), lengths.shape[0])), ())
+    start = graph.reduce(
+        "add", (), lengths.shape, lambda at, k: select(apply("less", integer(k[0]), number), load(lengths, k), 0)
+    )
+    shape = replaced(x.shape, axis, graph.measure(load(lengths, [number]), x.shape[axis]))
+    return graph.view(x, shape, lambda at: replaced(at, axis, load(start, ()) + integer(at[axis])))
 
 
 def _position(graph: Builder, call: Call, operand: int, length: int, last: int) -> int:
@@ -48,6 +106,8 @@ def construct(graph: Builder, call: Call) -> TensorList:
 
 @operator("SequenceAt")
 def item_at(graph: Builder, call: Call) -> Value:
+    if isinstance(call.operands[0], JoinedList):
+        return _item_of_joined(graph, call.operands[0], graph.reshape(call[1], ()))
     if isinstance(call.operands[0], StackedList) or graph.known.source(call[1]) is not Source.CONSTANTS:
         rows, position = stacked(graph, call.operands[0]), graph.reshape(call[1], ())
         return graph.view(rows, rows.shape[1:], lambda at: (checked_index(graph, position, (), rows.shape[0]), *at))
@@ -60,6 +120,8 @@ def insert(graph: Builder, call: Call) -> Operand:
     sequence, at_end = call.operands[0], call.optional(2) is None
     if at_end and isinstance(sequence, Appended):
         return Appended(sequence.state, (*sequence.items, call[1]))
+    if at_end and isinstance(sequence, JoinedList):
+        return appended(graph, sequence, [call[1]])
     if at_end and isinstance(sequence, StackedList):
         return StackedList(concatenate(graph, [sequence.rows, stack(graph, [call[1]], 0)], 0))
     items = _items(sequence)
@@ -77,6 +139,8 @@ def erase(graph: Builder, call: Call) -> TensorList:
 @operator("SequenceLength")
 def length(graph: Builder, call: Call) -> Value:
     sequence = call.operands[0]
+    if isinstance(sequence, JoinedList):
+        return graph.single(integer(sequence.lengths.size))
     count = sequence.rows.shape[0] if isinstance(sequence, StackedList) else len(_items(sequence))
     return graph.reshape(graph.vector([count]), ())
 
@@ -92,11 +156,11 @@ def map_items(graph: Builder, call: Call) -> list[TensorList]:
 @operator("ConcatFromSequence")
 def join(graph: Builder, call: Call) -> Value:
     sequence, new_axis = call.operands[0], bool(call.get("new_axis"))
-    if isinstance(sequence, StackedList):
-        rank = len(sequence.rows.shape)
-        axis = call.axis(rank - 1 + new_axis)
-        x = graph.transpose(sequence.rows, [*range(1, axis + 1), 0, *range(axis + 1, rank)])
-        return x if new_axis else graph.reshape(x, replaced(replaced(x.shape, axis), axis, product(x.shape[axis:][:2])))
+    if isinstance(sequence, JoinedList) and not new_axis and call.axis(len(sequence.joined.shape)) == sequence.axis:
+        return sequence.joined
+    if isinstance(sequence, StackedList | JoinedList):
+        rows = stacked(graph, sequence)
+        return _merged(graph, rows, call.axis(len(rows.shape) - 1 + new_axis), new_axis)
     items = _items(sequence)
     expect(items, "the sequence is empty")
     return (stack if new_axis else concatenate)(graph, items, call.axis(len(items[0].shape) + new_axis))

@@ -20,6 +20,7 @@ import numpy as np
 
 from buildsys_runtime.arrays import DEFAULT_STREAM, Array, View, numpy_dtype, view_of
 from buildsys_runtime.library import DEVICE, HOST, Error, LoadOptions, Status, Tensor, dtype_number, library, text
+from buildsys_runtime.sequences import PART, with_lists
 
 if TYPE_CHECKING:
     from buildsys_runtime.text.encoder import Encoder
@@ -145,6 +146,7 @@ class Model(_Resource):
         self.inputs = _describe(library().buildsys_input_info, handle)
         self.optional_inputs = _describe(library().buildsys_optional_input_info, handle)  # They have defaults.
         self.outputs = _describe(library().buildsys_output_info, handle)
+        self._has_sequences = any(PART.fullmatch(info.name) for info in self.outputs)
         self.has_state = bool(library().buildsys_has_state(handle))
         self._idle: list[Context] = []
         # With state there is one sequence of runs, so threads take turns at one context.
@@ -197,7 +199,7 @@ class Model(_Resource):
         stream: int | None = None,
         entry: str | None = None,
     ) -> dict[str, Any]:
-        """As `Context.run`, on a context that no other thread is using."""
+        """As `Context.run`, on a context that no other thread is using. An output that is a sequence is a list."""
         if (model := self.entry(entry)) is not self:
             return model.run(inputs, outputs, stream=stream)
         with self._turn:
@@ -206,7 +208,8 @@ class Model(_Resource):
             except IndexError:
                 context = self.context()
             try:
-                return context.run(inputs, outputs, stream=stream)
+                results = context.run(inputs, outputs, stream=stream)
+                return with_lists(results) if self._has_sequences and not outputs else results
             finally:
                 self._idle.append(context)
 
