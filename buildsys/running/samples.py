@@ -70,9 +70,10 @@ def generate_sample(graph: Graph, sizes: Sizes, seed: int = 0) -> Sample:
     random, limits, inputs = np.random.default_rng(seed), _index_limits(graph, sizes), {}
     for value in (value for value in graph.inputs if value.name not in graph.leeway.defaults):
         shape = tuple(int(evaluate(extent, sizes)) for extent in value.shape)
-        if value in limits:
+        is_mask = "mask" in value.name.lower() and shape
+        if value in limits and not is_mask:
             data: Array = random.integers(0, max(1, min(limits[value], int(value.dtype.highest))), shape)
-        elif "mask" in value.name.lower() and shape:
+        elif is_mask:
             lengths = np.linspace(shape[-1], (shape[-1] + 1) // 2, int(np.prod(shape[:-1])))
             data = np.arange(shape[-1]) < lengths.reshape(*shape[:-1], 1)
         elif value.dtype.is_float:

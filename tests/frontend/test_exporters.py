@@ -11,6 +11,8 @@ from click.testing import CliRunner
 from buildsys import BuildError
 from buildsys.commands import init
 from buildsys.frontend import import_model
+from buildsys.frontend.operators.sorting import last_where
+from buildsys.ir.scalar import apply, as_index, integer
 from buildsys.frontend.reference import Reference
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.pipeline import compile_graph
@@ -232,3 +234,23 @@ def test_init_takes_a_hub_name_proposes_state_and_says_what_will_not_build(tmp_p
     recipe = load_recipe(Path("tiny.yaml"))
     assert recipe.model == HubFile("someone/tiny", "onnx/model.onnx")
     assert import_model("cached.onnx", recipe.interface).feedback == {"present_0": "past_key_values_0"}
+
+
+def test_an_assignment_to_a_slice_needs_no_search():
+    model = parse(
+        """(float[n, 4] x, float[m, 4] new) => (float[] y) {
+             sizes = Shape(new)  count = Gather(sizes, zero)  end = Add(count, one)  rows = Range(one, end, one)
+             places = Unsqueeze(rows, last)  y = ScatterND(x, places, new)
+           }""",
+        zero=0,
+        one=1,
+        last=[-1],
+    )
+    inputs = {"x": floats(6, 4), "new": floats(3, 4)}
+    assert_close(evaluate(model, **inputs), onnx_runtime(model, inputs))
+    assert not any(node.inner for node in imported(model).nodes)
+
+
+def test_a_search_over_a_product_of_unbounded_extents():
+    found = last_where(lambda n: apply("less_equal", n, 1234), integer(0), integer(9999), 2**93)
+    assert as_index(found) == 1234

@@ -8,15 +8,29 @@ from __future__ import annotations
 
 from buildsys.frontend.builder import Builder, Indices, broadcast_indices, broadcast_load, replaced
 from buildsys.frontend.call import Call, operator
+from buildsys.frontend.knowledge import Source
 from buildsys.frontend.operators.gathers import checked_index, index_depth, require_within
 from buildsys.frontend.operators.scans import scan
 from buildsys.frontend.operators.sorting import last_where, sorted_positions
 from buildsys.frontend.operators.windows import declared_windows
 from buildsys.frontend.refusal import expect
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import flatten
+from buildsys.ir.indexing import coordinates, coordinates_in, flatten
 from buildsys.ir.operations import identity_of
-from buildsys.ir.scalar import Scalar, Value, apply, cast, holds, integer, literal, load, require, select
+from buildsys.ir.scalar import (
+    Scalar,
+    Value,
+    apply,
+    as_index,
+    cast,
+    holds,
+    inside,
+    integer,
+    literal,
+    load,
+    require,
+    select,
+)
 from buildsys.ir.symbolic import Index, Shape, bounds, product
 
 _MOST_COMPARISONS = 1 << 24  # beyond this, sorting the updates is cheaper than having every element scan them
@@ -130,11 +144,32 @@ def _scatter_rows(graph: Builder, x: Value, depth: int, targets: Value, updates:
     return graph.reshape(scatter(graph, rows, 0, targets, updates, combiner), x.shape)
 
 
+def _corner_of_box(graph: Builder, indices: Value, extents: Shape) -> Shape | None:
+    """Where the updates start, if they fill a box. That is how PyTorch spells an assignment to a slice."""
+    if len(indices.shape) != len(extents) + 1 or not extents or graph.known.source(indices) is Source.DATA:
+        return None
+    at = coordinates(indices.shape[:-1])
+    found = [as_index(checked_index(graph, indices, (*at, axis), extent)) for axis, extent in enumerate(extents)]
+    corner = tuple(index - own for index, own in zip(found, at, strict=True) if index is not None)
+    return corner if len(corner) == len(at) and not any(map(coordinates_in, corner)) else None
+
+
 @operator("ScatterND")
 def scatter_nd(graph: Builder, call: Call) -> Value:
     x, indices, updates = call.values
     depth = index_depth(indices, len(x.shape))
     graph.agree_shapes(updates.shape, indices.shape[:-1] + x.shape[depth:], "the updates' extents and those indexed")
+    if _combiner(call) == "none" and (corner := _corner_of_box(graph, indices, x.shape[:depth])) is not None:
+
+        def element(at: Shape) -> Scalar:
+            within = (*(index - start for index, start in zip(at, corner, strict=False)), *at[depth:])
+            return select(inside(within, updates.shape), load(updates, within), load(x, at))
+
+        def in_place(at: Shape) -> Indices:
+            rows = graph.map(updates.shape[:1], lambda row: integer(row[0] + corner[0]))
+            return (load(rows, at[:1]), *(i + n for i, n in zip(at[1:], corner[1:], strict=False)), *at[depth:])
+
+        return graph.offer_in_place(graph.map(x.shape, element, x.dtype), x, updates, in_place)
 
     def target(at: Shape) -> Scalar:
         offset = integer(0)

@@ -17,6 +17,7 @@ from buildsys.ir.symbolic import Index, Shape, bounds, ceil_divide, minimum
 # Whether, in the row with these other coordinates, the element at one position goes before that at another.
 Order: TypeAlias = Callable[[Shape, Scalar, Scalar], Scalar]
 
+_LONGEST = 1 << 45  # The runtime refuses a tensor of more positions than this.
 _LONGEST_COUNTED = 1024
 _RUN, _SHORT_RUN = 128, 32
 _MANY_COMPARISONS = 1 << 25
@@ -25,7 +26,7 @@ _FEWEST_CHUNKS = 16  # for each element that is wanted
 
 def last_where(test: Callable[[Scalar], Scalar], low: Scalar, high: Scalar, most_steps: int) -> Scalar:
     """A binary search for the last number up to `high` that passes `test`; `low` passes without being asked."""
-    for bit in reversed(range(most_steps.bit_length())):
+    for bit in reversed(range(min(most_steps, _LONGEST).bit_length())):
         candidate = low + 2**bit
         low = select(apply("and", apply("less_equal", candidate, high), test(candidate)), candidate, low)
     return low
@@ -51,7 +52,7 @@ def sorted_positions(graph: Builder, x: Value, axis: int, count: Index, descendi
     run = extent if typical <= _LONGEST_COUNTED else _RUN
     run = _SHORT_RUN if is_costly and typical > 2 * _SHORT_RUN else run
     runs = _sorted_runs(graph, rows, extent, run, count, precedes)
-    while run != extent and bounds(run)[1] < bounds(extent)[1]:
+    while run != extent and bounds(run)[1] < min(bounds(extent)[1], _LONGEST):
         run *= 2
         runs = _merged(graph, runs, ceil_divide(extent, run), minimum(run, count), precedes)
     shape = replaced(x.shape, axis, count)
