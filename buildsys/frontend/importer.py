@@ -73,7 +73,7 @@ class Importer:
         opset = scope.opsets.get("", schemas.NEWEST_OPSET)
         if opset > schemas.NEWEST_OPSET:
             raise BuildError(f"the model uses opset {opset}; the newest that is supported is {schemas.NEWEST_OPSET}")
-        inputs = []
+        inputs, graph.has_state = [], bool(interface.state)
         for name, each in declared.items():
             if name in filled:
                 scope.values[name] = _filled_input(graph, name, storage_of(each.type), filled[name])

@@ -22,18 +22,22 @@ from buildsys.frontend.signature import output_names
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
 from buildsys.ir.tensor import Head
+from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.recipe.options import Interface
 
 _INTEGER_PRODUCTS = frozenset(
     {"QLinearConv", "QLinearMatMul", "QGemm", "QAttention", "MatMulInteger", "MatMulIntegerToFloat"}
     | {"DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 )
+_OWN = "the imported model in NumPy (this checks the passes and kernels, but not how its operators were read)"
 
 
 class Reference:
     """ONNX Runtime with its optimiser off; or ONNX's own evaluator, where that is missing or cannot load the model."""
 
-    def __init__(self, path: Path, interface: Interface, given: Mapping[str, DType] | None = None) -> None:
+    def __init__(
+        self, path: Path, interface: Interface, given: Mapping[str, DType] | None = None, keeps_caches: bool = False
+    ) -> None:
         """The tensors in `given` become inputs, and the nodes that made them are left out."""
         model = read_model(path)
         self._outputs, self._interface = output_names(model.graph, interface), interface
@@ -41,14 +45,27 @@ class Reference:
         _apply(interface, model)
         _cut(given or {}, model)
         self._labels, was_rounding = _class_labels(model), _in_full_precision(model)
+        was_evicting = (keeps_caches or bool(interface.state)) and _without_eviction(model)
         try:
-            differs = was_rounding or given or interface.inputs or interface.outputs or path.suffix == TEXT_SUFFIX
+            differs = (
+                was_rounding
+                or was_evicting
+                or given
+                or interface.inputs
+                or interface.outputs
+                or path.suffix == TEXT_SUFFIX
+            )
             self.name, self._session = _onnx_runtime(path, model if differs else None, _may_saturate(path, model))
         # ONNX Runtime's errors share no base class.
         except Exception as error:
             if not isinstance(error, ImportError):
                 logging.getLogger("buildsys").warning("ONNX Runtime cannot load the model: %s", error)
-            self.name, self._session = _evaluator(path, model)
+            try:
+                self.name, self._session = _evaluator(path, model)
+            except BuildError:
+                if "NOT_IMPLEMENTED" not in str(error) or given or interface.operators:
+                    raise
+                self.name, self._session = _OWN, _OwnEvaluator(path, interface)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         try:
@@ -72,6 +89,16 @@ class Reference:
         if array.dtype.kind in "OU" and set(array.flat) <= set(self._labels):
             return np.array([self._labels.index(each) for each in array.flat], np.int64).reshape(array.shape)
         return array
+
+
+class _OwnEvaluator:
+    """For a valid model whose operators ONNX Runtime has only on GPUs, as after its optimiser for diffusion models."""
+
+    def __init__(self, path: Path, interface: Interface) -> None:
+        self._graph = import_model(path, Interface(interface.inputs, interface.outputs, interface.dims))
+
+    def run(self, names: list[str], inputs: Mapping[str, Array]) -> list[Array]:
+        return [*map(evaluate_graph(self._graph, inputs).__getitem__, names)]
 
 
 def without_lists(outputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -140,6 +167,16 @@ def _in_full_precision(model: ModelProto) -> bool:
     for level in levels:
         level.i = 1
     return bool(levels)
+
+
+def _without_eviction(model: ModelProto) -> bool:
+    """As in a bundle with `state`, each cache then grows from nothing. Says whether any did not."""
+    flags = [
+        x for node in all_nodes(model.graph.node) for x in node.attribute if x.name == "sliding_window_cache" and x.i
+    ]
+    for flag in flags:
+        flag.i = 0
+    return bool(flags)
 
 
 def _apply(interface: Interface, model: ModelProto) -> None:

@@ -68,7 +68,7 @@ class ReferenceDecoder:
 
     def __init__(self, path: Path, interface: Interface, encoder: tuple[Path, Interface] | None) -> None:
         self.ports, self.dims = Ports.of(path, interface), interface.dims
-        self.reference = Reference(path, replace(interface, task=None, outputs=(), state={}))
+        self.reference = Reference(path, replace(interface, task=None, outputs=(), state={}), keeps_caches=True)
         self.encoder = encoder and Reference(*encoder)
         self.encoder_inputs = declared_inputs(read_model(encoder[0]).graph, encoder[1]) if encoder else {}
 

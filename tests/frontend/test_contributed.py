@@ -94,3 +94,14 @@ def test_t5_s_buckets():
     (biases,) = result("RelativePositionBias<max_distance = 8, is_bidirectional = 1>", {"t": table} | lengths)["y"]
     assert biases[0, 0].tolist() == [0, 5, 6, 6, 7, 7, 7, 7, 7, 7]
     assert (biases[1, :, 0] - 8).tolist() == [0, 1, 2, 2, 3, 3, 3, 3, 3, 3]
+
+
+@pytest.mark.parametrize(("before", "resident"), [(0, 5), (3, 4), (9, 6)])
+def test_a_cache_that_holds_only_a_window(before, resident):
+    node = "GroupQueryAttention<num_heads = 2, kv_num_heads = 1, local_window_size = 3, sliding_window_cache = 1>"
+    inputs = {name: x[:1] for name, x in QKV.items()} | {"pk": floats(1, 1, 6, 8), "pv": -floats(1, 1, 6, 8)}
+    inputs |= {"lasts": np.array([before + 4], np.int32), "total": np.array(before + 5, np.int32)}
+    model, arrays = model_of(node, inputs, "y, keys, values")
+    model.graph.output.add(name="keys")
+    results = evaluate(model, **arrays), onnx_runtime(model, arrays)
+    assert_close(*(each | {"keys": each["keys"][:, :, :resident]} for each in results))

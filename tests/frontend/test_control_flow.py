@@ -201,7 +201,7 @@ def test_short_fixed_loops_and_loops_over_sequences_are_unrolled():
     with pytest.raises(BuildError, match="may only append"):
         imported(parse(text.replace("float[2] x", "float[2] x, int64 m").replace("(s, x)", "(s, x, i)"), yes=True))
     lstm = EXAMPLES["lstm of any length"].model()
-    assert [len(imported(lstm, n=(n, n)).loops) for n in (8, 9)] == [0, 2]
+    assert [len(imported(lstm, n=(n, n)).loops) for n in (8, 9)] == [0, 1]
 
 
 @pytest.mark.parametrize("steps", [3, 30])

@@ -12,8 +12,8 @@ from buildsys import BuildError
 from buildsys.commands import init
 from buildsys.frontend import import_model
 from buildsys.frontend.operators.sorting import last_where
-from buildsys.ir.scalar import apply, as_index, integer
 from buildsys.frontend.reference import Reference
+from buildsys.ir.scalar import apply, as_index, integer
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.pipeline import compile_graph
 from buildsys.recipe import model_file

@@ -131,3 +131,11 @@ def test_the_backend_builds_again_when_a_bound_operand_changes():
     assert [prepared.run([x, np.array([axis])])["y"].shape for axis in (0, 2)] == [(1, 2, 3), (2, 3, 1)]
     np.testing.assert_array_equal(onnx_backend.run_node(node, [x])[0], -x)
     assert onnx_backend.supports_device("CPU")
+
+
+def test_an_operator_that_onnx_runtime_has_only_for_gpus_is_checked_in_numpy(tmp_path):
+    model = parse("(float[2, 3, 8] x) => (float[2, 3, 4] y) { y = com.microsoft.BiasSplitGelu(x, b) }", b=floats(8))
+    onnx.save(model, tmp_path / "model.onnx")
+    (tmp_path / "recipe.yaml").write_text("model: model.onnx")
+    output = run("verify", tmp_path / "recipe.yaml").output
+    assert "not how its operators were read" in output and "cpu: matches" in output

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from buildsys.frontend.builder import Builder, broadcast_load, number, replaced
+from buildsys.frontend.builder import Builder, broadcast_load, number, relu, replaced
 from buildsys.frontend.call import Call, normal_axis, operator
 from buildsys.frontend.operators.casts import widen
 from buildsys.frontend.operators.gathers import checked_index
@@ -108,6 +108,12 @@ def _cached_counts(graph: Builder, lasts: Value, tokens: Index, past: Index, tot
     return graph.map(lasts.shape, count)
 
 
+def _evicted(graph: Builder, counts: Value, capacity: Index, window: int) -> Value:
+    """How many of so many tokens a windowed cache has dropped. When full, it drops all that it can spare."""
+    step = integer(capacity - window + 1)
+    return graph.elementwise(lambda count: (relu(count - integer(capacity)) + step - 1) / step * step, counts)
+
+
 def _appended(graph: Builder, past: Value | None, new: Value, cached: Value, length: Index) -> Value:
     if past is not None:
         graph.agree_shapes(replaced(past.shape, 2), replaced(new.shape, 2), "the extents of the cache and the tokens")
@@ -143,7 +149,15 @@ def group_query_attention(graph: Builder, call: Call) -> list[Value]:
     total, capacity = only_integer(graph, call[6], "total_sequence_length"), past.shape[2] if past else 0
     graph.agree(call[5].size, query.shape[0], "the number of lengths and the batch")
     lasts = graph.reshape(call[5], query.shape[:1])
-    cached = _cached_counts(graph, lasts, tokens, capacity, total)
+    # A cache that stays on the device holds every token, which gives the same results as one that evicts.
+    window, evicts = call.get("local_window_size", -1), call.get("sliding_window_cache") and not graph.has_state
+    cached = _cached_counts(graph, lasts, tokens, total if evicts else capacity, total)
+    length, evicted = maximum(capacity, total), None
+    if evicts:
+        expect(window > 0 and bias is None, "sliding_window_cache needs a local_window_size, and takes no bias")
+        graph.require(capacity - window, "the cache must hold a window")
+        length, evicted = capacity + tokens, _evicted(graph, cached, capacity, window)
+    held = graph.elementwise(Scalar.__sub__, cached, evicted) if evicted else cached
 
     def position(row: Index, token: Index) -> Scalar:
         return load(cached, [row]) + integer(token)
@@ -152,23 +166,22 @@ def group_query_attention(graph: Builder, call: Call) -> list[Value]:
     if call.get("do_rotary"):
         turns = _given_positions(graph, call[9], query) if call.optional(9) else position
         query, key = (_rotate(graph, each, turns, call[7], call[8], interleaved) for each in (query, key))
-    present = [
-        _appended(graph, call.optional(n), x, cached, maximum(capacity, total)) for n, x in ((3, key), (4, value))
-    ]
+    present = [_appended(graph, call.optional(n), x, held, length) for n, x in ((3, key), (4, value))]
     key, value = (
         graph.view(x, replaced(x.shape, 1, heads), lambda at: replaced(at, 1, at[1] // (heads // shared)))
         for x in present
     )
     scores = build_matmul(graph, query, graph.transpose(key, [0, 1, 3, 2]))
     scale = call.get("scale") or 1 / apply("sqrt", number(query.shape[3], scores.dtype))
-    cap, window = call.get("softcap"), call.get("local_window_size", -1)
+    cap = call.get("softcap")
     if bias is not None:
         graph.broadcast_to(bias, scores.shape, "the attention bias")
 
     def masked(at: Shape) -> Scalar:
-        score, distance = load(scores, at) * scale, position(at[0], at[2]) - integer(at[3])
+        seen = integer(at[3]) + load(evicted, at[:1]) if evicted else integer(at[3])
+        score, distance = load(scores, at) * scale, position(at[0], at[2]) - seen
         score = apply("tanh", score / cap) * cap if cap else score
-        last = distance if is_causal else cast(load(lasts, at[:1]), DType.INT64) - integer(at[3])
+        last = distance if is_causal else cast(load(lasts, at[:1]), DType.INT64) - seen
         is_seen = apply("less_equal", 0, last)
         is_seen = apply("and", is_seen, apply("less", distance, window)) if window >= 0 else is_seen
         return select(is_seen, score + (broadcast_load(bias, at) if bias else 0), -math.inf)
@@ -183,6 +196,15 @@ def group_query_attention(graph: Builder, call: Call) -> list[Value]:
         weights = section(graph, softmax(graph, concatenate(graph, [logits, sink], 3), [3]), 3, 0, scores.shape[3])
     else:
         weights = softmax(graph, logits, [3])
+    if evicted:
+        ends = graph.elementwise(lambda last: cast(last, DType.INT64) + 1, lasts)
+        moves = graph.elementwise(Scalar.__sub__, _evicted(graph, ends, capacity, window), evicted)
+        present = [
+            graph.view(
+                x, replaced(x.shape, 2, capacity), lambda at: replaced(at, 2, load(moves, at[:1]) + integer(at[2]))
+            )
+            for x in present
+        ]
     return [join_heads(graph, build_matmul(graph, weights, value, query.dtype)), *present]
 
 
