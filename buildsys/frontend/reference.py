@@ -29,6 +29,7 @@ _INTEGER_PRODUCTS = frozenset(
     {"QLinearConv", "QLinearMatMul", "QGemm", "QAttention", "MatMulInteger", "MatMulIntegerToFloat"}
     | {"DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 )
+_TIE = 1e-5
 _OWN = "the imported model in NumPy (this checks the passes and kernels, but not how its operators were read)"
 
 
@@ -44,7 +45,7 @@ class Reference:
         self._head = import_model(path, interface).head if has_head(interface) else None
         _apply(interface, model)
         _cut(given or {}, model)
-        self._labels, was_rounding = _class_labels(model), _in_full_precision(model)
+        self.labels, was_rounding = _class_labels(model), _in_full_precision(model)
         was_evicting = (keeps_caches or bool(interface.state)) and _without_eviction(model)
         try:
             differs = (
@@ -84,10 +85,10 @@ class Reference:
     def _as_tensor(self, result: Any) -> Array:
         """As a bundle gives it: maps as their values, and labels that are strings as their positions."""
         if isinstance(result, list) and result and isinstance(result[0], dict):
-            return np.array([[row[label] for label in self._labels] for row in result], np.float32)
+            return np.array([[row[label] for label in self.labels] for row in result], np.float32)
         array = np.asarray(result)
-        if array.dtype.kind in "OU" and set(array.flat) <= set(self._labels):
-            return np.array([self._labels.index(each) for each in array.flat], np.int64).reshape(array.shape)
+        if array.dtype.kind in "OU" and set(array.flat) <= set(self.labels):
+            return np.array([self.labels.index(each) for each in array.flat], np.int64).reshape(array.shape)
         return array
 
 
@@ -99,6 +100,24 @@ class _OwnEvaluator:
 
     def run(self, names: list[str], inputs: Mapping[str, Array]) -> list[Array]:
         return [*map(evaluate_graph(self._graph, inputs).__getitem__, names)]
+
+
+def with_ties_as_in(
+    actual: Mapping[str, Array], expected: dict[str, Array], labels: list[int | str]
+) -> dict[str, Array]:
+    """A classifier's outputs, with the other's label where the two classes' scores differ only by rounding.
+
+    Votes of a forest often tie, and then the order in which threads add them up decides.
+    """
+    if len(expected) != 2 or not labels:
+        return expected
+    (name, wanted), (_, scores) = expected.items()
+    if scores.shape != (wanted.size, len(labels)) or actual[name].shape != wanted.shape:
+        return expected
+    numbers = np.array([n if isinstance(label, str) else label for n, label in enumerate(labels)])
+    ours, theirs = (np.where(x.reshape(-1, 1) == numbers, scores, -np.inf).max(1) for x in (actual[name], wanted))
+    is_tie = np.isclose(ours, theirs, rtol=_TIE, atol=0).reshape(wanted.shape)
+    return expected | {name: np.where(is_tie, actual[name], wanted)}
 
 
 def without_lists(outputs: Mapping[str, Any]) -> dict[str, Array]:

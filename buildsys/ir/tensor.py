@@ -217,6 +217,11 @@ class Contract(Node):
     body_fields = ("left", "right")
 
     @property
+    def weights(self) -> Scalar:
+        """`right`, over coordinates alone."""
+        return self.right
+
+    @property
     def term(self) -> Scalar:
         product = self.left * self.right
         return product if self.terms is None else scalar.select(self.terms, product, 0)
@@ -257,6 +262,10 @@ class GroupedContract(Contract):
     @property
     def pinned(self) -> tuple[Value, ...]:
         return (self.picks,)
+
+    @property
+    def weights(self) -> Scalar:
+        return self.with_matrix(coordinates([self.matrices], "matrix")[0])
 
     def with_matrix(self, matrix: Index) -> Scalar:
         """`right`, for that matrix."""

@@ -16,7 +16,7 @@ from buildsys_runtime.terminal import echo_table, printable
 from buildsys.bundle.reader import entry_manifest, matching_targets, read_manifest
 from buildsys.bundle.writer import write_bundle
 from buildsys.errors import BuildError, CheckFailed
-from buildsys.frontend.reference import Reference, without_lists
+from buildsys.frontend.reference import Reference, with_ties_as_in, without_lists
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Executable
 from buildsys.ir.operations import Array
@@ -49,7 +49,7 @@ class Verification:
         self.recipe, self.emulate, self.reproducer = self.locked.recipe, emulate, reproducer
         self.model, self.graph = self.locked.model, self.locked.read()
         self.given = [read_sample(path, self.graph) for path in inputs or sample_files(self.recipe)]
-        self.is_generated = not self.given
+        self.is_generated, self.labels = not self.given, list[int | str]()
         self.verdicts: dict[str, bool | None] = {}  # by target; None if it could not run
         self.comparisons: list[dict[str, object]] = []
 
@@ -59,6 +59,7 @@ class Verification:
         outputs = tuple(self.graph.outputs) if outputs and not self.graph.head else outputs
         with step("Loading the reference"):
             reference = Reference(self.model, replace(self.recipe.interface, outputs=outputs))
+        self.labels = reference.labels
         return self._expected(reference)
 
     def _expected(self, reference: Reference | PartialReference) -> Expected:
@@ -131,7 +132,10 @@ class Verification:
         if any(actual.keys() != wanted.keys() for actual, (_, wanted) in zip(results, expected, strict=True)):
             raise BuildError(f"the bundle's outputs are {', '.join(results[0])}; it was not built from this recipe")
         precision, samples = coarsest_type(self.graph, built), [each for each, _ in expected]
-        pairs = [_paired(actual, wanted) for actual, (_, wanted) in zip(results, expected, strict=True)]
+        pairs = [
+            _paired(actual, with_ties_as_in(actual, wanted, self.labels))
+            for actual, (_, wanted) in zip(results, expected, strict=True)
+        ]
         if around:
             return self._check_around(around, title, precision, samples, pairs)
 

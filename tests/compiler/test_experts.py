@@ -80,7 +80,12 @@ def test_quantised_experts(bits, block, has_zeros):
         "x, logits, up, up_scale, up_bias, down, down_scale, down_bias" + ", , , , up_zero, down_zero" * has_zeros
     )
     model, inputs = layer(f"y = com.microsoft.QMoE<{attributes}>({operands})", **weights), {"x": floats(7, WIDTH)}
-    assert_close(evaluate_graph(imported(model), inputs), onnx_runtime(model, inputs))
+    for graph in (imported(model), optimised(model), optimised(model, "cuda:sm_90a")):
+        assert_close(evaluate_graph(graph, inputs), onnx_runtime(model, inputs))
+    assert [each.weight_format.bits for each in graph.nodes if isinstance(each, GroupedContract)] == [bits] * 3
+    for arch in ("cpu", "cuda:sm_90a") if has_zeros else ():
+        with Built(compile_graph(imported(model, t=(1, 64, 8)), TargetOptions(arch))).load() as loaded:
+            assert_close(loaded.run(inputs), onnx_runtime(model, inputs))
 
 
 @pytest.mark.parametrize("arch", ["cpu", "cuda:sm_90a"])

@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from buildsys import BuildError
-from buildsys.frontend.reference import Reference
+from buildsys.frontend.reference import Reference, with_ties_as_in
 from buildsys.ir.dtypes import DType
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.passes.tensor.rows import prove_independent_rows
@@ -185,3 +185,8 @@ def test_maps_are_their_values_and_strings_their_positions_in_the_reference_too(
     results = evaluate(model, x=X)
     np.testing.assert_array_equal(results["label"], results["maps"].argmax(1))
     assert_close(results, Reference(tmp_path / "model.onnx", Interface()).run({"x": X}))
+
+
+def test_only_a_tie_excuses_another_label():
+    expected = {"label": np.array([9, 9, 9]), "scores": np.array([[0.45, 0.45000002], [0.4, 0.6], [0.5, 0.5]], "f4")}
+    assert with_ties_as_in({"label": np.array([4, 4, 7])}, expected, [4, 9])["label"].tolist() == [4, 9, 9]

@@ -14,8 +14,9 @@ from buildsys.frontend.operators.microsoft import microsoft
 from buildsys.frontend.operators.reductions import reduce_over, softmax
 from buildsys.frontend.operators.sorting import sorted_positions
 from buildsys.frontend.refusal import expect
+from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
-from buildsys.ir.scalar import Scalar, Value, apply, load
+from buildsys.ir.scalar import Scalar, Value, apply, cast, load
 from buildsys.ir.symbolic import Shape, product
 
 _ACTIVATIONS: dict[str, Callable[[Scalar], Scalar]] = {
@@ -132,12 +133,20 @@ def _dequantised(graph: Builder, call: Call, number: int) -> _Layer:
     bits, first = call.get(f"fc{number + 1}_expert_weight_bits", call.get("expert_weight_bits", 4)), 2 + 3 * number
     expect(bits in (2, 4, 8), f"weights of {bits} bits are not supported")
     fields, scales = _fields(graph.array(call[first], "the weights"), bits), graph.array(call[first + 1], "the scales")
-    blocks = scales.reshape(*fields.shape[:2], -1, 1).astype(np.float32)
-    zeros: Array | int = 2 ** (bits - 1)
-    if given := call.optional(11 + number):
-        zeros = _fields(graph.array(given, "the zero points"), bits)[..., : scales.shape[-1]].reshape(blocks.shape)
-    weights = (fields.reshape(*blocks.shape[:3], -1).astype(np.float32) - zeros) * blocks
-    return _Layer(graph.constant(weights.reshape(fields.shape).astype(call[0].dtype.numpy)), call.optional(first + 2))
+    scales = scales.reshape(*fields.shape[:2], -1)
+    block, given = fields.shape[2] // scales.shape[2], call.optional(11 + number)
+    expect(block * scales.shape[2] == fields.shape[2], "the blocks must divide a row of weights")
+    tables = [graph.constant(each) for each in (fields, scales)]
+    zeros = given and graph.constant(
+        _fields(graph.array(given, "the zero points"), bits).reshape(*fields.shape[:2], -1)
+    )
+
+    def weight(at: Shape) -> Scalar:
+        where = (*at[:2], at[2] // block)
+        zero = cast(load(zeros, where), DType.FLOAT32) if zeros else float(2 ** (bits - 1))
+        return (cast(load(tables[0], at), DType.FLOAT32) - zero) * load(tables[1], where)
+
+    return _Layer(graph.map(fields.shape, weight, call[0].dtype), call.optional(first + 2))
 
 
 @microsoft("QMoE")

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from buildsys.frontend.operators.sorting import last_where
 from buildsys.ir import scalar
@@ -32,9 +33,11 @@ from buildsys.ir.symbolic import (
 from buildsys.ir.target import Target
 from buildsys.ir.tensor import Contract, Graph, GroupedContract, Map, Node, Reduce
 from buildsys.passes.tensor.rewriting import Rewriter, safe_position
+from buildsys.passes.tensor.shipped_weights import parts_of
 
 _MOST_EXPERTS = 1024  # Sorting takes time in proportion to their number.
 _WORD = 32
+_MATRIX = Symbol("matrix")
 _GPU_ROWS, _CPU_ROWS, _CPU_STRIP = 128, 96, 6
 
 
@@ -44,7 +47,7 @@ class _Product:
 
     rank: int
     tokens: Scalar
-    weights: Load
+    weights: Scalar
     pick: Scalar
     experts: int
 
@@ -68,28 +71,35 @@ def group_experts(graph: Graph, target: Target) -> Graph:
 def _as_product(node: Contract, graph: Graph) -> _Product | None:
     for tokens, other in (node.bodies, node.bodies[::-1]):
         weights = _through_moves(other, graph)
-        if not isinstance(weights, Load) or len(weights.children) != 1:
+        picked = _outermost_loads(weights)
+        if not picked or any(len(x.children) != 1 or x.children != picked[0].children for x in picked):
             continue
-        (pick,), varying = weights.children, [axis for axis in node.axes if isinstance(axis, Symbol)]
+        (pick,), varying = picked[0].children, [axis for axis in node.axes if isinstance(axis, Symbol)]
         columns = [axis for axis in varying if axis not in pick.symbols]
-        places = frozenset().union(*(symbols(x) for x in weights.indices if not isinstance(x, Scalar)))
+        places = frozenset().union(*(symbols(x) for each in picked for x in each.indices if not isinstance(x, Scalar)))
         is_plain = len(node.inner) == 1 and node.terms is None and tokens.dtype is DType.FLOAT32
         if is_plain and columns and columns == varying[-1:] and places == {columns[0], node.inner[0]}:
-            experts = weights.value.shape[[x is pick for x in weights.indices].index(True)]
+            experts = picked[0].value.shape[[x is pick for x in picked[0].indices].index(True)]
             is_few = isinstance(experts, int) and 0 < experts <= _MOST_EXPERTS
             if columns[0] not in tokens.symbols and node.inner[0] not in pick.symbols and is_few:
                 return _Product(node.axes.index(columns[0]), tokens, weights, pick, bounds(experts)[1])
     return None
 
 
+def _outermost_loads(element: Scalar) -> list[Load]:
+    parts = postorder([element], lambda part: () if isinstance(part, Load) else part.children)
+    return [part for part in parts if isinstance(part, Load)]
+
+
 def _through_moves(operand: Scalar, graph: Graph) -> Scalar:
-    """Past every view and gather."""
+    """Past every view and gather, and into the dequantisation of picked weights."""
     while isinstance(operand, Load) and (position := safe_position(operand)) is not None:
         producer = graph.producers.get(operand.value)
-        if (
-            type(producer) is not Map
-            or not isinstance(producer.body, Load)
-            or producer.output.dtype is not producer.body.value.dtype
+        if type(producer) is not Map:
+            break
+        is_move = isinstance(producer.body, Load) and producer.output.dtype is producer.body.value.dtype
+        if not is_move and (
+            not parts_of(producer.body) or any(x.value.data is None for x in _outermost_loads(producer.body))
         ):
             break
         operand = producer.element(position)
@@ -221,8 +231,11 @@ class _Routing:
         left = self.operands[body, left.shape]
         output = Value(f"{node.output.name}.sorted", node.output.dtype, (self.blocks, self.rows, *rest))
         block, row, *columns = coordinates(output.shape)
-        picked = (cast(load(self.picks, [block]), DType.INT64) if x is found.pick else x for x in found.weights.indices)
-        right = scalar.substitute(load(found.weights.value, picked), bind(node.axes[found.rank :], columns))
+        picked = cast(load(self.picks, [block]), DType.INT64)
+        # The block's coordinate may have the name of one of the pair's, so it comes in last.
+        right = scalar.rewrite(found.weights, lambda part: integer(_MATRIX) if part is found.pick else part)
+        right = scalar.substitute(right, bind(node.axes[found.rank :], columns))
+        right = scalar.rewrite(right, partial(_gathering, picked))
         parts = (output, node.origins, node.extents, load(left, (block, row, *node.inner)), right, node.operand_type)
         gemm = GroupedContract(*parts, picks=self.picks) if self.target.has_ragged_axes else Contract(*parts)
         pair = flatten(node.axes[: found.rank], node.output.shape[: found.rank])
@@ -284,6 +297,10 @@ class _Routing:
                 name, (self.blocks, self.rows), lambda b, r: load(by_pair, [load(self.occupants, (b, r)) - 1]) - 1
             )
         return cast(load(self.tables[index], (block, row)), DType.INT64)
+
+
+def _gathering(pick: Scalar, part: Scalar) -> Scalar:
+    return load(part.value, (pick if x == _MATRIX else x for x in part.indices)) if isinstance(part, Load) else part
 
 
 def _at(table: Value, *indices: Index | Scalar) -> Scalar:

@@ -52,7 +52,7 @@ class _Packer:
             return node
         matrix = None
         if is_quantised(node) and "keep_quantised_weights" not in self.options.disabled_passes:
-            matrix = quantised_matrix(node.right, stack.matrices, stack.columns, node.inner[0])
+            matrix = quantised_matrix(stack.weights, stack.matrices, stack.columns, node.inner[0])
         form = WEIGHT_FORMATS.get(self.options.weight_format or "")
         weights = None
         if form and not self._is_pinned(node) and (matrix is None or form.bits < matrix.format.bits):

@@ -8,13 +8,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import bind, extent_of
+from buildsys.ir.indexing import bind, coordinates, extent_of
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Apply, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape, coordinate
@@ -65,6 +66,12 @@ def keep_quantised_weights(graph: Graph) -> Graph:
             if not from_integers.isdisjoint(node.inputs):
                 right = inlined(node.right)
                 node = replace(node, right=right) if _block_of(right, node.inner[0]) else node
+        elif _picks_matrices(node) and isinstance(node, Map) and isinstance(node.body, Load):
+            (pick,), table = node.body.children, node.body.value
+            (number,) = coordinates(table.shape[:1], "matrix")
+            weight = inlined(scalar.load(table, (number, *node.body.indices[1:]))) if table in from_integers else None
+            if weight and _block_of(weight, node.axes[-1]):
+                node = Map(node.output, node.origins, scalar.rewrite(weight, partial(_picking, number, pick)))
         elif (found := as_embedding(node)) and not from_integers.isdisjoint(node.inputs):
             row, step = found.axes
             if matrix := quantised_matrix(inlined(found.body), (), (row,), step):
@@ -74,9 +81,23 @@ def keep_quantised_weights(graph: Graph) -> Graph:
     return rewriter.finish()
 
 
+def _picks_matrices(node: Node) -> bool:
+    """As a mixture of experts does."""
+    load = node.bodies[0] if type(node) is Map else None
+    return isinstance(load, Load) and len(load.indices) == 3 and load.children == load.indices[:1]
+
+
+def _picking(matrix: Index, pick: Scalar, part: Scalar) -> Scalar:
+    return (
+        scalar.load(part.value, (pick, *part.indices[1:]))
+        if isinstance(part, Load) and part.indices[:1] == (matrix,)
+        else part
+    )
+
+
 def is_quantised(node: Contract) -> bool:
     """Whether its weights are a file's, which no pass may round or turn into floats."""
-    return len(node.inner) == 1 and _block_of(node.right, node.inner[0]) is not None
+    return len(node.inner) == 1 and _block_of(node.weights, node.inner[0]) is not None
 
 
 def is_quantised_embedding(node: Node) -> bool:
