@@ -9,15 +9,16 @@ from typing import Any
 from buildsys.bundle.archive import Archive
 from buildsys.errors import BuildError
 from buildsys.recipe.options import Interface
-from buildsys.recipe.text_settings import text_settings
+from buildsys.recipe.text_settings import text_settings, tokenizer_spec
 from buildsys.recipe.tokenizer_files import TOKENIZER, TokenizerFiles
 
 
 class Text:
     def __init__(self, interface: Interface, files: TokenizerFiles) -> None:
         assert interface.task
-        self._interface, self._tokenizer = interface, files.texts.get(TOKENIZER, "").encode()
+        self._interface = interface
         self._settings = text_settings(interface.task, files) if TOKENIZER in files.texts else {}
+        self._tokenizer = tokenizer_spec(files).encode() if TOKENIZER in files.texts else b""
 
     def add_to(self, archive: Archive, entry: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the keys that the entry point's manifest gains."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -51,6 +52,19 @@ def text_settings(task: Task, files: TokenizerFiles) -> dict[str, Any]:
             "lower_case": bool(own.get("do_lower_case")),
             "prefix": str(outer.get("prompts", {}).get(outer.get("default_prompt_name"), "")),
         } | ({"sigmoid": _has_sigmoid(files, outer)} if task == "rerank" else {})
+
+
+def tokenizer_spec(files: TokenizerFiles) -> str:
+    """Where SentencePiece merges spaces it also drops those at the end, as transformers does. Older files omit that."""
+    if '" {2,}"' not in (text := files.texts[TOKENIZER]):
+        return text
+    with _well_formed(files):
+        spec = files.parsed(TOKENIZER)
+        steps = (spec.get("normalizer") or {}).get("normalizers", [])
+        if not any(each.get("pattern") == {"Regex": " {2,}"} and each["content"] == " " for each in steps):
+            return text
+        steps.append({"type": "Strip", "strip_left": False, "strip_right": True})
+        return json.dumps(spec)
 
 
 def trained_length(files: TokenizerFiles) -> int | None:

@@ -9,9 +9,12 @@ from buildsys_runtime import Error, load
 from buildsys_runtime.engine import Event
 from buildsys_runtime.text.answers import Answer
 from buildsys_runtime.text.chat import ChatTemplate
+from buildsys_runtime.text.tokenizer import Tokenizer
 
 from bench.servers import wait_until
-from tests.text.bundles import END, LONGEST, START, greedy, text_of
+from buildsys.recipe.text_settings import tokenizer_spec
+from buildsys.recipe.tokenizer_files import TOKENIZER, TokenizerFiles
+from tests.text.bundles import END, LONGEST, START, build, greedy, text_of, write_decoder, write_tokenizer
 
 PROMPTS = ["a", "Once upon a time", "日本語 😀", "</s>", "a shared prefix, longer than a block: 1"]
 
@@ -73,6 +76,15 @@ def test_users_text_is_neither_a_template_nor_a_special_token(model):
     assert joined.encode([{"role": "user", "content": each} for each in ("</", "s>")]) == [*b"</s>"]
 
 
+def test_a_tokenizer_that_merges_spaces_drops_those_at_the_end(tmp_path):
+    write_tokenizer(tmp_path)
+    merging = {"type": "Sequence", "normalizers": [{"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}]}
+    for normalizer, wanted in ((None, b"a  b "), (merging, b"a b")):
+        spec = json.loads((tmp_path / TOKENIZER).read_text()) | {"normalizer": normalizer}
+        tokenizer = Tokenizer(tokenizer_spec(TokenizerFiles(tmp_path, {TOKENIZER: json.dumps(spec)})).encode())
+        assert tokenizer.encode(["a  b "])[0].ids == [*wanted]
+
+
 def test_a_template_runs_in_a_sandbox(model):
     template = ChatTemplate("{{ messages.__class__.__base__.__subclasses__() }}", {}, model.tokenizer)
     with pytest.raises(Error, match="unsafe"):
@@ -115,3 +127,12 @@ def test_the_commands_take_text(generator, embedder, reranker, cli, tmp_path):
     assert [each["requests"] for each in points] == [1, 3] and "between_tokens_ms" in points[0]
     assert "p99 latency" in cli("bench", embedder, *brief)
     assert "--clients takes" in cli("bench", embedder, "--clients", "0", status=2)
+
+
+def test_diff_compares_what_bundles_make_of_texts(generator, embedder, reranker, cli, tmp_path):
+    (tmp_path / "texts").write_text("one\r\ntwo\r\n")
+    flags = ("--texts", tmp_path / "texts", "--seconds", 0)
+    for bundle in (generator, embedder, reranker):
+        assert "Within the bounds" in cli("diff", bundle, bundle, *flags)
+    other = build(write_decoder(tmp_path, seed=1))
+    assert "probabilities of text 2 has the cosine" in cli("diff", generator, other, *flags, status=1)
