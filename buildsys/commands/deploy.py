@@ -76,7 +76,8 @@ def _echo_versions(models: dict[str, dict[int, Path]]) -> None:
         for number, bundle in versions.items():
             sha256, time = sha256_of(bundle), datetime.fromtimestamp(bundle.stat().st_mtime, UTC)
             notes = ["newest"] * (number == max(versions))
-            notes += [f"same as {firsts[sha256]}"] * (firsts.setdefault(sha256, number) != number)
+            if (first := firsts.setdefault(sha256, number)) != number:
+                notes.append(f"same as {first}")
             targets = ", ".join(read_manifest(bundle)["targets"])
             rows.append((name, number, f"{time:%Y-%m-%d %H:%M} UTC", sha256[:16], targets, ", ".join(notes)))
     echo_table(rows)

@@ -44,6 +44,10 @@ class Project:
         with (self.folder / "net.data").open("r+b") as file:
             file.write(np.float32(0.125).tobytes())
 
+    def shift_weights(self):
+        weights = (self.folder / "net.data").read_bytes()
+        (self.folder / "net.data").write_bytes(weights[4:] + weights[:4])
+
     def configure(self, settings):
         self.recipe.write_text(f"model: net.onnx\n{settings}\n")
 

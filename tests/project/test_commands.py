@@ -82,6 +82,29 @@ def test_diff_tells_what_differs(project, cli):
     assert "cpu kernels added" in printed and "row=2" in printed and "+++ new/cpu/" in printed
 
 
+def test_programs_get_json(project, cli):
+    cli("build", "net.yaml")
+    assert json.loads(cli("bench", project.bundle, "--seconds", 0, "--json"))["host"]["runs"] == 5
+    assert json.loads(cli("profile", project.bundle, "--seconds", 0, "--json"))["kernels"][0]["launches"]
+    assert json.loads(cli("diff", project.bundle, project.bundle, "--json")) == {"same": True, "differences": []}
+    assert {"build", "run"} <= {each["purpose"] for each in json.loads(cli("doctor", "--json"))["findings"]}
+    (summary,) = json.loads(cli("explain", "net.yaml", "--summary", "--json")).values()
+    assert "GEMMs" in summary["time"] and any("batch: {typical: N}" in line for line in summary["advice"])
+
+
+def test_diff_fails_on_a_bound_or_a_broken_interface(project, cli):
+    cli("build", "net.yaml", "-o", "old.bundle")
+    project.shift_weights()
+    cli("build", "net.yaml", "-o", "new.bundle")
+    both = ("diff", "old.bundle", "new.bundle", "--seconds", 0)
+    assert "Within the bounds" in cli(*both, "--min-cosine", -1)
+    assert "FAILED: y of in.npz has the error" in cli(*both, "-i", "in.npz", "--max-error", 0, status=1)
+    assert "times as long, over 0" in cli(*both, "--min-cosine", -1, "--max-slowdown", 0, status=1)
+    project.configure("dims: {batch: {max: 2}}")
+    cli("build", "net.yaml", "-o", "new.bundle")
+    assert "it would break clients: axis 0" in cli(*both, "--min-cosine", -1, status=1)
+
+
 def test_doctor_names_toolchains_and_devices(cli):
     printed = cli("doctor")
     assert "ziglang" in printed and "nvcc" in printed and "device 0" in printed

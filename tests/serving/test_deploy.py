@@ -71,6 +71,14 @@ def test_versions_are_added_and_the_users_settings_stay(lookup, tmp_path, cli):
     assert (path.parent / "8" / "model.bundle").read_bytes() == lookup.read_bytes()
 
 
+def test_versions_are_listed_and_rolled_back_to(lookup, tmp_path, cli):
+    for _ in range(2):
+        cli("deploy", lookup, "--triton", tmp_path)
+    assert "Added version 3" in cli("deploy", "--triton", tmp_path, "--rollback", 1)
+    assert cli("deploy", "--triton", tmp_path, "--list").endswith("newest, same as 1\n")
+    assert "no version 7; it has 1, 2, 3" in cli("deploy", "--triton", tmp_path, "--rollback", 7, status=2)
+
+
 def test_the_batch_size_follows_the_bundle_until_the_user_lowers_it(lookup):
     manifest, config = read_manifest(lookup), ""
     for limit in (24, 64, 4):
