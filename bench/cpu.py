@@ -197,6 +197,9 @@ def main(paths: tuple[Path, ...], **options: Any) -> None:
             if recipe.interface.state:
                 print(f"Skipped {recipe.path.name}, which keeps state: bench.decoding times that.")
                 continue
+            if any(each.interface.task for each in recipe.entries):
+                print(f"Skipped {recipe.path.name}, which has a task: bench.generation and bench.encoding time those.")
+                continue
             with tempfile.TemporaryDirectory() as folder:
                 results += measure(recipe, settings, Path(folder))
             peak = max(peak, peak_operations(threads))

@@ -58,7 +58,7 @@ class Server:
         if ray or not triton:
             where, metrics = ("--ray", ray) if ray else ("--no-triton",), port or first
         command = (sys.executable, "-m", "buildsys", "serve", bundle, "--port", port or first, *where, *flags)
-        return cls(command, (port or first, grpc, metrics))._once_it_prints("Ctrl-C stops it")
+        return cls(command, (port or first, grpc, metrics)).once_it_prints("Ctrl-C stops it")
 
     @classmethod
     def of_repository(cls, repository: Path) -> Self:
@@ -67,9 +67,9 @@ class Server:
         flags = [f"--model-repository={repository}", "--model-control-mode=poll", "--repository-poll-secs=1"]
         for service, port in zip(("http", "grpc", "metrics"), ports, strict=True):
             flags += [f"--{service}-address={HOST}", f"--{service}-port={port}"]
-        return cls([find_tritonserver(), *flags, "--exit-on-error=false"], ports)._once_it_prints("Started Metrics")
+        return cls([find_tritonserver(), *flags, "--exit-on-error=false"], ports).once_it_prints("Started Metrics")
 
-    def _once_it_prints(self, text: str) -> Self:
+    def once_it_prints(self, text: str) -> Self:
         with suppress(TimeoutError):
             wait_until(lambda: text in self.log or self.process.poll() is not None, "the server")
         if text not in self.log:

@@ -76,7 +76,7 @@ def stream_tokens(server: Server, model: str, prompt: Sequence[int], copies: int
                 yield int(response.as_numpy("token")[0])
                 copies -= bool(response.as_numpy("finish_reason")[0])
         finally:
-            client.stop_stream(cancel_requests=True)
+            client.stop_stream(cancel_requests=bool(copies))
 
 
 @dataclass

@@ -1,4 +1,4 @@
-# Untried. Push the image that the Dockerfile makes, name it below, and `kubectl apply -f` this file.
+# Push the image that either Dockerfile makes, name it below, and `kubectl apply -f` this file.
 apiVersion: serving.kserve.io/v1beta1
 kind: InferenceService
 metadata:

@@ -1,5 +1,6 @@
 """Installs outside the checkout, with no network: dependencies come from the environment that runs the tests."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -10,8 +11,10 @@ from pathlib import Path
 import numpy as np
 
 import buildsys
+from bench.servers import Server, free_ports
 from tests.project.conftest import ROOT, SCALE, Project
 from tests.support import assert_close
+from tests.text.bundles import build, vector_of, write_encoder
 
 SHIPPED = ("buildsys", "runtime", "templates", "pyproject.toml", "setup.py", "MANIFEST.in", "LICENSE")
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir")
@@ -37,10 +40,14 @@ def copy_sources(folder):
     return folder
 
 
-def run_installed(site, folder, *arguments):
+def installed(site, folder, *arguments):
     """`-S` skips the hook through which a development install would lend the checkout's files."""
     paths = os.pathsep.join((str(site), str(Path(np.__file__).parents[1])))
-    return run(sys.executable, "-S", *arguments, cwd=folder, env=os.environ | {"PYTHONPATH": paths, "CC": "false"})
+    return "env", "-C", folder, f"PYTHONPATH={paths}", "CC=false", sys.executable, "-S", *arguments
+
+
+def run_installed(site, folder, *arguments):
+    return run(*installed(site, folder, *arguments))
 
 
 def assert_licensed(site):
@@ -85,3 +92,14 @@ print(*{name.partition(".")[0] for name in sys.modules if name[0] != "_"} - set(
     imported = set(run_installed(site, project.folder, "-c", script).split())
     assert imported - {"cython_runtime"} == {"numpy", "buildsys_runtime"} and not (site / "buildsys").exists()
     assert_close(dict(np.load(project.folder / "out.npz")), SCALE.expected(project.inputs))
+    program, ports = site / "bin" / "buildsys", free_ports(3)
+    for arguments in (
+        "run build/net.bundle -i in.npz",
+        "inspect build/net.bundle",
+        "bench build/net.bundle --seconds 0",
+    ):
+        run_installed(site, project.folder, program, *arguments.split())
+    serve = (program, "serve", build(write_encoder(tmp_path / "text", "embed")), "--port", ports[0])
+    with Server(installed(site, tmp_path, *serve), ports).once_it_prints("Serving embed") as server:
+        (found,) = json.loads(server.request("/v1/embeddings", b'{"input": "a text"}')[1])["data"]
+    np.testing.assert_allclose(found["embedding"], vector_of("a text"), atol=1e-5)
