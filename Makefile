@@ -12,7 +12,7 @@ BUNDLE := build/$(NAME).bundle
 # The models that recipes/export.py makes, when a shipped recipe needs one that is missing.
 EXPORTED := bert resnet50 smollm2 vit whisper
 MISSING := $(filter-out $(wildcard models/*.onnx),$(EXPORTED:%=models/%.onnx))
-NEEDED := $(if $(filter $(abspath $(RECIPE)),$(abspath $(RECIPES))),$(filter models/$(NAME).onnx,$(MISSING)))
+NEEDED := $(if $(filter $(abspath $(RECIPE)),$(abspath $(RECIPES))),$(filter $(shell grep -o 'models/\w*\.onnx' "$(RECIPE)"),$(MISSING)))
 COMPILE_RUNTIME := import sys; from pathlib import Path; from buildsys_runtime import compile; \
 	compile.compile_library(Path(sys.argv[1]), [*compile.WARNINGS, "-s"])
 
