@@ -208,7 +208,7 @@ class Target:
     rates: Rates | None = None  # without them, a convolution's algorithm changes only by a rule
     concurrency: Concurrency | None = None  # without it, no reduction is split
     peak: Peak | None = None  # without it, no kernel is warned of
-    # The operand types in which its attention uses a mask's key ranges, and takes a sink apart from the keys.
+    # The operand types in which its attention uses a mask's key ranges.
     skips_keys_in: tuple[DType, ...] = ()
     widest_head: int = WIDEST_HEAD  # of fused attention
     aliases_stores: bool = False  # whether its generic template can scatter; if not, a scatter copies its tensor

@@ -367,7 +367,7 @@ class Program:
     | custom    | none                           | none                             |
 
     An attention may have the further regions of a `tensor.MaskedAttention`, which a template is free to ignore.
-    It has a `sink` only in the operand types of `Target.skips_keys_in`. Neither that nor a range varies along `key`.
+    It may have a `sink` too. Neither that nor a range varies along `key`.
     """
 
     kind: Kind

@@ -64,7 +64,7 @@ from buildsys.passes.tensor.simplify import (
     inline_views,
     take_faster_bodies,
 )
-from buildsys.passes.tensor.sinks import sinks_as_keys
+from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
 from buildsys.passes.tensor.split_depth import split_depth
 from buildsys.passes.tensor.split_operands import split_operands
 from buildsys.passes.tensor.split_reductions import split_reductions
@@ -133,7 +133,6 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("recompute_non_finite", recompute_non_finite),
         ("split_depth", partial(split_depth, rules=options.tiling)),
         ("demote", demote),
-        ("sinks_as_keys", partial(sinks_as_keys, except_in=target.skips_keys_in)),
         ("find_key_ranges", partial(find_key_ranges, operand_types=target.skips_keys_in)),
         ("align_rows", partial(align_rows, target=target)),
         ("split_reductions", partial(split_reductions, device=target.concurrency, rules=options.tiling)),

@@ -96,6 +96,7 @@ class PortableAttention(_Portable):
         tile, shared = schedule.tile, _attention_layout(schedule.tile)
         constants = {"TILE_N": tile["key"], "FMA_TILE_K": TILE_K, "STAGES": 1, "PADDING": _PADDING}
         constants |= {"VALUE_COLUMNS": tile["column"], "NAN_IS_ZERO": program.nan_rows_are_zero}
+        constants |= {"HAS_SINK": "sink" in program.regions}
         return self._kernel(program, schedule, name, DType.FLOAT32, self._threads(tile), shared, **constants)
 
     def _threads(self, tile: Mapping[str, int]) -> int:

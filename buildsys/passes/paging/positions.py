@@ -24,9 +24,13 @@ from buildsys.passes.tensor.rewriting import remove_dead_nodes
 
 
 def inline_positional(graph: Graph, tokens: Symbol, lengths: Collection[Symbol]) -> Graph:
-    """Inlines each map that runs along one of `lengths` or `tokens` and reads no data, and each of a plain index."""
+    """Inlines each map that runs along one of `lengths` and reads no tensor that does, as a mask made from the
+    positions. Of those that read no data, it also inlines each that runs along `tokens`, and each of a plain index."""
     inlined: dict[Value, Map] = {}
     of_data, nodes = set(graph.inputs), []
+
+    def is_long(value: Value) -> bool:
+        return not symbols(value.size).isdisjoint(lengths)
 
     def simplified(part: Scalar) -> Scalar:
         if isinstance(part, Load) and part.value in inlined and part.position is not None:
@@ -38,6 +42,8 @@ def inline_positional(graph: Graph, tokens: Symbol, lengths: Collection[Symbol])
         nodes.append(node)
         if not of_data.isdisjoint(node.inputs):
             of_data.add(node.output)
+            if type(node) is Map and is_long(node.output) and not any(map(is_long, node.inputs)):
+                inlined[node.output] = node
         elif isinstance(node, Map):
             varies = any(symbols(extent) & {tokens, *lengths} for extent in node.output.shape)
             if varies or not (node.loads or node.body.dtype.is_float):

@@ -49,7 +49,7 @@ class Toolchain:
                 [Job(self.identity, self.compiler, (*each, *output, "-lm"), each, "linked.so") for each in libraries]
             )
         # Linking against a hollow library of the right name records the need without any system's files.
-        hollow = "".join(f"void {name}(void) {{}}\n" for name in FUNCTIONS if is_checked)
+        hollow = "".join(f"void {name}(void) {{}}\n" for name in (*FUNCTIONS, "sched_yield") if is_checked)
         arguments = (*self.flags, "-fno-builtin", "-fvisibility=default", "-c", "empty.c")
         compile_nothing = Job(self.identity, self.compiler, arguments, {"empty.c": hollow}, "empty.o")
         files = {"empty.o": run([compile_nothing])[0]}

@@ -1,0 +1,67 @@
+"""What the compiler makes of a decoder for `task: generate`, and what it refuses."""
+
+import pytest
+from buildsys_runtime.engine import Engine
+
+from buildsys.errors import BuildError
+from buildsys.passes.dump import Dump
+from buildsys.passes.execute.calls import is_skipping, typical_call
+from buildsys.passes.order import lower
+from buildsys.pipeline import LockedEntry
+from buildsys.recipe.loader import load_recipe
+from buildsys.targets import find_target
+from tests.generation.decoders import SINKS, SOFT_CAP, Generating, continued, decoder, prompt_of, write_recipe
+
+HOPPER = "target: 'cuda:sm_90a'"
+
+
+def lowered(recipe):
+    entry = LockedEntry(load_recipe(recipe).entries[0], None)
+    options = entry.recipe.targets[0]
+    return lower(entry.read(), find_target(options.arch), options, Dump(None, ""))
+
+
+def test_every_schedule_of_attention_on_hopper(llama_on_cuda):
+    """Prompts take blocks of 64 rows, many sequences split the keys among warps, and one among a cluster too."""
+    with Engine(llama_on_cuda.model, cache_tokens=1024) as engine:
+        llama_on_cuda.check(*continued(engine, [prompt_of(150)], max_tokens=2))
+        llama_on_cuda.check(*continued(engine, [prompt_of(each) for each in (1, 2, 3, 4, 5, 6, 7, 8, 66)]))
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "tolerance"),
+    [
+        ({"weights": SOFT_CAP, "window": 20}, "target: cpu", 1e-4),
+        ({"weights": SINKS}, "target: cpu, stitch: persistent", 1e-4),
+        ({"weights": SINKS, "window": 20}, f"{HOPPER}", 1e-4),
+        ({"weights": SINKS, "window": 20}, f"{HOPPER}, precision: fp16, stitch: persistent", 1e-2),
+        ({"weights": SOFT_CAP}, "target: 'cuda:sm_80', precision: bf16", 4e-2),
+    ],
+    ids=["window and soft cap", "sinks", "float32 on cuda", "persistent on cuda", "ampere"],
+)
+def test_other_attentions_and_targets(tmp_path, options, settings, tolerance):
+    built = Generating(tmp_path, decoder(layers=1, **options), settings, tolerance)
+    with Engine(built.model, cache_tokens=512) as engine:
+        built.check(*continued(engine, [prompt_of(each) for each in (1, 70)], max_tokens=[4, 2]))
+
+
+def test_a_layer_takes_six_launches_for_one_token(tmp_path):
+    def launches(layers):
+        plan = lowered(write_recipe(tmp_path, decoder(layers=layers), f"{HOPPER}, precision: fp16")).plan
+        return sum(not is_skipping(typical_call(plan, each)) for each in plan.launches)
+
+    assert launches(3) - launches(2) == 6
+
+
+@pytest.mark.parametrize(
+    ("change", "settings", "message"),
+    [
+        (('("past_key_values.#.key", k#)', '(k#, "past_key_values.#.key")'), "", "present.0.key.*otherwise than by"),
+        (("p# = Softmax(masked#)", "p# = Sigmoid(masked#)"), "", "node 'raw0'.*no part of an attention"),
+        (("", ""), "target: vulkan", "vulkan has no paged KV cache"),
+        (("", ""), "precision: int8, samples: x.npz", "takes neither"),
+    ],
+)
+def test_a_cache_that_cannot_be_paged_is_refused_with_the_reason(tmp_path, change, settings, message):
+    with pytest.raises(BuildError, match=message):
+        lowered(write_recipe(tmp_path, decoder(layers=1, change=change), settings))
