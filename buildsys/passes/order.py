@@ -64,7 +64,6 @@ from buildsys.passes.tensor.simplify import (
     inline_views,
     take_faster_bodies,
 )
-from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
 from buildsys.passes.tensor.split_depth import split_depth
 from buildsys.passes.tensor.split_operands import split_operands
 from buildsys.passes.tensor.split_reductions import split_reductions

@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from buildsys.ir.block import Dispatch, Kernel, Layout
-from buildsys.ir.symbolic import Index, Symbol, bounds, evaluate
+from buildsys.ir.indexing import strides_of
+from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate, evaluate, substitute, symbols
 from buildsys.ir.target import TileRequest, TilingError, choose
-from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.ir.tile import Indirect, Kind, Program, Schedule, walk
 from buildsys.passes.block.buffers import place_buffers
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.passes.tile.attention import find_mask, sharing_heads
 from buildsys.targets.cuda.chips import KIB, WARP, Chip, Feature
-from buildsys.targets.cuda.operands import UNIT, operand_hooks, plan_copied_operand, slab_width
+from buildsys.targets.cuda.operands import UNIT, Operand, operand_hooks, plan_copied_operand, slab_width
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import ceiling, check_inner, extents_at, per_program, tensor_core_refusal
 
@@ -117,7 +118,7 @@ class PagedAttention:
         steps = ceiling(ceiling(extent("key"), shape.split), _KEYS)
         waves = ceiling(tasks * shape.split, self.chip.sm_count * self._blocks_per_sm(shape))
         is_wide = min(extent("row"), shape.tokens) * shape.group > _WARP_ROWS
-        step_cycles = 300 + (shape.depth + shape.columns) * (8 if is_wide else 3)
+        step_cycles = 600 + (shape.depth + shape.columns) * (8 if is_wide else 3)
         latency = waves * (2500 + 1200 * (shape.split > 1) + steps * step_cycles) / self.chip.cycles_per_microsecond
         reading = heads * extent("key") * shape.stage_bytes / _KEYS / self.chip.bytes_per_microsecond
         # Only a block of 64 rows suits the segments of a prompt, which may come among those of many sequences.
@@ -130,6 +131,8 @@ class PagedAttention:
             plan_copied_operand(program, "key", _KEYS, shape.depth),
             plan_copied_operand(program, "value", _KEYS, shape.columns),
         ]
+        warps_load = all(_is_in_runs(program, each) for each in operands)
+        prefetches = warps_load and self.chip.has(Feature.TMA)
         constants = {
             "BLOCKS_PER_SM": self._blocks_per_sm(shape),
             "GROUP": shape.group,
@@ -144,7 +147,8 @@ class PagedAttention:
             "COLUMN_SPAN": 2 * slab_width(shape.columns),
             "STAGE_BYTES": shape.stage_bytes,
             "VALUES_AT": operands[0].bytes,
-            "PREFETCHED_KEYS": self.chip.has(Feature.TMA) * _PREFETCHED_BYTES * _KEYS // shape.stage_bytes,
+            "WARPS_LOAD": warps_load,
+            "PREFETCHED_KEYS": prefetches * _PREFETCHED_BYTES * _KEYS // shape.stage_bytes,
             "NAN_IS_ZERO": program.nan_rows_are_zero,
         }
         record = _Record(
@@ -170,6 +174,19 @@ class PagedAttention:
 
     def _blocks_per_sm(self, shape: _Shape) -> int:
         return self.chip.blocks_per_sm(_THREADS, _REGISTERS + shape.columns // 2, shape.layout.bytes)
+
+
+def _is_in_runs(program: Program, operand: Operand) -> bool:
+    """Whether each warp's 16 keys are one contiguous, aligned piece of memory that can be copied as it is."""
+    access, key = program.accesses[operand.name], program.axes["key"]
+    if not isinstance(access, Indirect) or not operand.copied or operand.copied.conditions:
+        return False
+    within = coordinate("within", _WARP_ROWS)
+    split = {key.symbol: coordinate("run", ceil_divide(key.extent, _WARP_ROWS)) * _WARP_ROWS + within}
+    picks = (substitute(index, split) for each in walk(access.load.gather or ()) for index in each.indices)
+    strides = strides_of(substitute(access.load.offset, split), [within])
+    is_contiguous = isinstance(operand.inner_extent, int) and strides and strides[0] == (operand.inner_extent,)
+    return bool(is_contiguous) and not any(within in symbols(each) for each in picks)
 
 
 @per_program
