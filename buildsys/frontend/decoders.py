@@ -95,9 +95,10 @@ def import_decoder(path: Path, interface: Interface, trained_length: int | None 
     dims |= {name: each for name, each in interface.dims.items() if _names(inputs, name) and name not in dims}
     filled: dict[str, int | str] = dict.fromkeys((roles.get("mask", ""), ENCODED_MASK, BRANCH), 1)
     filled |= {roles.get("token_types", ""): 0, CACHE_POSITION: PAST}
-    step = replace(
-        interface, inputs=inputs, dims=dims, outputs=(ports.logits,), state=own, task=None, skip_padding=None
-    )
+    # onnxruntime-genai names the depth of a head, which its attention fixes.
+    unsized = frozenset(x for shape in inputs.values() for x in shape if isinstance(x, str)) - dims.keys()
+    step = replace(interface, inputs=inputs, dims=dims, unsized=unsized, outputs=(ports.logits,), state=own)
+    step = replace(step, task=None, skip_padding=None)
     graph, projection = import_model(path, step, filled), None
     if crossing:
         projection = import_model(path, replace(step, outputs=tuple(crossing), state={}), filled | {BRANCH: 0})

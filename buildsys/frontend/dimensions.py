@@ -48,7 +48,7 @@ class Dimensions:
         self.fixed: set[str] = set()  # the dimensions that the graph allows only one size
         self._shapes = shapes
         self._asked = interface.dims
-        self._opened = {extent for shape in interface.inputs.values() for extent in shape}
+        self._opened = {extent for shape in interface.inputs.values() for extent in shape} - interface.unsized
         self._restarts = 0
         names = list(dict.fromkeys(axis for shape in shapes.values() for axis in shape if isinstance(axis, str)))
         for name in interface.dims:

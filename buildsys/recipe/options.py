@@ -226,6 +226,7 @@ class Interface:
     normalize: bool | None = None
     skip_padding: str | None = None  # the mask input
     token_inputs: Mapping[str, str] = field(default_factory=dict)  # a role of `USUAL_INPUTS` -> its input
+    unsized: frozenset[str] = frozenset()  # names in `inputs` that are only the model's, so that its graph may fix them
 
     def find_token_inputs(self, inputs: Collection[str]) -> dict[str, str]:
         """The input for each role that has one: as the recipe names it, or else by its usual name."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import queue
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import buildsys_runtime
@@ -12,12 +13,13 @@ import numpy as np
 from buildsys_runtime.engine import MOST_LOGPROBS, Engine, Event
 
 from buildsys.errors import BuildError, CheckFailed
-from buildsys.frontend.decoders import BRANCH, CACHE_POSITION, ENCODED, ENCODED_MASK, Ports, time_axis
+from buildsys.frontend.decoders import BRANCH, CACHE_POSITION, ENCODED, ENCODED_MASK, Ports, import_decoder, time_axis
 from buildsys.frontend.element_types import storage_of
 from buildsys.frontend.model_reader import read_model
 from buildsys.frontend.reference import Reference
 from buildsys.frontend.signature import declared_inputs
 from buildsys.ir.operations import Array
+from buildsys.ir.symbolic import Shape
 from buildsys.recipe.options import Interface
 
 # One token; a few; and enough to span blocks of the cache and a GPU's segments.
@@ -67,7 +69,7 @@ class ReferenceDecoder:
     """The original model, fed as its exporter meant: a whole prompt at once where it can be, then a token at a time."""
 
     def __init__(self, path: Path, interface: Interface, encoder: tuple[Path, Interface] | None) -> None:
-        self.ports, self.dims = Ports.of(path, interface), interface.dims
+        self.path, self.interface, self.ports = path, interface, Ports.of(path, interface)
         self.reference = Reference(path, replace(interface, task=None, outputs=(), state={}), keeps_caches=True)
         self.encoder = encoder and Reference(*encoder)
         self.encoder_inputs = declared_inputs(read_model(encoder[0]).graph, encoder[1]) if encoder else {}
@@ -95,11 +97,16 @@ class ReferenceDecoder:
 
     def _empty(self, name: str) -> Array:
         shape = self.ports.inputs[name].shape
-        sizes = [
-            each if isinstance(each, int) else (self.dims[each].max if each in self.dims else 1) or 1 for each in shape
-        ]
+        sizes = [each if isinstance(each, int) else 0 for each in shape]
+        if sizes[1:].count(0) > 1:
+            sizes = [each if isinstance(each, int) else 0 for each in self._imported_shapes[name]]
         sizes[0], sizes[time_axis(name, shape)] = 1, 0
         return np.zeros(sizes)
+
+    @cached_property
+    def _imported_shapes(self) -> dict[str, Shape]:
+        """For a cache with an axis that only the recipe or the graph's operators give a size."""
+        return {each.name: each.shape for each in import_decoder(self.path, self.interface).graph.inputs}
 
     def _encoded(self, source: Array | None) -> dict[str, Array]:
         if source is None:

@@ -227,12 +227,14 @@ def _with_projection(decoder: Decoder) -> Graph:
     graph, projection = decoder.graph, decoder.projection
     if projection is None:
         return graph
-    if projection.dimensions.keys() != graph.dimensions.keys() or projection.loops:
+    projection = remove_dead_nodes(projection)
+    others = projection.dimensions.keys() - graph.dimensions.keys()
+    if projection.loops or any(node.symbols & others for node in projection.nodes):
         _refuse("the graph of its first step takes other shapes than that of the later ones")
     inputs, rewriter = {value.name: value for value in graph.inputs}, Rewriter(graph)
     for value in projection.inputs:
         rewriter.redirect(value, inputs[value.name])
-    rewriter.nodes = [rewriter.updated(node) for node in remove_dead_nodes(projection).nodes]
+    rewriter.nodes = [rewriter.updated(node) for node in projection.nodes]
     for name, value in projection.outputs.items():
         rewriter.redirect(inputs[name], value)
     rewriter.nodes += map(rewriter.updated, graph.nodes)
