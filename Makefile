@@ -10,7 +10,7 @@ RECIPES := $(wildcard recipes/*.yaml)
 NAME := $(basename $(notdir $(RECIPE)))
 BUNDLE := build/$(NAME).bundle
 # The models that recipes/export.py makes, when a shipped recipe needs one that is missing.
-EXPORTED := bert resnet50 smollm2 vit whisper
+EXPORTED := bert resnet50 smollm2 vit
 MISSING := $(filter-out $(wildcard models/*.onnx),$(EXPORTED:%=models/%.onnx))
 NEEDED := $(if $(filter $(abspath $(RECIPE)),$(abspath $(RECIPES))),$(filter $(shell grep -o 'models/\w*\.onnx' "$(RECIPE)"),$(MISSING)))
 COMPILE_RUNTIME := import sys; from pathlib import Path; from buildsys_runtime import compile; \

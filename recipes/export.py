@@ -94,34 +94,10 @@ class TextEncoder(Classifier):
         return (torch.full((2, 16), 1000),)
 
 
-class SpeechEncoder(TextEncoder):
-    """Takes 30 seconds of samples at 16 kHz, so that the bundle computes Whisper's log-mel spectrogram too."""
-
-    inputs, axes = ("audio",), ("batch",)
-
-    def __init__(self, model):
-        super().__init__(model)
-        self.features = transformers.WhisperFeatureExtractor(model.config.num_mel_bins)
-        width = self.features.n_fft
-        basis = torch.fft.rfft(torch.diag(torch.hann_window(width, dtype=torch.float64)), dim=0)
-        self.basis = torch.nn.Buffer(torch.cat((basis.real, basis.imag))[:, None].float())
-        self.filters = torch.nn.Buffer(torch.from_numpy(self.features.mel_filters.T).float())
-
-    def forward(self, *tensors):
-        padded = torch.nn.functional.pad(tensors[0][:, None], (self.features.n_fft // 2,) * 2, "reflect")
-        frames = torch.nn.functional.conv1d(padded[..., :-1], self.basis, stride=self.features.hop_length)
-        real, imaginary = frames.chunk(2, dim=1)
-        levels = (self.filters @ (real**2 + imaginary**2)).clamp(min=1e-10).log10()
-        return super().forward((torch.maximum(levels, levels.amax((1, 2), keepdim=True) - 8) + 4) / 4)
-
-    def example(self):
-        return (torch.zeros(2, self.features.n_samples),)
-
-
 class TextDecoder(Decoder):
     """Attends to an encoder's output. A bundle projects that to keys and values once, so they need be no inputs."""
 
-    loader, encoder = transformers.AutoModelForSeq2SeqLM, TextEncoder
+    loader = transformers.AutoModelForSeq2SeqLM
     first_inputs = ("input_ids", "encoder_hidden_states")
 
     def forward(self, *tensors):
@@ -138,10 +114,6 @@ class TextDecoder(Decoder):
         return tokens, {0: "batch", 1: "source"}, *cache
 
 
-class SpeechDecoder(TextDecoder):
-    loader, encoder = transformers.AutoModelForSpeechSeq2Seq, SpeechEncoder
-
-
 MODELS = {
     "bert": (Encoder, "google-bert/bert-base-uncased", "86b5e0934494bd15c9632b12f734a8a67f723594"),
     "flan_t5": (TextDecoder, "google/flan-t5-small", "0fc9ddf78a1e988dac52e2dac162b0ede4fd74ab"),
@@ -149,7 +121,6 @@ MODELS = {
     "resnet50": (Classifier, "microsoft/resnet-50", "34c2154c194f829b11125337b98c8f5f9965ff19"),
     "smollm2": (Decoder, "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"),
     "vit": (Classifier, "google/vit-base-patch16-224", "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3"),
-    "whisper": (SpeechDecoder, "openai/whisper-tiny", "169d4a4341b33bc18d8881c4b69c2e104e1cc0af"),
 }
 
 
@@ -158,8 +129,8 @@ def export(name, path):
     """An encoder that the model needs goes beside it, as NAME_encoder.onnx."""
     kind, repository, commit = MODELS[name]
     model = kind.loader.from_pretrained(repository, revision=commit, dtype=torch.float32)
-    if issubclass(kind, TextDecoder):
-        save(kind.encoder(model).eval(), path.with_stem(f"{path.stem}_encoder"))
+    if kind is TextDecoder:
+        save(TextEncoder(model).eval(), path.with_stem(f"{path.stem}_encoder"))
     save(kind(model).eval(), path)
 
 

@@ -14,7 +14,7 @@ from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
-from buildsys.ir.symbolic import Index, Symbol, maximum, minimum, product
+from buildsys.ir.symbolic import Index, Symbol, maximum, minimum, product, substitute, symbols
 from buildsys.ir.tensor import TURN, Custom, Graph, Kept, Map, Node, Origin, Requirement, Scatter, State
 from buildsys.passes.tensor.rewriting import Rewriter
 
@@ -79,6 +79,11 @@ def _carry_dimensions(graph: Graph, pairs: dict[str, Value]) -> tuple[dict[Symbo
         present = graph.outputs[name]
         if (past.dtype, len(past.shape)) != (present.dtype, len(present.shape)):
             raise BuildError(f"state: '{name}' is {_describe(present)}, but '{past.name}' is {_describe(past)}")
+        if present.shape and past.shape[0] in given and _is_emptied_by_a_branch(graph, present.shape[0]):
+            raise BuildError(
+                f"state: one branch of the model leaves '{name}' empty, as Optimum does with the cache of "
+                "cross-attention. Add `task: generate`, which computes that cache once, or leave it out of `state`"
+            )
         for extent, after in zip(past.shape, present.shape, strict=True):
             if isinstance(extent, Symbol) and extent not in given and following.setdefault(extent, after) == after:
                 message = f"the state is full: {extent} may be at most {extent.high}; reset the context"
@@ -92,6 +97,11 @@ def _carry_dimensions(graph: Graph, pairs: dict[str, Value]) -> tuple[dict[Symbo
                 message = f"the state of the run before has another {extent}; reset the context to change it"
                 requirements[extent, after] = Requirement(maximum(-started, is_equal), message)
     return following, list(requirements.values())
+
+
+def _is_emptied_by_a_branch(graph: Graph, extent: Index) -> bool:
+    choices = symbols(extent) & {each for each in graph.measured if each.high == 1}
+    return any(substitute(extent, {choice: taken}) == 0 for choice in choices for taken in (0, 1))
 
 
 def _describe(value: Value) -> str:
