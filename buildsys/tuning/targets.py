@@ -46,6 +46,9 @@ class Tuning:
         self.mark = f"whole model {recipe.name}".strip()
 
     def run(self, wanted: str | None, verbose: bool) -> None:
+        if self.recipe.interface.task == "generate":
+            click.echo("`task: generate` is not tuned: its steps take every size, and the tuner times only one")
+            return
         targets = self._targets(wanted)
         if Lock(self.recipe.path, frozen=False).pins is None:
             update_lock(self.recipe.path)

@@ -20,9 +20,9 @@ SKIPS = {"skip_padding": "attention_mask"}
 LARGE = {"batch": Dimension(1, 64, 32), "tokens": Dimension(1, LONGEST, 280)}  # enough for key ranges
 
 
-def optimised(encoder, arch="cpu"):
+def optimised(encoder, arch="cpu", **options):
     graph = encoder.graph
-    for _, run in tensor_passes(find_target(arch), TargetOptions(arch)):
+    for _, run in tensor_passes(find_target(arch), TargetOptions(arch, **options)):
         graph = run(graph)
     return graph
 
@@ -138,3 +138,10 @@ def test_c_callers_pass_packed_token_ids(tmp_path):
             encode(5, 6, 15, capacity=10)
         encode(5, 6, 15)
     assert_close({"embedding": results}, encoder.expected(inputs))
+
+
+def test_a_recipe_can_keep_the_padding(tmp_path):
+    encoder = Encoder(tmp_path, **SKIPS)
+    graph = optimised(encoder, disabled_passes=frozenset({"pack_tokens"}))
+    assert not any(isinstance(node, RaggedAttention) for node in graph.nodes)
+    assert_close(evaluate_graph(graph, AWKWARD), encoder.expected(AWKWARD))

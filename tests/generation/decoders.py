@@ -58,6 +58,15 @@ _CROSSING = """
     ct# = Transpose<perm = [0, 2, 1]>(ck#)  cs# = MatMul(cq#, ct#)  scaled_cs# = Mul(cs#, scale)
     cp# = Softmax(scaled_cs#)  co# = MatMul(cp#, cv#)  s# = Add(r#, co#)
 """
+# As Optimum merges two graphs: only the first step projects the source, and later ones give empty placeholders.
+_PROJECTED = "ck# = MatMul(encoder_hidden_states, wck#)  cv# = MatMul(encoder_hidden_states, wcv#)"
+_MERGED = """ck#, cv#, "present.#.encoder.key", "present.#.encoder.value" = If(use_cache_branch) <
+    then_branch = later () => (float[] a, float[] b, float[] c, float[] d) {
+      a = Identity("past_key_values.#.encoder.key")  b = Identity("past_key_values.#.encoder.value")
+      c = Identity(placeholder)  d = Identity(placeholder) },
+    else_branch = first () => (float[] e, float[] f, float[] g, float[] h) {
+      e = MatMul(encoder_hidden_states, wck#)  f = MatMul(encoder_hidden_states, wcv#)
+      g = Identity(e)  h = Identity(f) }>"""
 ENCODER = Case(
     f"""(int64[batch, source] input_ids) => (float[batch, source, {WIDTH}] y) {{
           x = Gather(words, input_ids)  y = RMSNormalization(x, positive)
@@ -67,7 +76,7 @@ ENCODER = Case(
 )
 
 
-def decoder(weights=SOFTMAX, window=10**6, layers=2, has_encoder=False, change=("", "")):
+def decoder(weights=SOFTMAX, window=10**6, layers=2, has_encoder=False, is_merged=False, change=("", "")):
     """Grouped heads with norms and a rotary embedding, and a gated unit. `change` replaces a piece of the text."""
     layer = _LAYER.replace("WEIGHTS", weights).replace("CROSSING", _CROSSING if has_encoder else "s# = Identity(r#)")
     cached = [f"{n}.{kind}" for n in range(layers) for kind in ("key", "value")]
@@ -76,6 +85,13 @@ def decoder(weights=SOFTMAX, window=10**6, layers=2, has_encoder=False, change=(
     inputs += [f"float[batch, source, {WIDTH}] encoder_hidden_states"] * has_encoder
     outputs = [f"float[batch, seq, {VOCABULARY}] logits"]
     outputs += [f'{_CACHE.replace("past", "all")} "present.{name}"' for name in cached]
+    if is_merged:
+        layer, crossing = layer.replace(_PROJECTED, _MERGED), [name.replace(".", ".encoder.") for name in cached]
+        inputs += [
+            "bool[1] use_cache_branch",
+            *(f'float[batch, seen, {WIDTH}] "past_key_values.{x}"' for x in crossing),
+        ]
+        outputs += [f'float[a, b, {WIDTH}] "present.{name}"' for name in crossing]
     body = "".join(layer.replace(*change).replace("#", str(n)).replace("$", str(n + 1)) for n in range(layers))
     words = np.random.default_rng(0).standard_normal((VOCABULARY, WIDTH), np.float32)
     words[POISON] = np.nan
@@ -93,9 +109,42 @@ def decoder(weights=SOFTMAX, window=10**6, layers=2, has_encoder=False, change=(
         | {"nothing": number(0), "lowest": number(np.finfo(np.float32).min), "scale": number(DEPTH**-0.5)}
         | {"words": words, "head": (WIDTH, VOCABULARY), "positive_head": (DEPTH,), "positive_width": (WIDTH,)}
         | {"frequencies": np.tile(np.geomspace(1, 1e-3, DEPTH // 2, dtype=np.float32), 2)}
+        | {"placeholder": np.zeros((0, 1, WIDTH), np.float32)}
         | {"sinks": np.linspace(-1, 3, KV_HEADS * GROUP, dtype=np.float32).reshape(KV_HEADS, GROUP, 1, 1)},
         opset=23,
     )
+
+
+class _WithContributed(Case):
+    def model(self):
+        model = super().model()
+        model.opset_import.add(domain="com.microsoft", version=1)
+        return model
+
+
+# As onnxruntime-genai's builder writes it: lengths from the mask, and a name for the depth of a head.
+GENAI = _WithContributed(
+    f"""(int64[batch, seq] input_ids, int64[batch, all] attention_mask,
+         float[batch, 2, past, depth] "past_key_values.0.key", float[batch, 2, past, depth] "past_key_values.0.value")
+        => (float[batch, seq, {VOCABULARY}] logits, float[batch, 2, all, depth] "present.0.key",
+            float[batch, 2, all, depth] "present.0.value") {{
+          counts = ReduceSum(attention_mask, one)  fewer = Sub(counts, one)  last = Cast<to = 6>(fewer)
+          lengths = Shape(attention_mask)  length = Gather(lengths, step)  total = Cast<to = 6>(length)
+          x = Gather(words, input_ids)  qkv = MatMul(x, w)
+          y, "present.0.key", "present.0.value" = com.microsoft.GroupQueryAttention<
+            num_heads = 4, kv_num_heads = 2, do_rotary = 1>(
+            qkv, , , "past_key_values.0.key", "past_key_values.0.value", last, total, cosines, sines)
+          logits = MatMul(y, head)
+        }}""",
+    {
+        "words": (VOCABULARY, WIDTH),
+        "w": (WIDTH, 128),
+        "head": (WIDTH, VOCABULARY),
+        "one": integers(1),
+        "step": np.array(1),
+    }
+    | dict.fromkeys(("cosines", "sines"), np.cos(np.arange(2048, dtype=np.float32)).reshape(256, 8)),
+)
 
 
 def write_recipe(folder, case, settings="", dims="{batch: {max: 16}, seq: {max: 128}, past: {max: 255}}"):

@@ -100,10 +100,11 @@ def test_a_full_queue_refuses_at_once(llama):
 
 
 @pytest.mark.parametrize(
-    ("settings", "tolerance"), [("target: cpu", 1e-4), ("target: 'cuda:sm_90a', precision: fp16", 1e-2)]
+    ("is_merged", "settings", "tolerance"),
+    [(True, "target: cpu", 1e-4), (False, "target: 'cuda:sm_90a', precision: fp16", 1e-2)],
 )
-def test_each_request_attends_to_its_own_source(tmp_path, settings, tolerance):
-    built = Generating(tmp_path, decoder(layers=1, has_encoder=True), settings, tolerance)
+def test_each_request_attends_to_its_own_source(tmp_path, is_merged, settings, tolerance):
+    built = Generating(tmp_path, decoder(layers=1, has_encoder=True, is_merged=is_merged), settings, tolerance)
     sources = [prompt_of(each) for each in (1, 33, 70)]
     with Engine(built.model, cache_tokens=4 * 32) as engine:
         built.check(*continued(engine, [prompt_of(33)] * 3, sources))

@@ -10,7 +10,7 @@ from buildsys.passes.order import lower
 from buildsys.pipeline import LockedEntry
 from buildsys.recipe.loader import load_recipe
 from buildsys.targets import find_target
-from tests.generation.decoders import SINKS, SOFT_CAP, Generating, continued, decoder, prompt_of, write_recipe
+from tests.generation.decoders import GENAI, SINKS, SOFT_CAP, Generating, continued, decoder, prompt_of, write_recipe
 
 HOPPER = "target: 'cuda:sm_90a'"
 
@@ -43,6 +43,25 @@ def test_other_attentions_and_targets(tmp_path, options, settings, tolerance):
     built = Generating(tmp_path, decoder(layers=1, **options), settings, tolerance)
     with Engine(built.model, cache_tokens=512) as engine:
         built.check(*continued(engine, [prompt_of(each) for each in (1, 70)], max_tokens=[4, 2]))
+
+
+def test_onnxruntime_genais_attention(tmp_path):
+    built = Generating(tmp_path, GENAI)
+    with Engine(built.model) as engine:
+        built.check(*continued(engine, [prompt_of(each) for each in (1, 40)]))
+
+
+def test_a_merged_decoder_with_only_state_is_told_of_the_task(tmp_path):
+    recipe = write_recipe(tmp_path, decoder(layers=1, has_encoder=True, is_merged=True))
+    recipe.write_text("model: decoder.onnx\nstate: {'present.*': 'past_key_values.*'}")
+    with pytest.raises(BuildError, match=r"leaves 'present.0.encoder.key' empty.*task: generate"):
+        lowered(recipe)
+
+
+def test_profile_times_a_decoding_step_and_tune_says_why_it_does_not(llama, cli):
+    printed = cli("profile", llama.path, "--dim", "batch=3", "--dim", "past=100")
+    assert "a decoding step with batch=3, past=100" in printed and " attention_" in printed
+    assert "is not tuned" in cli("tune", llama.path.with_suffix(".yaml"))
 
 
 def test_a_layer_takes_six_launches_for_one_token(tmp_path):

@@ -38,7 +38,7 @@ def inline_positional(graph: Graph, tokens: Symbol, lengths: Collection[Symbol])
         return _without_case_of_zero(part, lengths)
 
     for node in graph.nodes:
-        node = _as_own_place(_as_product(node.with_bodies(lambda body: scalar.rewrite(body, simplified))))
+        node = _as_product(node.with_bodies(lambda body: scalar.rewrite(body, simplified)))
         nodes.append(node)
         if not of_data.isdisjoint(node.inputs):
             of_data.add(node.output)
@@ -57,16 +57,6 @@ def _as_product(node: Node) -> Node:
         count = scalar.cast(scalar.integer(product(node.extents)), node.body.dtype)
         return Map(node.output, node.origins, count * node.body) if node.body.dtype.is_integer else node
     return node
-
-
-def _as_own_place(node: Node) -> Node:
-    """A scatter's search for each element's update, where that is the element's own: `mask[..., :length] = x`."""
-    if not (isinstance(node, Reduce) and node.combiner == "max" and node.extents == node.output.shape[:1]):
-        return node
-    (update,), place = node.inner, node.axes[0]
-    tests = (scalar.holds(update - place, place - update), scalar.holds(place - update, update - place))
-    is_own = any(node.body is scalar.select(test, scalar.integer(update), -1) for test in tests)
-    return Map(node.output, node.origins, scalar.integer(place)) if is_own else node
 
 
 def _without_case_of_zero(part: Scalar, lengths: Collection[Symbol]) -> Scalar:

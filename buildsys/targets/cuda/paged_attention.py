@@ -116,10 +116,12 @@ class PagedAttention:
         heads = evaluate(program.ragged.sequences, sizes) * extent("batch") // shape.group
         tasks = heads * ceiling(extent("row"), shape.tokens)
         steps = ceiling(ceiling(extent("key"), shape.split), _KEYS)
-        waves = ceiling(tasks * shape.split, self.chip.sm_count * self._blocks_per_sm(shape))
+        # A cluster must fit in one GPC, so large ones leave some SMs without a block.
+        sms = self.chip.sm_count - 12 * (shape.split > 2)
+        waves = ceiling(tasks * shape.split, sms * self._blocks_per_sm(shape))
         is_wide = min(extent("row"), shape.tokens) * shape.group > _WARP_ROWS
         step_cycles = 600 + (shape.depth + shape.columns) * (8 if is_wide else 3)
-        latency = waves * (2500 + 1200 * (shape.split > 1) + steps * step_cycles) / self.chip.cycles_per_microsecond
+        latency = waves * (2500 + 2000 * (shape.split > 1) + steps * step_cycles) / self.chip.cycles_per_microsecond
         reading = heads * extent("key") * shape.stage_bytes / _KEYS / self.chip.bytes_per_microsecond
         # Only a block of 64 rows suits the segments of a prompt, which may come among those of many sequences.
         return 0.7 + max(latency, reading + 1 + 0.2 * reading * (shape.rows == _WARP_ROWS))
