@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "cpu_levels.h"
+#include "cpu_limits.h"
 #include "cpu_pool.h"
 #include "runtime.h"
 
@@ -46,7 +47,7 @@ static buildsys_status name_device(int32_t device, unsigned levels, int threads,
 }
 
 static buildsys_status cpu_describe(int32_t device, char* text, size_t capacity) {
-  return name_device(device, cpu_host_levels(), pool_default_threads(), text, capacity);
+  return name_device(device, cpu_host_levels(), usable_threads(), text, capacity);
 }
 
 static buildsys_status open_descriptor(int descriptor, struct bytes code, void** library) {
@@ -94,7 +95,7 @@ static buildsys_status cpu_open(buildsys_model* model, const buildsys_load_optio
   struct cpu_device* device;
   ALLOCATE(device, 1);
   model->device = device;
-  device->threads = options->threads ? options->threads : pool_default_threads();
+  device->threads = options->threads ? options->threads : usable_threads();
   device->levels = cpu_host_levels();
   if (options->cpu_level) {
     int cap = cpu_level_named(options->cpu_level);
@@ -139,26 +140,9 @@ static void cpu_deallocate(const buildsys_model* model, void* data) {
   free(data);
 }
 
-// The first number after `label` in a file, or SIZE_MAX.
-static size_t number_in(const char* path, const char* label) {
-  char line[256];
-  size_t number = SIZE_MAX;
-  FILE* file = fopen(path, "re");
-  while (file && number == SIZE_MAX && fgets(line, sizeof line, file))
-    if (!strncmp(line, label, strlen(label)) && sscanf(line + strlen(label), "%zu", &number) != 1) break;
-  if (file) fclose(file);
-  return number;
-}
-
 static buildsys_status cpu_free_memory(const buildsys_model* model, size_t* bytes) {
   (void)model;
-  size_t kibibytes = number_in("/proc/meminfo", "MemAvailable:");
-  if (kibibytes == SIZE_MAX) return fail(BUILDSYS_SYSTEM_ERROR, "cannot read the free memory from /proc/meminfo");
-  *bytes = kibibytes << 10;
-  // A container's limit, less what its processes hold. The page cache would give way.
-  size_t limit = number_in("/sys/fs/cgroup/memory.max", ""), held = number_in("/sys/fs/cgroup/memory.stat", "anon ");
-  if (held < limit && limit - held < *bytes) *bytes = limit - held;
-  return BUILDSYS_OK;
+  return usable_memory(bytes);
 }
 
 static buildsys_status cpu_copy(const buildsys_model* model, void* to, buildsys_memory to_memory, const void* from,

@@ -191,16 +191,3 @@ void pool_free(struct pool* pool) {
   free(pool->workers);
   free(pool);
 }
-
-int pool_default_threads(void) {
-  cpu_set_t allowed;
-  long threads = sched_getaffinity(0, sizeof allowed, &allowed) ? sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&allowed);
-  FILE* limit = fopen("/sys/fs/cgroup/cpu.max", "re");
-  if (limit) {
-    long quota, period;
-    if (fscanf(limit, "%ld %ld", &quota, &period) == 2 && period > 0 && quota / period < threads)
-      threads = (quota + period - 1) / period;
-    fclose(limit);
-  }
-  return threads < 1 ? 1 : (int)threads;
-}

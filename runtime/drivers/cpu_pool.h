@@ -8,9 +8,6 @@ typedef void cpu_kernel(const void* arguments, int64_t task, void* scratch);
 
 struct pool;
 
-// How many threads the process may keep busy, by its affinity and its control group's quota.
-int pool_default_threads(void);
-
 // `threads` counts the caller. `*pool` is set, and must be freed, even after a failure.
 buildsys_status pool_create(int threads, size_t scratch_bytes, struct pool** pool);
 void pool_free(struct pool* pool);

@@ -111,3 +111,26 @@ def test_the_c_example_runs_a_bundle_without_python(tmp_path):
     expected = ENCODER.expected({"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0})["y"]
     assert target == "cpu:"
     np.testing.assert_allclose(np.array(values, float), expected[0, 0, :4], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"cpu.max": "50000 100000", "memory.max": "3000000", "memory.stat": "anon_thp 7\nanon 1000000"},
+        {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}
+        | {"memory/memory.limit_in_bytes": "3000000", "memory/memory.stat": "rss 7\ntotal_rss 1000000"},
+    ],
+    ids=["v2", "v1"],
+)
+def test_a_control_groups_limits(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    source = (RUNTIME / "drivers" / "cpu_limits.c").read_text().replace("/sys/fs/cgroup", str(tmp_path))
+    main = 'int main(void) { size_t bytes; usable_memory(&bytes); printf("%d %zu", usable_threads(), bytes); }'
+    (tmp_path / "limits.c").write_text(source + main)
+    folders = (f"-I{RUNTIME / each}" for each in ("drivers", "src", "include"))
+    run(
+        "cc", "-D_GNU_SOURCE", *folders, tmp_path / "limits.c", RUNTIME / "src" / "support.c", "-o", tmp_path / "limits"
+    )
+    assert run(tmp_path / "limits") == "1 2000000"
