@@ -52,13 +52,23 @@ static buildsys_status cuda_describe(int32_t ordinal, char* text, size_t capacit
   return status;
 }
 
-// A cubin runs on later chips of its major version; one with the suffix "a" only on its own.
+// A cubin runs on later chips of its major version; one with the suffix "a" only on its own. Jetson's sm_87 runs no other's.
 static bool meets(const void* opaque, const char* need) {
   const struct cuda_device* device = opaque;
   int number;
   char suffix = '\0';
   if (sscanf(need, "sm_%4d%c", &number, &suffix) < 1 || number / 10 != device->major) return false;
-  return suffix == 'a' ? number % 10 == device->minor : number % 10 <= device->minor;
+  return suffix == 'a' || (device->major == 8 && device->minor == 7) ? number % 10 == device->minor : number % 10 <= device->minor;
+}
+
+// CUDA 13 writes cubins in version 8 of the ELF ABI, which an older driver does not know. For Blackwell, 12.8 did too.
+static buildsys_status check_driver(const struct cuda_device* device, struct bytes cubin) {
+  enum { ABI_VERSION_AT = 8 };
+  int version, needed = device->major < 10 ? 13000 : 12080;
+  TRY(CUDA(device, cuDriverGetVersion, &version));
+  if (version >= needed || cubin.count <= ABI_VERSION_AT || cubin.data[ABI_VERSION_AT] < 8) return BUILDSYS_OK;
+  return fail(BUILDSYS_UNAVAILABLE, "its kernels need NVIDIA's driver 580 or later, and this one is for CUDA %d.%d",
+              version / 1000, version % 1000 / 10);
 }
 
 static buildsys_status load_kernel(const buildsys_model* model, struct cuda_device* device, int64_t row) {
@@ -71,6 +81,7 @@ static buildsys_status load_kernel(const buildsys_model* model, struct cuda_devi
     int64_t file = program->modules.rows[module].file;
     if (device->other_modules) TRY(archive_read(device->other_modules, text_at(program, program->files.rows[file].name), &cubin));
     else TRY(tables_read_file(program, file, model->archive, &cubin));
+    TRY(check_driver(device, cubin));
     TRY(CUDA(device, cuModuleLoadData, &device->modules[module], cubin.data));
   }
   TRY(CUDA(device, cuModuleGetFunction, &device->kernels[row], device->modules[module],

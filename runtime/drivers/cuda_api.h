@@ -72,6 +72,7 @@ struct cuda_tensor_map {
 #define FOR_EACH_CUDA_FUNCTION(FUNCTION) \
   FUNCTION(cuInit, unsigned flags) \
   FUNCTION(cuGetErrorString, int result, const char** text) \
+  FUNCTION(cuDriverGetVersion, int* version) \
   FUNCTION(cuDeviceGetCount, int* count) \
   FUNCTION(cuDeviceGet, int* device, int ordinal) \
   FUNCTION(cuDeviceGetName, char* name, int capacity, int device) \

@@ -14,6 +14,7 @@ from buildsys_runtime import DeviceArray, Error
 from buildsys_runtime.compile import RUNTIME
 from buildsys_runtime.library import library
 
+from buildsys.bundle.writer import write_bundle
 from buildsys.cache.jobs import run_jobs
 from buildsys.emulators.cuda import build_emulator
 from buildsys.ir.dtypes import DType
@@ -178,6 +179,17 @@ SAME_AS_NVIDIA = {
     "sizeof(struct cuda_tensor_map)": "sizeof(CUtensorMap)",
     "_Alignof(struct cuda_tensor_map)": "_Alignof(CUtensorMap)",
 }
+
+
+def test_an_old_driver_or_a_jetson_is_named_and_the_next_target_is_taken(tmp_path):
+    driver = Driver(tmp_path, CASE.build(arch="cuda:sm_80"))
+    write_bundle(both := tmp_path / "both.bundle", [driver.built.executable, CASE.build().executable])
+    for version, capability, message in ((12040, 80, r"driver 580 or later.*CUDA 12\.4"), (13000, 87, "needs sm_80")):
+        ctypes.c_long.in_dll(driver.library, "driver_version").value = version
+        ctypes.c_long.in_dll(driver.library, "capability").value = capability
+        with pytest.raises(buildsys_runtime.Error, match=message):
+            driver.load()
+        assert buildsys_runtime.load(both, driver_library=driver.path).target == "cpu"
 
 
 def test_our_declarations_match_nvidias_header():

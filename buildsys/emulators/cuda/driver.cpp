@@ -176,6 +176,7 @@ Span emulator::allocation_of(const void* pointer) {
 
 EXPORT cuInit(unsigned) { return 0; }
 EXPORT cuGetErrorString(int, const char** text) { return *text = last_error.c_str(), 0; }
+EXPORT cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 EXPORT cuDeviceGetCount(int* count) { return *count = 1, 0; }
 EXPORT cuDeviceGet(int* device, int ordinal) { return *device = 0, ordinal ? INVALID_DEVICE : 0; }
 EXPORT cuDeviceGetName(char* name, int capacity, int) { return snprintf(name, capacity, "CUDA emulator"), 0; }
