@@ -140,6 +140,7 @@ class Machine:
     default_unit: tuple[str, str]  # the pipe and the level of all other instructions
     ordered_pipes: frozenset[str]  # these finish one instruction before they start the next
     events: int  # for each pair of pipes
+    reserved_events: Mapping[tuple[str, str], int]  # how many of a pair's first ones the instructions use themselves
 
 
 @dataclass(frozen=True)

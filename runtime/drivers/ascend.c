@@ -26,6 +26,10 @@
 
 enum { ACL_ALREADY_INITIALISED = 100002, ACL_OUT_OF_MEMORY = 207001, ACL_HUGE_PAGES_FIRST = 0 };
 enum { ACL_TO_DEVICE = 1, ACL_TO_HOST = 2 };  // Their sum is a copy on the device, and 0 one on the host.
+enum { ACL_OPTION_MAGIC = 2, ACL_MAGIC_VECTOR_CORE = 0x41415246, ACL_MAGIC_CUBE_CORE = 0x41494343 };
+
+struct acl_load_option { uint32_t type, value[4]; };
+struct acl_load_options { struct acl_load_option* options; size_t count; };
 
 struct ascend_device {
 #define DECLARE_FUNCTION(result, name, ...) result (*name)(__VA_ARGS__);
@@ -105,8 +109,12 @@ static buildsys_status load_kernels(const buildsys_model* model, struct ascend_d
       TRY(choose_module(model, kernel, meets, &module));
       TRY(tables_read_file(program, program->modules.rows[module].file, model->archive, &code));
     }
-    TRY(ACL(device, aclrtBinaryLoadFromData, code.data, code.count, NULL, &device->binaries[row]));
-    TRY(ACL(device, aclrtBinaryGetFunction, device->binaries[row], text_at(program, kernel->name), &device->kernels[row]));
+    // A kernel's name starts with its template's, which says which kind of core it was compiled for.
+    const char* name = text_at(program, kernel->name);
+    struct acl_load_option magic = {ACL_OPTION_MAGIC, {strncmp(name, "cube_", 5) ? ACL_MAGIC_VECTOR_CORE : ACL_MAGIC_CUBE_CORE}};
+    struct acl_load_options options = {&magic, 1};
+    TRY(ACL(device, aclrtBinaryLoadFromData, code.data, code.count, &options, &device->binaries[row]));
+    TRY(ACL(device, aclrtBinaryGetFunction, device->binaries[row], name, &device->kernels[row]));
   }
   return BUILDSYS_OK;
 }

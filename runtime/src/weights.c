@@ -37,7 +37,7 @@ buildsys_status read_weights(const buildsys_model* model, const struct tables* p
   size_t total = 0;
   FOR_ROWS(file, program->files) total += (size_t)file->bytes;
   if (total >= BYTES_A_THREAD) archive_use_huge_pages(model->archive);
-  if (!threads) threads = pool_default_threads();
+  if (!threads) threads = usable_threads();
   if (threads > MOST_THREADS) threads = MOST_THREADS;
   if ((size_t)threads > total / BYTES_A_THREAD) threads = (int)(total / BYTES_A_THREAD);
   if (threads > 1 && !model->first) {

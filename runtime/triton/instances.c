@@ -51,7 +51,7 @@ static int64_t threads_of_an_instance(struct json config) {
   int64_t instances = 0;
   for (size_t i = 0; !json_is(json_item(groups, i), ""); i++)
     instances += json_integer(json_member(json_item(groups, i), "count"));
-  int64_t threads = pool_default_threads() / (instances > 0 ? instances : 1);
+  int64_t threads = usable_threads() / (instances > 0 ? instances : 1);
   return threads ? threads : 1;
 }
 

@@ -31,9 +31,10 @@ int aclrtMemcpy(void* to, size_t capacity, const void* from, size_t bytes, int k
 }
 
 int aclrtBinaryLoadFromData(const void* data, size_t bytes, const void* options, void** binary) {
-  RECORD("load %.*s", (int)bytes, (const char*)data);
+  const struct { const struct { int type; uint32_t value[4]; }* first; size_t count; }* given = options;
+  RECORD("load %.*s, option %d is %#x", (int)bytes, (const char*)data, given->first->type, given->first->value[0]);
   *binary = &handle;
-  return options != NULL;
+  return given->count != 1;
 }
 
 int aclrtBinaryGetFunction(void* binary, const char* name, void** function) {

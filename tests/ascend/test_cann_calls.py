@@ -81,7 +81,9 @@ def test_a_run_copies_launches_waits_and_gives_everything_back(recording_fake_ac
         model.run(CASE.inputs({"rows": 300}))
     calls = (tmp_path / "acl.log").read_text().splitlines()
     counts = Counter(call.split()[0] for call in calls)
-    assert calls[:2] == ["init 0", "set_device 0"] and calls.count("load made by ld.lld") == 2
+    assert calls[:2] == ["init 0", "set_device 0"]
+    loads = [call for call in calls if call.startswith("load")]
+    assert loads == [f"load made by ld.lld, option 2 is {magic}" for magic in ("0x41494343", "0x41415246")]
     for taken, given in (
         ("allocate", "free"),
         ("load", "unload"),

@@ -14,6 +14,10 @@ namespace {
 
 constexpr int INVALID_ARGUMENT = 100000, OUT_OF_MEMORY = 207001, CORE_EXCEPTION = 507015;
 enum { TO_DEVICE = 1, TO_HOST = 2, ON_DEVICE = 3 };
+enum : uint32_t { MAGIC_OPTION = 2, VECTOR_CORE = 0x41415246, CUBE_CORE = 0x41494343 };
+
+struct LoadOption { uint32_t type, value[4]; };
+struct LoadOptions { const LoadOption* first; size_t count; };
 
 // For each byte, who wrote it last: 0 for nobody, 1 for the host, and from 2 up a number for each core of each launch.
 std::map<const char*, std::vector<uint32_t>> allocations;
@@ -66,7 +70,6 @@ EXPORT const char* aclGetRecentErrMsg() { return message.c_str(); }
 EXPORT int aclrtCreateStream(void** stream) { return *stream = &device, 0; }
 EXPORT int aclrtSynchronizeStream(void*) { return 0; }
 EXPORT int aclrtDestroyStream(void*) { return 0; }
-EXPORT int aclrtBinaryLoadFromData(const void*, size_t, const void*, void** binary) { return *binary = &device, 0; }
 EXPORT int aclrtBinaryUnLoad(void*) { return 0; }
 
 EXPORT int aclrtMalloc(void** memory, size_t bytes, int) {
@@ -96,9 +99,17 @@ EXPORT int aclrtMemcpy(void* to, size_t capacity, const void* from, size_t bytes
   return memmove(to, from, bytes), 0;
 }
 
-EXPORT int aclrtBinaryGetFunction(void*, const char* name, void** function) {
+// A binary stands for nothing but the kind of core that its options name.
+EXPORT int aclrtBinaryLoadFromData(const void*, size_t, const void* given, void** binary) {
+  const LoadOptions* options = (const LoadOptions*)given;
+  const uint32_t magic = options && options->count == 1 && options->first->type == MAGIC_OPTION ? options->first->value[0] : 0;
+  if (magic != VECTOR_CORE && magic != CUBE_CORE) return fail(INVALID_ARGUMENT, "no option names the binary's kind of core");
+  return *binary = (void*)(uintptr_t)magic, 0;
+}
+
+EXPORT int aclrtBinaryGetFunction(void* binary, const char* name, void** function) {
   for (Kernel& kernel : kernels())
-    if (!strcmp(kernel.name, name)) return *function = &kernel, 0;
+    if (!strcmp(kernel.name, name)) return kernel.is_on_cube = (uintptr_t)binary == CUBE_CORE, *function = &kernel, 0;
   return fail(INVALID_ARGUMENT, std::string("there is no kernel ") + name);
 }
 
@@ -109,7 +120,7 @@ EXPORT int aclrtLaunchKernelWithHostArgs(void* function, uint32_t blocks, void*,
   int result = 0;
   try {
     for (uint32_t block = 0; block < blocks; ++block) {
-      start_core(kernel.chip, (int)block);
+      start_core(kernel.chip, kernel.is_on_cube, (int)block);
       kernel.run((const uint64_t*)arguments);
       finish_core();
     }

@@ -99,15 +99,17 @@ void load(const View& to, const Matrix& from) {
   check_transfer(to, from);
   expect(to.level == UB || std::max(from.row_stride, from.column_stride) <= 65535, "its stride is out of bounds");
   const int size = from.element_bytes;
-  const int64_t lines = to.transposed ? from.columns : from.rows, length = to.transposed ? from.rows : from.columns;
-  for (int64_t line = 0; line < lines; ++line)
-    touch_global(from.start + line * (to.transposed ? from.column_stride : from.row_stride) * size, length * size, false);
-  for (int64_t row = 0; row < to.rows; ++row) {
-    char* bytes = touch(to, row, 0, to.columns, true);
-    const char* source = from.start + row * from.row_stride * size;
-    if (!to.transposed) memcpy(bytes, source, to.columns * size);
-    for (int64_t column = 0; to.transposed && column < to.columns; ++column)
-      memcpy(bytes + column * size, source + column * from.column_stride * size, size);
+  const int64_t lines = to.transposed ? from.columns : from.rows, bytes = (to.transposed ? from.rows : from.columns) * size;
+  const int64_t pitch = (to.transposed ? from.column_stride : from.row_stride) * size;
+  expect(to.level == L1 || pitch >= bytes, "its rows overlap, so the unsigned gap between them wraps");
+  for (int64_t line = 0; line < lines; ++line) {
+    const char* source = from.start + line * pitch;
+    touch_global(source, bytes, false);
+    if (to.level == UB) memcpy(touch(to, line, 0, to.columns, true), source, bytes);
+    for (int64_t done = 0; to.level == L1 && done < bytes; done += 32) {
+      const int64_t count = std::min<int64_t>(32, bytes - done);
+      memcpy(touch_block(to, line, done / 32, count, true), source + done, count);
+    }
   }
 }
 
@@ -130,8 +132,18 @@ void extract(const View& to, const View& from, int first_row, int first_column) 
   expect(to.type == from.type && to.type != INTEGER, "the chip lacks this type here");
   expect(first_row % 16 == 0 && first_column % 16 == 0, "its corner is misaligned");
   expect(first_row + to.height <= from.height && first_column + to.width <= from.width, "it reaches out of bounds");
-  for (int64_t row = 0; row < to.rows; ++row)
-    memcpy(touch(to, row, 0, to.columns, true), touch(from, first_row + row, first_column, to.columns, false), to.columns * to.element_bytes);
+  const int size = to.element_bytes, in_block = 32 / size;
+  std::vector<char*> rows;
+  for (int64_t row = 0; row < to.rows; ++row) rows.push_back(touch(to, row, 0, to.columns, true));
+  const int64_t lines = from.transposed ? to.columns : to.rows, length = from.transposed ? to.rows : to.columns;
+  const int first_line = from.transposed ? first_column : first_row, first = from.transposed ? first_row : first_column;
+  for (int64_t line = 0; line < lines; ++line)
+    for (int64_t done = 0; done < length; done += in_block) {
+      const int64_t count = std::min<int64_t>(in_block, length - done);
+      const char* block = touch_block(from, first_line + line, (first + done) / in_block, count * size, false);
+      if (!from.transposed) memcpy(rows[line] + done * size, block, count * size);
+      for (int64_t i = 0; from.transposed && i < count; ++i) memcpy(rows[done + i] + line * size, block + i * size, size);
+    }
 }
 
 void multiply(const View& sums, const View& left, const View& right, bool accumulate) {
@@ -197,6 +209,7 @@ void expand(const View& to, const View& from, bool along_rows) {
   issue(V, along_rows ? "TROWEXPAND" : "TCOLEXPAND");
   check_view(to, UB), check_view(from, UB);
   expect(to.type == from.type && to.type != INTEGER, "the chip lacks this type here");
+  if (along_rows && current_chip() != A5) pass_through_scalar_unit();
   expect(along_rows ? to.rows == from.rows : to.columns == from.columns, "its operands' valid shapes differ");
   for (int64_t row = 0; row < to.rows; ++row)
     write_row(to, row, along_rows ? Line(to.columns, read_row(from, row)[0]) : read_row(from, 0));

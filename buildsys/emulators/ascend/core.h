@@ -54,6 +54,7 @@ struct Kernel {
   Chip chip;
   size_t words;
   void (*run)(const uint64_t* words);
+  bool is_on_cube = false;  // as it was loaded
 };
 int register_kernel(const Kernel& kernel);
 

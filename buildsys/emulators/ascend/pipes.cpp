@@ -34,6 +34,7 @@ struct Flag {
 
 struct Core {
   Chip chip;
+  bool is_cube;
   int number;
   uint64_t generation;
   Counts issued;  // runs on from core to core, so that histories need no clearing
@@ -93,8 +94,8 @@ void fault(const char* format, ...) {
   throw Fault{"core " + std::to_string(core.number) + ", " + core.instruction + ": " + text};
 }
 
-void start_core(Chip chip, int number) {
-  core.chip = chip, core.number = number, core.instruction = "start";
+void start_core(Chip chip, bool is_cube, int number) {
+  core.chip = chip, core.is_cube = is_cube, core.number = number, core.instruction = "start";
   ++core.generation;
   for (int level = 0; level < LEVELS; ++level) {
     core.bytes[level].resize(CAPACITY[A5][level]);
@@ -122,6 +123,7 @@ int core_number() { return core.number; }
 void issue(Pipe pipe, const char* instruction) {
   if (runs_in_order(pipe)) core.finished[pipe][pipe] = core.issued[pipe];
   core.pipe = pipe, core.instruction = instruction;
+  if (core.is_cube ? pipe == V : pipe == M) fault("a %s core has no pipe %s", core.is_cube ? "cube" : "vector", PIPE_NAMES[pipe]);
   ++core.issued[pipe];
   spend_on_start(pipe);
   std::fill_n(core.checked, (int)LEVELS, -1);
@@ -159,7 +161,7 @@ void barrier(Pipe pipe) {
 void check_view(const View& view, Level level) {
   const char* name = LEVEL_NAMES[level];
   if (view.level != level) fault("an operand is in %s, but must be in %s", LEVEL_NAMES[view.level], name);
-  if (view.address < 0 || end_of(view) > CAPACITY[core.chip][level])
+  if (view.address < 0 || (level == L1 ? view.address : end_of(view)) > CAPACITY[core.chip][level])
     fault("a tile ends at byte %ld of %s, which has %ld", (long)end_of(view), name, (long)CAPACITY[core.chip][level]);
   if (view.address % ALIGNMENT[level]) fault("a tile of %s is misaligned, at 0x%lx", name, (long)view.address);
   if (view.width * view.element_bytes % BLOCK || (level != UB && (view.height % 16 || view.width % 16)))
@@ -181,6 +183,19 @@ char* touch(const View& view, int64_t row, int64_t column, int64_t count, bool w
   track(view.level, start, end, writes, true);
   spend_on_bytes(core.pipe, end - start);
   return core.bytes[view.level].data() + start;
+}
+
+char* touch_block(const View& view, int64_t line, int64_t block, int64_t bytes, bool writes) {
+  const int64_t start = view.address + (block * (view.transposed ? view.width : view.height) + line) * BLOCK;
+  if (start + BLOCK > CAPACITY[core.chip][L1]) fault("a tile ends at byte %ld of L1, which has %ld", (long)start + BLOCK, (long)CAPACITY[core.chip][L1]);
+  order(L1, start, start + BLOCK, writes);
+  track(L1, start, start + bytes, writes, true);
+  spend_on_bytes(core.pipe, bytes);
+  return core.bytes[L1].data() + start;
+}
+
+void pass_through_scalar_unit() {
+  if (flag_of(V, S, 0).raised || flag_of(S, V, 0).raised) fault("it uses the flag 0 between V and S itself, which is already set");
 }
 
 void scribble(const View& scratch) {

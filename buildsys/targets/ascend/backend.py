@@ -14,7 +14,7 @@ from buildsys.ir.block import Kernel
 from buildsys.ir.execute import Module
 from buildsys.ir.target import Compiled, Job, RunJobs
 from buildsys.targets.ascend.chips import Chip
-from buildsys.targets.ascend.printer import AscendPrinter
+from buildsys.targets.ascend.printer import AscendPrinter, CubePrinter
 from buildsys.targets.rendering import read_headers, render_kernel
 
 SOURCE_ONLY = "none (source only)"
@@ -33,7 +33,10 @@ class AscendBackend:
     chip: Chip
 
     def render(self, kernels: Sequence[Kernel]) -> dict[str, str]:
-        sources = {f"{kernel.name}.cpp": render_kernel(kernel, AscendPrinter()) for kernel in kernels}
+        sources = {
+            f"{each.name}.cpp": render_kernel(each, CubePrinter() if each.kind == "contract" else AscendPrinter())
+            for each in kernels
+        }
         return sources | read_headers("ascend/include")
 
     def toolchain(self, compiler: str | None) -> str:

@@ -34,9 +34,10 @@ def _machine(unified_buffer: int, accumulators: int, ordered_pipes: tuple[str, .
         "L0B": Level(64 * _KIB, 512, rotates=False),
         "L0C": Level(accumulators * _KIB, 1024, rotates=True),
     }
-    # Of the eight events, Ascend C keeps the last two for itself.
-    units = {"matmul": ("M", ("L0C", "L0A", "L0B"))}
-    return Machine(levels, _MOVES, units, ("V", "UB"), frozenset((SCALAR_PIPE, *ordered_pipes)), events=6)
+    units, ordered = {"matmul": ("M", ("L0C", "L0A", "L0B"))}, frozenset((SCALAR_PIPE, *ordered_pipes))
+    # Of the eight events, Ascend C keeps the last two. PTO's TROWEXPAND takes the first between these pipes.
+    reserved = {("V", SCALAR_PIPE): 1, (SCALAR_PIPE, "V"): 1}
+    return Machine(levels, _MOVES, units, ("V", "UB"), ordered, events=6, reserved_events=reserved)
 
 
 # On A2 and A3, PTO uses the last 8 of the unified buffer's 192 KiB as its own scratch.

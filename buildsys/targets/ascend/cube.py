@@ -38,7 +38,6 @@ from buildsys.targets.ascend.chips import Chip
 from buildsys.targets.ascend.tasks import Work, first_that_fits, make_core_kernel
 
 _FRACTAL = 16
-_LONGEST_STRIDE = 65535  # of a load that reorders into fractals, in elements
 _MOST_STEPS = 4  # of L0 in one tile of L1: each takes an event
 _REUSING_TILES = 4  # tiles of columns in a task, when they can share one tile of rows
 _AXES = ("row", "column", "depth")
@@ -67,15 +66,6 @@ class CubeTemplate:
     kind: Kind = "contract"
 
     def refusal(self, program: Program) -> str | None:
-        matrices = _matrices(program)
-        strides = [
-            matrices.stride("left", "row"),
-            matrices.stride("right", "column"),
-            matrices.stride("right", "depth"),
-        ]
-        longest = max(bounds(stride)[1] for stride in strides)
-        if longest > _LONGEST_STRIDE:
-            return f"rows may be {longest} elements apart, and loads take {_LONGEST_STRIDE}; lower a `max` in `dims`"
         return None
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:

@@ -17,6 +17,7 @@ from buildsys.ir.block_tiles import (
     WaitFlag,
 )
 from buildsys.ir.dtypes import DType
+from buildsys.ir.symbolic import bounds
 from buildsys.targets.printer import Printer
 
 _INSTRUCTIONS = {
@@ -37,6 +38,7 @@ _INSTRUCTIONS = {
 }
 _MOVES = {"MTE2": "TLOAD", "MTE1": "TEXTRACT", "MTE3": "TSTORE", "FIX": "TSTORE"}
 _TILE_TYPES = {"UB": "UbTile", "L1": "L1Tile", "L0A": "LeftTile", "L0B": "RightTile", "L0C": "SumTile"}
+_LONGEST_STRIDE = 65535  # of a load that reorders into fractals, in elements
 _MODES = {"equal": "EQ", "not_equal": "NE", "less": "LT", "less_equal": "LE"}
 
 
@@ -74,6 +76,17 @@ class AscendPrinter(Printer):
             return f"{element.buffer.name}.get({self.index(element.index)})"
         return f"read(&{super().place(element)})"
 
+    def cast(self, operand: str, source: DType, dtype: DType) -> str:
+        """bisheng rejects a cast between a float and a bool or an unsigned type, so those go through a signed one."""
+        if source.is_float and dtype is DType.UINT64:
+            return f"uint64_of({operand})"
+        if dtype.is_float and source is DType.UINT64:
+            return super().cast(f"float_of({operand})", DType.FLOAT32, dtype)
+        other = dtype if source.is_float else source
+        if source.is_float != dtype.is_float and not other.is_signed and dtype is not DType.BOOL:
+            operand = f"({self.type(DType.INT64 if other is DType.UINT32 else DType.INT32)}){operand}"
+        return super().cast(operand, source, dtype)
+
     def math(self, operation: str, operands: list[str], dtype: DType) -> str:
         return f"scalar_{operation}({', '.join(operands)})"
 
@@ -102,3 +115,13 @@ class AscendPrinter(Printer):
                 return self.narrow(self.number(value, dtype.arithmetic), dtype)
         assert not isinstance(operand, Part)
         return self.expression(operand)
+
+
+class CubePrinter(AscendPrinter):
+    def _instruction(self, instruction: Instruction) -> str:
+        match instruction.operands:
+            case (TileView(tile), GlobalView() as view) if bounds(view.stride)[1] > _LONGEST_STRIDE:
+                sizes = ", ".join(map(self.index, (view.rows, view.columns, view.stride)))
+                function = "load_far_columns" if view.transposed else "load_far_rows"
+                return f"{function}({tile.name}, &{Printer.place(self, view.start)}, {sizes})"
+        return super()._instruction(instruction)

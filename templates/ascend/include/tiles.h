@@ -78,6 +78,20 @@ INLINE auto by_columns(__gm__ T* start, int64_t rows, int64_t columns, int64_t s
   return TensorOperand<Tensor>{Tensor(start, MatrixShape(rows, columns), Strides(stride))};
 }
 
+// A load into L1 takes a stride of 16 bits. With a longer one the lines go one by one: in the fractal layout each starts
+// 32 bytes after the one before.
+template <class AnyTile, class T>
+INLINE void load_far_rows(Place<AnyTile> to, __gm__ T* start, int64_t rows, int64_t columns, int64_t stride) {
+  if (stride <= 65535) TLOAD(*to(rows, columns), *by_rows(start, rows, columns, stride));
+  else for (int64_t i = 0; i < rows; ++i) TLOAD(*Place<AnyTile>(to.address + 32 * i)(1, columns), *by_rows(start + i * stride, 1, columns, columns));
+}
+
+template <class AnyTile, class T>
+INLINE void load_far_columns(Place<AnyTile> to, __gm__ T* start, int64_t rows, int64_t columns, int64_t stride) {
+  if (stride <= 65535) TLOAD(*to(rows, columns), *by_columns(start, rows, columns, stride));
+  else for (int64_t i = 0; i < columns; ++i) TLOAD(*Place<AnyTile>(to.address + 32 * i)(rows, 1), *by_columns(start + i * stride, rows, 1, rows));
+}
+
 template <class Sums, class Left, class Right>
 INLINE void multiply(Sums& sums, Left& left, Right& right, bool accumulate) {
   if (accumulate) TMATMUL_ACC(sums, sums, left, right);
@@ -113,6 +127,10 @@ INLINE bfloat16 narrow_bfloat16(float value) {
   const uint32_t bits = reinterpret_uint32(value);
   return reinterpret<bfloat16>((uint16_t)((value != value ? bits | 0x400000 : bits + 0x7FFF + (bits >> 16 & 1)) >> 16));
 }
+
+// Halving keeps the lowest bit, so that the result is rounded only once.
+INLINE float float_of(uint64_t x) { return x >> 63 ? 2 * (float)(int64_t)(x >> 1 | (x & 1)) : (float)(int64_t)x; }
+INLINE uint64_t uint64_of(float x) { return x < 0x1p63f ? (uint64_t)(int64_t)x : (uint64_t)(int64_t)(x - 0x1p63f) + (1ull << 63); }
 
 // From 2^23 on every float is whole, so adding that rounds to the nearest even.
 INLINE float scalar_round(float x) {

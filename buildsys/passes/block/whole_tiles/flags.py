@@ -35,7 +35,7 @@ def insert_flags(body: Sequence[Statement], places: Mapping[str, Place], machine
 class _Synchroniser:
     def __init__(self, places: Mapping[str, Place], machine: Machine) -> None:
         self.places, self.machine = places, machine
-        self.events_taken: Counter[tuple[str, str]] = Counter()
+        self.events_taken: Counter[tuple[str, str]] = Counter(machine.reserved_events)
 
     def block(self, body: Sequence[Statement], counter: Symbol | None) -> tuple[Block, Block, Block]:
         """What goes before the loop, the body, and what goes after it. Inner loops get the events first."""

@@ -197,13 +197,12 @@ class VectorLowering:
         self._emit(reduce.combiner, total, total, part)
 
     def _matrix(self, parameter: int, offset: Index, form: Form) -> GlobalView | None:
-        """The whole tile as one strided access, if it is one."""
-        affine = strides_of(offset, (self.row, self.column))
-        if (
-            affine is None
-            or affine[0][1] != (Form.COLUMNS in form)
-            or not nonnegative(affine[0][0] - 1 if self.rows != 1 and Form.ROWS in form else 0)
-        ):
+        """The whole tile as one strided access, if it is one. A transfer's gap between rows cannot be negative."""
+        affine, has_rows = strides_of(offset, (self.row, self.column)), self.rows != 1 and Form.ROWS in form
+        width = extent_of(self.column) if Form.COLUMNS in form else 1
+        if affine is None or affine[0][1] != (Form.COLUMNS in form):
+            return None
+        if has_rows and not nonnegative(affine[0][0] - width):
             return None
         start = substitute(offset, {self.row: self.first_row, self.column: self.first_column})
         like = self._new(DType.FLOAT32, form)
@@ -212,7 +211,7 @@ class VectorLowering:
             Element(self.frame.parameters[parameter], start),
             like.rows,
             like.columns,
-            affine[0][0] or like.columns,
+            affine[0][0] if has_rows else like.columns,
             shape,
         )
 
