@@ -82,8 +82,11 @@ class Grower:
         if self.weight_bits and len(shape) > 2:
             data = 1.0 * (data > 0) * self.numbers.choice([-1, 1])  # exact in a block of any order and padding
         elif self.weight_bits:
-            half = 1 << self.weight_bits - 1  # The largest of each block sets its scale.
-            data = np.where(data < -0.2, -half, self.numbers.integers(1 - half, half, shape)) / half
+            half = 1 << self.weight_bits - 1  # The ends of each block's range set its scale and its zero point.
+            data = (
+                np.select([data < -0.4, data > 0.4], [-half, half - 1], self.numbers.integers(-half, half, shape))
+                / half
+            )
         return self.constant(data / 2 ** round(math.log2(depth) / (1.3 if self.weight_bits else 2)))
 
     def add(

@@ -45,13 +45,15 @@ class Oracle:
         around_int8 = "fp16" if trial.family == "cuda" else "fp32"
         self.floats = around_int8 if trial.precision == "int8" else trial.precision
         self._random = np.random.default_rng(0)
-        self._turns = itertools.count()
+        self._turns, self._may_overflow = itertools.count(), False
 
     def evaluate(self, inputs: Arrays, is_disturbed: bool = False) -> Arrays:
         """Every tensor, in float64 but within the range of float32."""
         given = (self.graph.weights | inputs).items()
         values = {name: each.astype(np.float64) if each.dtype.kind == "f" else each for name, each in given}
-        skips = is_disturbed and self.trial.family in ("cpu", "cuda") and next(self._turns) % 2 == 0
+        turn = next(self._turns) if is_disturbed else 0
+        skips = is_disturbed and self.trial.family in ("cpu", "cuda") and turn % 2 == 0
+        self._may_overflow = turn % 8 > 1  # Left to chance, some sum of a long chain would overflow every time.
         with np.errstate(all="ignore"):
             for node in self.graph.nodes:
                 operands = [self._operand(node, n, values[n]) if is_disturbed else values[n] for n in node.inputs]
@@ -164,7 +166,7 @@ class Oracle:
     def _operand(self, node: Node, name: str, x: Array) -> Any:
         if x.dtype.kind != "f" or node.operator in EXACT or (name.startswith(MASKED) and name in self.graph.weights):
             return x
-        if node.operator in SUMS and self._random.integers(2):
+        if node.operator in SUMS and self._may_overflow and self._random.integers(2):
             x = np.where(np.isfinite(x) & (np.abs(x) > _LARGEST_SQUARED), np.nan, x)
         has_weights = node.operator in PRODUCTS and node.inputs[1] in self.graph.weights
         if self.trial.precision != "int8" or not (has_weights or node.operator in _READ_AS_INT8):

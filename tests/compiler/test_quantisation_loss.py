@@ -71,6 +71,7 @@ def test_samples_keep_the_weights_of_large_activations_closer(tmp_path):
     inputs = CLASSIFIER.inputs({"n": 200})
     inputs["x"][:, ::16] *= 20
     np.savez(tmp_path / "a.npz", **inputs)
+    np.savez(tmp_path / "b.npz", x=np.full_like(inputs["x"], np.inf))  # Samples are for `verify` too.
     graphs = (
         CLASSIFIER.tiles(weight_format="int4", precision=DType.FLOAT32, samples=x).source for x in ((), (tmp_path,))
     )

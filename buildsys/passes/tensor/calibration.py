@@ -71,7 +71,7 @@ def calibrated_ranges(
 ) -> dict[Value, Span]:
     """Those that `options.calibration` lacks are added to it. `key` is the recipe's setting that asks for them.
 
-    Unless the setting `clips` values to their ranges, a tensor may be zero in every sample.
+    Unless the setting `clips` values to their ranges, a tensor may be zero in every sample, or not finite.
     """
     keys, known = _keys(graph, by_channel), options.calibration.ranges
     if missing := {value: by_channel[value] for value, name in keys.items() if name not in known}:
@@ -100,7 +100,9 @@ def _measure(
         for path, arrays in evaluate_samples(graph, options, key):
             for value, has_channels in by_channel.items():
                 table = arrays[value].astype(np.float32).reshape(-1, arrays[value].shape[-1] if has_channels else 1)
-                if not np.isfinite(table).all():
+                if not clips:
+                    table = np.where(np.isfinite(table), table, 0)
+                elif not np.isfinite(table).all():
                     raise BuildError(f"cannot calibrate with {path}: {_why_not_finite(value, graph, arrays)}")
                 lows[value] = np.minimum(lows[value], table.min(0, initial=0))
                 highs[value] = np.maximum(highs[value], table.max(0, initial=0))

@@ -19,6 +19,7 @@ from buildsys.ir.weight_formats import WEIGHT_FORMATS, QuantisedMatrix, WeightLa
 from buildsys.ir.weight_layouts import PackedMatrix, pack
 from buildsys.passes.tensor.calibration import Span, calibrated_ranges
 from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, is_constant
+from buildsys.passes.tensor.sampling import obstacle_to_evaluation
 from buildsys.passes.tensor.shipped_weights import Embedding, as_embedding, is_quantised, quantised_matrix
 from buildsys.passes.tensor.weight_rounding import rounded
 from buildsys.passes.tensor.weights import as_stack, has_weights
@@ -40,7 +41,7 @@ class _Packer:
         self.graph, self.target, self.options = graph, target, options
         self.packed: dict[bytes, dict[tuple[WeightLayout, DType], PackedMatrix]] = {}  # by content
         self.ranges: dict[Value, Span] = {}
-        if options.weight_format == "int4" and options.samples:
+        if options.weight_format == "int4" and options.samples and not obstacle_to_evaluation(graph):
             images = (_channels_of(x) for x in graph.nodes if isinstance(x, Contract) and not self._is_pinned(x))
             by_channel = dict.fromkeys(filter(None, images), True)
             self.ranges = calibrated_ranges(graph, by_channel, options, "weights: int4", clips=False)
