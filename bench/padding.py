@@ -38,14 +38,16 @@ def build(folder: Path, name: str, target: str, batch: int, **keys: object) -> P
     return folder / f"{name}.bundle"
 
 
-def milliseconds(run: Callable[[], object], seconds: float = 0.3) -> float:
+def milliseconds(
+    run: Callable[[], object], seconds: float = 0.3, clock: Callable[[], float] = time.perf_counter
+) -> float:
     """The first half of the time lets a card settle at its power limit."""
     for _ in range(2):
-        start, count = time.perf_counter(), 0
-        while not count or time.perf_counter() - start < seconds / 2:
+        start, count = clock(), 0
+        while not count or clock() - start < seconds / 2:
             run()
             count += 1
-    return (time.perf_counter() - start) / count * 1e3
+    return (clock() - start) / count * 1e3
 
 
 def time_batches(skipping: Path, plain: Path, batch: int, rounds: int) -> None:

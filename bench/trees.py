@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import subprocess
 import sys
+import time
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -46,6 +47,9 @@ def _call(run: Any, feeds: Any) -> None:
 @click.option("--rounds", default=7, show_default=True)
 @click.option("--folder", type=Path, default=ROOT / "build" / "trees")
 def main(peer: str, threads: int, rounds: int, folder: Path) -> None:
+    clock = (
+        time.process_time if threads == 1 else time.perf_counter
+    )  # Other work on the machine disturbs the first less.
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("xgboost", "lightgbm"):
         path, options = folder / f"{name}.onnx", onnxruntime.SessionOptions()
@@ -62,7 +66,9 @@ def main(peer: str, threads: int, rounds: int, folder: Path) -> None:
             feeds = [{"X": rows(count, seed)} for seed in range(2, 4 + 1000 // count)]
             checked_error(list(ours.run(feeds[0]).values())[1], theirs(feeds[0])[1], 1e-4)
             runs = {"buildsys": ours.run, "ONNX Runtime": theirs}
-            timers = {key: partial(milliseconds, partial(_call, run, cycle(feeds)), 0.1) for key, run in runs.items()}
+            timers = {
+                key: partial(milliseconds, partial(_call, run, cycle(feeds)), 0.1, clock) for key, run in runs.items()
+            }
             best = {key: min(each) for key, each in interleave(timers, rounds).items()}
             print(f"{name:9}{count:6} rows:", ", ".join(f"{key} {each:.4f} ms" for key, each in best.items()))
 

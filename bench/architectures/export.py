@@ -23,7 +23,7 @@ import torch
 from bench.architectures.classical import export_classical
 
 Feed = dict[str, Any]
-SHAPES = ((1, 5), (3, 17))  # the batch, and what sets the other dynamic axes
+SHAPES = ((1, 9), (3, 17))  # the batch, and what sets the other dynamic axes
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WIDTHS = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 _TEXT = _WIDTHS | {"vocab_size": 512, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
@@ -173,7 +173,8 @@ def _text_feeds(path: Path, config: Any) -> list[Feed]:
         known["position_ids"] = torch.arange(past, length).repeat(batch, 1)
         for each in (each for each in inputs if each.name not in known):
             _, heads, _, width = (axis.dim_value for axis in each.type.tensor_type.shape.dim)
-            known[each.name] = torch.randn(batch, heads, past, width or config.head_dim)
+            room = config.sliding_window if "sliding" in each.type.tensor_type.shape.dim[2].dim_param else past
+            known[each.name] = torch.randn(batch, heads, room, width or config.head_dim)
         feeds.append({each.name: known[each.name] for each in inputs})
     return feeds
 

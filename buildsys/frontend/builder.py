@@ -343,6 +343,9 @@ class Builder:
         self.require(second - first, message)
         return min(first, second, key=lambda extent: (len(symbolic.symbols(extent)) > 0, len(str(extent))))
 
+    def expect_alike(self, role: str, extent: Index) -> None:
+        """Says that axes in this role are meant to be equal if they have one name, though no node needs that."""
+
     def agree_shapes(self, first: Sequence[Index], second: Sequence[Index], what: str) -> Shape:
         expect(len(first) == len(second), f"{what} must be equal, but are {list(first)} and {list(second)}")
         return tuple(self.agree(left, right, what) for left, right in zip(first, second, strict=True))

@@ -56,6 +56,7 @@ class Survey(Builder):
         self.sources = {symbol: frozenset([symbol]) for symbol in self.axes}
         self.solved: dict[Symbol, Index] = {}
         self.meetings: list[tuple[Index, Index]] = []
+        self.roles: dict[str, list[Index]] = defaultdict(list)
         self.pinned: set[Symbol] = set()
 
     def index(self, element: Scalar) -> Index | None:
@@ -79,6 +80,10 @@ class Survey(Builder):
                 self.solved[symbol] = formula
                 return substitute(first, self.solved)
         return super().agree(first, second, what)
+
+    def expect_alike(self, role: str, extent: Index) -> None:
+        self.meetings += ((other, extent) for other in self.roles[role])
+        self.roles[role].append(extent)
 
     def _equal_extent(self, first: Index, second: Index) -> Index:
         self.meetings.append((first, second))

@@ -75,7 +75,8 @@ def generate_sample(graph: Graph, sizes: Sizes, seed: int = 0) -> Sample:
             data: Array = random.integers(0, max(1, min(limits[value], int(value.dtype.highest))), shape)
         elif is_mask:
             lengths = np.linspace(shape[-1], (shape[-1] + 1) // 2, int(np.prod(shape[:-1])))
-            data = np.arange(shape[-1]) < lengths.reshape(*shape[:-1], 1)
+            # Where positions are counted from a mask, as for GroupQueryAttention, results at padding are unspecified.
+            data = (np.arange(shape[-1]) < lengths.reshape(*shape[:-1], 1)) | (value in limits)
         elif value.dtype.is_float:
             data = random.standard_normal(shape)
         else:

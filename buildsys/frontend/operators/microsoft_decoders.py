@@ -117,6 +117,7 @@ def _evicted(graph: Builder, counts: Value, capacity: Index, window: int) -> Val
 def _appended(graph: Builder, past: Value | None, new: Value, cached: Value, length: Index) -> Value:
     if past is not None:
         graph.agree_shapes(replaced(past.shape, 2), replaced(new.shape, 2), "the extents of the cache and the tokens")
+        graph.expect_alike("cache", past.shape[2])
 
     def element(at: Shape) -> Scalar:
         token = integer(at[2]) - load(cached, at[:1])
