@@ -1,6 +1,7 @@
 // Takes weights out of the bundle while it is being loaded, so that nothing later depends on its file.
 #include <string.h>
 
+#include "../drivers/cpu_limits.h"
 #include "../drivers/cpu_pool.h"
 #include "runtime.h"
 
