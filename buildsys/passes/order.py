@@ -26,6 +26,7 @@ from buildsys.passes.execute.chains import chain_launches
 from buildsys.passes.execute.persistent import stitch_persistent
 from buildsys.passes.execute.plan import Lowered, kernel_name, list_launches, lower_kernels
 from buildsys.passes.execute.steering import steer_loops
+from buildsys.passes.released_ids import with_released_weights
 from buildsys.passes.rules import bind_rules, fuses_in_depth, mark_cuts
 from buildsys.passes.tensor import accuracy
 from buildsys.passes.tensor.aligned_rows import align_rows
@@ -89,6 +90,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
     interleaves = target.takes_gates and "interleave_gated" not in options.disabled_passes
     interleaves &= not (options.is_calibrated or options.asks_for_fp8)
     interleaves &= not (options.weight_format and options.precision_rules)
+    quantizing = with_released_weights if options.forms_released_groups else quantize_weights
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("use_ragged_axes", partial(use_ragged_axes, widest_head=target.widest_head, is_allowed=may_be_ragged)),
         ("take_faster_bodies", take_faster_bodies),
@@ -137,7 +139,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("split_reductions", partial(split_reductions, device=target.concurrency, rules=options.tiling)),
         ("isolate_contractions", isolate_contractions),
         ("compose_functions", partial(compose_functions, names=target.composed_functions)),
-        ("quantize_weights", partial(quantize_weights, target=target, options=options)),
+        ("quantize_weights", partial(quantizing, target=target, options=options)),
         ("pack_weights", partial(pack_weights, target=target)),
         ("protect_overwritten", protect_overwritten),
     ]

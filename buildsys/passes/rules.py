@@ -12,6 +12,7 @@ from buildsys.errors import BuildError
 from buildsys.ir.target import Target
 from buildsys.ir.tensor import Attention, Contract, Cuts, Graph, Map, Node, Origin
 from buildsys.ir.tile import TileGraph
+from buildsys.passes.released_ids import as_released
 from buildsys.passes.tensor.attention import fuse_attention
 from buildsys.passes.tensor.convolutions import check_algorithm, is_convolution
 from buildsys.passes.tensor.simplify import common_subexpressions, fold_constants, inline_views
@@ -25,7 +26,19 @@ def bind_rules(
     graph: Graph, target: Target, options: TargetOptions, group: Callable[[TargetOptions], TileGraph]
 ) -> TargetOptions:
     """`group` forms the graph's groups under other options."""
-    return _bind_names(graph, target, _with_groups_as_nodes(options, lambda o: group(_bind_names(graph, target, o))))
+    bound = _bind_names(graph, target, _with_groups_as_nodes(options, lambda o: group(_bind_names(graph, target, o))))
+    return _with_released_tiling(bound, group)
+
+
+def _with_released_tiling(options: TargetOptions, group: Callable[[TargetOptions], TileGraph]) -> TargetOptions:
+    """A tiling rule whose id only the release gave goes to that group's first node."""
+    named = {rule.match for rule in options.tiling if _GROUP_ID.fullmatch(rule.match) and not rule.nodes}
+    if not named or not (gone := named - {each.id for each in group(options).groups}):
+        return options
+    groups = group(as_released(options)).groups
+    nodes = {id: frozenset(each.origins[0] for each in groups if each.id == id) for id in gone}
+    tiling = (replace(rule, nodes=nodes[rule.match]) if nodes.get(rule.match) else rule for rule in options.tiling)
+    return replace(options, tiling=tuple(tiling))
 
 
 def _bind_names(graph: Graph, target: Target, options: TargetOptions) -> TargetOptions:
@@ -75,7 +88,10 @@ def _with_groups_as_nodes(options: TargetOptions, group: Callable[[TargetOptions
             options, fusion=changed, tiling=change(options.tiling), precision_rules=change(options.precision_rules)
         )
 
-    groups = group(with_rules(lambda rules: tuple(rule for rule in rules if rule not in by_id))).groups
+    plain = with_rules(lambda rules: tuple(rule for rule in rules if rule not in by_id))
+    groups = group(plain).groups
+    if gone := {rule.match for rule in by_id} - {each.id for each in groups}:
+        groups += tuple(each for each in group(as_released(plain)).groups if each.id in gone)
 
     def bound(rule: Rule) -> Rule:
         matched = [each.origins for each in groups if each.id == rule.match]

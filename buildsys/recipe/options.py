@@ -146,6 +146,7 @@ class TargetOptions:
     weight_format: str | None = None  # a key of `WEIGHT_FORMATS`
     samples: tuple[Path, ...] = field(default=(), compare=False)
     calibration: Calibration = field(default_factory=Calibration, compare=False)
+    forms_released_groups: bool = field(default=False, compare=False)  # see passes/released_ids.py
 
     @property
     def is_calibrated(self) -> bool:

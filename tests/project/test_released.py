@@ -4,7 +4,6 @@ A group's id hashes its printed Tile IR. So these tests fail if that text change
 name of a template or of a schedule's option: each would silently cost users their tuning, or break their rules.
 """
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,7 +17,7 @@ from buildsys.recipe.loader import load_recipe
 from buildsys.targets import find_target
 
 FOLDER = Path(__file__).with_name("released")
-# The exception, which the changelog has: int4 has gained zero points, so its GEMMs are other programs.
+# int4 has gained zero points, so its GEMMs are other kernels. Rules still find them, but timings no longer apply.
 IN_INT4 = {"contract_18a4ae2d41": "projection", "contract_60e719b379": "output"}
 
 
@@ -31,8 +30,6 @@ def follow(name, arch):
     recipe = load_recipe(FOLDER / f"{name}.yaml")
     entry = LockedEntry(recipe, read_lock(lock_path(recipe.path)))
     options = entry.options(next(each for each in recipe.targets if each.arch == arch))
-    rules = (replace(each, match=IN_INT4.get(each.match, each.match)) for each in options.tiling)
-    options = replace(options, tiling=tuple(rules))
     pinned = dict(options.calibration.ranges)
     tiles = lower_to_tiles(entry.read(), find_target(arch), options, Dump(None, ""))
     assert options.calibration.ranges == pinned, "some range was measured anew"
