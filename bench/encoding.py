@@ -6,24 +6,24 @@ FOLDER gets the exports and the bundles.
 from __future__ import annotations
 
 import ast
-import json
+import os
+import sys
 import sysconfig
-import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import buildsys_runtime
 import click
 import numpy as np
 from buildsys_runtime.timing.clients import Remote, Requests
-from buildsys_runtime.timing.load import measure
 
 import buildsys
 from bench.embeddings import sentences
-from bench.generation import peers_option
+from bench.generation import cpu_time_option, peers_option, timed
 from bench.servers import HOST, Server
-from bench.text_peers import THREADS, Peer
+from bench.text_peers import Peer
 
 MODELS = {
     "minilm": ("embed", "sentence-transformers/all-MiniLM-L6-v2"),
@@ -97,28 +97,35 @@ def natural_sentences(count: int) -> list[str]:
 @peers_option
 @click.argument("name", default="minilm", type=click.Choice(MODELS))
 @click.option("--rounds", default=3, show_default=True)
+@cpu_time_option
 @click.pass_obj
-def speed(folder: Path, python: str, name: str, rounds: int) -> None:
+def speed(folder: Path, python: str, name: str, rounds: int, cpu_time: bool) -> None:
     """Sentences a second: the best of interleaved rounds. The served figure is of 32 clients on the same cores."""
-    texts, best = natural_sentences(2000), Counter[str]()
-    with Peer(python) as peer:
-        bundle = bundle_of(folder, name, peer)
+    texts, best, threads = natural_sentences(2000), Counter[str](), 1 if cpu_time else 2
+    with Peer(python, threads) as peer:
+        bundle, theirs = bundle_of(folder, name, peer), partial(peer.call, "embed_in_batches", MODELS[name][1])
         with (
-            buildsys_runtime.load(bundle, threads=THREADS) as model,
-            Server.of_bundle(bundle, "--threads", THREADS, triton=False) as server,
+            buildsys_runtime.load(bundle, threads=threads) as model,
+            Server.of_bundle(bundle, "--threads", threads, triton=False) as server,
+            ThreadPoolExecutor(32) as clients,
         ):
             print(f"{np.mean([len(each.ids) for each in model.tokenizer.encode(texts)]):.1f} tokens on average")
-            send = Remote(f"{HOST}:{server.http}", name, None).text(Requests("embed", texts, None, 0))
+            remote = Remote(f"{HOST}:{server.http}", name, None)
+
+            def send(text: str) -> None:
+                list(remote.text(Requests("embed", [text], None, 0))())
+
+            ways = {
+                "model.embed": (os.getpid(), model.embed),
+                "served": (server.process.pid, lambda given: list(clients.map(send, given))),
+                "sentence-transformers, PyTorch": (peer.process.pid, partial(theirs, "torch")),
+                "sentence-transformers, ONNX": (peer.process.pid, partial(theirs, "onnx")),
+            }
             for _ in range(rounds):
-                start = time.perf_counter()
-                model.embed(texts)
-                rates = {"model.embed": len(texts) / (time.perf_counter() - start)}
-                rates["served"] = measure(send, 32, 4)["requests_per_second"]
-                for backend in ("torch", "onnx"):
-                    seconds = peer.call("time_embedding", MODELS[name][1], backend, texts, 32)
-                    rates[f"sentence-transformers, {backend}"] = len(texts) / seconds
-                best |= Counter(rates)
-                print(json.dumps({title: round(rate) for title, rate in rates.items()}), flush=True)
+                for title, (pid, embed) in ways.items():
+                    embed(texts[:32])
+                    best[title] = max(best[title], len(texts) / timed(pid, cpu_time, embed, texts))
+                    print(f"{title}: {best[title]:.0f} so far", file=sys.stderr)
     for title, rate in best.items():
         print(f"{title:30} {rate:6.0f}")
 

@@ -10,19 +10,22 @@ import json
 import random
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 import openai
-from buildsys_runtime.timing.clients import Remote, Requests
+from buildsys_runtime.timing.clients import Remote, Requests, Send
 from buildsys_runtime.timing.load import measure
 
 import buildsys
-from bench.servers import HOST, Server, free_ports, resident_bytes, wait_until
-from bench.text_peers import THREADS, Peer
+from bench.servers import HOST, Server, cpu_seconds, free_ports, resident_bytes, wait_until
+from bench.text_peers import Peer
+from tests.text import bundles
 
 REPOSITORIES = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -42,6 +45,16 @@ _QUESTIONS = (
     "Summarize: naïve café owners in 東京 sell bread 🥖.",
 )
 peers_option = click.option("--python", required=True, help="That of an environment with the peers.")
+cpu_time_option = click.option(
+    "--cpu-time", is_flag=True, help="For a busy machine: one thread each, timed by what its process uses."
+)
+
+
+def timed(pid: int, cpu_time: bool, work: Callable[..., object], *arguments: object) -> float:
+    clock = partial(cpu_seconds, pid) if cpu_time else time.perf_counter
+    start = clock()
+    work(*arguments)
+    return clock() - start
 
 
 @click.group(help=__doc__)
@@ -108,29 +121,36 @@ def text(folder: Path, python: str, names: tuple[str, ...], tokens: int, recompu
     raise SystemExit(bool(wrong))
 
 
+def _one_request_each(send: Send, clients: int) -> None:
+    point = measure(send, clients, 0)
+    assert not point["failed"], point
+
+
 @main.command()
 @peers_option
 @click.option("--llama-server", required=True, help="llama.cpp's program.")
 @click.option("--rounds", default=3, show_default=True)
+@cpu_time_option
 @click.pass_obj
-def speed(folder: Path, python: str, llama_server: str, rounds: int, length: int = 32, count: int = 64) -> None:
+def speed(folder: Path, python: str, llama_server: str, rounds: int, cpu_time: bool) -> None:
     """Tokens a second of SmolLM2 for 1 and 16 clients: the best of interleaved rounds, prompts included."""
     name, gguf, genai = "smollm2", folder / "smollm2.gguf", folder / "smollm2_genai"
+    length, count, threads = 32, 64, 1 if cpu_time else 2
     bundle, requests, best = bundle_of(folder, name), Requests("generate", (), length, count), Counter[Any]()
     for path, writer in ((gguf, "write_gguf"), (genai, "write_genai")):
         if not path.exists():
             with Peer(python) as peer:
                 peer.call(writer, REPOSITORIES[name], path)
     ports = free_ports(3)
-    flags = ("-m", gguf, "-t", THREADS, "--parallel", 16, "-c", 16 * 256, "--host", HOST, "--port", ports[0])
+    flags = ("-m", gguf, "-t", threads, "--parallel", 16, "-c", 16 * 256, "--host", HOST, "--port", ports[0])
     with (
-        Peer(python) as peer,
-        Server.of_bundle(bundle, "--threads", THREADS, triton=False) as ours,
+        Peer(python, threads) as peer,
+        Server.of_bundle(bundle, "--threads", threads, triton=False) as ours,
         Server([llama_server, *flags], ports).once_it_prints("listening on") as llama,
     ):
         wait_until(lambda: llama.request("/health")[0] == 200, "llama.cpp's model")
         prompt = [6403, 1980, 253, 655, 28, 665, 436]
-        (tokens,), _ = peer.call("genai_tokens", genai, [prompt], 16)
+        (tokens,) = peer.call("genai_tokens", genai, [prompt], 16)
         echo = {"prompt": tokens, "echo": True, "max_tokens": 1, "temperature": 0}
         theirs = json.loads(ours.request("/v1/completions", json.dumps(echo).encode())[1])["choices"][0]["text"]
         answer = _ask(ours, name, prompt, 16)
@@ -138,12 +158,11 @@ def speed(folder: Path, python: str, llama_server: str, rounds: int, length: int
         for _ in range(rounds):
             for clients in (1, 16):
                 for title, server in (("buildsys", ours), ("llama.cpp", llama)):
-                    point = measure(Remote(f"{HOST}:{server.http}", name, None).text(requests), clients, 0)
-                    assert not point["failed"], point
-                    best[title, clients] = max(best[title, clients], point["requests_per_second"] * count)
-                _, seconds = peer.call(
-                    "genai_tokens", genai, [requests.body()["prompt"] for _ in range(clients)], count
-                )
+                    send = Remote(f"{HOST}:{server.http}", name, None).text(requests)
+                    seconds = timed(server.process.pid, cpu_time, _one_request_each, send, clients)
+                    best[title, clients] = max(best[title, clients], clients * count / seconds)
+                prompts = [requests.body()["prompt"] for _ in range(clients)]
+                seconds = timed(peer.process.pid, cpu_time, peer.call, "genai_tokens", genai, prompts, count)
                 best["onnxruntime-genai", clients] = max(best["onnxruntime-genai", clients], clients * count / seconds)
     for title in dict.fromkeys(title for title, _ in best):
         print(f"{title:18} {best[title, 1]:6.1f} {best[title, 16]:6.1f}   {best[title, 16] / best[title, 1]:.1f} times")
@@ -173,13 +192,14 @@ def _misbehave(server: Server, number: int) -> str:
 
 
 @main.command()
-@click.argument("name", type=click.Choice(REPOSITORIES))
+@click.argument("name", type=click.Choice([*REPOSITORIES, "tiny"]))
 @click.option("--requests", default=10_000, show_default=True)
 @click.pass_obj
 def endure(folder: Path, name: str, requests: int) -> None:
     """Sends good and bad requests from 32 clients, and watches the server's memory and its cache's blocks."""
     kinds, memory = Counter[str](), []
-    with Server.of_bundle(bundle_of(folder, name), "--cache-tokens", 2048, triton=False) as server:
+    bundle = bundles.build(bundles.write_decoder(folder / name)) if name == "tiny" else bundle_of(folder, name)
+    with Server.of_bundle(bundle, "--cache-tokens", 1024, triton=False) as server:
         for tenth in range(10):
             with ThreadPoolExecutor(32) as pool:
                 numbers = range(requests * tenth // 10, requests * (tenth + 1) // 10)
@@ -187,6 +207,7 @@ def endure(folder: Path, name: str, requests: int) -> None:
             wait_until(lambda: server.metric("cache_free_blocks") == server.metric("cache_blocks"), "free blocks", 10)
             memory.append(resident_bytes(server.process.pid) / 2**20)
         print(dict(kinds), f"\nAll {server.metric('cache_blocks'):.0f} blocks were free after each tenth")
+        print(f"{server.metric('errors_total', cause='cancelled'):.0f} were cancelled before their end")
         print("MiB resident after each tenth:", *(f"{each:.1f}" for each in memory))
         raise SystemExit("Traceback" in server.log or any("FAULT" in kind for kind in kinds))
 

@@ -18,7 +18,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -182,18 +182,29 @@ def rebuild(kind: Kind, title: str, folder: Path, **where: Any) -> bool:
     return not load.wrong and not load.failures
 
 
-def kill(kind: Kind, title: str, folder: Path, ray: str) -> bool:
-    recipe, answer = kind.write(folder, 0)
-    with Server.of_bundle(buildsys.build(recipe, folder / "net.bundle"), ray=ray) as server:
-        with (load := Load(server, kind, [answer])).running():
-            before = ray_replicas("net")
-            os.kill(before[0], signal.SIGKILL)
+def kill(title: str, folder: Path, ray: str) -> bool:
+    """The bundles with a task share their replicas, which have the first one's name."""
+    kinds, paths, answers = {"net": PLAIN, "chat": STREAMING, "embed": EMBEDDING}, [], []
+    for name, kind in kinds.items():
+        (folder / name).mkdir()
+        recipe, answer = kind.write(folder / name, 0)
+        paths.append(buildsys.build(recipe, folder / name / f"{name}.bundle"))
+        answers.append(answer)
+    with Server.of_bundle(*paths, ray=ray) as server:
+        with ExitStack() as stack:
+            loads = [Load(server, kind, [answer]) for kind, answer in zip(kinds.values(), answers, strict=True)]
+            for load in loads:
+                stack.enter_context(load.running())
+            before = {name: ray_replicas(name) for name in ("net", "chat")}
+            for pids in before.values():
+                os.kill(pids[0], signal.SIGKILL)
             killed = time.monotonic()
-            wait_until(lambda: {*ray_replicas("net")} - {*before}, "a new replica")
-        later = [start - killed for start, *_ in load.failures if start > killed]
-    load.report(title)
-    print(f"  {len(later)} of those were sent after the kill" + f", up to {max(later or [0]):.3f} s" * bool(later))
-    return not load.wrong and not later
+            wait_until(lambda: all({*ray_replicas(name)} - {*pids} for name, pids in before.items()), "new replicas")
+        later = [start - killed for load in loads for start, *_ in load.failures if start > killed]
+        for name, load in zip(kinds, loads, strict=True):
+            load.report(f"{name}, {title}")
+        print(f"{len(later)} of those were sent after the kill" + f", up to {max(later or [0]):.3f} s" * bool(later))
+    return not later and not any(load.wrong for load in loads)
 
 
 @click.command(help=__doc__)
@@ -206,9 +217,9 @@ def main(only: str) -> None:
         "streaming on Triton": partial(rebuild, DECOUPLED),
     }
     if cluster := os.environ.get(ADDRESS_VARIABLE):
-        kinds = {"plain": PLAIN, "streaming": STREAMING, "embedding": EMBEDDING}
-        cases = {f"{name}, a replica killed": partial(kill, kind, ray=cluster) for name, kind in kinds.items()}
-        cases |= {f"{name} on Ray": partial(rebuild, kinds[name], ray=cluster) for name in ("plain", "streaming")}
+        kinds = {"plain": PLAIN, "streaming": STREAMING}
+        cases = {"a replica killed": partial(kill, ray=cluster)}
+        cases |= {f"{name} on Ray": partial(rebuild, kind, ray=cluster) for name, kind in kinds.items()}
     with tempfile.TemporaryDirectory() as folder:
         passed = [case(title, Path(folder)) for title, case in cases.items() if only in title]
     raise SystemExit(not all(passed))

@@ -39,6 +39,11 @@ def resident_bytes(pid: int) -> int:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
+def cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 class Server:
     def __init__(self, command: Sequence[object], ports: Sequence[int]) -> None:
         self.http, self.grpc, self.metrics = ports
@@ -71,7 +76,7 @@ class Server:
 
     def once_it_prints(self, text: str) -> Self:
         with suppress(TimeoutError):
-            wait_until(lambda: text in self.log or self.process.poll() is not None, "the server")
+            wait_until(lambda: text in self.log or self.process.poll() is not None, "the server", 480)
         if text not in self.log:
             with self:
                 raise RuntimeError(f"the server did not start:\n{self.log}")

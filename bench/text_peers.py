@@ -9,30 +9,32 @@ import json
 import os
 import subprocess
 import sys
-import time
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
-
-THREADS = 2
 
 
 class Peer:
     """Calls the functions of this file in another Python."""
 
-    def __init__(self, python: str) -> None:
-        self._process = subprocess.Popen([python, "-P", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    def __init__(self, python: str, threads: int = 1) -> None:
+        pipes, environment = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE), {"OMP_NUM_THREADS": str(threads)}
+        self.process = subprocess.Popen([python, "-P", __file__], env=os.environ | environment, **pipes)
 
     def call(self, function: str, *arguments: object) -> Any:
-        self._process.stdin.write(json.dumps([function, *arguments], default=str).encode() + b"\n")
-        self._process.stdin.flush()
-        return json.loads(self._process.stdout.readline())
+        self.process.stdin.write(json.dumps([function, *arguments], default=str).encode() + b"\n")
+        self.process.stdin.flush()
+        return json.loads(self.process.stdout.readline())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._process.communicate()
+        self.process.communicate()
+
+
+def _threads() -> int:
+    return int(os.environ["OMP_NUM_THREADS"])
 
 
 def greedy(repository: str, prompts: list[Any], count: int) -> list[str]:
@@ -40,7 +42,6 @@ def greedy(repository: str, prompts: list[Any], count: int) -> list[str]:
     import torch
     import transformers
 
-    torch.set_num_threads(1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
     has_encoder = transformers.AutoConfig.from_pretrained(repository).is_encoder_decoder
     loader = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
@@ -105,23 +106,22 @@ def _genai(folder: str) -> Any:
     import onnxruntime_genai as genai
 
     config = genai.Config(folder)
-    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": THREADS}}}}))
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": _threads()}}}}))
     return genai.Model(config)
 
 
-def genai_tokens(folder: str, prompts: list[list[int]], count: int) -> tuple[list[list[int]], float]:
-    """The new tokens and the seconds. It has no server, so it gets its clients' prompts as one batch."""
+def genai_tokens(folder: str, prompts: list[list[int]], count: int) -> list[list[int]]:
+    """It has no server, so it gets its clients' prompts as one batch."""
     import onnxruntime_genai as genai
 
     model, length = _genai(folder), len(prompts[0]) + count
-    start, settings = time.perf_counter(), genai.GeneratorParams(model)
+    settings = genai.GeneratorParams(model)
     settings.set_search_options(batch_size=len(prompts), min_length=length, max_length=length, do_sample=False)
     generator = genai.Generator(model, settings)
     generator.append_tokens(prompts)
     while not generator.is_done():
         generator.generate_next_token()
-    seconds = time.perf_counter() - start
-    return [generator.get_sequence(row)[len(prompts[0]) :].tolist() for row in range(len(prompts))], seconds
+    return [generator.get_sequence(row)[len(prompts[0]) :].tolist() for row in range(len(prompts))]
 
 
 def export_encoder(repository: str, path: str, is_reranker: bool) -> None:
@@ -138,23 +138,21 @@ def export_encoder(repository: str, path: str, is_reranker: bool) -> None:
 
 @cache
 def _embedder(repository: str, backend: str) -> Any:
+    import onnxruntime
     from sentence_transformers import SentenceTransformer
 
-    return SentenceTransformer(repository, device="cpu", backend=backend)
+    session = onnxruntime.SessionOptions()
+    session.intra_op_num_threads = _threads()
+    settings = {"session_options": session, "export": True} if backend == "onnx" else {}
+    return SentenceTransformer(repository, device="cpu", backend=backend, model_kwargs=settings)
 
 
 def embed(repository: str, texts: list[str]) -> list[list[float]]:
-    import torch
-
-    torch.set_num_threads(1)
     return _embedder(repository, "torch").encode(texts, batch_size=1).tolist()
 
 
-def time_embedding(repository: str, backend: str, texts: list[str], batch: int) -> float:
-    model = _embedder(repository, backend)
-    start = time.perf_counter()
-    model.encode(texts, batch_size=batch)
-    return time.perf_counter() - start
+def embed_in_batches(repository: str, backend: str, texts: list[str]) -> None:
+    _embedder(repository, backend).encode(texts)
 
 
 def rerank(repository: str, query: str, documents: list[str]) -> list[float]:
@@ -164,7 +162,6 @@ def rerank(repository: str, query: str, documents: list[str]) -> list[float]:
 
 
 if __name__ == "__main__":
-    os.environ["OMP_NUM_THREADS"] = str(THREADS)
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The libraries print their progress.
     for line in sys.stdin:
