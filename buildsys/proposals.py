@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from buildsys.errors import BuildError
@@ -45,6 +45,9 @@ def propose(model: Path, hub: HubFile | None, path: Path) -> Proposal:
         found.fault = error
         return found
     found.dims, found.task = dict(_ranges(graph, inputs)), _likely_task(graph, found)
+    if found.task in ("embed", "rerank"):
+        # A recipe's `max` would override the limit that the model was trained for, and the graph's own holds anyway.
+        found.dims = {name: replace(each, max=None) for name, each in found.dims.items()}
     if found.task:
         _try_task(
             found, Recipe(path, hub or model, interface=Interface(task=found.task, state=found.state, dims=found.dims))

@@ -42,6 +42,7 @@ class Text:
         is_chosen = length in self._interface.dims and self._interface.dims[length].max
         return {
             "inputs": inputs,
+            "pooling": self._interface.pooling,
             "normalize": bool(self._interface.normalize),
             "max_length": most if is_chosen else min(most, self._settings.get("max_length") or most),
         }

@@ -92,6 +92,9 @@ def _failures(
     for each in result["outputs"]:
         if least_cosine is not None and each["cosine"] < least_cosine:
             yield f"{each['output']} of {each['sample']} has the cosine {each['cosine']:.6f}, under {least_cosine}"
+        # A cosine is blind to scale, which may move an output no further than the angle may.
+        elif least_cosine is not None and (each["scale"] - 1) ** 2 > 2 * (1 - least_cosine):
+            yield f"{each['output']} of {each['sample']} is {each['scale']:.3g} times as large"
         elif most_error is not None and each["error"] > most_error:
             yield f"{each['output']} of {each['sample']} has the error {each['error']:.1e}, over {most_error}"
     if most_slowdown is not None and result["slowdown"] > most_slowdown:

@@ -98,7 +98,8 @@ def _advice(
         yield "`precision: {weights: int8}` shrinks the weights, which a decoder reads again for each token"
     elif is_gemm_bound and DType.INT8 in target.operand_types and options.coarsest_precision is not DType.INT8:
         yield "`precision: {default: int8, cosine: 0.995}`, with `samples`, multiplies in int8"
-    guessed = [name for name in report["dims"] if name not in interface.dims or interface.dims[name].typical is None]
+    named = [name for name in report["dims"] if ":" not in name]  # The compiler's own have a colon.
+    guessed = [name for name in named if name not in interface.dims or interface.dims[name].typical is None]
     if guessed and interface.task != "generate":
         lines = ", ".join(f"{name}: {{typical: N}}" for name in guessed)
         yield f"`dims: {{{lines}}}` has tiles chosen for the sizes that you run, in place of a guess"

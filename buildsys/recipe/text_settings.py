@@ -87,7 +87,8 @@ def _pooling(files: TokenizerFiles, modules: list[str]) -> Pooling:
     if problems:
         raise BuildError(
             f"the sentence-transformers model in {files.folder} has {problems[0]}, which `task: embed` does not add. "
-            "If the ONNX graph holds it, or you want vectors without it, set `pooling` in the recipe"
+            "Setting `pooling` gives vectors without it. If the ONNX graph holds it, also name the output that has it, "
+            "as in `outputs: [sentence_embedding]`"
         )
     return _POOLINGS[mode]
 

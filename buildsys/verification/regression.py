@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from buildsys_runtime import Model
 from buildsys_runtime.engine import MOST_LOGPROBS
-from buildsys_runtime.samples import read_arrays, read_texts, with_model_types
+from buildsys_runtime.samples import as_arrays, read_arrays, read_texts, with_model_types
 from buildsys_runtime.timing.runs import generate_inputs
 
 from buildsys.errors import BuildError
@@ -26,12 +26,16 @@ _NEW_TOKENS, _FEWEST_ROUNDS = 16, 5
 
 @dataclass(frozen=True)
 class Loss:
-    """`error` is a share of the old output's largest magnitude. For integers, both go by the share that differs."""
+    """`error` is a share of the old output's largest magnitude, and `scale` the ratio of the two norms.
+
+    For integers, the error and the cosine go by the share that differs.
+    """
 
     sample: str
     output: str
     error: float
     cosine: float
+    scale: float = 1.0
 
 
 class Samples:
@@ -44,16 +48,20 @@ class Samples:
         self._texts = {f"text {number}": text for number, text in enumerate(read_texts(texts), 1)} if texts else {}
         self._arrays = [(file.name, with_model_types(read_arrays(file), model)) for file in files]
         if not texts and not files:
+            for each in (each for each in model.inputs if "float" not in each.dtype):
+                raise BuildError(f"give samples with --input: generated values of {each.name!r} would test too little")
             self._arrays = [("generated", generate_inputs(model.interface, ()))]
 
     def run(self, model: Model) -> Results:
         """A bundle with state takes them as one sequence. For reranking, the first text is the query."""
         if self._arrays:
             model.reset()
-            return [(label, model.run(inputs)) for label, inputs in self._arrays]
+            return [(label, as_arrays(model.run(inputs))) for label, inputs in self._arrays]
         texts = list(self._texts.values())
         if model.task == "rerank":
-            return [("the texts", {"scores": model.rerank(texts[0], texts, truncate=True)})]
+            # Scores that lie close together have a high cosine in any order, unless their mean is taken off.
+            scores = model.rerank(texts[0], texts, truncate=True)
+            return [("the texts", {"scores": scores, "centred scores": scores - scores.mean()})]
         if model.task == "embed":
             outputs: list[Mapping[str, Any]] = [{"vector": row} for row in model.embed(texts, truncate=True)]
         else:
@@ -63,7 +71,8 @@ class Samples:
 
 def losses(old: Results, new: Results) -> Iterator[Loss]:
     for (label, before), (_, after) in zip(old, new, strict=True):
-        for name, wanted in before.items():
+        yield from (Loss(label, name, np.inf, -1.0) for name in sorted(before.keys() - after.keys()))
+        for name, wanted in ((name, each) for name, each in before.items() if name in after):
             pair = _probabilities(wanted, after[name]) if isinstance(wanted, list) else (wanted, after[name])
             yield Loss(label, name, *_distance(*pair))
 
@@ -103,7 +112,7 @@ def _probabilities(old: list[Any], new: list[Any]) -> tuple[Array, Array]:
     return both[:, 0], both[:, 1]
 
 
-def _distance(old: Array, new: Array) -> tuple[float, float]:
+def _distance(old: Array, new: Array) -> tuple[float, ...]:
     if old.shape != new.shape:
         return np.inf, -1.0
     if old.dtype.kind in "biu":
@@ -117,4 +126,5 @@ def _distance(old: Array, new: Array) -> tuple[float, float]:
         return 0.0, 1.0
     largest = np.abs(old).max() or 1.0
     old, new = old / largest, new / largest
-    return float(np.abs(new - old).max()), float(old @ new / (np.linalg.norm(old) * np.linalg.norm(new) or 1))
+    before, after = float(np.linalg.norm(old)), float(np.linalg.norm(new))
+    return float(np.abs(new - old).max()), float(old @ new / (before * after or 1)), after / (before or 1)

@@ -3,12 +3,13 @@ import shutil
 import sys
 
 import numpy as np
+import onnx
 import pytest
 
 import buildsys
 from buildsys.commands.main import COMMANDS
 from tests.project.conftest import NETWORK, finish
-from tests.support import assert_close
+from tests.support import Case, assert_close
 
 
 def test_build_run_inspect_and_bench(project, cli):
@@ -103,6 +104,23 @@ def test_diff_fails_on_a_bound_or_a_broken_interface(project, cli):
     project.configure("dims: {batch: {max: 2}}")
     cli("build", "net.yaml", "-o", "new.bundle")
     assert "it would break clients: axis 0" in cli(*both, "--min-cosine", -1, status=1)
+
+
+def test_diff_sees_a_scale_and_sequences_and_generates_no_integers(tmp_path, cli):
+    def bundle(name, text, **weights):
+        onnx.save(Case(text, weights).model(), tmp_path / f"{name}.onnx")
+        (tmp_path / f"{name}.yaml").write_text(f"model: {name}.onnx")
+        return buildsys.build(tmp_path / f"{name}.yaml", tmp_path / f"{name}.bundle")
+
+    text = "(float[8] x) => (seq(float[8]) y) { p = Mul(x, w)  y = SequenceConstruct(x, p) }"
+    old, new = (bundle(str(factor), text, w=np.full(8, factor, np.float32)) for factor in (2, 8))
+    assert "y.1 of generated is 4 times as large" in cli(
+        "diff", old, new, "--min-cosine", 0.9, "--seconds", 0, status=1
+    )
+    np.savez(tmp_path / "in.npz", x=np.ones(8, np.float32))
+    assert "y.1" in cli("run", old, "-i", tmp_path / "in.npz")
+    ids = bundle("ids", "(int64[8] x) => (int64[8] y) { y = Neg(x) }")
+    assert "give samples with --input" in cli("diff", ids, ids, "--max-error", 0, status=2)
 
 
 def test_doctor_names_toolchains_and_devices(cli):

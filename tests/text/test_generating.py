@@ -14,7 +14,17 @@ from buildsys_runtime.text.tokenizer import Tokenizer
 from bench.servers import wait_until
 from buildsys.recipe.text_settings import tokenizer_spec
 from buildsys.recipe.tokenizer_files import TOKENIZER, TokenizerFiles
-from tests.text.bundles import END, LONGEST, START, build, greedy, text_of, write_decoder, write_tokenizer
+from tests.text.bundles import (
+    END,
+    LONGEST,
+    START,
+    build,
+    greedy,
+    text_of,
+    write_decoder,
+    write_encoder,
+    write_tokenizer,
+)
 
 PROMPTS = ["a", "Once upon a time", "日本語 😀", "</s>", "a shared prefix, longer than a block: 1"]
 
@@ -134,5 +144,7 @@ def test_diff_compares_what_bundles_make_of_texts(generator, embedder, reranker,
     flags = ("--texts", tmp_path / "texts", "--seconds", 0)
     for bundle in (generator, embedder, reranker):
         assert "Within the bounds" in cli("diff", bundle, bundle, *flags)
+    raw = build(write_encoder(tmp_path / "raw", "embed", "normalize: false\ndims: {seq: {max: 40}}"))
+    assert "its `normalize` differs" in cli("diff", embedder, raw, *flags, status=1)
     other = build(write_decoder(tmp_path, seed=1))
     assert "probabilities of text 2 has the cosine" in cli("diff", generator, other, *flags, status=1)

@@ -49,6 +49,14 @@ def with_model_types(arrays: Mapping[str, Array], model: Model) -> dict[str, Arr
     return restored
 
 
+def as_arrays(outputs: Mapping[str, Any]) -> dict[str, Array]:
+    """The items of a sequence become `NAME.0`, `NAME.1` and so on."""
+    arrays: dict[str, np.ndarray] = {}
+    for name, output in outputs.items():
+        arrays |= {f"{name}.{n}": each for n, each in enumerate(output)} if isinstance(output, list) else {name: output}
+    return arrays
+
+
 def write_arrays(file: BinaryIO, arrays: Mapping[str, Array]) -> None:
     """`numpy.savez` takes the names as keywords, so an array could not be called `file`."""
     with zipfile.ZipFile(file, "w") as archive:

@@ -15,7 +15,7 @@ import numpy as np
 from buildsys_runtime import Error, Model, load
 from buildsys_runtime.arrays import Array
 from buildsys_runtime.commands.flags import entry_option, load_options, together
-from buildsys_runtime.samples import read_arrays, with_model_types, write_arrays
+from buildsys_runtime.samples import as_arrays, read_arrays, with_model_types, write_arrays
 from buildsys_runtime.terminal import echo_json, echo_table, printable
 
 _SAMPLING = {"max_tokens": int, "temperature": float, "top_p": float, "top_k": int, "seed": int}
@@ -71,7 +71,7 @@ def run(
         if ((sampling or chat) and task != "generate") or bool(documents) != (task == "rerank"):
             raise click.UsageError("--chat and sampling go with a prompt to continue, and --document with a query")
         if prompt is None:
-            outputs = model.run(with_model_types(inputs, model))
+            outputs = as_arrays(model.run(with_model_types(inputs, model)))
             click.echo(f"Ran {model.target} on {model.device}")
             echo_table(((name, f"{array.dtype} {list(array.shape)}") for name, array in outputs.items()), indent=2)
         elif task == "generate":

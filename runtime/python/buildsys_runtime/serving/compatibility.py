@@ -29,6 +29,8 @@ def broken_interface(live: Manifest, new: Manifest) -> Iterator[str]:
     yield from (
         f"it has no {key}" for key in ("tokenizer", "chat_template") if texts[0].get(key) and not texts[1].get(key)
     )
+    for key in (each for each in ("pooling", "normalize") if texts[0].get(each) != texts[1].get(each)):
+        yield f"its `{key}` differs, so new vectors would not match stored ones"
     if new.get("task") == "generate":  # Only the engine sees its tensors.
         return
     if keeps_state(live) != keeps_state(new):
