@@ -5,7 +5,7 @@ entries:
     task: generate
     tokenizer: {hub: openai/whisper-tiny}
     dims:
-      encoder_sequence_length / 2: {max: 1500, typical: 1500}
+      encoder_sequence_length / 2: {min: 1, max: 1500, typical: 1500}
   encoder:
     model: {hub: Xenova/whisper-tiny, file: onnx/encoder_model.onnx}
     inputs: {input_features: [batch, 80, 3000]}
