@@ -71,5 +71,7 @@ def test_only_the_pages_in_the_table_are_read_and_a_bad_one_fails_the_run(arch, 
 
 @pytest.mark.parametrize(("arch", "precision"), SETTINGS)
 def test_a_token_reads_its_expert_s_weights_in_place(arch, precision):
-    assert isinstance(EXPERTS.tiles(arch=arch, precision=precision).groups[-1].program.accesses["right"], Indirect)
-    EXPERTS.check(build(EXPERTS, arch, precision))
+    built = build(EXPERTS, arch, precision)
+    written = {buffer for launch in built.executable.plan.launches for buffer in launch.writes}
+    assert not any({64, 96} <= set(built.executable.plan.buffers[buffer].shape) for buffer in written)
+    EXPERTS.check(built)

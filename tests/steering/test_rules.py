@@ -12,9 +12,11 @@ from tests.support import Case
 
 def branches(count):
     inputs, outputs = (", ".join(f"float[rows, 64] {name}{n}" for n in range(count)) for name in "xy")
-    nodes = "  ".join(f"p{n} = MatMul(x{n}, w{n})  y{n} = Relu(p{n})" for n in range(count))
+    nodes = "  ".join(f"p{n} = MatMul(x{n}, w{n})  y{n} = Mul(p{n}, scale)" for n in range(count))
     weights = {f"w{n}": (64, 64) for n in range(count)}
-    return Case(f"({inputs}) => ({outputs}) {{ {nodes} }}", weights, ({"rows": 70}, {"rows": 0}, {"rows": 3}))
+    # Without an input in common, each branch could have a number of rows of its own.
+    text = f"({inputs}, float[rows, 1] scale) => ({outputs}) {{ {nodes} }}"
+    return Case(text, weights, ({"rows": 70}, {"rows": 0}, {"rows": 3}))
 
 
 def nodes_of(groups):
@@ -22,7 +24,7 @@ def nodes_of(groups):
 
 
 def test_eight_branches_take_one_launch_with_breadth_fusion_and_eight_without(arch):
-    # Ascend's matrix unit cannot take the Relu in, so each branch is two groups there.
+    # Ascend's matrix unit cannot take the Mul in, so each branch is two groups there.
     each = 2 if arch.startswith("ascend") else 1
     assert len(checked(branches(8), arch, "precision: fp32").executable.plan.launches) == each
     assert len(groups_of(branches(8), arch, "precision: fp32\nfusion: {breadth: false}")) == 8 * each

@@ -28,7 +28,10 @@ ATTENTION = Case(
 )
 PADDED = replace(attention("padding", "added"), shapes=({"batch": 8, "seq": 512},))
 TWINS = Case("(float[5, 64] a, float[5, 64] b) => (float[5, 64] y, float[5, 64] z) { y = Exp(a)  z = Exp(b) }")
-FORK = Case("(float[5, 64] a, float[9, 3] b) => (float[5, 64] y, float[9, 3] z) { y = Exp(a)  z = Neg(b) }")
+FORK = Case(
+    "(float[5, 64] a, float[9, 3] b) => (float[5, 64] y, float[9, 3] z) { y = MatMul(a, w)  z = Neg(b) }",
+    {"w": (64, 64)},
+)
 CHAIN = Case(
     """(float[20, 32] x) => (float[20, 32] y) {
          a = MatMul(x, w)  b = Mul(a, two)  c = MatMul(b, w)  d = MatMul(c, w)  y = MatMul(d, w)
