@@ -112,7 +112,9 @@ def main(peer: str, target: str, batch: int, count: int, tokenizer: Path | None,
         with ThreadPoolExecutor() as pool:
             skipping = pool.submit(build, folder, "skipping", target, batch, skip_padding="attention_mask")
             plain = pool.submit(build, folder, "plain", target, batch)
-            embedder = count and pool.submit(build, folder, "embedder", target, 128, task="embed", tokenizer=".")
+            embedder = count and pool.submit(
+                build, folder, "embedder", target, 128, task="embed", tokenizer=".", pooling="mean"
+            )
             sizes = {size: ask(size) for size in (32, 32, 128, 512) if count}  # It gets its fastest batch size.
         time_batches(skipping.result(), plain.result(), batch, rounds)
         if not embedder:

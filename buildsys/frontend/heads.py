@@ -92,8 +92,13 @@ class _HeadBuilder:
             raise BuildError(f"`task: embed` needs an output of a vector for each token or text; {_listed(outputs)}")
         name = (hidden or pooled)[0]
         x = self.graph.convert(outputs[name], DType.FLOAT32)
+        if hidden and not interface.pooling:  # A wrong guess would give vectors that look right and rank badly.
+            raise BuildError(
+                "`task: embed` found no 1_Pooling/config.json beside the tokenizer. Point `tokenizer` at the "
+                "sentence-transformers model that this one was exported from, or set `pooling` to mean, cls or last"
+            )
         if hidden:
-            x = self._mean(x) if interface.pooling in (None, "mean") else self._one(x, interface.pooling == "last")
+            x = self._mean(x) if interface.pooling == "mean" else self._one(x, interface.pooling == "last")
         return name, self._normalised(x) if interface.normalize else x
 
     def _mean(self, x: Value) -> Value:

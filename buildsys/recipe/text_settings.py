@@ -76,7 +76,7 @@ def trained_length(files: TokenizerFiles) -> int | None:
         )
 
 
-def _pooling(files: TokenizerFiles, modules: list[str]) -> Pooling:
+def _pooling(files: TokenizerFiles, modules: list[str]) -> Pooling | None:
     config = files.parsed("1_Pooling/config.json")
     flagged = [key.removeprefix("pooling_mode_") for key, on in config.items() if "pooling_mode_" in key and on]
     named = config.get("pooling_mode") or flagged or "mean"
@@ -90,7 +90,7 @@ def _pooling(files: TokenizerFiles, modules: list[str]) -> Pooling:
             "Setting `pooling` gives vectors without it. If the ONNX graph holds it, also name the output that has it, "
             "as in `outputs: [sentence_embedding]`"
         )
-    return _POOLINGS[mode]
+    return _POOLINGS[mode] if config else None
 
 
 def _start_tokens(files: TokenizerFiles) -> list[int]:

@@ -121,7 +121,7 @@ def test_other_targets_run_padded_with_the_same_answers(tmp_path):
 
 
 def test_c_callers_pass_packed_token_ids(tmp_path):
-    encoder, inputs = Encoder(tmp_path, task="embed"), batch_of(5, 1, 9)
+    encoder, inputs = Encoder(tmp_path, task="embed", pooling="mean"), batch_of(5, 1, 9)
     ids, results = inputs["input_ids"][inputs["attention_mask"] == 1].astype(np.int32), np.zeros((3, WIDTH), np.float32)
     with Built(compile_graph(encoder.graph, TargetOptions("cpu"))).load() as model:
         context = model.context()

@@ -64,6 +64,8 @@ def write_tokenizer(folder, wraps=False):
 def write_encoder(folder, task, settings="dims: {batch: {max: 16}, seq: {min: 1, max: 40}}"):
     """Returns the recipe."""
     write_tokenizer(folder, wraps=True)
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
     onnx.save((EMBEDDER if task == "embed" else RERANKER).model(), folder / "net.onnx")
     (folder / f"{task}.yaml").write_text(f"model: net.onnx\ntask: {task}\n{settings}\n")
     return folder / f"{task}.yaml"

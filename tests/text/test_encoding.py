@@ -83,7 +83,9 @@ def test_the_tokenizer_outlives_the_file_and_is_checked(embedder, tmp_path):
 
 def test_sentence_transformers_files_give_the_defaults_and_are_locked(tmp_path):
     recipe = write_encoder(tmp_path, "embed", "")
-    (tmp_path / "1_Pooling").mkdir()
+    (tmp_path / "1_Pooling/config.json").unlink()
+    with pytest.raises(BuildError, match="or set `pooling`"):
+        build(recipe)
     modules = [{"type": f"sentence_transformers.models.{name}"} for name in ("Transformer", "Pooling")]
     (tmp_path / "modules.json").write_text(json.dumps(modules), "utf-8-sig")
     (tmp_path / "1_Pooling/config.json").write_text(
