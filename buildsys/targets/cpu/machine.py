@@ -62,7 +62,8 @@ ARCHITECTURES = {
             Level("baseline", (), ("-march=x86-64",)),
         ),
     ),
-    "cpu:aarch64": Architecture("aarch64", (Level("neon", (), ("-march=armv8-a",)),)),
+    # Outlined atomics are calls into libgcc, which the kernels are not linked with.
+    "cpu:aarch64": Architecture("aarch64", (Level("neon", (), ("-march=armv8-a", "-mno-outline-atomics")),)),
 }
 
 
