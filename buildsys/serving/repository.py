@@ -97,7 +97,8 @@ def deployed_bundles(folder: Path) -> dict[int, Path]:
         name = _bundle_name((folder / CONFIG_FILE).read_text(errors="replace"))
     except ValueError as error:
         raise BuildError(f"{folder / CONFIG_FILE}: {error}") from error
-    return {number: _versions(folder)[number] / name for number in sorted(dict(_deployed(folder, name)))}
+    numbers, versions = sorted(dict(_deployed(folder, name))), _versions(folder)
+    return {number: versions[number] / name for number in numbers}
 
 
 def _checked_config(folder: Path, before: str, bundle: Path, target: str | None, entry: str | None, force: bool) -> str:

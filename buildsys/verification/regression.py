@@ -100,12 +100,11 @@ def _greedy(model: Model, prompt: str) -> list[tuple[int, dict[int, float]]]:
 
 def _probabilities(old: list[Any], new: list[Any]) -> tuple[Array, Array]:
     """Of the likeliest tokens, up to the first that the bundles choose differently: after it their contexts differ."""
-    pairs = []
+    pairs: list[tuple[float, float]] = []
     for (old_token, before), (new_token, after) in zip(old, new, strict=False):
         # A token that one does not list is at most as likely as its last.
-        floors = min(before.values()), min(after.values())
-        for token in before.keys() | after.keys():
-            pairs.append((before.get(token, min(floors)), after.get(token, min(floors))))
+        floor = min(*before.values(), *after.values())
+        pairs += ((before.get(token, floor), after.get(token, floor)) for token in before.keys() | after.keys())
         if old_token != new_token:
             break
     both = np.exp(pairs)

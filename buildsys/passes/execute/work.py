@@ -40,7 +40,7 @@ def _touched(program: tile.Program, parameter: int) -> Index:
     points = total(product(map(extent_of, load.axes)) for load in loads)
     if program.pick and any(program.pick in symbols(each.offset) for each in loads):
         return minimum(size, points * program.extent("batch"))
-    if program.ragged and program.ragged.columns:  # Heads that share their keys read them once.
+    if program.ragged and program.is_paged:  # Heads that share their keys read them once.
         is_shared = any(each.gather for each in loads)
         points = points * program.ragged.sequences // (sharing_heads(program, _MOST_HEADS) if is_shared else 1)
     elif program.ragged:

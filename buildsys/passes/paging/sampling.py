@@ -63,7 +63,8 @@ def _for_last_tokens(
     new: dict[Value, Value] = {}
 
     def gather(value: Value, origins: tuple[Origin, ...]) -> None:
-        shape, (axis, inner) = tuple(substitute(x, sizes) for x in value.shape), vars(layouts[value]).values()
+        shape = tuple(substitute(x, sizes) for x in value.shape)
+        axis, inner = layouts[value].axis, layouts[value].inner
         at = coordinates(shape)
         last = scalar.cast(step.read("sampled", layouts[value].row_at(at, step.sampled)), DType.INT64)
         rest = at[axis] // inner // step.sampled * step.tokens * inner + at[axis] % inner

@@ -51,7 +51,7 @@ def with_model_types(arrays: Mapping[str, Array], model: Model) -> dict[str, Arr
 
 def as_arrays(outputs: Mapping[str, Any]) -> dict[str, Array]:
     """The items of a sequence become `NAME.0`, `NAME.1` and so on."""
-    arrays: dict[str, np.ndarray] = {}
+    arrays: dict[str, Array] = {}
     for name, output in outputs.items():
         arrays |= {f"{name}.{n}": each for n, each in enumerate(output)} if isinstance(output, list) else {name: output}
     return arrays
