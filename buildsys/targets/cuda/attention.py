@@ -14,11 +14,11 @@ from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tensor import KEY_RANGES
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.buffers import place_buffers
+from buildsys.passes.block.fetches import Fetch, lower_with_fetches, score_biases, varies_by_row
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.passes.tile.attention import find_mask, plain_scale, unmasked
 from buildsys.targets.cuda.chips import KIB, WARPGROUP, Chip, Feature, register_limit
-from buildsys.targets.cuda.fetches import Fetch, lower_with_fetches, score_biases, varies_by_row
 from buildsys.targets.cuda.operands import (
     as_matrix,
     has_wide_indices,

@@ -14,9 +14,9 @@ from buildsys.ir.tile import Kind, Packed, Program, Schedule
 from buildsys.ir.weight_formats import WeightFormat
 from buildsys.ir.weight_layouts import TILE
 from buildsys.passes.block.buffers import place_buffers
+from buildsys.passes.block.fetches import lower_epilogue, pieces_ahead
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import KIB, WARP, WARPGROUP, Chip, Feature, register_limit
-from buildsys.targets.cuda.fetches import lower_epilogue, pieces_ahead
 from buildsys.targets.cuda.generic import small_constants
 from buildsys.targets.cuda.operands import as_matrix, is_light, plan_operand
 from buildsys.targets.cuda.record import CudaRecord

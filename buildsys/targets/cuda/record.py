@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from buildsys.ir.block import Buffer, Record
-from buildsys.targets.cuda.fetches import Fetch
+from buildsys.passes.block.fetches import Fetch
 from buildsys.targets.cuda.operands import Operand
 
 

@@ -13,10 +13,10 @@ from buildsys.ir.symbolic import Index, Symbol, bounds, substitute
 from buildsys.ir.target import TakesGates, TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.ir.weight_formats import WeightFormat
+from buildsys.passes.block.fetches import epilogue_loads, lower_with_fetches
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import WARP, Chip
-from buildsys.targets.cuda.fetches import epilogue_loads, lower_with_fetches
 from buildsys.targets.cuda.gemv import Gemv, run_lanes, weight_bytes
 from buildsys.targets.cuda.generic import small_constants
 from buildsys.targets.cuda.record import CudaRecord

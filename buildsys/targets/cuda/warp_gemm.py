@@ -10,9 +10,9 @@ from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.symbolic import Symbol
 from buildsys.ir.target import TakesGates, TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.passes.block.fetches import lower_epilogue, pieces_ahead
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import WARP, Chip
-from buildsys.targets.cuda.fetches import lower_epilogue, pieces_ahead
 from buildsys.targets.cuda.operands import UNIT, operand_hooks, plan_copied_operand
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import (

@@ -14,9 +14,7 @@ from buildsys.ir.block import Ability, Dispatch, Kernel
 from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate, maximum, minimum
 from buildsys.ir.target import TakesGates, TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
-from buildsys.passes.block.kernel import make_kernel, tile_grid
-from buildsys.targets.cuda.chips import WARP, WARPGROUP, Chip, Feature, register_limit
-from buildsys.targets.cuda.fetches import (
+from buildsys.passes.block.fetches import (
     TABLE_LANES,
     epilogue_loads,
     lower_epilogue,
@@ -24,6 +22,8 @@ from buildsys.targets.cuda.fetches import (
     table_loads,
     varies_by_row,
 )
+from buildsys.passes.block.kernel import make_kernel, tile_grid
+from buildsys.targets.cuda.chips import WARP, WARPGROUP, Chip, Feature, register_limit
 from buildsys.targets.cuda.gemm_cost import Facts, Work, keeps_weights, microseconds
 from buildsys.targets.cuda.gemm_shape import BOX_COLUMNS, BOX_ROWS, WGMMA_ROWS, GemmShape
 from buildsys.targets.cuda.generic import small_constants
