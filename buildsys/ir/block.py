@@ -290,9 +290,10 @@ class Kernel:
     dispatch: Dispatch
     _: KW_ONLY
     index_type: DType = DType.INT64
-    # These four are its program's and its schedule's. A chain has the `kind` of its host.
+    # These five are its program's and its schedule's. A chain has the `kind` of its host.
     kind: str = "generic"
     operand_type: DType = DType.FLOAT32
+    gates: int = 1
     extents: Mapping[str, Index] = field(default_factory=dict)
     tile: Mapping[str, int] = field(default_factory=dict)
     partial_bytes: int = 0  # for a task's partial result, in a persistent kernel, which has no clusters

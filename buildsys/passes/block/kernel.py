@@ -92,6 +92,7 @@ def make_kernel(
         index_type=DType.INT32 if all(map(_fits_int32, indices)) else DType.INT64,
         kind=program.kind,
         operand_type=program.operand_type,
+        gates=program.gates,
         extents=extents,
         tile=schedule.tile,
         sequences=sequences,

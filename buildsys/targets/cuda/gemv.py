@@ -84,7 +84,7 @@ class Gemv(TakesGates):
             "CONSTANT_WEIGHTS": all(program.parameters[each.parameter].constant for each in loads),
         }
         hooks = [lower_hook(program, region, lanes, dtype=program.operand_type) for region in ("left", "right")]
-        record = CudaRecord("cuda/gemv.cu.j2", constants=constants, grid=grid, is_cell=program.gates > 1)
+        record = CudaRecord("cuda/gemv.cu.j2", constants=constants, grid=grid)
         dispatch = Dispatch(grid.tasks, depth // lanes, schedule.footprint["shared"])
         functions = [*hooks, lower_hook(program, "store", program.gates)]
         return make_kernel(program, schedule, name, record, functions, dispatch)

@@ -190,7 +190,6 @@ class MixedGemm(TakesGates):
             operands=[left],
             fetches=fetches,
             small_constants=() if is_wide else small_constants(program),
-            is_cell=program.gates > 1,
             words=f"tensor{weights.words.parameter}",
             scales=f"tensor{weights.scales.parameter}",
             zeros=f"tensor{weights.zeros.parameter}" if weights.zeros else None,

@@ -11,7 +11,6 @@ from buildsys.ir import block
 from buildsys.ir.block import Buffer, Expression, Function, Kernel, Statement
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import PREDICATES, ROUNDINGS, TRANSCENDENTAL
-from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.printer import Printer
 
 HALF_TYPE_NAMES = {DType.FLOAT16: "Half", DType.BFLOAT16: "BFloat"}
@@ -169,7 +168,7 @@ def _rounding_hides_quick_functions(kernel: Kernel) -> bool:
     A cast from float to integer can, since it is the model's own. `saturate`, which quantises, does not count.
     """
     coarse = (*HALF_TYPE_NAMES, DType.UINT8)
-    is_cell = isinstance(kernel.record, CudaRecord) and kernel.record.is_cell
+    is_cell = kernel.gates > 1  # Even the float32 state of a recurrent cell has only 16 bits' accuracy.
     if not is_cell and any(x.written and x.dtype not in coarse for x in kernel.parameters if x != block.STATUS):
         return False
     return not any(

@@ -17,6 +17,4 @@ class CudaRecord(Record):
     fetches: Sequence[Fetch] = ()
     small_constants: Sequence[Buffer] = ()  # to prefetch while earlier kernels still run
     is_fp8: bool = False  # as in `Contract`
-    # Whether its epilogue combines gates, so that even a float32 result has only 16 bits' accuracy.
-    is_cell: bool = False
     stream: tuple[int, ...] = ()  # the arguments of `Pipeline` in stream.cu.j2, if a producer warp streams weights

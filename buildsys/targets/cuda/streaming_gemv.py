@@ -122,7 +122,6 @@ class StreamingGemv(TakesGates):
             grid=grid,
             fetches=fetches,
             small_constants=small_constants(program),
-            is_cell=program.gates > 1,
             needs=needs,
             stream=stream,
         )

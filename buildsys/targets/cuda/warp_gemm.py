@@ -109,7 +109,6 @@ class WarpGemm(TakesGates):
             operands=operands,
             fetches=fetches,
             is_fp8=program.is_fp8,
-            is_cell=program.gates > 1,
         )
         dispatch = Dispatch(grid.tasks, _threads(rows, columns), schedule.footprint["shared"])
         functions = [*operand_hooks(program, operands), *epilogue]

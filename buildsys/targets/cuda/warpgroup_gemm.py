@@ -224,7 +224,6 @@ class WarpgroupGemm(TakesGates):
             result=result,
             rounding=rounding,
             is_fp8=program.is_fp8,
-            is_cell=program.gates > 1,
             first_step=first_step,
             picks=f"tensor{program.pick.parameter}" if program.pick else None,
             steps=(part + 1) * steps // shape.split - first_step,
