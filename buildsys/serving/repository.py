@@ -38,14 +38,19 @@ _STAGING = ".partial"  # Triton takes only a folder whose name is a number for a
 def read_servable(bundle: Path, name: str, target: str | None, entry: str | None) -> dict[str, Any]:
     """The manifest of a bundle that a server can offer under that name, as if it had that entry point alone."""
     manifest = read_manifest(bundle)
-    if entry is not None:
-        entries = manifest.get("entries", {})
-        if entry not in entries:
-            raise BuildError(f"the bundle has no entry point {entry!r}; it has {', '.join(entries) or 'none'}")
-        manifest = {key: value for key, value in manifest.items() if key not in ("task", "text")} | entries[entry]
+    entries = manifest.get("entries", {})
+    if entry is not None and entry not in entries:
+        raise BuildError(f"the bundle has no entry point {entry!r}; it has {', '.join(entries) or 'none'}")
+    manifest = of_entry(manifest, entry)
     check_name(name)
     matching_targets(manifest, target)
     return manifest
+
+
+def of_entry(whole: dict[str, Any], entry: str | None) -> dict[str, Any]:
+    """The top level describes the first entry point, whose task another may not have."""
+    own = whole.get("entries", {}).get(entry)
+    return {key: value for key, value in whole.items() if key not in ("task", "text")} | own if own else whole
 
 
 def add_version(
@@ -118,8 +123,7 @@ def _checked_config(folder: Path, before: str, bundle: Path, target: str | None,
         ):
             raise BuildError("that model's versions hold no bundle, and would stop working: choose another --name")
         return config
-    whole = deployed[max(deployed)]
-    live = whole | whole.get("entries", {}).get(read_parameter(before, "entry"), {})
+    live = of_entry(deployed[max(deployed)], read_parameter(before, "entry"))
     config = update_config(config, manifest, target, max_batch_size(live))
     breaks = list(broken_interface(live, manifest))
     if read_manifest(bundle) not in deployed.values():  # A rollback may take back what a later version allowed.

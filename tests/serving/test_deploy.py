@@ -180,6 +180,16 @@ def test_another_entry_point_is_another_interface(lookup, tmp_path, cli):
     assert (tmp_path / "lookup" / "config.pbtxt").read_text() == first
 
 
+def test_an_entry_point_has_no_part_in_the_first_ones_task(lookup):
+    own = read_manifest(lookup)
+    whole = own | {"task": "embed", "entries": {"first": own | {"task": "embed"}, "second": own}}
+    assert [repository.of_entry(whole, name).get("task") for name in (None, "first", "second")] == [
+        "embed",
+        "embed",
+        None,
+    ]
+
+
 def test_a_model_of_another_back_end_that_has_no_config_is_left_alone(lookup, tmp_path, cli):
     (tmp_path / "lookup" / "1").mkdir(parents=True)
     (tmp_path / "lookup" / "1" / "model.onnx").write_bytes(LOOKUP.model().SerializeToString())
