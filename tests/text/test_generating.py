@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from buildsys_runtime import Error, load
+from buildsys_runtime.commands import run
 from buildsys_runtime.engine import Event
 from buildsys_runtime.text.answers import Answer
 from buildsys_runtime.text.chat import ChatTemplate
 from buildsys_runtime.text.tokenizer import Tokenizer
+from click.testing import CliRunner
 
 from bench.servers import wait_until
 from buildsys.recipe.text_settings import tokenizer_spec
@@ -129,6 +131,12 @@ def test_an_answer_that_is_dropped_frees_its_blocks(model):
 def test_the_commands_take_text(generator, embedder, reranker, cli, tmp_path):
     cli("run", generator, "--prompt", "a", "--max-tokens", 5, "-o", tmp_path / "out.npz")
     assert np.load(tmp_path / "out.npz")["tokens"].tolist() == greedy(b"a", 5)[0]
+    (tmp_path / "out.npz").chmod(0o600)
+    assert (
+        CliRunner().invoke(run.command, [str(embedder), "--prompt", "a", "-o", str(tmp_path / "out.npz")]).exit_code
+        == 0
+    )
+    assert (tmp_path / "out.npz").stat().st_mode & 0o777 == 0o600
     assert len(json.loads(cli("run", embedder, "--prompt", "a"))) == 8
     assert len(json.loads(cli("run", reranker, "--prompt", "a", "--document", "b", "--document", "c"))) == 2
     assert "task" in cli("inspect", generator)

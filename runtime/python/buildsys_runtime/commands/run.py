@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -103,6 +104,8 @@ def _save(path: Path, outputs: Mapping[str, Array]) -> None:
     unfinished = path.resolve().with_name(f".{os.getpid()}.partial")
     try:
         with unfinished.open("wb") as file:
+            if path.exists():
+                shutil.copymode(path, unfinished)
             write_arrays(file, outputs)
         unfinished.replace(path.resolve())
     finally:
