@@ -221,3 +221,12 @@ def test_a_mask_of_the_lowest_float_skips_keys_only_if_every_row_sees_one(offset
     assert not any("sequence" in each.nodes for each in built.executable.plan.launches)
     assert skips == bool(re.search(r"return \(.*row \+ 1", source_of(built, "warpgroup_attention")))
     case.check(built)
+
+
+@pytest.mark.parametrize(
+    ("depth", "columns", "options"),
+    [(256, 48, {"row": 16, "column": 16, "warps": 8}), (100, 41, {"row": 32, "column": 32, "warps": 4})],
+)
+def test_sliced_gemm(depth, columns, options):
+    case = dense(depth, columns, 17, 0, 1, 16, 33)
+    case.check(build(case, DType.FLOAT16, "sliced_gemm", **options))

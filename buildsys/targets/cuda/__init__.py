@@ -21,6 +21,7 @@ from buildsys.targets.cuda.plain import plain_templates
 from buildsys.targets.cuda.printer import CudaPrinter
 from buildsys.targets.cuda.query_attention import QueryAttention
 from buildsys.targets.cuda.record import CudaRecord
+from buildsys.targets.cuda.sliced_gemm import SlicedGemm
 from buildsys.targets.cuda.streaming_gemv import StreamingGemv
 from buildsys.targets.cuda.tiles import HALF_TYPES
 from buildsys.targets.cuda.warp_gemm import WarpGemm
@@ -48,7 +49,7 @@ def chip_target(name: str, chip: Chip) -> Target:
         weight_panel=1,
         weight_depth_multiple=8,
         variants=4,
-        templates=(*_templates(chip, 512), *mixed, *decoding),
+        templates=(*_templates(chip, 512), *mixed, *decoding, SlicedGemm(chip)),
         backend=CudaBackend(chip.architecture),
         persistence=CudaPersistence(chip, (*_templates(as_tasks_see_it(chip), 128), *decoding)),
         chaining=partial(chain_kernel, chip),
@@ -59,6 +60,7 @@ def chip_target(name: str, chip: Chip) -> Target:
         tiles_weights_in=HALF_TYPES if mixed else (),
         int8_fallback=DType.FLOAT16,
         skips_keys_in=HALF_TYPES,
+        bias_rows=8,
         splits_operands=True,
         aliases_stores=True,
         has_ragged_axes=True,
