@@ -11,7 +11,7 @@ from enum import Flag, auto
 from typing import Literal, NamedTuple, TypeAlias
 
 from buildsys.ir.dtypes import DType
-from buildsys.ir.symbolic import Expr, Index, Shape, Symbol
+from buildsys.ir.symbolic import Compound, Expr, Index, Shape, Symbol
 
 Space: TypeAlias = Literal["global", "shared", "local", "tile"]
 
@@ -298,6 +298,7 @@ class Kernel:
     tile: Mapping[str, int] = field(default_factory=dict)
     partial_bytes: int = 0  # for a task's partial result, in a persistent kernel, which has no clusters
     sequences: Sequences | None = None
+    derived: Mapping[Compound, Symbol] = field(default_factory=dict)  # the last `sizes`, which the host works out
     is_stitched: bool = False  # whether a chain or a persistent kernel calls it for each task, and nothing launches it
 
     @property

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 
 import numpy as np
 
@@ -30,6 +31,7 @@ class Printer:
     arguments_member = "arguments->"
     local_prefix = "_Alignas(64) "
     indent = "  "
+    derived: Mapping[Compound, Symbol] = MappingProxyType({})  # of the kernel that is being printed
 
     def type(self, dtype: DType) -> str:
         names = {DType.BOOL: "bool", DType.FLOAT32: "float", DType.FLOAT64: "double"}
@@ -293,6 +295,8 @@ class Printer:
         if isinstance(atom, Symbol):
             return atom.name
         assert isinstance(atom, Compound)
+        if atom in self.derived:
+            return f"(index_t){self.arguments_member}{self.derived[atom].name}"
         left, right = self.index(atom.left), self.index(atom.right)
         if atom.operator in ("min", "max"):
             return f"{'lesser' if atom.operator == 'min' else 'greater'}({left}, {right})"

@@ -37,6 +37,7 @@ def render_kernel(kernel: Kernel, printer: Printer) -> str:
 
     An index is substituted as an expression of the target's language, and a `DType` as the type that stores it.
     """
+    printer.derived = kernel.derived
     return (
         _environment()
         .get_template(kernel.record.file)

@@ -9,7 +9,7 @@ import pytest
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
 from buildsys.recipe.options import Fusion
-from tests.cuda.devices import AMPERE, HOPPER, build
+from tests.cuda.devices import AMPERE, HOPPER, build, source_of
 from tests.support import Case
 
 
@@ -70,3 +70,10 @@ def test_a_state_that_overflows_fp16_fails_the_run():
     inputs = case.inputs({"n": 3})
     with build(case).load() as model, pytest.raises(buildsys_runtime.Error, match="overflows fp16"):
         model.run(inputs | {"first": inputs["first"] * 1e6})
+
+
+def test_the_host_divides_sizes_so_that_no_step_does():
+    built = build(layer("LSTM", 16), settings={"workspace": 1 << 14})
+    (step,) = (each for each in built.executable.kernels.values() if each.gates > 1)
+    assert step.derived and "modulo(size1" not in source_of(built, step.name)
+    layer("LSTM", 16).check(built)

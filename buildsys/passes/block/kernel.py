@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import starmap
 from operator import mul
+from typing import cast
 
 from buildsys.ir import block, tile
 from buildsys.ir.block import Buffer, Dispatch, Function, Grid, Kernel, Record
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import unflatten
 from buildsys.ir.symbolic import (
+    Atom,
+    Compound,
     Expr,
     Index,
     Shape,
+    Symbol,
     bounds,
     ceil_divide,
     compounds,
@@ -82,11 +87,13 @@ def make_kernel(
         dispatch = replace(dispatch, blocks=dispatch.blocks * ragged.sequences)
     parts = block.parts((parameters, functions, dispatch.blocks, extents, record))
     indices = (*(part for part in parts if isinstance(part, Expr)), *(parameter.size for parameter in parameters))
+    divisions = _divisions_of_sizes(program, indices)
+    derived = {each: Symbol(f"derived{number}", each.low, each.high) for number, each in enumerate(divisions)}
     return Kernel(
         name,
         record,
         parameters,
-        program.sizes,
+        (*program.sizes, *derived.values()),
         functions,
         dispatch,
         index_type=DType.INT32 if all(map(_fits_int32, indices)) else DType.INT64,
@@ -96,13 +103,37 @@ def make_kernel(
         extents=extents,
         tile=schedule.tile,
         sequences=sequences,
+        derived=derived,
     )
+
+
+def _divisions_of_sizes(program: tile.Program, indices: Iterable[Index]) -> list[Compound]:
+    """The outermost ones by a dynamic divisor. Each would delay a GPU thread's first load by 100 cycles."""
+    ragged = program.ragged
+    given = set(program.sizes) - ({ragged.start, ragged.length, ragged.number, *ragged.columns} if ragged else set())
+    found = dict.fromkeys(
+        each
+        for index in indices
+        for each in compounds(index)
+        if each.operator in ("//", "%") and isinstance(each.right, Expr) and each.symbols <= given
+    )
+    inner = {part for each in found for side in (each.left, each.right) for part in compounds(side)}
+    own = {atom for index in indices for atoms in terms(index) for atom in atoms}
+    return [each for each in found if each in own or each not in inner]
 
 
 def _fits_int32(index: Index) -> bool:
     """Whether every partial sum on the way to `index` fits in 32 bits."""
     sums = [index, *(side for atom in compounds(index) for side in (atom.left, atom.right))]
-    return all(
-        sum(max(map(abs, bounds(from_terms({atoms: factor})))) for atoms, factor in terms(each).items()) < _INT32_LIMIT
-        for each in sums
-    )
+    return all(sum(starmap(_magnitude, terms(each).items())) < _INT32_LIMIT for each in sums)
+
+
+def _magnitude(atoms: tuple[Atom, ...], factor: int) -> int:
+    """Bounds a product. `length * (row // length)` is at most `row`, though each factor may be at its own maximum."""
+    for atom in atoms:
+        if isinstance(atom, Compound) and atom.operator == "//" and atom.right in atoms and nonnegative(atom.left):
+            rest = list(atoms)
+            rest.remove(atom)
+            rest.remove(cast(Atom, atom.right))
+            return _magnitude(tuple(rest), factor) * max(bounds(atom.left)[1], *map(abs, bounds(atom.right)))
+    return max(map(abs, bounds(from_terms({atoms: factor}))))

@@ -102,7 +102,8 @@ def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
             last = (status,) if block.STATUS in kernel.parameters else ()
             given = tuple(buffer for arguments in members for buffer in (*arguments, *last))
             guard = substitute(variant.guard, sizes)
-            calls.append(Call(guard, kernel.name, given, group.dimensions, _bound(kernel, sizes)))
+            passed = (*group.dimensions, *(substitute(each, sizes) for each in kernel.derived))
+            calls.append(Call(guard, kernel.name, given, passed, _bound(kernel, sizes)))
         writes = tuple(map(number, group.written))
         added = [number(source.state.completed_by.get(v, v)) for each in group.members for v in each.arguments]
         reads = tuple(dict.fromkeys(n for arguments in (*members, added) for n in arguments if n not in writes))
