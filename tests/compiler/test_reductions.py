@@ -152,3 +152,12 @@ def test_a_long_serial_sum_of_equal_terms_does_not_drift():
     x = np.full((1000, 16), 0.1, np.float32)
     with case.build().load() as model:
         np.testing.assert_allclose(model.run({"x": x})["y"], 1000 * np.float64(x[0, 0]), rtol=1e-6)
+
+
+def test_a_long_row_of_equal_terms_adds_up_to_float32s_accuracy():
+    case = Case(
+        "(float[2, k] x) => (float[2, 1] y) { y = ReduceSum(x, last) }", {"last": integers(1)}, each("k", 9, 60001)
+    )
+    with case.build().load() as model:
+        total = model.run({"x": np.full((2, 60001), 0.1, np.float32)})["y"]
+    np.testing.assert_allclose(total, 6000.1, rtol=1e-6)

@@ -6,6 +6,8 @@ the thread's own memory when the row is short enough, and recomputed otherwise.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from buildsys.ir import block, tile
 from buildsys.ir.block import Allocate, Assign, Buffer, Define, DefineIndex, Element, Expression, For, Statement
 from buildsys.ir.dtypes import DType
@@ -14,11 +16,12 @@ from buildsys.ir.interning import postorder
 from buildsys.ir.operations import identity_of
 from buildsys.ir.symbolic import Index, bounds, ceil_divide, coordinate, minimum
 from buildsys.passes.block.kernel import parameter_buffers
-from buildsys.passes.block.lanes import Frame, Run, lower_run, when
+from buildsys.passes.block.lanes import BLOCK_TERMS, SERIAL_TERMS, Frame, Run, lower_run, sum_in_blocks, when
 
 # How many elements of a row one thread may keep: in registers where threads share a row, else on its stack.
 KEPT_IN_REGISTERS = 64
 _KEPT_ON_STACK = 4096
+_MOST_UNROLLED_STEPS, _MOST_UNROLLED_OPERATIONS = 8, 48
 
 
 def row_reductions(program: tile.Program) -> list[tile.Reduce]:
@@ -91,7 +94,30 @@ class TaskBuilder:
             "run_task", (self.task, self.thread), (shared,), (For(turn, turns, "serial", tuple(body)),)
         )
 
+    def _is_unrolled(self) -> bool:
+        """Whether a thread's steps along a row are few, and each is a short scalar map."""
+        operations, stores = self.program.operations, self.program.regions["store"].stores
+        is_map = not any(isinstance(each, tile.Reduce | tile.Recompute) for each in operations)
+        is_short = len(operations) <= _MOST_UNROLLED_OPERATIONS and not any(each.scatter for each in stores)
+        has_few_steps = isinstance(self.steps, int) and 1 < self.steps <= _MOST_UNROLLED_STEPS
+        return is_map and is_short and has_few_steps and self.frame.lanes == 1 and self.threads > 1
+
+    def _unrolled(self) -> list[Statement]:
+        """The steps become the lanes of one run, so that their loads are all in flight at once.
+
+        A step past the end repeats the last column and stores nothing, which keeps branches away from those loads.
+        """
+        frame = replace(self.frame, lanes=bounds(self.steps)[1], defers_stores=True)
+        in_tile = frame.lane * self.column_threads + self.thread % self.column_threads
+        wanted, last = self.task % self.column_tiles * self.tile_chunks + in_tile, self.chunks - 1
+        run = Run(frame, {self.column: minimum(wanted, last)}, frame.lanes, self.known)
+        for store in self.program.regions["store"].stores:
+            run.store(store, (last - wanted, self.tile_chunks - 1 - in_tile))
+        return run.statements()
+
     def _sweeps(self) -> list[Statement]:
+        if self._is_unrolled():
+            return self._unrolled()
         sweeps, row_stores = plan_sweeps(self.program)
         roots = [[r.operand for r in reduces] + [s.value for s in written] for reduces, written in sweeps]
         statements: list[Statement] = []
@@ -129,12 +155,16 @@ class TaskBuilder:
     ) -> list[Statement]:
         frame = self.frame
         partials = {reduce: frame.local("partial", reduce.type) for reduce in reduces}
+        is_long = bounds(self.steps)[1] > SERIAL_TERMS
+        blocks = {
+            r: frame.local("block", r.type) for r in reduces if is_long and r.combiner == "add" and r.type.is_float
+        }
         size = max(1, bounds(self.steps)[1]) * frame.lanes
         copies = {operation: frame.local("kept", operation.dtype, size) for operation in kept}
 
         def work(run: Run) -> None:
             for reduce, partial in partials.items():
-                run.accumulate(partial, reduce)
+                run.accumulate(blocks.get(reduce, partial), reduce)
             for operation, copy in copies.items():
                 value = run.value(operation)
                 run.inside.append(Assign(Element(copy, self.step * frame.lanes + frame.lane), value))
@@ -153,9 +183,12 @@ class TaskBuilder:
         in_registers = frame.vector_bytes and bounds(self.steps)[1] * frame.lanes <= KEPT_IN_REGISTERS
         statements: list[Statement] = [Allocate(buffer) for buffer in (*copies.values(), *partials.values())]
         statements += [frame.fill(partial, identity_of(r.combiner, r.type)) for r, partial in partials.items()]
-        statements.append(
-            For(self.step, steps, "unrolled" if in_registers and self.reductions else "serial", tuple(body))
-        )
+        if blocks:
+            sums = {own: partials[reduce] for reduce, own in blocks.items()}
+            statements.append(sum_in_blocks(frame, self.step, steps, BLOCK_TERMS, body, sums))
+        else:
+            is_unrolled = in_registers and self.reductions
+            statements.append(For(self.step, steps, "unrolled" if is_unrolled else "serial", tuple(body)))
         self.known |= {each: Element(copy, self.step * frame.lanes + frame.lane) for each, copy in copies.items()}
         for reduce, partial in partials.items():
             statements += self._combine(reduce, partial)

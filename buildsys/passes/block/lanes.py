@@ -31,7 +31,7 @@ _UNROLLED_WINDOW = 3
 # A GPU thread overlaps a window's loads only as far as the loop is unrolled, which it is up to this many operations.
 _UNROLLED_OPERATIONS = 128
 # A serial sum's rounding error grows with its length, so a longer one than this is added up in blocks.
-_SERIAL_TERMS, _BLOCK_TERMS = 256, 64
+SERIAL_TERMS, BLOCK_TERMS = 256, 64
 
 
 @dataclass
@@ -43,6 +43,7 @@ class Frame:
     vector_bytes: int
     counter: itertools.count[int] = field(default_factory=itertools.count)
     reductions: tuple[tile.Reduce, ...] = ()  # Those over one window share a loop.
+    defers_stores: bool = False  # until all lanes have loaded, since a compiler must assume that they may alias
 
     @property
     def lane(self) -> Symbol:
@@ -120,6 +121,12 @@ class Run:
             self.after += _when(
                 guard, [Copy(Element(buffer, start + i, *scatter[:1]), Element(staged, i), width) for i in steps]
             )
+        elif self.frame.defers_stores:
+            staged, lane = self.frame.local("deferred", buffer.dtype), self.frame.lane
+            self.before.append(Allocate(staged))
+            self.write(staged, store.value)
+            storing = _when(guard, [Assign(Element(buffer, offset), Element(staged, lane))])
+            self.after.append(For(lane, self.count, "lanes", tuple(storing)))
         else:
             value = self.value(store.value)
             self.inside += _when(guard, [Assign(Element(buffer, offset, *scatter[:1]), value)])
@@ -218,7 +225,7 @@ class Run:
         """A reduction over axes of its own is a loop in which each lane keeps its own total."""
         together = [each for each in self.frame.reductions if each.over == reduce.over] or [reduce]
         totals = {each: self.frame.local("totals", each.type) for each in together}
-        is_long = math.prod(bounds(extent_of(axis))[1] for axis in reduce.over) > _SERIAL_TERMS
+        is_long = math.prod(bounds(extent_of(axis))[1] for axis in reduce.over) > SERIAL_TERMS
         is_blocked = [each for each in together if is_long and each.combiner == "add" and each.type.is_float]
         blocks = {each: self.frame.local("block", each.type) for each in is_blocked}
         step = Run(self.frame, self.bindings, self.count, self.inherited)
@@ -229,9 +236,9 @@ class Run:
         steps, operations = 1, len(tile.walk([reduce.operand]))
         for axis in reversed(reduce.over):
             inner, steps = steps, steps * bounds(extent_of(axis))[1]
-            if blocks and inner <= _BLOCK_TERMS < steps:
+            if blocks and inner <= BLOCK_TERMS < steps:
                 sums = {buffer: totals[each] for each, buffer in blocks.items()}
-                body = [self._in_blocks(axis, _BLOCK_TERMS // inner, body, sums)]
+                body = [sum_in_blocks(self.frame, axis, extent_of(axis), BLOCK_TERMS // inner, body, sums)]
                 continue
             limit = _UNROLLED_OPERATIONS // operations if self.frame.vector_bytes else 0
             unrolled = steps <= max(limit, _UNROLLED_WINDOW * (axis is reduce.over[-1]))
@@ -239,22 +246,6 @@ class Run:
         self.before += body
         self.known |= {each: self._define(Element(buffer, self.frame.lane), True) for each, buffer in totals.items()}
         return self.known[reduce]
-
-    def _in_blocks(self, axis: Symbol, length: int, body: list[Statement], sums: Mapping[Buffer, Buffer]) -> Statement:
-        """A loop over `axis` in which each block of steps adds up its own `sums`, and then adds them to the totals."""
-        frame, extent = self.frame, extent_of(axis)
-        number, step = (
-            coordinate(frame.name("part"), ceil_divide(extent, length)),
-            coordinate(frame.name("term"), length),
-        )
-        position = block.DefineIndex(axis, number * length + step)
-        steps = length if extent % length == 0 else minimum(length, extent - number * length)
-        statements: list[Statement] = [For(step, steps, "serial", (position, *body))]
-        for own, total in sums.items():
-            pair = Element(total, frame.lane), Element(own, frame.lane)
-            adding = For(frame.lane, self.count, "lanes", (Assign(pair[0], block.Apply("add", pair, own.dtype)),))
-            statements = [Allocate(own), frame.fill(own, 0), *statements, adding]
-        return For(number, ceil_divide(extent, length), "serial", tuple(statements))
 
     def _window_loops(self, reduce: tile.Reduce, total: Element | block.Variable, unrolls: bool) -> list[Statement]:
         step = Run(self.frame, self.bindings, self.count, self.inherited)
@@ -298,6 +289,21 @@ class Run:
             return block.Apply("and", tuple(block.Apply("less", each, DType.BOOL) for each in pairs), DType.BOOL)
         size = block.Apply("abs", (value,), value.dtype)
         return block.Apply("less", (size, Number(math.inf, value.dtype)), DType.BOOL)
+
+
+def sum_in_blocks(
+    frame: Frame, axis: Symbol, count: Index, length: int, body: list[Statement], sums: Mapping[Buffer, Buffer]
+) -> Statement:
+    """A loop over `axis` in which each block of steps adds up its own `sums`, and then adds them to the totals."""
+    number, step = coordinate(frame.name("part"), ceil_divide(count, length)), coordinate(frame.name("term"), length)
+    position = block.DefineIndex(axis, number * length + step)
+    steps = length if count % length == 0 else minimum(length, count - number * length)
+    statements: list[Statement] = [For(step, steps, "serial", (position, *body))]
+    for own, total in sums.items():
+        pair = Element(total, frame.lane), Element(own, frame.lane)
+        adding = For(frame.lane, frame.lanes, "lanes", (Assign(pair[0], block.Apply("add", pair, own.dtype)),))
+        statements = [Allocate(own), frame.fill(own, 0), *statements, adding]
+    return For(number, ceil_divide(count, length), "serial", tuple(statements))
 
 
 def lower_run(
