@@ -135,7 +135,7 @@ def _variants(
 ) -> tuple[Variant, ...]:
     """The best schedule at the typical shape, and those that are much better with fewer or more rows."""
     rows = product(program.extent(axis) for axis in ("batch", "row") if axis in program.axes)
-    rows *= program.ragged.sequences if program.ragged and program.is_paged else 1
+    rows *= program.ragged.sequences if program.ragged else 1
     probes, most = {evaluate(rows, typical): typical}, target.variants * (2 if swept else 1)
     for size in program.sizes if most > 1 else ():
         for scale in (2**n / typical[size] for n in range(size.high.bit_length())) if size in swept else _PROBE_SCALES:

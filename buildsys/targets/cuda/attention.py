@@ -9,7 +9,7 @@ from itertools import product
 
 from buildsys.ir.block import Ability, Dispatch, Kernel, Layout
 from buildsys.ir.dtypes import DType
-from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, maximum, minimum, substitute
+from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, evaluate, maximum, minimum, substitute
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tensor import KEY_RANGES
 from buildsys.ir.tile import Kind, Program, Schedule
@@ -42,6 +42,7 @@ _DEEPEST_HEAD = 256
 _ROWS = (64, 128)
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 _MULTIPLES_OF_16 = range(16, 257, 16)
+_TMA_ROW_CYCLES = 3  # for each row of a box, however narrow
 
 
 @dataclass(frozen=True)
@@ -144,34 +145,44 @@ class FlashAttention:
         most_keys = bounds(program.extent("key"))[1]
         even_shares = {_padded(ceiling(most_keys, steps)) for steps in (1, 2, 3, 4)}
         usual_keys = not_wasteful(sorted({32, 64, 128} | {k for k in even_shares if k <= 256}), program.extent("key"))
-        usual_columns = [min(128, _padded(program.extent("column")))]
+        widths = self._widths(program)
         can_stream = self.by_warpgroups and all(as_matrix(program, each) for each in ("query", "key", "value"))
         can_stream &= not program.ragged  # A streaming block would have to enter another sequence for each tile.
+        choose("n", request.n, _MULTIPLES_OF_16, (), "columns come in sixteens, up to 256")
         choose("buffers", request.buffers, range(1, 5), (), "there are 1 to 4 buffers")
-        for rows, columns, keys in product(
+        for rows, (depth, columns), keys in product(
             choose("m", request.m, _ROWS, not_wasteful(_ROWS, program.extent("row")), "a tile has 64 or 128 rows"),
-            choose("n", request.n, _MULTIPLES_OF_16, usual_columns, "columns come in sixteens, up to 256"),
+            [(widths[0][0], request.n)] if request.n else widths,
             choose("k", request.k, _MULTIPLES_OF_16, usual_keys, "keys come in sixteens, up to 256"),
         ):
             steps = max(1, ceiling(most_keys, keys))
-            tile = _Shape(rows, columns, keys, _padded(program.extent("depth")), request.buffers or 0)
+            tile = _Shape(rows, columns, keys, depth, request.buffers or 0)
             for teams in range(1, min(4, steps) + 1) if rows == 64 and self.by_warpgroups else (1,):
                 yield replace(tile, stages=tile.stages or min(2, ceiling(steps, teams)), teams=teams)
             if rows == 128 and can_stream and tile.stages != 1:
                 pipelines = [replace(tile, stages=tile.stages or stages, persistent=1) for stages in (4, 3, 2)]
                 yield next((each for each in pipelines if each.shared_bytes <= self.chip.shared_limit()), pipelines[-1])
 
+    def _widths(self, program: Program) -> list[tuple[int, int]]:
+        """A tile's depth and columns. TMA copies an odd multiple of 16 in 32-byte rows, so more padding can pay."""
+        tight = _padded(program.extent("depth")), min(128, _padded(program.extent("column")))
+        depth, columns = (each + each % 32 * (each > 32 and self.by_warpgroups) for each in tight)
+        return list(dict.fromkeys((tight, (depth, columns))))
+
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         shape, extent = _Shape.of(schedule), extents_at(program, sizes)
         tasks = extent("batch") * ceiling(extent("row"), shape.rows) * ceiling(extent("column"), shape.columns)
+        tasks *= int(evaluate(program.ragged.sequences, sizes)) if program.ragged else 1
         steps, per_sm = ceiling(extent("key"), shape.keys), ceiling(tasks, self.chip.sm_count)
         # Cycles of one step: of the SM's units, and from its start to its end in a team that is alone.
         multiplying = shape.rows * shape.keys * (shape.depth + shape.columns) / self.chip.macs_per_cycle
         weighing = shape.rows * (shape.keys / 14 + shape.columns / 64)
+        slabs = sum(each // slab_width(each) for each in (shape.depth, shape.columns))
+        loading = self.by_warpgroups * _TMA_ROW_CYCLES * shape.keys * slabs
         if shape.persistent:
-            cycles = 2500 + per_sm * (500 + steps * (100 + max(multiplying, weighing) * 1.25))
+            cycles = 2500 + per_sm * (500 + steps * (100 + max(multiplying * 1.25, weighing * 1.25, loading)))
             return 0.7 + cycles / self.chip.cycles_per_microsecond
-        busy = steps * (weighing + 0.5 * multiplying) + shape.teams * shape.rows * 3
+        busy = steps * max(weighing + 0.5 * multiplying, loading) + shape.teams * shape.rows * 3
         latency = 2200 + ceiling(steps, shape.teams) * (350 + multiplying + 2 * weighing)
         latency += (shape.teams > 1) * (700 + 100 * shape.teams)
         waves = per_sm / min(max(per_sm, 1), self._blocks_per_sm(program, shape))
