@@ -30,6 +30,7 @@ _INPUT_STEPS, _WEIGHT_STEPS = 255, 96  # the largest magnitude, in roundings of 
 _READ_AS_INT8 = ("Add", "MaxPool", "AveragePool", "GlobalAveragePool")  # between two GEMMs
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _LARGEST_SQUARED = 1e18
+_LONG_SUM = 4  # roundings
 _NEAR_FP16_OVERFLOW = 65504 / 2
 # Most answers pass against the first few evaluations. Only one that fails against all of them is wrong.
 _EVALUATIONS = (4, 16, 96)
@@ -81,7 +82,12 @@ class Oracle:
             if actual[name].shape != exact[name].shape:
                 return f"'{name}' has the shape {actual[name].shape}, not {exact[name].shape}"
         theirs = self._onnx_runtime(inputs, exact)
-        spreads = {name: np.zeros(exact[name].shape) for name in self.graph.outputs}
+        # Where only ONNX Runtime's answer is finite, float64 measures no spread. It then gets that of a long sum.
+        share = _LONG_SUM * _ROUNDING[self.floats][0]
+        spreads = {
+            name: np.where(np.isfinite(theirs[name]) & ~np.isfinite(exact[name]), share * largest([theirs[name]]), 0.0)
+            for name in self.graph.outputs
+        }
         for done in range(1, _EVALUATIONS[-1] + 1):
             disturbed = self.evaluate(inputs, is_disturbed=True)
             spreads = {
