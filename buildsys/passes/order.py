@@ -32,12 +32,14 @@ from buildsys.passes.tensor import accuracy
 from buildsys.passes.tensor.aligned_rows import align_rows
 from buildsys.passes.tensor.attention import fuse_attention
 from buildsys.passes.tensor.batches import split_batches
+from buildsys.passes.tensor.biases import copy_biases
 from buildsys.passes.tensor.convolutions import choose_algorithms
 from buildsys.passes.tensor.device_loops import hand_loops_to_device
 from buildsys.passes.tensor.experts import group_experts
 from buildsys.passes.tensor.fp8 import use_fp8
 from buildsys.passes.tensor.functions import compose_functions
 from buildsys.passes.tensor.gates import interleave_gated, split_gated
+from buildsys.passes.tensor.gathers import hoist_indices
 from buildsys.passes.tensor.groups import split_groups
 from buildsys.passes.tensor.images import repack_images
 from buildsys.passes.tensor.integers import lift_scales, lower_int8_gemms
@@ -135,6 +137,8 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("split_depth", partial(split_depth, rules=options.tiling)),
         ("demote", demote),
         ("find_key_ranges", partial(find_key_ranges, operand_types=target.skips_keys_in)),
+        ("copy_biases", partial(copy_biases, rows_together=target.bias_rows)),
+        ("hoist_indices", hoist_indices),
         ("align_rows", partial(align_rows, target=target)),
         ("split_reductions", partial(split_reductions, device=target.concurrency, rules=options.tiling)),
         ("isolate_contractions", isolate_contractions),
@@ -157,6 +161,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         "fold_rounding": options.is_calibrated,
         "keep_quantised_weights": target.unpacks_weights,
         "quantize_weights": target.unpacks_weights,
+        "copy_biases": bool(target.bias_rows),
         "fuse_attention": target.has_attention,
         "mark_cuts": bool(options.fusion.rules or options.fusion.boundaries),
         "choose_algorithms": bool(target.rates) or any(rule.algorithm for rule in options.tiling),

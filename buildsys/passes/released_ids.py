@@ -23,7 +23,8 @@ from buildsys.passes.tensor.weights import has_weights
 from buildsys.recipe.options import TargetOptions
 
 _LATER_PASSES = {"split_gated", "interleave_gated", "split_operands", "scatter_in_place", "find_key_ranges"}
-_LATER_PASSES |= {"split_reductions", "pack_tokens", "keep_quantised_weights"}
+_LATER_PASSES |= {"split_reductions", "pack_tokens", "keep_quantised_weights", "copy_biases", "hoist_indices"}
+_LATER_PASSES |= {"align_rows", "fuse_recurrent_steps", "split_batches", "group_experts"}
 
 
 def as_released(options: TargetOptions) -> TargetOptions:

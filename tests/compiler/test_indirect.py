@@ -10,7 +10,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import evaluate
 from buildsys.ir.tile import Indirect
 from tests.cuda import devices
-from tests.support import Case
+from tests.support import Case, assert_close
 
 PAGED = Case(
     """(float[batch, 2, queries, 32] q, float[40, 16, 2, 32] k, float[40, 16, 2, 32] v, int64[batch, pages] table)
@@ -75,3 +75,20 @@ def test_a_token_reads_its_expert_s_weights_in_place(arch, precision):
     written = {buffer for launch in built.executable.plan.launches for buffer in launch.writes}
     assert not any({64, 96} <= set(built.executable.plan.buffers[buffer].shape) for buffer in written)
     EXPERTS.check(built)
+
+
+@pytest.mark.parametrize("arch", ["cpu", "cuda:sm_90a"])
+def test_indices_that_all_heads_share_are_checked_once_in_the_order_of_the_result(arch):
+    text = """(float[n, k, 9] x, int64[k, k] places) => (float[n, k, k] y) {
+        heads = Shape<end = 2>(x)  keys = Shape<start = 1>(places)  shape = Concat<axis = 0>(heads, keys)
+        two = Mul(places, places)  wrapping = Sub(two, places)  negative = Neg(wrapping)  all = Expand(negative, shape)
+        picked = GatherElements<axis = 2>(x, all)  turned = Transpose<perm = [0, 2, 1]>(picked)  y = Relu(turned)
+    }"""
+    case = Case(text, {}, ({"n": 16, "k": 256},), integers_below=4, least_size=1)
+    assert any(node.output.name.endswith(".indices") for node in case.tiles(arch=arch).source.nodes)
+    with case.build(arch=arch).load() as model:
+        for length in (131, 1):
+            inputs = case.inputs({"n": 2, "k": length})
+            assert_close(model.run(inputs), case.expected(inputs))
+        with pytest.raises(buildsys_runtime.Error, match="index"):
+            model.run(inputs | {"places": inputs["places"] + 5})

@@ -112,3 +112,20 @@ def test_padded_queries_under_a_window_take_no_keys():
 def test_a_mask_that_only_lowers_scores_skips_nothing():
     graph = attention("padding", "added", -100).tiles(arch=HOPPER, precision=DType.FLOAT16).source
     assert not any(isinstance(node, MaskedAttention) for node in graph.nodes)
+
+
+@pytest.mark.parametrize(("scale", "dtype"), [(1, DType.FLOAT16), (100, DType.FLOAT32)])
+def test_a_bias_that_the_batch_shares_is_tiled_and_only_a_small_one_is_rounded(scale, dtype):
+    tensor, random = "float[batch, 2, 67, 16]", np.random.default_rng(0)
+    text = f"""({tensor} q, {tensor} k, {tensor} v) => ({tensor} y) {{
+        t = Transpose<perm = [0, 1, 3, 2]>(k)  raw = MatMul(q, t)
+        picked = Gather(table, places)  bias = Transpose<perm = [2, 0, 1]>(picked)
+        scores = Add(raw, bias)  p = Softmax(scores)  y = MatMul(p, v)
+    }}"""
+    weights = {"table": random.normal(0, scale, (99, 2)).astype("f"), "places": random.integers(0, 99, (67, 67))}
+    case = Case(text, weights, ({"batch": 512},))
+    built, inputs = build(case), case.inputs({"batch": 2})
+    (bias,) = (x for node in built.graph.nodes for x in node.inputs if x.name.endswith(".tiled"))
+    assert (bias.shape, bias.dtype) == ((2, 9, 67, 8), dtype)
+    with built.load() as model:
+        assert_close(model.run(inputs), case.expected(inputs), "float16")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import bind, coordinates, extent_of, strides_of
+from buildsys.ir.indexing import bind, coordinates, extent_of
 from buildsys.ir.scalar import Apply, Holds, Literal, Load, Product, Scalar, Value, apply, cast, select
 from buildsys.ir.symbolic import Index, Shape, Symbol, ceil_divide, compounds, coordinate, minimum
 from buildsys.ir.tensor import (
@@ -31,12 +31,12 @@ from buildsys.ir.tensor import (
     Reduce,
 )
 from buildsys.passes.tensor.ranges import Ranges
-from buildsys.passes.tensor.rewriting import offset_of, only_symbols, remove_dead_nodes, safe_position
+from buildsys.passes.tensor.rewriting import only_symbols, remove_dead_nodes, safe_position
 
 # A score that is lower by this much has a weight of exactly zero, whatever else is added to it.
 _HIDING = 1e30
 # Smaller attentions would gain less than the extra launches cost.
-_FEWEST_KEYS, _FEWEST_SCORES = 256, 1 << 22
+_FEWEST_KEYS, FEWEST_SCORES = 256, 1 << 22
 _DEEPEST_MASK = 12
 _WITH_RANGES = {Attention: MaskedAttention, RaggedAttention: RaggedMaskedAttention}
 
@@ -60,7 +60,7 @@ class _Found(NamedTuple):
     averages: Scalar | None  # whether a row's result is the mean of all values
 
 
-def _coordinates_of(node: Attention) -> Shape:
+def score_coordinates(node: Attention) -> Shape:
     """Those that a mask varies along: of the batch, then of the row and the key within their sequence."""
     if isinstance(node, RaggedAttention):
         return (node.places[0], *node.axes[:-2], *node.places[1:])
@@ -72,7 +72,6 @@ class _Finder:
         self.graph = graph
         self.nodes: list[Node] = []
         self.found: dict[tuple[Scalar, Shape], _Found] = {}
-        self.copies: dict[Scalar, Scalar] = {}
         self.hiding: dict[Value, bool] = {}
 
     @cached_property
@@ -81,9 +80,9 @@ class _Finder:
 
     def add_masked(self, node: Attention) -> bool:
         """Whether it has a mask that is worth the trouble."""
-        along = _coordinates_of(node)
+        along = score_coordinates(node)
         keys, rows, scores = (self.graph.typical(map(extent_of, each)) for each in (along[-1:], along[-2:-1], along))
-        if keys < _FEWEST_KEYS or rows < QUERY_BLOCK or scores < _FEWEST_SCORES or not self._hides(node.score):
+        if keys < _FEWEST_KEYS or rows < QUERY_BLOCK or scores < FEWEST_SCORES or not self._hides(node.score):
             return False
         if not (parts := self._split(node.score, _DEEPEST_MASK)) or _is_plainly_causal(parts[2]):
             return False
@@ -95,7 +94,7 @@ class _Finder:
         found = self.found[key]
         own: dict[str, Any] = {each.name: getattr(node, each.name) for each in fields(node)}
         own |= zip(KEY_RANGES, found.ranges, strict=True)
-        own |= {"score": self._along_keys(node, score), "unmasked": self._along_keys(node, unmasked)}
+        own |= {"score": score, "unmasked": unmasked}
         if found.averages:
             self._add_with_averages(MaskedAttention(**own), found.averages, mask)
         else:
@@ -144,7 +143,7 @@ class _Finder:
         return value
 
     def _add_ranges(self, node: Attention, mask: Scalar) -> _Found:
-        *batch, position, key_position = _coordinates_of(node)
+        *batch, position, key_position = score_coordinates(node)
         most = extent_of(key_position)
         (key,) = coordinates([most], "k")
         own, shape, mask = _over_own_axes(scalar.substitute(mask, bind([key_position], [key])), tuple(batch), position)
@@ -205,24 +204,6 @@ class _Finder:
         weighed = Value(f"{node.output.name}.weighed", DType.FLOAT32, node.output.shape)
         body = select(averages, mean, scalar.load(weighed, node.axes))
         self.nodes += [replace(node, output=weighed), Map(node.output, node.origins, body)]
-
-    def _along_keys(self, node: Attention, score: Scalar) -> Scalar:
-        """Reads each bias from a copy that is contiguous along the keys, if it is not so itself."""
-        along = _coordinates_of(node)
-
-        def copied(part: Scalar) -> Scalar:
-            offset = offset_of(part) if isinstance(part, Load) and part.dtype.is_float else None
-            affine = None if offset is None else strides_of(offset, along[-1:])
-            if not isinstance(part, Load) or offset is None or (affine and affine[0][0] in (0, 1, -1)):
-                return part
-            if part not in self.copies:
-                axes = tuple(axis for axis in along if axis in part.symbols)
-                copy = Value(f"{part.value.name}.along_keys", part.value.dtype, tuple(map(extent_of, axes)))
-                self.nodes.append(Map(copy, node.origins, scalar.substitute(part, bind(axes, coordinates(copy.shape)))))
-                self.copies[part] = scalar.load(copy, axes)
-            return self.copies[part]
-
-        return scalar.rewrite(score, copied)
 
 
 def _over_own_axes(expression: Scalar, batch: Shape, last: Index) -> tuple[Shape, Shape, Scalar]:

@@ -13,8 +13,8 @@ import numpy as np
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bounds_conditions, coordinates_in, extent_of, flatten
-from buildsys.ir.operations import Array
-from buildsys.ir.scalar import Load, Scalar, Value
+from buildsys.ir.operations import TRANSCENDENTAL, Array
+from buildsys.ir.scalar import Apply, Load, Scalar, Value
 from buildsys.ir.symbolic import Expr, Index, Shape, Symbol, compounds
 from buildsys.ir.tensor import Contract, Graph, Map, Node, Origin, Reduce
 from buildsys.ir.tensor_evaluator import Space
@@ -23,6 +23,7 @@ AnyNode = TypeVar("AnyNode", bound=Node)
 
 _MOST_INDEX_STEPS = 32
 _FEW_WEIGHTS = 32
+_CHEAP_OPERATIONS = 12
 
 
 class Rewriter:
@@ -84,6 +85,19 @@ def is_tangled(node: Node) -> bool:
     indices = (index for load in node.loads for index in load.indices if isinstance(index, Expr))
     steps = (part for index in indices for part in compounds(index) if coordinates_in(part))
     return next(islice(steps, _MOST_INDEX_STEPS, None), None) is not None
+
+
+def is_cheap(node: Map) -> bool:
+    """Whether computing an element again costs no more than loading it."""
+    operations = [part.operation for part in scalar.walk(node.body) if isinstance(part, Apply)]
+    tensors = [load for load in node.loads if load.value.data is None]
+    gathers = any(load.position is None for load in node.loads)
+    return (
+        len(operations) <= _CHEAP_OPERATIONS
+        and TRANSCENDENTAL.isdisjoint(operations)
+        and len(tensors) <= 1
+        and not gathers
+    )
 
 
 def reads_windows(node: Node) -> bool:

@@ -5,12 +5,11 @@ from __future__ import annotations
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import extent_of, flatten, invert, strides_of
-from buildsys.ir.operations import TRANSCENDENTAL
-from buildsys.ir.scalar import Apply, Load
+from buildsys.ir.scalar import Load
 from buildsys.ir.symbolic import Index, bounds, product
 from buildsys.ir.target import Concurrency, Target
-from buildsys.ir.tensor import Attention, Contract, Graph, Map, MaskedAttention, Node, Reduce
-from buildsys.passes.tensor.rewriting import is_tangled, offset_of, only_symbols, reads_windows
+from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
+from buildsys.passes.tensor.rewriting import is_cheap, is_tangled, offset_of, only_symbols, reads_windows
 from buildsys.passes.tile.draft import Draft, Placement, Refusal
 
 # These keep kernels quick to compile and their arguments few.
@@ -18,7 +17,6 @@ _MOST_MEMBERS = 64
 _MOST_INPUTS = 24
 _LARGEST_INLINED = 128
 
-_CHEAP_OPERATIONS = 12
 # A prologue runs once for each tile of columns.
 _PROLOGUE_COLUMNS = 128
 _ALIGNED_RUN = 8
@@ -49,7 +47,7 @@ def refusal_to_join(graph: Graph, draft: Draft, node: Node, placement: Placement
     points = graph.typical(map(extent_of, node.axes + node.inner))
     if _LONG_ROW < columns <= points < columns * _ENOUGH_ROWS:
         return Refusal("the rows are too few and too long to keep the whole device busy")
-    feeds_reduction = isinstance(node, Map) and isinstance(graph.sole_consumer(node.output), Reduce) and _is_cheap(node)
+    feeds_reduction = isinstance(node, Map) and isinstance(graph.sole_consumer(node.output), Reduce) and is_cheap(node)
     if feeds_reduction and draft.anchor and not any(graph.sole_consumer(v) for v in node.inputs if v in draft.offsets):
         return Refusal("the reduction after it can compute it from what is stored anyway")
     if isinstance(node, Map) and _is_cheaper_in_its_reader(graph, draft, node):
@@ -83,12 +81,12 @@ def should_inline(graph: Graph, producer: Map, consumer: Node, target: Target) -
     if isinstance(consumer, Attention):
         if not set(loads).isdisjoint(scalar.loads(consumer.key, consumer.value)):
             return _reads_keys_in_place(graph, producer, consumer)
-        if isinstance(consumer, MaskedAttention) and producer.is_view:
-            return False  # it is a copy that runs along the keys
+        if producer.is_view and loads[0] in scalar.loads(consumer.score) and producer.origins == consumer.origins:
+            return False  # it is a bias that was copied for this attention
         is_query = loads[0] in scalar.loads(consumer.query)
         if is_query and consumer.operand_type.bytes == 2 and graph.typical(producer.output.shape) >= _MANY_QUERIES:
             return False  # tensor cores outrun anything but a plain copy of their operands
-        return _is_cheap(producer) or (used_once and is_query)
+        return is_cheap(producer) or (used_once and is_query)
     if isinstance(consumer, Contract):
         is_picked = _gathers_rows(producer) and loads[0] is consumer.right and consumer.operand_type.is_float
         if used_once and is_picked and graph.typical(map(extent_of, consumer.roles[1])) <= _FEW_ROWS:
@@ -101,7 +99,7 @@ def should_inline(graph: Graph, producer: Map, consumer: Node, target: Target) -
         return False
     if used_once and isinstance(consumer, Map) and _gathers_rows(producer):
         return points <= 2 * graph.typical(producer.output.shape)  # as into a concatenation
-    return _is_cheap(producer) or (used_once and points <= graph.typical(producer.output.shape))
+    return is_cheap(producer) or (used_once and points <= graph.typical(producer.output.shape))
 
 
 def _transposes(node: Map, load: Load) -> bool:
@@ -158,18 +156,6 @@ def _is_partial(node: Node) -> bool:
 def _is_contiguous(offset: Index, axes: tuple[Index, ...]) -> bool:
     affine = strides_of(offset, only_symbols(axes)[-1:])
     return affine is not None and affine[0] in ((1,), ())
-
-
-def _is_cheap(node: Map) -> bool:
-    operations = [part.operation for part in scalar.walk(node.body) if isinstance(part, Apply)]
-    tensors = [load for load in node.loads if load.value.data is None]
-    gathers = any(load.position is None for load in node.loads)
-    return (
-        len(operations) <= _CHEAP_OPERATIONS
-        and TRANSCENDENTAL.isdisjoint(operations)
-        and len(tensors) <= 1
-        and not gathers
-    )
 
 
 def _is_good_prologue(graph: Graph, producer: Map, consumer: Contract, load: Load) -> bool:

@@ -45,6 +45,7 @@ def target(name: str) -> Target:
         skips_keys_in=(DType.FLOAT32, DType.BFLOAT16),
         widest_head=512,
         aliases_stores=True,
+        bias_rows=1,
         has_ragged_axes=True,
         concurrency=Concurrency(machine.CORES, machine.CORES),
         rates=Rates(machine.MACS_PER_MICROSECOND, machine.BYTES_PER_MICROSECOND),
