@@ -10,10 +10,10 @@ from buildsys.ir.block import Dispatch, Kernel
 from buildsys.ir.symbolic import Symbol, bounds
 from buildsys.ir.target import TakesGates, TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule, Strided
+from buildsys.passes.block.fetches import lower_epilogue
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import WARP, Chip
-from buildsys.targets.cuda.fetches import lower_epilogue
 from buildsys.targets.cuda.operands import UNIT, runs_along
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import HALF_TYPES, ceiling, extents_at, not_wasteful
