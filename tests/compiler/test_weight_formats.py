@@ -88,3 +88,11 @@ def test_rounding_to_4_bits_beats_the_plain_range():
     step = np.ptp(blocks, axis=1, keepdims=True) / 15 + 1e-30
     assert matrix.fields.max() == 15
     assert np.linalg.norm(ours - blocks) < 0.97 * np.linalg.norm(np.rint(blocks / step) * step - blocks)
+
+
+def test_an_outlier_among_the_samples_spoils_no_weight():
+    weights = np.random.default_rng(0).integers(-8, 8, (1, 5, 64)).astype(np.float32)
+    weights[..., ::32], weights[..., 1::32] = -8, 7
+    matrix = rounded(weights, WEIGHT_FORMATS["int4"], np.where(np.arange(64) == 3, 1, 1e-40))
+    np.testing.assert_allclose(matrix.fields - 8.0, weights)
+    np.testing.assert_allclose(matrix.scales, 1, rtol=1e-6)

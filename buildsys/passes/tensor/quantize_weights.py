@@ -94,7 +94,7 @@ class _Packer:
     def _importance(self, node: Contract) -> Array | None:
         """An error in a weight counts for more where the samples' activations are large."""
         span = self.ranges.get(image) if (image := _channels_of(node)) else None
-        return span.shares**4 if span and span.levels else None
+        return span.shares.astype(np.float64) ** 4 if span and span.levels else None
 
     def _is_pinned(self, node: Node) -> bool:
         return any(rule.matches(node.origins) for rule in self.options.precision_rules)

@@ -13,6 +13,7 @@ from buildsys.ir.weight_formats import QuantisedMatrix, WeightFormat
 _WEIGHTS_AT_ONCE = 1 << 17  # They stay in the cache through all the steps of rounding.
 # Of a block's range. Clipping its ends makes every step finer, and any change moves the steps to other weights.
 _SHARES = (1.0, 0.94, 0.88, 1.03, 0.97, 0.91, 0.85, 0.82)
+_LEAST_IMPORTANCE = 1e-4
 
 
 def rounded(weights: Array, form: WeightFormat, importance: Array | None = None) -> QuantisedMatrix:
@@ -26,12 +27,18 @@ def rounded(weights: Array, form: WeightFormat, importance: Array | None = None)
             return _symmetric(form.bits, blocks)
         if importance is None:
             return _with_zero_points(form.bits, blocks, np.ones((form.block, 1), np.float32), _SHARES[:3])
-        return _with_zero_points(form.bits, blocks, np.tile(importance.reshape(-1, form.block).T, len(piece)), _SHARES)
+        return _with_zero_points(form.bits, blocks, np.tile(_by_block(importance, form.block), len(piece)), _SHARES)
 
     with ThreadPoolExecutor() as pool:
         results = zip(*pool.map(round_rows, pieces), strict=True)
         fields, scales, zeros = (np.concatenate(each).reshape(*weights.shape[:2], -1) for each in results)
     return QuantisedMatrix(form, fields, scales, zeros if form.zero_type else None)
+
+
+def _by_block(importance: Array, block: int) -> Array:
+    """A column for each block, relative to its largest. No outlier in the samples makes the rest negligible."""
+    columns = importance.reshape(-1, block).T.astype(np.float64) + np.finfo(np.float64).tiny
+    return np.asarray(np.maximum(columns / columns.max(0), _LEAST_IMPORTANCE), np.float32)
 
 
 def _symmetric(bits: int, blocks: Array) -> tuple[Array, Array, Array]:
