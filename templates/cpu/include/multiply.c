@@ -1,11 +1,11 @@
 #include "multiply.h"
 
-enum { STEPS_AHEAD = 8 };
+enum { STEPS_AHEAD = 8, MOST_VECTORS = 8 };
 
 // `rows` and `vectors` are constants at each call, which keeps the accumulators in registers.
-INLINE void add_outer_product(int rows, int vectors, Floats acc[][ROW_VECTORS], const float* a, int64_t a_stride,
+INLINE void add_outer_product(int rows, int vectors, Floats acc[][MOST_VECTORS], const float* a, int64_t a_stride,
                               const float* b, int64_t group) {
-  Floats line[ROW_VECTORS];
+  Floats line[MOST_VECTORS];
   UNROLL for (int v = 0; v < vectors; ++v) line[v] = *(const Floats*)(b + column_offset(v * VECTOR_LANES, group));
   // With AVX-512, a step takes four lines from L2, which is more than the processor fetches ahead by itself.
   UNROLL for (int v = 0; VECTOR_LANES == 16 && v < vectors; ++v) __builtin_prefetch(b + v * group + STEPS_AHEAD * GROUP_COLUMNS);
@@ -17,7 +17,7 @@ INLINE void multiply_block(int rows, int vectors, int first, int64_t depth, cons
   const int64_t group = panel->group, pace = panel->pace;
   const float* b = (const float*)panel->data + column_offset(first, group);
   const char* ahead = (const char*)panel->ahead + column_offset(first, group) * sizeof *b;
-  Floats acc[STRIP_ROWS][ROW_VECTORS];
+  Floats acc[STRIP_ROWS][MOST_VECTORS];
   UNROLL for (int r = 0; r < rows; ++r) {
     UNROLL for (int v = 0; v < vectors; ++v) acc[r][v] = accumulate ? ((Floats*)(c + r * c_stride))[v] : (Floats){0};
   }
@@ -40,5 +40,11 @@ INLINE void multiply_block(int rows, int vectors, int first, int64_t depth, cons
 
 void multiply_strip(int rows, int columns, int64_t depth, const float* a, int64_t a_stride, const Panel* b, float* c,
                     int64_t c_stride, bool accumulate) {
-  for (int first = 0; first < columns; first += ROW_VECTORS * VECTOR_LANES) { ANY_BLOCK(BLOCK) }
+  int first = 0;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // With one or two rows, only a wider block has enough accumulators to hide the latency of a multiply-add.
+  for (; rows == 1 && first + 64 <= columns; first += 64) STRIDED_BLOCK(1, 8, b->stride);
+  for (; rows <= 2 && first + 32 <= columns; first += 32) rows == 1 ? STRIDED_BLOCK(1, 4, b->stride) : STRIDED_BLOCK(2, 4, b->stride);
+#endif
+  for (; first < columns; first += ROW_VECTORS * VECTOR_LANES) { ANY_BLOCK(BLOCK) }
 }
