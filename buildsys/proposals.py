@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from buildsys.errors import BuildError
 from buildsys.frontend import import_model
 from buildsys.frontend.model_reader import read_model
 from buildsys.frontend.signature import DeclaredInput, declared_inputs, output_names
-from buildsys.ir.symbolic import LARGEST_DIMENSION, Symbol
+from buildsys.ir.symbolic import LARGEST_DIMENSION, Index, Symbol, bounds
 from buildsys.ir.tensor import Graph
 from buildsys.pipeline import LockedEntry
 from buildsys.recipe.options import Dimension, HubFile, Interface, Recipe, Task
@@ -26,6 +27,7 @@ class Proposal:
     outputs: Sequence[str]
     state: Mapping[str, str]
     dims: dict[str, Dimension] = field(default_factory=dict)
+    narrowed: Mapping[str, str] = field(default_factory=dict)  # by dimension: the node that sets its `max`
     task: Task | None = None  # what the model looks made for
     tokenizer: Path | None = None
     has_task: bool = False  # whether the files beside the model bear that out
@@ -44,7 +46,8 @@ def propose(model: Path, hub: HubFile | None, path: Path) -> Proposal:
     except BuildError as error:
         found.fault = error
         return found
-    found.dims, found.task = dict(_ranges(graph, inputs)), _likely_task(graph, found)
+    found.dims, found.narrowed = dict(_ranges(graph, inputs)), graph.narrowed
+    found.task = _likely_task(graph, found)
     if found.task in ("embed", "rerank"):
         # A recipe's `max` would override the limit that the model was trained for, and the graph's own holds anyway.
         found.dims = {name: replace(each, max=None) for name, each in found.dims.items()}
@@ -67,10 +70,15 @@ def _state_patterns(outputs: Sequence[str], inputs: Collection[str]) -> dict[str
 def _ranges(graph: Graph, inputs: Mapping[str, DeclaredInput]) -> Iterator[tuple[str, Dimension]]:
     """For the names that the file has: a valid typical size, and the limits that the graph itself sets."""
     sizes = nearest_valid_sizes(graph, graph.input_dimensions) or graph.input_dimensions
-    names = {axis for each in inputs.values() for axis in each.shape}
+    extents: dict[int | str, set[Index]] = defaultdict(set)
+    for value in (value for value in graph.inputs if value.name in inputs):
+        for label, extent in zip(inputs[value.name].shape, value.shape, strict=True):
+            extents[label].add(extent)
     for symbol, typical in sizes.items():
-        if isinstance(symbol, Symbol) and symbol.name in names:
-            yield symbol.name, Dimension(None, symbol.high if symbol.high < LARGEST_DIMENSION // 2 else None, typical)
+        if isinstance(symbol, Symbol) and symbol.name in extents:
+            # A `max` would also hold for the axes that have only their name in common with this one.
+            has_max = all(bounds(each)[1] <= symbol.high < LARGEST_DIMENSION // 2 for each in extents[symbol.name])
+            yield symbol.name, Dimension(None, symbol.high if has_max else None, typical)
 
 
 def _likely_task(graph: Graph, found: Proposal) -> Task | None:

@@ -5,14 +5,19 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 from buildsys_runtime.terminal import printable
 
 from buildsys.errors import BuildError
 from buildsys.recipe.options import HubFile
+
+if TYPE_CHECKING:
+    from buildsys.proposals import Proposal
 
 _SHOWN_TENSORS = 12
 _OPTIONS = """\
@@ -37,10 +42,8 @@ def command(model: Path, output: Path | None, force: bool) -> None:
     from buildsys.recipe.model_file import locate_model
 
     hub = _hub_file(model)
-    path, model = (
-        output or Path(f"{model.parts[1] if hub else model.stem}.yaml"),
-        locate_model(hub, external_data) if hub else model,
-    )
+    path = output or Path(f"{model.parts[1] if hub else model.stem}.yaml")
+    model = locate_model(hub, external_data) if hub else model
     check_outputs([(path, RECIPE)], [model, *(model.parent / name for name in external_data(model))])
     if path.exists() and not force:
         raise BuildError(f"{path} exists; choose another file with -o, or replace it with --force")
@@ -65,45 +68,60 @@ def recipe_text(model: Path, path: Path, hub: HubFile | None = None) -> tuple[st
     from buildsys.proposals import propose
 
     found = propose(model, hub, path)
+    source = f"{{hub: {_quoted(hub.repository)}, file: {_quoted(hub.file)}}}" if hub else _relative(model, path)
+    lines = [f"model: {source}", "", *_task(found, path, hub), *_state(found), *_signature(found), *_dims(found)]
+    return "\n".join([*lines, _OPTIONS]), found.fault
 
-    def source(place: Path) -> str:
-        relative = os.path.relpath(place.parent.resolve() / place.name, path.parent.resolve())
-        return _quoted(f"./{relative}" if relative.startswith("~") else relative)
 
-    lines = [
-        f"model: {{hub: {_quoted(hub.repository)}, file: {_quoted(hub.file)}}}" if hub else f"model: {source(model)}",
-        "",
-    ]
-    if found.task:
-        hidden, tokenizer = "" if found.has_task else "# ", "{hub: OWNER/NAME}  # or a folder"
-        if found.tokenizer:
-            tokenizer = f"{{hub: {_quoted(hub.repository)}}}" if hub else source(found.tokenizer)
-        advice = "Remove these for a bundle that takes tensors." if found.has_task else "Uncomment these to take text."
-        advice = (
-            f"These would take text, but {printable(' '.join(found.obstacle.split()))}" if found.obstacle else advice
-        )
-        lines += [f"# {advice}", f"{hidden}task: {found.task}", f"{hidden}tokenizer: {tokenizer}", ""]
+def _task(found: Proposal, path: Path, hub: HubFile | None) -> list[str]:
+    if not found.task:
+        return []
+    tokenizer = "{hub: OWNER/NAME}  # or a folder"
+    if found.tokenizer:
+        tokenizer = f"{{hub: {_quoted(hub.repository)}}}" if hub else _relative(found.tokenizer, path)
+    keys = [f"task: {found.task}", f"tokenizer: {tokenizer}"]
+    if found.has_task:
+        return ["# Remove these for a bundle that takes tensors.", *keys, ""]
+    advice = f"These would take text, but {found.obstacle}" if found.obstacle else "Uncomment these to take text."
+    return [_comment(advice), *(f"# {key}" for key in keys), ""]
+
+
+def _state(found: Proposal) -> Iterator[str]:
     for present, past in found.state.items():
-        state = f'state: {{"{present}": "{past}"}}'
-        lines += (
-            [state, ""]
-            if found.has_task
-            else ["# Uncomment this to keep the KV cache on the device.", f"# {state}", ""]
-        )
-    lines += ["# The model's inputs. Uncomment them to name or fix axes.", "# inputs:"]
+        key = f'state: {{"{present}": "{past}"}}'
+        yield from [key] if found.has_task else ["# Uncomment this to keep the KV cache on the device.", f"# {key}"]
+        yield ""
+
+
+def _signature(found: Proposal) -> Iterator[str]:
+    yield from ("# The model's inputs. Uncomment them to name or fix axes.", "# inputs:")
     for name, each in list(found.inputs.items())[:_SHOWN_TENSORS]:
         shape = ", ".join(str(axis) if isinstance(axis, int) else _quoted(axis) for axis in each.shape)
         note = "; the file has no shape for it, so one is needed here" if name in found.shapeless else ""
-        lines.append(f"#   {_quoted(name)}: [{shape}]  # {each.type}{note}")
+        yield f"#   {_quoted(name)}: [{shape}]  # {each.type}{note}"
     outputs = ", ".join(map(_quoted, found.outputs[:_SHOWN_TENSORS]))
-    lines += ["", "# Any tensors of the graph; the rest is cut away.", f"# outputs: [{outputs}]", ""]
-    if found.dims:
-        lines += ["# A number fixes a dimension. `min` and `max` are enforced; `typical` affects only speed.", "dims:"]
-        for name, sizes in found.dims.items():
-            limits = ", ".join(f"{key}: {size}" for key, size in asdict(sizes).items() if size is not None)
-            lines.append(f"  {_quoted(name)}: {{{limits}}}")
-        lines.append("")
-    return "\n".join([*lines, _OPTIONS]), found.fault
+    yield from ("", "# Any tensors of the graph; the rest is cut away.", f"# outputs: [{outputs}]", "")
+
+
+def _dims(found: Proposal) -> Iterator[str]:
+    if not found.dims:
+        return
+    yield from ("# A number fixes a dimension. `min` and `max` are enforced; `typical` affects only speed.", "dims:")
+    for name, sizes in found.dims.items():
+        if sizes.max is not None and name in found.narrowed:
+            yield f"  {_comment(found.narrowed[name])}"
+        limits = ", ".join(f"{key}: {size}" for key, size in asdict(sizes).items() if size is not None)
+        yield f"  {_quoted(name)}: {{{limits}}}"
+    yield ""
+
+
+def _relative(place: Path, recipe: Path) -> str:
+    relative = os.path.relpath(place.parent.resolve() / place.name, recipe.parent.resolve())
+    return _quoted(f"./{relative}" if relative.startswith("~") else relative)
+
+
+def _comment(text: str) -> str:
+    return f"# {printable(' '.join(text.split()))}"
 
 
 def _quoted(text: str) -> str:

@@ -23,7 +23,7 @@ from buildsys.frontend.signature import DeclaredInput, declared_inputs, optional
 from buildsys.frontend.survey import Survey
 from buildsys.ir.dtypes import DType
 from buildsys.ir.scalar import Value
-from buildsys.ir.tensor import Axis, Graph
+from buildsys.ir.tensor import Graph
 from buildsys.recipe.options import Interface
 
 _MOST_GUESSES = 4
@@ -90,11 +90,11 @@ class _Job:
             survey = self._survey(Dimensions(self.shapes, self.interface))
             if not survey or not survey.untied():
                 raise
-            return self._renamed(survey.untied()).surveyed()
+            return self._renamed(survey).surveyed()
         survey = self._survey(learned)
         if survey and (untied := survey.untied()):
             with suppress(BuildError):
-                apart, tensors = self._renamed(untied).surveyed()
+                apart, tensors = self._renamed(survey).surveyed()
                 return replace(apart, as_named=graph if any(axis == 0 for _, axis in untied) else None), tensors
         return replace(graph, leeway=replace(graph.leeway, stretches=survey.stretches() if survey else {})), named
 
@@ -141,14 +141,15 @@ class _Job:
             return None
         return survey
 
-    def _renamed(self, names: Mapping[Axis, str]) -> _Job:
-        """What the recipe says of an axis under its old name still holds."""
-        inputs, dims = dict(self.inputs), dict(self.interface.dims)
-        for (name, axis), new in names.items():
+    def _renamed(self, survey: Survey) -> _Job:
+        """What the recipe says of an axis under its old name still holds, unless the graph fixes that axis."""
+        inputs, dims, fixed = dict(self.inputs), dict(self.interface.dims), survey.fixed_axes()
+        for (name, axis), new in survey.untied().items():
             shape = inputs[name].shape
             while any(new in each.shape for each in self.inputs.values()):
                 new += "_"
             inputs[name] = replace(inputs[name], shape=(*shape[:axis], new, *shape[axis + 1 :]))
-            dims |= {new: dims[str(shape[axis])]} if shape[axis] in dims else {}
+            if shape[axis] in dims and (name, axis) not in fixed:
+                dims[new] = dims[str(shape[axis])]
         dims = {name: each for name, each in dims.items() if any(name in x.shape for x in inputs.values())}
         return replace(self, inputs=inputs, interface=replace(self.interface, dims=dims))

@@ -111,10 +111,13 @@ class Dimensions:
             raise Refusal(message)
         if low == high and (symbol.name in self._opened or symbol.name in self._asked):
             raise Refusal(f"{message}, which fixes {symbol} at {low} although the recipe lets it vary")
-        if (low, high) != (symbol.low, symbol.high):
-            limit = f"at least {low}" if high == symbol.high else f"at most {high}"
-            limit = f"exactly {low}" if low == high else limit
-            key = symbol.name if low == high or high != symbol.high else f"{symbol.name} from"
+        if (low, high) != (symbol.low, symbol.high) and symbol.name in self._extents:
+            key, limit = symbol.name, f"at most {high}"
+            if low == high:
+                limit = f"exactly {low}"
+                self.narrowed.pop(f"{symbol.name} from", None)
+            elif high == symbol.high:
+                key, limit = f"{symbol.name} from", f"at least {low}"
             self.narrowed[key] = f"The dimension {symbol} must be {limit}, for the node {node!r}: {message}"
             self._replace(symbol, _extent(symbol.name, low, high))
 

@@ -87,5 +87,7 @@ def _declare(info: ValueInfoProto, override: DeclaredShape | None) -> DeclaredIn
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             shape.append(dim.dim_value)
         else:
-            shape.append(f"{info.name}_{axis}" if dim.dim_param in ("", "?", "None", "-1") else dim.dim_param)
+            # A name that is a number is most often the size that the exporter traced.
+            is_unnamed = dim.dim_param in ("", "?", "None", "-1") or dim.dim_param.isdigit()
+            shape.append(f"{info.name}_{axis}" if is_unnamed else dim.dim_param)
     return DeclaredInput(element, tuple(shape))

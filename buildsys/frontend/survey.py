@@ -9,7 +9,7 @@ So the runtime may repeat an input along an axis of 1, if each pinned extent has
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from buildsys.frontend.builder import Builder
 from buildsys.frontend.dimensions import DeclaredShape, Dimensions, solved_for
@@ -85,6 +85,12 @@ class Survey(Builder):
         self.meetings += ((other, extent) for other in self.roles[role])
         self.roles[role].append(extent)
 
+    def broadcast_to(self, value: Value, shape: Sequence[Index], what: str) -> None:
+        """Only `value` may be repeated."""
+        pairs = zip(reversed(value.shape), reversed(shape), strict=False)
+        self._pin(*(full for extent, full in pairs if extent not in (1, full)))
+        super().broadcast_to(value, shape, what)
+
     def _equal_extent(self, first: Index, second: Index) -> Index:
         self.meetings.append((first, second))
         first, second = substitute(first, self.solved), substitute(second, self.solved)
@@ -137,12 +143,13 @@ class Survey(Builder):
         """Exporters also read a mask by gathering it at positions that they count along another input."""
         for load in node.loads:
             for index, extent in zip(load.indices, load.value.shape, strict=True):
+                counted: Iterable[Index] = ()
                 if isinstance(index, Scalar):
-                    is_met = all(self.known.source(each.value) is not Source.DATA for each in scalar.loads(index))
-                else:
-                    is_met = bool(bounds_conditions([index], [extent]))
-                factors = (extent, *symbols(extent)) if is_met else ()
-                yield from ((factor, other) for factor in factors for other in node.output.shape)
+                    if all(self.known.source(each.value) is not Source.DATA for each in scalar.loads(index)):
+                        counted = node.output.shape
+                elif bounds_conditions([index], [extent]):
+                    counted = map(extent_of, coordinates_in(index))
+                yield from ((factor, other) for other in counted for factor in (extent, *symbols(extent)))
 
     def _ties(self) -> Iterator[frozenset[Symbol]]:
         """Sets of axes whose names the graph bears out."""
@@ -168,6 +175,10 @@ class Survey(Builder):
             if name not in self.bound and (first != next(iter(firsts[label].values())) or is_idle_formula):
                 renamed[name, axis] = f"{first[0]}_{first[1]}"
         return renamed
+
+    def fixed_axes(self) -> set[Axis]:
+        """Those that the graph allows only one size."""
+        return {axis for symbol, axis in self.axes.items() if isinstance(self.solved.get(symbol), int)}
 
     def stretches(self) -> dict[Axis, int]:
         """The axes that may be 1, each with a group of which one at least must have the full size; 0 for no group."""

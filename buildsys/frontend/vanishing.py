@@ -15,7 +15,7 @@ from buildsys.frontend.refusal import Refusal
 from buildsys.ir import scalar
 from buildsys.ir.indexing import bind, bounds_conditions, coordinates, flatten
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
-from buildsys.ir.symbolic import Index, Shape, Symbol, maximum, substitute, total
+from buildsys.ir.symbolic import Index, Shape, Symbol, bounds, maximum, product, substitute, total
 from buildsys.ir.tensor import Contract, Map, Node, Reduce
 
 MOST_VANISHING = 3  # dimensions at one node; each subset of them is tried
@@ -35,7 +35,8 @@ def forbid_all(graph: Builder, operands: Sequence[Operand]) -> None:
 
 
 def may_vanish(extent: Index) -> bool:
-    return isinstance(extent, Symbol) and extent.low <= 1 <= extent.high
+    low, high = bounds(extent)
+    return not isinstance(extent, int) and low <= 1 <= high
 
 
 def follow(
@@ -96,7 +97,7 @@ def lacking_axes(
     """The axes of `kept` without which it is `real`, where each of `ones` is 1. Both are computed from `given`."""
     if not isinstance(kept, Value) or not isinstance(real, Value):
         return None
-    meaning = _Meaning(graph, {x: 1 for x in ones if isinstance(x, Symbol)}, given)
+    meaning = _Meaning(graph, ones, given)
     if kept.dtype is not real.dtype or meaning.of(kept) != meaning.of(real):
         return None
     for axes in (frozenset(), frozenset(axis for axis, extent in enumerate(kept.shape) if extent in ones)):
@@ -108,12 +109,13 @@ def lacking_axes(
 class _Meaning:
     """Describes a tensor's elements in row-major order, in a way that axes of 1 do not change."""
 
-    def __init__(self, graph: Builder, sizes: dict[Symbol, Index], given: Collection[Operand]) -> None:
-        self.graph, self.sizes, self.known = graph, sizes, dict[Operand, object](zip(given, given, strict=True))
+    def __init__(self, graph: Builder, ones: Sequence[Index], given: Collection[Operand]) -> None:
+        self.graph, self.ones, self.known = graph, ones, dict[Operand, object](zip(given, given, strict=True))
+        self.sizes: dict[Symbol, Index] = {x: 1 for x in ones if isinstance(x, Symbol)}
         self.numbers: dict[object, int] = {}  # They keep descriptions shallow.
 
     def sized(self, indices: Sequence[Index]) -> Shape:
-        return tuple(substitute(index, self.sizes) for index in indices)
+        return tuple(1 if index in self.ones else substitute(index, self.sizes) for index in indices)
 
     def of(self, value: Value) -> object:
         if value not in self.known:
@@ -137,8 +139,7 @@ class _Meaning:
             parts[part] = self.numbers.setdefault(self._of_part(part, parts), len(self.numbers))
         if isinstance(body, Load) and body.position is not None and len(space) == sum(x != 0 for x in axes):
             shape, source = self.sized(node.output.shape), self.sized(body.value.shape)
-            is_whole = self.sized([node.output.size]) == self.sized([body.value.size])
-            if is_whole and flatten(body.position, source) == flatten(axes, shape):
+            if product(shape) == product(source) and flatten(body.position, source) == flatten(axes, shape):
                 return self.of(body.value) if node.output.dtype is body.value.dtype else node
         return getattr(node, "combiner", "add"), node.output.dtype, space, parts[body]
 

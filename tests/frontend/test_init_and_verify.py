@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from buildsys import onnx_backend
 from buildsys.commands.main import cli
+from buildsys.frontend import import_model
 from buildsys.frontend.reference import Reference
 from buildsys.ir.dtypes import DType
 from buildsys.recipe.loader import load_recipe
@@ -139,3 +140,24 @@ def test_an_operator_that_onnx_runtime_has_only_for_gpus_is_checked_in_numpy(tmp
     (tmp_path / "recipe.yaml").write_text("model: model.onnx")
     output = run("verify", tmp_path / "recipe.yaml").output
     assert "not how its operators were read" in output and "cpu: matches" in output
+
+
+def initialised(folder, text, opset=20, **initializers):
+    onnx.save(parse(text, opset, **initializers), folder / "net.onnx")
+    assert "build it with" in run("init", folder / "net.onnx", "-o", folder / "net.yaml").output
+    return folder / "net.yaml"
+
+
+@pytest.mark.parametrize(("label", "most"), [("other", 8), ("s", None)])
+def test_init_limits_only_what_the_graph_does_and_names_the_node(tmp_path, label, most):
+    text = f"""(float[s] x, float[{label}] z) => (float[] y, float[] w) {{
+        n = Shape(x)  p = Slice(table, start, n)  y = Add(x, p)  w = Relu(z) }}"""
+    path = initialised(tmp_path, text, table=floats(8), start=[0])
+    assert load_recipe(path).interface.dims["s"].max == most
+    assert ("for the node 'y'" in path.read_text()) == bool(most)
+
+
+def test_inits_ranges_leave_a_namesake_that_the_graph_fixes(tmp_path):
+    recipe = load_recipe(initialised(tmp_path, "(float[d, d] x) => (float[] y) { y = MatMul(x, w) }", w=floats(4, 3)))
+    rows, width = import_model(recipe.model, recipe.interface).inputs[0].shape
+    assert (str(rows), width) == ("d", 4)

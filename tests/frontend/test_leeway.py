@@ -101,9 +101,8 @@ def test_a_wrongly_named_mask(label):
 
 def test_a_narrowed_range_names_its_node():
     case = Case("(float[n] x, float[5] z) => (float[] y) { y = Add(x, z) }")
-    assert [*import_model(case.model()).narrowed.values()][-1].startswith(
-        "The dimension n must be exactly 5, for the node 'y'"
-    )
+    (line,) = import_model(case.model()).narrowed.values()
+    assert line.startswith("The dimension n must be exactly 5, for the node 'y'")
 
 
 SQUEEZE_AS_IF = """k = Shape(x)  d = Gather(k, a2)  is_one = Equal(d, a1)
@@ -140,3 +139,34 @@ def test_weights_that_are_listed_as_inputs_stay_constants():
     assert not import_model(model).leeway.defaults
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(1), "not_an_input"))
     assert list(import_model(model).leeway.defaults) == ["w"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "shapes"),
+    [
+        ("float[n, 1, s, s] x", "y = Conv<pads = [1, 1, 1, 1]>(x, k)", dict(x=(2, 1, 3, 5))),
+        ("float[d, d, d] x", "y = MatMul(x, w)", dict(x=(2, 5, 4))),
+        ('float["1", 4] x', "y = Relu(x)", dict(x=(3, 4))),
+        (
+            "float[n, s, 4] q, float[n, 4, s] x, float[n, 1, s] m",
+            "p = MatMul(q, x)  y = Add(p, m)",
+            dict(q=(2, 3, 4), x=(2, 4, 5), m=(2, 1, 5)),
+        ),
+        ("float[n, 4] x, float[m, 3] c", "y = Gemm(x, w, c)", dict(x=(5, 4), c=(1, 3))),
+    ],
+)
+def test_shapes_that_the_names_do_not_foresee(inputs, body, shapes):
+    case = Case(f"({inputs}) => (float[] y) {{ {body} }}", NUMBERS | {"w": (4, 3), "k": (2, 1, 3, 3)})
+    assert_close(evaluate_graph(import_model(case.model()), arrays(**shapes)), case.expected(arrays(**shapes)))
+
+
+def test_a_one_way_broadcast_repeats_only_its_own_side():
+    case = Case("(float[n, 4] x, float[m, 3] c) => (float[] y) { y = Gemm(x, w, c) }", {"w": (4, 3)})
+    assert import_model(case.model()).leeway.stretches == {("c", 0): 0}
+
+
+def test_a_squeeze_of_an_extent_that_is_a_formula():
+    case = Case("(float[1, 1, t] x) => (float[] y) { c = Conv(x, k)  s = Squeeze(c)  y = Relu(s) }", {"k": (2, 1, 3)})
+    with built(case).load() as model:
+        for length in (3, 6):
+            assert_close(model.run(inputs := arrays(x=(1, 1, length))), case.expected(inputs))

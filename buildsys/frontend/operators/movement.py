@@ -12,7 +12,7 @@ from buildsys.frontend.operators.elementwise import clamp
 from buildsys.frontend.operators.generators import only_element
 from buildsys.frontend.refusal import Refusal, expect
 from buildsys.frontend.sizes import indicator
-from buildsys.frontend.vanishing import forbid_ones, may_vanish
+from buildsys.frontend.vanishing import may_vanish
 from buildsys.ir import symbolic
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten, unflatten
@@ -94,10 +94,6 @@ def squeeze(graph: Builder, call: Call) -> Value:
         unsure = [axis for axis, extent in enumerate(x.shape) if may_vanish(extent)]
         if unsure and graph.dimensions.takes_other_rank(graph.origin.name):
             graph.agree(x.shape[unsure[-1]], 1, "the extent that the model needs squeezed away and 1")
-        axes = [axis for axis, extent in enumerate(x.shape) if extent == 1]
-        for extent in x.shape:
-            if extent != 1 and not may_vanish(extent):
-                forbid_ones(graph, [extent], "with no axes given")
         y = graph.reshape(x, [extent for extent in x.shape if extent != 1])
         graph.vanishing |= {y: frozenset(n for n, extent in enumerate(y.shape) if may_vanish(extent))} if unsure else {}
         return y
