@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, helper
 from onnx.defs import OpSchema
 
@@ -18,6 +19,7 @@ from buildsys.frontend.call import OPERATORS, Call, Operand, TensorList
 from buildsys.frontend.custom import import_custom
 from buildsys.frontend.element_types import storage_of
 from buildsys.frontend.heads import add_head, has_head
+from buildsys.frontend.labels import label_table
 from buildsys.frontend.model_reader import TensorReader, node_name, tensors_read
 from buildsys.frontend.operators import experimental
 from buildsys.frontend.operators.sequences import as_outputs
@@ -81,6 +83,8 @@ class Importer:
             inputs.append(Value(graph.fresh_name(name), storage_of(each.type), graph.dimensions.shape(name)))
             scope.values[name] = graph.typed(inputs[-1], each.type)
             graph.known.shapes.add(inputs[-1].shape)
+        if (labels := label_table(self.model.graph)) is not None and labels.name not in scope.values:
+            scope.values[labels.name] = graph.constant(np.arange(len(labels.string_data)), labels.name)
         try:
             results = self._graph(self.model.graph, scope, output_names)
         except _Skipped:
@@ -158,6 +162,9 @@ class Importer:
         function = self.functions.get((node.domain, node.op_type, node.overload))
         if function is None and node.domain == "com.microsoft" and node.op_type in _NOW_STANDARD:
             node, scope = _as_standard(node), replace(scope, opsets={**scope.opsets, "": schemas.NEWEST_OPSET})
+        if not _domain(node.domain) and scope.opsets.get("", 0) < experimental.ADOPTED.get(node.op_type, 0):
+            scope = replace(scope, opsets={**scope.opsets, "": experimental.ADOPTED[node.op_type]})
+            node = experimental.as_adopted(node)
         names = [self.graph.origin, Origin(self.graph.origin.name, _qualified_name(node))]
         rule = next((each for each in reversed(self.rules) if not scope.origin and each.matches(names)), None)
         schema = _definition(node, scope.opsets) if function is None and rule is None else None

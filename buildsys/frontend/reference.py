@@ -5,21 +5,23 @@ from __future__ import annotations
 import importlib.util
 import logging
 import os
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, NodeProto, ValueInfoProto
 
 from buildsys.errors import BuildError
 from buildsys.frontend.attempts import import_model
 from buildsys.frontend.heads import OUTPUTS, SHORTEST_NORM, has_head
+from buildsys.frontend.labels import class_labels
 from buildsys.frontend.model_reader import TEXT_SUFFIX, TensorReader, all_nodes, read_model
 from buildsys.frontend.signature import output_names
 from buildsys.ir.dtypes import DType
+from buildsys.ir.interning import postorder
 from buildsys.ir.operations import Array
 from buildsys.ir.tensor import Head
 from buildsys.ir.tensor_evaluator import evaluate_graph
@@ -29,6 +31,7 @@ _INTEGER_PRODUCTS = frozenset(
     {"QLinearConv", "QLinearMatMul", "QGemm", "QAttention", "MatMulInteger", "MatMulIntegerToFloat"}
     | {"DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 )
+_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial")
 _TIE = 1e-5
 _OWN = "the imported model in NumPy (this checks the passes and kernels, but not how its operators were read)"
 
@@ -45,7 +48,7 @@ class Reference:
         self._head = import_model(path, interface).head if has_head(interface) else None
         _apply(interface, model)
         _cut(given or {}, model)
-        self.labels, was_rounding = _class_labels(model), _in_full_precision(model)
+        self.labels, was_rounding = class_labels(model.graph), _in_full_precision(model)
         was_evicting = (keeps_caches or bool(interface.state)) and _without_eviction(model)
         try:
             differs = (
@@ -150,6 +153,20 @@ def nonstandard_nodes(path: Path, tensors: Set[str]) -> list[NamedNode]:
     ]
 
 
+def random_nodes(path: Path) -> list[NamedNode]:
+    """Those that draw random numbers, themselves or in a subgraph or function. No two implementations draw the same."""
+    model = read_model(path)
+    bodies = {(each.domain, each.name): each.node for each in model.functions}
+
+    def operators(nodes: Iterable[NodeProto]) -> list[tuple[str, str]]:
+        return [(node.domain, node.op_type) for node in all_nodes(nodes)]
+
+    def draws(node: NodeProto) -> bool:
+        return any(name in _RANDOM for _, name in postorder(operators([node]), lambda x: operators(bodies.get(x, ()))))
+
+    return [NamedNode(node.op_type, tuple(node.input), tuple(node.output)) for node in model.graph.node if draws(node)]
+
+
 def _with_head(
     head: Head, interface: Interface, inputs: Mapping[str, Array], outputs: dict[str, Array]
 ) -> dict[str, Array]:
@@ -171,11 +188,6 @@ def _with_head(
     if interface.normalize:
         x /= np.maximum(np.linalg.norm(x, axis=1, keepdims=True), SHORTEST_NORM)
     return {OUTPUTS[interface.task]: x.astype(np.float32)}
-
-
-def _class_labels(model: ModelProto) -> list[int | str]:
-    lists = [each for node in model.graph.node for each in node.attribute if each.name.startswith("classlabels_")]
-    return [*lists[-1].ints, *(each.decode(errors="replace") for each in lists[-1].strings)] if lists else []
 
 
 def _in_full_precision(model: ModelProto) -> bool:

@@ -10,6 +10,9 @@ ROWS, HEADS = floats(2, 5, 16), {"x": floats(2, 5, 12), "w": floats(12, 36), "b"
 TURNS = {"x": ROWS, "p": integers(9, 3, 2, 5), "c": np.cos(floats(9, 4)), "s": np.sin(floats(9, 4))}
 QKV = {"q": floats(2, 5, 16), "k": floats(2, 5, 8), "v": -floats(2, 5, 8)}
 GQA = QKV | {"": None, " ": None, "lasts": np.array([4, 4], np.int32), "total": np.array(5, np.int32)}
+CACHED = {"q": ROWS, "k": floats(2, 2, 3, 8), "v": -floats(2, 2, 3, 8), "bias": floats(48)}
+REORDERED = {"x": floats(2, 32), "w": integers(256, 3, 2, 8, dtype=np.uint8), "scales": floats(6)}
+REORDERED |= {"": None, "g_idx": integers(2, 32, dtype=np.int32)}
 EMBEDDED = {"ids": integers(9, 2, 5, dtype=np.int32), "": None, "words": integers(256, 9, 8, dtype=np.uint8)}
 EMBEDDED |= {"places": integers(256, 6, 8, dtype=np.uint8), " ": None, "g": integers(256, 8, dtype=np.uint8)}
 EMBEDDED |= {"b": integers(99, 8, dtype=np.uint8), "mask": np.ones((2, 5), np.int32)}
@@ -45,6 +48,8 @@ def model_of(node, inputs, outputs="y"):
         ("Attention<num_heads = 2>", HEADS | {"mask": np.array([5, 4, 2, 0], np.int32)}, "y"),
         ("GroupQueryAttention<num_heads = 2, kv_num_heads = 1, causal = 0>", GQA, "y, keys, values"),
         ("QEmbedLayerNormalization", EMBEDDED, "y, lengths"),
+        ("MultiHeadAttention<num_heads = 2>", CACHED, "y"),
+        ("MatMulNBits<K = 32, N = 3, block_size = 16>", REORDERED, "y"),
         ('CDist<metric = "euclidean">', {"a": floats(4, 3), "b": floats(6, 3)}, "y"),
         ("Trilu<upper = 0>", {"x": ROWS}, "y"),
     ],
@@ -105,3 +110,21 @@ def test_a_cache_that_holds_only_a_window(before, resident):
     model.graph.output.add(name="keys")
     results = evaluate(model, **arrays), onnx_runtime(model, arrays)
     assert_close(*(each | {"keys": each["keys"][:, :, :resident]} for each in results))
+
+
+@pytest.mark.parametrize(
+    "node", ["ThresholdedRelu", "MeanVarianceNormalization", "MeanVarianceNormalization<across_channels = 1>"]
+)
+def test_operators_from_before_they_were_standard(node):
+    model, x = parse(f"(float[n, 3, 2, 4] x) => (float[] y) {{ y = {node}(x) }}", 8), floats(2, 3, 2, 4)
+    assert_close(evaluate(model, x=x), onnx_runtime(model, {"x": x}))
+
+
+def test_g_idx_picks_the_zero_points_too():
+    """ONNX Runtime's CPU kernel leaves them out."""
+    zeros, owners = np.array([0x21, 0x9F, 0x40], np.uint8), REORDERED["g_idx"]
+    inputs = {name or "zeros": x if name else zeros for name, x in REORDERED.items()}
+    model, arrays = model_of("MatMulNBits<K = 32, N = 3, block_size = 16>", inputs)
+    fields, points = (np.stack([x & 15, x >> 4], -1).reshape(3, -1).astype(np.float32) for x in (inputs["w"], zeros))
+    weights = (fields - points[:, owners]) * inputs["scales"].reshape(3, 2)[:, owners]
+    assert_close(evaluate(model, **arrays), {"y": inputs["x"] @ weights.T})

@@ -14,7 +14,7 @@ from buildsys.passes.tensor.rows import prove_independent_rows
 from buildsys.passes.tensor.simplify import take_faster_bodies
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import Interface, TargetOptions
-from tests.frontend.models import evaluate, floats, imported, onnx_runtime
+from tests.frontend.models import evaluate, floats, imported, onnx_runtime, parse
 from tests.support import Built, assert_close
 
 X = np.round(floats(40, 5) * 2) / 2  # Halves, so that some equal a threshold.
@@ -143,9 +143,15 @@ def test_a_tree_classifier(labels, weigh, has_base, transform):
     scores = 1 if len(labels) == 2 else 3
     trees = forest("class", lambda tree: [tree % scores], weigh=weigh)
     base = {"base_values": (floats(scores) / 8).tolist()} if has_base else {}
-    is_undefined = scores == 1 and (transform == "SOFTMAX" or (transform == "LOGISTIC" and weigh is not float))
+    is_undefined = scores == 1 and transform == "SOFTMAX"
     with pytest.raises(BuildError, match="does not define") if is_undefined else nullcontext():
         check("TreeEnsembleClassifier", classlabels_int64s=labels, post_transform=transform, **base, **trees)
+
+
+def test_two_classes_with_a_score_each():
+    trees = forest("class", lambda tree: [0, 1])
+    trees["class_weights"][::2] = [-each for each in trees["class_weights"][1::2]]
+    check("TreeEnsembleClassifier", classlabels_int64s=[0, 1], post_transform="LOGISTIC", **trees)
 
 
 @pytest.mark.parametrize(("arch", "precision"), [("cpu", None), ("cuda:sm_90a", DType.FLOAT16), ("vulkan", None)])
@@ -185,6 +191,17 @@ def test_maps_are_their_values_and_strings_their_positions_in_the_reference_too(
     results = evaluate(model, x=X)
     np.testing.assert_array_equal(results["label"], results["maps"].argmax(1))
     assert_close(results, Reference(tmp_path / "model.onnx", Interface()).run({"x": X}))
+
+
+def test_a_label_that_is_picked_from_a_list_of_strings(tmp_path):
+    text = "(float[n, 5] x) => (string[] label) { best = ArgMax<axis = 1>(x)  label = Gather(classes, best) }"
+    (tmp_path / "model.onnx").write_bytes((model := parse(text, classes=list("zamb0"))).SerializeToString())
+    expected = {"label": X.argmax(1)[:, None]}
+    assert_close(evaluate(model, x=X), expected)
+    assert_close(Reference(tmp_path / "model.onnx", Interface()).run({"x": X}), expected)
+    model.graph.node.append(helper.make_node("Cast", ["label"], ["number"], to=TensorProto.INT64))
+    with pytest.raises(BuildError, match="string"):
+        imported(model)
 
 
 def test_only_a_tie_excuses_another_label():

@@ -48,3 +48,13 @@ def test_verify_builds_and_compares_sequences(tmp_path):
     onnx.save(looping(ITEMS["by step"]), tmp_path / "model.onnx")
     (tmp_path / "recipe.yaml").write_text("model: model.onnx")
     assert "cpu: matches" in run("verify", tmp_path / "recipe.yaml").output
+
+
+@pytest.mark.parametrize("split", ["two", "lengths"])
+def test_a_split_into_as_many_parts_as_the_run_has(split):
+    text = f"(float[3, n] x, int64[m] lengths) => (seq(float[]) y) {{ y = SplitToSequence<axis = 1>(x, {split}) }}"
+    model = parse(text, two=2)
+    for lengths in ([2, 0, 3], [4]):
+        inputs = {"x": floats(3, sum(lengths)), "lengths": np.array(lengths)}
+        actual = with_lists(evaluate(model, **inputs))
+        assert_close(without_lists(actual), without_lists(onnx_runtime(model, inputs)))

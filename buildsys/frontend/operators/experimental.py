@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from onnx import NodeProto, helper
+
 from buildsys.frontend.builder import Builder
 from buildsys.frontend.call import Call, operator
 from buildsys.frontend.operators.elementwise import softplus
@@ -10,8 +12,20 @@ from buildsys.frontend.refusal import expect
 from buildsys.ir.scalar import Value, apply, load
 
 NAMES = ("Affine", "Scale", "ScaledTanh", "ParametricSoftplus", "ImageScaler", "Crop", "DynamicSlice")
+# These became standard, in the opsets given. Before that they are read as that opset has them.
+ADOPTED = {"ThresholdedRelu": 10, "MeanVarianceNormalization": 9}
 
 operator("DynamicSlice")(slice_operator)
+
+
+def as_adopted(node: NodeProto) -> NodeProto:
+    """MeanVarianceNormalization had flags where it now has `axes`."""
+    if node.op_type != "MeanVarianceNormalization":
+        return node
+    flags = {each.name: each.i for each in node.attribute}
+    expect(flags.get("normalize_variance", 1), "normalize_variance=0 is not supported")
+    axes = [0, 1, 2, 3] if flags.get("across_channels") else [0, 2, 3]
+    return helper.make_node(node.op_type, node.input, node.output, node.name, axes=axes)
 
 
 @operator("Affine")

@@ -176,7 +176,6 @@ def matmul_packed(graph: Builder, call: Call) -> Value:
     x, depth, columns, block = call[0], call.need("K"), call.need("N"), call.need("block_size")
     bits, blocks, zeros = call.choice("bits", 4, 2, 8), ceil_divide(depth, block), call.optional(3)
     allows_int8 = call.get("accuracy_level", 0) == 4
-    expect(call.optional(4) is None, "g_idx is not supported")
 
     def by_column(value: Value, width: Index) -> Value:
         graph.agree(value.size, columns * width, f"the size of {value.name!r} and that for K, N and block_size")
@@ -185,12 +184,22 @@ def matmul_packed(graph: Builder, call: Call) -> Value:
     packed, scales = by_column(call[1], blocks * block * bits // 8), by_column(call[2], blocks)
     zeros = zeros and by_column(zeros, blocks if zeros.dtype.is_float else ceil_divide(blocks * bits, 8))
 
+    def zero(column: Index, number: Index) -> Scalar | int:
+        if zeros is None:
+            return int(2 ** (bits - 1))
+        return load(zeros, (column, number)) if zeros.dtype.is_float else unpack(zeros, [column], number, bits)
+
+    owners = call.optional(4)  # GPTQ's g_idx, which names the block of each of the K rows
+    if owners is not None:
+        graph.agree_shapes(owners.shape, [depth], "the length of g_idx and K")
+        unpacked = graph.map(scales.shape, lambda at: literal(0, x.dtype.arithmetic) + zero(*at))
+
     def weight(at: Shape) -> Scalar:
-        where = (at[1], at[0] // block)
-        zero: Scalar | int = 2 ** (bits - 1)
-        if zeros is not None:
-            zero = load(zeros, where) if zeros.dtype.is_float else unpack(zeros, at[1:], where[1], bits)
-        return (unpack(packed, at[1:], at[0], bits) - zero) * load(scales, where)
+        field = unpack(packed, at[1:], at[0], bits)
+        if owners is None:
+            return (field - zero(at[1], at[0] // block)) * load(scales, (at[1], at[0] // block))
+        where = (at[1], checked_index(graph, owners, at[:1], blocks))
+        return (field - load(unpacked, where)) * load(scales, where)
 
     product = build_matmul(graph, x, graph.map((depth, columns), weight, x.dtype), x.dtype, allows_int8)
     return plus(graph, product, call.optional(5))

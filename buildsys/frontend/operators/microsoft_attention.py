@@ -112,9 +112,10 @@ def multi_head_attention(graph: Builder, call: Call) -> list[Value]:
     expect(len(parts) == 3, "it needs queries, keys and values")
     expect(not any(call.operands[8:]), "a shared cache is not supported")
     if bias is not None:
-        expect(all(len(part.shape) == 3 for part in parts), "a bias is supported only with inputs of 3 axes")
-        biases = split(graph, bias, 0, [part.shape[2] for part in parts])
-        parts = [plus(graph, *pair) for pair in zip(parts, biases, strict=True)]
+        widths = [part.shape[2] if len(part.shape) == 3 else heads * part.shape[3] for part in parts]
+        # Keys and values that are split into heads come from a cache, and have had their bias.
+        pairs = zip(parts, split(graph, bias, 0, widths), strict=True)
+        parts = [plus(graph, part, each) if len(part.shape) == 3 else part for part, each in pairs]
     key, value = (part if len(part.shape) == 4 else split_heads(graph, part, heads) for part in parts[1:])
     past: Index = 0
     if call.optional(6) is not None:

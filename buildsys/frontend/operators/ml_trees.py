@@ -236,14 +236,17 @@ def tree_classifier(graph: Builder, call: Call) -> list[Value]:
     transform, base = ml_models.transform_of(call), _reals(call, "base_values")
     weights, is_given = forest.weights(call, "class", count)
     are_shares = bool((weights >= 0).all())
-    if count == 2:
-        # Converters give the weights of the second class alone, under the number of the first.
-        expect(not is_given[:, 1].any() and base.size < 2, "two classes take one score, with one base value at most")
-        is_defined = transform == "NONE" or (transform == "LOGISTIC" and not are_shares)
-        expect(is_defined, f"the standard does not define {transform} of such a score")
+    if count == 2 and is_given[:, 1].any():  # as CatBoost has it
+        expect(is_given[forest.is_leaf].all() and not base.size, "two scores need a weight at each leaf, and no base")
+        scores = forest.scores(graph, call[0], weights, "add", base)
+        classes = ml_models.best_class(graph, scores)
+    elif count == 2:
+        # Most converters give the weights of the second class alone, under the number of the first.
+        expect(base.size < 2, "one score takes one base value at most")
+        expect(transform != "SOFTMAX", "the standard does not define SOFTMAX of one score")
         score = forest.scores(graph, call[0], weights[:, :1], "add", base)
         classes = ml_models.exceeds(graph, score, 0.5 if are_shares else 0)
-        scores = ml_models.both_classes(graph, score, 1 if are_shares else 0)
+        scores = ml_models.both_classes(graph, score, 1 if are_shares and transform == "NONE" else 0)
     else:
         # ONNX Runtime passes over a class that no leaf names, even where all others have negative scores.
         is_defined = bool(are_shares or base.size or forest.always_gives(is_given).all())

@@ -11,9 +11,11 @@ from buildsys.frontend.call import Appended, Call, JoinedList, Operand, StackedL
 from buildsys.frontend.knowledge import Source
 from buildsys.frontend.operators.gathers import checked_index
 from buildsys.frontend.operators.movement import concatenate, split, stack, take
+from buildsys.frontend.operators.reductions import reduce_over
 from buildsys.frontend.refusal import Refusal, expect
+from buildsys.ir.dtypes import DType
 from buildsys.ir.scalar import Scalar, Value, apply, integer, literal, load, require, select
-from buildsys.ir.symbolic import Index, Shape, maximum, product
+from buildsys.ir.symbolic import Index, Shape, ceil_divide, maximum, minimum, product
 
 
 def _items(operand: Operand) -> list[Value]:
@@ -166,6 +168,18 @@ def join(graph: Builder, call: Call) -> Value:
     return (stack if new_axis else concatenate)(graph, items, call.axis(len(items[0].shape) + new_axis))
 
 
+def _varying_lengths(graph: Builder, given: Value, whole: Index) -> Value:
+    """Of the parts of an axis, when only the run knows how many there are."""
+    if not given.shape:
+        each = _fixed(graph.integers(given, "split")[0])
+        expect(each > 0, "split must be positive")
+        return graph.map([ceil_divide(whole, each)], lambda at: integer(minimum(whole - at[0] * each, each)))
+    expect(len(given.shape) == 1, "split must be a number or a list")
+    lengths = graph.convert(given, DType.INT64)
+    adds_up = apply("equal", load(reduce_over(graph, "add", lengths, [0]), [0]), integer(whole))
+    return graph.elementwise(lambda each: require(each, apply("and", adds_up, apply("less_equal", 0, each))), lengths)
+
+
 @operator("SplitToSequence")
 def split_to_sequence(graph: Builder, call: Call) -> Operand:
     x, given, keep = call[0], call.optional(1), call.get("keepdims")
@@ -177,6 +191,8 @@ def split_to_sequence(graph: Builder, call: Call) -> Operand:
         return StackedList(graph.reshape(rows, (x.shape[axis], *replaced(x.shape, axis, 1))) if keep else rows)
     if one_each and not keep:
         return TensorList(tuple(take(graph, x, axis, position) for position in range(_fixed(x.shape[axis]))))
+    if given is not None and not isinstance(given.size if given.shape else x.shape[axis], int):
+        return JoinedList(x, axis, _varying_lengths(graph, given, x.shape[axis]))
     lengths = [1] if given is None else graph.integers(given, "split")
     if given is None or not given.shape:
         whole, each = _fixed(x.shape[axis]), _fixed(lengths[0])
