@@ -16,7 +16,7 @@ from buildsys_runtime.terminal import echo_table, printable
 from buildsys.bundle.reader import entry_manifest, matching_targets, read_manifest
 from buildsys.bundle.writer import write_bundle
 from buildsys.errors import BuildError, CheckFailed
-from buildsys.frontend.reference import Reference, with_ties_as_in, without_lists
+from buildsys.frontend.reference import Reference, random_nodes, with_ties_as_in, without_lists
 from buildsys.ir.dtypes import DType
 from buildsys.ir.execute import Executable
 from buildsys.ir.operations import Array
@@ -33,6 +33,7 @@ from buildsys.running.opening import has_emulator, open_bundle
 from buildsys.running.samples import Sample, generate_samples, read_sample
 from buildsys.system.scratch import temporary_folder
 from buildsys.targets import find_target, select_targets
+from buildsys.verification.attention_lengths import with_true_lengths
 from buildsys.verification.decoding import ReferenceDecoder, continue_prompts, listed_logits
 from buildsys.verification.diagnosis import Diagnosis, arithmetic_type, quantised_graph
 from buildsys.verification.partial_reference import PartialReference
@@ -56,18 +57,22 @@ class Verification:
     @cached_property
     def references(self) -> Expected:
         outputs = self.recipe.interface.outputs
-        outputs = tuple(self.graph.outputs) if outputs and not self.graph.head else outputs
+        outputs = tuple(dict.fromkeys((*outputs, *self.graph.feedback))) if outputs else outputs
         with step("Loading the reference"):
             reference = Reference(self.model, replace(self.recipe.interface, outputs=outputs))
         self.labels = reference.labels
         return self._expected(reference)
+
+    @cached_property
+    def _generated(self) -> list[Sample]:
+        return with_true_lengths(generate_samples(self.graph), self.model, self.recipe.interface)
 
     def _expected(self, reference: Reference | PartialReference) -> Expected:
         with step("Running the reference"):
             if self.graph.feedback:
                 results = list(run_in_sequence(self.graph, self.given, reference.run))
             else:
-                results = [(each, reference.run(each.inputs)) for each in self.given or generate_samples(self.graph)]
+                results = [(each, reference.run(each.inputs)) for each in self.given or self._generated]
         source = "generated inputs (the recipe has no samples)" if self.is_generated else "the given inputs"
         click.echo(f"Comparing with {reference.name} on {source}")
         return results
@@ -112,16 +117,21 @@ class Verification:
     def _compare(self, model: buildsys_runtime.Model, options: TargetOptions, emulated: bool, folder: Path) -> bool:
         name, built, around = model.target, _precision_built(options, model), None
         title = f"{name}, emulated" if emulated else name
+        partial_reference = partial(
+            PartialReference, self.model, self.recipe.interface, options, emulated, folder / "shown"
+        )
         try:
-            expected = self.references
+            if random_nodes(self.model) and (candidate := partial_reference()).trusted:
+                around = candidate
+            expected = self._expected(around) if around else self.references
         except BuildError:
             # If an input is at fault, the runtime names it, which the reference does not.
-            for sample in self.given or generate_samples(self.graph)[: 1 if not self.graph.feedback else 0]:
+            for sample in self.given or self._generated[: 1 if not self.graph.feedback else 0]:
                 self._run(model, sample)
             if not self.recipe.interface.operators:
                 raise
             try:
-                around = PartialReference(self.model, self.recipe.interface, options, emulated, folder / "shown")
+                around = partial_reference()
                 expected = self._expected(around)
             except BuildError as error:
                 why = f"its operators have no reference ({error})"

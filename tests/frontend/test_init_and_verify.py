@@ -10,11 +10,14 @@ from buildsys.commands.main import cli
 from buildsys.frontend import import_model
 from buildsys.frontend.reference import Reference
 from buildsys.ir.dtypes import DType
+from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.options import Interface
 from buildsys.running.comparison import coarsest_type, compare
 from buildsys.running.samples import generate_samples
+from buildsys.verification.attention_lengths import with_true_lengths
 from tests.frontend.models import floats, imported, parse
+from tests.support import assert_close
 
 EMBEDDING = """(int64[batch,"two: words"] ids, int64[batch,"two: words"] mask) => (float[batch,?] y) {
     e = Gather(table, ids) m = Cast<to=1>(mask) y = Mul(e, m) }"""
@@ -161,3 +164,32 @@ def test_inits_ranges_leave_a_namesake_that_the_graph_fixes(tmp_path):
     recipe = load_recipe(initialised(tmp_path, "(float[d, d] x) => (float[] y) { y = MatMul(x, w) }", w=floats(4, 3)))
     rows, width = import_model(recipe.model, recipe.interface).inputs[0].shape
     assert (str(rows), width) == ("d", 4)
+
+
+def test_verify_takes_random_numbers_on_trust_and_checks_the_rest(tmp_path):
+    text = """(float[n] x) => (float[] y, seq(float[]) both) {
+        a = Mul(x, w)  noise = RandomNormalLike(a)  y = Add(a, noise)  both = SequenceConstruct(a, y) }"""
+    recipe = initialised(tmp_path, text, w=floats(1))
+    assert run("build", recipe, "-o", tmp_path / "old.bundle").exit_code == 0
+    result = run("verify", recipe, "--bundle", tmp_path / "old.bundle")
+    assert (result.exit_code, "what RandomNormalLike computes was not compared" in result.output) == (0, True)
+    onnx.save(parse(text, w=floats(1) * 2), tmp_path / "net.onnx")
+    assert run("verify", recipe, "--bundle", tmp_path / "old.bundle").exit_code == 1
+
+
+def test_verify_takes_a_sequence_among_the_recipes_outputs(tmp_path):
+    recipe = initialised(
+        tmp_path, "(float[n] x) => (float[] y, seq(float[]) s) { y = Neg(x)  s = SequenceConstruct(y) }"
+    )
+    recipe.write_text("model: net.onnx\noutputs: [s]")
+    assert run("verify", recipe).exit_code == 0
+
+
+def test_generated_lengths_are_those_of_the_attention(tmp_path):
+    text = """(float[b, s, 64] q, float[b, 1, p, 16] k, float[b, 1, p, 16] v, int32[b] lasts, int32 all) => (float[] y)
+        { y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1>
+            (q, , , k, v, lasts, all) }"""
+    onnx.save(model := parse(text), path := tmp_path / "net.onnx")
+    graph, reference = imported(model, s=(1, 9, 3), p=(0, 9, 4)), Reference(path, Interface())
+    for sample in with_true_lengths(generate_samples(graph), path, Interface()):
+        assert_close(evaluate_graph(graph, sample.inputs), reference.run(sample.inputs))
