@@ -6,6 +6,7 @@
 #include "runtime.h"
 
 #define LARGE_TABLE ((size_t)16 << 20)
+#define HUGE_PAGE ((size_t)2 << 20)
 #define BYTES_A_THREAD ((size_t)8 << 20)
 #define MOST_THREADS 8  // More would only wait for memory.
 
@@ -37,7 +38,7 @@ buildsys_status read_weights(const buildsys_model* model, const struct tables* p
   struct reading reading = {model, program};
   size_t total = 0;
   FOR_ROWS(file, program->files) total += (size_t)file->bytes;
-  if (total >= BYTES_A_THREAD) archive_use_huge_pages(model->archive);
+  if (total >= HUGE_PAGE) archive_use_huge_pages(model->archive);
   if (!threads) threads = usable_threads();
   if (threads > MOST_THREADS) threads = MOST_THREADS;
   if ((size_t)threads > total / BYTES_A_THREAD) threads = (int)(total / BYTES_A_THREAD);

@@ -24,7 +24,8 @@ INLINE void multiply_block(int rows, int vectors, int first, int64_t depth, cons
   for (; depth >= 4; depth -= 4, ahead += pace) {
     PIN_POINTER(a);
     PIN_POINTER(b);
-    prefetch_groups(vectors, ahead, group * sizeof *b);
+    // A wide block is bound by its loads, which prefetches of the next panel would only compete with.
+    if (vectors <= ROW_VECTORS) prefetch_groups(vectors, ahead, group * sizeof *b);
     UNROLL for (int step = 0; step < 4; ++step, ++a, b += stride) add_outer_product(rows, vectors, acc, a, a_stride, b, group);
   }
   for (; depth > 0; --depth, ++a, b += stride) add_outer_product(rows, vectors, acc, a, a_stride, b, group);
@@ -45,6 +46,12 @@ void multiply_strip(int rows, int columns, int64_t depth, const float* a, int64_
   // With one or two rows, only a wider block has enough accumulators to hide the latency of a multiply-add.
   for (; rows == 1 && first + 64 <= columns; first += 64) STRIDED_BLOCK(1, 8, b->stride);
   for (; rows <= 2 && first + 32 <= columns; first += 32) rows == 1 ? STRIDED_BLOCK(1, 4, b->stride) : STRIDED_BLOCK(2, 4, b->stride);
-#endif
+  for (; first + VECTOR_LANES < columns; first += ROW_VECTORS * VECTOR_LANES) { ANY_BLOCK(BLOCK) }
+  if (first >= columns) return;
+  // The other half of the last group is padding, as with 24 or 40 channels.
+  ANY_ROWS(BLOCK, 1)
+  for (int r = 0; !accumulate && r < rows; ++r) *(Floats*)(c + r * c_stride + first + VECTOR_LANES) = (Floats){0};
+#else
   for (; first < columns; first += ROW_VECTORS * VECTOR_LANES) { ANY_BLOCK(BLOCK) }
+#endif
 }
