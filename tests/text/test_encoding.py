@@ -59,7 +59,7 @@ def test_a_bad_text_is_named_and_fails_no_other_call(embedder):
         encoder._thread.submit(gate.wait)  # so that the three calls meet
         good, bad, other = (encoder.embed(each, False) for each in (["a"], [[9999]], ["bc"]))
         gate.set()
-        with pytest.raises(Error, match="out of range"):
+        with pytest.raises(Error, match=r"out of range; the largest token id is \d+, in text"):
             bad.result()
         np.testing.assert_allclose([*good.result(), *other.result()], [vector_of("a"), vector_of("bc")], atol=1e-5)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from buildsys_runtime.arrays import Array, numpy_dtype
+from buildsys_runtime.library import Error
 from buildsys_runtime.text.checks import bad_input, checked_ids, checked_text
 
 if TYPE_CHECKING:
@@ -206,7 +207,7 @@ class Encoder:
             rows = context.run(self._padded(texts))[self._output]
         except Exception as error:
             if len(parts) == 1:
-                parts[0].result.set_exception(error)
+                parts[0].result.set_exception(_with_largest_id(error, parts[0]))
             for part in parts if len(parts) > 1 else ():
                 self._run([part], context)
             return
@@ -231,6 +232,14 @@ class Encoder:
         return {
             info.name: arrays[role].astype(numpy_dtype(info.dtype), copy=False) for role, info in self._inputs.items()
         }
+
+
+def _with_largest_id(error: Exception, part: _Part) -> Exception:
+    """Only the model knows its vocabulary, and its kernels report no more than that some index was out of range."""
+    if not isinstance(error, Error) or "out of range" not in str(error):
+        return error
+    largest, place = max((int(text.ids.max()), place) for text, place in zip(part.texts, part.places, strict=True))
+    return bad_input(f"{error}; the largest token id is {largest}, in text {place}")
 
 
 def _listed(items: Any, noun: str) -> list[Any]:
