@@ -368,6 +368,7 @@ class Segment(NamedTuple):
     table: Symbol  # where the sequence's block table starts
     source_length: Symbol  # This and the next are for the encoder's output that the sequence attends to.
     source_table: Symbol
+    cached: Symbol  # how many of the sequence's tokens earlier steps stored. If any, they stored its source too.
 
 
 @dataclass(frozen=True, eq=False)
@@ -460,9 +461,9 @@ class Scatter(Opaque):
 
 @dataclass(frozen=True, eq=False)
 class CacheWrite(Scatter):
-    """Stores a step's keys or values in a paged KV cache. All else that is ever read there, earlier steps stored.
+    """Stores a step's keys, values or chosen tokens for later steps. All else that is read there, earlier ones stored.
 
-    A step that fails is not undone, since it wrote only to slots that hold no token yet.
+    A step that fails is not undone, since the engine reads nothing that it wrote.
     """
 
 

@@ -200,4 +200,6 @@ const struct driver cuda_driver = {
     .submit = cuda_submit,
     .wait = cuda_wait,
     .wait_for_stream = cuda_wait_for_stream,
+    .mark = cuda_mark,
+    .wait_for_mark = cuda_wait_for_mark,
 };

@@ -100,6 +100,7 @@ struct cuda_tensor_map {
   FUNCTION(cuStreamWaitEvent, void* stream, void* event, unsigned flags) \
   FUNCTION(cuEventCreate, void** event, unsigned flags) \
   FUNCTION(cuEventRecord, void* event, void* stream) \
+  FUNCTION(cuEventSynchronize, void* event) \
   FUNCTION(cuEventDestroy_v2, void* event) \
   FUNCTION(cuStreamBeginCapture_v2, void* stream, int mode) \
   FUNCTION(cuStreamGetCaptureInfo_v3, void* stream, int* status, uint64_t* id, void** graph, void* const** nodes, \

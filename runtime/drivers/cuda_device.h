@@ -60,3 +60,5 @@ void cuda_destroy(buildsys_context* context);
 buildsys_status cuda_submit(buildsys_context* context, const struct call_record* call);
 buildsys_status cuda_wait(buildsys_context* context);
 buildsys_status cuda_wait_for_stream(buildsys_context* context);
+buildsys_status cuda_mark(buildsys_context* context);
+buildsys_status cuda_wait_for_mark(buildsys_context* context);

@@ -9,12 +9,13 @@
 
 #include "cuda_device.h"
 
-#define CACHED_SHAPES 64
+#define CACHED_SHAPES 128
 #define FIRST_PATIENCE 2
 
 struct shape {
   uint64_t last_used;  // 0 for a free slot
   int64_t segment, *dimensions;
+  enum turn turn;
   struct cuda_graph staged_graph, direct_graph;
   void** direct_pointers;  // by port: what `direct_graph` works on
   void** latest_pointers;  // by port: what the latest run was given
@@ -185,13 +186,14 @@ static struct shape* find_shape(buildsys_context* context) {
   }
   struct shape* oldest = queue->shapes;
   for (struct shape* shape = queue->shapes; shape < queue->shapes + CACHED_SHAPES; shape++) {
-    if (shape->last_used && shape->segment == context->segment && !memcmp(shape->dimensions, queue->key, key_bytes))
-      return shape;
+    bool is_alike = shape->last_used && shape->segment == context->segment && shape->turn == context->turn;
+    if (is_alike && !memcmp(shape->dimensions, queue->key, key_bytes)) return shape;
     if (shape->last_used < oldest->last_used) oldest = shape;
   }
   drop_shape(context->model->device, oldest);
   memcpy(oldest->dimensions, queue->key, key_bytes);
   oldest->segment = context->segment;
+  oldest->turn = context->turn;
   return oldest;
 }
 
@@ -225,7 +227,7 @@ static buildsys_status choose_graph(buildsys_context* context, bool any_pointers
   shape->repeats = memcmp(shape->latest_pointers, queue->pointers, bytes) ? 1 : shape->repeats + 1;
   memcpy(shape->latest_pointers, queue->pointers, bytes);
   bool direct = shape->direct_graph.executable && !memcmp(shape->direct_pointers, queue->pointers, bytes);
-  if (!direct && any_pointers && shape->repeats >= shape->patience) {
+  if (!direct && any_pointers && (context->turn || shape->repeats >= shape->patience)) {
     cuda_drop_graph(context->model->device, &shape->direct_graph);
     memcpy(shape->direct_pointers, queue->pointers, bytes);
     shape->patience *= 2;
@@ -288,6 +290,19 @@ buildsys_status cuda_wait_for_stream(buildsys_context* context) {
   if (!context->stream) return BUILDSYS_OK;
   TRY(cuda_enter(device));
   return cuda_leave(device, CUDA(device, cuStreamSynchronize, context->stream));
+}
+
+buildsys_status cuda_mark(buildsys_context* context) {
+  const struct cuda_device* device = context->model->device;
+  const struct cuda_queue* queue = context->queue;
+  TRY(cuda_enter(device));
+  return cuda_leave(device, CUDA(device, cuEventRecord, queue->event, queue->busy_stream ? queue->busy_stream : queue->own_stream));
+}
+
+buildsys_status cuda_wait_for_mark(buildsys_context* context) {
+  const struct cuda_device* device = context->model->device;
+  TRY(cuda_enter(device));
+  return cuda_leave(device, CUDA(device, cuEventSynchronize, ((struct cuda_queue*)context->queue)->event));
 }
 
 static buildsys_status create_handles(buildsys_context* context) {

@@ -290,7 +290,7 @@ typedef enum buildsys_finish {
   BUILDSYS_ENDED = 1,        // by one of `end_tokens`
   BUILDSYS_AT_LENGTH = 2,    // by `max_tokens`, or by the longest sequence that the engine can hold
   BUILDSYS_CANCELLED = 3,    // This and the next come with the token -1.
-  BUILDSYS_FAILED = 4,       // `message` says why
+  BUILDSYS_FAILED = 4,       // `status` and `message` say why
 } buildsys_finish;
 
 // One token of one request. Log-probabilities are after penalties, and before temperature.
@@ -301,6 +301,7 @@ typedef struct buildsys_event {
   float logprob;
   int32_t top_count, top_tokens[BUILDSYS_MOST_LOGPROBS];
   float top_logprobs[BUILDSYS_MOST_LOGPROBS];
+  buildsys_status status;
   const char* message;
 } buildsys_event;
 

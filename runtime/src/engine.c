@@ -63,8 +63,10 @@ buildsys_event* end_sequence(buildsys_engine* engine, struct sequence* sequence,
   return event;
 }
 
-void fail_sequence(buildsys_engine* engine, struct sequence* sequence, const char* message) {
-  end_sequence(engine, sequence, BUILDSYS_FAILED)->message = strdup(message);
+void fail_sequence(buildsys_engine* engine, struct sequence* sequence, buildsys_status status) {
+  buildsys_event* event = end_sequence(engine, sequence, BUILDSYS_FAILED);
+  event->status = status;
+  event->message = strdup(buildsys_error_message());
 }
 
 static void clear_events(buildsys_engine* engine) {
@@ -228,6 +230,8 @@ static buildsys_status fill_sequence(const buildsys_engine* engine, struct seque
   settings->source = NULL;
   int64_t room = engine->max_length - (int64_t)request->prompt_count;
   settings->max_tokens = request->max_tokens ? least_of(request->max_tokens, room) : room;
+  if (request->repetition_penalty == 0) settings->repetition_penalty = 1;
+  sequence->choice = NO_CHOICE;
   settings->top_logprobs = (int32_t)least_of(request->top_logprobs, engine->sizes[SIZE_VOCABULARY]);
   TRY(duplicate(request->end_tokens, request->end_count * sizeof *request->end_tokens, &settings->end_tokens));
   TRY(reserve_numbers(&sequence->tokens, (int64_t)request->prompt_count + 1));
@@ -302,17 +306,22 @@ static void end_cancelled(buildsys_engine* engine, struct queue* queue) {
   *queue = left;
 }
 
-// A device's step is left running, so that the caller handles the last one's events meanwhile.
+// A device gets the next step before the last one's tokens are read, and runs it while the caller handles those.
 buildsys_status buildsys_engine_step(buildsys_engine* engine, const buildsys_event** events, size_t* count) {
   clear_events(engine);
   take_arrivals(engine);
   TRY(reserve_events(engine));
-  if (engine->is_in_flight) finish_step(engine, BUILDSYS_OK);
+  if (engine->in_flight.sequences && !may_run_ahead(engine)) finish_step(engine, BUILDSYS_OK);
   end_cancelled(engine, &engine->waiting);
   end_cancelled(engine, &engine->running);
+  buildsys_status status = BUILDSYS_OK;
   if (schedule(engine)) {
     update_statistics(engine);
-    buildsys_status status = submit_step(engine);
+    status = submit_step(engine);
+  }
+  if (engine->in_flight.sequences) finish_step(engine, status);
+  if (engine->next.sequences) {
+    advance_step(engine);
     if (status || !engine->model->driver->wait) finish_step(engine, status);
   }
   update_statistics(engine);

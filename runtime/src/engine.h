@@ -14,13 +14,18 @@ struct numbers {
 
 buildsys_status reserve_numbers(struct numbers* numbers, int64_t count);
 
+#define NO_CHOICE (-1)
+
 struct sequence {
   struct sequence* next;
   uint64_t number;
-  buildsys_request settings;  // Its pointers are to the sequence's own copies, and `max_tokens` is never 0.
+  buildsys_request settings;  // Its pointers are to the sequence's own copies, and neither `max_tokens` nor `repetition_penalty` is 0.
   struct numbers tokens;      // the decoder's prompt, and then what was generated
   int32_t prompt_count;
-  int32_t computed, scheduled;  // tokens that are in the cache; and those after them that the current step takes
+  // Tokens that are in the cache once the step in flight ends; how many of them it takes; and how many the next one does.
+  int32_t computed, in_flight, scheduled;
+  int32_t choice;  // its row among the choices of the step in flight, or NO_CHOICE. `tokens` may end with a placeholder for it.
+  int32_t last_row, sampled_row;  // among the tokens, and the sampled sequences, of the step that it was last submitted in
   struct numbers table;
   int32_t published;  // blocks
   uint64_t prefix;    // that ends with those
@@ -47,10 +52,15 @@ struct choice {
   float logprob;
 };
 
-// Host memory that the device can copy from or to while the host goes on.
-struct pinned {
-  void* data;
-  size_t bytes;
+// A step's input or output. Copies between its two sides go beside the device's queue, in which each would leave it idle.
+struct mirror {
+  void *host, *device;  // the same, if kernels use host memory
+  size_t bytes, capacity;
+};
+
+struct step {
+  struct mirror tables, choices;
+  int32_t sequences;  // from when it is submitted until it is finished; otherwise 0
 };
 
 struct encoder {
@@ -77,9 +87,8 @@ struct buildsys_engine {
   struct queue waiting, running;  // oldest first
   struct blocks blocks, source_blocks;
   struct sequence* encoding;  // whose source the current step puts in the cache
-  bool is_in_flight;
   int64_t steps, computed_tokens, shared_tokens, preemptions;
-  struct pinned step, choices;
+  struct step in_flight, next;  // A device has both in its queue, so it does not wait for the host between them.
   int32_t* occurrences;  // by token; zero between uses
 
   buildsys_event* events;
@@ -94,8 +103,11 @@ void remove_from(struct queue* queue, struct sequence* sequence);
 
 // Gives the sequence its last event, which it returns, and frees it. It must be in no queue.
 buildsys_event* end_sequence(buildsys_engine* engine, struct sequence* sequence, buildsys_finish finish);
-void fail_sequence(buildsys_engine* engine, struct sequence* sequence, const char* message);
+void fail_sequence(buildsys_engine* engine, struct sequence* sequence, buildsys_status status);
 buildsys_event* add_event(buildsys_engine* engine, const struct sequence* sequence);
+
+// Whether the next step can be scheduled before the tokens of the one in flight are known.
+bool may_run_ahead(const buildsys_engine* engine);
 
 // Sets `scheduled` in the running sequences, and returns whether any has tokens to compute.
 bool schedule(buildsys_engine* engine);
@@ -107,9 +119,13 @@ void publish_blocks(buildsys_engine* engine, struct sequence* sequence);
 int64_t size_limit(const buildsys_engine* engine, int axis);
 buildsys_status open_cache(buildsys_engine* engine);
 void close_step(buildsys_engine* engine);
-buildsys_status submit_step(buildsys_engine* engine);
 
-// Waits for the step, unless `outcome` is already a failure, and gives its sequences their tokens.
+// Submits the scheduled tokens as the next step. Once no other is in flight, `advance_step` makes it the one that is.
+buildsys_status submit_step(buildsys_engine* engine);
+void advance_step(buildsys_engine* engine);
+
+// Waits for the step in flight, unless `outcome` is already a failure, and gives its sequences their tokens. A failure
+// undoes the next step too.
 void finish_step(buildsys_engine* engine, buildsys_status outcome);
 
 buildsys_status open_encoder(buildsys_engine* engine);
@@ -121,6 +137,11 @@ buildsys_status encode(buildsys_engine* engine, struct sequence* sequence, bool 
 
 static inline int32_t blocks_for(const buildsys_engine* engine, int64_t tokens) {
   return (int32_t)((tokens + engine->sizes[SIZE_BLOCK_TOKENS] - 1) / engine->sizes[SIZE_BLOCK_TOKENS]);
+}
+
+static inline bool has_penalties(const struct sequence* sequence) {
+  const buildsys_request* settings = &sequence->settings;
+  return settings->repetition_penalty != 1 || settings->presence_penalty != 0 || settings->frequency_penalty != 0;
 }
 
 static inline int64_t least_of(int64_t a, int64_t b) { return a < b ? a : b; }

@@ -33,6 +33,10 @@ struct driver {
   buildsys_status (*submit)(buildsys_context* context, const struct call_record* call);
   buildsys_status (*wait)(buildsys_context* context);  // NULL if `submit` does all the work
   buildsys_status (*wait_for_stream)(buildsys_context* context);  // for the caller's own work there; may be NULL
+
+  // Notes the work submitted so far, and waits for that much alone. Both may be NULL.
+  buildsys_status (*mark)(buildsys_context* context);
+  buildsys_status (*wait_for_mark)(buildsys_context* context);
 };
 
 extern const struct driver cpu_driver, cuda_driver, ascend_driver, vulkan_driver;
@@ -104,6 +108,8 @@ struct buildsys_context {
   bool shapes_ready, bindings_checked, in_last_segment;
   bool in_loop;                      // whether the segment is part of an iteration, and so not worth recording
   bool is_one_off;                   // whether the shapes are unlikely to come again, with the same effect
+  // A caller may bind two sets of device memory in turn. Each is then worth recording at once.
+  enum turn { NO_TURNS, FIRST_TURN, SECOND_TURN } turn;
   int64_t segment, segment_end;      // the steps that are laid out
   int64_t* dimensions;               // -1 until measured
   bool* unknown;                     // by expression: whether it waits for a dimension to be measured

@@ -104,7 +104,7 @@ static void admit(buildsys_engine* engine, int32_t budget) {
     if (!status && engine->encoder.model) status = encode(engine, sequence, true);
     remove_from(&engine->waiting, sequence);
     if (status) {
-      fail_sequence(engine, sequence, buildsys_error_message());
+      fail_sequence(engine, sequence, status);
       continue;
     }
     if (engine->encoder.model) engine->encoding = sequence;
@@ -113,6 +113,19 @@ static void admit(buildsys_engine* engine, int32_t budget) {
     budget -= spend(sequence, budget);
     if (sequence->is_suspect) return;
   }
+}
+
+// The device feeds a token to the next step by itself, but the host needs it for penalties and to compute it again. The
+// encoder's output has one buffer, and a failure can be traced only if its suspect has the device to itself.
+bool may_run_ahead(const buildsys_engine* engine) {
+  const struct sequence* waiting = engine->waiting.first;
+  if (!engine->model->driver->mark || engine->encoding || (waiting && (engine->encoder.model || waiting->is_suspect))) return false;
+  int32_t needed = 0;
+  FOR_SEQUENCES(sequence, engine->running) {
+    if (sequence->is_suspect || has_penalties(sequence)) return false;
+    needed += blocks_for(engine, sequence->tokens.count) - sequence->table.count;
+  }
+  return needed <= engine->blocks.free_count;
 }
 
 bool schedule(buildsys_engine* engine) {
@@ -124,5 +137,7 @@ bool schedule(buildsys_engine* engine) {
   // Only the youngest can be in the middle of its prompt, so no sequence that decodes goes without.
   FOR_SEQUENCES(sequence, engine->running) budget -= spend(sequence, budget);
   if (preemptions == engine->preemptions) admit(engine, budget);
-  return engine->running.count;
+  FOR_SEQUENCES(sequence, engine->running)
+    if (sequence->scheduled) return true;
+  return false;
 }

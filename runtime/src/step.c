@@ -5,7 +5,8 @@
 
 #include "engine.h"
 
-enum { SEGMENT_COLUMNS = 6, TOKEN_COLUMNS = 3, SAMPLED_COLUMNS = 7, PENALTY_COLUMNS = 4, CHOICES = 1 + BUILDSYS_MOST_LOGPROBS };
+enum { SEGMENT_COLUMNS = 7, TOKEN_COLUMNS = 4, SAMPLED_COLUMNS = 7, PENALTY_COLUMNS = 4, CHOICES = 1 + BUILDSYS_MOST_LOGPROBS };
+enum { SEGMENT_START = 0, SEGMENT_PAST = 2 };
 // A GPU's attention gives a block this many rows: those of a segment's tokens, for each head of a group.
 enum { ROWS_OF_A_BLOCK = 64 };
 // On the host, memory that only keeps prefixes stops growing at this many tokens.
@@ -20,23 +21,34 @@ int64_t size_limit(const buildsys_engine* engine, int axis) {
   return least_of(extent->operation == OPERATION_DIMENSION ? program->dimensions.rows[extent->left].high : extent->left, INT32_MAX);
 }
 
-static void free_pinned(buildsys_engine* engine, struct pinned* pinned) {
-  buildsys_unimport(engine->model, pinned->data);
-  free(pinned->data);
-  *pinned = (struct pinned){0};
+static void free_mirror(buildsys_engine* engine, struct mirror* mirror) {
+  if (mirror->device != mirror->host) buildsys_deallocate(engine->model, mirror->device);
+  free(mirror->host);
+  *mirror = (struct mirror){0};
 }
 
-static buildsys_status reserve_pinned(buildsys_engine* engine, struct pinned* pinned, size_t bytes) {
-  enum { PAGE = 1 << 16 };  // The driver pins whole pages, and none twice.
-  if (pinned->data && bytes <= pinned->bytes) return BUILDSYS_OK;
-  free_pinned(engine, pinned);
-  void *data, *on_device;
-  bytes = (2 * bytes / PAGE + 1) * PAGE;
-  if (posix_memalign(&data, PAGE, bytes)) return fail_memory();
-  buildsys_status status = buildsys_import(engine->model, data, bytes, &on_device);
-  if (status) free(data);
-  else *pinned = (struct pinned){data, bytes};
-  return status;
+static buildsys_status resize_mirror(buildsys_engine* engine, struct mirror* mirror, size_t bytes) {
+  enum { LEAST_BYTES = 1 << 16 };
+  if (!mirror->capacity || bytes > mirror->capacity) {
+    size_t capacity = align_up(LEAST_BYTES + 2 * bytes);
+    free_mirror(engine, mirror);
+    if (!(mirror->host = aligned_alloc(ALIGNMENT, capacity))) return fail_memory();
+    if (memory_of(engine->model) == BUILDSYS_HOST) mirror->device = mirror->host;
+    else TRY(buildsys_allocate(engine->model, capacity, &mirror->device));
+    mirror->capacity = capacity;
+  }
+  mirror->bytes = bytes;
+  return BUILDSYS_OK;
+}
+
+static buildsys_status upload(const buildsys_engine* engine, const struct mirror* mirror) {
+  if (mirror->device == mirror->host) return BUILDSYS_OK;
+  return buildsys_copy(engine->model, mirror->device, BUILDSYS_DEVICE, mirror->host, BUILDSYS_HOST, mirror->bytes);
+}
+
+static buildsys_status download(const buildsys_engine* engine, const struct mirror* mirror) {
+  if (mirror->device == mirror->host) return BUILDSYS_OK;
+  return buildsys_copy(engine->model, mirror->host, BUILDSYS_HOST, mirror->device, BUILDSYS_DEVICE, mirror->bytes);
 }
 
 // Where each table of the step goes on.
@@ -52,21 +64,21 @@ static buildsys_status bind_step(buildsys_engine* engine, struct cursors* at) {
   int32_t** starts[] = {&at->segments, &at->tokens, &at->sampled, &at->penalties, &at->sources, &at->entries};
   int64_t count = 0;
   for (size_t i = 0; i < COUNT_OF(counts); i++) count += counts[i];
-  TRY(reserve_pinned(engine, &engine->step, (size_t)count * sizeof(int32_t)));
-  TRY(reserve_pinned(engine, &engine->choices, (size_t)sizes[SIZE_SAMPLED] * CHOICES * sizeof(struct choice)));
-  int32_t* next = engine->step.data;
+  TRY(resize_mirror(engine, &engine->next.tables, (size_t)count * sizeof(int32_t)));
+  TRY(resize_mirror(engine, &engine->next.choices, (size_t)sizes[SIZE_SAMPLED] * CHOICES * sizeof(struct choice)));
+  int32_t* next = engine->next.tables.host;
   for (size_t i = 0; i < COUNT_OF(counts); i++) *starts[i] = next, next += counts[i];
   at->first_entry = at->entries;
 
   buildsys_context* context = engine->context;
   TRY(buildsys_set_input(context, 0, &(buildsys_tensor){NULL, BUILDSYS_HOST, BUILDSYS_INT32, SIZE_COUNT, sizes}));
-  TRY(buildsys_set_input(context, 1, &(buildsys_tensor){engine->step.data, BUILDSYS_HOST, BUILDSYS_INT32, 1, &count}));
+  TRY(buildsys_set_input(context, 1, &(buildsys_tensor){engine->next.tables.device, memory_of(engine->model), BUILDSYS_INT32, 1, &count}));
   if (engine->encoder.model) {
     const buildsys_tensor_info* info = buildsys_input_info(engine->model, 2);
     int64_t shape[] = {1, sizes[SIZE_SOURCES], info->shape[2]};
     TRY(buildsys_set_input(context, 2, &(buildsys_tensor){engine->encoder.encoded, memory_of(engine->model), info->dtype, 3, shape}));
   }
-  return buildsys_set_output(context, 0, engine->choices.data, engine->choices.bytes, BUILDSYS_HOST);
+  return buildsys_set_output(context, 0, engine->next.choices.device, engine->next.choices.bytes, memory_of(engine->model));
 }
 
 // ---- The cache ----
@@ -91,6 +103,7 @@ buildsys_status open_cache(buildsys_engine* engine) {
   int64_t blocks = (least_of(engine->options.cache_tokens, INT32_MAX) + block_tokens - 1) / block_tokens;
   size_t bytes, free_bytes;
   engine->context->state.needs_no_zeros = true;
+  engine->context->turn = FIRST_TURN;
   if (!blocks) {
     TRY(allocate_cache(engine, 1, &bytes));
     TRY(model->driver->free_memory(model, &free_bytes));
@@ -108,8 +121,8 @@ buildsys_status open_cache(buildsys_engine* engine) {
 }
 
 void close_step(buildsys_engine* engine) {
-  free_pinned(engine, &engine->step);
-  free_pinned(engine, &engine->choices);
+  struct mirror* all[] = {&engine->in_flight.tables, &engine->in_flight.choices, &engine->next.tables, &engine->next.choices};
+  for (size_t i = 0; i < COUNT_OF(all); i++) free_mirror(engine, all[i]);
   close_blocks(&engine->blocks);
   close_blocks(&engine->source_blocks);
 }
@@ -120,15 +133,10 @@ static bool is_sampled(const struct sequence* sequence) {
   return sequence->scheduled && sequence->computed + sequence->scheduled == sequence->tokens.count;
 }
 
-static float repetition_penalty(const struct sequence* sequence) {
-  return sequence->settings.repetition_penalty > 0 ? sequence->settings.repetition_penalty : 1;
-}
-
 // The first of the tokens that a penalty applies to.
 static int32_t first_penalised(const struct sequence* sequence) {
-  const buildsys_request* settings = &sequence->settings;
-  if (repetition_penalty(sequence) != 1) return 0;
-  return settings->presence_penalty != 0 || settings->frequency_penalty != 0 ? sequence->prompt_count : sequence->tokens.count;
+  if (!has_penalties(sequence)) return sequence->tokens.count;
+  return sequence->settings.repetition_penalty != 1 ? 0 : sequence->prompt_count;
 }
 
 static int64_t next_power(int64_t count, int64_t first) {
@@ -145,6 +153,7 @@ static void measure_step(buildsys_engine* engine, int64_t* segment_tokens) {
   memset(sizes + SIZE_TOKENS, 0, (SIZE_BLOCKS - SIZE_TOKENS) * sizeof *sizes);
   FOR_SEQUENCES(sequence, engine->running) {
     if (!sequence->scheduled) continue;
+    engine->next.sequences++;
     int64_t longest = least_of(sequence->scheduled, *segment_tokens);
     sizes[SIZE_TOKENS] += sequence->scheduled;
     sizes[SIZE_SEGMENTS] += (sequence->scheduled + longest - 1) / longest;
@@ -199,7 +208,7 @@ static void put_penalties(buildsys_engine* engine, struct cursors* at, const str
     if (!engine->occurrences[tokens[i]]) continue;
     int32_t generated = engine->occurrences[tokens[i]] / 2;
     float subtracted = generated ? sequence->settings.presence_penalty + sequence->settings.frequency_penalty * (float)generated : 0;
-    PUT(at->penalties, row, tokens[i], bits_of(repetition_penalty(sequence)), bits_of(subtracted));
+    PUT(at->penalties, row, tokens[i], bits_of(sequence->settings.repetition_penalty), bits_of(subtracted));
     engine->occurrences[tokens[i]] = 0;
   }
 }
@@ -214,10 +223,18 @@ static int32_t slot_of(const buildsys_engine* engine, const struct numbers* tabl
   return table->data[position / block_tokens] * block_tokens + position % block_tokens;
 }
 
+// A GPU takes segments in their order. With the longest first, few SMs are left idle at the end; and those of prompts,
+// which wait for arithmetic, are spread among those that wait for memory.
+static int by_falling_past(const void* left, const void* right) {
+  const int32_t *a = left, *b = right;
+  return a[SEGMENT_PAST] != b[SEGMENT_PAST] ? b[SEGMENT_PAST] - a[SEGMENT_PAST] : a[SEGMENT_START] - b[SEGMENT_START];
+}
+
 buildsys_status submit_step(buildsys_engine* engine) {
   int64_t segment_tokens;
   struct cursors at;
   measure_step(engine, &segment_tokens);
+  if (engine->in_flight.sequences) TRY(engine->model->driver->mark(engine->context));
   TRY(bind_step(engine, &at));
   const int32_t* end_of_penalties = at.sources;
   const struct sequence* last = NULL;
@@ -227,40 +244,68 @@ buildsys_status submit_step(buildsys_engine* engine) {
     last = sequence, table = put_table(&at, &sequence->table), source_table = put_table(&at, &sequence->source_table);
     for (int32_t done = 0, length; done < sequence->scheduled; done += length, start += length) {
       length = (int32_t)least_of(sequence->scheduled - done, segment_tokens);
-      PUT(at.segments, start, length, sequence->computed + done, table, sequence->source_length, source_table);
+      PUT(at.segments, start, length, sequence->computed + done, table, sequence->source_length, source_table, sequence->computed);
     }
+    int32_t chosen_row = sequence->choice == NO_CHOICE ? -1 : sequence->last_row;
+    sequence->last_row = start - 1;
     for (int32_t position = sequence->computed; position < sequence->computed + sequence->scheduled; position++)
-      PUT(at.tokens, sequence->tokens.data[position], position, slot_of(engine, &sequence->table, position));
+      PUT(at.tokens, sequence->tokens.data[position], position, slot_of(engine, &sequence->table, position), chosen_row);
     if (!is_sampled(sequence)) continue;
     put_sampled(&at, sequence, start - 1);
-    put_penalties(engine, &at, sequence, sampled++);
+    put_penalties(engine, &at, sequence, sequence->sampled_row = sampled++);
   }
   // Padding repeats a real first token and stores nothing, so it has no value that a check for overflow could trip on.
   for (; start < engine->sizes[SIZE_TOKENS]; start++) {
-    PUT(at.segments, start, 1, 0, table, last->source_length, source_table);
-    PUT(at.tokens, last->tokens.data[0], 0, -1);
+    PUT(at.segments, start, 1, 0, table, last->source_length, source_table, 0);
+    PUT(at.tokens, last->tokens.data[0], 0, -1, -1);
     PUT(at.sampled, start, 0, 0, 0, 0, 0, 0);
   }
   while (at.penalties < end_of_penalties) PUT(at.penalties, -1, -1, bits_of(1), 0);
   for (int32_t position = 0; position < engine->sizes[SIZE_SOURCES]; position++)
     *at.sources++ = slot_of(engine, &engine->encoding->source_table, position);
-  engine->is_in_flight = true;
+  qsort(engine->next.tables.host, (size_t)engine->sizes[SIZE_SEGMENTS], SEGMENT_COLUMNS * sizeof(int32_t), by_falling_past);
+  TRY(upload(engine, &engine->next.tables));
   return buildsys_submit(engine->context);
+}
+
+static bool is_at_length(const struct sequence* sequence) {
+  return sequence->tokens.count + 1 - sequence->prompt_count >= sequence->settings.max_tokens;
+}
+
+void advance_step(buildsys_engine* engine) {
+  FOR_SEQUENCES(sequence, engine->running) {
+    sequence->choice = is_sampled(sequence) ? sequence->sampled_row : NO_CHOICE;
+    if (is_sampled(sequence) && !is_at_length(sequence)) sequence->tokens.data[sequence->tokens.count++] = 0;
+    sequence->computed += sequence->in_flight = sequence->scheduled;
+    sequence->scheduled = 0;
+  }
+  struct step finished = engine->in_flight;
+  engine->in_flight = engine->next;
+  engine->next = finished;
+  engine->context->turn = engine->context->turn == FIRST_TURN ? SECOND_TURN : FIRST_TURN;
 }
 
 // ---- Finishing ----
 
-// A token can be at fault, as by overflowing fp16, and must not fail the requests beside it.
+static void drop_placeholder(struct sequence* sequence) {
+  if (sequence->choice != NO_CHOICE) sequence->tokens.count = sequence->computed;
+  sequence->choice = NO_CHOICE;
+}
+
+// A token can be at fault, as by overflowing fp16, and must not fail the requests beside it. Both steps report to one
+// status word, so either may be the cause.
 static void fail_step(buildsys_engine* engine, buildsys_status outcome) {
-  int32_t sharing = 0;
-  FOR_SEQUENCES(sequence, engine->running) sharing += sequence->scheduled > 0;
+  bool is_alone = engine->in_flight.sequences + engine->next.sequences == 1;
+  engine->next.sequences = 0;
   FOR_SEQUENCES(sequence, engine->running) {
-    if (!sequence->scheduled) continue;
-    sequence->scheduled = 0;
+    if (!sequence->in_flight && !sequence->scheduled) continue;
+    drop_placeholder(sequence);
+    sequence->computed -= sequence->in_flight;
+    sequence->in_flight = sequence->scheduled = 0;
     sequence->is_suspect = true;
-    if (sharing == 1 || outcome != BUILDSYS_INVALID_INPUT) {
+    if (is_alone || outcome != BUILDSYS_INVALID_INPUT) {
       remove_from(&engine->running, sequence);
-      fail_sequence(engine, sequence, buildsys_error_message());
+      fail_sequence(engine, sequence, outcome);
     } else if (sequence == engine->encoding) {
       preempt_youngest(engine);  // Its source is not in the cache.
     }
@@ -270,16 +315,17 @@ static void fail_step(buildsys_engine* engine, buildsys_status outcome) {
 static buildsys_finish finish_by(const struct sequence* sequence, int32_t token) {
   for (size_t i = 0; i < sequence->settings.end_count; i++)
     if (sequence->settings.end_tokens[i] == token) return BUILDSYS_ENDED;
-  return sequence->tokens.count + 1 - sequence->prompt_count < sequence->settings.max_tokens ? BUILDSYS_GOES_ON : BUILDSYS_AT_LENGTH;
+  return is_at_length(sequence) ? BUILDSYS_AT_LENGTH : BUILDSYS_GOES_ON;
 }
 
 static void take_choice(buildsys_engine* engine, struct sequence* sequence, const struct choice* choices) {
-  buildsys_status status = reserve_numbers(&sequence->tokens, sequence->tokens.count + 1);
+  drop_placeholder(sequence);
+  buildsys_status status = reserve_numbers(&sequence->tokens, sequence->tokens.count + 2);  // with the next placeholder
   if (__builtin_isnan(choices->logprob) || choices->token < 0 || choices->token >= engine->sizes[SIZE_VOCABULARY])
     status = fail(BUILDSYS_INVALID_INPUT, "the model's logits after %d tokens have a NaN or an infinity", sequence->tokens.count);
   if (status) {
     remove_from(&engine->running, sequence);
-    fail_sequence(engine, sequence, buildsys_error_message());
+    fail_sequence(engine, sequence, status);
     return;
   }
   // Only now is it known that no NaN is among its keys and values.
@@ -298,23 +344,30 @@ static void take_choice(buildsys_engine* engine, struct sequence* sequence, cons
   }
 }
 
+static buildsys_status wait_for_step(buildsys_engine* engine, buildsys_status outcome) {
+  buildsys_context* context = engine->context;
+  context->state.unwaited = 0;  // A step that fails leaves the cache as good as it was.
+  if (!outcome && engine->next.sequences) outcome = engine->model->driver->wait_for_mark(context);
+  if (!outcome && (!engine->next.sequences || *context->status)) outcome = buildsys_wait(context);
+  if (!outcome) outcome = download(engine, &engine->in_flight.choices);
+  if (!outcome) return BUILDSYS_OK;
+  // Kernels may have started before a failure, and the next step reuses their memory.
+  if (engine->model->driver->wait) engine->model->driver->wait(context);
+  *context->status = 0;
+  return outcome;
+}
+
 void finish_step(buildsys_engine* engine, buildsys_status outcome) {
-  // Copies may have started before a failure, and the next step reuses their memory.
-  if (outcome && engine->model->driver->wait) engine->model->driver->wait(engine->context);
-  if (!outcome) outcome = buildsys_wait(engine->context);
-  if (outcome) fail_step(engine, outcome);
-  const struct choice* choices = engine->choices.data;
+  if ((outcome = wait_for_step(engine, outcome))) fail_step(engine, outcome);
+  const struct choice* choices = engine->in_flight.choices.host;
   FOR_SEQUENCES(sequence, engine->running) {
-    if (!sequence->scheduled) continue;
-    bool has_token = is_sampled(sequence);
-    engine->computed_tokens += sequence->scheduled;
-    sequence->computed += sequence->scheduled;
-    sequence->scheduled = 0;
+    if (!sequence->in_flight) continue;
+    engine->computed_tokens += sequence->in_flight;
+    sequence->in_flight = 0;
     sequence->is_suspect = false;
-    if (has_token) take_choice(engine, sequence, choices);
-    choices += has_token * CHOICES;
+    if (sequence->choice != NO_CHOICE) take_choice(engine, sequence, choices + sequence->choice * CHOICES);
   }
   engine->steps++;
-  engine->is_in_flight = false;
+  engine->in_flight.sequences = 0;
   engine->encoding = NULL;
 }

@@ -7,7 +7,7 @@ import pytest
 from buildsys_runtime import Error
 from buildsys_runtime.compile import WARNINGS
 from buildsys_runtime.engine import Engine
-from buildsys_runtime.library import find_library
+from buildsys_runtime.library import Status, find_library
 
 from tests.generation.decoders import POISON, VOCABULARY, Generating, continued, decoder, prompt_of
 from tests.runtime.test_native import RUNTIME, run
@@ -53,7 +53,38 @@ def test_a_nan_fails_only_its_own_request_and_stays_in_no_block(device, request)
     with Engine(built.model, cache_tokens=4 * 32) as engine:
         failed, beside = continued(engine, [poisoned, prompt_of(5)])
         assert (failed.events[-1].finish, "NaN" in failed.events[-1].message) == ("failed", True)
+        assert failed.events[-1].status == Status.INVALID_INPUT
         built.check(beside, *continued(engine, [prompt_of(each) for each in (1, 2, 3)], max_tokens=2))
+        assert_idle(engine)
+
+
+def test_a_step_that_was_queued_ahead_outlives_a_request_that_ends(llama_on_cuda):
+    """The second request's token of the next step is in the row after the first's, which nobody reads."""
+    prompts = [prompt_of(2), prompt_of(31)]
+    with Engine(llama_on_cuda.model, cache_tokens=3 * 32) as engine:
+        (first,) = continued(engine, prompts[:1], max_tokens=1)
+        ended, beside = continued(engine, prompts, end_tokens=[tuple(first.tokens), ()])
+        assert [each.finish for each in ended.events] == ["stop"]
+        llama_on_cuda.check(beside)
+        assert engine.statistics().computed_tokens == 2 + 2 + 31 + 2
+        # These outgrow the cache while a step is in flight.
+        llama_on_cuda.check(*continued(engine, [prompt_of(32, seed) for seed in (1, 2)]))
+        assert engine.statistics().preemptions == 1
+        assert_idle(engine)
+
+
+def test_an_overflow_with_two_steps_in_flight_fails_only_its_own_request(tmp_path):
+    """The model multiplies one token's hidden units by a number that no analysis of its weights can foresee."""
+    huge = 7
+    scaled = """plain# = Mul(open#, up#)  id# = Cast<to = 1>(input_ids)  wide# = Unsqueeze(id#, two)  off# = Sub(wide#, near)
+        size# = Abs(off#)  h# = Div(plain#, size#)"""
+    case = decoder(layers=1, change=("h# = Mul(open#, up#)", scaled))
+    case.weights["near"] = np.array(huge + 1e-6, np.float32)
+    built = Generating(tmp_path, case, "target: 'cuda:sm_90a', precision: fp16", 1e-2)
+    with Engine(built.model, cache_tokens=4 * 32, step_tokens=4) as engine:
+        beside, failed = continued(engine, [[1, 2, 3], [4, huge, 5]])
+        assert "overflows fp16" in failed.events[-1].message
+        built.check(beside)
         assert_idle(engine)
 
 

@@ -1,7 +1,10 @@
 """What the compiler makes of a decoder for `task: generate`, and what it refuses."""
 
+import copy
+
 import pytest
 from buildsys_runtime.engine import Engine
+from buildsys_runtime.timing.runs import decoding_step
 
 from buildsys.errors import BuildError
 from buildsys.passes.dump import Dump
@@ -84,3 +87,10 @@ def test_a_layer_takes_six_launches_for_one_token(tmp_path):
 def test_a_cache_that_cannot_be_paged_is_refused_with_the_reason(tmp_path, change, settings, message):
     with pytest.raises(BuildError, match=message):
         lowered(write_recipe(tmp_path, decoder(layers=1, change=change), settings))
+
+
+def test_a_step_of_many_sequences_can_be_described(llama):
+    manifest = copy.deepcopy(llama.model.interface)
+    manifest["inputs"][0]["typical_shape"][-3:-1] = [151936, 32768]
+    manifest["dims"]["sampled"]["max"] = 1024
+    assert decoding_step(manifest, ["batch=1024", "past=512"])["sizes"].shape[1] == 1024

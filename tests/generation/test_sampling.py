@@ -66,3 +66,12 @@ def test_a_seed_draws_the_same_tokens_on_either_device(llama, llama_on_cuda):
         with Engine(built.model, cache_tokens=1024) as engine:
             drawn.append(np.array([each.tokens[0] for each in continued(engine, [PROMPT[:1]] * 16, **options)]))
     assert len(set(drawn[0])) > 8 and (drawn[0] != drawn[1]).sum() <= 1
+
+
+def test_a_first_logit_far_below_the_others_does_not_overflow_their_total(llama):
+    prompts = ([0, token] for token in range(VOCABULARY))
+    prompt, logits = next((x, each) for x in prompts for each in llama.reference.logits(x, [0]) if each[0] < -0.5)
+    logits[prompt] = np.where(logits[prompt] < 0, logits[prompt] * 1000, logits[prompt] / 1000)
+    with Engine(llama.model) as engine:
+        (answer,) = continued(engine, [prompt], max_tokens=1, repetition_penalty=1000)
+    assert answer.events[0].logprob == pytest.approx(logits.max() - np.logaddexp.reduce(logits), abs=1e-4)

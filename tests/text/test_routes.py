@@ -1,15 +1,22 @@
 """`buildsys serve` with tasks, through OpenAI's own client."""
 
+import asyncio
 import json
 import re
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
+import httpx
 import numpy as np
 import openai
 import pytest
 from buildsys_runtime.contents import sha256_of
+from buildsys_runtime.engine import Engine, Event
+from buildsys_runtime.library import Status
+from buildsys_runtime.serving.application import Application
+from buildsys_runtime.serving.options import ServeOptions
 
 from bench.servers import HOST, Server, wait_until
 from tests.serving import served
@@ -151,3 +158,19 @@ def test_a_key_a_full_queue_and_a_client_that_leaves(generator):
         wait_until(lambda: server.metric("errors_total", cause="cancelled"), "the client's leaving")
         wait_until(lambda: server.metric("cache_free_blocks") == server.metric("cache_blocks"), "free blocks")
         assert client.completions.create(model="generate", prompt="a").usage.completion_tokens
+
+
+def test_a_device_error_in_generation_fails_the_health_routes(generator, monkeypatch):
+    def fail(_, prompt, on_event, **options):
+        on_event(Event(None, 0, (), "failed", "the GPU has fallen off the bus", Status.DEVICE_ERROR))
+        return 0
+
+    async def statuses():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(application), base_url="http://test") as client:
+            before = await client.get("/v2/health/ready")
+            answer = await client.post("/v1/completions", json={"prompt": "a"})
+            return [each.status_code for each in (before, answer, await client.get("/v2/health/ready"))]
+
+    monkeypatch.setattr(Engine, "submit", fail)
+    with closing(Application({"generate": generator}, ServeOptions())) as application:
+        assert asyncio.run(statuses()) == [200, 500, 503]

@@ -220,6 +220,7 @@ EXPORT cuStreamSynchronize(void*) { return 0; }
 EXPORT cuStreamWaitEvent(void*, void*, unsigned) { return 0; }
 EXPORT cuEventCreate(void** event, unsigned) { return *event = &machine, 0; }
 EXPORT cuEventRecord(void*, void*) { return 0; }
+EXPORT cuEventSynchronize(void*) { return 0; }
 EXPORT cuEventDestroy_v2(void*) { return 0; }
 
 EXPORT cuStreamBeginCapture_v2(Stream* stream, int) { return *stream = {new Graph, {}}, 0; }

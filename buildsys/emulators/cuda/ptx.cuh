@@ -147,6 +147,9 @@ DEVICE const TensorMap& readable(const ConstantTensorMap& map) { return map; }
 template <class Map, int RANK> DEVICE void tma_load(uint32_t to, uint32_t barrier, const Map& map, const int (&at)[RANK]) {
   emulator::load_tensor(to, barrier, readable(map), RANK, at, nullptr, 0);
 }
+template <class Map, int RANK> DEVICE void tma_stream(uint32_t to, uint32_t barrier, const Map& map, const int (&at)[RANK]) {
+  tma_load(to, barrier, map, at);
+}
 template <class Map, int RANK>
 DEVICE void tma_load_multicast(uint32_t to, uint32_t barrier, const Map& map, const int (&at)[RANK], uint16_t blocks) {
   emulator::load_tensor(to, barrier, readable(map), RANK, at, nullptr, blocks);

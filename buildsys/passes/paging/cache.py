@@ -22,7 +22,6 @@ _MOST_HEADS_IN_GROUP = 128
 class Cache:
     """Stands for a tensor of the model that has a sequence's tokens along `axis`."""
 
-    before: Value
     write: CacheWrite
     axis: int
     table: Symbol
@@ -41,7 +40,7 @@ class Cache:
         slot = scalar.cast(slot, DType.INT64)
         block = scalar.select(scalar.apply("less", slot, 0), -1, slot / BLOCK_TOKENS)
         place = Load(before, (block, *head, scalar.apply("rem", slot, BLOCK_TOKENS), column))
-        return Cache(before, CacheWrite(replace(before, name=f"{name}.written"), origins, place, updates), axis, table)
+        return Cache(CacheWrite(replace(before, name=f"{name}.written"), origins, place, updates), axis, table)
 
     def element(self, position: Shape, step: Step) -> Scalar:
         """`position` is in the model's tensor, for a batch of one."""

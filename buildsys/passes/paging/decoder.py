@@ -16,11 +16,22 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates
 from buildsys.ir.scalar import Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, symbols
-from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Origin, PagedAttention, Reduce, UserKernel
+from buildsys.ir.tensor import (
+    Attention,
+    CacheWrite,
+    Contract,
+    Graph,
+    Map,
+    Node,
+    Origin,
+    PagedAttention,
+    Reduce,
+    UserKernel,
+)
 from buildsys.passes.paging.cache import Cache, heads_in_group, paged_attention
 from buildsys.passes.paging.heads import collapse_heads
 from buildsys.passes.paging.positions import inline_positional, longest_sequence, with_position
-from buildsys.passes.paging.sampling import resized, sample
+from buildsys.passes.paging.sampling import keep_tokens, resized, sample
 from buildsys.passes.paging.step import Step
 from buildsys.passes.tensor.attention import fuse_attention
 from buildsys.passes.tensor.rewriting import Rewriter, named, remove_dead_nodes, replace_loads, safe_position
@@ -85,9 +96,10 @@ class _Pager:
         self.position = Value("step.positions", DType.INT64, (self.tokens,))
         self.nodes.append(Map(self.position, origins, scalar.cast(step.read("tokens", token, 1), DType.INT64)))
         self.layouts[self.position] = Layout(0, 1)
-        for column, name in enumerate((self.decoder.ids, self.decoder.positions)):
+        numbers = {self.decoder.ids: step.token_id(token), self.decoder.positions: step.read("tokens", token, 1)}
+        for name, number in numbers.items():
             if given := self.inputs.get(name or ""):
-                self.nodes.append(Map(given, origins, scalar.cast(step.read("tokens", token, column), given.dtype)))
+                self.nodes.append(Map(given, origins, scalar.cast(number, given.dtype)))
         encoded, of_source = self._project_source()
         for node in graph.nodes:
             if node.output not in of_source:
@@ -99,15 +111,17 @@ class _Pager:
         if logits.shape[0] != self.tokens or not isinstance(vocabulary, int) or logits.shape[-1] != vocabulary:
             raise BuildError(f"task: generate needs logits as the first output, and '{name}' is {list(logits.shape)}")
         rewriter.nodes = sample(self.nodes, logits, self.layouts, step, sampler)
-        caches = list(self.caches.values())
+        chosen = rewriter.nodes[-1].output
+        rewriter.nodes += keep_tokens(chosen, step)
+        writes = [node for node in rewriter.nodes if isinstance(node, CacheWrite)]
         sizes = step.sizes(vocabulary, max(map(heads_in_group, attentions)))
         rewriter.graph = Graph(
-            (sizes, step.numbers, *encoded, *(each.before for each in caches)),
-            {"sampled": rewriter.nodes[-1].output} | {each.write.output.name: each.write.output for each in caches},
+            (sizes, step.numbers, *encoded, *(each.place.value for each in writes)),
+            {"sampled": chosen} | {each.output.name: each.output for each in writes},
             (),
             step.typical(min(graph.dimensions[self.tokens], step.sampled.high), graph.dimensions[self.past]),
             tuple(each for each in graph.requirements if symbols(each.condition) == {self.tokens}),
-            feedback={each.write.output.name: each.before.name for each in caches},
+            feedback={each.output.name: each.place.value.name for each in writes},
             swept=frozenset((self.tokens, step.segments, step.sampled)),
         )
         return collapse_heads(rewriter.finish())

@@ -10,7 +10,19 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates, unflatten
 from buildsys.ir.scalar import Load, Value
 from buildsys.ir.symbolic import Index, Symbol, substitute
-from buildsys.ir.tensor import Attention, Contract, Custom, Graph, Map, Node, Origin, Reduce, Scatter, UserKernel
+from buildsys.ir.tensor import (
+    Attention,
+    CacheWrite,
+    Contract,
+    Custom,
+    Graph,
+    Map,
+    Node,
+    Origin,
+    Reduce,
+    Scatter,
+    UserKernel,
+)
 from buildsys.passes.paging.step import SAMPLING_COLUMNS, Step
 from buildsys.passes.tensor.rewriting import Rewriter
 from buildsys.passes.tensor.rows import Layout
@@ -51,6 +63,17 @@ def sample(
     nodes.append(Map(settings, _ORIGINS, step.read("sampled", *coordinates(settings.shape))))
     chosen = Value("sampled", DType.INT32, (step.sampled, 1 + _MOST_LISTED, 2))
     return [*nodes, Custom(chosen, _ORIGINS, (penalised, settings), kernel)]
+
+
+def keep_tokens(chosen: Value, step: Step) -> list[Node]:
+    """For the next step to read, each in the row of the token that it follows."""
+    (row,), tokens = coordinates([step.sampled]), Value("sampling.tokens", DType.INT32, (step.sampled,))
+    kept = replace(step.chosen, name=f"{step.chosen.name}.written")
+    place = scalar.cast(step.read("sampled", row), DType.INT64)
+    return [
+        Map(tokens, _ORIGINS, scalar.load(chosen, (row, 0, 0))),
+        CacheWrite(kept, _ORIGINS, Load(step.chosen, (place,)), tokens),
+    ]
 
 
 def _for_last_tokens(

@@ -72,7 +72,7 @@ def finish_group(draft: Draft, stored: Set[Value], graph: Graph) -> tile.Group:
 def _sizes_for_the_host(root: Node) -> Shape:
     """What stands for the sizes that each task reads for itself. Only the length bounds the grid."""
     if isinstance(root, PagedAttention):
-        return 0, root.longest, root.typical_keys, 0, root.typical_keys, 0
+        return 0, root.longest, root.typical_keys, 0, root.typical_keys, 0, root.typical_keys
     return (0, root.longest, 0) if isinstance(root, RaggedAttention) else ()
 
 

@@ -8,14 +8,16 @@ from dataclasses import replace
 from itertools import pairwise
 
 from buildsys.errors import BuildError
-from buildsys.ir.symbolic import Symbol, evaluate, product
+from buildsys.ir.symbolic import Symbol, evaluate, minimum, product
 from buildsys.ir.target import TakesGates, Target, TileRequest, TilingError
 from buildsys.ir.tile import Group, Program, Schedule, TileGraph, Variant
 from buildsys.recipe.options import TilingRule
 
 # One more variant is one more kernel to compile and ship, so it must win by this much at some shape.
 _WORTHWHILE_GAIN = 1.15
+_SWEPT_GAIN = 1.04  # A decoder meets every number of rows, and has few kernels.
 _PROBE_SCALES = (1 / 64, 1 / 8, 1 / 2, 2, 4, 8, 16, 32, 64)
+_MOST_SWEPT, _SEGMENT_TOKENS = 8192, 32
 
 
 def choose_schedules(
@@ -47,10 +49,10 @@ def choose_schedules(
                 candidates = candidate_schedules(group.program, target, request)
                 candidates = [each for each in candidates if choice_key(group, each) not in refused] or candidates
                 winner = (tuned or {}).get(tuning_key(group, graph))
-                swept = [
-                    size for size, given in zip(typical, group.dimensions, strict=True) if given in graph.source.swept
-                ]
-                variants = _variants(group.program, candidates, target, typical, winner, swept)
+                sizes = zip(typical, group.dimensions, strict=True)
+                swept = [size for size, given in sizes if given in graph.source.swept or _has_tiled_weights(group)]
+                choose = _paged_variants if group.program.is_paged and target.variants > 1 else _variants
+                variants = choose(group.program, candidates, target, typical, winner, swept)
                 chosen[key] = tuple(
                     replace(each, schedule=replace(each.schedule, reuse=request.l1_reuse)) for each in variants
                 )
@@ -125,7 +127,12 @@ def candidate_schedules(program: Program, target: Target, request: TileRequest) 
     return found
 
 
-def _variants(
+def _has_tiled_weights(group: Group) -> bool:
+    """Those are a decoder's, and the best kernel for them changes with each doubling of its rows."""
+    return group.program.weight_format is not None and group.program.weight_format.layout == "tiles"
+
+
+def _paged_variants(
     program: Program,
     candidates: list[Schedule],
     target: Target,
@@ -133,13 +140,33 @@ def _variants(
     winner: str | None,
     swept: Sequence[Symbol],
 ) -> tuple[Variant, ...]:
+    """By its rows alone, a step in which many sequences decode cannot be told from one with a short prompt."""
+    assert program.ragged
+    length = program.ragged.length
+    decoding, prompts = (
+        _variants(program, candidates, target, {**typical, length: tokens}, winner, swept, fixed=length)
+        for tokens in (1, min(length.high, _SEGMENT_TOKENS))
+    )
+    return (*(replace(each, guard=minimum(each.guard, 1 - length)) for each in decoding), prompts[-1])
+
+
+def _variants(
+    program: Program,
+    candidates: list[Schedule],
+    target: Target,
+    typical: Mapping[Symbol, int],
+    winner: str | None,
+    swept: Sequence[Symbol],
+    fixed: Symbol | None = None,
+) -> tuple[Variant, ...]:
     """The best schedule at the typical shape, and those that are much better with fewer or more rows."""
     rows = product(program.extent(axis) for axis in ("batch", "row") if axis in program.axes)
     rows *= program.ragged.sequences if program.ragged else 1
     probes, most = {evaluate(rows, typical): typical}, target.variants * (2 if swept else 1)
-    for size in program.sizes if most > 1 else ():
-        for scale in (2**n / typical[size] for n in range(size.high.bit_length())) if size in swept else _PROBE_SCALES:
-            sizes = {**typical, size: min(max(round(typical[size] * scale), size.low, 1), size.high)}
+    for size in (each for each in program.sizes if most > 1 and each != fixed):
+        near = (round(typical[size] * scale) for scale in _PROBE_SCALES)
+        for extent in (2**n for n in range(min(size.high, _MOST_SWEPT).bit_length())) if size in swept else near:
+            sizes = {**typical, size: min(max(extent, size.low, 1), size.high)}
             probes.setdefault(evaluate(rows, sizes), sizes)
     costs = [
         {count: max(target.template(each.template).cost(program, each, sizes), 1e-9) for count, sizes in probes.items()}
@@ -152,7 +179,7 @@ def _variants(
     while len(kept) < most:
         gains = [[max(1, min(costs[k][count] for k in kept) / cost[count]) for count in probes] for cost in costs]
         best = max(range(len(candidates)), key=lambda number: math.prod(gains[number]))
-        if max(gains[best]) < _WORTHWHILE_GAIN:
+        if max(gains[best]) < (_SWEPT_GAIN if swept else _WORTHWHILE_GAIN):
             break
         kept.append(best)
     winners = [(count, min(kept, key=lambda number: costs[number][count])) for count in sorted(probes)]

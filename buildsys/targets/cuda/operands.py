@@ -92,6 +92,7 @@ class Operand:
     copied: Copied | None = None
     runs_along_inner: bool = True
     is_cheap: bool = True
+    may_stream: bool = False  # whether its TMA loads are told if no other block reads the same
 
     @property
     def slab_width(self) -> int:

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from buildsys.ir.block import Dispatch, Kernel, Layout
+from buildsys.ir.block import Dispatch, Kernel, Layout, TensorMap
 from buildsys.ir.indexing import strides_of
 from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate, evaluate, substitute, symbols
 from buildsys.ir.target import TileRequest, TilingError, choose
+from buildsys.ir.tensor import Segment
 from buildsys.ir.tile import Indirect, Kind, Program, Schedule, walk
 from buildsys.passes.block.buffers import place_buffers
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
+from buildsys.passes.block.lanes import known_factor
 from buildsys.passes.tile.attention import find_mask, sharing_heads
-from buildsys.targets.cuda.chips import KIB, WARP, Chip, Feature
+from buildsys.targets.cuda.chips import WARP, Chip, Feature
 from buildsys.targets.cuda.operands import UNIT, Operand, operand_hooks, plan_copied_operand, slab_width
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import ceiling, check_inner, extents_at, per_program, tensor_core_refusal
@@ -25,8 +27,6 @@ _STAGES = range(2, 5)
 _SPLITS = (2, 4, 8)
 _PARTIAL_BYTES = 32
 _REGISTERS = 112  # beside the accumulators
-# For each block. All blocks that are resident together then fill about half of the L2 cache.
-_PREFETCHED_BYTES = 96 * KIB
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,14 @@ class _Shape:
             queries=2 * self.rows * self.depth,
             stages=max(self.stages * self.stage_bytes, 4 * _THREADS // WARP * _WARP_ROWS * (self.columns + 8)),
             reduction=(self.split > 1) * _WARP_ROWS * self.columns // 4 * _PARTIAL_BYTES,
-            barrier=(self.split > 1) * 8,
+            barriers=8 * (1 + self.stages * _THREADS // WARP),
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Record(CudaRecord):
     has_sink: bool
+    cached: str  # the argument that is `Segment.cached`
     visible_keys: Index  # over the symbol `row`
 
 
@@ -123,18 +124,21 @@ class PagedAttention:
         step_cycles = 600 + (shape.depth + shape.columns) * (8 if is_wide else 3)
         latency = waves * (2500 + 2000 * (shape.split > 1) + steps * step_cycles) / self.chip.cycles_per_microsecond
         reading = heads * extent("key") * shape.stage_bytes / _KEYS / self.chip.bytes_per_microsecond
-        # Only a block of 64 rows suits the segments of a prompt, which may come among those of many sequences.
-        return 0.7 + max(latency, reading + 1 + 0.2 * reading * (shape.rows == _WARP_ROWS))
+        # Memory idles while a block starts and ends, which the blocks of a cluster do more often, and together.
+        reading *= 1.2 if shape.split > 1 else 1
+        return 0.7 + max(latency, reading + 1) + 0.5 * (shape.rows > _WARP_ROWS and not is_wide)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         shape, mask = _Shape.of(schedule), find_mask(program)
         program, grid = mask.within, tile_grid(program, schedule.tile)
+        assert program.ragged
         operands = [
             plan_copied_operand(program, "key", _KEYS, shape.depth),
             plan_copied_operand(program, "value", _KEYS, shape.columns),
         ]
         warps_load = all(_is_in_runs(program, each) for each in operands)
-        prefetches = warps_load and self.chip.has(Feature.TMA)
+        if warps_load and self.chip.has(Feature.TMA):
+            operands = [_by_tma(program, each) for each in operands]
         constants = {
             "BLOCKS_PER_SM": self._blocks_per_sm(shape),
             "GROUP": shape.group,
@@ -150,7 +154,6 @@ class PagedAttention:
             "STAGE_BYTES": shape.stage_bytes,
             "VALUES_AT": operands[0].bytes,
             "WARPS_LOAD": warps_load,
-            "PREFETCHED_KEYS": prefetches * _PREFETCHED_BYTES * _KEYS // shape.stage_bytes,
             "NAN_IS_ZERO": program.nan_rows_are_zero,
         }
         record = _Record(
@@ -159,6 +162,7 @@ class PagedAttention:
             shared=shape.layout,
             grid=grid,
             operands=operands,
+            cached=Segment(*program.ragged.columns).cached.name,
             has_sink="sink" in program.regions,
             visible_keys=mask.end,
         )
@@ -168,7 +172,8 @@ class PagedAttention:
             lower_hook(program, "store", 4),
             *(lower_hook(program, each, 1) for each in ("score", "sink") if each in program.regions),
         ]
-        dispatch = Dispatch(grid.tasks * shape.split, _THREADS, shape.layout.bytes, shape.split)
+        maps = tuple(each.map for each in operands if each.map)
+        dispatch = Dispatch(grid.tasks * shape.split, _THREADS, shape.layout.bytes, shape.split, maps)
         return make_kernel(program, schedule, name, record, functions, dispatch)
 
     def _shape(self, program: Program, rows: int, stages: int) -> _Shape:
@@ -187,8 +192,24 @@ def _is_in_runs(program: Program, operand: Operand) -> bool:
     split = {key.symbol: coordinate("run", ceil_divide(key.extent, _WARP_ROWS)) * _WARP_ROWS + within}
     picks = (substitute(index, split) for each in walk(access.load.gather or ()) for index in each.indices)
     strides = strides_of(substitute(access.load.offset, split), [within])
-    is_contiguous = isinstance(operand.inner_extent, int) and strides and strides[0] == (operand.inner_extent,)
-    return bool(is_contiguous) and not any(within in symbols(each) for each in picks)
+    width = operand.inner_extent
+    if not isinstance(width, int) or not strides or strides[0] != (width,):
+        return False
+    start = substitute(
+        operand.copied.offset, {each: 0 for each in symbols(operand.copied.offset) if each.name == "position"}
+    )
+    is_of_whole_rows = start % width == 0 and known_factor(access.load.gather[0]) % width == 0
+    return is_of_whole_rows and not any(within in symbols(each) for each in picks)
+
+
+def _by_tma(program: Program, operand: Operand) -> Operand:
+    """The cache as a matrix, of which a warp loads 16 rows. Before the wait it loads only what no kernel is writing."""
+    access, width = program.accesses[operand.name], operand.inner_extent
+    assert isinstance(access, Indirect)
+    rows = program.parameters[access.load.parameter].size // width
+    cache = TensorMap(access.load.parameter, 0, (width, rows), (width,), (operand.slab_width, _WARP_ROWS), operand.span)
+    at = (coordinate("inner", operand.width + 1), coordinate("outer", rows + 1))
+    return replace(operand, map=cache, at=at, constant=True, may_stream=True)
 
 
 @per_program

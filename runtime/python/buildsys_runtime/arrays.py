@@ -71,6 +71,8 @@ def view_of(value: Any, what: str, stream: int | None, *, written: bool = False,
     """`what` names the array in messages. A host array that is not dense is copied, unless it is written or `kept`."""
     try:
         if not isinstance(value, np.ndarray):
+            if isinstance(value, View):
+                return value
             if hasattr(value, "__dlpack_device__") and (view := _from_dlpack(value, what, stream)):
                 return view
             if hasattr(value, "__cuda_array_interface__"):

@@ -34,6 +34,7 @@ class Event(NamedTuple):
     top: tuple[tuple[int, float], ...]
     finish: Finish | None
     message: str
+    status: int = 0  # of a failure
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ class _Event(ctypes.Structure):
         ("top_count", c_int32),
         ("top_tokens", c_int32 * MOST_LOGPROBS),
         ("top_logprobs", c_float * MOST_LOGPROBS),
+        ("status", ctypes.c_int),
         ("message", ctypes.c_char_p),
     )
 
@@ -233,7 +235,8 @@ class Engine:
     def _deliver(self, raw: _Event) -> None:
         listed, finish = raw.top_count, _FINISHES[raw.finish]
         top = tuple(zip(raw.top_tokens[:listed], raw.top_logprobs[:listed], strict=True)) if listed else ()
-        event = Event(raw.token if raw.token >= 0 else None, raw.logprob, top, finish, text(raw.message or b""))
+        failure = (text(raw.message or b""), raw.status) if finish else ("", 0)
+        event = Event(raw.token if raw.token >= 0 else None, raw.logprob, top, finish, *failure)
         with self._changed:
             listener = self._listeners.pop(raw.request) if finish else self._listeners[raw.request]
         try:

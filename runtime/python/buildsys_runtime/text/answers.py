@@ -38,7 +38,9 @@ class Answer:
         """Call it with each event in turn, until there is a `finish_reason`."""
         if event.token is None:
             self.finish_reason = event.finish
-            raise Error(event.message or "the generation was cancelled", Status.SYSTEM_ERROR)
+            # The request was checked when it came, so a value that the model cannot compute is not the caller's fault.
+            status = Status.DEVICE_ERROR if event.status == Status.DEVICE_ERROR else Status.SYSTEM_ERROR
+            raise Error(event.message or "the generation was cancelled", status)
         self.tokens.append(event.token)
         text = self._held + self._decode([] if event.finish == "stop" else [event.token], bool(event.finish))
         self.finish_reason, end = event.finish, len(text)

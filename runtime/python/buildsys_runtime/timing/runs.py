@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from buildsys_runtime.arrays import Array, numpy_dtype
-from buildsys_runtime.library import Error
+from buildsys_runtime.arrays import Array, View, numpy_dtype
+from buildsys_runtime.library import HOST, Error
 from buildsys_runtime.model import Context, DeviceArray, Model
 from buildsys_runtime.samples import read_arrays, with_model_types
 
@@ -30,13 +30,15 @@ class Runs:
         self.label = f"{files[-1] if files else 'generated inputs'}: {shapes}"
         if is_decoder and not files:
             self.label = f"a decoding step with batch={inputs['sizes'].shape[1]}, past={inputs['step'][2]}"
-        self._inputs: Mapping[str, Any] = {name: each.copy("C") for name, each in inputs.items()}
+        self._inputs: Mapping[str, Any] = {n: x if isinstance(x, View) else x.copy("C") for n, x in inputs.items()}
         self._outputs: Mapping[str, Any] = {}
         self._bind()
 
     def move_to_device(self) -> None:
         sides = (self._inputs, self._outputs)
-        self._inputs, self._outputs = ({n: DeviceArray(self.model, each) for n, each in side.items()} for side in sides)
+        self._inputs, self._outputs = (
+            {n: x if isinstance(x, View) else DeviceArray(self.model, x) for n, x in side.items()} for side in sides
+        )
         self._bind()
 
     def ready(self) -> Context:
@@ -65,7 +67,7 @@ def _chosen_sizes(dims: Sequence[str], known: Mapping[str, Mapping[str, int]]) -
     return sizes
 
 
-def decoding_step(manifest: Mapping[str, Any], dims: Sequence[str]) -> dict[str, Array]:
+def decoding_step(manifest: Mapping[str, Any], dims: Sequence[str]) -> dict[str, Any]:
     """What the engine gives the model when `batch` sequences, of `past` tokens each, get their next."""
     block_tokens, _, longest, _ = constants = manifest["inputs"][0]["typical_shape"][-4:]
     known, typical = manifest["dims"], manifest["dims"]["sampled"]["typical"]
@@ -74,8 +76,8 @@ def decoding_step(manifest: Mapping[str, Any], dims: Sequence[str]) -> dict[str,
     source = known["source_tokens"]["typical"] if "source_tokens" in known else 0
     blocks, row = max(past, source) // block_tokens + 1, np.arange(batch)
     tables = [
-        (row, 1, past, row * blocks, source, row * blocks),
-        (0, past, row * blocks * block_tokens + past),
+        (row, 1, past, row * blocks, source, row * blocks, past),
+        (0, past, row * blocks * block_tokens + past, -1),
         (row, 0, 0, 0, 0, 0, 0),
         (np.arange(batch * blocks),),
     ]
@@ -85,7 +87,9 @@ def decoding_step(manifest: Mapping[str, Any], dims: Sequence[str]) -> dict[str,
         each["name"]: np.zeros((1, 0, *each["typical_shape"][2:]), numpy_dtype(each["dtype"]))
         for each in manifest["inputs"][2:]
     }
-    return {"sizes": np.zeros(shape, np.int32), "step": step.astype(np.int32), **encoded}
+    # It has no elements, but NumPy refuses an array whose other extents multiply to more than 64 bits.
+    empty = View(0, HOST, "int32", shape, None)
+    return {"sizes": empty, "step": step.astype(np.int32), **encoded}
 
 
 def generate_inputs(manifest: Mapping[str, Any], dims: Sequence[str]) -> dict[str, Array]:
