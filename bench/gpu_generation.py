@@ -25,8 +25,10 @@ import yaml
 from buildsys_runtime.engine import MOST_LOGPROBS, Engine, Event
 
 from bench import ROOT
-from bench.gpu import run_command
+from bench.gpu import PRECISIONS, run_command
 from bench.method import checked_error
+from buildsys.ir.weight_formats import WEIGHT_FORMATS, WeightFormat
+from buildsys.passes.tensor.weight_rounding import rounded
 from buildsys.tuning.devices import turn_at_the_device
 
 _NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -138,7 +140,7 @@ def serve(engine: Engine, requests: Sequence[Request], **options: Any) -> tuple[
     return time.perf_counter() - start, last
 
 
-def error_of(engine: Engine, module: Any, requests: Sequence[Request]) -> float:
+def error_of(engine: Engine, module: Any, requests: Sequence[Request], tolerance: tuple[float, float]) -> float:
     """Of the last request's likeliest logits, against the module in float32."""
     events = [event for _, event in serve(engine, requests, top_logprobs=MOST_LOGPROBS)[1]]
     tokens = torch.tensor([[*requests[-1][0], *(each.token for each in events[:-1])]]).cuda()
@@ -148,7 +150,17 @@ def error_of(engine: Engine, module: Any, requests: Sequence[Request]) -> float:
         for event, row in zip(events, rows, strict=True)
         for token, logprob in event.top
     ]
-    return checked_error(*zip(*pairs, strict=True), tolerance=1e-2)
+    actual, expected = zip(*pairs, strict=True)
+    return checked_error(actual, expected, *tolerance)
+
+
+def round_weights(module: Any, form: WeightFormat) -> None:
+    """As the build does, so that the error is the kernels' own."""
+    for layer in (each for each in module.modules() if isinstance(each, torch.nn.Linear)):
+        matrix = rounded(layer.weight.cpu().numpy()[None], form)
+        fields, scales = (torch.from_numpy(each[0]).to(layer.weight) for each in (matrix.fields, matrix.scales))
+        zeros = form.zero_point if matrix.zeros is None else torch.from_numpy(matrix.zeros[0, ..., None]).to(fields)
+        layer.weight.copy_(((fields.unflatten(1, (-1, form.block)) - zeros) * scales[..., None]).flatten(1))
 
 
 def print_kernels(engine: Engine, requests: Sequence[Request], steps: int) -> None:
@@ -156,7 +168,8 @@ def print_kernels(engine: Engine, requests: Sequence[Request], steps: int) -> No
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         serve(engine, requests)
     events = sorted((each.time_range.end, each.name) for each in profile.events() if each.device_type.name == "CUDA")
-    ends = [number for number, (_, name) in enumerate(events) if "DtoH" in name]
+    events = [each for each in events if not each[1].startswith("Memcpy")]  # They run beside the kernels.
+    ends = [number for number, (_, name) in enumerate(events) if name.startswith("custom")]  # the sampler
     times = defaultdict(list)
     for (before, _), (end, name) in pairwise(events[ends[-min(steps + 1, len(ends))] :]):
         times[name].append(end - before)
@@ -199,6 +212,7 @@ def build(shape: str, precision: Any, folder: Path) -> tuple[Any, Path]:
 @click.option("--new", type=(int, int), default=(64, 512), show_default=True, help="The same for an answer.")
 @click.option("--peer", type=click.IntRange(0), default=0, help="Give transformers this many of the requests.")
 @click.option("--precision", type=yaml.safe_load, default="fp16", show_default=True, help="As in a recipe.")
+@click.option("--cache-tokens", type=click.IntRange(0), default=0, help="By default it follows the free memory.")
 @click.option("--launches", is_flag=True, help="Also print each kernel's time.")
 @click.option("--folder", type=Path, default=ROOT / "build" / "bench", help="Keeps the model and its bundle.")
 @torch.no_grad()
@@ -210,6 +224,7 @@ def main(
     new: tuple[int, int],
     peer: int,
     precision: Any,
+    cache_tokens: int,
     launches: bool,
     folder: Path,
 ) -> None:
@@ -217,6 +232,10 @@ def main(
     card, random = torch.cuda.get_device_name(), np.random.default_rng(0)
     limits = Limits(SHAPES[shape], *next(rates for name, rates in CARDS.items() if name in card))
     module, bundle = build(shape, precision, folder.resolve())
+    settings = precision if isinstance(precision, dict) else {"default": precision}
+    tolerance = PRECISIONS.get(settings["default"], (1e-2, 0.9999))
+    if "weights" in settings:
+        round_weights(module, WEIGHT_FORMATS[settings["weights"]])
 
     def drawn(count: int, prompt: tuple[int, int], new: tuple[int, int]) -> list[Request]:
         lengths = zip(*(random.integers(*each, count, endpoint=True) for each in (prompt, new)), strict=True)
@@ -224,12 +243,12 @@ def main(
 
     with turn_at_the_device():
         print(f"{shape} on {card}, {precision}; transformers {transformers.__version__}")
-        with Engine(buildsys_runtime.load(bundle, "cuda"), max_waiting=count + MOST_SEQUENCES) as engine:
+        with Engine(buildsys_runtime.load(bundle, "cuda"), cache_tokens, max_waiting=count + MOST_SEQUENCES) as engine:
             for batch in batches:
                 # All but the last start early, and go on for longer, so that the timed steps have the whole batch.
                 early = (CACHED_TOKENS,) * 2, (TIMED_STEPS + 8 + batch // 4,) * 2
                 rounds = [drawn(batch - 1, *early) + drawn(1, early[0], (TIMED_STEPS + 1,) * 2) for _ in range(5)]
-                error = error_of(engine, module, rounds.pop())
+                error = error_of(engine, module, rounds.pop(), tolerance)
                 times = ([when for when, _ in serve(engine, each)[1]] for each in rounds[1:])
                 step = statistics.median(after - before for each in times for before, after in pairwise(each))
                 share = limits.step(batch) / step
@@ -237,7 +256,7 @@ def main(
                 if launches:
                     print_kernels(engine, drawn(batch, early[0], (64, 64)), 32)
             if count:
-                print(f"  error {error_of(engine, module, drawn(min(count, 256), prompt, (16, 16))):.1e}")
+                print(f"  error {error_of(engine, module, drawn(min(count, 256), prompt, (16, 16)), tolerance):.1e}")
                 serve(engine, drawn(count, prompt, new))  # The first step of each batch size records a graph.
                 requests, before = drawn(count, prompt, new), engine.statistics()
                 seconds, after, parts = serve(engine, requests)[0], engine.statistics(), limits.serving(requests)

@@ -21,6 +21,7 @@ from bench.gpu import SPAWN, capture, settled_milliseconds
 from bench.method import OURS, Result, checked_error, interleave, report
 from buildsys.bundle.writer import write_bundle
 from buildsys.frontend import import_model
+from buildsys.ir.dtypes import DType
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import Dimension, Interface, TargetOptions
 from buildsys.tuning.devices import turn_at_the_device
@@ -32,8 +33,11 @@ FP16, PEER, FAST_PEER = "our fp16", "pytorch", "with fast accumulation"
 
 def build(folder: Path, make: Any, *arguments: Any) -> Path:
     dims = {"rows": Dimension(1, models.MOST_ROWS, 64)} if make is models.layer else {}
+    precision = DType.FLOAT16 if make is models.layer else None
     graph = import_model(make(*arguments), Interface(dims=dims))
-    write_bundle(path := folder / f"{arguments}.bundle", [compile_graph(graph, TargetOptions("cuda:sm_90a"))])
+    write_bundle(
+        path := folder / f"{arguments}.bundle", [compile_graph(graph, TargetOptions("cuda:sm_90a", precision))]
+    )
     return path
 
 

@@ -55,8 +55,9 @@ def test_quantised_weights_are_computed_as_defined(bits, precision, template, ar
         (files.n_bits(256, 64, 9, bits=8, block=128, zeros="packed"), DType.BFLOAT16, {"split": 1}),
         (files.tied(128, 130, 33), DType.BFLOAT16, {"row": 64, "split": 1}),
         (files.gated(256, 72, 7), DType.FLOAT16, {"split": 2}),
+        (files.n_bits(1280, 130, 3, block=128, zeros="packed"), DType.FLOAT16, {"row": 8, "split": 1}),
     ],
-    ids=["split", "wide", "2 bits", "8 bits", "tied", "gated"],
+    ids=["split", "wide", "2 bits", "8 bits", "tied", "gated", "eight rows"],
 )
 def test_hopper_unpacks_a_files_weights_in_registers(case, precision, options):
     built = build(case, precision, "mixed_gemm", **options)

@@ -20,9 +20,11 @@ from buildsys.targets.cuda.chips import KIB, WARP, WARPGROUP, Chip, Feature, reg
 from buildsys.targets.cuda.generic import small_constants
 from buildsys.targets.cuda.operands import as_matrix, is_light, plan_operand
 from buildsys.targets.cuda.record import CudaRecord
-from buildsys.targets.cuda.tiles import ceiling, check_inner, extents_at, not_wasteful
+from buildsys.targets.cuda.tiles import band_of, ceiling, check_inner, extents_at, not_wasteful
 
-_ROWS = (16, 32, 64, 128)
+_ROWS = (8, 16, 32, 64, 128)
+_MOST_WARP_ROWS = 16
+_PREFETCHED_STEPS = 4  # to L2, beyond the stages, while the kernel before still runs
 _SPLITS = (1, 2, 3, 4, 6, 8)
 _FEWEST_STAGES, _MOST_STAGES = 3, 8
 _CONSUMER_THREADS = 2 * WARPGROUP
@@ -57,9 +59,13 @@ class _Shape:
         return self.columns // TILE
 
     @property
+    def by_warps(self) -> bool:
+        return self.rows <= _MOST_WARP_ROWS and self.panels == 1
+
+    @property
     def threads(self) -> int:
         """With two panels the producer is a whole warpgroup, which gives the consumers its registers."""
-        return _CONSUMER_THREADS + (WARPGROUP if self.panels > 1 else WARP)
+        return _CONSUMER_THREADS + (WARPGROUP if self.panels > 1 else 2 * WARP)
 
     @property
     def registers(self) -> int:
@@ -116,7 +122,7 @@ class MixedGemm(TakesGates):
             ),
             _SPLITS if self.chip.has(Feature.CLUSTERS) else (1,),
         ):
-            if split > 1 and (columns > TILE or split > steps):
+            if (split > 1 or rows < 16) and (columns > TILE or split > steps):
                 continue
             shape = _Shape(program.weight_format, rows, columns, split)
             needed = _MOST_STAGES if columns > TILE else min(_MOST_STAGES, max(2, ceiling(steps, split)))
@@ -134,18 +140,26 @@ class MixedGemm(TakesGates):
         shape, extent, sms = _Shape.of(program, schedule), extents_at(program, sizes), self.chip.sm_count
         panels = extent("batch") * ceiling(extent("column"), shape.columns)
         blocks, steps = panels * ceiling(extent("row"), shape.rows) * shape.split, ceiling(_steps(program), shape.split)
-        resident, per_sm = self._blocks_per_sm(shape), ceiling(blocks, sms)
-        # Blocks start while the kernel before still runs, and pile up on the SMs that have room first.
-        per_sm += blocks > sms // 2 and per_sm < resident
-        # In cycles, fitted on an H200. A step is bound by unpacking, or by the tensor cores if it has many rows.
+        per_sm, resident = ceiling(blocks, sms), self._blocks_per_sm(shape)
+        # In cycles, fitted to trials on an H100. A step is bound by unpacking, or by the tensor cores if it has many rows.
         wgmmas = shape.columns // 64 * TILE // 16
-        step = wgmmas * max(29 + shape.rows * 0.33, shape.rows * 0.6)
+        step = 240 + 15 * shape.rows if shape.by_warps else wgmmas * max(29 + shape.rows * 0.33, shape.rows * 0.6)
         step = max(step, (2 * shape.rows * TILE + shape.weight_bytes) / 32 * min(1, blocks / sms))
-        step *= 1.1 if per_sm == 1 and shape.panels == 1 else 1
         step *= 1.2 if shape.rows - extent("row") >= _ROWS[0] else 1  # TMA is slow to fill in rows of zeros.
-        epilogue = shape.rows * shape.columns / 10 + (shape.split > 1) * (200 * shape.split + shape.rows * 10)
-        working = (per_sm * steps * step + ceiling(per_sm, resident) * epilogue) / self.chip.cycles_per_microsecond
-        return 1.5 + max(working, panels * _steps(program) * shape.weight_bytes / self.chip.bytes_per_microsecond)
+        # One block's warps are too few to hide their own latency.
+        alone = 700 if shape.by_warps else step * (1.1 if shape.panels == 1 else 1)
+        working = steps * max(alone, min(per_sm, resident) * step) * max(1, per_sm / resident)
+        reading = panels * _steps(program) * shape.weight_bytes / self.chip.bytes_per_microsecond
+        slower, faster = sorted((working / self.chip.cycles_per_microsecond, reading), reverse=True)
+        ending = ceiling(per_sm, resident) * shape.rows * shape.columns / 10
+        if shape.split > 1:
+            # Clusters that share SMs wait for each other's blocks. If they need all the room, some wait to start too.
+            ending += (
+                10 * shape.rows * per_sm
+                + 2400 * max(0, blocks / sms - 1)
+                + 1000 * (blocks > 0.9 * resident * sms > sms)
+            )
+        return 1.5 + slower + 0.47 * faster + ending / self.chip.cycles_per_microsecond
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         shape, weights = _Shape.of(program, schedule), program.accesses["right"]
@@ -157,11 +171,15 @@ class MixedGemm(TakesGates):
             pieces, sharers = ceiling(shape.fragments_per_block, _CONSUMER_THREADS // WARP), 1
         fetches, epilogue = lower_epilogue(program, 2 * shape.panels)
         registers = _WIDE_REGISTERS if is_wide else register_limit(shape.threads, self._blocks_per_sm(shape))
-        grid = tile_grid(program, {"row": shape.rows, "column": shape.columns}, schedule.reuse)
+        grid = tile_grid(
+            program, {"row": shape.rows, "column": shape.columns}, band_of(program, schedule, shape.format.bytes)
+        )
         constants = {
             "BLOCKS_PER_SM": self._blocks_per_sm(shape),
             "TILE_THREADS": _CONSUMER_THREADS,
             "PERSISTENT": is_wide,
+            "BY_WARPS": shape.by_warps,
+            "PREFETCHED_STEPS": _PREFETCHED_STEPS * shape.by_warps,
             "SPLIT_K": shape.split,
             "CLUSTER": shape.split,
             "ROWS": shape.rows,

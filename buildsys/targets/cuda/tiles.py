@@ -9,9 +9,12 @@ from typing import TypeVar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Index, Symbol, bounds, evaluate
 from buildsys.ir.target import TileRequest, TilingError, choose
-from buildsys.ir.tile import Program
+from buildsys.ir.tile import Program, Schedule
 
 HALF_TYPES = (DType.FLOAT16, DType.BFLOAT16)
+# Half of an H100's L2; and the side of the square that one wave of large tiles covers, which makes it read the least.
+_CACHED_WEIGHT_BYTES, _BAND_COLUMNS = 24 << 20, 2048
+_BANDED_ROWS = 128
 
 _Result = TypeVar("_Result")
 
@@ -54,3 +57,11 @@ def per_program(compute: Callable[[Program], _Result]) -> Callable[[Program], _R
 def tensor_core_refusal(program: Program) -> str | None:
     takes = program.operand_type in HALF_TYPES or (program.kind, program.operand_type) == ("contract", DType.INT8)
     return None if takes or program.is_tf32 else f"tensor cores do not multiply {program.operand_type}"
+
+
+def band_of(program: Program, schedule: Schedule, weight_bytes: float) -> int | None:
+    """Tiles of columns in a band of the grid. Row by row, weights that overfill L2 would be read again for each wave."""
+    columns, depth = (bounds(program.extent(axis))[1] for axis in ("column", "depth"))
+    is_large = columns * depth * weight_bytes > _CACHED_WEIGHT_BYTES and isinstance(program.extent("column"), int)
+    has_rows = bounds(program.extent("row"))[1] > schedule.tile["row"] >= _BANDED_ROWS
+    return schedule.reuse or (_BAND_COLUMNS // schedule.tile["column"] if is_large and has_rows else None)
