@@ -6,7 +6,13 @@ import numpy as np
 import pytest
 
 from buildsys.ir.dtypes import DType
+from buildsys.ir.symbolic import evaluate, symbols
 from buildsys.ir.target import TileRequest
+from buildsys.passes.dump import Dump
+from buildsys.passes.order import lower_to_tiles
+from buildsys.passes.tile.schedule import candidate_schedules
+from buildsys.recipe.options import TargetOptions
+from buildsys.targets import find_target
 from tests.cases import CASES
 from tests.cuda.devices import AMPERE, HOPPER, build, source_of
 from tests.cuda.graphs import attention, convolution, dense
@@ -39,6 +45,30 @@ def test_common_cases(name, precision):
 def test_warpgroup_gemm(depth, columns, tile, options):
     case = dense(depth, columns, 65, 0, 1, 63, 64, 127, 129, 257, narrow="posts" in options)
     case.check(build(case, DType.FLOAT16, "warpgroup_gemm", tile, **options))
+
+
+@pytest.mark.parametrize("split", [1, 3])
+def test_a_tile_may_have_fewer_rows_than_a_wgmma(split):
+    case = dense(384, 2740, 5, 33)
+    built = build(case, DType.FLOAT16, "warpgroup_gemm", row=32, column=128, split=split)
+    assert "tma_stream(" in source_of(built, "warpgroup_gemm")
+    case.check(built)
+
+
+def test_weights_that_overfill_l2_are_taken_in_bands():
+    def order(columns):
+        (group,) = lower_to_tiles(dense(4096, columns, 256).graph(), target, options, Dump(None, "")).groups[-1:]
+        (schedule, *_) = candidate_schedules(group.program, target, TileRequest(m=128, n=128))
+        grid, sizes = (
+            target.template(schedule.template).lower(group.program, schedule, "k").record.grid,
+            {group.program.sizes[0]: 256},
+        )
+        (task,) = (each for each in symbols(grid.row) if each.name == "task")
+        return [evaluate(grid.row, sizes | {task: n}) for n in (15, 16, 32)]
+
+    target, options = find_target(HOPPER), TargetOptions(HOPPER, DType.FLOAT16)
+    assert order(3072) == [0, 0, 128]
+    assert order(3200) == [0, 128, 0]
 
 
 @pytest.mark.parametrize(

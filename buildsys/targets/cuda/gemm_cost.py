@@ -94,6 +94,8 @@ def microseconds(chip: Chip, work: Work, shape: GemmShape, fit: Constants = _SHI
     per_sm, busy = max(1, ceiling(blocks, sms)), max(1, min(blocks, sms))
     steps = ceiling(ceiling(max(work.depth, 1), shape.depth), shape.split)
     grid = _Grid(row_tiles, column_tiles, blocks, per_sm, busy, steps, shape.shared_bytes <= chip.shared_limit(2))
+    if shape.rows < shape.multiplied_rows:
+        return _short_microseconds(chip, work, shape, grid)
 
     main, epilogue = steps * _step_cycles(chip, work, shape, grid, fit), _epilogue_cycles(work, shape, grid, fit)
     if shape.alternate:
@@ -109,9 +111,21 @@ def microseconds(chip: Chip, work: Work, shape: GemmShape, fit: Constants = _SHI
     return fit.launch_microseconds + weights + fit.step_microseconds * steps + cycles / chip.cycles_per_microsecond
 
 
+def _short_microseconds(chip: Chip, work: Work, shape: GemmShape, grid: _Grid) -> float:
+    """Of a tile with fewer rows than a wgmma. It ranks some 150 trials within a decoder's step, on an H100."""
+    weights = 2 * work.batch * work.columns * work.depth / chip.bytes_per_microsecond
+    loading = grid.per_sm * grid.steps * shape.stage_bytes / 1e5 + 0.01 * grid.steps
+    # SMs that it leaves free start on the next kernel's weights. After a gated unit, that is another GEMM at once.
+    crowding = 0.012 * grid.busy * work.facts.gates
+    exchanging = (shape.split > 1) * (0.1 * (1 + shape.split) + 0.004 * shape.columns)
+    return max(1.3 + 1.05 * weights, 0.6 * weights + loading + crowding + exchanging) * grid.row_tiles
+
+
 def _step_cycles(chip: Chip, work: Work, shape: GemmShape, grid: _Grid, fit: Constants) -> float:
     has_many = grid.per_sm > 1
-    multiplying = fit.wgmma_share * shape.rows / 64 * shape.depth / 16 * max(shape.columns / 2, 16 + shape.columns / 4)
+    multiplying = (
+        fit.wgmma_share * shape.multiplied_rows / 64 * shape.depth / 16 * max(shape.columns / 2, 16 + shape.columns / 4)
+    )
     left, right = 2 * min(shape.rows, work.rows) * shape.depth, 2 * shape.columns * shape.depth
     filling = (shape.left_bytes * work.facts.filled_left + right * work.facts.filled_right) / fit.filled_bytes
     loaded = right / grid.per_sm if keeps_weights(chip, work, shape, grid.steps) else right

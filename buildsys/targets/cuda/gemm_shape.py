@@ -59,14 +59,23 @@ class GemmShape:
         return WARPGROUP * (1 if self.alternate else self.consumers)
 
     @property
+    def multiplied_rows(self) -> int:
+        """Past a short tile's rows, wgmma multiplies whatever follows them in the stage, and its results are dropped."""
+        return max(self.rows, WGMMA_ROWS)
+
+    @property
+    def epilogue_threads(self) -> int:
+        return self.tile_threads * self.rows // self.multiplied_rows
+
+    @property
     def row_blocks(self) -> int:
         """How many wgmmas, of 64 rows each, a consumer issues for each 32 bytes of K."""
-        return self.rows * WARPGROUP // (WGMMA_ROWS * self.tile_threads)
+        return self.multiplied_rows * WARPGROUP // (WGMMA_ROWS * self.tile_threads)
 
     @property
     def accumulators(self) -> int:
         """The registers that they take in each consumer thread."""
-        return self.rows * self.columns // self.tile_threads
+        return self.multiplied_rows * self.columns // self.tile_threads
 
     @property
     def cluster(self) -> int:

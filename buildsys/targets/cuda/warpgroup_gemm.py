@@ -43,6 +43,7 @@ from buildsys.targets.cuda.operands import (
 )
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import (
+    band_of,
     ceiling,
     check_inner,
     extents_at,
@@ -52,6 +53,8 @@ from buildsys.targets.cuda.tiles import (
 )
 
 _ROWS = (64, 128, 256)
+_SHORT_ROWS = 32
+_STREAMED_BYTES = 2 << 20  # A model whose matrices are this large is too large to stay in L2 from run to run.
 _USUAL_COLUMNS = (16, 32, 48, 64, 96, 128, 192, 256)
 # A tile's K, by the bytes of an element.
 _DEPTHS = {
@@ -106,6 +109,7 @@ class WarpgroupGemm(TakesGates):
         )
         sized = (_for_program(GemmShape(*sizes), program) for sizes in tiles)
         shapes = [shape for each in sized for shape in self._shapes(program, each, request)]
+        shapes += _short_shapes(program, shapes, self.chip) if request == TileRequest() else []
         fitting = [shape for shape in shapes if shape.shared_bytes <= self.chip.shared_limit()]
         if shapes and not fitting:
             least = min(shapes, key=lambda shape: shape.shared_bytes)
@@ -160,12 +164,13 @@ class WarpgroupGemm(TakesGates):
         pairs = _pairs(program, shape)
         left = plan_operand(program, "left", shape.rows, shape.depth)
         right = plan_operand(program, "right", shape.columns, shape.depth, pairs, shape.multicast)
+        right = replace(right, may_stream=_may_stream_weights(program, shape))
         by_tma = [each for each in (left, right) if each.map]
 
         # How the epilogue is divided: see epilogue.cu.j2.
         lanes, sharers, pieces = 2 * pairs, 2 * shape.row_blocks, shape.accumulators // (2 * pairs)
         if shape.split > 1:
-            sharers, pieces = 1, ceiling(shape.fragments_per_block(lanes), shape.tile_threads // WARP)
+            sharers, pieces = 1, ceiling(shape.fragments_per_block(lanes), shape.epilogue_threads // WARP)
         result, staged, rounding = None, None, None
         if shape.tma_store:
             result, store = result_operand(program, BOX_ROWS, BOX_COLUMNS), program.regions["store"].stores[0]
@@ -176,7 +181,8 @@ class WarpgroupGemm(TakesGates):
         blocks_per_sm = self._blocks_per_sm(shape, facts)
         spare = _consumer_registers(shape, facts, blocks_per_sm) - shape.accumulators - facts.working_registers
 
-        grid = tile_grid(program, {"row": shape.rows * shape.multicast, "column": shape.columns}, schedule.reuse)
+        band = band_of(program, schedule, shape.element_bytes * facts.has_weights)
+        grid = tile_grid(program, {"row": shape.rows * shape.multicast, "column": shape.columns}, band)
         steps, rank = _steps(program, shape.depth), coordinate("rank", shape.cluster)
         part: Index = rank if shape.split > 1 else 0
         first_step = part * steps // shape.split
@@ -192,7 +198,7 @@ class WarpgroupGemm(TakesGates):
             "MULTICAST": shape.multicast,
             "CLUSTER": shape.cluster,
             "TMA_STORE": shape.tma_store,
-            "KEEPS_WEIGHTS": schedule.reuse is None and self._keeps_weights(program, shape),
+            "KEEPS_WEIGHTS": band is None and self._keeps_weights(program, shape),
             "ROWS": shape.rows,
             "COLUMNS": shape.columns,
             "DEPTH": shape.depth,
@@ -212,6 +218,10 @@ class WarpgroupGemm(TakesGates):
             "ROW_RESIDUE": program.extent("row") % (shape.rows * shape.multicast) != 0,
             "COLUMN_RESIDUE": program.extent("column") % shape.columns != 0,
         }
+        if shape.rows < WGMMA_ROWS:
+            # The next kernel's blocks may start loading at once, unless they would slow this one's many K steps.
+            starts_later = not constants["REFILLS"] or (shape.split == 1 and facts.gates == 1)
+            constants |= {"EPILOGUE_THREADS": shape.epilogue_threads, "STARTS_LATER_AT_ONCE": starts_later}
         record = _Record(
             "cuda/warpgroup_gemm.cu.j2",
             abilities=Ability.NEVER_SPILLS if facts.is_light and not facts.fills else Ability.NONE,
@@ -248,6 +258,30 @@ class WarpgroupGemm(TakesGates):
     def _blocks_per_sm(self, shape: GemmShape, facts: Facts) -> int:
         enough = _consumer_registers(shape, facts, 2) >= shape.accumulators + facts.working_registers + 8
         return 2 if enough and not shape.persistent and shape.shared_bytes <= self.chip.shared_limit(2) else 1
+
+
+def _short_shapes(program: Program, shapes: list[GemmShape], chip: Chip) -> list[GemmShape]:
+    """For the few rows of a decoding step. TMA is slow to fill a tile with zeros, which also take the weights' room."""
+    facts, found = _facts(program), []
+    for shape in shapes if not (facts.fills or facts.gathers_patches or facts.tables or program.pick) else ():
+        short, steps = replace(shape, rows=_SHORT_ROWS), ceiling(bounds(_steps(program, shape.depth))[1], shape.split)
+        if (
+            shape.rows == WGMMA_ROWS
+            and shape.columns >= _SHORT_ROWS
+            and not shape.persistent
+            and _may_stream_weights(program, short)
+        ):
+            # With half of an SM's shared memory, the next kernel's block can start beside it.
+            if (stages := min(_MOST_STAGES, steps, short.stages_within(chip.shared_limit(2)))) >= min(steps, 3):
+                found.append(replace(short, stages=stages))
+    return list(dict.fromkeys(found))
+
+
+def _may_stream_weights(program: Program, shape: GemmShape) -> bool:
+    """Whether they are large, and at some shape one tile has all the rows, so that each weight is read once."""
+    facts, columns, depth = _facts(program), *(bounds(program.extent(axis))[1] for axis in ("column", "depth"))
+    is_large = facts.has_weights and columns * depth * shape.element_bytes >= _STREAMED_BYTES
+    return is_large and facts.gates <= 2 and shape.multicast == 1 and bounds(program.extent("row"))[0] <= shape.rows
 
 
 def shape_of(program: Program, schedule: Schedule) -> GemmShape:
