@@ -47,7 +47,7 @@ from buildsys.recipe.options import (
 )
 
 _MOST_TEMPLATE_BYTES = 256 << 10
-_CUDA = [f"cuda:sm_{number}" for number in ("80", "86", "89", "90a", "100", "120")]
+_CUDA = [f"cuda:sm_{number}" for number in ("75", "80", "86", "89", "90a", "100", "120")]
 ARCHITECTURES = ["cpu", "cpu:aarch64", *_CUDA, "vulkan", "ascend:a2", "ascend:a3", "ascend:a5"]
 
 ARCHITECTURE = Choice(

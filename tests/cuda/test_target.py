@@ -128,8 +128,8 @@ def test_a_tile_that_spills_gives_way_to_the_next(monkeypatch):
 
 
 def test_an_unknown_architecture_or_compiler_is_named():
-    with pytest.raises(BuildError, match=r"no target 'cuda:sm_75'.*cuda:sm_90a"):
-        find_target("cuda:sm_75")
+    with pytest.raises(BuildError, match=r"no target 'cuda:sm_70'.*cuda:sm_90a"):
+        find_target("cuda:sm_70")
     with pytest.raises(BuildError, match="'no-such-nvcc' was not found"):
         find_target(HOPPER).backend.toolchain("no-such-nvcc")
     with pytest.raises(BuildError, match="is not nvcc"):

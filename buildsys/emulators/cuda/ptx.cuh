@@ -115,6 +115,9 @@ DEVICE void start_later_kernels() {}
 DEVICE void set_condition(uint64_t handle, bool value) { *(bool*)handle = value; }
 
 using emulator::copy_async;
+template <class Tensor> DEVICE void copy_async(uint32_t to, Tensor tensor, int64_t index, bool valid) {
+  copy_async(to, valid ? &tensor[index] : nullptr, valid);
+}
 using emulator::copy_commit;
 template <int PENDING> DEVICE void copy_wait() { emulator::copy_wait(PENDING); }
 DEVICE void load_matrices(uint32_t (&to)[4], uint32_t row) { emulator::load_matrices(to, row, false); }

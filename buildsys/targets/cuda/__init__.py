@@ -42,10 +42,11 @@ def chip_target(name: str, chip: Chip) -> Target:
     decoding: list[Template] = [QueryAttention(chip), *([StreamingGemv(chip)] if chip.has(Feature.TMA) else [])]
     mixed = [MixedGemm(chip)] if chip.has(Feature.WGMMA | Feature.TMA) else []
     fp8 = [DType.FLOAT8] * chip.has(Feature.FP8)
+    tf32, bf16 = ([each] * chip.has(Feature.BF16) for each in (DType.TFLOAT32, DType.BFLOAT16))
     return Target(
         name,
         memory={"shared": chip.shared_limit()},
-        operand_types=(DType.FLOAT32, DType.TFLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.INT8, *fp8),
+        operand_types=(DType.FLOAT32, *tf32, DType.FLOAT16, *bf16, DType.INT8, *fp8),
         weight_panel=1,
         weight_depth_multiple=8,
         variants=4,

@@ -65,7 +65,7 @@ class CudaPersistence:
         layout = place_buffers(ALIGNMENT, tasks=task_bytes, own=table_bytes + _OWN_BYTES)
         own = replace(needs, shared_bytes=layout.bytes)
         per_sm = 1 if needs.chunks else chip.blocks_per_sm(own.threads, _REGISTERS, own.shared_bytes)
-        dispatch, stream = with_stream(own, chip.sm_count * per_sm, chip, is_alone=True)
+        dispatch, stream = with_stream(own, (chip.most_sms or chip.sm_count) * per_sm, chip, is_alone=True)
         return dispatch, _Persistent(
             "cuda/persistent.cu.j2",
             tables,

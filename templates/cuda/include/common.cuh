@@ -196,9 +196,10 @@ template <bool NAN_IS_ZERO> DEVICE float normalise(float sum, float total, float
 }
 
 // The address that a lane gives ldmatrix for a 16 x 16 matrix, in a tile of slabs with ROWS rows each. The four 8 x 8
-// quarters come down then across, or with ACROSS_FIRST the other way.
+// quarters come down then across, or with ACROSS_FIRST the other way. The swizzle repeats every eight rows, so all
+// that depends on the lane is computed once for a whole tile.
 template <int SPAN, int ROWS, bool ACROSS_FIRST> DEVICE uint32_t matrix_row(uint32_t tile, int row, int column) {
   const unsigned lane = unsigned(thread_index()) % 32;
   const unsigned down = ACROSS_FIRST ? lane / 16 : lane / 8 % 2, across = ACROSS_FIRST ? lane / 8 % 2 : lane / 16;
-  return tile + column * 2 / SPAN * ROWS * SPAN + swizzle<SPAN>(row + down * 8 + lane % 8, column * 2 % SPAN / 16 + across);
+  return tile + column * 2 / SPAN * ROWS * SPAN + row * SPAN + (swizzle<SPAN>(down * 8 + lane % 8, across) ^ column * 2 % SPAN);
 }
