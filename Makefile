@@ -20,7 +20,7 @@ ifneq ($(shell uname -s),Linux)
 $(error buildsys runs only on Linux, not on $(shell uname -s): use WSL 2 or a container)
 endif
 
-.PHONY: model models locks quick test fuzz render-diff conformance lint runtime format-header bench clean help
+.PHONY: model models locks quick test fuzz render-diff lavapipe conformance lint runtime format-header bench clean help
 .NOTPARALLEL:
 
 model: $(VENV)/.cuda $(NEEDED) ## Build RECIPE into build/NAME.bundle, check it and print a summary
@@ -45,6 +45,8 @@ fuzz: $(VENV)/.dev ## Compare bundles of random graphs with a reference, on ever
 
 render-diff: $(VENV)/.dev ## Show how the rendered kernels differ from HEAD's; ARGS may name commits, or be --quick
 	$(BIN)/python -m render_diff $(ARGS)
+
+lavapipe: $(VENV)/lavapipe/.installed ## Install a Vulkan driver for the tests that has cooperative matrices; needs micromamba
 
 conformance: $(VENV)/.dev ## Run ONNX's node cases on each of TARGETS, and write the results to docs/operators.md
 	@for target in $(TARGETS); do $(BIN)/python -m bench.conformance --target $$target --write $(ARGS) || exit; done
@@ -79,6 +81,12 @@ $(VENV)/.cuda: pyproject.toml setup.py | $(BIN)/pip
 
 $(VENV)/.dev: $(VENV)/.cuda
 	$(BIN)/pip install --disable-pip-version-check --editable '.[dev]'
+	@touch $@
+
+# A later validation layer needs a newer libstdc++ than Python has loaded. Its manifest must say where it lies.
+$(VENV)/lavapipe/.installed: | $(BIN)/pip
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge mesa-lavapipe=26.2 vulkan-validation-layers=1.4.313
+	sed -i 's|"libVkLayer|"$(abspath $(@D))/lib/libVkLayer|' $(@D)/share/vulkan/explicit_layer.d/VkLayer_khronos_validation.json
 	@touch $@
 
 # PyTorch is large and only the export needs it, so it has an environment of its own.

@@ -70,7 +70,9 @@ def main(
     counts = {family: Counter[str]() for family in families or TARGETS}
     if "vulkan" in counts and not os.environ.get("BUILDSYS_TEST_GPU"):
         if not (driver := lavapipe()):
-            raise click.UsageError("Vulkan needs lavapipe (mesa-vulkan-drivers), or a GPU and BUILDSYS_TEST_GPU=1")
+            raise click.UsageError(
+                "Vulkan needs `make lavapipe` or mesa-vulkan-drivers, or a GPU and BUILDSYS_TEST_GPU=1"
+            )
         os.environ["VK_ICD_FILENAMES"] = str(driver)
     os.environ.setdefault("BUILDSYS_JOBS", str(max(1, 2 * len(os.sched_getaffinity(0)) // jobs)))
     click.echo(f"Seeds {seed} to {seed + count - 1} on {', '.join(counts)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -21,6 +22,12 @@ def is_emulated(arch: str) -> bool:
     return has_emulator(arch) and not (arch == "cuda:sm_90a" and has_hopper())
 
 
+def vulkan_prefix() -> Path:
+    """Where lavapipe and the validation layer are: `make lavapipe`'s, which has cooperative matrices, or the system's."""
+    own = Path(sys.prefix, "lavapipe")
+    return own if own.is_dir() else Path("/usr")
+
+
 def lavapipe() -> Path | None:
     """The manifest of Mesa's Vulkan driver for CPUs, if it is installed."""
-    return next(Path("/usr/share/vulkan/icd.d").glob("lvp_icd*.json"), None)
+    return next((vulkan_prefix() / "share/vulkan/icd.d").glob("lvp_icd*.json"), None)

@@ -1,18 +1,15 @@
 import gc
 import os
-import shutil
 import sys
-from pathlib import Path
 
 import pytest
 
 from buildsys.commands.main import main
-from fuzz.devices import lavapipe
+from fuzz.devices import lavapipe, vulkan_prefix
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it when it is imported.
 
 PACKAGES = "mesa-vulkan-drivers libvulkan1 vulkan-validationlayers spirv-tools"
-SHARE = Path("/usr/share/vulkan")
 
 
 def pytest_collection_finish():
@@ -27,11 +24,14 @@ def vulkan_device(monkeypatch, capfd):
     if os.environ.get("BUILDSYS_TEST_GPU"):
         yield
         return
-    driver = lavapipe()
-    layer = SHARE / "explicit_layer.d/VkLayer_khronos_validation.json"
-    if not (driver and layer.exists() and shutil.which("spirv-val")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the Vulkan tests need: apt-get install {PACKAGES}")
+    driver, layers = lavapipe(), vulkan_prefix() / "share/vulkan/explicit_layer.d"
+    if not (driver and any(layers.glob("*khronos_validation.json")) and (vulkan_prefix() / "bin/spirv-val").exists()):
+        reason = f"the Vulkan tests need `make lavapipe`, or: apt-get install {PACKAGES}"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     monkeypatch.setenv("VK_ICD_FILENAMES", str(driver))
+    # Subgroups of four compile several times faster. They have no cooperative matrices: tests/vulkan/ runs those.
+    monkeypatch.setenv("LP_NATIVE_VECTOR_WIDTH", "128")
+    monkeypatch.setenv("VK_LAYER_PATH", str(layers))
     monkeypatch.setenv("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
     monkeypatch.setenv("VK_LAYER_ENABLES", "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT")
     yield

@@ -260,6 +260,7 @@ class Record:
     grid: Grid | None = None
     shared: Layout = Layout()  # of shared memory, or of a CPU thread's scratch memory
     needs: Needs | None = None  # if the dispatch has more
+    visible_keys: Index = 0  # in an attention, how many keys the symbol `row` sees
 
 
 class Sequences(NamedTuple):

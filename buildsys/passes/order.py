@@ -92,6 +92,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
     interleaves = target.takes_gates and "interleave_gated" not in options.disabled_passes
     interleaves &= not (options.is_calibrated or options.asks_for_fp8)
     interleaves &= not (options.weight_format and options.precision_rules)
+    splitting = target.concurrency if target.splits_depth and not options.weight_format else None
     quantizing = with_released_weights if options.forms_released_groups else quantize_weights
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("use_ragged_axes", partial(use_ragged_axes, widest_head=target.widest_head, is_allowed=may_be_ragged)),
@@ -134,7 +135,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("fold_rounding", partial(fold_rounding, precision_of=options.precision_of)),
         ("pad_with_zeros", pad_with_zeros),
         ("recompute_non_finite", recompute_non_finite),
-        ("split_depth", partial(split_depth, rules=options.tiling)),
+        ("split_depth", partial(split_depth, rules=options.tiling, device=splitting)),
         ("demote", demote),
         ("find_key_ranges", partial(find_key_ranges, operand_types=target.skips_keys_in)),
         ("copy_biases", partial(copy_biases, rows_together=target.bias_rows)),
@@ -212,14 +213,14 @@ def bound_options(graph: Graph, target: Target, options: TargetOptions) -> Targe
     if is_paged:
         if not (target.has_ragged_axes and target.aliases_stores):
             raise BuildError(
-                f"{target.name} has no paged KV cache, which `task: generate` needs; the CPU and CUDA have"
+                f"{target.name} has no paged KV cache, which `task: generate` needs; the other targets have"
             )
         if options.needs_samples:
             raise BuildError(
                 "`task: generate` takes no `precision: int8`, `cosine` or `agreement`; try `weights: int8`"
             )
     if options.weight_format and not target.unpacks_weights:
-        raise BuildError(f"{target.name} has no kernels for `weights: {options.weight_format}`; the CPU and CUDA have")
+        raise BuildError(f"{target.name} has no kernels for `weights: {options.weight_format}`; the other targets have")
     if options.asks_for_fp8 and DType.FLOAT8 not in target.operand_types:
         raise BuildError(
             f"{target.name} has no fp8 tensor cores, which `precision: fp8` needs; cuda:sm_89 and later have"

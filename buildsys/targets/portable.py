@@ -10,13 +10,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from buildsys.ir.block import Dispatch, Kernel, Layout, Record
+from buildsys.ir.block import DefineIndex, Dispatch, Function, Kernel, Layout, Needs, Record
 from buildsys.ir.dtypes import DType
-from buildsys.ir.symbolic import Symbol, evaluate
-from buildsys.ir.tile import Kind, Program, Schedule
+from buildsys.ir.indexing import extent_of
+from buildsys.ir.symbolic import Symbol, coordinate, evaluate, maximum, substitute
+from buildsys.ir.tile import Axis, Kind, Program, Schedule
 from buildsys.passes.block.buffers import place_buffers
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
+from buildsys.passes.tile.attention import find_mask
 
 TILE_K = 16
 _PADDING = 4  # floats in a row of an operand's tile
@@ -44,20 +46,6 @@ class _Portable:
         busy = TILE_K * (rows * columns / 100 + (rows + columns) / 6)
         return float(2 + k_tiles * max(waves * busy, 600 + busy) / self.gpu.cycles_per_microsecond)
 
-    def _kernel(
-        self, program: Program, schedule: Schedule, name: str, dtype: DType, threads: int, shared: Layout, **more: int
-    ) -> Kernel:
-        """The operands' hooks give 16 bytes of `dtype`."""
-        lanes, grid = 16 // dtype.bytes, tile_grid(program, schedule.tile, schedule.reuse)
-        hooks = [
-            lower_hook(program, region, lanes, dtype=DType.FLOAT32 if region == "store" else dtype)
-            for region in program.regions
-        ]
-        constants = {"TILE_M": schedule.tile["row"], "LANES": lanes, **more}
-        record = replace(self.gpu.record, constants=constants, grid=grid, shared=shared)
-        dispatch = Dispatch(grid.tasks, threads, schedule.footprint["shared"])
-        return make_kernel(program, schedule, name, record, hooks, dispatch)
-
 
 class PortableGemm(_Portable):
     kind: ClassVar[Kind] = "contract"
@@ -75,8 +63,13 @@ class PortableGemm(_Portable):
         (rows, columns, tile_k), stages = schedule.tile.values(), schedule.options.get("buffers", 1)
         shared = place_buffers(tiles=schedule.footprint["shared"])
         padding = _PADDING * (shared.bytes > stages * _stage_bytes(rows, columns, tile_k, 0))
-        constants = {"TILE_N": columns, "FMA_TILE_K": tile_k, "STAGES": stages, "PADDING": padding}
-        return self._kernel(program, schedule, name, program.operand_type, min(256, rows * 4), shared, **constants)
+        dtype, grid = program.operand_type, tile_grid(program, schedule.tile, schedule.reuse)
+        lanes = 16 // dtype.bytes
+        hooks = [lower_hook(program, x, lanes, dtype=DType.FLOAT32 if x == "store" else dtype) for x in program.regions]
+        constants = {"TILE_M": rows, "LANES": lanes, "TILE_N": columns, "FMA_TILE_K": tile_k, "STAGES": stages}
+        record = replace(self.gpu.record, constants=constants | {"PADDING": padding}, grid=grid, shared=shared)
+        dispatch = Dispatch(grid.tasks, min(256, rows * 4), schedule.footprint["shared"])
+        return make_kernel(program, schedule, name, record, hooks, dispatch)
 
 
 class PortableAttention(_Portable):
@@ -94,15 +87,62 @@ class PortableAttention(_Portable):
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         tile, shared = schedule.tile, _attention_layout(schedule.tile)
-        constants = {"TILE_N": tile["key"], "FMA_TILE_K": TILE_K, "STAGES": 1, "PADDING": _PADDING}
-        constants |= {"VALUE_COLUMNS": tile["column"], "NAN_IS_ZERO": program.nan_rows_are_zero}
-        constants |= {"HAS_SINK": "sink" in program.regions}
-        return self._kernel(program, schedule, name, DType.FLOAT32, self._threads(tile), shared, **constants)
+        constants = {"TILE_M": tile["row"], "TILE_N": tile["key"], "VALUE_COLUMNS": tile["column"], "LANES": 4}
+        constants |= {"FMA_TILE_K": TILE_K, "STAGES": 1, "PADDING": _PADDING}
+        record = replace(self.gpu.record, constants=constants, shared=shared)
+        needs = Needs(self._threads(tile), schedule.footprint["shared"])
+        return attention_kernel(program, schedule, name, record, needs, self.heads(program), 4, DType.FLOAT32, 4)
+
+    def heads(self, program: Program) -> int:
+        """How many heads have their queries in one tile."""
+        return 1
 
     def _threads(self, tile: Mapping[str, int]) -> int:
         """Each has four keys of four queries, or of fewer queries if that is needed to fill a warp."""
         scores = tile["row"] * tile["key"]
         return min(max(scores // 16, self.gpu.warp), scores // 4)
+
+
+def attention_kernel(
+    program: Program,
+    schedule: Schedule,
+    name: str,
+    record: Record,
+    needs: Needs,
+    heads: int,
+    operand_lanes: int,
+    operand_type: DType,
+    score_lanes: int,
+) -> Kernel:
+    """With the hooks of any attention template. The store's has as many lanes as the score's."""
+    mask = find_mask(program)
+    program, end = (program, program.extent("key")) if mask.has_ranges else (mask.within, mask.end)
+    hooks = [lower_hook(program, each, operand_lanes, dtype=operand_type) for each in ("query", "key", "value")]
+    hooks += (lower_hook(program, each, score_lanes) for each in ("score", "store"))
+    hooks += [lower_hook(program, "sink", 1)] if "sink" in program.regions else []
+    if heads > 1:
+        batch, row = (program.axes[each].symbol for each in ("batch", "row"))
+        program = with_heads_as_rows(program, heads)
+        hooks = [_for_head_groups(each, batch, row, heads) for each in hooks]
+        end = substitute(end, {row: program.axes["row"].symbol // heads})
+    constants = {**record.constants, "NAN_IS_ZERO": program.nan_rows_are_zero, "HAS_SINK": "sink" in program.regions}
+    grid = tile_grid(program, schedule.tile, schedule.reuse)
+    record = replace(record, constants=constants, grid=grid, visible_keys=maximum(0, end))
+    return make_kernel(program, schedule, name, record, hooks, Dispatch(grid.tasks, needs.threads, needs.shared_bytes))
+
+
+def with_heads_as_rows(program: Program, heads: int) -> Program:
+    """Its axes, once each token has a row for each of `heads` that share their keys. Its regions are left as they are."""
+    extents = {"batch": program.extent("batch") // heads, "row": program.extent("row") * heads}
+    return replace(program, axes={**program.axes, **{n: Axis(coordinate(n, x), (x,)) for n, x in extents.items()}})
+
+
+def _for_head_groups(hook: Function, batch: Symbol, row: Symbol, heads: int) -> Function:
+    group, both = coordinate("head_group", extent_of(batch) // heads), coordinate("group_row", extent_of(row) * heads)
+    if hook.indices[1] is not row:
+        return replace(hook, indices=(group, *hook.indices[1:]), body=(DefineIndex(batch, group * heads), *hook.body))
+    places = DefineIndex(batch, group * heads + both % heads), DefineIndex(row, both // heads)
+    return replace(hook, indices=(group, both, hook.indices[2]), body=(*places, *hook.body))
 
 
 def _tiles(program: Program, axis: str, sizes: Mapping[Symbol, int], size: int) -> int:

@@ -15,4 +15,5 @@ def sampling_kernel() -> UserKernel:
         text = "".join((templates_folder() / name).read_text("utf-8") for name in (sweeps, "portable/sampling.j2"))
         return UserTemplate(hashlib.sha256(text.encode()).hexdigest(), "sampling", text)
 
-    return UserKernel({"cpu": template("cpu/sweeps.c.j2"), "cuda": template("cuda/sweeps.cu.j2")}, {}, 0)
+    files = {"cpu": "cpu/sweeps.c.j2", "cuda": "cuda/sweeps.cu.j2", "vulkan": "vulkan/sweeps.slang.j2"}
+    return UserKernel({family: template(file) for family, file in files.items()}, {}, 0)

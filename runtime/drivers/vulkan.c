@@ -59,8 +59,20 @@ static bool has_extension(const struct vulkan_device* device, const char* name) 
   return found;
 }
 
-// 16 x 16 x 16 in float16, summed in float32.
-static bool has_our_matrix_shape(const struct vulkan_device* device) {
+// Each side is 8 or 16, and a thread has at most 8 of a fragment's accumulators: then every kernel's tiles divide evenly.
+// The subgroup is the smallest that allows it. Returns 0 if there is none.
+static uint32_t subgroup_for(const struct vulkan_device* device, const struct vk_matrix_shape* shape) {
+  const struct vk_subgroup_sizes* sizes = &device->subgroup_sizes;
+  const uint32_t sides[] = {shape->m, shape->n, shape->k};
+  for (size_t i = 0; i < COUNT_OF(sides); i++)
+    if (sides[i] != 8 && sides[i] != 16) return 0;
+  uint32_t size = shape->m * shape->n / 8 > sizes->smallest ? shape->m * shape->n / 8 : sizes->smallest;
+  bool is_known = sizes->smallest == sizes->largest || sizes->controlled_stages & VK_SHADER_COMPUTE;
+  return is_known && size <= sizes->largest && size <= 64 ? size : 0;
+}
+
+// Takes the largest shape that multiplies float16 and sums in float32.
+static bool choose_matrix_shape(struct vulkan_device* device) {
   if (!has_extension(device, matrix_extension)) return false;
   vk_get_matrix_shapes* get_shapes = (vk_get_matrix_shapes*)device->api.vkGetInstanceProcAddr(
       device->instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR");
@@ -68,12 +80,13 @@ static bool has_our_matrix_shape(const struct vulkan_device* device) {
   uint32_t count = COUNT_OF(shapes);
   for (uint32_t i = 0; i < count; i++) shapes[i] = *VK_NEW(vk_matrix_shape, .next = NULL);
   if (!get_shapes || get_shapes(device->physical, &count, shapes) < 0) return false;
+  struct matrix_constants* best = &device->matrix;
   for (const struct vk_matrix_shape* each = shapes; each < shapes + count; each++)
-    if (each->m == 16 && each->n == 16 && each->k == 16 && each->scope == VK_SCOPE_SUBGROUP &&
-        each->a == VK_COMPONENT_FLOAT16 && each->b == VK_COMPONENT_FLOAT16 && each->c == VK_COMPONENT_FLOAT32 &&
-        each->result == VK_COMPONENT_FLOAT32)
-      return true;
-  return false;
+    if (each->scope == VK_SCOPE_SUBGROUP && each->a == VK_COMPONENT_FLOAT16 && each->b == VK_COMPONENT_FLOAT16 &&
+        each->c == VK_COMPONENT_FLOAT32 && each->result == VK_COMPONENT_FLOAT32 && subgroup_for(device, each) &&
+        each->m * each->n * each->k > best->m * best->n * best->k)
+      *best = (struct matrix_constants){subgroup_for(device, each), each->m, each->n, each->k};
+  return best->subgroup;
 }
 
 static void learn_abilities(struct vulkan_device* device) {
@@ -84,9 +97,10 @@ static void learn_abilities(struct vulkan_device* device) {
   device->properties.next = &device->subgroups;
   device->api.vkGetPhysicalDeviceProperties2(device->physical, &device->properties);
   device->api.vkGetPhysicalDeviceMemoryProperties(device->physical, &device->memory_types);
+  device->has_budget = has_extension(device, "VK_EXT_memory_budget");
 
   device->matrix_features = *VK_NEW(vk_matrix_features, .next = NULL);
-  device->features_1_3 = *VK_NEW(vk_features_1_3, .next = has_our_matrix_shape(device) ? &device->matrix_features : NULL);
+  device->features_1_3 = *VK_NEW(vk_features_1_3, .next = choose_matrix_shape(device) ? &device->matrix_features : NULL);
   device->features_1_2 = *VK_NEW(vk_features_1_2, .next = &device->features_1_3);
   device->features_1_1 = *VK_NEW(vk_features_1_1, .next = &device->features_1_2);
   device->features = *VK_NEW(vk_features, .next = &device->features_1_1);
@@ -99,7 +113,11 @@ static buildsys_status create_device(struct vulkan_device* device) {
   struct vk_queue_family families[MOST_LISTED];
   uint32_t count = MOST_LISTED;
   device->api.vkGetPhysicalDeviceQueueFamilyProperties(device->physical, &count, families);
-  while (device->family < count && !(families[device->family].flags & VK_QUEUE_COMPUTES)) device->family++;
+  // A family that does no graphics has the cheaper barriers.
+  device->family = count;
+  for (uint32_t family = count; family--;)
+    if (families[family].flags & VK_QUEUE_COMPUTES && (device->family == count || !(families[family].flags & VK_QUEUE_DRAWS)))
+      device->family = family;
   if (device->family == count) return fail(BUILDSYS_UNAVAILABLE, "%s has no compute queue", device->properties.name);
   const struct vk_queue_info* queue = VK_NEW(vk_queue_info, .family = device->family, .count = 1, .priorities = &(float){1});
   const struct vk_device_info* info =
@@ -124,7 +142,7 @@ static buildsys_status vulkan_open(buildsys_model* model, const buildsys_load_op
   learn_abilities(device);
   TRY(create_device(device));
   TRY(vulkan_create_pipelines(model, device));
-  return upload_weights(model, &device->weights);
+  return upload_weights(model, &(void*){NULL});  // Closing frees every allocation.
 }
 
 static void vulkan_close(buildsys_model* model) {
@@ -152,6 +170,8 @@ const struct driver vulkan_driver = {
     .close = vulkan_close,
     .allocate = vulkan_allocate,
     .deallocate = vulkan_deallocate,
+    .largest_allocation = vulkan_largest_allocation,
+    .free_memory = vulkan_free_memory,
     .copy = vulkan_copy,
     .create = vulkan_create,
     .destroy = vulkan_destroy,

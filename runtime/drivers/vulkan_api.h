@@ -20,6 +20,7 @@ enum {
   VK_OUT_OF_HOST_MEMORY = -1,
   VK_OUT_OF_DEVICE_MEMORY = -2,
   VK_DEVICE_IS_CPU = 4,
+  VK_QUEUE_DRAWS = 1,
   VK_QUEUE_COMPUTES = 2,
   VK_MEMORY_ON_DEVICE = 1,
   VK_MEMORY_MAPPABLE = 2 | 4,  // and coherent
@@ -27,6 +28,8 @@ enum {
   VK_ALLOCATE_WITH_ADDRESS = 2,
   VK_BUFFER_USAGES = 1 | 2 | 0x20 | 0x20000,  // copies both ways, storage, device address
   VK_POOL_RESETS_BUFFERS = 2,
+  VK_SIMULTANEOUS_USE = 4,
+  VK_TIMEOUT = 2,
   VK_BIND_COMPUTE = 1,
   VK_SHADER_COMPUTE = 0x20,
   VK_VARYING_AND_FULL_SUBGROUPS = 1 | 2,
@@ -34,12 +37,15 @@ enum {
   VK_STAGE_COMPUTE = 0x800,
   VK_STAGE_TRANSFER = 0x1000,
   VK_STAGE_HOST = 0x4000,
+  VK_ACCESS_SHADER_READ = 0x20,
+  VK_ACCESS_SHADER_WRITE = 0x40,
   VK_ACCESS_READ = 0x8000,
   VK_ACCESS_WRITE = 0x10000,
   VK_SUBGROUP_SHUFFLE = 0x10,
   VK_COMPONENT_FLOAT16 = 0,
   VK_COMPONENT_FLOAT32 = 1,
   VK_SCOPE_SUBGROUP = 3,
+  VK_MOST_HEAPS = 16,
 };
 
 // Positions in the arrays of features below.
@@ -117,7 +123,19 @@ struct vk_memory_types {
     uint32_t flags, heap;
   } types[32];
   uint32_t heap_count;
-  uint64_t heaps[16][2];
+  uint64_t heaps[VK_MOST_HEAPS][2];  // each is bytes and flags
+};
+VK_STRUCTURE(vk_memory_properties, 1000059006, struct vk_memory_types all;);
+VK_STRUCTURE(vk_memory_budget, 1000237000, uint64_t budget[VK_MOST_HEAPS], usage[VK_MOST_HEAPS];);
+
+struct vk_specialisation {
+  uint32_t count;
+  const struct vk_constant {
+    uint32_t id, offset;
+    size_t bytes;
+  }* constants;
+  size_t bytes;
+  const void* data;
 };
 
 struct vk_memory_needs {
@@ -142,6 +160,7 @@ struct vk_copy {
   X(void, vkGetPhysicalDeviceProperties2, void* physical, struct vk_properties*) \
   X(void, vkGetPhysicalDeviceFeatures2, void* physical, struct vk_features*) \
   X(void, vkGetPhysicalDeviceMemoryProperties, void* physical, struct vk_memory_types*) \
+  X(void, vkGetPhysicalDeviceMemoryProperties2, void* physical, struct vk_memory_properties*) \
   X(void, vkGetPhysicalDeviceQueueFamilyProperties, void* physical, uint32_t* count, struct vk_queue_family*) \
   VK_CREATE(X, vkCreateDevice, vk_device_info) \
   X(void, vkDestroyDevice, void* device, const void* host) \

@@ -22,6 +22,11 @@ struct vulkan_commands {
   void *pool, *fence;
 };
 
+// The specialisation constants of templates/vulkan/matrices.slang.j2, in the order of their ids.
+struct matrix_constants {
+  uint32_t subgroup, m, n, k;
+};
+
 struct vulkan_device {
   void* library;
   struct vulkan_api api;
@@ -38,9 +43,11 @@ struct vulkan_device {
   struct vk_features_1_1 features_1_1;
   struct vk_features_1_2 features_1_2;
   struct vk_features_1_3 features_1_3;
-  struct vk_matrix_features matrix_features;  // false unless it also has the shape that our kernels use
+  struct vk_matrix_features matrix_features;  // false unless it also has a shape that our kernels can use
+  struct matrix_constants matrix;
+  bool has_budget;
 
-  void *layout, **pipelines, *weights;
+  void *layout, **pipelines;
 
   pthread_mutex_t queue_lock;
   pthread_mutex_t memory_lock;  // over all that follows
@@ -59,7 +66,10 @@ buildsys_status vulkan_allocate(const buildsys_model* model, size_t bytes, void*
 void vulkan_deallocate(const buildsys_model* model, void* data);
 buildsys_status vulkan_copy(const buildsys_model* model, void* to, buildsys_memory to_memory, const void* from,
                             buildsys_memory from_memory, size_t bytes);
-bool vulkan_holds(struct vulkan_device* device, const void* data, size_t bytes);
+// The allocation that holds all of these bytes, or NULL.
+const struct vulkan_memory* vulkan_holder(struct vulkan_device* device, const void* data, size_t bytes);
+size_t vulkan_largest_allocation(const buildsys_model* model);
+buildsys_status vulkan_free_memory(const buildsys_model* model, size_t* bytes);
 
 // vulkan_pipelines.c
 buildsys_status vulkan_create_pipelines(const buildsys_model* model, struct vulkan_device* device);
@@ -70,8 +80,8 @@ buildsys_status vulkan_create_commands(const struct vulkan_device* device, struc
 void vulkan_destroy_commands(const struct vulkan_device* device, const struct vulkan_commands* commands);
 buildsys_status vulkan_begin(const struct vulkan_device* device, void* buffer);
 buildsys_status vulkan_end(const struct vulkan_device* device, void* buffer);
-buildsys_status vulkan_start(struct vulkan_device* device, const struct vulkan_commands* commands, void* buffer);
-buildsys_status vulkan_finish(const struct vulkan_device* device, const struct vulkan_commands* commands);
+// Submits the buffer, if any, and waits for it and for all before it.
+buildsys_status vulkan_execute(struct vulkan_device* device, const struct vulkan_commands* commands, void* buffer);
 buildsys_status vulkan_create(buildsys_context* context);
 void vulkan_destroy(buildsys_context* context);
 buildsys_status vulkan_submit(buildsys_context* context, const struct call_record* call);

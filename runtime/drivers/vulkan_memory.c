@@ -49,11 +49,35 @@ static struct vulkan_memory** find(struct vulkan_device* device, const void* dat
   return link;
 }
 
-bool vulkan_holds(struct vulkan_device* device, const void* data, size_t bytes) {
+const struct vulkan_memory* vulkan_holder(struct vulkan_device* device, const void* data, size_t bytes) {
   pthread_mutex_lock(&device->memory_lock);
-  bool holds = *find(device, data, bytes) != NULL;
+  const struct vulkan_memory* holder = *find(device, data, bytes);
   pthread_mutex_unlock(&device->memory_lock);
-  return holds;
+  return holder;
+}
+
+size_t vulkan_largest_allocation(const buildsys_model* model) {
+  const struct vulkan_device* device = model->device;
+  return (device->allocation_limits.largest_allocation / ALIGNMENT - 1) * ALIGNMENT;  // as `vulkan_allocate` rounds
+}
+
+// Without VK_EXT_memory_budget, only this model's own use of the heap is known.
+buildsys_status vulkan_free_memory(const buildsys_model* model, size_t* bytes) {
+  struct vulkan_device* device = model->device;
+  uint32_t type;
+  if (!find_memory_type(device, UINT32_MAX, VK_MEMORY_ON_DEVICE, &type)) type = 0;
+  uint32_t heap = device->memory_types.types[type].heap;
+  struct vk_memory_budget known = *VK_NEW(vk_memory_budget, .next = NULL);
+  if (device->has_budget) {
+    device->api.vkGetPhysicalDeviceMemoryProperties2(device->physical, VK_NEW(vk_memory_properties, .next = &known));
+  } else {
+    known.budget[heap] = device->memory_types.heaps[heap][0];
+    pthread_mutex_lock(&device->memory_lock);
+    for (const struct vulkan_memory* each = device->allocations; each; each = each->next) known.usage[heap] += each->bytes;
+    pthread_mutex_unlock(&device->memory_lock);
+  }
+  *bytes = known.budget[heap] > known.usage[heap] ? known.budget[heap] - known.usage[heap] : 0;
+  return BUILDSYS_OK;
 }
 
 buildsys_status vulkan_allocate(const buildsys_model* model, size_t bytes, void** data) {
@@ -91,8 +115,7 @@ static buildsys_status copy_on_device(struct vulkan_device* device, const struct
   TRY(vulkan_begin(device, device->copy_commands));
   device->api.vkCmdCopyBuffer(device->copy_commands, from->buffer, to->buffer, 1, &region);
   TRY(vulkan_end(device, device->copy_commands));
-  TRY(vulkan_start(device, &device->copier, device->copy_commands));
-  return vulkan_finish(device, &device->copier);
+  return vulkan_execute(device, &device->copier, device->copy_commands);
 }
 
 static buildsys_status copy(struct vulkan_device* device, char* to, bool to_device, const char* from, bool from_device,

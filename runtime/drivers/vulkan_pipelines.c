@@ -40,12 +40,12 @@ static bool meets(const void* opaque, const char* need) {
   for (size_t i = 0; i < COUNT_OF(features); i++)
     if (!strcmp(features[i].name, need)) return features[i].has;
   unsigned number;
-  const struct vk_subgroup_sizes* sizes = &device->subgroup_sizes;
   if (sscanf(need, "maxComputeSharedMemorySize>=%9u", &number) == 1) return device->properties.shared_bytes >= number;
   if (sscanf(need, "maxComputeWorkGroupInvocations>=%9u", &number) == 1)
     return device->properties.group_threads >= number && device->properties.group_sizes[0] >= number;
-  return sscanf(need, "requiredSubgroupSize=%9u", &number) == 1 && sizes->smallest <= number &&
-         number <= sizes->largest && sizes->controlled_stages & VK_SHADER_COMPUTE;
+  // Only the cooperative modules of release 0.1.0 ask this. Their matrices are 16 x 16 x 16.
+  return !strcmp(need, "requiredSubgroupSize=32") &&
+         !memcmp(&device->matrix, &(struct matrix_constants){32, 16, 16, 16}, sizeof device->matrix);
 }
 
 static buildsys_status create_pipeline(const buildsys_model* model, struct vulkan_device* device, void* cache, int64_t row) {
@@ -60,10 +60,15 @@ static buildsys_status create_pipeline(const buildsys_model* model, struct vulka
   // Kernels number their threads by subgroup, whenever every subgroup can be full.
   FOR_ROWS(call, program->calls)
     if (call->kernel == row && call->threads % LARGEST_SUBGROUP == 0) stage.flags = VK_VARYING_AND_FULL_SUBGROUPS;
-  struct vk_required_subgroup_size required = *VK_NEW(vk_required_subgroup_size, .size = 0);
-  FOR_SPAN(need, program->needs, program->modules.rows[module].needs)
-    if (sscanf(text_at(program, need->name), "requiredSubgroupSize=%9u", &required.size) == 1)
-      stage.next = &required, stage.flags = VK_FULL_SUBGROUPS;
+  struct vk_required_subgroup_size required = *VK_NEW(vk_required_subgroup_size, .size = device->matrix.subgroup);
+  struct vk_constant constants[sizeof device->matrix / sizeof(uint32_t)];
+  for (uint32_t id = 0; id < COUNT_OF(constants); id++) constants[id] = (struct vk_constant){id, 4 * id, 4};
+  const struct vk_specialisation specialisation = {COUNT_OF(constants), constants, sizeof device->matrix, &device->matrix};
+  FOR_SPAN(need, program->needs, program->modules.rows[module].needs) {
+    if (strcmp(text_at(program, need->name), "cooperativeMatrix")) continue;
+    stage.flags = VK_FULL_SUBGROUPS, stage.specialisation = &specialisation;
+    if (device->subgroup_sizes.controlled_stages & VK_SHADER_COMPUTE) stage.next = &required;
+  }
   TRY(VULKAN(device, vkCreateShaderModule, device->handle, VK_NEW(vk_shader_info, .bytes = code.count, .code = code.data),
              NULL, &stage.shader));
   buildsys_status status = VULKAN(device, vkCreateComputePipelines, device->handle, cache, 1,

@@ -2,9 +2,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cpu_pool.h"
 #include "vulkan_device.h"
 
 #define CACHED_SHAPES 16
+// A host tensor up to this size is copied by the run's own command buffer, which spares it a submission and a wait.
+#define SMALL_PORT ((size_t)64 << 10)
+// A thread that sleeps on a fence wakes some 40 microseconds late, so it first polls for this long.
+#define POLLING_NANOSECONDS 4000000
 
 struct vulkan_queue {
   struct vulkan_commands commands;
@@ -12,8 +17,15 @@ struct vulkan_queue {
   uint64_t last_used[CACHED_SHAPES], runs;
   uint64_t* keys;  // all that each recording depends on; then the same for the run at hand
   size_t key_words;
-  struct vulkan_memory status, long_arguments;
-  bool running, copies_outputs;
+  struct vulkan_memory status, small_ports;
+  // Arguments that are too many to push are read from a table, which has a place for each launch. Each recording has a
+  // copy of it on the host, and starts by uploading that.
+  struct vulkan_memory arguments, recorded_arguments;
+  size_t* argument_offsets;  // by launch
+  bool* has_arguments;       // by launch, in the recording at hand
+  size_t slot;               // of that recording
+  uint64_t in_flight;  // runs that have not been waited for; only the first has the fence
+  bool copies_outputs;
 };
 
 buildsys_status vulkan_create_commands(const struct vulkan_device* device, struct vulkan_commands* commands,
@@ -30,15 +42,18 @@ void vulkan_destroy_commands(const struct vulkan_device* device, const struct vu
   device->api.vkDestroyFence(device->handle, commands->fence, NULL);
 }
 
+// Between kernels it names only shaders' accesses. Naming all of them takes NVIDIA's driver 5 microseconds more.
 static void barrier(const struct vulkan_device* device, void* buffer, uint32_t earlier, uint32_t later) {
-  const struct vk_barrier* memory =
-      VK_NEW(vk_barrier, .earlier_access = VK_ACCESS_WRITE, .later_access = VK_ACCESS_READ | VK_ACCESS_WRITE);
+  bool between_kernels = (earlier | later) == VK_STAGE_COMPUTE;
+  uint32_t read = between_kernels ? VK_ACCESS_SHADER_READ : VK_ACCESS_READ;
+  uint32_t write = between_kernels ? VK_ACCESS_SHADER_WRITE : VK_ACCESS_WRITE;
+  const struct vk_barrier* memory = VK_NEW(vk_barrier, .earlier_access = write, .later_access = read | write);
   device->api.vkCmdPipelineBarrier(buffer, earlier, later, 0, 1, memory, 0, NULL, 0, NULL);
 }
 
 // Each command buffer comes after all earlier ones, and shows the host what it wrote.
 buildsys_status vulkan_begin(const struct vulkan_device* device, void* buffer) {
-  TRY(VULKAN(device, vkBeginCommandBuffer, buffer, VK_NEW(vk_begin_info, .flags = 0)));
+  TRY(VULKAN(device, vkBeginCommandBuffer, buffer, VK_NEW(vk_begin_info, .flags = VK_SIMULTANEOUS_USE)));
   barrier(device, buffer, VK_STAGE_COMPUTE | VK_STAGE_TRANSFER, VK_STAGE_COMPUTE | VK_STAGE_TRANSFER);
   return BUILDSYS_OK;
 }
@@ -48,29 +63,50 @@ buildsys_status vulkan_end(const struct vulkan_device* device, void* buffer) {
   return VULKAN(device, vkEndCommandBuffer, buffer);
 }
 
-buildsys_status vulkan_start(struct vulkan_device* device, const struct vulkan_commands* commands, void* buffer) {
+static buildsys_status submit(struct vulkan_device* device, void* buffer, void* fence) {
   pthread_mutex_lock(&device->queue_lock);
-  buildsys_status status = VULKAN(device, vkQueueSubmit, device->queue, 1,
-                                  VK_NEW(vk_submit_info, .command_count = 1, .commands = &buffer), commands->fence);
+  buildsys_status status = VULKAN(device, vkQueueSubmit, device->queue, buffer != NULL,
+                                  VK_NEW(vk_submit_info, .command_count = 1, .commands = &buffer), fence);
   pthread_mutex_unlock(&device->queue_lock);
   return status;
 }
 
-buildsys_status vulkan_finish(const struct vulkan_device* device, const struct vulkan_commands* commands) {
+static buildsys_status finish(const struct vulkan_device* device, const struct vulkan_commands* commands) {
+  int64_t until = pool_nanoseconds() + (device->properties.kind == VK_DEVICE_IS_CPU ? 0 : POLLING_NANOSECONDS);
+  while (pool_nanoseconds() < until && device->api.vkWaitForFences(device->handle, 1, &commands->fence, true, 0) == VK_TIMEOUT) {}
   TRY(VULKAN(device, vkWaitForFences, device->handle, 1, &commands->fence, true, UINT64_MAX));
   return VULKAN(device, vkResetFences, device->handle, 1, &commands->fence);
 }
 
-static void dispatch(buildsys_context* context, void* buffer, const struct call_record* call) {
+buildsys_status vulkan_execute(struct vulkan_device* device, const struct vulkan_commands* commands, void* buffer) {
+  TRY(submit(device, buffer, commands->fence));
+  return finish(device, commands);
+}
+
+static buildsys_status finish_runs(struct vulkan_device* device, struct vulkan_queue* queue) {
+  uint64_t runs = queue->in_flight;
+  queue->in_flight = 0;
+  if (runs) TRY(finish(device, &queue->commands));
+  return runs > 1 ? vulkan_execute(device, &queue->commands, NULL) : BUILDSYS_OK;
+}
+
+static void dispatch(buildsys_context* context, void* buffer, int64_t launch, const struct call_record* call) {
   const struct vulkan_device* device = context->model->device;
-  const struct vulkan_memory* table = &((struct vulkan_queue*)context->queue)->long_arguments;
+  const struct vulkan_queue* queue = context->queue;
   const uint64_t* words = fill_arguments(context, call);
-  size_t count = words_of(call);
-  if (count > PUSHED_WORDS) {  // Too many to push: the kernel is given their address instead.
-    barrier(device, buffer, VK_STAGE_COMPUTE, VK_STAGE_TRANSFER);
-    device->api.vkCmdUpdateBuffer(buffer, table->buffer, 0, count * sizeof *words, words);
-    barrier(device, buffer, VK_STAGE_TRANSFER, VK_STAGE_COMPUTE);
-    words = &table->address, count = 1;
+  size_t count = words_of(call), offset = queue->argument_offsets[launch];
+  const uint64_t address = queue->arguments.address + offset;
+  if (count > PUSHED_WORDS) {
+    if (queue->has_arguments[launch]) {  // It is in a loop.
+      barrier(device, buffer, VK_STAGE_COMPUTE | VK_STAGE_TRANSFER, VK_STAGE_TRANSFER);
+      device->api.vkCmdUpdateBuffer(buffer, queue->arguments.buffer, offset, count * sizeof *words, words);
+      barrier(device, buffer, VK_STAGE_TRANSFER, VK_STAGE_COMPUTE);
+    } else {
+      char* recorded = (char*)queue->recorded_arguments.mapped + queue->slot * queue->arguments.bytes;
+      memcpy(recorded + offset, words, count * sizeof *words);
+      queue->has_arguments[launch] = true;
+    }
+    words = &address, count = 1;
   }
   uint64_t groups = (uint64_t)context->values[call->blocks];
   device->api.vkCmdBindPipeline(buffer, VK_BIND_COMPUTE, device->pipelines[call->kernel]);
@@ -99,10 +135,14 @@ static buildsys_status dispatch_all(buildsys_context* context, void* buffer) {
       if (has_work) barrier(context->model->device, buffer, VK_STAGE_COMPUTE, VK_STAGE_COMPUTE);
       first_unfinished = step->row, must_wait = false;
     }
-    dispatch(context, buffer, context->calls[step->row]);
+    dispatch(context, buffer, step->row, context->calls[step->row]);
     has_work = true;
   }
   return BUILDSYS_OK;
+}
+
+static bool is_small_port(const struct buffer_state* state) {
+  return state->binding.bound && state->binding.memory == BUILDSYS_HOST && state->bytes && state->bytes <= SMALL_PORT;
 }
 
 // Kernels work on the caller's device memory where they can.
@@ -111,11 +151,67 @@ static uint64_t* place_ports(buildsys_context* context, const struct ports* port
     struct buffer_state* state = &context->buffers[ports->buffers[i]];
     const struct binding* caller = &state->binding;
     bool direct = caller->bound && caller->memory == BUILDSYS_DEVICE && (uintptr_t)caller->data % ALIGNMENT == 0 &&
-                  context->in_last_segment && !context->segment && vulkan_holds(context->model->device, caller->data, state->bytes);
+                  context->in_last_segment && !context->segment && vulkan_holder(context->model->device, caller->data, state->bytes);
     if (direct) state->address = caller->data;
     *key++ = (uintptr_t)state->address;
+    *key++ = is_small_port(state);
   }
   return key;
+}
+
+// Where a port's small tensor waits in mapped memory. The outputs come after the inputs.
+static size_t small_port_offset(const buildsys_model* model, const struct ports* ports, size_t position) {
+  return (position + (ports == &model->outputs ? model->inputs.count : 0)) * SMALL_PORT;
+}
+
+// The last barrier of a command buffer covers these copies, and the caller puts one between them and the kernels.
+static void record_small_ports(buildsys_context* context, void* buffer, const struct ports* ports) {
+  struct vulkan_device* device = context->model->device;
+  void* mapped = ((struct vulkan_queue*)context->queue)->small_ports.buffer;
+  for (size_t i = 0; i < ports->count; i++) {
+    const struct buffer_state* state = &context->buffers[ports->buffers[i]];
+    if (!is_small_port(state)) continue;
+    const struct vulkan_memory* own = vulkan_holder(device, state->address, state->bytes);
+    uint64_t there = (uintptr_t)state->address - own->address, here = small_port_offset(context->model, ports, i);
+    if (ports == &context->model->inputs)
+      device->api.vkCmdCopyBuffer(buffer, mapped, own->buffer, 1, &(struct vk_copy){here, there, state->bytes});
+    else device->api.vkCmdCopyBuffer(buffer, own->buffer, mapped, 1, &(struct vk_copy){there, here, state->bytes});
+  }
+}
+
+static buildsys_status copy_ports(buildsys_context* context, const struct ports* ports) {
+  char* mapped = ((struct vulkan_queue*)context->queue)->small_ports.mapped;
+  for (size_t i = 0; i < ports->count; i++) {
+    const struct buffer_state* state = &context->buffers[ports->buffers[i]];
+    char* here = mapped + small_port_offset(context->model, ports, i);
+    if (!is_small_port(state)) TRY(stage_port(context, ports, i));
+    else if (ports == &context->model->inputs) memcpy(here, state->binding.data, state->bytes);
+    else memcpy(state->binding.data, here, state->bytes);
+  }
+  return BUILDSYS_OK;
+}
+
+static buildsys_status record(buildsys_context* context, void* buffer, const struct call_record* call) {
+  const buildsys_model* model = context->model;
+  const struct vulkan_device* device = model->device;
+  struct vulkan_queue* queue = context->queue;
+  memset(queue->has_arguments, 0, (size_t)model->program.launches.count);
+  if (queue->arguments.bytes) {
+    const struct vk_copy table = {queue->slot * queue->arguments.bytes, 0, queue->arguments.bytes};
+    device->api.vkCmdCopyBuffer(buffer, queue->recorded_arguments.buffer, queue->arguments.buffer, 1, &table);
+  }
+  if (!call) record_small_ports(context, buffer, &model->inputs);
+  barrier(device, buffer, VK_STAGE_TRANSFER, VK_STAGE_COMPUTE | VK_STAGE_TRANSFER);
+  if (call) {
+    int64_t launch = 0;
+    while (context->calls[launch] != call) launch++;
+    dispatch(context, buffer, launch, call);
+    return BUILDSYS_OK;
+  }
+  TRY(dispatch_all(context, buffer));
+  barrier(device, buffer, VK_STAGE_COMPUTE, VK_STAGE_TRANSFER);
+  record_small_ports(context, buffer, &model->outputs);
+  return BUILDSYS_OK;
 }
 
 static buildsys_status find_recording(buildsys_context* context, const struct call_record* call, void** buffer) {
@@ -133,10 +229,10 @@ static buildsys_status find_recording(buildsys_context* context, const struct ca
     if (queue->last_used[slot] < queue->last_used[oldest]) oldest = slot;
   }
   if (slot == CACHED_SHAPES) {
-    queue->last_used[slot = oldest] = 0;
+    if (queue->last_used[oldest] && queue->runs - queue->last_used[oldest] < queue->in_flight) TRY(vulkan_wait(context));
+    queue->last_used[queue->slot = slot = oldest] = 0;
     TRY(vulkan_begin(model->device, queue->buffers[slot]));
-    if (call) dispatch(context, queue->buffers[slot], call);
-    buildsys_status status = call ? BUILDSYS_OK : dispatch_all(context, queue->buffers[slot]);
+    buildsys_status status = record(context, queue->buffers[slot], call);
     TRY(vulkan_end(model->device, queue->buffers[slot]));
     TRY(status);
     memcpy(queue->keys + slot * queue->key_words, key, key_bytes);
@@ -146,25 +242,52 @@ static buildsys_status find_recording(buildsys_context* context, const struct ca
   return BUILDSYS_OK;
 }
 
+static bool copies_any(const buildsys_context* context, const struct ports* ports) {
+  for (size_t i = 0; i < ports->count; i++)
+    if (is_staged(&context->buffers[ports->buffers[i]])) return true;
+  return false;
+}
+
+// Runs queue up behind each other, unless the host has to copy between them.
 buildsys_status vulkan_submit(buildsys_context* context, const struct call_record* call) {
+  const buildsys_model* model = context->model;
   struct vulkan_queue* queue = context->queue;
   void* buffer;
   if (context->stream) return fail(BUILDSYS_INVALID_ARGUMENT, "the Vulkan target cannot run on a caller's stream");
-  TRY(vulkan_wait(context));
+  if (queue->copies_outputs) TRY(vulkan_wait(context));
   TRY(find_recording(context, call, &buffer));
-  if (!call) TRY(stage_ports(context, &context->model->inputs));
-  TRY(vulkan_start(context->model->device, &queue->commands, buffer));
-  queue->running = true;
-  queue->copies_outputs = !call;
+  if (!call && copies_any(context, &model->inputs)) {
+    TRY(vulkan_wait(context));
+    TRY(copy_ports(context, &model->inputs));
+  }
+  TRY(submit(model->device, buffer, queue->in_flight ? NULL : queue->commands.fence));
+  queue->in_flight++;
+  queue->copies_outputs = !call && copies_any(context, &model->outputs);
   return BUILDSYS_OK;
 }
 
 buildsys_status vulkan_wait(buildsys_context* context) {
   struct vulkan_queue* queue = context->queue;
-  if (!queue->running) return BUILDSYS_OK;
-  queue->running = false;
-  TRY(vulkan_finish(context->model->device, &queue->commands));
-  return queue->copies_outputs ? stage_ports(context, &context->model->outputs) : BUILDSYS_OK;
+  bool copies = queue->copies_outputs;
+  queue->copies_outputs = false;
+  TRY(finish_runs(context->model->device, queue));
+  return copies ? copy_ports(context, &context->model->outputs) : BUILDSYS_OK;
+}
+
+static buildsys_status create_argument_table(const buildsys_model* model, struct vulkan_queue* queue) {
+  const struct tables* program = &model->program;
+  size_t bytes = 0;
+  ALLOCATE(queue->argument_offsets, program->launches.count);
+  ALLOCATE(queue->has_arguments, program->launches.count);
+  FOR_ROWS(launch, program->launches) {
+    size_t longest = 0;
+    FOR_SPAN(call, program->calls, launch->calls) longest = words_of(call) > longest ? words_of(call) : longest;
+    queue->argument_offsets[launch - program->launches.rows] = bytes;
+    if (longest > PUSHED_WORDS) bytes += longest * sizeof(uint64_t);
+  }
+  if (!bytes) return BUILDSYS_OK;
+  TRY(vulkan_create_memory(model->device, bytes, false, &queue->arguments));
+  return vulkan_create_memory(model->device, CACHED_SHAPES * bytes, true, &queue->recorded_arguments);
 }
 
 buildsys_status vulkan_create(buildsys_context* context) {
@@ -172,12 +295,11 @@ buildsys_status vulkan_create(buildsys_context* context) {
   struct vulkan_queue* queue;
   ALLOCATE(queue, 1);
   context->queue = queue;
-  queue->key_words = 3 + model->inputs.count + model->outputs.count + (size_t)model->program.dimensions.count;
+  size_t ports = model->inputs.count + model->outputs.count;
+  queue->key_words = 3 + 2 * ports + (size_t)model->program.dimensions.count;
   ALLOCATE(queue->keys, (CACHED_SHAPES + 1) * queue->key_words);
-  size_t longest = 0;
-  FOR_ROWS(call, model->program.calls) longest = words_of(call) > longest ? words_of(call) : longest;
-  if (longest > PUSHED_WORDS)
-    TRY(vulkan_create_memory(model->device, longest * sizeof(uint64_t), false, &queue->long_arguments));
+  TRY(create_argument_table(model, queue));
+  TRY(vulkan_create_memory(model->device, (ports + 1) * SMALL_PORT, true, &queue->small_ports));
   TRY(vulkan_create_memory(model->device, ALIGNMENT, true, &queue->status));
   context->status = queue->status.mapped;
   context->device_status = (void*)(uintptr_t)queue->status.address;
@@ -186,12 +308,16 @@ buildsys_status vulkan_create(buildsys_context* context) {
 }
 
 void vulkan_destroy(buildsys_context* context) {
-  const struct vulkan_device* device = context->model->device;
+  struct vulkan_device* device = context->model->device;
   struct vulkan_queue* queue = context->queue;
-  if (queue->running) vulkan_finish(device, &queue->commands);
+  finish_runs(device, queue);
   vulkan_destroy_commands(device, &queue->commands);
   vulkan_destroy_memory(device, &queue->status);
-  vulkan_destroy_memory(device, &queue->long_arguments);
+  vulkan_destroy_memory(device, &queue->small_ports);
+  vulkan_destroy_memory(device, &queue->arguments);
+  vulkan_destroy_memory(device, &queue->recorded_arguments);
+  free(queue->argument_offsets);
+  free(queue->has_arguments);
   free(queue->keys);
   free(queue);
 }

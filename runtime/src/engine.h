@@ -54,7 +54,7 @@ struct choice {
 
 // A step's input or output. Copies between its two sides go beside the device's queue, in which each would leave it idle.
 struct mirror {
-  void *host, *device;  // the same, if kernels use host memory
+  void *host, *device;  // the same, unless steps are queued ahead
   size_t bytes, capacity;
 };
 

@@ -19,6 +19,7 @@ struct driver {
 
   buildsys_status (*allocate)(const buildsys_model* model, size_t bytes, void** data);
   void (*deallocate)(const buildsys_model* model, void* data);
+  size_t (*largest_allocation)(const buildsys_model* model);  // NULL if there is no limit
   buildsys_status (*copy)(const buildsys_model* model, void* to, buildsys_memory to_memory, const void* from,
                           buildsys_memory from_memory, size_t bytes);
   buildsys_status (*import)(const buildsys_model* model, void* host, size_t bytes, void** data);  // both may be NULL

@@ -27,13 +27,16 @@ static void free_mirror(buildsys_engine* engine, struct mirror* mirror) {
   *mirror = (struct mirror){0};
 }
 
+// Unless steps are queued ahead, the driver's own staging of host tensors takes fewer submissions.
+static buildsys_memory step_memory(const buildsys_engine* engine) { return engine->model->driver->mark ? BUILDSYS_DEVICE : BUILDSYS_HOST; }
+
 static buildsys_status resize_mirror(buildsys_engine* engine, struct mirror* mirror, size_t bytes) {
   enum { LEAST_BYTES = 1 << 16 };
   if (!mirror->capacity || bytes > mirror->capacity) {
     size_t capacity = align_up(LEAST_BYTES + 2 * bytes);
     free_mirror(engine, mirror);
     if (!(mirror->host = aligned_alloc(ALIGNMENT, capacity))) return fail_memory();
-    if (memory_of(engine->model) == BUILDSYS_HOST) mirror->device = mirror->host;
+    if (step_memory(engine) == BUILDSYS_HOST) mirror->device = mirror->host;
     else TRY(buildsys_allocate(engine->model, capacity, &mirror->device));
     mirror->capacity = capacity;
   }
@@ -72,13 +75,13 @@ static buildsys_status bind_step(buildsys_engine* engine, struct cursors* at) {
 
   buildsys_context* context = engine->context;
   TRY(buildsys_set_input(context, 0, &(buildsys_tensor){NULL, BUILDSYS_HOST, BUILDSYS_INT32, SIZE_COUNT, sizes}));
-  TRY(buildsys_set_input(context, 1, &(buildsys_tensor){engine->next.tables.device, memory_of(engine->model), BUILDSYS_INT32, 1, &count}));
+  TRY(buildsys_set_input(context, 1, &(buildsys_tensor){engine->next.tables.device, step_memory(engine), BUILDSYS_INT32, 1, &count}));
   if (engine->encoder.model) {
     const buildsys_tensor_info* info = buildsys_input_info(engine->model, 2);
     int64_t shape[] = {1, sizes[SIZE_SOURCES], info->shape[2]};
     TRY(buildsys_set_input(context, 2, &(buildsys_tensor){engine->encoder.encoded, memory_of(engine->model), info->dtype, 3, shape}));
   }
-  return buildsys_set_output(context, 0, engine->next.choices.device, engine->next.choices.bytes, memory_of(engine->model));
+  return buildsys_set_output(context, 0, engine->next.choices.device, engine->next.choices.bytes, step_memory(engine));
 }
 
 // ---- The cache ----
@@ -109,6 +112,9 @@ buildsys_status open_cache(buildsys_engine* engine) {
     TRY(model->driver->free_memory(model, &free_bytes));
     // The rest is for a step's activations, and on the host for all else that the machine does.
     blocks = (int64_t)((is_host ? free_bytes / 4 : free_bytes / 5 * 4) / bytes);
+    for (int64_t i = 0; model->driver->largest_allocation && i < model->program.programs.rows->slots; i++)
+      if (engine->context->slots[i].bytes)
+        blocks = least_of(blocks, (int64_t)(model->driver->largest_allocation(model) / engine->context->slots[i].bytes));
     blocks = least_of(blocks, (engine->options.max_running + 1) * (int64_t)blocks_for(engine, longest));
     if (!blocks) return fail(BUILDSYS_OUT_OF_MEMORY, "the model leaves no memory for a KV cache");
   }

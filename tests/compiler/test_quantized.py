@@ -248,7 +248,7 @@ def test_a_missed_accuracy_names_the_layer_and_a_rule_mends_it(tmp_path):
     ("settings", "sample", "message"),
     [
         ("precision: int8\ntarget: vulkan", None, "vulkan has no integer kernels"),
-        ("precision: {weights: int4}\ntarget: vulkan", None, "vulkan has no kernels for `weights: int4`"),
+        ("precision: {weights: int4}\ntarget: ascend:a2", None, "a2 has no kernels for `weights: int4`"),
         ("precision: {default: bf16, cosine: 0.9999999}", None, "These layers lose most"),
         ("precision: int4", None, "with `precision: {weights: int4}`"),
         ("precision: {cosine: 1.5}", None, "a number from 0 to 1"),

@@ -80,7 +80,7 @@ def test_a_layer_takes_six_launches_for_one_token(tmp_path):
     [
         (('("past_key_values.#.key", k#)', '(k#, "past_key_values.#.key")'), "", "present.0.key.*otherwise than by"),
         (("p# = Softmax(masked#)", "p# = Sigmoid(masked#)"), "", "node 'raw0'.*no part of an attention"),
-        (("", ""), "target: vulkan", "vulkan has no paged KV cache"),
+        (("", ""), "target: 'ascend:a2'", "ascend:a2 has no paged KV cache"),
         (("", ""), "precision: int8, samples: x.npz", "takes no `precision: int8`"),
     ],
 )

@@ -108,11 +108,11 @@ KEYS = {
     "passes.parallel_branches": switch(FORK, "passes: {parallel_branches: false}"),
 }
 WITHOUT = {
-    "passes.scatter_in_place": ("vulkan", "ascend:a2"),
+    "passes.scatter_in_place": ("ascend:a2",),
     "passes.fuse_attention": ("ascend:a2",),
     "passes.split_reductions": ("ascend:a2",),
     "passes.split_operands": ("cpu", "vulkan", "ascend:a2"),
-    "passes.interleave_gated": ("cpu", "vulkan", "ascend:a2"),
+    "passes.interleave_gated": ("cpu", "ascend:a2"),
     "passes.find_key_ranges": ("vulkan", "ascend:a2"),
 }
 

@@ -9,6 +9,7 @@ from buildsys.frontend import import_model
 from buildsys.ir.dtypes import DType
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import TargetOptions
+from fuzz.devices import vulkan_prefix
 from tests.cases import CASES
 from tests.compiler import test_functions
 from tests.frontend.test_control_flow import EXAMPLES
@@ -18,7 +19,7 @@ from tests.support import Built, Case
 def build_validated(case, **options):
     built = case.build(arch="vulkan", **options)
     for module in built.executable.modules:
-        command = ["spirv-val", "--target-env", "vulkan1.3", "--scalar-block-layout", "-"]
+        command = [vulkan_prefix() / "bin/spirv-val", "--target-env", "vulkan1.3", "--scalar-block-layout", "-"]
         result = subprocess.run(command, input=module.data, capture_output=True)
         # A validator older than the extension cannot judge a module that uses it.
         too_old = "cooperativeMatrix" in module.needs and b"6022" in result.stdout + result.stderr

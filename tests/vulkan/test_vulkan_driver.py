@@ -1,13 +1,16 @@
 import itertools
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import buildsys_runtime
 import numpy as np
 import pytest
+from buildsys_runtime.compile import RUNTIME
 
 from buildsys import BuildError
 from buildsys.bundle.writer import write_bundle
+from fuzz.devices import vulkan_prefix
 from tests.cases import each
 from tests.support import Built, Case, assert_close
 
@@ -50,6 +53,32 @@ def test_device_arrays_are_used_in_place():
             np.testing.assert_array_equal(result.numpy(), x * 2)
 
 
+def test_runs_on_device_arrays_queue_up_behind_each_other():
+    """Each doubles what the one before it wrote, and there are more shapes under way than recordings are kept."""
+    with DOUBLE.build(arch="vulkan").load() as model, model.context() as context:
+        arrays = [buildsys_runtime.DeviceArray(model, np.ones(100, np.float32)) for _ in range(21)]
+        for source, result in itertools.pairwise(arrays):
+            context.bind({"x": source}, {"y": result})
+            context.submit()
+        context.wait()
+        np.testing.assert_array_equal(arrays[-1].numpy(), 2.0**20)
+
+
+def test_weights_take_as_many_allocations_as_the_device_asks(tmp_path):
+    shim, limit = tmp_path / "libsmall.so", 20 << 20
+    sources = [Path(__file__).with_name("small_allocations.c"), f"-I{RUNTIME / 'drivers'}", f"-DLIMIT={limit}"]
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", *sources, "-o", shim, "-Wl,--no-as-needed", "-l:libvulkan.so.1"], check=True
+    )
+    text = (
+        "(int64[9] i) => (float[9, 1024] y) { a = Gather(u, i)  b = Gather(v, i)  c = Gather(w, i)  y = Sum(a, b, c) }"
+    )
+    case = Case(text, dict.fromkeys("uvw", (2400, 1024)), integers_below=2400)  # Two tables fit in the limit.
+    case.check(case.build(arch="vulkan"), driver_library=shim)
+    with pytest.raises(buildsys_runtime.Error, match=f"maxMemoryAllocationSize is {limit}"):
+        Case(text, {"u": (6000, 1024), "v": (2, 1024), "w": (2, 1024)}).build(arch="vulkan").load(driver_library=shim)
+
+
 def test_a_bad_index_is_an_error_of_that_run_alone():
     case = Case("(int64[3] ids) => (float[3, 4] y) { y = Gather(table, ids) }", {"table": (5, 4)})
     with case.build(arch="vulkan").load() as model:
@@ -58,7 +87,9 @@ def test_a_bad_index_is_an_error_of_that_run_alone():
         assert_close(model.run(case.inputs({})), case.expected(case.inputs({})))
 
 
-@pytest.mark.parametrize("need", ["cooperativeMatrix", "maxComputeSharedMemorySize>=999999", "aFeatureOfTheFuture"])
+@pytest.mark.parametrize(
+    "need", ["requiredSubgroupSize=32", "maxComputeSharedMemorySize>=999999", "aFeatureOfTheFuture"]
+)
 def test_a_device_is_refused_by_the_name_of_what_it_lacks(need):
     executable = DOUBLE.build(arch="vulkan").executable
     modules = tuple(replace(module, needs=(*module.needs, need)) for module in executable.modules)
@@ -71,7 +102,9 @@ def test_float_controls_are_asked_for_and_needed_for_each_width_in_use(kind, wid
     case = Case(f"({kind}[9] x) => ({kind}[9] y) {{ y = Mul(x, x) }}")
     built = case.build(arch="vulkan")
     (module,) = built.executable.modules
-    text = subprocess.run(["spirv-dis", "-"], input=module.data, capture_output=True, check=True).stdout.decode()
+    text = subprocess.run(
+        [vulkan_prefix() / "bin/spirv-dis", "-"], input=module.data, capture_output=True, check=True
+    ).stdout.decode()
     for mode, width in itertools.product(("SignedZeroInfNanPreserve", "RoundingModeRTE"), (16, 32, 64)):
         assert (f"{mode} {width}" in text) == (f"shader{mode}Float{width}" in module.needs) == (width in widths)
     case.check(built)

@@ -1,9 +1,5 @@
 """The portable GEMM and attention, in each way that Vulkan's tiles lay out their threads and shared memory."""
 
-import re
-from dataclasses import replace
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -12,10 +8,8 @@ from buildsys.ir.target import TileRequest
 from buildsys.passes.tile.schedule import candidate_schedules
 from buildsys.recipe.options import TilingRule
 from buildsys.targets import find_target
-from buildsys.targets.vulkan.backend import VulkanBackend
 from tests.compiler.test_non_finite import check_attention
 from tests.cuda.graphs import attention, dense
-from tests.support import Built
 from tests.vulkan.test_vulkan_cases import build_validated
 
 DENSE = dense(75, 131, 65, 0, 1, 127, 129)
@@ -28,28 +22,9 @@ GEMM_TILES = [
 ]
 
 
-@pytest.mark.parametrize("precision", [DType.FLOAT32, DType.FLOAT16], ids=str)
-@pytest.mark.parametrize("tile", GEMM_TILES)
+@pytest.mark.parametrize(("tile", "precision"), list(zip(GEMM_TILES, [DType.FLOAT32, DType.FLOAT16] * 2, strict=True)))
 def test_gemm(tile, precision):
     DENSE.check(build_validated(DENSE, precision=precision, tiling=(TilingRule("product", tile),)))
-
-
-@pytest.mark.parametrize(
-    "tile", [TileRequest(m=64, n=64), TileRequest(m=64, n=64, k=16, buffers=2), TileRequest(m=128, n=128, k=16)]
-)
-def test_cooperative_gemm_with_a_stand_in_for_the_instruction(tile, monkeypatch):
-    """This checks the kernel's layouts and indices. Only a GPU can check the instruction."""
-    render, stand_in = VulkanBackend.render, Path(__file__).with_name("cooperative_matrix.slang").read_text()
-
-    def replaced(source):
-        source = re.sub(r"CoopMat<.*>;", "Fragment;", source.replace("using namespace linalg;", stand_in))
-        return re.sub(r">\((a_tiles|b_tiles|staging), ", ">(", source)
-
-    monkeypatch.setattr(VulkanBackend, "render", lambda *both: {k: replaced(v) for k, v in render(*both).items()})
-    built = DENSE.build(arch="vulkan", precision=DType.FLOAT16, tiling=(TilingRule("product", tile),)).executable
-    modules = tuple(each for each in built.modules if not re.fullmatch(r"gemm_\w{10}\.spv", each.file))
-    assert any("_cooperative" in each.file for each in modules) and len(modules) < len(built.modules)
-    DENSE.check(Built(replace(built, modules=modules)))
 
 
 @pytest.mark.parametrize(

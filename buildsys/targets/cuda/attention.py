@@ -100,7 +100,6 @@ class _Record(CudaRecord):
     has_sink: bool
     key_ranges: tuple[str, ...]  # the regions that bound a row's keys, if the program has them
     scale: float | None  # if the score is nothing but Q times K times this
-    visible_keys: Index  # over the symbol `row`
 
 
 @dataclass(frozen=True)

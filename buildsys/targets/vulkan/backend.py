@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib import util
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from buildsys.ir.target import Compiled, Job, RunJobs
 from buildsys.targets.rendering import read_headers, render_kernel
 from buildsys.targets.vulkan import spirv
 from buildsys.targets.vulkan.printer import SlangPrinter, rounds_to_integers
-from buildsys.targets.vulkan.templates import PortableRecord
+from buildsys.targets.vulkan.record import VulkanRecord
 
 _LIBRARY = "libslang-compiler.so.0."
 _FLAGS = ("-target", "spirv", "-O2", "-g0", "-fvk-use-scalar-layout", "-I.")
@@ -22,7 +23,7 @@ _FLAGS = ("-target", "spirv", "-O2", "-g0", "-fvk-use-scalar-layout", "-I.")
 
 class VulkanBackend:
     def render(self, kernels: Sequence[Kernel]) -> dict[str, str]:
-        sources = {f"{kernel.name}.slang": render_kernel(kernel, SlangPrinter(kernel)) for kernel in kernels}
+        sources = {f"{stem}.slang": render_kernel(each, SlangPrinter(each)) for stem, each in _variants(kernels)}
         return sources | read_headers("vulkan/include")
 
     def toolchain(self, compiler: str | None) -> str:
@@ -34,38 +35,27 @@ class VulkanBackend:
         toolchain = self.toolchain(compiler)
         program = (sys.executable, "-I", "-S", str(Path(__file__).with_name("slang.py")), str(_find_library(compiler)))
         headers = {name: sources[name] for name in read_headers("vulkan/include")}
-        variants = [(kernel, *variant) for kernel in kernels for variant in _variants(kernel)]
-        jobs = []
-        for kernel, _, flags, _ in variants:
-            file = f"{kernel.name}.slang"
-            jobs.append(
-                Job(
-                    toolchain,
-                    program,
-                    ("kernel.spv", file, *_FLAGS, *flags),
-                    {file: sources[file], **headers},
-                    "kernel.spv",
-                )
-            )
+        variants, jobs = list(_variants(kernels)), []
+        for stem, kernel in variants:
+            # This forbids the driver to reassociate, which only a generic kernel can afford.
+            flags = ("-fp-mode", "precise") if rounds_to_integers(kernel) and kernel.kind == "generic" else ()
+            file = f"{stem}.slang"
+            files = {file: sources[file], **headers}
+            jobs.append(Job(toolchain, program, ("kernel.spv", file, *_FLAGS, *flags), files, "kernel.spv"))
         modules = (
-            Module(
-                f"{kernel.name}{suffix}.spv",
-                code,
-                (kernel.name,),
-                spirv.needs(code, kernel.dispatch.threads, shared_bytes),
-            )
-            for (kernel, suffix, _, shared_bytes), code in zip(variants, map(spirv.finished, run(jobs)), strict=True)
+            Module(f"{stem}.spv", code, (x.name,), spirv.needs(code, x.dispatch.threads, x.dispatch.shared_bytes))
+            for (stem, x), code in zip(variants, map(spirv.finished, run(jobs)), strict=True)
         )
         return Compiled(toolchain, tuple(modules))
 
 
-def _variants(kernel: Kernel) -> Iterator[tuple[str, tuple[str, ...], int]]:
-    """The file's suffix, the compiler's flags and the shared bytes; best first."""
-    # This forbids the driver to reassociate, but also to fuse the multiply-adds that GEMM and attention live on.
-    flags = ("-fp-mode", "precise") if rounds_to_integers(kernel) and kernel.kind == "generic" else ()
-    if isinstance(kernel.record, PortableRecord) and kernel.record.cooperative_bytes:
-        yield "_cooperative", ("-DCOOPERATIVE",), kernel.record.cooperative_bytes
-    yield "", flags, kernel.dispatch.shared_bytes
+def _variants(kernels: Sequence[Kernel]) -> Iterator[tuple[str, Kernel]]:
+    """The stem of each module's files, and its kernel. The runtime takes a kernel's first that the device can run."""
+    for kernel in kernels:
+        for suffix, better in kernel.record.preferred if isinstance(kernel.record, VulkanRecord) else ():
+            dispatch = replace(better.dispatch, members=kernel.dispatch.members)
+            yield f"{kernel.name}_{suffix}", replace(better, dispatch=dispatch)
+        yield kernel.name, kernel
 
 
 def _find_library(compiler: str | None) -> Path:

@@ -18,3 +18,18 @@ bfloat16 narrow_bfloat16(float value) {
 // and what a template adds to an index is an `index_t` too.
 int64_t to_int64(int value) { return (int64_t)((uint)value ^ 0x80000000u) - 0x80000000ll; }
 int64_t to_int64(int64_t value) { return value; }
+
+void sync_block() { GroupMemoryBarrierWithGroupSync(); }
+bool is_nan(float x) { return isnan(x); }
+
+// Eight operands as a hook gives them: halves in the words that were loaded, or floats.
+[ForceInline] float[8] widened(float lanes[8]) { return lanes; }
+[ForceInline] float[8] widened(uint4 words) {
+  let lanes = bit_cast<half[8]>(words);
+  return {lanes[0], lanes[1], lanes[2], lanes[3], lanes[4], lanes[5], lanes[6], lanes[7]};
+}
+[ForceInline] float dot_lanes(float a[8], float b[8]) {
+  float sum = a[0] * b[0];
+  [ForceUnroll] for (int i = 1; i < 8; ++i) sum = fma(a[i], b[i], sum);
+  return sum;
+}

@@ -1,0 +1,155 @@
+"""The GEMM's schedules. Each gives a module that multiplies by FMA, and in fp16 one on cooperative matrices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from buildsys.ir.block import Dispatch, Kernel, Layout
+from buildsys.ir.dtypes import DType
+from buildsys.ir.symbolic import Symbol, evaluate
+from buildsys.ir.target import TakesGates, TileRequest, TilingError, choose
+from buildsys.ir.tile import Program, Schedule
+from buildsys.passes.block.hooks import lower_hook
+from buildsys.passes.block.kernel import make_kernel, tile_grid
+from buildsys.targets.portable import TILE_K, PortableGemm
+from buildsys.targets.vulkan.record import (
+    LANES,
+    LAUNCH_MICROSECONDS,
+    SHARED_BYTES,
+    InSpirv,
+    VulkanRecord,
+    epilogue,
+    preferring,
+)
+
+_SIDES = (64, 128)
+_KS = (16, 32, 64)
+_SHALLOW_K = 32
+# In fp16: the rows, columns and K of more tiles. Small ones are deep, since each K step waits for memory once.
+_HALF_TILES = (
+    *((rows, columns, 64) for rows in _SIDES for columns in _SIDES),
+    *((128, 32, 64), (64, 32, 128), (32, 64, 128), (32, 32, 128), (16, 64, 128), (16, 32, 256)),
+)
+# Fitted to an H100: the bytes that an SM loads in a microsecond, its multiply-adds, and the results that it stores.
+_LOADED_BYTES, _MACS, _RESULTS = 70e3, 1.9e6, 6.5e3
+
+
+@dataclass(frozen=True)
+class _Cooperative:
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+
+    @staticmethod
+    def of(schedule: Schedule) -> _Cooperative:
+        (rows, columns, _), options = schedule.tile.values(), schedule.options
+        return _Cooperative(rows, columns, options["cooperative_depth"], options["buffers"])
+
+    @property
+    def slices(self) -> int:
+        return 1 if self.depth < 128 else 4 if self.rows * self.columns <= 1024 else 2
+
+    @property
+    def threads(self) -> int:
+        return 128 if self.slices == 1 else 256
+
+    @property
+    def warps_n(self) -> int:
+        return self.threads // self.slices // 64
+
+    @property
+    def operand_bytes(self) -> int:
+        return self.stages * (self.rows + self.columns) * (2 * self.depth + 16)
+
+    def staging_bytes(self, rows: int) -> int:
+        return self.slices * rows * (4 * self.columns + 32)
+
+    @property
+    def staged_rows(self) -> int:
+        """Each thread holds what the epilogue fetches for at most 32 results."""
+        room, most = max(self.operand_bytes, 24 << 10), min(self.rows, 32 * self.threads // self.columns)
+        return next(x for x in (64, 32, 16) if x == 16 or (x <= most and self.staging_bytes(x) <= room))
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(self.operand_bytes, self.staging_bytes(self.staged_rows))
+
+
+class VulkanGemm(InSpirv, PortableGemm, TakesGates):
+    def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
+        for key, size in request.inner.items():
+            choose(f"the inner {key}", size, (16,), (), "a cooperative matrix is 16 x 16")
+        choose("k", request.k, _KS, (), f"a tile's K is one of {_KS}")
+        tile_k, buffers = request.k or TILE_K, request.buffers or 1
+        found = [
+            self.schedule(rows, columns, tile_k, buffers=buffers, cooperative_depth=request.k or _SHALLOW_K)
+            for rows in choose("m", request.m, _SIDES, _SIDES, "a side is 64 or 128")
+            for columns in choose("n", request.n, _SIDES, _SIDES, "a side is 64 or 128")
+        ]
+        if program.operand_type is DType.FLOAT16 and not request.k and not request.buffers:
+            found += (
+                self.schedule(rows, columns, tile_k, buffers=1, cooperative_depth=depth)
+                for rows, columns, depth in _HALF_TILES
+                if request.m in (None, rows) and request.n in (None, columns)
+            )
+        if (needed := found[0].footprint["shared"]) > SHARED_BYTES:
+            rows, columns, _ = found[0].tile.values()
+            most = SHARED_BYTES // (4 * (rows + columns))
+            raise TilingError(
+                f"{buffers} buffers of ({rows} + {columns}) x {tile_k} floats are {needed} bytes, and shared memory "
+                f"has {SHARED_BYTES}; the nearest legal k times buffers is {most // 16 * 16}"
+            )
+        return [each for each in found if each.footprint["shared"] <= SHARED_BYTES]
+
+    def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
+        if program.operand_type is not DType.FLOAT16:
+            return LAUNCH_MICROSECONDS + super().cost(program, schedule, sizes)
+        shape = _Cooperative.of(schedule)
+        area, per_sm = (
+            shape.rows * shape.columns,
+            math.ceil(evaluate(schedule.tasks(program), sizes) / self.gpu.sm_count),
+        )
+        steps = math.ceil(evaluate(program.extent("depth"), sizes) / shape.depth)
+        step = 0.06 + shape.depth * (2 * (shape.rows + shape.columns) / _LOADED_BYTES + area / _MACS)
+        waves = math.ceil(per_sm / (4 if shape.threads == 128 and area <= 4096 else 2))
+        latency = 1 + steps * max(0.45, step + 0.12) + 2 * area / _RESULTS
+        return float(LAUNCH_MICROSECONDS + max(waves * latency, per_sm * (0.2 + steps * step + area / _RESULTS)))
+
+    def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
+        kernel, shape = super().lower(program, schedule, name), _Cooperative.of(schedule)
+        if program.operand_type is not DType.FLOAT16:
+            return kernel
+        if shape.shared_bytes > SHARED_BYTES and shape.depth > _SHALLOW_K:
+            shallow = self._cooperative(program, schedule, name, replace(shape, depth=shape.depth // 2))
+            kernel = preferring("cooperative_shallow", shallow, kernel)
+        return preferring("cooperative", self._cooperative(program, schedule, name, shape), kernel)
+
+    def _cooperative(self, program: Program, schedule: Schedule, name: str, shape: _Cooperative) -> Kernel:
+        grid = tile_grid(program, schedule.tile, schedule.reuse)
+        fetches, functions = epilogue(program, LANES)
+        functions += (lower_hook(program, each, LANES, dtype=DType.FLOAT16) for each in ("left", "right"))
+        constants = {
+            "TILE_M": shape.rows,
+            "TILE_N": shape.columns,
+            "TILE_K": shape.depth,
+            "STAGES": shape.stages,
+            "SLICES": shape.slices,
+            "WARPS_N": shape.warps_n,
+            "STAGED_ROWS": shape.staged_rows,
+            "STORED": LANES,
+            "FETCHES_FIRST": shape.rows * shape.columns <= 32 * shape.threads,
+        }
+        record = VulkanRecord(
+            "vulkan/cooperative_gemm.slang.j2",
+            constants=constants,
+            grid=grid,
+            shared=Layout(bytes=shape.shared_bytes),
+            is_cooperative=True,
+            packs_halves=True,
+            fetches=fetches,
+        )
+        dispatch = Dispatch(grid.tasks, shape.threads, shape.shared_bytes)
+        return make_kernel(program, schedule, name, record, functions, dispatch)
