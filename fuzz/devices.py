@@ -23,7 +23,7 @@ def is_emulated(arch: str) -> bool:
 
 
 def vulkan_prefix() -> Path:
-    """Where lavapipe and the validation layer are: `make lavapipe`'s, which has cooperative matrices, or the system's."""
+    """Where lavapipe and the validation layer are: `make lavapipe`'s, with cooperative matrices, or the system's."""
     own = Path(sys.prefix, "lavapipe")
     return own if own.is_dir() else Path("/usr")
 

@@ -214,9 +214,7 @@ class Target:
     widest_head: int = WIDEST_HEAD  # of fused attention
     aliases_stores: bool = False  # whether its generic template can scatter; if not, a scatter copies its tensor
     has_ragged_axes: bool = False  # whether its shell can find a task's sequence; if not, sequences are padded
-    splits_depth: bool = (
-        False  # whether K is split across kernels unasked, since no template of its own splits it over SMs
-    )
+    splits_depth: bool = False  # whether K is split across kernels unasked, since none of its templates splits it
     splits_operands: bool = False  # whether three fp16 GEMMs are much faster than one in float32
 
     @property

@@ -132,7 +132,7 @@ def attention_kernel(
 
 
 def with_heads_as_rows(program: Program, heads: int) -> Program:
-    """Its axes, once each token has a row for each of `heads` that share their keys. Its regions are left as they are."""
+    """Its axes, once each token has a row for each of `heads` that share their keys. Its regions do not change."""
     extents = {"batch": program.extent("batch") // heads, "row": program.extent("row") * heads}
     return replace(program, axes={**program.axes, **{n: Axis(coordinate(n, x), (x,)) for n, x in extents.items()}})
 

@@ -76,8 +76,8 @@ def test_a_step_that_was_queued_ahead_outlives_a_request_that_ends(llama_on_cuda
 def test_an_overflow_with_two_steps_in_flight_fails_only_its_own_request(tmp_path):
     """The model multiplies one token's hidden units by a number that no analysis of its weights can foresee."""
     huge = 7
-    scaled = """plain# = Mul(open#, up#)  id# = Cast<to = 1>(input_ids)  wide# = Unsqueeze(id#, two)  off# = Sub(wide#, near)
-        size# = Abs(off#)  h# = Div(plain#, size#)"""
+    scaled = """plain# = Mul(open#, up#)  id# = Cast<to = 1>(input_ids)  wide# = Unsqueeze(id#, two)
+        off# = Sub(wide#, near)  size# = Abs(off#)  h# = Div(plain#, size#)"""
     case = decoder(layers=1, change=("h# = Mul(open#, up#)", scaled))
     case.weights["near"] = np.array(huge + 1e-6, np.float32)
     built = Generating(tmp_path, case, "target: 'cuda:sm_90a', precision: fp16", 1e-2)

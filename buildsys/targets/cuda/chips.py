@@ -61,6 +61,7 @@ def register_limit(threads: int, blocks_per_sm: int) -> int:
 
 AMPERE = Feature.CP_ASYNC | Feature.BF16
 _ADA = AMPERE | Feature.FP8
+_HOPPER = _ADA | Feature.WGMMA | Feature.TMA | Feature.CLUSTERS
 # Blackwell has TMA and clusters too. They are left off until kernels that use them have run there.
 CHIPS = {
     chip.architecture: chip
@@ -69,9 +70,7 @@ CHIPS = {
         Chip("sm_80", 108, 164 * KIB, 1400, 1024, 1.7e6, AMPERE, least_shared_bytes=100 * KIB),  # A100
         Chip("sm_86", 72, 100 * KIB, 1700, 512, 0.52e6, AMPERE, most_sms=84),  # A10
         Chip("sm_89", 58, 100 * KIB, 2000, 512, 0.26e6, _ADA, most_sms=142),  # L4
-        Chip(
-            "sm_90a", 132, 228 * KIB, 1750, 2048, 2.9e6, _ADA | Feature.WGMMA | Feature.TMA | Feature.CLUSTERS
-        ),  # H100
+        Chip("sm_90a", 132, 228 * KIB, 1750, 2048, 2.9e6, _HOPPER),  # H100
         Chip("sm_100", 148, 228 * KIB, 1800, 1024, 6.5e6, _ADA),  # B200
         Chip("sm_120", 170, 100 * KIB, 2400, 256, 1.55e6, _ADA),  # RTX 5090
     )

@@ -60,7 +60,7 @@ class GemmShape:
 
     @property
     def multiplied_rows(self) -> int:
-        """Past a short tile's rows, wgmma multiplies whatever follows them in the stage, and its results are dropped."""
+        """Past a short tile's rows, wgmma multiplies whatever follows in the stage, and those results are dropped."""
         return max(self.rows, WGMMA_ROWS)
 
     @property

@@ -141,7 +141,7 @@ class MixedGemm(TakesGates):
         panels = extent("batch") * ceiling(extent("column"), shape.columns)
         blocks, steps = panels * ceiling(extent("row"), shape.rows) * shape.split, ceiling(_steps(program), shape.split)
         per_sm, resident = ceiling(blocks, sms), self._blocks_per_sm(shape)
-        # In cycles, fitted to trials on an H100. A step is bound by unpacking, or by the tensor cores if it has many rows.
+        # In cycles, fitted on an H100. A step is bound by unpacking, or by the tensor cores if it has many rows.
         wgmmas = shape.columns // 64 * TILE // 16
         step = 240 + 15 * shape.rows if shape.by_warps else wgmmas * max(29 + shape.rows * 0.33, shape.rows * 0.6)
         step = max(step, (2 * shape.rows * TILE + shape.weight_bytes) / 32 * min(1, blocks / sms))

@@ -60,7 +60,7 @@ def tensor_core_refusal(program: Program) -> str | None:
 
 
 def band_of(program: Program, schedule: Schedule, weight_bytes: float) -> int | None:
-    """Tiles of columns in a band of the grid. Row by row, weights that overfill L2 would be read again for each wave."""
+    """Tiles of columns in a band of the grid. Row by row, weights that overfill L2 are read again for each wave."""
     columns, depth = (bounds(program.extent(axis))[1] for axis in ("column", "depth"))
     is_large = columns * depth * weight_bytes > _CACHED_WEIGHT_BYTES and isinstance(program.extent("column"), int)
     has_rows = bounds(program.extent("row"))[1] > schedule.tile["row"] >= _BANDED_ROWS

@@ -263,17 +263,14 @@ class WarpgroupGemm(TakesGates):
 def _short_shapes(program: Program, shapes: list[GemmShape], chip: Chip) -> list[GemmShape]:
     """For the few rows of a decoding step. TMA is slow to fill a tile with zeros, which also take the weights' room."""
     facts, found = _facts(program), []
-    for shape in shapes if not (facts.fills or facts.gathers_patches or facts.tables or program.pick) else ():
+    if facts.fills or facts.gathers_patches or facts.tables or program.pick:
+        return []
+    for shape in (x for x in shapes if x.rows == WGMMA_ROWS and x.columns >= _SHORT_ROWS and not x.persistent):
         short, steps = replace(shape, rows=_SHORT_ROWS), ceiling(bounds(_steps(program, shape.depth))[1], shape.split)
-        if (
-            shape.rows == WGMMA_ROWS
-            and shape.columns >= _SHORT_ROWS
-            and not shape.persistent
-            and _may_stream_weights(program, short)
-        ):
-            # With half of an SM's shared memory, the next kernel's block can start beside it.
-            if (stages := min(_MOST_STAGES, steps, short.stages_within(chip.shared_limit(2)))) >= min(steps, 3):
-                found.append(replace(short, stages=stages))
+        # With half of an SM's shared memory, the next kernel's block can start beside it.
+        stages = min(_MOST_STAGES, steps, short.stages_within(chip.shared_limit(2)))
+        if stages >= min(steps, 3) and _may_stream_weights(program, short):
+            found.append(replace(short, stages=stages))
     return list(dict.fromkeys(found))
 
 

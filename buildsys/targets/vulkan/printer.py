@@ -67,7 +67,7 @@ class SlangPrinter(Printer):
     def __init__(self, kernel: Kernel) -> None:
         self.division = "exact_div" if rounds_to_integers(kernel) else "ieee_div"
         self.packs_halves = isinstance(kernel.record, VulkanRecord) and kernel.record.packs_halves
-        # Under float controls NVIDIA's driver fuses no multiply-add by itself. These are the products that may be fused.
+        # Under float controls NVIDIA's driver fuses no multiply-add by itself. These products may be fused.
         self.products: dict[block.Expression, tuple[block.Expression, ...]] = {}
         self.in_words: set[str] = set()  # the arrays that the function at hand fills only by whole vectors
 
@@ -125,13 +125,10 @@ class SlangPrinter(Printer):
         return super().statement(statement)
 
     def expression(self, expression: block.Expression) -> str:
-        for product, other in (
-            permutations(expression.operands)
-            if isinstance(expression, block.Apply) and expression.operation == "add"
-            else ()
-        ):
-            if product in self.products:
-                return f"fma({', '.join(map(self.expression, (*self.products[product], other)))})"
+        if isinstance(expression, block.Apply) and expression.operation == "add":
+            for product, other in permutations(expression.operands):
+                if product in self.products:
+                    return f"fma({', '.join(map(self.expression, (*self.products[product], other)))})"
         text = super().expression(expression)
         return (
             f"to_int64({text})" if isinstance(expression, block.Integer) and expression.dtype is DType.INT64 else text

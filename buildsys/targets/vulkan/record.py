@@ -22,7 +22,7 @@ LAUNCH_MICROSECONDS = 3  # with the barrier after it
 
 @dataclass(frozen=True, kw_only=True)
 class VulkanRecord(Record):
-    # Versions for devices that have more, best first, each with its module's suffix. The grid and arguments are the same.
+    # Versions for devices that have more, best first, each with its module's suffix. Grid and arguments are alike.
     preferred: tuple[tuple[str, Kernel], ...] = ()
     is_cooperative: bool = False
     packs_halves: bool = False  # whether hooks pass eight halves as the four words that one load gives
