@@ -261,9 +261,12 @@ NORMS = {
     "l2": "r = ReduceL2(x, last)  c = Clip(r, tiny)  y = Div(x, c)",
     "columns": "r = ReduceL2(x, first)  i = Reciprocal(r)  y = Mul(x, i)",
     "softmax": "y = Softmax(x)",
+    "slice": "a, b = Split<axis = 1, num_outputs = 2>(x)  r = ReduceL2(b, last)  n = Div(b, r) "
+    "y = Concat<axis = 1>(n, n)",
 }
 NEAR_MISSES = {
     "another_row": "r = ReduceL2(x, last)  t = Transpose(r)  y = Div(x, t)",
+    "another_slice": "a, b = Split<axis = 1, num_outputs = 2>(x)  r = ReduceL2(b, last)  y = Div(x, r)",
     "another_tensor": "h = Tanh(x)  r = ReduceL2(h, last)  y = Div(x, r)",
     "less_an_epsilon": "r = ReduceL2(x, last)  c = Sub(r, tiny)  y = Div(x, c)",
     "no_root": "q = Mul(x, x)  m = ReduceSum(q, last)  y = Div(x, m)",

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from buildsys.ir import scalar
-from buildsys.ir.indexing import bind, flatten, invert
+from buildsys.ir.indexing import bind, bounds_conditions, flatten, invert, strides_of
 from buildsys.ir.scalar import Apply, Literal, Load, Scalar
-from buildsys.ir.symbolic import Index, product
+from buildsys.ir.symbolic import Index, product, substitute
 from buildsys.ir.tensor import Graph, Map, Reduce
 from buildsys.passes.tensor.intervals import Range
 from buildsys.passes.tensor.rewriting import offset_of, safe_position
@@ -103,8 +103,13 @@ def _of_own_row(
     own, summed = offset_of(dividend), offset_of(term)
     if own is None or summed is None:
         return None
-    position = invert(summed, total.axes + total.inner, term.value.size, own)
-    if position is None or flatten(position[: len(total.axes)], total.output.shape) != offset_of(inverse.total):
+    if (position := invert(summed, total.axes + total.inner, term.value.size, own)) is not None:
+        is_own = flatten(position[: len(total.axes)], total.output.shape) == offset_of(inverse.total)
+    else:  # The rows are only a part of the tensor, as the keys' heads are of a merged projection.
+        row = substitute(summed, bind(total.axes, inverse.total.position or ()))
+        strides, start = strides_of(row, total.inner) or ((), 0)
+        is_own = strides == (1,) and not bounds_conditions((own - start,), total.extents)
+    if not is_own:
         return None
     is_contiguous = summed == flatten(total.axes + total.inner, total.output.shape + total.extents)
     return Normalised(inverse.factor, product(total.extents), is_contiguous, dividend)
