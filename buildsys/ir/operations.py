@@ -16,7 +16,9 @@ from buildsys.ir.dtypes import DType
 Array: TypeAlias = np.ndarray[Any, Any]
 
 PREDICATES = frozenset({"equal", "less", "less_equal", "is_nan"})
-ROUNDINGS = ("saturate", "to_fp8")  # from float32 to uint8
+ROUNDINGS = ("saturate", "to_fp8")
+# The type of each one's operand, and of its result.
+CONVERSIONS = dict.fromkeys(ROUNDINGS, (DType.FLOAT32, DType.UINT8)) | {"from_fp8": (DType.UINT8, DType.FLOAT32)}
 FP8_LARGEST = 448.0
 COMBINERS = ("add", "mul", "min", "max", "or")
 _TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
@@ -85,6 +87,7 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "require": _require,
     "saturate": lambda steps: np.fmin(np.fmax(steps, 0), 255),  # from float32 to uint8, toward zero; NaN gives 0
     "to_fp8": to_fp8,
+    "from_fp8": from_fp8,
 }
 OPERATIONS = frozenset(_EXACT) | TRANSCENDENTAL | {"cast", "bitcast"}
 

@@ -16,7 +16,7 @@ from buildsys.ir import symbolic
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bounds_conditions
 from buildsys.ir.interning import Interned, postorder
-from buildsys.ir.operations import PREDICATES, ROUNDINGS, Array, compute
+from buildsys.ir.operations import CONVERSIONS, PREDICATES, Array, compute
 from buildsys.ir.symbolic import Expr, Index, Shape, Symbol, nonnegative
 
 
@@ -238,7 +238,7 @@ def require(scalar: Scalar, condition: Scalar) -> Scalar:
 
 def apply(operation: str, *arguments: Scalar | float) -> Scalar:
     operands = _typed(arguments)
-    dtype = DType.BOOL if operation in PREDICATES else DType.UINT8 if operation in ROUNDINGS else operands[0].dtype
+    dtype = DType.BOOL if operation in PREDICATES else CONVERSIONS.get(operation, (operands[0].dtype,))[-1]
     if not all(isinstance(operand, Literal) for operand in operands):
         simpler = _as_index_arithmetic(operation, operands) or _without_identity(operation, operands)
         if simpler is not None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Set
 from buildsys.errors import VerifierError
 from buildsys.ir import scalar, symbolic
 from buildsys.ir.dtypes import DType
-from buildsys.ir.operations import COMBINERS, OPERATIONS, ROUNDINGS, TRANSCENDENTAL
+from buildsys.ir.operations import COMBINERS, CONVERSIONS, OPERATIONS, TRANSCENDENTAL
 from buildsys.ir.scalar import Apply, Value
 from buildsys.ir.symbolic import Symbol
 from buildsys.ir.tensor import (
@@ -108,7 +108,7 @@ def _is_well_typed(part: Apply) -> bool:
         return False
     if part.operation == "bitcast":
         return types[0].bytes == part.type.bytes
-    if part.operation in ROUNDINGS:
-        return types == [DType.FLOAT32]
+    if part.operation in CONVERSIONS:
+        return types == [CONVERSIONS[part.operation][0]]
     wrong_kind = part.operation in (_NEVER_FLOAT if types[0].is_float else _FLOAT_ONLY)
     return part.operation in OPERATIONS and len(set(types)) == 1 and not wrong_kind

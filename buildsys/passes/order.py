@@ -26,6 +26,7 @@ from buildsys.passes.execute.chains import chain_launches
 from buildsys.passes.execute.persistent import stitch_persistent
 from buildsys.passes.execute.plan import Lowered, kernel_name, list_launches, lower_kernels
 from buildsys.passes.execute.steering import steer_loops
+from buildsys.passes.paging.heads import collapse_heads
 from buildsys.passes.released_ids import with_released_weights
 from buildsys.passes.rules import bind_rules, fuses_in_depth, mark_cuts
 from buildsys.passes.tensor import accuracy
@@ -37,6 +38,7 @@ from buildsys.passes.tensor.convolutions import choose_algorithms
 from buildsys.passes.tensor.device_loops import hand_loops_to_device
 from buildsys.passes.tensor.experts import group_experts
 from buildsys.passes.tensor.fp8 import use_fp8
+from buildsys.passes.tensor.fp8_cache import use_fp8_cache
 from buildsys.passes.tensor.functions import compose_functions
 from buildsys.passes.tensor.gates import interleave_gated, split_gated
 from buildsys.passes.tensor.gathers import hoist_indices
@@ -125,6 +127,8 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("requantize", requantize),
         ("demote", demote),
         ("choose_precision", partial(choose_precision, target=target, precision_of=options.precision_of)),
+        ("use_fp8_cache", use_fp8_cache),
+        ("collapse_heads", collapse_heads),
         ("fuse_recurrent_steps", fuse_recurrent_steps),
         ("interleave_gated", interleave_gated),
         ("split_operands", partial(split_operands, rules=options.tiling)),
@@ -158,6 +162,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         "requantize": DType.INT8 in target.operand_types,
         "pad_with_zeros": DType.INT8 in target.copy_alignment,
         "use_fp8": DType.FLOAT8 in target.operand_types,
+        "use_fp8_cache": options.cache_type is DType.FLOAT8,
         "quantize": options.is_calibrated,
         "fold_rounding": options.is_calibrated,
         "keep_quantised_weights": target.unpacks_weights,
@@ -221,6 +226,8 @@ def bound_options(graph: Graph, target: Target, options: TargetOptions) -> Targe
             )
     if options.weight_format and not target.unpacks_weights:
         raise BuildError(f"{target.name} has no kernels for `weights: {options.weight_format}`; the other targets have")
+    if options.cache_type and DType.FLOAT8 not in target.operand_types:
+        raise BuildError(f"{target.name} cannot convert fp8, which `kv_cache: fp8` needs; cuda:sm_89 and later can")
     if options.asks_for_fp8 and DType.FLOAT8 not in target.operand_types:
         raise BuildError(
             f"{target.name} has no fp8 tensor cores, which `precision: fp8` needs; cuda:sm_89 and later have"

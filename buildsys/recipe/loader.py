@@ -105,6 +105,7 @@ def _target_options(fields: dict[str, Any]) -> TargetOptions:
         least_cosine=fields.get("precision", {}).get("cosine"),
         least_agreement=fields.get("precision", {}).get("agreement"),
         weight_format=fields.get("precision", {}).get("weights"),
+        cache_type=fields.get("precision", {}).get("kv_cache"),
         samples=fields.get("samples", ()),
         tiling=fields.get("tiling", ()),
         fusion=Fusion(**fields.get("fusion", {})),

@@ -144,6 +144,7 @@ class TargetOptions:
     least_cosine: float | None = None  # of each output with fp32's, on the samples
     least_agreement: float | None = None  # the share of rows of logits whose top answer is that of fp32
     weight_format: str | None = None  # a key of `WEIGHT_FORMATS`
+    cache_type: DType | None = None  # of a paged KV cache; None follows `precision`
     samples: tuple[Path, ...] = field(default=(), compare=False)
     calibration: Calibration = field(default_factory=Calibration, compare=False)
     forms_released_groups: bool = field(default=False, compare=False)  # see passes/released_ids.py
@@ -194,7 +195,8 @@ class TargetOptions:
 
     @property
     def coarsest_precision(self) -> DType | None:
-        used = {self.precision, self.weight_format and DType.INT8, *(rule.precision for rule in self.precision_rules)}
+        used = {self.precision, self.cache_type, self.weight_format and DType.INT8}
+        used |= {rule.precision for rule in self.precision_rules}
         return next(
             (each for each in COARSEST_FIRST if each in used),
             self.precision,

@@ -224,6 +224,7 @@ _PRECISIONS = Record(
         "weights": Key(
             Choice({name: name for name in ROUNDED_FORMATS}), "Weight-only quantisation: how GEMMs' weights are stored."
         ),
+        "kv_cache": Key(Choice({"fp8": DType.FLOAT8}), "How `task: generate` stores keys and values."),
         "cosine": Key(Fraction(), "The least cosine of each output with fp32's, on the samples, or the build fails."),
         "agreement": Key(Fraction(), "The least share of rows of logits that keep fp32's top answer, on the samples."),
     }

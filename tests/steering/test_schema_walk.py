@@ -131,6 +131,7 @@ ELSEWHERE = {
     "passes.chain_launches",
     "passes.post_results",
     "precision.weights",
+    "precision.kv_cache",
     "precision.cosine",
     "precision.agreement",
     "passes.keep_quantised_weights",

@@ -46,6 +46,7 @@ void copy_wait(int pending);
 float widen_half(uint16_t bits);
 uint16_t narrow_half(float value);
 uint16_t narrow_bfloat(float value);
+float widen_fp8(uint8_t bits);
 uint32_t narrow_fp8(float value);
 
 enum class Operands { FP16, BF16, TF32, INT8, FP8 };

@@ -31,9 +31,6 @@ struct HalfTable {
 
 float widen(bool is_bfloat, uint16_t bits) { return is_bfloat ? __builtin_bit_cast(float, uint32_t(bits) << 16) : fp16_table.values[bits]; }
 
-// E4M3 has the fields of fp16 with a bias that is less by 8, and only one NaN.
-float widen_fp8(uint8_t bits) { return (bits & 127) == 127 ? NAN : 256 * fp16_table.values[(bits & 128) << 8 | (bits & 127) << 7]; }
-
 float truncated_to_tf32(uint32_t bits) { return __builtin_bit_cast(float, bits & 0xFFFFE000); }
 
 // Element (row, depth) of a warp's 16 x 16 left operand, given each lane's four registers.
@@ -133,6 +130,9 @@ uint16_t narrow_bfloat(float value) {
   const uint32_t bits = __builtin_bit_cast(uint32_t, value);
   return value == value ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FFF;
 }
+
+// E4M3 has the fields of fp16 with a bias that is less by 8, and only one NaN.
+float widen_fp8(uint8_t bits) { return (bits & 127) == 127 ? NAN : 256 * fp16_table.values[(bits & 128) << 8 | (bits & 127) << 7]; }
 
 uint32_t narrow_fp8(float value) {
   if (value != value) return 0x7F;

@@ -79,6 +79,7 @@ DEVICE uint32_t saturate_four(const float* x) { return saturate(x[0]) | saturate
 DEVICE uint32_t to_fp8_four(const float* x) {
   return emulator::narrow_fp8(x[0]) | emulator::narrow_fp8(x[1]) << 8 | emulator::narrow_fp8(x[2]) << 16 | emulator::narrow_fp8(x[3]) << 24;
 }
+template <class T> DEVICE uint32_t widen_fp8_pair(T, uint16_t codes) { return narrow_pair<T>(emulator::widen_fp8(codes), emulator::widen_fp8(codes >> 8)); }
 
 DEVICE float flush_tiny(float x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0 : x; }
 DEVICE float quick_exp2(float x) { return flush_tiny(__builtin_exp2f(x)); }

@@ -29,7 +29,6 @@ from buildsys.ir.tensor import (
     UserKernel,
 )
 from buildsys.passes.paging.cache import Cache, heads_in_group, paged_attention
-from buildsys.passes.paging.heads import collapse_heads
 from buildsys.passes.paging.positions import inline_positional, longest_sequence, with_position
 from buildsys.passes.paging.sampling import keep_tokens, resized, sample
 from buildsys.passes.paging.step import Step
@@ -124,7 +123,7 @@ class _Pager:
             feedback={each.output.name: each.place.value.name for each in writes},
             swept=frozenset((self.tokens, step.segments, step.sampled)),
         )
-        return collapse_heads(rewriter.finish())
+        return rewriter.finish()
 
     def _take(self, node: Node, of_source: set[Value]) -> None:
         lengths = {self.past, self.source}

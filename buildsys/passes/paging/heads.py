@@ -1,7 +1,8 @@
 """Makes one map of all that lies between a projection and its attention or cache, such as a rotary embedding.
 
 That reads each element of a normalised head twice, at different places, so the fuser would store the head in between.
-As one map it reads only the projection and the head's scale, and joins the norm's kernel.
+As one map it reads only the projection and the head's scale, and joins the norm's kernel. That hides the norm from the
+analysis of ranges, so it comes after the choice of precision.
 """
 
 from __future__ import annotations
@@ -21,6 +22,8 @@ _LARGEST_BODY = 128
 def collapse_heads(graph: Graph) -> Graph:
     ends = [node.updates for node in graph.nodes if isinstance(node, CacheWrite)]
     ends += [x.value for node in graph.nodes if isinstance(node, PagedAttention) for x in scalar.loads(node.query)]
+    if not ends:
+        return graph
     maps = (graph.producers.get(value) for value in ends)
     collapsed: dict[Node, Node] = {node: _collapsed(graph, node) for node in maps if type(node) is Map}
     rewriter = Rewriter(graph)

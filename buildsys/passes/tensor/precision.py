@@ -18,6 +18,7 @@ from buildsys.passes.tensor.narrowing import NarrowType, operands_of
 from buildsys.passes.tensor.ranges import Ranges
 from buildsys.passes.tensor.rewriting import Rewriter
 from buildsys.passes.tensor.sensitivity import find_sensitive
+from buildsys.passes.tensor.state import with_cache_type
 
 _HALF_TYPES = (DType.FLOAT16, DType.BFLOAT16)
 
@@ -83,7 +84,7 @@ class _Chooser:
                     node = replace(node, output=replace(old, dtype=dtype))
                     self.rewriter.redirect(old, node.output)
             elif isinstance(node, CacheWrite) and old in self.narrowed:
-                node = self._with_narrow_cache(node, self.narrowed[old])
+                node = with_cache_type(self.rewriter, node, self.narrowed[old])
             self._note(old, node.output, precision)
             if isinstance(node, Contract | Attention) and node.operand_type is not DType.INT8:
                 self._add_gemm(node, original, precision)
@@ -91,21 +92,6 @@ class _Chooser:
                 self.rewriter.nodes.append(node)
         narrowing = Narrowing(self.kept_wide, self.multiplied_wide, frozenset(self.fitting))
         return replace(self.rewriter.finish(), narrowing=narrowing)
-
-    def _with_narrow_cache(self, node: CacheWrite, dtype: DType) -> CacheWrite:
-        """A paged cache is the engine's own, so unlike other inputs and outputs it need not keep the model's type."""
-        graph, new = self.rewriter.graph, {each: replace(each, dtype=dtype) for each in (node.place.value, node.output)}
-        kept = (
-            replace(x, past=new[x.past], written=new[x.written]) if x.past in new else x for x in graph.state.tensors
-        )
-        self.rewriter.graph = replace(
-            graph,
-            inputs=tuple(new.get(value, value) for value in graph.inputs),
-            outputs={name: new.get(value, value) for name, value in graph.outputs.items()},
-            state=replace(graph.state, tensors=tuple(kept)),
-        )
-        self.rewriter.redirect(node.output, new[node.output])
-        return replace(node, output=new[node.output], place=Load(new[node.place.value], node.place.indices))
 
     def _is_stored_as(self, value: Value, dtype: DType) -> bool:
         producer = self.graph.producers.get(value)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from buildsys.ir.dtypes import DType
-from buildsys.ir.tensor import Attention, Contract, Graph
+from buildsys.ir.scalar import Apply
+from buildsys.ir.tensor import Attention, Contract, Graph, PagedAttention
 from buildsys.ir.weight_formats import WEIGHT_FORMATS
 from buildsys.passes.tensor.integers import LARGEST_EXACT_K
 from buildsys.passes.tensor.quantize import SMALLEST_INT8_K
@@ -18,6 +19,7 @@ def coarsest_in_effect(optimised: Graph, options: TargetOptions) -> DType | None
         return options.coarsest_precision
     used = _operand_types(optimised) | {node.output.dtype for node in optimised.nodes if node.output.dtype.is_float}
     used |= {DType.INT8} if _has_rounded_weights(optimised) else set()
+    used |= {DType.FLOAT8} if any(_fp8_caches(optimised)) else set()
     if any(isinstance(node, Contract) and node.is_tf32 for node in _products(optimised)):
         # Its attention may be in fp16, which is no coarser.
         used = used - ({DType.FLOAT16} if options.coarsest_precision is DType.TFLOAT32 else set()) | {DType.TFLOAT32}
@@ -35,6 +37,13 @@ def idle_settings(optimised: Graph, options: TargetOptions) -> Iterator[str]:
             f"no layer takes `precision: fp8` on {options.arch}; it is for GEMMs with constant float weights and a K "
             f"that is a multiple of 16, from {SMALLEST_INT8_K} on. Convolutions need `samples`"
         )
+    if options.cache_type and not (in_fp8 := _fp8_caches(optimised)):
+        yield "`kv_cache: fp8` has no effect: only the decoder of `task: generate` has such a cache"
+    elif options.cache_type and not all(in_fp8):
+        yield (
+            f"`kv_cache: fp8` leaves {in_fp8.count(False)} of {len(in_fp8)} attentions as they were: the model's norms "
+            "and weights do not bound their keys and values closely enough to choose a scale"
+        )
     if options.weight_format and not _has_rounded_weights(optimised):
         yield (
             f"no layer takes `weights: {options.weight_format}` on {options.arch}; it is for GEMMs that stay in "
@@ -51,6 +60,11 @@ def _operand_types(graph: Graph) -> set[DType]:
     return {
         DType.FLOAT8 if isinstance(node, Contract) and node.is_fp8 else node.operand_type for node in _products(graph)
     }
+
+
+def _fp8_caches(graph: Graph) -> list[bool]:
+    paged = (node for node in graph.nodes if isinstance(node, PagedAttention))
+    return [isinstance(node.key, Apply) and node.key.operation == "from_fp8" for node in paged]
 
 
 def _has_rounded_weights(graph: Graph) -> bool:

@@ -15,7 +15,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Symbol, maximum, minimum, product, substitute, symbols
-from buildsys.ir.tensor import TURN, Custom, Graph, Kept, Map, Node, Origin, Requirement, Scatter, State
+from buildsys.ir.tensor import TURN, CacheWrite, Custom, Graph, Kept, Map, Node, Origin, Requirement, Scatter, State
 from buildsys.passes.tensor.rewriting import Rewriter
 
 # Kernels are handed the new part by its own address, which their vector accesses need aligned.
@@ -146,3 +146,17 @@ def _as_append(joining: Map, past: Value, axis: int, dtype: DType) -> tuple[Valu
 
 def _reading(value: Value, axis: int) -> Callable[[Load], Scalar]:
     return lambda load: scalar.load(value, (load.indices[axis], *load.indices[:axis], *load.indices[axis + 1 :]))
+
+
+def with_cache_type(rewriter: Rewriter, node: CacheWrite, dtype: DType) -> CacheWrite:
+    """A paged cache is the engine's own, so unlike other inputs and outputs it need not keep the model's type."""
+    graph, new = rewriter.graph, {each: replace(each, dtype=dtype) for each in (node.place.value, node.output)}
+    kept = (replace(x, past=new[x.past], written=new[x.written]) if x.past in new else x for x in graph.state.tensors)
+    rewriter.graph = replace(
+        graph,
+        inputs=tuple(new.get(value, value) for value in graph.inputs),
+        outputs={name: new.get(value, value) for name, value in graph.outputs.items()},
+        state=replace(graph.state, tensors=tuple(kept)),
+    )
+    rewriter.redirect(node.output, new[node.output])
+    return replace(node, output=new[node.output], place=Load(new[node.place.value], node.place.indices))

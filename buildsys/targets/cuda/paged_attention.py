@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from buildsys.ir.block import Dispatch, Kernel, Layout, TensorMap
+from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import strides_of
 from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate, evaluate, substitute, symbols
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tensor import Segment
-from buildsys.ir.tile import Indirect, Kind, Program, Schedule, walk
+from buildsys.ir.tile import Apply, Indirect, Kind, Program, Region, Schedule, walk
 from buildsys.passes.block.buffers import place_buffers
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
@@ -35,15 +36,17 @@ class _Shape:
     columns: int
     depth: int
     group: int  # heads that share their keys
+    element_bytes: int  # of the cache
     stages: int
     split: int = 1
 
     @staticmethod
-    def of(schedule: Schedule) -> _Shape:
+    def of(program: Program, schedule: Schedule) -> _Shape:
         return _Shape(
             columns=schedule.tile["column"],
             depth=schedule.tile["depth"],
             group=schedule.tile["batch"],
+            element_bytes=_as_cached(program).operand_type.bytes,
             **schedule.options,
         )
 
@@ -58,7 +61,7 @@ class _Shape:
 
     @property
     def stage_bytes(self) -> int:
-        return 2 * _KEYS * (self.depth + self.columns)
+        return self.element_bytes * _KEYS * (self.depth + self.columns)
 
     @property
     def layout(self) -> Layout:
@@ -113,7 +116,7 @@ class PagedAttention:
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         assert program.ragged
-        shape, extent = _Shape.of(schedule), extents_at(program, sizes)
+        shape, extent = _Shape.of(program, schedule), extents_at(program, sizes)
         heads = evaluate(program.ragged.sequences, sizes) * extent("batch") // shape.group
         tasks = heads * ceiling(extent("row"), shape.tokens)
         steps = ceiling(ceiling(extent("key"), shape.split), _KEYS)
@@ -129,16 +132,17 @@ class PagedAttention:
         return 0.7 + max(latency, reading + 1) + 0.5 * (shape.rows > _WARP_ROWS and not is_wide)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        shape, mask = _Shape.of(schedule), find_mask(program)
+        shape, mask = _Shape.of(program, schedule), find_mask(program)
         program, grid = mask.within, tile_grid(program, schedule.tile)
         assert program.ragged
+        cached = _as_cached(program)
         operands = [
-            plan_copied_operand(program, "key", _KEYS, shape.depth),
-            plan_copied_operand(program, "value", _KEYS, shape.columns),
+            plan_copied_operand(cached, "key", _KEYS, shape.depth),
+            plan_copied_operand(cached, "value", _KEYS, shape.columns),
         ]
-        warps_load = all(_is_in_runs(program, each) for each in operands)
+        warps_load = all(_is_in_runs(cached, each) for each in operands)
         if warps_load and self.chip.has(Feature.TMA):
-            operands = [_by_tma(program, each) for each in operands]
+            operands = [_by_tma(cached, each) for each in operands]
         constants = {
             "BLOCKS_PER_SM": self._blocks_per_sm(shape),
             "GROUP": shape.group,
@@ -149,8 +153,10 @@ class PagedAttention:
             "DEPTH": shape.depth,
             "STAGES": shape.stages,
             "SPLIT": shape.split,
-            "DEPTH_SPAN": 2 * slab_width(shape.depth),
-            "COLUMN_SPAN": 2 * slab_width(shape.columns),
+            "FP8_CACHE": shape.element_bytes == 1,
+            "QUERY_SPAN": 2 * slab_width(shape.depth),
+            "DEPTH_SPAN": operands[0].span,
+            "COLUMN_SPAN": operands[1].span,
             "STAGE_BYTES": shape.stage_bytes,
             "VALUES_AT": operands[0].bytes,
             "WARPS_LOAD": warps_load,
@@ -167,7 +173,7 @@ class PagedAttention:
             visible_keys=mask.end,
         )
         functions = [
-            *operand_hooks(program, operands),
+            *operand_hooks(cached, operands),
             lower_hook(program, "query", UNIT, dtype=program.operand_type),
             lower_hook(program, "store", 4),
             *(lower_hook(program, each, 1) for each in ("score", "sink") if each in program.regions),
@@ -177,7 +183,8 @@ class PagedAttention:
         return make_kernel(program, schedule, name, record, functions, dispatch)
 
     def _shape(self, program: Program, rows: int, stages: int) -> _Shape:
-        return _Shape(rows, _padded(program, "column"), _padded(program, "depth"), _group(program), stages)
+        sizes = (_padded(program, "column"), _padded(program, "depth"), _group(program))
+        return _Shape(rows, *sizes, _as_cached(program).operand_type.bytes, stages)
 
     def _blocks_per_sm(self, shape: _Shape) -> int:
         return self.chip.blocks_per_sm(_THREADS, _REGISTERS + shape.columns // 2, shape.layout.bytes)
@@ -213,9 +220,19 @@ def _by_tma(program: Program, operand: Operand) -> Operand:
 
 
 @per_program
+def _as_cached(program: Program) -> Program:
+    """For a cache in fp8, a program whose keys and values are its bytes."""
+    results = {name: program.regions[name].result for name in ("key", "value")}
+    codes = {n: Region(x.operands[0]) for n, x in results.items() if isinstance(x, Apply) and x.operation == "from_fp8"}
+    return replace(program, regions={**program.regions, **codes}, operand_type=DType.UINT8) if codes else program
+
+
+@per_program
 def _group(program: Program) -> int:
     return sharing_heads(program, _WARP_ROWS)
 
 
 def _padded(program: Program, axis: str) -> int:
-    return 16 * max(1, ceiling(bounds(program.extent(axis))[1], 16))
+    """To 32 bytes, which is the narrowest swizzle."""
+    multiple = 32 // _as_cached(program).operand_type.bytes
+    return multiple * max(1, ceiling(bounds(program.extent(axis))[1], multiple))

@@ -10,7 +10,7 @@ from typing import TypeGuard
 from buildsys.ir import block
 from buildsys.ir.block import Buffer, Expression, Function, Kernel, Statement
 from buildsys.ir.dtypes import DType
-from buildsys.ir.operations import PREDICATES, ROUNDINGS, TRANSCENDENTAL
+from buildsys.ir.operations import CONVERSIONS, PREDICATES, ROUNDINGS, TRANSCENDENTAL
 from buildsys.targets.printer import Printer
 
 HALF_TYPE_NAMES = {DType.FLOAT16: "Half", DType.BFLOAT16: "BFloat"}
@@ -126,7 +126,7 @@ class CudaPrinter(Printer):
 
     def apply(self, operation: str, operands: list[str], operand_type: DType, dtype: DType) -> str:
         a, b = operands[0], operands[-1]
-        if operation in ROUNDINGS:
+        if operation in CONVERSIONS:
             return f"{operation}({a})"
         if dtype is DType.FLOAT32 and operation in ("min", "max"):
             return f"{operation}imum({a}, {b})"

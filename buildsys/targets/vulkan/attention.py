@@ -105,7 +105,7 @@ class VulkanAttention(InSpirv, PortableAttention):
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         grouped, shape = with_heads_as_rows(program, self.heads(program)), _cooperative(program, schedule.tile)
         if shape is None:
-            return super().cost(grouped, schedule, sizes) * _sequences(program, sizes) ** 0.5 + 4
+            return super().cost(grouped, schedule, sizes) * math.sqrt(_sequences(program, sizes)) + 4
         per_sm = math.ceil(evaluate(schedule.tasks(grouped), sizes) * _sequences(program, sizes) / GPU.sm_count)
         steps = math.ceil(evaluate(program.extent("key"), sizes) / shape.keys)
         busy = shape.keys * (
@@ -114,7 +114,7 @@ class VulkanAttention(InSpirv, PortableAttention):
         # With 64 rows and 64 keys a thread holds 32 scores, and too few workgroups fit on an SM.
         busy *= 2 if shape.rows * shape.keys > _OWN_KEYS * shape.threads else 1
         cycles = max(2500 + steps * (800 + busy), per_sm * (500 + steps * (100 + busy)))
-        return LAUNCH_MICROSECONDS + cycles / GPU.cycles_per_microsecond
+        return float(LAUNCH_MICROSECONDS + cycles / GPU.cycles_per_microsecond)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         kernel = super().lower(program, replace(self._by_fma(program, schedule.tile), reuse=schedule.reuse), name)

@@ -118,6 +118,8 @@ DEVICE uint8_t to_fp8(float x) {
   return to_fp8_four(four);
 }
 
+DEVICE float from_fp8(uint8_t code) { return widen(Half{uint16_t(widen_fp8_pair(Half{}, code))}); }
+
 template <int COUNT, uint32_t ROUND_FOUR(const float*)> DEVICE void store_rounded(uint8_t* to, const float* steps) {
   alignas(16) uint32_t words[(COUNT + 3) / 4];
 #pragma unroll
