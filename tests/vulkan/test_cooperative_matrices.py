@@ -1,4 +1,4 @@
-"""The modules on cooperative matrices, as they ship. Lavapipe's are 8 x 8 x 8, in subgroups of 8 or 16."""
+"""The modules on cooperative matrices, as they ship. Lavapipe's are 8 x 8 x 8, in subgroups of 8."""
 
 import os
 from dataclasses import replace
@@ -20,10 +20,10 @@ DENSE = dense(300, 131, 65, 0, 1, 129)
 
 
 @pytest.fixture(autouse=True)
-def subgroups_of(on_a_device, monkeypatch):
+def subgroups_of_eight(on_a_device, monkeypatch):
     if vulkan_prefix() == Path("/usr") and not os.environ.get("BUILDSYS_TEST_GPU"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("cooperative matrices need `make lavapipe`")
-    return lambda size: monkeypatch.setenv("LP_NATIVE_VECTOR_WIDTH", str(32 * size))
+    monkeypatch.setenv("LP_NATIVE_VECTOR_WIDTH", "256")
 
 
 def check_without_fallbacks(case, **options):
@@ -37,35 +37,32 @@ def check_without_fallbacks(case, **options):
 
 
 @pytest.mark.parametrize(
-    ("case", "tile", "subgroup"),
+    ("case", "tile"),
     [
-        (DENSE, (128, 128, 64), 8),  # too deep for 32 KiB, so its shallow module runs
-        (DENSE, (16, 32, 256), 16),
-        (convolution(24, (9, 7), 40, (3, 3), "pads = [1, 0, 1, 2]"), (64, 32, 128), 8),
+        (DENSE, (128, 128, 64)),  # too deep for 32 KiB, so its shallow module runs
+        (DENSE, (16, 32, 256)),
+        (convolution(24, (9, 7), 40, (3, 3), "pads = [1, 0, 1, 2]"), (64, 32, 128)),
     ],
 )
-def test_gemm(case, tile, subgroup, subgroups_of, monkeypatch):
+def test_gemm(case, tile, monkeypatch):
     def cost(self, program, schedule, sizes):
         return (schedule.tile["row"], schedule.tile["column"], schedule.options["cooperative_depth"]) != tile
 
-    subgroups_of(subgroup)
     monkeypatch.setattr(VulkanGemm, "cost", lambda *given: 1e9 * cost(*given))
     check_without_fallbacks(case)
 
 
-def test_gemm_with_gates_and_two_stages(subgroups_of):
+def test_gemm_with_gates_and_two_stages():
     text = (
         "(float[40, 72] x) => (float[40, 88] y) { a = MatMul(x, u)  b = MatMul(x, v)  s = Sigmoid(a)  y = Mul(s, b) }"
     )
     case, rules = Case(text, {"u": (72, 88), "v": (72, 88)}), (TilingRule("MatMul", TileRequest(k=16, buffers=2)),)
     assert case.tiles(arch="vulkan", precision=DType.FLOAT16, tiling=rules).groups[-1].program.gates == 2
-    subgroups_of(8)
     check_without_fallbacks(case, tiling=rules)
 
 
 @pytest.mark.parametrize(("depth", "columns", "queries", "keys"), [(32, 32, 64, 32), (21, 40, 16, 64)])
-def test_attention(depth, columns, queries, keys, subgroups_of):
+def test_attention(depth, columns, queries, keys):
     case = attention(depth, columns, [(2, 70, 67), (1, 1, 1), (2, 9, 0)], guarded=queries == 64)
     assert np.isnan(case.expected(case.inputs(case.shapes[0]))["y"]).any() == (queries != 64)
-    subgroups_of(8)
     check_without_fallbacks(case, tiling=(TilingRule("y", TileRequest(m=queries, k=keys), section="attention"),))

@@ -20,7 +20,7 @@ def test_a_gemm_of_few_rows(precision):
 
 @pytest.mark.parametrize(("depth", "columns", "precision"), [(21, 40, DType.FLOAT32), (128, 128, DType.FLOAT16)])
 def test_attention_for_one_query(depth, columns, precision):
-    case = attention(depth, columns, [(2, 1, 300), (1, 1, 1), (2, 1, 0)])
+    case = attention(depth, columns, [(2, 1, 300), (1, 2, 1), (2, 1, 0)])
     built = build_validated(case, precision=precision)
     assert built.templates[-1] == "query_attention"
     case.check(built)
