@@ -177,13 +177,14 @@ class LockedEntry:
         from buildsys.frontend import import_model
         from buildsys.frontend.decoders import import_decoder
         from buildsys.passes.paging.decoder import page_decoder
+        from buildsys.passes.tensor.request_ranges import range_by_request
         from buildsys.targets.sampling import sampling_kernel
 
         with step("Reading the model"):
             if self.recipe.interface.task == "generate":
                 length = trained_length(self.tokenizer) if self.tokenizer else None
                 return page_decoder(import_decoder(self.model, self.recipe.interface, length), sampling_kernel())
-            return import_model(self.model, self.recipe.interface)
+            return range_by_request(import_model(self.model, self.recipe.interface))
 
     def options(self, asked: TargetOptions) -> TargetOptions:
         """One of the recipe's targets, with the lock's tuned schedules, rejected schedules and calibrated ranges."""

@@ -10,6 +10,7 @@ from typing import Any
 from buildsys.bundle.archive import StoredFile
 from buildsys.ir.execute import Executable, Launch, Place, Plan
 from buildsys.ir.symbolic import Expr, evaluate
+from buildsys.ir.tensor import REQUEST_ROWS
 from buildsys.passes.execute.calls import is_skipping, typical_call
 
 
@@ -33,7 +34,8 @@ def describe_batching(executables: Sequence[Executable]) -> dict[str, Any]:
     for executable in executables:
         if executable.batching.dimension is None:
             return {"independent_rows": False, "reason": executable.batching.reason}
-    return {"independent_rows": True, "dim": executables[0].batching.dimension}
+    by_request = {"request_rows": REQUEST_ROWS} if REQUEST_ROWS in executables[0].plan.leeway.defaults else {}
+    return {"independent_rows": True, "dim": executables[0].batching.dimension, **by_request}
 
 
 def describe_target(executable: Executable, folder: str, weights: Mapping[int, StoredFile]) -> dict[str, Any]:

@@ -549,6 +549,7 @@ class Kept:
 # The run's error code, or zero. Any graph may read it, and a node that does waits for all that come before it.
 STATUS = Value("status", DType.INT32, (1,))
 TURN = Symbol("state:turn", 0, 1)  # alternates from run to run
+REQUEST_ROWS = "buildsys.request_rows"  # an optional input: see passes/tensor/request_ranges.py
 
 
 @dataclass(frozen=True)

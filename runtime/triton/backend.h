@@ -73,6 +73,7 @@ struct instance {
   const struct metrics* metrics;
   int32_t gpu;  // the CUDA device that it runs on, or -1
   int64_t most_rows;  // 0 unless rows are proved independent
+  size_t rows_input;  // the optional input that says how many rows each request has; 0 if there is none
   struct padding padding;
   struct queue* queue;  // NULL where Triton gathers the requests
   pthread_t worker;

@@ -24,6 +24,7 @@ buildsys_status read_batching(struct instance* instance, struct json interface, 
   bool is_named = json_text(json_member(batching, "dim"), text, sizeof text);
   int64_t most_rows = is_named ? json_integer(json_member(json_member(json_member(target, "dims"), text), "max")) : 0;
   instance->most_rows = most_rows ? most_rows : INT32_MAX;
+  if (json_text(json_member(batching, "request_rows"), text, sizeof text)) TRY(buildsys_find_input(instance->model, text, &instance->rows_input));
 
   struct json found = json_member(target, "padding"), dimension = json_member(found, "dimension");
   struct padding* padding = &instance->padding;
@@ -95,6 +96,7 @@ static bool agree_in_shape(const struct instance* instance, const struct job* a,
 
 static bool may_join(const struct instance* instance, const struct job* batch, size_t size, const struct job* job) {
   if (!batch->rows || !job->rows || !agree_in_shape(instance, batch, job)) return false;
+  if (instance->rows_input && job->rows != batch->rows) return false;
   int64_t rows = job->rows, tokens = job->rows * job->length, longest = job->length;
   for (const struct job* each = batch; each < batch + size; each++) {
     rows += each->rows, tokens += each->rows * each->length;

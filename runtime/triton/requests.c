@@ -250,7 +250,8 @@ static buildsys_status bind_inputs(const struct instance* instance, const struct
   for (size_t i = 0; i < buildsys_output_count(instance->model); i++)
     TRY(buildsys_set_output(instance->context, i, NULL, 0, BUILDSYS_HOST));
   for (size_t i = 0; i < buildsys_input_count(instance->model); i++) TRY(bind_input(instance, jobs, count, i));
-  return BUILDSYS_OK;
+  const buildsys_tensor rows = {.data = (void*)&jobs->rows, .memory = BUILDSYS_HOST, .dtype = BUILDSYS_INT64};
+  return instance->rows_input ? buildsys_set_input(instance->context, instance->rows_input, &rows) : BUILDSYS_OK;
 }
 
 static buildsys_status run(const struct instance* instance, struct times* times) {

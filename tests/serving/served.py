@@ -6,12 +6,15 @@ from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from buildsys_runtime.contents import sha256_of
 
+import buildsys
 from bench.traffic import Client, Traffic
 from buildsys.bundle.writer import write_bundle
 from buildsys.frontend import import_model
+from buildsys.frontend.reference import Reference
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import Interface, TargetOptions
 from tests.compiler.encoders import Encoder, batch_of
@@ -42,6 +45,16 @@ ODD = Case(
        }""",
     shapes=({"n": 8},),
 )
+# As ONNX Runtime's quantiser writes a linear layer, and then as its optimiser does.
+QUANTISED = Case(
+    """(float[n, 3, 32] x) => (float[n, 3, 32] y) {
+         q, scale, zero = DynamicQuantizeLinear(x)  sums = MatMulInteger(q, w, zero)
+         both = Mul(scale, positive)  wide = Cast<to = 1>(sums)  h = Mul(wide, both)  flat = Reshape(h, rows)
+         z = com.microsoft.DynamicQuantizeMatMul(flat, w, positive)  shape = Shape(x)  y = Reshape(z, shape)
+       }""",
+    {"w": np.random.default_rng(0).integers(-63, 64, (32, 32), np.int8), "positive": (32,), "rows": np.array([-1, 32])},
+    ({"n": 8},),
+)
 COUNTER = Case(
     """(float[1, 2] x, float[1, 2] past) => (float[1, 2] y, float[1, 2] present) {
          present = Add(past, x)
@@ -69,6 +82,17 @@ def build_encoder(folder):
     write_bundle(folder / "encoder.bundle", [compile_graph(encoder.graph, TargetOptions())])
     requests = [batch_of(*each) for each in ((9,), (4, 4), (12,), ("110", "111"), (1,), (290,))]
     return folder / "encoder.bundle", [(inputs, encoder.expected(inputs)) for inputs in requests]
+
+
+def build_quantised(folder, settings=""):
+    """Also requests of very different sizes, each with what it must give."""
+    onnx.save(QUANTISED.model(), folder / "quantised.onnx")
+    (recipe := folder / "quantised.yaml").write_text(f"{{model: quantised.onnx, dims: {{n: {{max: 8}}}}, {settings}}}")
+    reference, random = Reference(folder / "quantised.onnx", Interface()), np.random.default_rng(0)
+    requests = [
+        {"x": random.standard_normal((rows, 3, 32), np.float32) * 9**n} for n, rows in enumerate((1, 2, 1, 2, 2))
+    ]
+    return buildsys.build(recipe, folder / "quantised.bundle", lock=False), [(x, reference.run(x)) for x in requests]
 
 
 def build(case, path, **options):

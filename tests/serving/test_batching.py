@@ -10,7 +10,16 @@ import pytest
 from buildsys_runtime.batching import Batcher
 from buildsys_runtime.protocol import decode_request, encode_response
 
-from tests.serving.served import CENTRED, LOOKUP, ODD, build_with_entries, lookup_inputs
+from buildsys.ir.dtypes import DType
+from buildsys.ir.tensor import REQUEST_ROWS, Contract
+from buildsys.passes.dump import Dump
+from buildsys.passes.order import lower_to_tiles
+from buildsys.passes.tensor.request_ranges import range_by_request
+from buildsys.recipe.options import TargetOptions
+from buildsys.running.opening import open_bundle
+from buildsys.targets import find_target
+from fuzz.devices import is_emulated
+from tests.serving.served import CENTRED, LOOKUP, ODD, QUANTISED, build_quantised, build_with_entries, lookup_inputs
 from tests.support import assert_close
 
 
@@ -55,6 +64,25 @@ def test_rows_that_are_not_proved_independent_never_share_a_run(monkeypatch, tmp
     model = buildsys_runtime.load(build_with_entries(tmp_path / "entries.bundle")).entry("centred")
     requests = [CENTRED.inputs({"n": rows}) for rows in (2, 3)]
     assert run_at_once(model, requests, monkeypatch)[1] == [(2, 4), (3, 4)]
+
+
+def test_dynamic_quantisation_takes_its_ranges_for_each_request(monkeypatch, tmp_path, arch):
+    bundle, pairs = build_quantised(tmp_path, f"target: '{arch}'")
+    requests, expected = zip(*pairs, strict=True)
+    with open_bundle(bundle, arch, emulate=is_emulated(arch)) as model:
+        results, runs = run_at_once(model, requests, monkeypatch)
+        assert [shape[0] for shape in runs] == [2, 6]
+        monkeypatch.undo()
+        for outputs, inputs, wanted in zip(results, requests, expected, strict=True):
+            assert_close(outputs, wanted)
+            assert_close(model.run(inputs), wanted)
+
+
+def test_ranges_for_each_request_leave_the_gemms_in_int8():
+    graph = range_by_request(QUANTISED.graph())
+    tiles = lower_to_tiles(graph, find_target("cpu"), TargetOptions(), Dump(None, ""))
+    assert REQUEST_ROWS in graph.leeway.defaults
+    assert [node.operand_type for node in tiles.source.nodes if isinstance(node, Contract)] == [DType.INT8] * 2
 
 
 def test_scalars_and_booleans_cross_the_protocol():

@@ -80,6 +80,8 @@ def triton(lookup, encoder, tmp_path_factory):
     add_version(lookup, repository / "misconfigured", None, parameter("threads", "many"))
     add_version(encoder[0], repository / "encoder", None)
     add_version(build(ODD, folder / "odd.bundle"), repository / "odd", None)
+    quantised, pairs = served.build_quantised(folder)
+    add_version(quantised, repository / "quantised", None, FULL_BATCHES)
     counter = served.build_with_state(folder / "counter.bundle")
     add_version(counter, repository / "counter", None, "instance_group { count: 2 kind: KIND_CPU }")
     add_version(
@@ -100,7 +102,7 @@ def triton(lookup, encoder, tmp_path_factory):
     )
     add_version(on_cuda, repository / "emulated", "cuda", emulated)
     with Server.of_repository(repository) as server:
-        server.repository = repository
+        server.repository, server.quantised = repository, pairs
         yield server
 
 
@@ -112,6 +114,7 @@ def test_a_deployed_model_is_served_as_its_config_says(triton, lookup, encoder):
         requests_of_one_shape_run_as_one_and_a_bad_one_fails_alone(triton, model)
     rows_that_are_not_proved_independent_never_share_a_run(triton)
     unequal_lengths_share_runs_though_an_output_has_one_axis(triton, encoder[1])
+    quantised_requests_of_as_many_rows_share_a_run(triton)
     each_sequence_has_its_own_state(triton)
     a_full_queue_turns_requests_away(triton)
     shared_memory_works_at_any_alignment(triton)
@@ -151,6 +154,13 @@ def unequal_lengths_share_runs_though_an_output_has_one_axis(triton, pairs):
         return any(each["batch_size"] > 3 for each in statistics(triton, "encoder")["batch_stats"])
 
     wait_until(has_batched, "a batch of unequal lengths")
+
+
+def quantised_requests_of_as_many_rows_share_a_run(triton):
+    requests, expected = zip(*triton.quantised, strict=True)
+    for outputs, wanted in zip(send_together(triton, "quantised", requests, ["y"]), expected, strict=True):
+        assert_close(outputs, wanted)
+    assert {each["batch_size"] for each in statistics(triton, "quantised")["batch_stats"]} == {2, 6}
 
 
 def each_sequence_has_its_own_state(triton):

@@ -14,7 +14,7 @@ from buildsys.frontend.decoders import PAST, SOURCE, TOKENS, Decoder
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates
-from buildsys.ir.scalar import Load, Scalar, Value
+from buildsys.ir.scalar import Scalar, Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, symbols
 from buildsys.ir.tensor import (
     Attention,
@@ -33,8 +33,8 @@ from buildsys.passes.paging.positions import inline_positional, longest_sequence
 from buildsys.passes.paging.sampling import keep_tokens, resized, sample
 from buildsys.passes.paging.step import Step
 from buildsys.passes.tensor.attention import fuse_attention
-from buildsys.passes.tensor.rewriting import Rewriter, named, remove_dead_nodes, replace_loads, safe_position
-from buildsys.passes.tensor.rows import Layout, find_rows
+from buildsys.passes.tensor.rewriting import Rewriter, named, remove_dead_nodes, safe_position
+from buildsys.passes.tensor.rows import Layout, find_rows, reading_row, with_rows_in_front
 from buildsys.passes.tensor.scatters import alias_scatters
 from buildsys.passes.tensor.shipped_weights import keep_quantised_weights
 from buildsys.passes.tensor.simplify import common_subexpressions, demote, fold_constants, inline_views
@@ -149,20 +149,11 @@ class _Pager:
         if node.output not in self.layouts:
             if self.tokens in node.symbols or not isinstance(node, Map | Reduce | Contract):
                 _refuse(f"{named(node)} depends on a position, and it is not clear on which token's")
-            old, wider = node, replace(node.output, shape=(self.tokens, *node.output.shape))
-            node, self.by_token[old.output], self.layouts[wider] = replace(node, output=wider), wider, Layout(0, 1)
-            node = node.with_bodies(lambda body: scalar.substitute(body, bind(old.axes, coordinates(wider.shape)[1:])))
+            old, node = node.output, with_rows_in_front(node, self.tokens)
+            self.by_token[old], self.layouts[node.output] = node.output, Layout(0, 1)
         token = self.layouts[node.output].row_at(node.axes, self.tokens)
         position = scalar.load(self.position, (token,))
-        return self._reading_own_token(node.with_bodies(lambda x: with_position(x, self.past, position)), token)
-
-    def _reading_own_token(self, node: Node, token: Index) -> Node:
-        def own(load: Load) -> Scalar:
-            return (
-                scalar.load(self.by_token[load.value], (token, *load.indices)) if load.value in self.by_token else load
-            )
-
-        return replace_loads(node, own)
+        return reading_row(node.with_bodies(lambda x: with_position(x, self.past, position)), self.by_token, token)
 
     def _append(self, node: Map, axis: int) -> None:
         shape = _without(node.output.shape, axis)
@@ -190,7 +181,7 @@ class _Pager:
         operands = scalar.loads(node.key, node.value)
         if any(x.value.data is None and (x.value not in self.caches or not safe_position(x)) for x in operands):
             _refuse(f"{named(node)} takes keys or values that are not in it")
-        own = self._reading_own_token(node, layout.row_at(node.axes, self.tokens))
+        own = reading_row(node, self.by_token, layout.row_at(node.axes, self.tokens))
         length = self.past if is_causal else self.source
         assert isinstance(own, Attention) and length
         if ({self.past, self.source} - {length}) & frozenset().union(*(body.symbols for body in own.bodies)):

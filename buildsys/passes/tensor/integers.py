@@ -9,7 +9,7 @@ import numpy as np
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import bind
+from buildsys.ir.indexing import bind, coordinates
 from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
 from buildsys.ir.symbolic import Shape, bounds, product
@@ -37,7 +37,7 @@ def lift_scales(graph: Graph) -> Graph:
 
 
 def lower_int8_gemms(graph: Graph) -> Graph:
-    """For integer GEMMs with constant weights, whose other operand is 8-bit less one zero point."""
+    """For integer GEMMs with constant weights, whose other operand is 8-bit less a zero point for each row."""
     rewriter = Rewriter(graph)
     found: dict[Value, tuple[Value, Scalar] | None] = {}
     for node in graph.nodes:
@@ -47,12 +47,13 @@ def lower_int8_gemms(graph: Graph) -> Graph:
             # Unsigned weights, or those with a zero point, are shifted into int8's range column by column.
             offsets = np.clip(0, weights.max(-1, keepdims=True) - 127, weights.min(-1, keepdims=True) + 128)
             source = _as_uint8(node.left.value, graph, rewriter, found)
-            if source and (np.ptp(weights, axis=-1) <= 255).all():
-                nodes, body = int8_gemm(node, *source, (weights - offsets).astype(np.int8))
+            zero = source and _at(source[1], node.left.value, node.left.position or ())
+            if source and zero and zero.symbols.isdisjoint(node.inner) and (np.ptp(weights, axis=-1) <= 255).all():
+                nodes, body = int8_gemm(node, source[0], zero, (weights - offsets).astype(np.int8))
                 if offsets.any():
                     totals = Value(f"{node.output.name}.totals", DType.INT32, _without_columns(node))
                     position = [0 if axis in node.roles[2] else axis for axis in node.axes]
-                    centred = scalar.cast(nodes[0].bodies[0], DType.INT32) - source[1]
+                    centred = scalar.cast(nodes[0].bodies[0], DType.INT32) - zero
                     nodes.append(Reduce(totals, node.origins, "add", node.extents, centred))
                     body += scalar.load(totals, position) * by_column(node, "offsets", offsets.astype(np.int32))
                 rewriter.nodes += [*nodes, Map(node.output, node.origins, body)]
@@ -125,6 +126,10 @@ def _is_uniform(expression: Scalar) -> bool:
     return all(symbol.extent is None for symbol in expression.symbols)
 
 
+def _at(expression: Scalar, value: Value, position: Shape) -> Scalar:
+    return scalar.substitute(expression, bind(coordinates(value.shape), position))
+
+
 def _uncast(expression: Scalar) -> Scalar:
     return expression.operands[0] if isinstance(expression, Apply) and expression.operation == "cast" else expression
 
@@ -140,15 +145,15 @@ def _centred_8_bit(body: Scalar) -> tuple[Scalar, Scalar] | None:
 def _as_uint8(
     value: Value, graph: Graph, rewriter: Rewriter, found: dict[Value, tuple[Value, Scalar] | None]
 ) -> tuple[Value, Scalar] | None:
-    """A uint8 tensor and a zero point, whose difference is `value`."""
+    """A uint8 tensor and a zero point over the coordinates of `value`, which is their difference."""
     if value in found or not isinstance(node := graph.producers.get(value), Map):
         return found.get(value)
     found[value] = None
     if isinstance(node.body, Load) and (position := safe_position(node.body)) is not None:
         if not (source := _as_uint8(node.body.value, graph, rewriter, found)):
             return None
-        body, zero = scalar.load(source[0], position), source[1]
-    elif (centred := _centred_8_bit(node.body)) and _is_uniform(centred[1]):
+        body, zero = scalar.load(source[0], position), _at(source[1], node.body.value, position)
+    elif centred := _centred_8_bit(node.body):
         body, zero = centred
         if body.dtype is DType.INT8:
             body, zero = scalar.cast(scalar.cast(body, DType.INT32) + 128, DType.UINT8), zero + 128

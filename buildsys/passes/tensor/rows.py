@@ -7,16 +7,26 @@ and nothing else about it depends on `r` or on the batch's size. By induction, e
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from buildsys.ir import scalar
 from buildsys.ir.execute import Batching
-from buildsys.ir.indexing import extent_of
+from buildsys.ir.indexing import bind, coordinates, extent_of
 from buildsys.ir.scalar import Holds, Integer, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, coordinate, divide, substitute, symbols
-from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce, ScatterByCopy, WithFasterBody
-from buildsys.passes.tensor.rewriting import named, remove_dead_nodes, replace_loads
+from buildsys.ir.tensor import (
+    REQUEST_ROWS,
+    Attention,
+    Contract,
+    Graph,
+    Map,
+    Node,
+    Reduce,
+    ScatterByCopy,
+    WithFasterBody,
+)
+from buildsys.passes.tensor.rewriting import AnyNode, named, remove_dead_nodes, replace_loads
 
 # An expression that is still unproved at this size is given up.
 _MOST_PARTS = 400
@@ -49,6 +59,18 @@ def find_rows(graph: Graph, batch: Symbol) -> dict[Value, Layout] | str:
     """Where each tensor has its rows, which an input has on its one axis of that extent; or why they may be mixed."""
     proof = _Proof(batch)
     return proof.fault_in(graph) or proof.layouts
+
+
+def with_rows_in_front(node: AnyNode, batch: Symbol) -> AnyNode:
+    """For a node that has no rows, but is to read something of each."""
+    wider = replace(node.output, shape=(batch, *node.output.shape))
+    mapping = bind(node.axes, coordinates(wider.shape)[1:])
+    return replace(node, output=wider).with_bodies(lambda body: scalar.substitute(body, mapping))
+
+
+def reading_row(node: AnyNode, widened: Mapping[Value, Value], row: Index) -> AnyNode:
+    """`widened` has the outputs of `with_rows_in_front`, by the values that they replace."""
+    return replace_loads(node, lambda x: scalar.load(widened[x.value], (row, *x.indices)) if x.value in widened else x)
 
 
 def _interface_fault(graph: Graph) -> str | None:
@@ -84,6 +106,9 @@ class _Proof:
         for original in graph.nodes:
             if type(original) not in (Map, ScatterByCopy, WithFasterBody, Reduce, Contract, Attention):
                 return f"{named(original)} is of a kind that the proof does not cover"
+            if any(value.name == REQUEST_ROWS for value in original.inputs):  # It mixes only the rows of one request.
+                self.layouts[original.output] = Layout(0, 1)
+                continue
             suspects = (self.deferred[value][1] for value in original.inputs if value in self.deferred)
             suspect = next(filter(None, suspects), None)
             node = self._with_deferred_inlined(original)

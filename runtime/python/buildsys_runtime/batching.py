@@ -78,6 +78,9 @@ class Batcher:
         self._most_rows = 0
         if batching.get("independent_rows"):
             self._most_rows = interface["targets"][model.target]["dims"][batching["dim"]]["max"]
+        self._rows_input: str | None = batching.get(
+            "request_rows"
+        )  # It takes one number, so requests must agree in it.
         found = interface["targets"][model.target].get("padding")
         self._padding = _Padding(model, found) if found else None
 
@@ -118,6 +121,7 @@ class Batcher:
 
     def _may_join(self, jobs: Sequence[_Job]) -> bool:
         fits = all(job.rows for job in jobs) and sum(job.rows for job in jobs) <= self._most_rows
+        fits &= not self._rows_input or jobs[0].rows == jobs[-1].rows
         return fits and (self._padding is None or self._padding.allows(jobs))
 
     def _run(self, jobs: Sequence[_Job]) -> None:
@@ -147,6 +151,7 @@ class Batcher:
         def share(job: _Job, name: str, rows: Array) -> Array:
             return rows[:, : job.length] if padding and name in padding.outputs else rows
 
-        outputs = self._context.run({name: joined(name) for name in jobs[0].inputs})
+        rows = {self._rows_input: np.array(jobs[0].rows, np.int64)} if self._rows_input else {}
+        outputs = self._context.run({name: joined(name) for name in jobs[0].inputs} | rows)
         ends = zip(jobs, accumulate(job.rows for job in jobs), strict=True)
         return [{name: share(job, name, x[end - job.rows : end]) for name, x in outputs.items()} for job, end in ends]

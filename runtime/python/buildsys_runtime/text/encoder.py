@@ -81,6 +81,9 @@ class Encoder:
         rows, length = (dims.get(each, {"min": each, "max": each}) for each in self._inputs["ids"].shape)
         self._least_rows, self._least_length = rows["min"], length["min"]
         self._most_rows = rows["max"] if interface["batching"]["independent_rows"] else 1
+        # Each text is then a request of its own, and padding would count in the ranges that it is quantised by.
+        rows_input = interface["batching"].get("request_rows")
+        self._apart = {rows_input: np.array(1, np.int64)} if rows_input else {}
         self._budget = step_tokens or (_CPU_TOKENS if model.target.startswith("cpu") else _DEVICE_TOKENS)
         self._output = model.outputs[0].name
         self._empty = np.empty((0, *interface["outputs"][0]["typical_shape"][1:]), np.float32)
@@ -177,7 +180,7 @@ class Encoder:
             yield _Part([texts[each] for each in places], places, tokens, Future())
 
     def _fits(self, rows: int, tokens: int, longest: int, last: int) -> bool:
-        may_pad = "mask" in self._inputs and rows * longest <= _MOST_PADDING * self._budget
+        may_pad = "mask" in self._inputs and not self._apart and rows * longest <= _MOST_PADDING * self._budget
         return rows <= self._most_rows and tokens <= self._budget and (may_pad or longest == last)
 
     def _run_waiting(self) -> None:
@@ -204,7 +207,7 @@ class Encoder:
         """If a batch fails, each call's part runs alone, so that only the one at fault fails."""
         start, texts = time.perf_counter(), [text for part in parts for text in part.texts]
         try:
-            rows = context.run(self._padded(texts))[self._output]
+            rows = context.run(self._padded(texts) | self._apart)[self._output]
         except Exception as error:
             if len(parts) == 1:
                 parts[0].result.set_exception(_with_largest_id(error, parts[0]))
