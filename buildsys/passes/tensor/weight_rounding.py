@@ -65,9 +65,10 @@ def _with_zero_points(
         zeros = np.clip(np.rint(top / 2 - (low + high) / 2 / step), 0, top)
         centred = np.clip(np.rint(columns / step), -zeros, top - zeros)
         weighted = centred * importance
-        products = (weighted * columns).sum(0)
-        scales = products / np.maximum((weighted * centred).sum(0), 1e-30)
-        tries.append((products * scales, centred + zeros, scales * size, zeros))
-    gains, *candidates = map(np.stack, zip(*tries, strict=True))
-    fields, scales, zeros = (each[gains.argmax(0), ..., np.arange(len(blocks))] for each in candidates)
+        scales = (weighted * columns).sum(0) / np.maximum((weighted * centred).sum(0), 1e-30)
+        # Summed term by term: as a difference of two sums, the errors of unimportant weights would cancel away.
+        errors = (np.square(centred * scales - columns) * importance).sum(0)
+        tries.append((errors, centred + zeros, scales * size, zeros))
+    errors, *candidates = map(np.stack, zip(*tries, strict=True))
+    fields, scales, zeros = (each[errors.argmin(0), ..., np.arange(len(blocks))] for each in candidates)
     return fields.astype(np.uint8), scales, zeros.astype(np.uint8)
