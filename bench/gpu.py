@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -32,6 +32,14 @@ from filelock import FileLock
 
 from bench import ROOT, modules
 from bench.method import OURS, Result, checked_error, cosine_of, interleave, report
+from buildsys.bundle.writer import write_bundle
+from buildsys.frontend import import_model
+from buildsys.passes.dump import Dump
+from buildsys.passes.order import lower
+from buildsys.pipeline import compile_lowered
+from buildsys.recipe.loader import load_recipe
+from buildsys.targets.cuda import chip_target
+from buildsys.targets.cuda.chips import CHIPS
 from buildsys.tuning.devices import turn_at_the_device
 
 CASES = ("resnet50:1", "resnet50:64", "bert:1", "bert:32", "vit:1", "vit:64", "minilm:1", "gpt2:1")
@@ -41,7 +49,8 @@ VULKAN = "vulkan"  # our own other GPU target, which can be timed as one more pe
 STITCHED = ("off", "persistent")
 # And in other precisions, each with its largest error and least cosine. A clipped value can put one element far off.
 PRECISIONS = {"bf16": (4e-2, 0.999), "int8": (0.5, 0.99), "fp8": (0.5, 0.99), "fp8-dynamic": (0.5, 0.99)}
-BUILDS = ("untuned", "dynamic", *STITCHED, *PRECISIONS)
+MMA_SYNC = "mma.sync"  # the templates of the chips before Hopper, compiled for Hopper
+BUILDS = ("untuned", "dynamic", MMA_SYNC, *STITCHED, *PRECISIONS)
 CALIBRATION_BATCH = 4
 REPLAYS = 20
 SETTLING_SECONDS, MOST_SETTLING_REPLAYS = 0.12, 100
@@ -102,8 +111,23 @@ def build_bundle(case: str, settings: Settings, contender: str = OURS) -> Path:
     recipe.write_text(yaml.safe_dump(content | settings.options))
     recipe.with_suffix(".lock").unlink(missing_ok=True)
     bundle = recipe.with_suffix(".bundle")
-    run_command("build", recipe, "-o", bundle)
+    if contender == MMA_SYNC:
+        build_without_hopper_features(recipe, bundle)
+    else:
+        run_command("build", recipe, "-o", bundle)
     return bundle
+
+
+def build_without_hopper_features(path: Path, bundle: Path) -> None:
+    """With an A100's features and shared memory, and an H100's SMs and rates. There mma.sync has 5/8 of wgmma's."""
+    recipe, hopper, ampere = load_recipe(path), CHIPS["sm_90a"], CHIPS["sm_80"]
+    memory = {"shared_bytes": ampere.shared_bytes, "least_shared_bytes": ampere.least_shared_bytes}
+    chip = replace(hopper, features=ampere.features, macs_per_cycle=hopper.macs_per_cycle * 5 // 8, **memory)
+    (options,) = recipe.targets
+    target = chip_target(options.arch, chip)
+    lowered = lower(import_model(recipe.model, recipe.interface), target, options, Dump(None, ""))
+    sources = target.backend.render(list(lowered.kernels.values()))
+    write_bundle(bundle, [compile_lowered(lowered, sources, target, options)])
 
 
 def run_command(*arguments: object) -> None:
@@ -356,7 +380,7 @@ def run_cases(cases: tuple[str, ...], prepare: Callable[[str], Any], tunes: bool
     "--peers",
     default=",".join(PEERS),
     show_default=True,
-    help="Also untuned, dynamic, off, persistent, bf16, int8, fp8, fp8-dynamic, vulkan; or none.",
+    help="Also untuned, dynamic, mma.sync, off, persistent, bf16, int8, fp8, fp8-dynamic, vulkan; or none.",
 )
 @click.option("--tune", is_flag=True, help="Run `buildsys tune` on each case first.")
 @click.option("--tuning", default="", help="More flags for `buildsys tune`.")

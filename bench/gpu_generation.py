@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 import queue
+import re
 import statistics
 import time
 from collections import defaultdict
@@ -23,6 +24,7 @@ import torch
 import transformers
 import yaml
 from buildsys_runtime.engine import MOST_LOGPROBS, Engine, Event
+from filelock import FileLock
 
 from bench import ROOT
 from bench.gpu import PRECISIONS, run_command
@@ -191,17 +193,19 @@ def peer_seconds(module: Any, requests: Sequence[Request]) -> float:
     return seconds
 
 
-def build(shape: str, precision: Any, folder: Path) -> tuple[Any, Path]:
-    recipe = folder / f"{shape}.yaml"
+def build(shape: str, settings: dict[str, Any], folder: Path) -> tuple[Any, Path]:
+    """Several processes may build from one export."""
+    model, name = folder / f"{shape}.onnx", "-".join([shape, *re.findall(r"\w+", str(settings))])
     torch.manual_seed(0)
     with torch.device("cuda"):
         module = transformers.AutoModelForCausalLM.from_config(SHAPES[shape]).eval()
-    if not recipe.with_suffix(".onnx").exists():
-        Exported(module).export(recipe.with_suffix(".onnx"))
-    content = {"model": f"{shape}.onnx", "task": "generate", "dims": {"batch": {"max": MOST_SEQUENCES}}}
-    recipe.write_text(yaml.safe_dump(content | {"target": "cuda:sm_90a", "precision": precision}))
-    run_command("build", recipe, "-o", recipe.with_suffix(".bundle"))
-    return module, recipe.with_suffix(".bundle")
+    with FileLock(model.with_suffix(".busy")):
+        if not model.exists():
+            Exported(module).export(model)
+    content = {"model": model.name, "task": "generate", "dims": {"batch": {"max": MOST_SEQUENCES}}}
+    (recipe := folder / f"{name}.yaml").write_text(yaml.safe_dump(content | settings))
+    run_command("build", recipe, "-o", bundle := recipe.with_suffix(".bundle"))
+    return module, bundle
 
 
 @click.command(help=__doc__)
@@ -212,6 +216,8 @@ def build(shape: str, precision: Any, folder: Path) -> tuple[Any, Path]:
 @click.option("--new", type=(int, int), default=(64, 512), show_default=True, help="The same for an answer.")
 @click.option("--peer", type=click.IntRange(0), default=0, help="Give transformers this many of the requests.")
 @click.option("--precision", type=yaml.safe_load, default="fp16", show_default=True, help="As in a recipe.")
+@click.option("--target", default="cuda:sm_90a", show_default=True)
+@click.option("--compiler", help="As in a recipe.")
 @click.option("--cache-tokens", type=click.IntRange(0), default=0, help="By default it follows the free memory.")
 @click.option("--launches", is_flag=True, help="Also print each kernel's time.")
 @click.option("--folder", type=Path, default=ROOT / "build" / "bench", help="Keeps the model and its bundle.")
@@ -224,6 +230,8 @@ def main(
     new: tuple[int, int],
     peer: int,
     precision: Any,
+    target: str,
+    compiler: str | None,
     cache_tokens: int,
     launches: bool,
     folder: Path,
@@ -231,9 +239,10 @@ def main(
     folder.mkdir(parents=True, exist_ok=True)
     card, random = torch.cuda.get_device_name(), np.random.default_rng(0)
     limits = Limits(SHAPES[shape], *next(rates for name, rates in CARDS.items() if name in card))
-    module, bundle = build(shape, precision, folder.resolve())
+    keys = {"target": target, "precision": precision} | ({"compiler": compiler} if compiler else {})
+    module, bundle = build(shape, keys, folder.resolve())
     settings = precision if isinstance(precision, dict) else {"default": precision}
-    tolerance = PRECISIONS.get(settings["default"], (1e-2, 0.9999))
+    tolerance = PRECISIONS.get(settings.get("kv_cache", settings["default"]), (1e-2, 0.9999))
     if "weights" in settings:
         round_weights(module, WEIGHT_FORMATS[settings["weights"]])
 
@@ -242,8 +251,8 @@ def main(
         return [(random.integers(0, limits.config.vocab_size, given).tolist(), int(more)) for given, more in lengths]
 
     with turn_at_the_device():
-        print(f"{shape} on {card}, {precision}; transformers {transformers.__version__}")
-        with Engine(buildsys_runtime.load(bundle, "cuda"), cache_tokens, max_waiting=count + MOST_SEQUENCES) as engine:
+        print(f"{shape} on {card}, {target}, {precision}; transformers {transformers.__version__}")
+        with Engine(buildsys_runtime.load(bundle, target), cache_tokens, max_waiting=count + MOST_SEQUENCES) as engine:
             for batch in batches:
                 # All but the last start early, and go on for longer, so that the timed steps have the whole batch.
                 early = (CACHED_TOKENS,) * 2, (TIMED_STEPS + 8 + batch // 4,) * 2
