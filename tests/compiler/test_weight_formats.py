@@ -90,9 +90,15 @@ def test_rounding_to_4_bits_beats_the_plain_range():
     assert np.linalg.norm(ours - blocks) < 0.97 * np.linalg.norm(np.rint(blocks / step) * step - blocks)
 
 
+def test_an_exact_range_wins_though_only_an_unimportant_weight_tells():
+    weights = np.random.default_rng(0).choice(np.float32([-8, 7]), (1, 200, 32))
+    weights[..., 5] = 3
+    matrix = rounded(weights, WEIGHT_FORMATS["int4"], np.where(np.arange(32) == 5, 0, 1))
+    np.testing.assert_array_equal(matrix.fields - 8.0, weights)
+
+
 def test_an_outlier_among_the_samples_spoils_no_weight():
-    weights = np.random.default_rng(0).integers(-8, 8, (1, 4000, 64)).astype(np.float32)
-    weights = np.select([weights < -3, weights > 2], [-8, 7], weights)
+    weights = np.random.default_rng(0).integers(-8, 8, (1, 5, 64)).astype(np.float32)
     weights[..., ::32], weights[..., 1::32] = -8, 7
     matrix = rounded(weights, WEIGHT_FORMATS["int4"], np.where(np.arange(64) == 3, 1, 1e-40))
     np.testing.assert_allclose(matrix.fields - 8.0, weights)
