@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import gc
 import queue
 import re
 import statistics
@@ -193,19 +194,24 @@ def peer_seconds(module: Any, requests: Sequence[Request]) -> float:
     return seconds
 
 
-def build(shape: str, settings: dict[str, Any], folder: Path) -> tuple[Any, Path]:
-    """Several processes may build from one export."""
-    model, name = folder / f"{shape}.onnx", "-".join([shape, *re.findall(r"\w+", str(settings))])
+def seeded_module(shape: str) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
-        module = transformers.AutoModelForCausalLM.from_config(SHAPES[shape]).eval()
+        return transformers.AutoModelForCausalLM.from_config(SHAPES[shape]).eval()
+
+
+def build(shape: str, settings: dict[str, Any], folder: Path) -> Path:
+    """Several processes may build from one export."""
+    model, name = folder / f"{shape}.onnx", "-".join([shape, *re.findall(r"\w+", str(settings))])
     with FileLock(model.with_suffix(".busy")):
         if not model.exists():
-            Exported(module).export(model)
+            Exported(seeded_module(shape)).export(model)
+            gc.collect()
+            torch.cuda.empty_cache()
     content = {"model": model.name, "task": "generate", "dims": {"batch": {"max": MOST_SEQUENCES}}}
     (recipe := folder / f"{name}.yaml").write_text(yaml.safe_dump(content | settings))
     run_command("build", recipe, "-o", bundle := recipe.with_suffix(".bundle"))
-    return module, bundle
+    return bundle
 
 
 @click.command(help=__doc__)
@@ -240,17 +246,18 @@ def main(
     card, random = torch.cuda.get_device_name(), np.random.default_rng(0)
     limits = Limits(SHAPES[shape], *next(rates for name, rates in CARDS.items() if name in card))
     keys = {"target": target, "precision": precision} | ({"compiler": compiler} if compiler else {})
-    module, bundle = build(shape, keys, folder.resolve())
+    bundle = build(shape, keys, folder.resolve())
     settings = precision if isinstance(precision, dict) else {"default": precision}
     tolerance = PRECISIONS.get(settings.get("kv_cache", settings["default"]), (1e-2, 0.9999))
-    if "weights" in settings:
-        round_weights(module, WEIGHT_FORMATS[settings["weights"]])
 
     def drawn(count: int, prompt: tuple[int, int], new: tuple[int, int]) -> list[Request]:
         lengths = zip(*(random.integers(*each, count, endpoint=True) for each in (prompt, new)), strict=True)
         return [(random.integers(0, limits.config.vocab_size, given).tolist(), int(more)) for given, more in lengths]
 
     with turn_at_the_device():
+        module = seeded_module(shape)
+        if "weights" in settings:
+            round_weights(module, WEIGHT_FORMATS[settings["weights"]])
         print(f"{shape} on {card}, {target}, {precision}; transformers {transformers.__version__}")
         with Engine(buildsys_runtime.load(bundle, target), cache_tokens, max_waiting=count + MOST_SEQUENCES) as engine:
             for batch in batches:

@@ -92,8 +92,8 @@ def test_rounding_to_4_bits_beats_the_plain_range():
 
 def test_an_exact_range_wins_though_only_an_unimportant_weight_tells():
     weights = np.random.default_rng(0).choice(np.float32([-8, 7]), (1, 200, 32))
-    weights[..., 5] = 3
-    matrix = rounded(weights, WEIGHT_FORMATS["int4"], np.where(np.arange(32) == 5, 0, 1))
+    weights[..., 5] = 5
+    matrix = rounded(weights, WEIGHT_FORMATS["int4"], np.where(np.arange(32) == 5, 0, np.linspace(0.5, 1, 32)))
     np.testing.assert_array_equal(matrix.fields - 8.0, weights)
 
 
