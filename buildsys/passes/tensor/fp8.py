@@ -20,6 +20,7 @@ from buildsys.passes.tensor.calibration import calibrated_ranges
 from buildsys.passes.tensor.quantize import SMALLEST_INT8_K
 from buildsys.passes.tensor.rewriting import Rewriter, safe_position, static_extents
 from buildsys.passes.tensor.shipped_weights import is_quantised, parts_of, quantised_matrix
+from buildsys.passes.tensor.weight_rounding import in_pieces
 from buildsys.recipe.options import TargetOptions
 
 _HEADROOM = 2  # over the samples' largest value. In a float it costs no precision, only the lowest octave.
@@ -99,9 +100,12 @@ def _round_rows(node: Contract, nodes: list[Node]) -> tuple[Scalar, Scalar]:
 
 
 def _rounded_gemm(node: Contract, left: Scalar, size: Scalar) -> list[Node]:
-    weights = integers.weight_matrix(node)
-    scales = np.maximum(np.maximum(weights.max(-1), -weights.min(-1)), _SMALLEST_SIZE) / np.float32(FP8_LARGEST)
-    return _gemm(node, left, size, to_fp8(weights / scales[:, None]), scales)
+    def round_rows(rows: Array) -> tuple[Array, Array]:
+        rows = np.ascontiguousarray(rows)
+        scales = np.maximum(np.abs(rows).max(-1), _SMALLEST_SIZE) / np.float32(FP8_LARGEST)
+        return to_fp8(rows / scales[:, None]), scales
+
+    return _gemm(node, left, size, *in_pieces(round_rows, integers.weight_matrix(node)))
 
 
 def _gemm(node: Contract, left: Scalar, size: Scalar, codes: Array, scales: Array) -> list[Node]:

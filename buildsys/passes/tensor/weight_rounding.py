@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,8 +18,6 @@ _LEAST_IMPORTANCE = 1e-4
 
 def rounded(weights: Array, form: WeightFormat, importance: Array | None = None) -> QuantisedMatrix:
     """`weights` is [batch, N, K], and finite. `importance` weighs the squared errors of each K."""
-    rows = weights.reshape(-1, weights.shape[-1])
-    pieces = np.array_split(rows, min(len(rows), -(-rows.size // _WEIGHTS_AT_ONCE)))
 
     def round_rows(piece: Array) -> tuple[Array, Array, Array]:
         blocks = piece.reshape(-1, form.block)
@@ -29,10 +27,16 @@ def rounded(weights: Array, form: WeightFormat, importance: Array | None = None)
             return _with_zero_points(form.bits, blocks, np.ones((form.block, 1), np.float32), _SHARES[:3])
         return _with_zero_points(form.bits, blocks, np.tile(_by_block(importance, form.block), len(piece)), _SHARES)
 
-    with ThreadPoolExecutor() as pool:
-        results = zip(*pool.map(round_rows, pieces), strict=True)
-        fields, scales, zeros = (np.concatenate(each).reshape(*weights.shape[:2], -1) for each in results)
+    results = in_pieces(round_rows, weights.reshape(-1, weights.shape[-1]))
+    fields, scales, zeros = (each.reshape(*weights.shape[:2], -1) for each in results)
     return QuantisedMatrix(form, fields, scales, zeros if form.zero_type else None)
+
+
+def in_pieces(round_rows: Callable[[Array], tuple[Array, ...]], rows: Array) -> list[Array]:
+    """A few rows at a time, on all cores."""
+    pieces = np.array_split(rows, min(len(rows), -(-rows.size // _WEIGHTS_AT_ONCE)))
+    with ThreadPoolExecutor() as pool:
+        return [np.concatenate(each) for each in zip(*pool.map(round_rows, pieces), strict=True)]
 
 
 def _by_block(importance: Array, block: int) -> Array:
