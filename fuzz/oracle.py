@@ -48,7 +48,7 @@ class Oracle:
         self._random = np.random.default_rng(0)
         self._turns, self._may_overflow = itertools.count(), False
 
-    def evaluate(self, inputs: Arrays, is_disturbed: bool = False) -> Arrays:
+    def evaluate(self, inputs: Arrays, is_disturbed: bool = False, sums_in_turn: bool = False) -> Arrays:
         """Every tensor, in float64 but within the range of float32."""
         given = (self.graph.weights | inputs).items()
         values = {name: each.astype(np.float64) if each.dtype.kind == "f" else each for name, each in given}
@@ -59,6 +59,8 @@ class Oracle:
             for node in self.graph.nodes:
                 operands = [self._operand(node, n, values[n]) if is_disturbed else values[n] for n in node.inputs]
                 result = np.asarray((self._skipping if skips else _computed)(node, operands))
+                if node.operator == "MatMul" and sums_in_turn:
+                    result = np.where(np.isfinite(plain := _summed_in_turn(*operands)), plain, result)
                 if is_disturbed and node.operator in APPROXIMATED:
                     error = _FUNCTION_ERROR if self.trial.precision == "fp32" else _COARSE_FUNCTION_ERROR
                     size = np.nan_to_num(np.abs(operands[0]), posinf=0) if node.operator == "Gelu" else 1
@@ -89,7 +91,8 @@ class Oracle:
             for name in self.graph.outputs
         }
         for done in range(1, _EVALUATIONS[-1] + 1):
-            disturbed = self.evaluate(inputs, is_disturbed=True)
+            is_plain = done == _EVALUATIONS[1]
+            disturbed = self.evaluate(inputs, is_disturbed=not is_plain, sums_in_turn=is_plain)
             spreads = {
                 name: np.maximum(each, _distance(disturbed[name], exact[name])) for name, each in spreads.items()
             }
@@ -198,6 +201,16 @@ class Oracle:
 
 def _computed(node: Node, operands: list[Array]) -> Any:
     return OPERATORS[node.operator](*operands, **node.attributes)
+
+
+def _summed_in_turn(a: Array, b: Array) -> Array:
+    """A plain loop's product in float32. Where terms repeat, its roundings add up, which noise on operands misses."""
+    if min(a.ndim, b.ndim) < 2:
+        return np.asarray(a @ b)
+    total = a[..., :0] @ b[..., :0, :]
+    for k in range(a.shape[-1]):
+        total = (total + a[..., k : k + 1] * b[..., k : k + 1, :]).astype(np.float32).astype(np.float64)
+    return np.asarray(total)
 
 
 def _distance(a: Array, b: Array) -> Any:
