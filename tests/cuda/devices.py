@@ -20,7 +20,7 @@ from buildsys.targets import find_target
 from fuzz.devices import has_hopper
 from tests.support import Built
 
-HOPPER, AMPERE = "cuda:sm_90a", "cuda:sm_80"
+HOPPER, AMPERE, TURING = "cuda:sm_90a", "cuda:sm_80", "cuda:sm_75"
 
 
 class OnBestDevice(Built):

@@ -9,10 +9,10 @@ from buildsys.ir.target import TileRequest
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from tests.cases import each
 from tests.compiler.integer_cases import CONVOLUTIONS, GEMMS, RESIDUAL_BLOCK, weights
-from tests.cuda.devices import AMPERE, HOPPER, build, source_of
+from tests.cuda.devices import AMPERE, HOPPER, TURING, build, source_of
 from tests.support import Case, assert_close
 
-TEMPLATES = {HOPPER: "warpgroup_gemm", AMPERE: "warp_gemm"}
+TEMPLATES = {HOPPER: "warpgroup_gemm", AMPERE: "warp_gemm", TURING: "warp_gemm"}
 
 
 def cosine(a, b):
@@ -39,6 +39,7 @@ def integer_matmul(depth, columns):
         (HOPPER, 272, 320, TileRequest(m=128, n=256, k=64), {"persistent": 1, "multicast": 2}),
         (AMPERE, 400, 96, TileRequest(m=64, n=64, k=128), {}),
         (AMPERE, 75, 41, TileRequest(m=32, n=32, k=64), {}),
+        (TURING, 400, 96, TileRequest(m=32, n=64), {"slices": 2}),
     ],
 )
 def test_accumulators_are_exact(arch, depth, columns, tile, options):

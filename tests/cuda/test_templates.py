@@ -14,7 +14,7 @@ from buildsys.passes.tile.schedule import candidate_schedules
 from buildsys.recipe.options import TargetOptions
 from buildsys.targets import find_target
 from tests.cases import CASES
-from tests.cuda.devices import AMPERE, HOPPER, build, source_of
+from tests.cuda.devices import AMPERE, HOPPER, TURING, build, source_of
 from tests.cuda.graphs import attention, convolution, dense
 from tests.support import Case
 
@@ -189,6 +189,18 @@ def test_templates_for_chips_without_warpgroups(case, template, tile, is_copied)
     built = build(case, DType.FLOAT16, template, tile, AMPERE)
     assert is_copied == (re.search("(left|key)_hook", source_of(built, template)) is None)
     case.check(built)
+
+
+@pytest.mark.parametrize(("arch", "rows", "slices"), [(AMPERE, 64, 2), (TURING, 32, 4)])
+def test_warps_slice_the_k_of_a_small_tile(arch, rows, slices):
+    case = dense(520, 72, 65, 1)
+    case.check(build(case, DType.FLOAT16, "warp_gemm", TileRequest(m=rows, n=rows), arch, slices=slices))
+
+
+@pytest.mark.parametrize("precision", [DType.FLOAT16, DType.BFLOAT16], ids=str)
+def test_turing_runs_attention_in_either_16_bit_type(precision):
+    case = attention(64, 64, SHAPES[:3], LOWEST)
+    case.check(build(case, precision, arch=TURING))
 
 
 @pytest.mark.parametrize("tile", [TileRequest(m=16, n=64), TileRequest(m=128, n=128)], ids=["small", "large"])
