@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -21,9 +20,9 @@ class Unfit(Exception):
 
 
 class Grower:
-    def __init__(self, rng: random.Random, weight_bits: int | None, lacking: Container[str]) -> None:
+    def __init__(self, rng: random.Random, weight_bits: int | None) -> None:
         self.rng, self.numbers = rng, np.random.default_rng(rng.getrandbits(64))
-        self.weight_bits, self.lacking = weight_bits, lacking
+        self.weight_bits = weight_bits
         self.inputs: list[str] = []
         self.nodes: list[Node] = []
         self.weights: Arrays = {}
@@ -93,8 +92,6 @@ class Grower:
         self, operator: str, *inputs: str, shape: Shape | None, depth: int | str = 1, stem: str = "t", **attributes: Any
     ) -> str:
         """`shape` is None for a tensor that holds no float32 data. Each element sums `depth` products."""
-        if operator in self.lacking:
-            raise Unfit
         name = f"{stem}{len(self.nodes)}"
         if shape is not None:
             self._require_small(shape, depth)

@@ -99,7 +99,7 @@ def draw_trial(family: str, seed: int) -> Trial:
     if precision in _WEIGHT_ONLY:
         weight_bits = int(precision[-1])
         precisions = {"default": "fp16" if family == "cuda" else "fp32", "weights": f"int{weight_bits}"}
-    g = Grower(rng, weight_bits, lacking=("Sin", "Cos") if family == "ascend" else ())
+    g = Grower(rng, weight_bits)
     graph = _grow(g)
     target: dict[str, Any] = {"arch": arch, "precision": precisions, "stitch": {"mode": stitch}}
     if stitch == "persistent" and g.chance(0.5):
@@ -111,7 +111,7 @@ def draw_trial(family: str, seed: int) -> Trial:
     ranges = {name: g.ranges[name] for name in graph.dimensions}
     dims = {
         name: {"min": each[0], "typical": g.pick(each[0], each[-1], _size(g, each)) or 1}
-        | ({"max": each[-1]} if g.chance(0.75) or family == "ascend" else {})  # whose strides have 16 bits
+        | ({"max": each[-1]} if g.chance(0.75) else {})
         for name, each in ranges.items()
     }
     options = {"threads": g.pick(1, 2, 5)} | g.pick({}, {}, {"cpu_level": "avx2"}, {"cpu_level": "baseline"})

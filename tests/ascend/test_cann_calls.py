@@ -115,6 +115,6 @@ def test_another_chip_and_a_failing_device_are_named(recording_fake_acl, monkeyp
         model.run(CASE.inputs({"rows": 1}))
 
 
-def test_an_operation_that_the_chip_lacks_is_refused():
-    with pytest.raises(BuildError, match=r"ascend:a2 cannot run the group of 'y'.*no instruction for sin"):
-        Case("(float[4] x) => (float[4] y) { y = Sin(x) }").build(arch="ascend:a2")
+def test_a_type_that_the_chip_lacks_is_refused():
+    with pytest.raises(BuildError, match=r"ascend:a2 cannot run the group of 'y'.*no float64"):
+        Case("(double[4] x) => (double[4] y) { y = Sin(x) }").build(arch="ascend:a2")

@@ -32,8 +32,6 @@ UNARY = {
     "Sigmoid": (lambda x: 1 / (1 + np.exp(-x)), 2e-5),
     "Softplus": (lambda x: np.logaddexp(x, 0), 2e-5),
     "Elu": (lambda x: np.where(x < 0, np.expm1(x), x), 2e-5),
-}
-TRIGONOMETRIC = {
     **{name: (getattr(np, name.lower()), 1e-6) for name in ("Sin", "Cos", "Tan")},
     **{name: (getattr(np, name.lower()), 2e-5) for name in ("Sinh", "Cosh")},
     **{f"A{name}": (getattr(np, f"arc{name}"), 1e-6) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
@@ -45,8 +43,9 @@ BINARY = {
     "Div": (np.divide, 1e-6),
     "Min": (np.minimum, 0),
     "Max": (np.maximum, 0),
+    "Pow": (np.power, 2e-5),
+    "Mod<fmod=1>": (np.fmod, 0),
 }
-POWERS = {"Pow": (np.power, 2e-5), "Mod<fmod=1>": (np.fmod, 0)}
 
 
 def run(arch, bodies, arguments, result="float"):
@@ -77,18 +76,18 @@ def mistakes(arch, functions, *arguments):
 
 
 def test_functions_of_one_argument(arch):
-    assert mistakes(arch, UNARY | ({} if arch.startswith("ascend") else TRIGONOMETRIC), ONE) == {}
+    assert mistakes(arch, UNARY, ONE) == {}
 
 
 def test_functions_of_two_arguments(arch):
-    assert mistakes(arch, BINARY | ({} if arch.startswith("ascend") else POWERS), LEFT, RIGHT) == {}
+    assert mistakes(arch, BINARY, LEFT, RIGHT) == {}
 
 
 @pytest.mark.parametrize("arch", ["cpu", "cuda:sm_90a", "vulkan"], indirect=True)
 def test_float64(arch):
     grid = np.array([*GRID, 1e300, -1e300, 1e-300, 0.1, 2.0**53 + 2, 2.0**52 - 0.5], np.float64)
     left, right = np.array(list(itertools.product(grid, grid))).T
-    assert mistakes(arch, BINARY | {"Mod<fmod=1>": POWERS["Mod<fmod=1>"]}, left, right) == {}
+    assert mistakes(arch, {name: each for name, each in BINARY.items() if name != "Pow"}, left, right) == {}
     assert mistakes(arch, {name: UNARY[name] for name in ("Abs", "Floor", "Ceil", "Round", "Sqrt")}, grid) == {}
 
 
@@ -107,6 +106,12 @@ def test_a_quotient_is_correctly_rounded_before_its_floor(arch):
     with np.errstate(all="ignore"):
         is_normal = ~((abs(left / right) < np.finfo(F32).tiny) & (left != 0))
         np.testing.assert_array_equal(got[is_normal], np.floor(left / right)[is_normal])
+
+
+def test_a_composed_power_of_small_integers_is_exact():
+    left, right = F32(list(itertools.product((-7, -2, 3, 10), range(8)))).T
+    (got,) = run("ascend:a2", ["# = Pow(x0, x1)"], [left, right])
+    np.testing.assert_array_equal(got, left.astype(int) ** right.astype(int))
 
 
 def test_casts(arch):

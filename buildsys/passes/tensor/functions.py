@@ -1,13 +1,17 @@
-"""Builds the functions that a target lacks from those it has, as minimax fits."""
+"""Builds the functions that a target lacks from those it has: by minimax fits, series and identities.
+
+Conditions are nested selects, since a vector unit may have no logic on masks.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
-from buildsys.ir.scalar import Apply, Scalar, apply
+from buildsys.ir.scalar import Apply, Scalar, apply, select
 from buildsys.ir.tensor import Graph
 
 
@@ -37,7 +41,7 @@ def _erf(x: Scalar) -> Scalar:
     size = apply("min", apply("abs", x), 4)
     inner = _polynomial(x * x, (1.1283791, -0.37612325, 0.1128018, -0.026711298, 0.0049175355, -0.00056313514))
     log_erfc = _polynomial(size - 1, (-1.8496058, -2.6389437, -0.8433832, -0.04051096, 0.008397262, -0.0009036744))
-    return scalar.select(apply("less", size, 1), x * inner, (1 - apply("exp", log_erfc)) * _clamped(x, 1))
+    return select(apply("less", size, 1), x * inner, (1 - apply("exp", log_erfc)) * _clamped(x, 1))
 
 
 def _tanh(x: Scalar) -> Scalar:
@@ -47,4 +51,94 @@ def _tanh(x: Scalar) -> Scalar:
     return _clamped(x * numerator / denominator, 1)
 
 
-_RECIPES: dict[str, Callable[..., Scalar]] = {"erf": _erf, "tanh": _tanh}
+def _with_sign_of(x: Scalar, size: Scalar) -> Scalar:
+    """For an odd function, so a zero stays as it is."""
+    return select(apply("less", x, 0), -size, select(apply("equal", x, 0), x, size))
+
+
+def _atan(x: Scalar) -> Scalar:
+    """Two identities bring the argument within tan(pi / 8), where nine terms of the series are enough."""
+    size = apply("abs", x)
+    is_steep = apply("less", 1, size)
+    slope = select(is_steep, 1 / size, size)
+    is_turned = apply("less", math.tan(math.pi / 8), slope)
+    rest = select(is_turned, (slope - 1) / (slope + 1), slope)
+    angle = rest * _polynomial(rest * rest, [(-1) ** n / (2 * n + 1) for n in range(9)])
+    angle = select(is_turned, angle + math.pi / 4, angle)
+    return _with_sign_of(x, select(is_steep, math.pi / 2 - angle, angle))
+
+
+def _half_exp(x: Scalar) -> Scalar:
+    """e^|x| overflows before half of it does."""
+    root = apply("exp", apply("abs", x) * 0.5)
+    return root * 0.5 * root
+
+
+def _sinh(x: Scalar) -> Scalar:
+    series = x * _polynomial(x * x, [1 / math.factorial(2 * n + 1) for n in range(5)])
+    return select(apply("less", apply("abs", x), 1), series, _with_sign_of(x, _half_exp(x) - 0.25 / _half_exp(x)))
+
+
+def _log1p(x: Scalar) -> Scalar:
+    """The quotient undoes the rounding of 1 + x, which from 1 on does no harm."""
+    rounded = x + 1
+    log = apply("log", rounded)
+    return select(apply("equal", rounded, 1), x, select(apply("less", x, 1), log * (x / (rounded - 1)), log))
+
+
+def _log_of_sum(x: Scalar, excess: Scalar) -> Scalar:
+    """log(1 + excess), where 1 + excess tends to 2x. That limit takes over before a square can overflow."""
+    return select(apply("less", 1e4, x), apply("log", x) + math.log(2), _log1p(excess))
+
+
+def _asinh(x: Scalar) -> Scalar:
+    size = apply("abs", x)
+    return _with_sign_of(x, _log_of_sum(size, size + x * x / (1 + apply("sqrt", 1 + x * x))))
+
+
+def _acosh(x: Scalar) -> Scalar:
+    return _log_of_sum(x, x - 1 + apply("sqrt", x - 1) * apply("sqrt", x + 1))
+
+
+def _atanh(x: Scalar) -> Scalar:
+    size = apply("abs", x)
+    return _with_sign_of(x, _log1p(2 * size / (1 - size)) * 0.5)
+
+
+def _is_whole(size: Scalar) -> Scalar:
+    """From 2^23 on every float is whole, so adding that rounds."""
+    size = apply("min", size, 2**23)
+    return apply("equal", size + 2**23 - 2**23, size)
+
+
+def _pow(x: Scalar, y: Scalar) -> Scalar:
+    """Up to 31 of the exponent is taken by squaring, so that a power which is an integer comes out as one."""
+    base, exponent = apply("abs", x), apply("abs", y)
+    squares = [base]
+    for _ in range(4):
+        squares.append(squares[-1] * squares[-1])
+    size, rest = scalar.literal(1, x.dtype), exponent
+    for bit, square in reversed(list(enumerate(squares))):
+        is_set = apply("less_equal", 2**bit, rest)
+        size, rest = select(is_set, size * square, size), select(is_set, rest - 2**bit, rest)
+    size = select(apply("equal", rest, 0), size, size * apply("exp", rest * apply("log", base)))
+    size = select(apply("equal", base, 1), base, select(apply("less", y, 0), 1 / size, size))
+    signed = select(apply("less", x + 1 / x, 0), -size, size)  # The reciprocal shows the sign of a zero.
+    no_root = select(apply("less", x, 0), select(apply("equal", base, math.inf), size, math.nan), size)
+    return select(_is_whole(exponent), select(_is_whole(exponent * 0.5), size, signed), no_root)
+
+
+_RECIPES: dict[str, Callable[..., Scalar]] = {
+    "erf": _erf,
+    "pow": _pow,
+    "tan": lambda x: apply("sin", x) / apply("cos", x),
+    "asin": lambda x: _atan(x / apply("sqrt", (1 - x) * (1 + x))),
+    "acos": lambda x: _atan(apply("sqrt", (1 - x) / (1 + x))) * 2,
+    "atan": _atan,
+    "sinh": _sinh,
+    "cosh": lambda x: _half_exp(x) + 0.25 / _half_exp(x),
+    "tanh": _tanh,
+    "asinh": _asinh,
+    "acosh": _acosh,
+    "atanh": _atanh,
+}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import Target
+from buildsys.passes.block.whole_tiles.abilities import LACKING_FUNCTIONS
 from buildsys.targets.ascend.backend import AscendBackend
 from buildsys.targets.ascend.chips import CHIPS
 from buildsys.targets.ascend.cube import CubeTemplate
@@ -34,5 +35,5 @@ def target(name: str) -> Target:
         backend=AscendBackend(chip),
         fuses_into_anchors=False,
         has_cost_model=False,
-        composed_functions=("erf", "tanh"),
+        composed_functions=LACKING_FUNCTIONS,
     )

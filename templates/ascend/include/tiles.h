@@ -140,3 +140,45 @@ INLINE float scalar_round(float x) {
 
 INLINE float scalar_floor(float x) { return scalar_round(x) > x ? scalar_round(x) - 1 : scalar_round(x); }
 INLINE float scalar_ceil(float x) { return -scalar_floor(-x); }
+
+INLINE float with_sign(float value, float x) { return reinterpret_float32(reinterpret_uint32(value) ^ (reinterpret_uint32(x) & 0x80000000u)); }
+
+// Long division. It is exact, since each subtraction is of floats within a factor of two.
+INLINE float scalar_rem(float x, float y) {
+  const float divisor = with_sign(y, y);
+  float rest = with_sign(x, x), multiple = divisor;
+  if (!(rest < INFINITY && divisor > 0)) return NAN;
+  if (rest < divisor) return x;
+  while (multiple * 2 <= rest) multiple *= 2;
+  for (; multiple >= divisor; multiple *= 0.5f)
+    if (rest >= multiple) rest -= multiple;
+  return with_sign(rest, x);
+}
+
+// 1 / (2 pi) in words of 64 bits, of which the first is the whole part. A table would have to be in global memory.
+INLINE uint64_t turns_word(int i) {
+  return i == 1 ? 0x28BE60DB9391054Aull : i == 2 ? 0x7F09D5F47D4D3770ull : i == 3 ? 0x36D8A5664F10E410ull : i == 4 ? 0x7F9458EAF7AEF158ull : 0;
+}
+
+INLINE uint64_t turns_from(int bit) { return turns_word(bit / 64) << bit % 64 | turns_word(bit / 64 + 1) >> 1 >> (63 - bit % 64); }
+
+// sin(|x| + quarters * pi / 2), by Payne and Hanek's reduction to within pi / 4.
+INLINE float turned_sine(float x, int quarters) {
+  float angle = with_sign(x, x);
+  if (!(angle < INFINITY)) return NAN;
+  if (angle > 0.785398163f) {
+    const uint32_t bits = reinterpret_uint32(angle);
+    const uint64_t significand = (bits & 0x7FFFFF) | 0x800000;
+    const int first = (int)(bits >> 23) - 150 + 64;  // Earlier bits only add whole turns.
+    const uint64_t turns = significand * turns_from(first) + (significand * (turns_from(first + 64) >> 32) >> 32);
+    quarters += (int)((turns + (1ull << 61)) >> 62);
+    angle = (float)(int64_t)(turns << 2) * (1.57079633f * 0x1p-64f);
+  }
+  const float s = -angle * angle;
+  const float size = quarters & 1 ? 1 + s * (1.0f / 2 + s * (1.0f / 24 + s * (1.0f / 720 + s * (1.0f / 40320))))
+                                  : angle + angle * s * (1.0f / 6 + s * (1.0f / 120 + s * (1.0f / 5040 + s * (1.0f / 362880))));
+  return quarters & 2 ? -size : size;
+}
+
+INLINE float scalar_sin(float x) { return with_sign(turned_sine(x, 0), x); }
+INLINE float scalar_cos(float x) { return turned_sine(x, 1); }

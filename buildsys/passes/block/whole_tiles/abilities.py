@@ -10,6 +10,8 @@ from buildsys.ir.symbolic import Symbol
 
 COMPARISONS = {"equal": "equal", "less": "less", "less_equal": "less_equal", "is_nan": "not_equal"}
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "min", "max", "neg", "abs", "exp", "log", "sqrt"})
+# The scalar unit has sin and cos, since reducing a large angle takes integer arithmetic.
+LACKING_FUNCTIONS = tuple(sorted(TRANSCENDENTAL - _ARITHMETIC - {"sin", "cos"}))
 
 
 def is_tile_work(operation: tile.Operation, column: Symbol) -> bool:
@@ -34,8 +36,6 @@ def missing_ability(program: tile.Program) -> str | None:
     for operation in program.operations:
         if operation.dtype is DType.FLOAT64:
             return "it has no float64"
-        if isinstance(operation, tile.Apply) and operation.dtype.is_float:
-            name = operation.operation
-            if name == "rem" or (name in TRANSCENDENTAL and name not in _ARITHMETIC):
-                return f"it has no instruction for {name}"
+        if isinstance(operation, tile.Apply) and operation.operation in LACKING_FUNCTIONS:
+            return f"it has no instruction for {operation.operation}"
     return None
