@@ -50,10 +50,10 @@ def test_rows_that_overlap_in_memory():
         case.check(case.build(arch="ascend:a2"))
 
 
-def test_a_scalar_loop_beside_a_row_expansion():
-    case = Case(
-        "(float[9, 70] x, bool[9, 70] on) => (float[9, 70] y) { p = Softmax(x)  m = Cast<to = 1>(on)  y = Mul(p, m) }"
-    )
+def test_a_flag_of_the_scalar_unit_is_held_across_a_row_expansion():
+    """The cast's flag is set before the maximum is expanded, and awaited after it."""
+    nodes = "m = Cast<to = 1>(on)  top = ReduceMax(x, last)  y = Sub(m, top)"
+    case = Case(f"(float[9, 70] x, bool[9, 70] on) => (float[9, 70] y) {{ {nodes} }}", {"last": np.array([1])})
     case.check(case.build(arch="ascend:a2"))
 
 
