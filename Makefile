@@ -20,7 +20,7 @@ ifneq ($(shell uname -s),Linux)
 $(error buildsys runs only on Linux, not on $(shell uname -s): use WSL 2 or a container)
 endif
 
-.PHONY: model models locks quick test fuzz render-diff lavapipe conformance lint runtime format-header bench clean help
+.PHONY: model models locks quick test fuzz render-diff lavapipe ascend-report conformance lint runtime format-header bench clean help
 .NOTPARALLEL:
 
 model: $(VENV)/.cuda $(NEEDED) ## Build RECIPE into build/NAME.bundle, check it and print a summary
@@ -47,6 +47,9 @@ render-diff: $(VENV)/.dev ## Show how the rendered kernels differ from HEAD's; A
 	$(BIN)/python -m render_diff $(ARGS)
 
 lavapipe: $(VENV)/lavapipe/.installed ## Install a Vulkan driver for the tests that has cooperative matrices; needs micromamba
+
+ascend-report: $(VENV)/.dev ## Check the test graphs on an Ascend NPU, and print a report to send us; ARGS may be --help
+	@$(BIN)/python -m tests.ascend.report $(ARGS)
 
 conformance: $(VENV)/.dev ## Run ONNX's node cases on each of TARGETS, and write the results to docs/operators.md
 	@for target in $(TARGETS); do $(BIN)/python -m bench.conformance --target $$target --write $(ARGS) || exit; done

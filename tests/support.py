@@ -128,7 +128,7 @@ class Built:
         if "cpu_level" in options and self.with_every_level:
             return self.with_every_level().load(**options)
         target = self.executable.target
-        return open_bundle(self.path, target, emulate=has_emulator(target), **options)
+        return open_bundle(self.path, target, **{"emulate": has_emulator(target), **options})
 
     @property
     def templates(self):

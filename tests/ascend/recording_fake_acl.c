@@ -13,7 +13,7 @@
 static char handle;
 
 int aclInit(const char* configuration) { RECORD("init %d", configuration != NULL); return 0; }
-int aclrtSetDevice(int32_t device) { RECORD("set_device %d", device); return 0; }
+int aclrtSetDevice(int32_t device) { RECORD("set_device %d", device); return device ? 107001 : 0; }
 int aclrtResetDevice(int32_t device) { RECORD("reset_device %d", device); return 0; }
 const char* aclrtGetSocName(void) { return getenv("FAKE_ACL_CHIP"); }
 const char* aclGetRecentErrMsg(void) { return "the fake was told to fail"; }

@@ -1,6 +1,10 @@
 """The calls to bisheng and ACL, against recording fakes. These show what is asked for, not that CANN accepts it."""
 
+import os
+import re
+import signal
 import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -8,6 +12,7 @@ import buildsys_runtime
 import pytest
 
 from buildsys import BuildError
+from tests.ascend.report import isolated
 from tests.cases import each
 from tests.support import Case
 
@@ -39,7 +44,7 @@ def recording_fake_bisheng(cann_home):
 
 @pytest.fixture
 def recording_fake_acl(tmp_path, monkeypatch):
-    library = tmp_path / "libfake_acl.so"
+    library = tmp_path / "libascendcl.so"
     source = Path(__file__).with_name("recording_fake_acl.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-Werror", source, "-o", library], check=True)
     monkeypatch.setenv("FAKE_ACL_LOG", str(tmp_path / "acl.log"))
@@ -118,3 +123,35 @@ def test_another_chip_and_a_failing_device_are_named(recording_fake_acl, monkeyp
 def test_a_type_that_the_chip_lacks_is_refused():
     with pytest.raises(BuildError, match=r"ascend:a2 cannot run the group of 'y'.*no float64"):
         Case("(double[4] x) => (double[4] y) { y = Sin(x) }").build(arch="ascend:a2")
+
+
+def report(*arguments, **environment):
+    command = (sys.executable, "-m", "tests.ascend.report", "--timeout=100", *arguments)
+    process = subprocess.run(
+        command, cwd=Path(__file__).parents[2], env=os.environ | environment, capture_output=True, text=True
+    )
+    return process.returncode, process.stdout + process.stderr
+
+
+def test_the_report_passes_in_the_emulator():
+    status, text = report("scalar_unit", "--precision=fp32", "--emulate")
+    assert status == 0 and text.endswith("scalar_unit, fp32\n1 passed\n"), text
+
+
+@pytest.mark.usefixtures("recording_fake_bisheng")
+def test_the_report_quotes_each_failure_and_goes_on(recording_fake_acl, cann_home):
+    refusal = """case "$*" in *-cube*) echo "error: no cube today" >&2; exit 1;; esac\nfor last"""
+    (cann_home / "bin" / "bisheng").write_text(FAKE_TOOL.replace("for last", refusal))
+    fakes = {"LD_LIBRARY_PATH": str(recording_fake_acl.parent), "FAKE_ACL_CHIP": "Ascend950PR", "FAKE_ACL_FAIL": "1"}
+    status, text = report("matmul_with_epilogue", "scalar_unit", "--precision=fp16", **fakes)
+    expected = (
+        "compiler +bisheng recording fake.*device +Ascend950PR.*target +ascend:a5.*"
+        "failed to build +matmul_with_epilogue, fp16.*error: no cube today.*"
+        "failed to run +scalar_unit, fp16.*the fake was told to fail.*1 failed to build, 1 failed to run"
+    )
+    assert status == 1 and re.search(expected, text, re.DOTALL), text
+
+
+def test_the_report_outlives_a_crash_and_a_hang():
+    assert isolated(lambda: os.kill(os.getpid(), signal.SIGKILL), 60) == (False, "died of SIGKILL")
+    assert isolated(signal.pause, 0.2) == (False, "no end in 0.2 s")

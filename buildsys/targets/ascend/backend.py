@@ -55,9 +55,9 @@ class AscendBackend:
         bisheng, toolchain = _find_bisheng(compiler), self.toolchain(compiler)
         if bisheng is None:
             return Compiled(toolchain, ())
-        roots = [Path(root) for root in (os.environ.get("PTO_LIB_PATH"), _home()) if root]
+        roots = [Path(root) for root in (os.environ.get("PTO_LIB_PATH"), cann_home()) if root]
         folders = [root / "include" for root in roots] + [
-            Path(_home(), "pkg_inc", each) for each in ("", "runtime", "profiling")
+            Path(cann_home(), "pkg_inc", each) for each in ("", "runtime", "profiling")
         ]
         program = (str(bisheng), *(f"-I{folder}" for folder in folders))
         headers = {name: text for name, text in sources.items() if name.endswith(".h")}
@@ -89,7 +89,7 @@ class AscendBackend:
         return Compiled(toolchain, tuple(modules))
 
 
-def _home() -> str:
+def cann_home() -> str:
     return os.environ.get("ASCEND_HOME_PATH") or os.environ.get("ASCEND_TOOLKIT_HOME") or _USUAL_HOME
 
 
@@ -97,7 +97,7 @@ def _find_bisheng(compiler: str | None) -> Path | None:
     if compiler:
         return Path(shutil.which(compiler) or compiler)
     places = (
-        Path(_home(), folder, "bisheng")
+        Path(cann_home(), folder, "bisheng")
         for folder in ("bin", "compiler/ccec_compiler/bin", "tools/bisheng_compiler/bin")
     )
     return next((place.resolve() for place in places if place.is_file()), None)
