@@ -49,8 +49,13 @@ static buildsys_status number_parameter(struct json config, const char* key, int
 static int64_t threads_of_an_instance(struct json config) {
   struct json groups = json_member(config, "instance_group");
   int64_t instances = 0;
-  for (size_t i = 0; !json_is(json_item(groups, i), ""); i++)
-    instances += json_integer(json_member(json_item(groups, i), "count"));
+  for (size_t i = 0; !json_is(json_item(groups, i), ""); i++) {
+    // A group's count is for each of its GPUs, which Triton has listed by now. Other kinds of group have none.
+    struct json group = json_item(groups, i);
+    size_t places = 1;
+    while (!json_is(json_item(json_member(group, "gpus"), places), "")) places++;
+    instances += json_integer(json_member(group, "count")) * (int64_t)places;
+  }
   int64_t threads = usable_threads() / (instances > 0 ? instances : 1);
   return threads ? threads : 1;
 }

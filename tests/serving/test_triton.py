@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import shared_memory
 
+from bench import ROOT
 from bench.servers import Server, wait_until
 from bench.traffic import Client
 from buildsys.bundle.reader import read_sources
@@ -233,3 +235,17 @@ def a_version_that_cannot_load_leaves_the_one_before_serving(triton):
     wait_until(lambda: "failed to load 'lookup' version 3" in triton.log, "the failure")
     with closing(Client(triton)) as client:
         assert client.infer("lookup", lookup_inputs(1, 5), ["y"])[1] == "2"
+
+
+def test_threads_are_divided_among_the_instances_of_every_gpu(tmp_path):
+    """Triton takes no KIND_GPU group without a GPU, so the backend's function is called directly."""
+    backend, program = ROOT / "runtime" / "triton", tmp_path / "divide_threads"
+    sources = (Path(__file__).with_name("divide_threads.c"), backend / "json.c")
+    includes = [f"-I{backend.parent / folder}" for folder in ("triton", "include", "src")]
+    subprocess.run(
+        ["cc", "-D_GNU_SOURCE", "-ffunction-sections", "-Wl,--gc-sections", *includes, *sources, "-o", program],
+        check=True,
+    )
+    on_gpus, on_cpu = {"kind": "KIND_GPU", "count": 2, "gpus": [0, 1, 3]}, {"kind": "KIND_CPU", "count": 2, "gpus": []}
+    for groups, threads in (([on_cpu], 24), ([on_gpus], 8), ([on_gpus, on_cpu], 6), ([on_gpus | {"count": 20}], 1)):
+        assert int(subprocess.check_output([program, json.dumps({"instance_group": groups})])) == threads
