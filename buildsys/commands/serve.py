@@ -20,7 +20,7 @@ from buildsys.serving.repository import read_servable
 @click.option("--metrics-port", type=serve.PORT, metavar="N", help="Triton's.  [default: the port plus 2]")
 @click.option("--ray", "cluster", metavar="ADDRESS", help="Run on this Ray cluster.")
 @click.option(
-    "--replicas", type=click.IntRange(1, 4096), metavar="N", help="[default: 1, or one for each Ray node or GPU]"
+    "--replicas", type=click.IntRange(1, 4096), metavar="N", help="[default: 1, or one for each Ray node or device]"
 )
 def command(
     triton: bool | None,

@@ -7,7 +7,7 @@ import shutil
 import signal
 import socket
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -19,6 +19,7 @@ import buildsys_runtime
 from buildsys_runtime.compile import find_library
 from buildsys_runtime.contents import sha256_of, signature
 from buildsys_runtime.serving.compatibility import check_successor
+from buildsys_runtime.serving.nodes import has_proxy_at
 from buildsys_runtime.serving.options import RAY_PREFIX, ServeOptions, Server, address, keeps_state, routes_of
 from buildsys_runtime.serving.watching import Watcher
 
@@ -29,6 +30,7 @@ from buildsys.system.scratch import temporary_folder
 
 # A Serve application has one route. These answer for the server as a whole, while any model is there.
 _SHARED_APPLICATIONS = {"buildsys": "/v2", "buildsys.metrics": "/metrics"}
+_ACCELERATORS = {"cuda": "GPU", "ascend": "NPU", "vulkan": "GPU"}  # Ray's resources, in the runtime's order of choice
 _MOST_RUNNING = 1024  # Ray lets this many more than --queue into a replica, whose own bound then holds.
 
 
@@ -47,21 +49,17 @@ def serving(bundles: Mapping[str, Path], options: ServeOptions, cluster: str, re
         from ray import serve
 
         nodes = [node for node in ray.nodes() if node["Alive"]]
-        resources, replicas = _placement(options, replicas, [model.first for model in models], nodes)
-        was_running = serve.context._get_global_client(raise_if_no_controller_running=False) is not None
-        serve.start(http_options={"host": options.host, "port": options.port}, logging_config={"log_level": "WARNING"})
-        # A cluster has one address for all its applications, and whoever came first chose it.
-        http = serve.context._get_global_client().http_config
-        if (http.host, http.port) != (options.host, options.port):
-            raise BuildError(f"Ray Serve already listens on that cluster: give --host {http.host} --port {http.port}")
+        families = {model.name: model.families for model in models}
+        resources, replicas = _placement(options.threads or 1, replicas, families.values(), nodes)
+        was_running = _start_serve(options)
         if taken := applications.keys() & serve.status().applications.keys():
             raise BuildError(f"the cluster already has the Serve application {min(taken)}: delete it, or give --name")
         stack.callback(_remove, applications, was_running)
         # Replicas that start later get the bundles from it, as long as this process lives.
-        shelf = ray.remote(num_cpus=0)(Shelf).options(scheduling_strategy=_on_this_node(ray)).remote()
+        shelf = _on_node(ray.get_runtime_context().get_node_id(), Shelf).remote()
         for model in models:
             model.shelve(shelf)
-        handles = _deploy(applications, shelf, options, resources, replicas)
+        handles = _deploy(applications, families, shelf, options, resources, replicas)
         runs = {name: handle.describe.remote(name).result() for name, handle in handles.items()}
         for model in models:
             stack.enter_context(watchers[model.name].calling(partial(model.shelve, shelf, handles[model.name])))
@@ -75,6 +73,7 @@ class _Model:
     def __init__(self, name: str, bundle: Path, options: ServeOptions) -> None:
         self.name, self._bundle, self._options, self._sha256 = name, bundle, options, ""
         self.first = self._live = read_servable(bundle, name, options.target, options.entry)
+        self.families = [target.partition(":")[0] for target in matching_targets(self.first, options.target)]
         if keeps_state(self.first):
             raise BuildError(
                 f"{bundle} keeps state between runs, and Ray sends each request to any replica: "
@@ -104,9 +103,31 @@ class _Model:
         return sha256
 
 
-def _on_this_node(ray: Any) -> Any:
-    node = ray.get_runtime_context().get_node_id()
-    return ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+def _on_node(node: str, actor_or_task: Any) -> Any:
+    import ray
+
+    strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
+    return ray.remote(num_cpus=0, scheduling_strategy=strategy)(actor_or_task)
+
+
+def _start_serve(options: ServeOptions) -> bool:
+    """Returns whether it was running already."""
+    import ray
+    from ray import serve
+
+    before = serve.status()
+    was_running = bool(before.proxies or before.applications)
+    serve.start(http_options={"host": options.host, "port": options.port}, logging_config={"log_level": "WARNING"})
+    if not (proxies := serve.status().proxies):
+        raise BuildError("Ray Serve runs on that cluster with no HTTP proxy: restart it with one")
+    # A cluster has one address for all its applications. Whoever came first chose it, and Ray's API does not tell it.
+    node = min(proxies, key=lambda node: proxies[node] != "HEALTHY")
+    if was_running and not ray.get(_on_node(node, has_proxy_at).remote(options.host, options.port)):
+        raise BuildError(
+            f"Ray Serve already listens on that cluster, and not at {address(options.host, options.port)}: "
+            "give the --host and --port that it was started with"
+        )
+    return was_running
 
 
 def _remove(applications: Collection[str], was_running: bool) -> None:
@@ -165,15 +186,24 @@ def _check_reachable(cluster: str) -> None:
         raise BuildError(f"no Ray cluster answers at {cluster}: {error}") from error
 
 
+def _accelerator(families: Collection[str], offered: Collection[str]) -> str | None:
+    """The resource for the first family that the runtime would try, of those that the cluster can run."""
+    wanted = [resource for family, resource in _ACCELERATORS.items() if family in families]
+    if found := next((resource for resource in wanted if resource in offered), None):
+        return found
+    # Vulkan also runs on devices that Ray does not count.
+    return None if "cpu" in families or "vulkan" in families else wanted[0]
+
+
 def _placement(
-    options: ServeOptions, asked: int | None, manifests: Sequence[Mapping[str, Any]], nodes: list[Any]
+    threads: int, asked: int | None, families: Iterable[Collection[str]], nodes: list[Any]
 ) -> tuple[dict[str, int], int]:
     """What each replica reserves, and how many there are. Ray would wait for ever for room that is not there."""
-    on_cuda = [[name.startswith("cuda") for name in matching_targets(each, options.target)] for each in manifests]
-    gpus = any(map(all, on_cuda)) or (any(map(any, on_cuda)) and any(node["Resources"].get("GPU") for node in nodes))
-    needs = {"CPU": options.threads or 1} | ({"GPU": 1} if gpus else {})
+    offered = {kind for node in nodes for kind, count in node["Resources"].items() if count}
+    accelerators = {kind: 1 for each in families if (kind := _accelerator(each, offered))}
+    needs = {"CPU": threads} | accelerators
     room = [int(min(node["Resources"].get(kind, 0) // count for kind, count in needs.items())) for node in nodes]
-    replicas = asked or max(1, sum(room if gpus else map(bool, room)))
+    replicas = asked or max(1, sum(room if accelerators else map(bool, room)))
     # With --replicas the user may be counting on an autoscaler.
     if replicas > sum(room):
         wanted = " and ".join(f"{count} {kind}" for kind, count in needs.items())
@@ -181,11 +211,12 @@ def _placement(
         if not asked:
             raise BuildError(f"{problem}; give --replicas to wait for it to grow")
         logging.getLogger("buildsys").info(f"Waiting for more nodes, since {problem}")
-    return {f"num_{kind.lower()}s": count for kind, count in needs.items()}, replicas
+    return needs, replicas
 
 
 def _deploy(
     applications: Mapping[str, tuple[str, list[str]]],
+    families: Mapping[str, list[str]],
     shelf: Any,
     options: ServeOptions,
     resources: Mapping[str, int],
@@ -200,14 +231,14 @@ def _deploy(
     replica = serve.deployment(
         Replica,
         num_replicas=replicas,
-        ray_actor_options=shares,
+        ray_actor_options={"num_cpus": shares.pop("CPU"), "num_gpus": shares.pop("GPU", 0), "resources": shares},
         max_ongoing_requests=options.queue + _MOST_RUNNING,
         max_queued_requests=options.queue,
         max_constructor_retry_count=2,
     )
-    own, quiet = replace(options, threads=resources["num_cpus"]), {"enable_access_log": False}
+    own, quiet = replace(options, threads=resources["CPU"]), {"enable_access_log": False}
     targets = [
-        serve.RunTarget(replica.bind(shelf, names, own), name, route, quiet)
+        serve.RunTarget(replica.bind(shelf, {each: families[each] for each in names}, own), name, route, quiet)
         for name, (route, names) in applications.items()
     ]
     for name in _SHARED_APPLICATIONS.keys() - serve.status().applications.keys():

@@ -7,6 +7,7 @@ import hmac
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -32,9 +33,15 @@ _STARTED = int(time.time())
 
 
 class Application:
-    def __init__(self, bundles: Mapping[str, Path | bytes], options: ServeOptions) -> None:
+    def __init__(
+        self, bundles: Mapping[str, Path | bytes], options: ServeOptions, devices: Mapping[str, int] | None = None
+    ) -> None:
+        """`devices` gives each model a device of its own, in place of the options'."""
         self._options, self.metrics = options, Metrics()
-        self.models = {name: Served(name, bundle, options, self.metrics) for name, bundle in bundles.items()}
+        self.models = {
+            name: Served(name, bundle, replace(options, device=devices[name]) if devices else options, self.metrics)
+            for name, bundle in bundles.items()
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

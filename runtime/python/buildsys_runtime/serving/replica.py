@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,7 @@ from starlette.responses import Response
 from buildsys_runtime.library import Error
 from buildsys_runtime.serving.application import Application
 from buildsys_runtime.serving.metrics import CONTENT_TYPE, exposition
+from buildsys_runtime.serving.nodes import device_number
 from buildsys_runtime.serving.options import RAY_PREFIX, ServeOptions
 from buildsys_runtime.serving.watching import Watcher
 
@@ -41,10 +42,13 @@ class Shelf:
 
 
 class Replica:
-    def __init__(self, shelf: Any, names: Sequence[str], options: ServeOptions) -> None:
+    def __init__(self, shelf: Any, families: Mapping[str, Sequence[str]], options: ServeOptions) -> None:
+        """`families` has, for each model, those of the targets that it may run."""
         self._shelf, self._watching = shelf, ExitStack()
-        watchers = {name: Watcher(name, partial(self._hash, name), 0.5) for name in names}
-        self._application = Application({name: self._fetch(name) for name in names}, options)
+        watchers = {name: Watcher(name, partial(self._hash, name), 0.5) for name in families}
+        gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
+        devices = {name: device_number(each, gpus) for name, each in families.items()}
+        self._application = Application({name: self._fetch(name) for name in families}, options, devices)
         for name, watcher in watchers.items():
             self._watching.enter_context(watcher.calling(partial(self._take_up, name)))
 
