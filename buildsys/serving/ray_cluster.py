@@ -245,13 +245,24 @@ def _deploy(
         front = serve.deployment(Front, ray_actor_options={"num_cpus": 0}).bind()
         targets.append(serve.RunTarget(front, name, _SHARED_APPLICATIONS[name], quiet))
     try:
-        handles = serve.run_many(targets)
+        handles = serve.run_many(targets, wait_for_applications_running=False)
     except (RuntimeError, serve.exceptions.RayServeException) as error:
-        found = [each for name, each in serve.status().applications.items() if name in applications]
-        reports = [each.message for application in found for each in application.deployments.values()]
-        cause = next(filter(None, reports), str(error)).strip().splitlines()[-1]  # the end of a traceback
-        raise BuildError(f"the replicas did not start: {cause}") from error
+        raise BuildError(f"the replicas did not start: {error}") from error
+    while not _have_started([target.name for target in targets], serve.status().applications):
+        time.sleep(0.2)
     return {name: handle for (_, names), handle in zip(applications.values(), handles, strict=False) for name in names}
+
+
+def _have_started(names: Collection[str], statuses: Mapping[str, Any]) -> bool:
+    """Ray's own wait would not end where only some replicas fail, as for want of a device: it retries them for ever."""
+    for name in names:
+        if name not in statuses:
+            raise BuildError(f"the Serve application {name} is gone from the cluster")
+        reports = [each.message for each in statuses[name].deployments.values() if "failed to start" in each.message]
+        if reports or statuses[name].status == "DEPLOY_FAILED":
+            cause = (*reports, statuses[name].message)[0].strip().rpartition("\n")[2]  # the end of a traceback
+            raise BuildError(f"the replicas did not start: {cause}")
+    return all(statuses[name].status == "RUNNING" for name in names)
 
 
 def _wait_while_deployed(applications: Collection[str]) -> str:

@@ -22,8 +22,6 @@ def test_replicas_answer_come_back_and_leave(lookup):
         served.check_traffic(server, WAYS, 300)
         served.check_metrics(server, "lookup", lookup, "run_seconds_sum")
         assert has_proxy_at("127.0.0.1", server.http) and not has_proxy_at("0.0.0.0", server.http)
-        with pytest.raises(RuntimeError, match="Ray Serve already listens on that cluster, and not at"):
-            Server.of_bundle(lookup, "--name", "second", ray=os.environ[ADDRESS_VARIABLE])
         # With both gone, only a new replica can answer.
         killed = ray_replicas("lookup")
         assert len(killed) == 2

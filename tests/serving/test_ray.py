@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from buildsys_runtime import Error
@@ -9,7 +10,7 @@ from buildsys_runtime.serving import nodes
 
 from bench import ROOT, sealed_ray
 from buildsys import BuildError
-from buildsys.serving.ray_cluster import _placement
+from buildsys.serving.ray_cluster import _have_started, _placement
 
 
 def test_a_bundle_is_served_on_a_two_node_cluster():
@@ -54,3 +55,13 @@ def test_only_vulkan_is_given_the_number_of_its_gpu(monkeypatch):
     assert nodes.device_number(["vulkan", "cuda"], ["3"]) == 3
     found["vulkan"] = "no driver"
     assert nodes.device_number(["cpu", "vulkan"], ["3"]) == 0
+
+
+def test_a_replica_that_ray_would_retry_for_ever_ends_the_wait():
+    def statuses(status, message=""):
+        return {"model": SimpleNamespace(status=status, message="", deployments={"": SimpleNamespace(message=message)})}
+
+    assert _have_started(["model"], statuses("RUNNING")) and not _have_started(["model"], statuses("DEPLOYING"))
+    report = "A replica failed to start with exception. Retrying. Error:\nTraceback\nthere is no Vulkan device 1\n"
+    with pytest.raises(BuildError, match=r"did not start: there is no Vulkan device 1$"):
+        _have_started(["model"], statuses("DEPLOYING", report))
