@@ -44,6 +44,7 @@ SHAPES = {
         ("llama-3.1-8b", transformers.LlamaConfig, (4096, 14336, 32, 32, 8), 128, 128256, False),
     )
 }
+HALF_FILES = ("llama-3.1-8b",)  # In float32 it would take 32 GB.
 # The makers' figures: bytes a second, and operations a second in dense fp16.
 CARDS = {"H100": (3.35e12, 989e12), "H200": (4.8e12, 989e12)}
 CACHED_TOKENS, TIMED_STEPS, MOST_SEQUENCES = 512, 24, 1024
@@ -70,7 +71,7 @@ class Exported(torch.nn.Module):
     def export(self, path: Path) -> None:
         config, tokens = self.model.config, {0: "batch", 1: "seq"}
         names = [f"{layer}.{kind}" for layer in range(config.num_hidden_layers) for kind in ("key", "value")]
-        past = (torch.zeros(2, config.num_key_value_heads, 5, config.head_dim) for _ in names)
+        past = (torch.zeros(2, config.num_key_value_heads, 5, config.head_dim, dtype=self.model.dtype) for _ in names)
         example = (torch.full((2, 3), 100), torch.ones(2, 8).long(), torch.arange(5, 8).repeat(2, 1), *past)
         torch.onnx.export(
             self.eval(),
@@ -205,7 +206,7 @@ def build(shape: str, settings: dict[str, Any], folder: Path) -> Path:
     model, name = folder / f"{shape}.onnx", "-".join([shape, *re.findall(r"\w+", str(settings))])
     with FileLock(model.with_suffix(".busy")):
         if not model.exists():
-            Exported(seeded_module(shape)).export(model)
+            Exported(seeded_module(shape).to(torch.float16 if shape in HALF_FILES else torch.float32)).export(model)
             gc.collect()
             torch.cuda.empty_cache()
     content = {"model": model.name, "task": "generate", "dims": {"batch": {"max": MOST_SEQUENCES}}}

@@ -270,6 +270,9 @@ def compile_graph(
     from buildsys.passes.tensor.rows import prove_independent_rows
 
     target, refused = find_target(options.arch), frozenset[str]()
+    if options.stitch == "persistent" and not target.persistence:
+        _log.warning("warning: %s has no persistent kernel, so it is built with `stitch: graph`", target.name)
+        options = options.in_separate_launches()
     for tries_left in count(_MOST_FALLBACKS, -1):
         dump = Dump(dump_folder, target.name)
         with step(f"Lowering for {target.name}"):

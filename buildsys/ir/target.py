@@ -227,10 +227,7 @@ class Target:
 
     def as_persistent(self) -> Target:
         """What is left of it for the tasks of a persistent kernel."""
-        if self.persistence is None:
-            raise BuildError(
-                f"{self.name} has no persistent kernel; its `stitch` may be graph, which is one submission"
-            )
+        assert self.persistence
         return replace(self, templates=self.persistence.templates, variants=1)
 
     def takes_winners(self, stitch: str) -> bool:

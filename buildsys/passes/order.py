@@ -246,7 +246,7 @@ def bound_options(graph: Graph, target: Target, options: TargetOptions) -> Targe
 
 
 def lower_to_tiles(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> TileGraph:
-    persistent = target.as_persistent() if options.stitch == "persistent" else None
+    persistent = target.as_persistent() if options.stitch == "persistent" and target.persistence else None
     options = bound_options(graph, target, options)
     groups = _form_groups(graph, target, options, dump)
     tuned = options.tuned if target.takes_winners(options.stitch) else None

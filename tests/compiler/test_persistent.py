@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from buildsys import BuildError
 from buildsys.bundle.reader import read_manifest
 from buildsys.frontend import import_model
 from buildsys.ir.dtypes import DType
@@ -102,9 +101,9 @@ def test_the_manifest_counts_the_launches_that_run():
 
 
 @pytest.mark.parametrize("arch", ["vulkan", "ascend:a2"])
-def test_other_targets_refuse(arch):
-    with pytest.raises(BuildError, match=f"{arch} has no persistent kernel"):
-        ENCODER.tiles(arch=arch, stitch="persistent")
+def test_other_targets_build_a_graph_and_say_so(arch, caplog):
+    built = Case("(float[9] x) => (float[9] y) { y = Neg(x) }").build(arch=arch, stitch="persistent")
+    assert built.executable.stitch == "graph" and f"{arch} has no persistent kernel" in caplog.text
 
 
 def test_a_band_touches_only_the_elements_that_it_claims():
