@@ -116,7 +116,7 @@ def test_one_bundle_serves_any_mix_of_lengths_under_a_window(tmp_path, arch, pre
 def test_other_targets_run_padded_with_the_same_answers(tmp_path):
     encoder = Encoder(tmp_path, **SKIPS)
     graph = optimised(encoder, "ascend:a2")
-    assert "no ragged axes" in graph.padding
+    assert graph.padding.startswith("padded positions are computed")
     assert_close(evaluate_graph(graph, AWKWARD), encoder.expected(AWKWARD))
 
 

@@ -65,11 +65,12 @@ def expected(inputs):
         ("vulkan", None, "graph"),
         ("ascend:a2", None, "graph"),
     ],
+    indirect=["arch"],
 )
 def test_each_sequence_attends_to_itself_alone(arch, precision, stitch):
     built = build(arch, precision, stitch=stitch)
     is_ragged = any(kernel.sequences for kernel in built.executable.kernels.values())
-    assert is_ragged == arch.startswith(("cpu", "cuda"))
+    assert is_ragged != arch.startswith("ascend")
     with built.load() as model:
         for lengths in LENGTHS:
             inputs = inputs_for(lengths)

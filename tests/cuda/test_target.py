@@ -38,8 +38,8 @@ def test_few_rows_get_small_tiles_and_many_get_persistent_blocks():
 @pytest.mark.parametrize(
     ("arch", "precision", "templates"),
     [
-        (HOPPER, DType.FLOAT16, {"warpgroup_gemm", "warpgroup_attention"}),
-        (AMPERE, DType.BFLOAT16, {"warp_gemm", "warp_attention"}),
+        (HOPPER, DType.FLOAT16, {"warpgroup_gemm", "sliced_gemm", "warpgroup_attention"}),
+        (AMPERE, DType.BFLOAT16, {"warp_gemm", "sliced_gemm", "warp_attention"}),
         (HOPPER, DType.FLOAT32, {"plain_gemm", "plain_attention"}),
     ],
 )

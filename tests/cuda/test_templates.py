@@ -122,7 +122,7 @@ def test_a_block_keeps_weights_that_would_come_again(columns, buffers, keeps):
     ids=["plain", "strided", "line", "volume", "stem", "grey", "patches", "far", "groups", "merged groups", "any size"],
 )
 def test_convolution(case, copy):
-    built = build(case)
+    built = build(case, template="warpgroup_gemm")
     assert copy in source_of(built, "warpgroup_gemm")
     case.check(built)
 
@@ -215,10 +215,13 @@ def test_plain_attention(masked, guarded):
     case.check(build(case, DType.FLOAT32, "plain_attention"))
 
 
-@pytest.mark.parametrize("case", [dense(136, 96, 70), attention(64, 64, SHAPES[:1])], ids=["gemm", "attention"])
-def test_bfloat16(case):
-    built = build(case, DType.BFLOAT16)
-    assert "typedef BFloat Operand" in source_of(built, "warpgroup")
+@pytest.mark.parametrize(
+    ("case", "template"),
+    [(dense(136, 96, 70), "warpgroup_gemm"), (attention(64, 64, SHAPES[:1]), "warpgroup_attention")],
+)
+def test_bfloat16(case, template):
+    built = build(case, DType.BFLOAT16, template)
+    assert "typedef BFloat Operand" in source_of(built, template)
     case.check(built)
 
 

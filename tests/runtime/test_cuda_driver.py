@@ -69,10 +69,10 @@ def test_host_arrays_of_changing_shapes_and_a_bad_index(driver, stitch):
 def test_the_graph_cache_is_bounded_and_keeps_what_is_in_use(driver):
     with driver.load() as model:
         driver.take("captures"), driver.take("destroyed")
-        for count in range(199, 99, -1):
+        for count in range(199, 49, -1):
             model.run({"ids": ids_of(200)}), model.run({"ids": ids_of(count)})
-        assert (driver.take("captures"), driver.take("destroyed")) == (101, 101 - 64)
-    assert driver.take("destroyed") == 64
+        assert (driver.take("captures"), driver.take("destroyed")) == (151, 151 - 128)
+    assert driver.take("destroyed") == 128
 
 
 def test_a_growing_state_needs_no_new_capture(tmp_path):

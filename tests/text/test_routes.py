@@ -8,7 +8,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-import httpx
+import httpx2
 import numpy as np
 import openai
 import pytest
@@ -166,7 +166,7 @@ def test_a_device_error_in_generation_fails_the_health_routes(generator, monkeyp
         return 0
 
     async def statuses():
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(application), base_url="http://test") as client:
+        async with httpx2.AsyncClient(transport=httpx2.ASGITransport(application), base_url="http://test") as client:
             before = await client.get("/v2/health/ready")
             answer = await client.post("/v1/completions", json={"prompt": "a"})
             return [each.status_code for each in (before, answer, await client.get("/v2/health/ready"))]

@@ -14,7 +14,7 @@ from buildsys.ir.execute import Module
 from buildsys.ir.target import Compiled, Job, RunJobs
 from buildsys.targets.rendering import read_headers, render_kernel
 from buildsys.targets.vulkan import spirv
-from buildsys.targets.vulkan.printer import SlangPrinter, rounds_to_integers
+from buildsys.targets.vulkan.printer import SlangPrinter
 from buildsys.targets.vulkan.record import VulkanRecord
 
 _LIBRARY = "libslang-compiler.so.0."
@@ -36,12 +36,10 @@ class VulkanBackend:
         program = (sys.executable, "-I", "-S", str(Path(__file__).with_name("slang.py")), str(_find_library(compiler)))
         headers = {name: sources[name] for name in read_headers("vulkan/include")}
         variants, jobs = list(_variants(kernels)), []
-        for stem, kernel in variants:
-            # This forbids the driver to reassociate, which only a generic kernel can afford.
-            flags = ("-fp-mode", "precise") if rounds_to_integers(kernel) and kernel.kind == "generic" else ()
+        for stem, _ in variants:
             file = f"{stem}.slang"
             files = {file: sources[file], **headers}
-            jobs.append(Job(toolchain, program, ("kernel.spv", file, *_FLAGS, *flags), files, "kernel.spv"))
+            jobs.append(Job(toolchain, program, ("kernel.spv", file, *_FLAGS), files, "kernel.spv"))
         modules = (
             Module(f"{stem}.spv", code, (x.name,), spirv.needs(code, x.dispatch.threads, x.dispatch.shared_bytes))
             for (stem, x), code in zip(variants, map(spirv.finished, run(jobs)), strict=True)

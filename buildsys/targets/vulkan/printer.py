@@ -137,7 +137,7 @@ class SlangPrinter(Printer):
     def cast(self, operand: str, source: DType, dtype: DType) -> str:
         if source is DType.INT32 and dtype in (DType.INT64, DType.UINT64):
             operand = f"to_int64({operand})"
-        return super().cast(operand, source, dtype)
+        return f"round_to_float16((float){operand})" if dtype is DType.FLOAT16 else super().cast(operand, source, dtype)
 
     def unroll_hint(self) -> str:
         return "[unroll]"

@@ -22,7 +22,8 @@ _OP_ACCESS_CHAIN = 65
 _OP_DECORATE = 71
 _OP_CONTROL_BARRIER = 224
 _OP_TYPE_MATRIX = 4456
-_SPEC_ID = 1
+_FLOAT_ARITHMETIC = (129, 131, 133, 136)  # OpFAdd, OpFSub, OpFMul and OpFDiv
+_SPEC_ID, _NO_CONTRACTION = 1, 42
 _WORKGROUP = 4
 _VULKAN_MEMORY_MODEL = 5345
 _PLACEHOLDERS = 1000  # as in matrices.slang.j2
@@ -66,7 +67,7 @@ def finished(code: bytes) -> bytes:
     Also drops the note that the source was Slang: it does nothing, and older tools reject a language they do not know.
     """
     instructions = [(opcode, words) for opcode, words in _instructions(code) if opcode != _OP_SOURCE]
-    instructions = list(_with_coherent_shared_memory(_with_specialised_matrices(instructions)))
+    instructions = list(_with_coherent_shared_memory(_with_specialised_matrices(_without_contraction(instructions))))
     widths = sorted({_operand(words, 1) for opcode, words in instructions if opcode == _OP_TYPE_FLOAT})
     parts = [code[:_HEADER_BYTES]]
     parts += [_encoded(_OP_CAPABILITY, capability) for capability, _ in _FLOAT_CONTROLS.values() if widths]
@@ -76,6 +77,17 @@ def finished(code: bytes) -> bytes:
             entry = _operand(words, 1)
             parts += [_encoded(_OP_EXECUTION_MODE, entry, mode, width) for mode in _FLOAT_CONTROLS for width in widths]
     return b"".join(parts)
+
+
+def _without_contraction(instructions: list[_Instruction]) -> list[_Instruction]:
+    """Otherwise Mesa takes (1 + x) - 1 for x. Slang's `-fp-mode precise` does not ask for this.
+
+    Kernels spell their multiply-adds out, so none is lost.
+    """
+    results = (_operand(words, 1) for opcode, words in instructions if opcode in _FLOAT_ARITHMETIC)
+    decorations = [(_OP_DECORATE, _encoded(_OP_DECORATE, each, _NO_CONTRACTION)) for each in results]
+    first = next(at for at, (opcode, _) in enumerate(instructions) if opcode == _OP_DECORATE)
+    return [*instructions[:first], *decorations, *instructions[first:]]
 
 
 def _with_specialised_matrices(instructions: list[_Instruction]) -> list[_Instruction]:

@@ -105,7 +105,8 @@ float ieee_log(float x) {
   return is_finite_nonzero(x) ? exponent * LN_2 + fraction : x;
 }
 
-float log_one_plus(float x) { return x < 0.5 ? log_near_one(x) : ieee_log(1.0 + x); }
+// Half of a tiny number may be flushed to zero.
+float log_one_plus(float x) { return abs(x) < 1e-30 ? x : x < 0.5 ? log_near_one(x) : ieee_log(1.0 + x); }
 
 float ieee_pow(float x, float y) {
   let is_whole = floor(y) == y;

@@ -9,6 +9,12 @@ float widen_float16(float16 stored) { return (float)stored; }
 float16 narrow_float16(float value) { return (float16)value; }
 float widen_bfloat16(bfloat16 stored) { return asfloat((uint)stored << 16); }
 
+// Mesa drops a conversion that the next one undoes. Swapping one NaN for another stands between them.
+float round_to_float16(float value) {
+  let bits = asuint16((float16)value);
+  return (float)asfloat16(bits == 0x7FFF ? (uint16_t)0x7E00 : bits);
+}
+
 bfloat16 narrow_bfloat16(float value) {
   let bits = asuint(value);
   return (bfloat16)((isnan(value) ? bits | 0x400000u : bits + 0x7FFFu + (bits >> 16 & 1u)) >> 16);
