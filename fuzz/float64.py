@@ -29,8 +29,8 @@ def _reduction(combine: Callable[[Array, tuple[int, ...], bool], Any]) -> Callab
     return lambda x, axes, keepdims: combine(x, tuple(axes), bool(keepdims))
 
 
-def _standardised(x: Array, axes: Any) -> Any:
-    centred = x - _mean(x, axes)
+def _standardised(x: Array, axes: Any, mean_error: float) -> Any:
+    centred = x - _mean(x, axes) * (1 + mean_error)
     return centred / np.sqrt(_mean(centred**2, axes) + _EPSILON)
 
 
@@ -146,16 +146,18 @@ PRODUCTS: dict[str, Callable[..., Any]] = {
     "Gemm": lambda x, w, bias, transB: x @ (w.T if transB else w) + bias,
     "MatMul": np.matmul,
 }
+CENTRING: dict[str, Callable[..., Any]] = {
+    "InstanceNormalization": lambda x, scale, bias, mean_error=0: (
+        _standardised(x, tuple(range(2, x.ndim)), mean_error) * _by_channel(scale, x) + _by_channel(bias, x)
+    ),
+    "LayerNormalization": lambda x, scale, bias, mean_error=0: _standardised(x, -1, mean_error) * scale + bias,
+}
 # Whether these overflow on huge operands depends on the order of their sums, which ONNX leaves open.
-SUMS: dict[str, Callable[..., Any]] = PRODUCTS | {
+SUMS: dict[str, Callable[..., Any]] = (PRODUCTS | CENTRING) | {
     "Attention": _attention,
     "AveragePool": _average_pool,
     "BatchNormalization": _batch_norm,
     "GlobalAveragePool": lambda x: _mean(x, tuple(range(2, x.ndim))),
-    "InstanceNormalization": lambda x, scale, bias: (
-        _standardised(x, tuple(range(2, x.ndim))) * _by_channel(scale, x) + _by_channel(bias, x)
-    ),
-    "LayerNormalization": lambda x, scale, bias: _standardised(x, -1) * scale + bias,
     "RMSNormalization": lambda x, scale: x / np.sqrt(_mean(x**2, -1) + _EPSILON) * scale,
     "ReduceL1": _reduction(lambda x, axes, keep: np.abs(x).sum(axes, keepdims=keep)),
     "ReduceL2": _reduction(lambda x, axes, keep: np.sqrt((x**2).sum(axes, keepdims=keep))),

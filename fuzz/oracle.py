@@ -17,7 +17,7 @@ import numpy as np
 import onnxruntime
 
 from buildsys.ir.operations import Array
-from fuzz.float64 import APPROXIMATED, EXACT, OPERATORS, PRODUCTS, SUMS, weigh_visible
+from fuzz.float64 import APPROXIMATED, CENTRING, EXACT, OPERATORS, PRODUCTS, SUMS, weigh_visible
 from fuzz.graphs import MASKED, Arrays, Node
 from fuzz.trials import Trial
 
@@ -53,7 +53,7 @@ class Oracle:
         given = (self.graph.weights | inputs).items()
         values = {name: each.astype(np.float64) if each.dtype.kind == "f" else each for name, each in given}
         turn = next(self._turns) if is_disturbed else 0
-        skips = is_disturbed and self.trial.family in ("cpu", "cuda") and turn % 2 == 0
+        skips = is_disturbed and self.trial.family != "ascend" and turn % 2 == 0
         self._may_overflow = turn % 8 > 1  # Left to chance, some sum of a long chain would overflow every time.
         with np.errstate(all="ignore"):
             for node in self.graph.nodes:
@@ -61,6 +61,10 @@ class Oracle:
                 result = np.asarray((self._skipping if skips else _computed)(node, operands))
                 if node.operator == "MatMul" and sums_in_turn:
                     result = np.where(np.isfinite(plain := _summed_in_turn(*operands)), plain, result)
+                if is_disturbed and node.operator in CENTRING:
+                    # A mean's own rounding shifts a whole row one way, which no noise on its elements does.
+                    error = self._noise(np.zeros(())) * _ROUNDING["fp32"][0]
+                    result = OPERATORS[node.operator](*operands, **node.attributes, mean_error=error)
                 if is_disturbed and node.operator in APPROXIMATED:
                     error = _FUNCTION_ERROR if self.trial.precision == "fp32" else _COARSE_FUNCTION_ERROR
                     size = np.nan_to_num(np.abs(operands[0]), posinf=0) if node.operator == "Gelu" else 1
