@@ -80,6 +80,17 @@ def test_an_operand_out_of_range_is_scaled_and_stays_on_the_tensor_cores(arch, u
     assert not narrowing(case).multiplied_wide
 
 
+def test_an_operand_whose_bound_overflows_float64_is_scaled():
+    """A softmax of one element has no sum left to recognise it by, so its bound is a quotient of two exponentials."""
+    case = Case(
+        """(float[1, 64] x) => (float[1, 64] y) {
+             n = LayerNormalization(x, gain)  s = Softmax<axis = 0>(n)  y = MatMul(s, w)
+           }""",
+        {"gain": np.full(64, 30, np.float32), "w": (64, 64)},
+    )
+    check(case, {"x": normal(1, 1, 64)}, arch=CUDA)
+
+
 def test_an_operand_that_no_scale_saves_is_multiplied_in_fp32():
     case = Case(
         """(float[8, 64] x) => (float[8, 64] y) {

@@ -69,8 +69,8 @@ class NarrowType:
         if not self._misfit(found):
             return 1.0
         size = found.magnitude if self.fits(found.reach) else found.reach
-        wanted = 2.0 ** math.floor(math.log2(self.limit / _MARGIN / size))
-        return min(max(wanted, 1 / _LARGEST_DOWNSCALE), 2.0**40)
+        wanted = min(max(self.limit / _MARGIN / size, 1 / _LARGEST_DOWNSCALE), 2.0**40)
+        return float(2.0 ** math.floor(math.log2(wanted)))
 
     def _misfit(self, found: Range) -> str | None:
         peak = max(found.typical * _PLAUSIBLE_PEAK, found.reach / _LOOSENESS * found.is_near_norm)
