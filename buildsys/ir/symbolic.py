@@ -322,6 +322,9 @@ def divide(index: Index, divisor: Index) -> tuple[Index, Index]:
     whole, rest = _split_multiples(index, divisor)
     if rest == 0 or _lies_below(rest, divisor):
         return whole, rest
+    if skew := _skew(rest, divisor):
+        quotient, remainder = divide(rest - skew * divisor, divisor)
+        return whole + skew + quotient, remainder
     for factor in _common_factors(rest, divisor):
         coarse, fine = _split_multiples(rest, factor)
         if fine == 0 or _lies_below(fine, factor):
@@ -432,6 +435,19 @@ def _split_multiples(index: Index, divisor: Index) -> tuple[Index, Index]:
                 _accumulate(whole, part)
                 _accumulate(rest, multiple, -1)
     return from_terms(whole), from_terms(rest)
+
+
+def _skew(index: Index, divisor: Index) -> Index:
+    """What to take out of the quotient where rows are read again one element longer, as in Transformer-XL's shift.
+
+    `(15*row + key) // 8` is `2*row + (key - row) // 8`, whose last term has only two values.
+    """
+    if isinstance(divisor, Expr):
+        return 0
+    steps = terms(index).items()
+    skew = from_terms({atoms: (n + 1) // divisor for atoms, n in steps if atoms and n > 4 and (n + 1) % divisor == 0})
+    low, high = bounds(index - skew * divisor)
+    return skew if high - low < 2 * divisor <= bounds(index)[1] - bounds(index)[0] else 0
 
 
 def _common_factors(index: Index, divisor: Index) -> list[Index]:

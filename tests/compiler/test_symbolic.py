@@ -59,6 +59,16 @@ def test_a_reshape_and_its_inverse_cancel_and_need_no_bounds_check(shape):
     assert bounds_conditions(unflatten(flat, shape), shape) == ()
 
 
+@pytest.mark.parametrize("divisor", range(2, 9))
+def test_a_skewed_division_keeps_its_value(divisor):
+    row, key = coordinates((divisor, divisor))
+    for multiple, shift in itertools.product((1, 2, 3, -2), (0, 1, -3)):
+        index = (multiple * divisor - 1) * row + key + shift
+        for point in ({row: y, key: x} for y in range(divisor) for x in range(divisor)):
+            found = evaluate(index // divisor, point), evaluate(index % divisor, point)
+            assert found == divmod(evaluate(index, point), divisor)
+
+
 def test_only_a_one_to_one_access_is_inverted():
     a, b = coordinates((N, 12))
     target = coordinate("target", N * 12)
