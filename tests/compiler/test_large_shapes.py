@@ -70,11 +70,12 @@ def test_a_transposed_convolution_has_patches_that_tma_can_gather():
 def test_tokens_that_are_resized_as_an_image_keep_their_channels_last(arch):
     case = Case(
         """(float[n, 24, 16] x) => (float[] y) {
-             p = MatMul(x, w)  t = Transpose<perm = [0, 2, 1]>(p)  i = Reshape(t, image)
+             p = MatMul(x, w)  b = Add(p, bias)  t = Transpose<perm = [0, 2, 1]>(b)  i = Reshape(t, image)
              r = Resize<mode = "linear">(i, , scales)  m = Neg(r)  j = Concat<axis = 1>(r, m)  y = Conv(j, f)
            }""",
         {
             "w": (16, 32),
+            "bias": (32,),
             "image": integers(0, 32, 4, 6),
             "scales": np.array([1, 1, 2, 2], np.float32),
             "f": (8, 64, 1, 1),

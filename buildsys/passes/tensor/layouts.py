@@ -51,6 +51,8 @@ def choose_layouts(graph: Graph) -> Graph:
         elif isinstance(node, Contract):
             products.add(node.output)
         elif isinstance(node, Map | Reduce):
+            if isinstance(node, Map) and any(x.value in products and x.indices == node.axes for x in node.loads):
+                products.add(node.output)  # as with a bias, which its epilogue will add
             node = _with_merged_axes_split(node, reordered, rewriter)
             loads = [load for load in node.loads if load.value in reordered]
             if isinstance(node, Reduce) and loads and loads[0].value.size == node.output.size * product(node.extents):
