@@ -22,6 +22,7 @@ DILATED = convolution("ConvTranspose<strides = [3], dilations = [2], group = 2>"
 STEM = convolution("Conv<strides = [2, 2], pads = [3, 3, 3, 3]>", [1, 3, 20, 20], (16, 3, 7, 7))
 GROUPED = convolution("Conv<group = 8, pads = [1, 1, 1, 1]>", [1, 64, 6, 6], (64, 8, 3, 3))
 PLAIN = convolution("Conv<pads = [1, 1, 1, 1]>", [1, 8, 7, 7], (16, 8, 3, 3))
+ATROUS = convolution("Conv<pads = [2, 3, 2, 3], dilations = [2, 3]>", [1, 8, 7, 7], (16, 8, 3, 3))
 WINOGRAD = (TilingRule("s", TileRequest(), section="conv", algorithm="winograd"),)
 
 
@@ -70,8 +71,9 @@ def test_on_cuda(case, arch):
     assert [each.program.kind for each in groups if Recompute in map(type, each.nodes)] == ["contract"]
 
 
-def test_winograd():
-    check(PLAIN, PLAIN.build(tiling=WINOGRAD))
+@pytest.mark.parametrize("case", [PLAIN, ATROUS], ids=["plain", "dilated"])
+def test_winograd(case):
+    check(case, case.build(tiling=WINOGRAD))
 
 
 def test_the_evaluator_agrees():

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from buildsys.errors import BuildError
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import bind, coordinates, coordinates_in, extent_of
+from buildsys.ir.indexing import bind, coordinates, coordinates_in, extent_of, strides_of
 from buildsys.ir.scalar import Scalar, Value
-from buildsys.ir.symbolic import Index, Shape, ceil_divide, evaluate, minimum
+from buildsys.ir.symbolic import Index, Shape, ceil_divide, minimum
 from buildsys.ir.target import Rates
 from buildsys.ir.tensor import Contract, Graph, Map, Node, Origin, Recompute, Reduce
 from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, is_constant
@@ -22,6 +22,30 @@ from buildsys.recipe.options import TargetOptions, TilingRule
 _PATCHES = Origin("im2col", "")
 # Winograd's F(2 x 2, 3 x 3) multiplies 16 times for four pixels, where the definition does 36 times.
 _FILTER_TRANSFORM = ((2, 0, 0), (1, 1, 1), (1, -1, 1), (0, 0, 2))  # doubled
+
+
+class _Line(NamedTuple):
+    """One axis of an image, in tiles of two outputs. Those lie `dilation` apart, so that they share two pixels."""
+
+    output: Index
+    tap: Index
+    dilation: int
+
+    @property
+    def tiles(self) -> Index:
+        return ceil_divide(extent_of(self.output), 2 * self.dilation) * self.dilation
+
+    @property
+    def tile(self) -> Index:
+        return self.output // (2 * self.dilation) * self.dilation + self.output % self.dilation
+
+    @property
+    def place(self) -> Index:
+        """Of the output in its tile."""
+        return self.output // self.dilation % 2
+
+    def first_of(self, tile: Index) -> Index:
+        return tile // self.dilation * 2 * self.dilation + tile % self.dilation
 
 
 def is_convolution(node: Node) -> bool:
@@ -59,7 +83,7 @@ def check_algorithm(rule: TilingRule, convolutions: Sequence[Contract]) -> None:
     if rule.algorithm == "winograd" and not any(map(fits_winograd, convolutions)):
         raise BuildError(
             f"{rule.place}: the tiling rule '{rule.match}' does not fit '{convolutions[0].origins[0].name}': winograd "
-            "needs constant 3 x 3 filters, one group, and stride and dilation 1; the nearest legal value is implicit"
+            "needs constant 3 x 3 filters, one group, and a stride of 1; the nearest legal value is implicit"
         )
 
 
@@ -75,19 +99,23 @@ def fits_winograd(node: Contract) -> bool:
     return bool(_lines(node))
 
 
-def _lines(node: Contract) -> list[tuple[Index, Index]]:
-    """The output's coordinate and the filter's tap on each of the two axes, if only their sum finds a pixel."""
+def _lines(node: Contract) -> list[_Line]:
+    """The two axes of the image, if a pixel on each is found by the output's coordinate and the filter's tap alone."""
     image, (batch, rows, columns) = node.left, node.roles
     if not isinstance(image, scalar.Load) or image.position is None or batch or len(columns) != 1:
         return []
     if len(node.inner) != 3 or node.left.dtype is not DType.FLOAT32 or not is_constant(node.right):
         return []
     lines = [
-        (row, tap)
+        _Line(row, tap, dilation)
         for index in image.position
         for row in rows
         for tap in node.inner
-        if extent_of(tap) == 3 and {row, tap} <= coordinates_in(index) and not coordinates_in(index - row - tap)
+        if extent_of(tap) == 3
+        and {row, tap} == coordinates_in(index)
+        and isinstance(dilation := (strides_of(index, [tap]) or [[0]])[0][0], int)
+        and dilation > 0
+        and not coordinates_in(index - row - dilation * tap)
     ]
     used = [axis for index in image.position for axis in coordinates_in(index)]
     return lines if len(lines) == 2 and len(used) == len(set(used)) else []
@@ -95,9 +123,10 @@ def _lines(node: Contract) -> list[tuple[Index, Index]]:
 
 def _winograd_pays(node: Contract, graph: Graph, rates: Rates) -> bool:
     """At the typical shape. Its weights are larger, and both transformed images are written and read again."""
-    down, across = (evaluate(extent_of(axis), graph.dimensions) for axis, _ in _lines(node))
+    lines = _lines(node)
+    area, tiles = graph.typical(extent_of(x.output) for x in lines), graph.typical(x.tiles for x in lines)
     pixels, filters, depth = (graph.typical(map(extent_of, axes)) for axes in (*node.roles[1:], node.inner))
-    channels, points = depth // 9, 16 * pixels // max(1, down * across) * math.ceil(down / 2) * math.ceil(across / 2)
+    channels, points = depth // 9, 16 * pixels // max(1, area) * tiles
 
     def microseconds(products: int, floats: int) -> float:
         return products / rates.macs + 4 * floats / rates.bytes
@@ -107,18 +136,19 @@ def _winograd_pays(node: Contract, graph: Graph, rates: Rates) -> bool:
 
 
 def _winograd(node: Contract) -> list[Node]:
-    (down, down_tap), (across, across_tap) = _lines(node)
+    down, across = _lines(node)
     (filters,), name = node.roles[2], node.output.name
-    others = tuple(axis for axis in node.roles[1] if axis not in (down, across))
-    channel = next(axis for axis in node.inner if axis not in (down_tap, across_tap))
-    tiles = (*map(extent_of, others), ceil_divide(extent_of(down), 2), ceil_divide(extent_of(across), 2))
+    others = tuple(axis for axis in node.roles[1] if axis not in (down.output, across.output))
+    channel = next(axis for axis in node.inner if axis not in (down.tap, across.tap))
+    tiles = (*map(extent_of, others), down.tiles, across.tiles)
 
     spread = Value(f"{name}.spread", DType.FLOAT32, (4, 4, *tiles, extent_of(channel)))
     i, j, *outer, tile_down, tile_across, depth = coordinates(spread.shape)
 
     def pixel(y: Index, x: Index) -> Scalar:
-        old = (*others, down, across, down_tap, across_tap, channel)
-        return scalar.substitute(node.left, bind(old, (*outer, 2 * tile_down, 2 * tile_across, y, x, depth)))
+        old = (*others, down.output, across.output, down.tap, across.tap, channel)
+        new = (*outer, down.first_of(tile_down), across.first_of(tile_across), y, x, depth)
+        return scalar.substitute(node.left, bind(old, new))
 
     def line(y: Index) -> Scalar:
         return pixel(y, _first(j)) + pixel(y, _second(j)) * _sign(j)
@@ -126,7 +156,7 @@ def _winograd(node: Contract) -> list[Node]:
     spreading = Map(spread, node.origins, line(_first(i)) + line(_second(i)) * _sign(i))
 
     # Element by element, so that no host's way of summing shows in the result.
-    weights = evaluate_over(node.right, (down_tap, across_tap, filters, channel)).astype(np.float64)
+    weights = evaluate_over(node.right, (down.tap, across.tap, filters, channel)).astype(np.float64)
     for _ in range(2):
         weights = np.stack([sum(weights[t] * row[t] for t in range(3)) for row in _FILTER_TRANSFORM], axis=1) / 2
     table = scalar.constant(f"{name}.filters", weights.astype(np.float32))
@@ -136,11 +166,11 @@ def _winograd(node: Contract) -> list[Node]:
     multiplying = Contract(products, node.origins, spread.shape[-1:], left, right)
 
     def gathered(y: int) -> Scalar:
-        place: Shape = (*others, down // 2, across // 2, filters)
-        a, b, c = (scalar.load(products, (down % 2 + y, across % 2 + x, *place)) for x in range(3))
-        return a + (b + c) * _parity(across)
+        place: Shape = (*others, down.tile, across.tile, filters)
+        a, b, c = (scalar.load(products, (down.place + y, across.place + x, *place)) for x in range(3))
+        return a + (b + c) * _parity(across.place)
 
-    result = gathered(0) + (gathered(1) + gathered(2)) * _parity(down)
+    result = gathered(0) + (gathered(1) + gathered(2)) * _parity(down.place)
     # The transforms subtract pixels, so an infinity would become a NaN, and a huge sum could overflow.
     return [spreading, multiplying, Recompute(node.output, node.origins, result, node.extents, node.term)]
 
@@ -159,4 +189,4 @@ def _sign(point: Index) -> Scalar:
 
 
 def _parity(index: Index) -> Scalar:
-    return scalar.select(scalar.holds(-(index % 2)), scalar.literal(1, DType.FLOAT32), -1)
+    return scalar.select(scalar.holds(-index), scalar.literal(1, DType.FLOAT32), -1)
