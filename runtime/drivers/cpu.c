@@ -187,8 +187,10 @@ static buildsys_status launch(buildsys_context* context, const struct call_recor
   const struct cpu_queue* queue = context->queue;
   struct timed_call timed = {device->kernels[call->kernel], fill_arguments(context, call), queue->pool, NULL, 0};
   int64_t tasks = context->values[call->blocks] * members_of(call);
-  if ((timed.tasks = claim_tasks(context, call, &timed.launch))) pool_run(queue->pool, run_timed, &timed, tasks);
-  else pool_run(queue->pool, timed.kernel, timed.arguments, tasks);
+  // A loop's iterations read the same weights. Taken in alternating order, the last of them are still in the cache.
+  bool backwards = context->is_odd_iteration;
+  if ((timed.tasks = claim_tasks(context, call, &timed.launch))) pool_run(queue->pool, run_timed, &timed, tasks, backwards);
+  else pool_run(queue->pool, timed.kernel, timed.arguments, tasks, backwards);
   return BUILDSYS_OK;
 }
 

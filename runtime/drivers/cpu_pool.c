@@ -38,6 +38,7 @@ struct pool {
   cpu_kernel* kernel;
   const void* arguments;
   int64_t first_task;
+  atomic_bool backwards;  // A late thread may see that of the launch before, which does no harm.
   _Alignas(CACHE_LINE) _Atomic uint32_t generation;
   atomic_int sleepers;
   atomic_bool stopping;
@@ -70,14 +71,18 @@ static uint64_t claim(struct worker* owner, bool from_front, uint64_t* first) {
   }
 }
 
+static void run_tasks(const struct pool* pool, int64_t first, int64_t count, bool backwards, void* scratch) {
+  for (int64_t i = 0; i < count; i++) pool->kernel(pool->arguments, first + (backwards ? count - 1 - i : i), scratch);
+}
+
 static void work(struct worker* self) {
   struct pool* pool = self->pool;
+  const bool backwards = atomic_load_explicit(&pool->backwards, memory_order_relaxed);
   uint64_t done = 0;
   for (int i = 0; i < pool->threads; i++) {
     struct worker* owner = &pool->workers[(self - pool->workers + i) % pool->threads];
-    for (uint64_t first, count; (count = claim(owner, owner == self, &first)); done += count)
-      for (uint64_t task = first; task < first + count; task++)
-        pool->kernel(pool->arguments, pool->first_task + (int64_t)task, self->scratch);
+    for (uint64_t first, count; (count = claim(owner, (owner == self) != backwards, &first)); done += count)
+      run_tasks(pool, pool->first_task + (int64_t)first, (int64_t)count, backwards, self->scratch);
   }
   if (done) atomic_fetch_sub(&pool->unfinished, done);
 }
@@ -113,13 +118,14 @@ static void* serve(void* argument) {
   }
 }
 
-void pool_run(struct pool* pool, cpu_kernel* kernel, const void* arguments, int64_t tasks) {
-  if (tasks == 1 || pool->threads == 1) {
-    for (int64_t task = 0; task < tasks; task++) kernel(arguments, task, pool->workers->scratch);
-    return;
-  }
+void pool_run(struct pool* pool, cpu_kernel* kernel, const void* arguments, int64_t tasks, bool backwards) {
   pool->kernel = kernel;
   pool->arguments = arguments;
+  if (tasks == 1 || pool->threads == 1) {
+    run_tasks(pool, 0, tasks, backwards, pool->workers->scratch);
+    return;
+  }
+  atomic_store_explicit(&pool->backwards, backwards, memory_order_relaxed);
   for (pool->first_task = 0; pool->first_task < tasks;) {
     uint64_t count = (uint64_t)(tasks - pool->first_task), threads = (uint64_t)pool->threads;
     if (count > UINT32_MAX) count = UINT32_MAX;

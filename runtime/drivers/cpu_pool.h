@@ -16,5 +16,5 @@ void pool_free(struct pool* pool);
 int pool_thread_of(const struct pool* pool, const void* scratch);
 int64_t pool_nanoseconds(void);
 
-// Returns when every task is done. The caller works too.
-void pool_run(struct pool* pool, cpu_kernel* kernel, const void* arguments, int64_t tasks);
+// Returns when every task is done. The caller works too. Each thread has the same share of the tasks in either order.
+void pool_run(struct pool* pool, cpu_kernel* kernel, const void* arguments, int64_t tasks, bool backwards);

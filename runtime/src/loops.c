@@ -23,6 +23,8 @@ buildsys_status take_loop_step(buildsys_context* context, int64_t* position) {
     return follow_counters(context);
   }
   bool enters = context->values[loop->condition] >= 0;
+  // A branch is a loop of at most one iteration, and must leave this as the loop around it has it.
+  if (*counter >= (enters ? 1 : 2)) context->is_odd_iteration = enters && *counter % 2;
   *position = enters ? *position + 1 : loop->end + 1 - first;
   if (loop->ends_segments) {
     reset_body(context, step, enters);

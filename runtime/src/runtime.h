@@ -112,6 +112,7 @@ struct buildsys_context {
   // A caller may bind two sets of device memory in turn. Each is then worth recording at once.
   enum turn { NO_TURNS, FIRST_TURN, SECOND_TURN } turn;
   int64_t segment, segment_end;      // the steps that are laid out
+  bool is_odd_iteration;             // of the innermost loop that has repeated
   int64_t* dimensions;               // -1 until measured
   bool* unknown;                     // by expression: whether it waits for a dimension to be measured
   int64_t* values;                   // by expression

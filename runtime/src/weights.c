@@ -45,7 +45,7 @@ buildsys_status read_weights(const buildsys_model* model, const struct tables* p
   if (threads > 1 && !model->first) {
     // Messages belong to a thread, so a failure here is left for the loop below to meet again and report.
     struct pool* pool;
-    if (!pool_create(threads, 0, &pool)) pool_run(pool, read_ahead, &reading, program->buffers.count);
+    if (!pool_create(threads, 0, &pool)) pool_run(pool, read_ahead, &reading, program->buffers.count, false);
     pool_free(pool);
   }
   FOR_ROWS(buffer, program->buffers) {

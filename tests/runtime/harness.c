@@ -105,7 +105,7 @@ static void share(buildsys_model* model) {
   int* arguments = counts;
   struct pool* pool;
   EXPECT(!pool_create(THREADS, sizeof(int64_t), &pool));
-  for (int tasks = 0; tasks <= MOST_TOKENS; tasks++) pool_run(pool, count_task, &arguments, tasks);
+  for (int tasks = 0; tasks <= MOST_TOKENS; tasks++) pool_run(pool, count_task, &arguments, tasks, tasks % 2);
   for (int task = 0; task < MOST_TOKENS; task++) EXPECT(counts[task] == MOST_TOKENS - task);
   pool_free(pool);
 }
