@@ -211,6 +211,7 @@ class Target:
     # The operand types in which its attention uses a mask's key ranges.
     skips_keys_in: tuple[DType, ...] = ()
     bias_rows: int = 0  # if any, the rows of a score's bias that its 16-bit attention reads together
+    many_scores: int = 1 << 22  # from which attention gains by launches that prepare its mask and its bias
     widest_head: int = WIDEST_HEAD  # of fused attention
     aliases_stores: bool = False  # whether its generic template can scatter; if not, a scatter copies its tensor
     has_ragged_axes: bool = False  # whether its shell can find a task's sequence; if not, sequences are padded

@@ -95,6 +95,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
     interleaves &= not (options.is_calibrated or options.asks_for_fp8)
     interleaves &= not (options.weight_format and options.precision_rules)
     splitting = target.concurrency if target.splits_depth and not options.weight_format else None
+    scores = target.many_scores
     quantizing = with_released_weights if options.forms_released_groups else quantize_weights
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("use_ragged_axes", partial(use_ragged_axes, widest_head=target.widest_head, is_allowed=may_be_ragged)),
@@ -141,8 +142,8 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("recompute_non_finite", recompute_non_finite),
         ("split_depth", partial(split_depth, rules=options.tiling, device=splitting)),
         ("demote", demote),
-        ("find_key_ranges", partial(find_key_ranges, operand_types=target.skips_keys_in)),
-        ("copy_biases", partial(copy_biases, rows_together=target.bias_rows)),
+        ("find_key_ranges", partial(find_key_ranges, operand_types=target.skips_keys_in, fewest_scores=scores)),
+        ("copy_biases", partial(copy_biases, rows_together=target.bias_rows, fewest_scores=scores)),
         ("hoist_indices", hoist_indices),
         ("align_rows", partial(align_rows, target=target)),
         ("split_reductions", partial(split_reductions, device=target.concurrency, rules=options.tiling)),

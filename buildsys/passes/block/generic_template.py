@@ -26,6 +26,8 @@ _THREADS_LOCATED, _STEPS = 3000, 8
 _SECTOR, _LINE, _WARP, _MEMORY_BYTES_A_CYCLE = 32, 128, 32, 12
 # Register tiling of a window reduction: the rows per thread, the most accumulators, and the least gain that pays.
 _ROWS_TOGETHER, _MOST_ACCUMULATORS, _WORTHWHILE_GAIN = (2, 4, 7, 8), 32, 1.5
+_WIDE_WINDOW = 25  # taps, below which a CPU waits for memory and not for multiply-adds
+_EVICTED_SLOWDOWN = 4
 _BLOCK_MICROSECONDS, _MANY_BLOCKS = 0.0012, 8192  # An H200 starts 80,000 blocks in 99 us.
 
 
@@ -64,11 +66,7 @@ class GenericTemplate:
             return [self._requested(program, rows, columns)]
         lanes = self._lanes(program)
         if self.threads == 1:
-            columns = longest if reduces else min(_WIDEST_TILE, -(-longest // lanes) * lanes)
-            tiles = [(rows, columns) for rows in (1, 4, 16, 64, 256, 1024)]
-            if not reduces and columns * _most_taps(program) > _LONG_TASK:
-                tiles += ((1, each) for each in (1024, 256, 64, 16) if each < columns)
-            return [self._schedule(*each, lanes, 1, 1) for each in tiles]
+            return self._for_one_thread(program, longest, lanes)
         widths = [1 << power for power in reversed(range(self.threads.bit_length()))]
         shapes = [(1, count) for count in dict.fromkeys((self._lanes(program, in_runs=True), lanes))]
         shapes += (
@@ -82,14 +80,26 @@ class GenericTemplate:
             wider = (each for each in (256, 512) if each <= self.most_threads and each * count * 4 <= longest)
             for width in (*widths, *(wider if reduces and longest > _LONG_ROW else ())):
                 rows = max(1, self.threads // width)
-                schedule = self._schedule(rows * together, longest if reduces else width * count, count, rows, width)
-                more = {"together": together} if together > 1 else {}
-                found.append(replace(schedule, options={**schedule.options, **more}))
+                columns = longest if reduces else width * count
+                found.append(self._schedule(rows * together, columns, count, rows, width, together))
         if lanes == 1 and not reduces and longest >= _STEPS * _WARP:
             found += (self._schedule(self.threads // x, x * _STEPS, 1, self.threads // x, x) for x in widths[:5])
         if not reduces and _gathers(program):
             found += [replace(x, tile={**x.tile, "row": x.tile["row"] * _STEPS}) for x in found if len(x.options) == 3]
         return found
+
+    def _for_one_thread(self, program: Program, longest: int, lanes: int) -> list[Schedule]:
+        reduces, taps = bool(row_reductions(program)), _most_taps(program)
+        columns = longest if reduces else min(_WIDEST_TILE, -(-longest // lanes) * lanes)
+        tiles = [(rows, columns) for rows in (1, 4, 16, 64, 256, 1024)]
+        if _is_transposition(program):
+            tiles += ((rows, min(columns, lanes)) for rows in (64, 256))
+        if not reduces and columns * taps > _LONG_TASK:
+            tiles += ((1, each) for each in (1024, 256, 64, 16) if each < columns)
+        # With one accumulator, each multiply-add of a wide window would wait for the one before it.
+        counts = reversed(_ROWS_TOGETHER) if taps >= _WIDE_WINDOW else ()
+        together = next((each for each in counts if register_tiles.gain(program, each) >= _WORTHWHILE_GAIN), 1)
+        return [self._schedule(rows * together, columns, lanes, 1, 1, together) for rows, columns in tiles]
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         options, lanes = schedule.options, schedule.options["lanes"]
@@ -100,7 +110,10 @@ class GenericTemplate:
         repeats = 1 + sum(math.prod(evaluate(extent_of(axis), sizes) for axis in each.over) for each in windows)
         element_bytes = repeats * sum(each.dtype.bytes for each in program.parameters if not each.constant)
         if self.threads == 1:
-            elements = min(rows, schedule.tile["row"]) * min(columns, schedule.tile["column"])
+            height, width = min(rows, schedule.tile["row"]), min(columns, schedule.tile["column"])
+            # Each column has a cache line of its own, and a wide tile evicts it before the next row can use it.
+            is_evicted = height < _SIMD_LANES or width > _SIMD_LANES
+            elements = height * width * (_EVICTED_SLOWDOWN if is_evicted and _is_transposition(program) else 1)
             return float(math.ceil(tasks / self.cores) * (0.1 + elements * element_bytes / self.bytes_per_microsecond))
         width = options["column_threads"]
         steps = (
@@ -146,8 +159,11 @@ class GenericTemplate:
         dispatch = Dispatch(task_count(program, schedule), builder.threads, builder.shared_bytes)
         return make_kernel(program, schedule, name, self.record, [function], dispatch)
 
-    def _schedule(self, rows: int, columns: int, lanes: int, row_threads: int, column_threads: int) -> Schedule:
+    def _schedule(
+        self, rows: int, columns: int, lanes: int, row_threads: int, column_threads: int, together: int = 1
+    ) -> Schedule:
         options = {"lanes": lanes, "row_threads": row_threads, "column_threads": column_threads}
+        options |= {"together": together} if together > 1 else {}
         return Schedule(self.name, {"row": rows, "column": columns}, options)
 
     def _requested(self, program: Program, rows: int, columns: int) -> Schedule:
@@ -179,6 +195,14 @@ class GenericTemplate:
 def _gathers(program: Program) -> bool:
     """Repeated rows come from the cache, so starting blocks of one vector a thread takes longer than their traffic."""
     return any(isinstance(each, tile.Load) and each.gather for each in program.operations)
+
+
+def _is_transposition(program: Program) -> bool:
+    """Whether it is a map in which some access steps to another cache line with each column."""
+    if _gathers(program) or any(isinstance(each, tile.Reduce | tile.Recompute) for each in program.operations):
+        return False
+    found = (strides_of(each.offset, [program.axes["column"].symbol]) for each in _accesses(program))
+    return any(affine and bounds(affine[0][0])[1] >= _SIMD_LANES for affine in found)
 
 
 def _most_taps(program: Program) -> int:

@@ -326,7 +326,10 @@ def lower_run(
     remaining = extent_of(axis) - chunk * frame.lanes
     if extent_of(axis) % frame.lanes == 0:
         return whole
-    partial = [*([frame.fill(padded, 0)] if padded else []), *statements(minimum(frame.lanes, remaining))]
+    # A C compiler vectorises a loop of a known count with no remainder loop.
+    is_known = not frame.vector_bytes and isinstance(extent_of(axis), int)
+    count = extent_of(axis) % frame.lanes if is_known else minimum(frame.lanes, remaining)
+    partial = [*([frame.fill(padded, 0)] if padded else []), *statements(count)]
     gains_by_being_whole = not frame.vector_bytes or any(isinstance(part, Copy) for part in block.parts(whole))
     if not gains_by_being_whole or bounds(remaining)[1] < frame.lanes:
         return partial

@@ -15,7 +15,7 @@ from buildsys.ir.indexing import bind, coordinates, extent_of, strides_of
 from buildsys.ir.scalar import Load, Scalar, Value
 from buildsys.ir.symbolic import ceil_divide, minimum
 from buildsys.ir.tensor import Attention, Graph, Map, MaskedAttention, Node, PagedAttention
-from buildsys.passes.tensor.key_ranges import FEWEST_SCORES, score_coordinates
+from buildsys.passes.tensor.key_ranges import score_coordinates
 from buildsys.passes.tensor.ranges import Ranges
 from buildsys.passes.tensor.rewriting import is_cheap, is_constant, offset_of, remove_dead_nodes, tabulate
 
@@ -23,16 +23,16 @@ _FEWEST_READS = 4  # of each element, for a copy to pay where the bias already r
 _LARGEST_IN_FP16 = 16  # Rounding such a bias changes a weight by at most 0.4%, as the rounding of Q and K does.
 
 
-def copy_biases(graph: Graph, rows_together: int) -> Graph:
-    copier = _Copier(graph, rows_together)
+def copy_biases(graph: Graph, rows_together: int, fewest_scores: int) -> Graph:
+    copier = _Copier(graph, rows_together, fewest_scores)
     for node in graph.nodes:
         copier.nodes.append(copier.with_copies(node) if isinstance(node, Attention) else node)
     return remove_dead_nodes(replace(graph, nodes=tuple(copier.nodes)))
 
 
 class _Copier:
-    def __init__(self, graph: Graph, rows_together: int) -> None:
-        self.graph, self.rows_together = graph, rows_together
+    def __init__(self, graph: Graph, rows_together: int, fewest_scores: int) -> None:
+        self.graph, self.rows_together, self.fewest_scores = graph, rows_together, fewest_scores
         self.nodes: list[Node] = []
         self.copies: dict[Scalar, Scalar] = {}
 
@@ -42,7 +42,7 @@ class _Copier:
 
     def with_copies(self, node: Attention) -> Attention:
         along = score_coordinates(node)
-        if isinstance(node, PagedAttention) or self.graph.typical(map(extent_of, along)) < FEWEST_SCORES:
+        if isinstance(node, PagedAttention) or self.graph.typical(map(extent_of, along)) < self.fewest_scores:
             return node
         # With key ranges, the whole score is evaluated only for a mask that leaves no interval.
         usual = node.unmasked if isinstance(node, MaskedAttention) else node.score

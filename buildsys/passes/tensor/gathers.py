@@ -72,5 +72,7 @@ def _reader_of(node: Map, graph: Graph) -> Map | None:
         return None
     loads = [load for load in reader.loads if load.value is node.output]
     position = safe_position(loads[0]) if len(loads) == 1 else None
-    is_transposed = position not in (None, reader.axes) and set(position or ()) == set(reader.axes)
-    return reader if is_transposed and _shared_indices(node, graph) else None
+    if position in (None, reader.axes) or set(only_symbols(position or ())) != set(only_symbols(reader.axes)):
+        return None
+    moved = replace_loads(reader, lambda load: node.element(position or ()) if load is loads[0] else load)
+    return reader if _shared_indices(node, graph) or _shared_indices(moved, graph) else None

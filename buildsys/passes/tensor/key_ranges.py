@@ -35,15 +35,14 @@ from buildsys.passes.tensor.rewriting import only_symbols, remove_dead_nodes, sa
 
 # A score that is lower by this much has a weight of exactly zero, whatever else is added to it.
 _HIDING = 1e30
-# Smaller attentions would gain less than the extra launches cost.
-_FEWEST_KEYS, FEWEST_SCORES = 256, 1 << 22
+_FEWEST_KEYS = 256  # Fewer have hardly a tile to skip.
 _DEEPEST_MASK = 12
 _WITH_RANGES = {Attention: MaskedAttention, RaggedAttention: RaggedMaskedAttention}
 
 
-def find_key_ranges(graph: Graph, operand_types: tuple[DType, ...]) -> Graph:
+def find_key_ranges(graph: Graph, operand_types: tuple[DType, ...], fewest_scores: int) -> Graph:
     """`operand_types` are those of the kernels that can use the ranges."""
-    finder = _Finder(graph)
+    finder = _Finder(graph, fewest_scores)
     for node in graph.nodes:
         if not (
             isinstance(node, Attention)
@@ -68,8 +67,8 @@ def score_coordinates(node: Attention) -> Shape:
 
 
 class _Finder:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, fewest_scores: int) -> None:
+        self.graph, self.fewest_scores = graph, fewest_scores
         self.nodes: list[Node] = []
         self.found: dict[tuple[Scalar, Shape], _Found] = {}
         self.hiding: dict[Value, bool] = {}
@@ -82,7 +81,7 @@ class _Finder:
         """Whether it has a mask that is worth the trouble."""
         along = score_coordinates(node)
         keys, rows, scores = (self.graph.typical(map(extent_of, each)) for each in (along[-1:], along[-2:-1], along))
-        if keys < _FEWEST_KEYS or rows < QUERY_BLOCK or scores < FEWEST_SCORES or not self._hides(node.score):
+        if keys < _FEWEST_KEYS or rows < QUERY_BLOCK or scores < self.fewest_scores or not self._hides(node.score):
             return False
         if not (parts := self._split(node.score, _DEEPEST_MASK)) or _is_plainly_causal(parts[2]):
             return False

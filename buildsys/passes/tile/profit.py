@@ -41,7 +41,7 @@ def refusal_to_join(graph: Graph, draft: Draft, node: Node, placement: Placement
     if placement.rebase is not None and not reduces_rows(node):
         return Refusal("it reduces across rows")
     is_wide_window = isinstance(draft.root, Reduce) and graph.typical(draft.root.extents) >= _WIDE_WINDOW
-    if placement.rebase is not None and is_wide_window and target.concurrency and target.concurrency.is_gpu:
+    if placement.rebase is not None and is_wide_window and target.concurrency:
         return Refusal("threads that share a row cannot each take several rows of a wide window")
     columns = graph.typical(map(extent_of, node.inner if placement.rebase is not None else draft.columns))
     points = graph.typical(map(extent_of, node.axes + node.inner))

@@ -46,6 +46,7 @@ def target(name: str) -> Target:
         widest_head=512,
         aliases_stores=True,
         bias_rows=1,
+        many_scores=1 << 20,
         has_ragged_axes=True,
         concurrency=Concurrency(machine.CORES, machine.CORES),
         rates=Rates(machine.MACS_PER_MICROSECOND, machine.BYTES_PER_MICROSECOND),

@@ -25,6 +25,7 @@ from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.passes.tile.attention import find_mask, sharing_heads, unmasked
 from buildsys.targets.cpu import machine, shortcuts
+from buildsys.targets.cpu.prefetch import panel_lines
 
 _RUN = 16
 _TILE_KEYS = 256
@@ -60,6 +61,7 @@ class _Attention(Record):
     by_key: list[Buffer]
     few: _Few | None
     ahead: Mapping[str, list[tuple[str, Index]]]
+    biases: list[tuple[str, Index]]  # the cache lines that the score's hook reads for `row`, from `key` on
     nan_rows_are_zero: bool
     has_sink: bool
     hides_keys: bool
@@ -115,6 +117,7 @@ class AttentionTemplate:
             by_key=list(by_key.values()),
             few=few,
             ahead={region: _ahead(program, region, _KEYS_AHEAD) for region in ("key", "value")},
+            biases=panel_lines(program, "unmasked" if mask.has_ranges else "score"),
             nan_rows_are_zero=program.nan_rows_are_zero,
             has_sink="sink" in program.regions,
             hides_keys=mask.hides_keys,

@@ -24,6 +24,7 @@ _OWN_FUNCTIONS = ("exp", "erf", "tanh")
 _MOST_UNROLLED_LANES = 4  # The compiler is left to unroll so short a loop.
 # A longer loop hides its own latency, and several vectors of it at a time would take seconds to compile.
 _MOST_WIDENED_STATEMENTS = 256
+_ZERO_LANES = 64  # as in kernel.h
 
 
 class CpuPrinter(Printer):
@@ -33,6 +34,7 @@ class CpuPrinter(Printer):
         self._hoisted: dict[Atom, str] = {}
         self._lane: Symbol | None = None
         self._sources: dict[block.Expression, block.Element] = {}
+        self._padded: dict[block.Expression, str] = {}
 
     def index_helpers(self, signed: str) -> dict[str, str]:
         return super().index_helpers(signed) | {
@@ -62,10 +64,10 @@ class CpuPrinter(Printer):
             rest, first, floats = split
             storing = f"store_saturated(&{self.place(first)}, {floats.name}, {loop.count});"
             return self.braced("", [*self.allocate(block.Allocate(floats)), *self._lanes(rest), storing])
-        hoisted = self._hoist_divisions(loop)
+        hoisted = [*self._hoist_divisions(loop), *self._point_at_padding(loop)]
         self._lane, self._sources = loop.symbol, lane_loops.sources(loop)
         lines = self.counted(loop.symbol.name, loop.count, self.statements(loop.body))
-        self._lane, self._sources, self._hoisted = None, {}, {}
+        self._lane, self._sources, self._hoisted, self._padded = None, {}, {}, {}
         if isinstance(loop.count, int) and loop.count % 16 == 0 and len(lines) <= _MOST_WIDENED_STATEMENTS:
             lines[0] = f"WHOLE_LANES({gcd(loop.count, 64)}) {lines[0]}"
         elif bounds(loop.count)[1] > _MOST_UNROLLED_LANES:
@@ -80,8 +82,13 @@ class CpuPrinter(Printer):
                 read = (
                     f"{self.operand(source.guard)} ? {self.place(source)} : 0" if source.guard else self.place(source)
                 )
-                return [f"{self.place(target)} = {read};"]
+                return [f"{self.place(target)} = {self._padded.get(source, read)};"]
         return super().statement(statement)
+
+    def expression(self, expression: block.Expression) -> str:
+        if isinstance(expression, block.Element) and expression in self._padded:
+            return self.widen(self._padded[expression], expression.buffer.dtype)
+        return super().expression(expression)
 
     def place(self, element: block.Element) -> str:
         """The lane is added in 64 bits, since the compiler must assume that a 32-bit index could wrap between lanes."""
@@ -91,6 +98,16 @@ class CpuPrinter(Printer):
         owner = self.arguments_member if element.buffer.space == "global" else ""
         step = self.index(affine[0][0] * self._lane)
         return f"{owner}{element.buffer.name}[(int64_t)({self.index(affine[1])}) + {step}]"
+
+    def _point_at_padding(self, loop: block.For) -> list[str]:
+        """A masked load would do, but takes hundreds of cycles where its address is in no mapped page."""
+        lines: list[str] = []
+        for element, first in lane_loops.padded_runs(loop).items() if bounds(loop.count)[1] <= _ZERO_LANES else ():
+            assert element.guard
+            pointer, name = f"const {self.stored_type(element.buffer.dtype)}*", f"padded{len(lines)}"
+            lines.append(f"{pointer} {name} = {self.operand(element.guard)} ? &{self.place(first)} : ({pointer})ZEROS;")
+            self._padded[element] = f"{name}[{loop.symbol.name}]"
+        return lines
 
     def _hoist_divisions(self, loop: block.For) -> list[str]:
         """A division by a variable is a call, as kernel.h explains, and a call would keep the loop scalar."""

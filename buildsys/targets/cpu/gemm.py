@@ -12,25 +12,29 @@ from dataclasses import dataclass
 from buildsys.ir.block import Dispatch, Kernel, Layout, Record
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten, strides_of
+from buildsys.ir.operations import TRANSCENDENTAL
 from buildsys.ir.symbolic import (
     Expr,
     Index,
+    Shape,
     Symbol,
     bounds,
     ceil_divide,
     coordinate,
     evaluate,
     round_up,
+    substitute,
     symbols,
     terms,
 )
 from buildsys.ir.target import TileRequest, choose, require_multiple
-from buildsys.ir.tile import REGION_AXES, Kind, Load, Packed, Program, Schedule, Store, Strided
+from buildsys.ir.tile import REGION_AXES, Apply, Kind, Packed, Program, Read, Schedule, Strided, Windowed
 from buildsys.ir.weight_formats import WeightFormat
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cpu import machine, shortcuts
 from buildsys.targets.cpu.machine import GROUP_COLUMNS, LINE_BYTES, PANEL_COLUMNS, STRIP_ROWS, TILE_STRIP_ROWS
+from buildsys.targets.cpu.prefetch import panel_lines
 
 # With this much K a strip fills half of L1, and a panel half of a small L2.
 _DEEPEST_TILE_BYTES = 4096
@@ -38,6 +42,7 @@ _DEEPEST_TILE_BYTES = 4096
 _MOST_LEFT_BYTES = 1 << 20
 _MOST_UNROLLED_RUNS = 32
 _SHORTEST_RUN = 8
+_SHORTEST_SKIPPED = 256  # A shorter step of K loses more by reloading its accumulators.
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,7 @@ class _Gemm(Record):
     store_lanes: int
     packed_stride: int
     pads_left: bool
+    in_image: Shape  # for `row` and `first_step`: none is negative, unless all of that step of K is padding
     keeps_left: bool  # from one panel to the next
     keeps_accumulators: bool  # from one step of K to the next
     unroll_packing: bool  # With constant steps, the divisions that find a window's taps fold away.
@@ -110,6 +116,7 @@ class GemmTemplate:
         pieces = math.ceil(depth * (1 if _rounds_left(program) else _operand_type(program).bytes) / _DEEPEST_TILE_BYTES)
         whole = round_up(round_up(depth, lanes), _steps_at_once(program))
         steps = request.k or (math.ceil(depth / pieces / unit) * unit if pieces > 1 else bounds(whole)[1])
+        steps = request.k or _steps_within_a_tap(program) or steps
         heights = [request.m] if request.m else _heights(program, depth if _left_is_direct(program) else steps)
         widths = [request.n] if request.n else [PANEL_COLUMNS * count for count in (1, 2, 4)]
         tiles = [{"row": rows, "column": columns, "depth": steps} for rows in heights for columns in widths]
@@ -121,7 +128,7 @@ class GemmTemplate:
         rows, columns, depth = (evaluate(program.extent(axis), sizes) for axis in ("row", "column", "depth"))
         height, width = min(rows, schedule.tile["row"]), min(columns, schedule.tile["column"])
         # The time to load one element of each operand, in multiply-adds.
-        left, right = (2 if _left_is_direct(program) else 8), (24 if program.panel else 60)
+        left, right = _left_cost(program), (24 if program.panel else 60)
         if _is_in_words(program):  # Dot-product instructions are faster, and AMX much faster.
             left, right = 24 * left, 32
         speed = machine.INT8_SPEEDUP[program.int16_terms] if _is_int8_gemm(program) else 1
@@ -165,6 +172,7 @@ class GemmTemplate:
             shared=_scratch(program, tile),
             packed_stride=_packed_stride(program, tile),
             pads_left=operand is DType.BFLOAT16 and depth % _steps_at_once(program) != 0,
+            in_image=_in_image(program, tile),
             keeps_left=tile["column"] > PANEL_COLUMNS,
             keeps_accumulators=bounds(depth)[1] > tile["depth"],
             unroll_packing=isinstance(depth, int) and depth <= min(tile["depth"], _MOST_UNROLLED_RUNS * lanes),
@@ -172,11 +180,23 @@ class GemmTemplate:
             has_whole_panels=program.extent("column") % PANEL_COLUMNS == 0,
             is_packed=bool(program.panel and right),
             picks=f"tensor{program.pick.parameter}" if program.pick else None,
-            store_lines=_store_lines(program),
+            store_lines=panel_lines(program, "store"),
             options=schedule.options,
         )
         functions = [*hooks, lower_hook(program, "store", store_lanes, 0, summed)]
         return make_kernel(program, schedule, name, record, functions, Dispatch(grid.tasks, 1, record.shared.bytes))
+
+
+def _left_cost(program: Program) -> int:
+    access = program.accesses["left"]
+    is_transposed = isinstance(access, Read) and _is_across(program, access.load.offset, "depth")
+    return 2 if _left_is_direct(program) else 60 if is_transposed else 8
+
+
+def _is_across(program: Program, offset: Index, axis: str) -> bool:
+    """Whether each step along the axis is to another cache line."""
+    affine = strides_of(offset, [program.axes[axis].symbol])
+    return affine is not None and bounds(affine[0][0])[1] >= GROUP_COLUMNS
 
 
 def _is_int8_gemm(program: Program) -> bool:
@@ -236,8 +256,31 @@ def _depth_lanes(program: Program) -> int:
     return _run_within(parts[-1], 64, 2 if len(parts) > 1 else 16)
 
 
+def _steps_within_a_tap(program: Program) -> int | None:
+    """For a deep dilated convolution. Many of its taps fall on padding, and such a step of K can then be skipped."""
+    access = program.accesses["left"]
+    if not isinstance(access, Windowed) or not program.panel or _is_in_words(program) or program.weight_format:
+        return None
+    channels, most = access.window.channels, _DEEPEST_TILE_BYTES // DType.FLOAT32.bytes
+    lengths = range(most, _SHORTEST_SKIPPED - 1, -PANEL_COLUMNS) if max(access.window.dilations) > 1 else ()
+    return next((each for each in lengths if channels % each == 0), None)
+
+
+def _in_image(program: Program, tile: Mapping[str, int]) -> Shape:
+    access = program.accesses["left"]
+    if not isinstance(access, Windowed) or tile["depth"] != _steps_within_a_tap(program):
+        return ()
+    first, within = _local("first_step", program, "depth"), coordinate("within", tile["depth"])
+    step = {program.axes["depth"].symbol: first // tile["depth"] * tile["depth"] + within}
+    return tuple(each for each in (substitute(x, step) for x in access.load.valid) if within not in symbols(each))
+
+
 def _store_lanes(program: Program) -> int:
-    parts = program.axes["column"].parts
+    """1 for a short epilogue that transposes, which is quicker a column at a time than by scatter instructions."""
+    parts, store = program.axes["column"].parts, program.regions["store"]
+    is_short = not any(isinstance(each, Apply) and each.operation in TRANSCENDENTAL for each in store.operations)
+    if is_short and all(_is_across(program, each.offset, "column") for each in store.stores):
+        return 1
     return next((lanes for lanes in (64, 32) if parts[-1] % lanes == 0), 16)
 
 
@@ -292,18 +335,6 @@ def _left_is_direct(program: Program) -> bool:
 
 def _direct_left(program: Program) -> _Direct | None:
     return _strided(program, "left", "depth", "row", _local("first_row", program, "row"))
-
-
-def _store_lines(program: Program) -> list[tuple[str, Index]]:
-    """The cache lines that the store's hook reads and writes for one row of a panel."""
-    store, row, column = program.regions["store"], program.axes["row"].symbol, program.axes["column"].symbol
-    accesses: list[Load | Store] = [each for each in store.operations if isinstance(each, Load) and not each.gather]
-    return [
-        (f"tensor{each.parameter}", each.offset + first)
-        for each in (*accesses, *store.stores)
-        if row in symbols(each.offset) and (strides_of(each.offset, [column]) or [()])[0] == (1,)
-        for first in range(0, PANEL_COLUMNS, 64 // program.parameters[each.parameter].dtype.bytes)
-    ]
 
 
 def _quantised_right(program: Program) -> _Quantised | None:

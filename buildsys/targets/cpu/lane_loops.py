@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from buildsys.ir import block
@@ -14,14 +14,7 @@ from buildsys.ir.symbolic import Expr, substitute, symbols
 
 def unguarded(loop: For) -> tuple[Expression, For] | None:
     """A test, and the loop for when it holds: without the guards that are the same in every lane."""
-    defined = {each.variable for each in block.parts(loop.body) if isinstance(each, Define)}
-
-    def is_uniform(test: Expression) -> bool:
-        return not any(
-            loop.symbol in symbols(part) if isinstance(part, Expr) else isinstance(part, Element) or part in defined
-            for part in block.parts(test)
-        )
-
+    is_uniform = _uniformity(loop)
     values = [each.value for each in loop.body if isinstance(each, Define | Assign)]
     guards = [each.guard for each in values if isinstance(each, Element) and each.guard and is_uniform(each.guard)]
     if not guards:
@@ -41,6 +34,17 @@ def unguarded(loop: For) -> tuple[Expression, For] | None:
     test = block.all_hold((), *tests)
     assert test is not None
     return test, replace(loop, body=tuple(map(simplified, loop.body)))
+
+
+def padded_runs(loop: For) -> dict[Element, Element]:
+    """Each guarded load of neighbouring elements whose guard is the same in every lane, and its first element."""
+    is_uniform, found = _uniformity(loop), {}
+    for each in (x.value for x in loop.body if isinstance(x, Define | Assign)):
+        if not (isinstance(each, Element) and each.guard and is_uniform(each.guard)):
+            continue
+        if first := _first_of_run(replace(each, guard=None), loop):
+            found[each] = first
+    return found
 
 
 def sources(loop: For) -> dict[Expression, Element]:
@@ -81,6 +85,17 @@ def without_saturation(loop: For) -> tuple[For, Element, Buffer] | None:
         replace(loop, body=(*loop.body[:-2], Assign(Element(floats, loop.symbol), value.operands[0]))),
         target,
         floats,
+    )
+
+
+def _uniformity(loop: For) -> Callable[[Expression], bool]:
+    """Tells whether an expression is the same in every lane."""
+    defined = {each.variable for each in block.parts(loop.body) if isinstance(each, Define)}
+    return lambda test: (
+        not any(
+            loop.symbol in symbols(part) if isinstance(part, Expr) else isinstance(part, Element) or part in defined
+            for part in block.parts(test)
+        )
     )
 
 

@@ -37,6 +37,9 @@ OPAQUE uint32_t divide_uint32_t(uint32_t a, uint32_t b) { return a / b; }
 OPAQUE uint64_t divide_uint64_t(uint64_t a, uint64_t b) { return a / b; }
 #define DIVIDE(type, a, b) (__builtin_constant_p(b) ? (type)(a) / (type)(b) : divide_##type((type)(a), (type)(b)))
 
+// What a lane loop reads in the place of padding.
+static const _Alignas(64) uint64_t ZEROS[64] __attribute__((unused)) = {0};
+
 // Memory that all tasks of a launch share, as large as a thread's scratch. The counters are zero, and must be left so.
 typedef struct {
   int32_t counters[1024];
