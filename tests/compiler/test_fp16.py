@@ -148,6 +148,18 @@ def test_what_a_quiet_input_sends_to_a_logarithm_root_or_divisor_stays_wide(arch
     check(case, {"x": normal(1e-5, 20, 64)}, arch=arch)
 
 
+@pytest.mark.parametrize("after", ["y = Log(sums)", "y = Sqrt(sums)", "mixed = MatMul(e, w)  y = Div(mixed, sums)"])
+def test_sums_of_small_exponentials_stay_wide_before_a_logarithm_root_or_divisor(after):
+    case = Case(
+        f"""(float[4, 32] x) => (float[4, 32] y) {{
+              scores = Gemm(x, w, bias)  e = Exp(scores)  sums = MatMul(e, positive)  {after}
+            }}""",
+        {"w": (32, 32), "bias": np.full(32, -22, np.float32), "positive": (32, 32)},
+    )
+    check(case, case.inputs({}))
+    assert not any(value.name.startswith("scores") for value in narrowing(case).multiplied_wide)
+
+
 def test_a_quiet_passage_of_a_normalised_signal_keeps_its_logarithm():
     before = "signal = LayerNormalization<axis = 0>(x, one)"
     text = SPECTRUM.format(before=before, after="y = Log(bands)").replace("frames", "20")

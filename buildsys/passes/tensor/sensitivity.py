@@ -66,20 +66,20 @@ def find_sensitive(graph: Graph, ranges: Ranges) -> Sensitive:
     trace(
         "an input of unknown scale reaches the logarithm",
         lambda part: quiet.intersection(part.operands) if part.operation == "log" else (),
-        lambda part: part in quiet and part not in ranges.normalised,
+        lambda part: part in quiet and part not in ranges.normalised and not _is_exponential(part),
         lambda node: not quiet.isdisjoint(_terms(node)),
     )
     trace(
         "an input of unknown scale reaches the root or divisor",
         lambda part: () if is_floored(part) else unscaled.intersection(_under(part)),
-        lambda part: part in unscaled,
+        lambda part: part in unscaled and not _is_exponential(part),
         lambda node: not unscaled.isdisjoint(_terms(node)),
     )
     # A norm with an ordinary epsilon amplifies nothing that fp16 flushes, so what it sums may be rounded.
     trace(
         "an input of unknown scale reaches the root or divisor",
         lambda part: unscaled.intersection(_under(part)),
-        lambda part: part in unscaled,
+        lambda part: part in unscaled and not _is_exponential(part),
         lambda node: not unscaled.isdisjoint(_terms(node)) and not isinstance(node, Reduce),
     )
     trace(
@@ -95,6 +95,11 @@ def find_sensitive(graph: Graph, ranges: Ranges) -> Sensitive:
 def _terms(node: Node) -> tuple[Scalar, ...]:
     """The expressions that the node's result is proportional to."""
     return (node.value,) if isinstance(node, Attention) else node.bodies
+
+
+def _is_exponential(part: Scalar) -> bool:
+    """It is tiny for an argument of ordinary size, so an unknown scale starts at it and goes back no further."""
+    return isinstance(part, Apply) and part.operation == "exp"
 
 
 def _under(part: Apply) -> tuple[Scalar, ...]:
@@ -118,7 +123,7 @@ def _is_geometric(node: Node) -> bool:
 
 
 def _unscaled(graph: Graph, ranges: Ranges, includes_norms: bool) -> set[Scalar]:
-    """The expressions that shrink with an input, because no bias or norm on the way has given them a scale."""
+    """The expressions that shrink with an input or an exponential, with no bias or norm on the way to scale them."""
     values = {value for value in graph.inputs if value.dtype.bytes > 1 and value not in graph.state.completed_by}
     parts: set[Scalar] = set()
 
@@ -127,6 +132,8 @@ def _unscaled(graph: Graph, ranges: Ranges, includes_norms: bool) -> set[Scalar]
             return isinstance(part, Load) and part.value in values
         if part in ranges.normalised:
             return includes_norms
+        if _is_exponential(part):
+            return ranges.of(part).least_magnitude < _FLOOR
         if part.operation in _ZERO_AT_ZERO:
             return part.operands[0] in parts
         if part.operation in ("add", "sub"):
