@@ -1,5 +1,7 @@
 """What the CPU does to keep dilated, depthwise and transposed work off its slow paths."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -39,6 +41,15 @@ def test_steps_of_k_end_with_the_taps_so_that_padding_is_skipped(dilations):
     case = dilated(256, *dilations)
     assert kernel_of(case, "contract")[1].tile["depth"] == 256
     case.check(case.build())
+
+
+def test_an_infinite_weight_meets_the_padding():
+    case, weights = dilated(256, 9, 8), np.ones((80, 256, 3, 3), np.float32)
+    weights[3, 5, 0, 0] = np.inf
+    case = replace(case, weights={"f": weights})
+    with case.build().load() as model:
+        y = model.run({"x": np.ones((2, 256, 12, 13), np.float32)})["y"]
+    assert np.isnan(y[:, 3, :9]).all() and np.isfinite(y[:, :3]).all()
 
 
 @pytest.mark.parametrize(("channels", "stride"), [(48, 1), (40, 2)])

@@ -39,6 +39,7 @@ def _best(region: Region, row: Axis, column: Symbol, count: int) -> tuple[Region
     if (
         count == 1
         or len(reductions) != 1
+        or any(isinstance(each, tile.Recompute) for each in region.operations)
         or column in reductions[0].over
         or not row.parts
         or row.parts[-1] % count != 0

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from buildsys.ir.indexing import coordinates_in, extent_of, strides_of
 from buildsys.ir.scalar import Load, Value
 from buildsys.ir.symbolic import Index, Symbol
@@ -43,6 +45,8 @@ def find_window(node: Contract, parameters: Mapping[Value, int], rename: Callabl
     if not in_order or len(kernel) != len(taps) or not (position[0] == 0 or isinstance(position[0], Symbol)):
         return None
     strides, dilations, padding = zip(*lines, strict=True)
+    if max(dilations) > 1 and not all(np.isfinite(x.data).all() for x in node.inputs if x.data is not None):
+        return None  # A kernel may skip the taps of such a window that are padding, but 0 times infinity is NaN.
     sizes, extents = tuple(map(rename, shape[1:-1])), tuple(rename(extent_of(axis)) for axis in outputs)
     return Window(
         parameters[image.value], rename(shape[0]), channels, sizes, extents, kernel, strides, dilations, padding
