@@ -139,10 +139,13 @@ SPECTRUM = """(float[frames, 64] x) => (float[frames, 16] y) {{
         "y = Sqrt(bands)",
         "y = Pow(bands, third)",
         "total = ReduceSum(bands, last)  y = Div(bands, total)",
+        "gained = Div(bands, small)  y = Tanh(gained)",
+        "y = MatMul(bands, huge)",
     ],
 )
-def test_what_a_quiet_input_sends_to_a_logarithm_root_or_divisor_stays_wide(arch, after):
+def test_what_a_quiet_input_sends_to_what_amplifies_it_stays_wide(arch, after):
     constants = {"tiny": number(1e-12), "third": number(1 / 3), "last": integers(-1)}
+    constants |= {"small": number(1e-8), "huge": normal(2e4, 16, 16)}
     text = SPECTRUM.format(before="signal = Identity(x)", after=after)
     case = Case(text, {"basis": (64, 48), "positive": (48, 16), **constants}, each("frames", 20))
     check(case, {"x": normal(1e-5, 20, 64)}, arch=arch)
@@ -185,6 +188,18 @@ def test_coordinates_keep_their_resolution(arch):
     )
     theta = np.array([[0.9, 0.01], [0.02, 0.9], [0.03, 0]], np.float32)
     check(case, {"x": normal(1, 1, 1, 6, 3000), "theta": theta}, arch=arch)
+
+
+@on(*TARGETS[:2])
+def test_a_detectors_boxes_keep_their_resolution(arch):
+    case = Case(
+        """(float[50, 32] x) => (float[] y) {
+             a = MatMul(x, w)  s = Sigmoid(a)  cell = Add(s, grid)  pixel = Mul(cell, stride)  t = Transpose(pixel)
+             low, high = Split<axis = 0, num_outputs = 2>(t)  y = Sub(high, low)
+           }""",
+        {"w": (32, 4), "grid": np.arange(0, 500, 10, dtype=np.float32)[:, None], "stride": number(8)},
+    )
+    check(case, case.inputs({}), arch=arch)
 
 
 def test_phases_keep_their_resolution():

@@ -46,7 +46,7 @@ class NarrowType:
         self.kept_wide: dict[Value, str] = {}
         candidates = self._candidates()
         for value in candidates:
-            if reason := sensitive.values.get(value) or self._misfit(ranges.of_value(value)):
+            if reason := self._misfit(ranges.of_value(value)) or sensitive.values.get(value):
                 self.kept_wide.setdefault(value, reason)
         self.narrowed = {value for value in candidates if value not in self.kept_wide}
 

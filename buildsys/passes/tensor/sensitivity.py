@@ -1,7 +1,7 @@
 """Finds the tensors whose rounding to 16 bits a later node would amplify.
 
-A logarithm, a root or a division amplifies small values, which fp16 flushes. A coordinate needs the same absolute
-precision at pixel 4,000 as at pixel 1, and fp16 has none left there.
+A logarithm, a root, a division or a huge factor amplifies small values, which fp16 flushes. A coordinate needs the same
+absolute precision at pixel 4,000 as at pixel 1, and fp16 has none left there.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from buildsys.ir.symbolic import bounds, product
 from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce, Scatter
 from buildsys.passes.tensor.norms import is_square
 from buildsys.passes.tensor.ranges import Ranges
+from buildsys.passes.tensor.rewriting import is_constant
 
 _ARITHMETIC = frozenset({"add", "sub", "mul", "div", "neg", "abs", "min", "max", "select", "cast", "require", "sqrt"})
 # These are about as small as their first operand, when that is small.
@@ -24,6 +25,10 @@ _STEPS_OR_PERIODS = frozenset({"floor", "ceil", "rem", "sin", "cos", "tan"})
 _FLOOR = 2.0**-10.5
 # A GEMM with so few terms applies an affine map to coordinates, and would gain nothing from tensor cores.
 _LARGEST_GEOMETRIC_K = 16
+# Times this, the step between fp16's subnormal numbers is as large as its rounding of 1.
+_HUGE_FACTOR = 2.0**13
+# After the last GEMM, values that are typically this large count pixels or cells, as a detector's boxes do.
+_PIXELS = 8.0
 
 Starts = Callable[[Apply], Iterable[Scalar]]
 
@@ -48,13 +53,17 @@ def find_sensitive(graph: Graph, ranges: Ranges) -> Sensitive:
                 needed = dict.fromkeys(_terms(node), reasons[node.output])
                 if isinstance(node, Contract | Attention):
                     found.operands.setdefault(node.output, reasons[node.output])
-            for part in reversed(scalar.walk(*node.bodies)):
+            term = [node.term] if isinstance(node, Contract) and node.left.dtype is node.right.dtype else []
+            for part in reversed(scalar.walk(*node.bodies, *term)):
                 if isinstance(part, Load) and part in needed:
                     reasons.setdefault(part.value, needed[part])
                 elif isinstance(part, Apply):
                     if part in needed and follows(part):
                         needed |= {each: needed[part] for each in part.operands if each.dtype.is_float}
-                    needed |= dict.fromkeys(starts(part), f"{what} in '{node.origins[0].name}'")
+                    started = dict.fromkeys(starts(part), reason := f"{what} in '{node.origins[0].name}'")
+                    needed |= started
+                    if started and part in term:
+                        found.operands.setdefault(node.output, reason)
         found.values = reasons | found.values
 
     def is_floored(part: Apply) -> bool:
@@ -75,6 +84,12 @@ def find_sensitive(graph: Graph, ranges: Ranges) -> Sensitive:
         lambda part: part in unscaled and not _is_exponential(part),
         lambda node: not unscaled.isdisjoint(_terms(node)),
     )
+    trace(
+        "an input of unknown scale reaches the huge factor",
+        lambda part: unscaled.intersection(_amplified(part, ranges)),
+        lambda part: part in unscaled and not _is_exponential(part),
+        lambda node: not unscaled.isdisjoint(_terms(node)),
+    )
     # A norm with an ordinary epsilon amplifies nothing that fp16 flushes, so what it sums may be rounded.
     trace(
         "an input of unknown scale reaches the root or divisor",
@@ -89,7 +104,26 @@ def find_sensitive(graph: Graph, ranges: Ranges) -> Sensitive:
         lambda node: isinstance(node, Map | Reduce | Scatter),
     )
     trace("it is a coordinate or a phase", _coordinates, lambda part: part not in ranges.normalised, _is_geometric)
+    pixels = (value for value in _after_the_last_gemm(graph) if ranges.of_value(value).typical >= _PIXELS)
+    found.values = dict.fromkeys(pixels, "it has the size of a coordinate, and no GEMM follows") | found.values
     return found
+
+
+def _after_the_last_gemm(graph: Graph) -> list[Value]:
+    multiplied: set[Value] = set()
+    for node in reversed(graph.nodes):
+        if node.output in multiplied or not _is_geometric(node):
+            multiplied.update(node.inputs)
+    return [node.output for node in graph.nodes if isinstance(node, Map) and node.output not in multiplied]
+
+
+def _amplified(part: Apply, ranges: Ranges) -> list[Scalar]:
+    """What it multiplies by a huge constant, or divides by a tiny one."""
+    first, last = part.operands[0], part.operands[-1]
+    if part.operation == "div":
+        return [first] * (is_constant(last) and 0 < ranges.of(last).typical * _HUGE_FACTOR <= 1)
+    pairs = ((first, last), (last, first)) if part.operation == "mul" and part.dtype.is_float else ()
+    return [each for each, factor in pairs if is_constant(factor) and ranges.of(factor).typical >= _HUGE_FACTOR]
 
 
 def _terms(node: Node) -> tuple[Scalar, ...]:
