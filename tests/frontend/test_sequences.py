@@ -58,3 +58,15 @@ def test_a_split_into_as_many_parts_as_the_run_has(split):
         inputs = {"x": floats(3, sum(lengths)), "lengths": np.array(lengths)}
         actual = with_lists(evaluate(model, **inputs))
         assert_close(without_lists(actual), without_lists(onnx_runtime(model, inputs)))
+
+
+@pytest.mark.parametrize("width", ["m", "4"])
+def test_a_longer_item_is_appended_to_a_split(width):
+    model = parse(
+        f"""(float[b, n] x, float[b, {width}] item) => (seq(float[]) all, float[] y) {{
+        parts = SplitToSequence<axis = 1>(x)  all = SequenceInsert(parts, item)
+        y = ConcatFromSequence<axis = 1>(all) }}"""
+    )
+    for rows, count in ((2, 3), (1, 1)):
+        inputs = {"x": floats(rows, count), "item": floats(rows, 4)}
+        assert_close(without_lists(with_lists(evaluate(model, **inputs))), without_lists(onnx_runtime(model, inputs)))

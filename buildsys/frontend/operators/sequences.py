@@ -62,6 +62,17 @@ def appended(graph: Builder, old: JoinedList, items: Sequence[Value]) -> JoinedL
     return JoinedList(concatenate(graph, [old.joined, *items], old.axis), old.axis, lengths)
 
 
+def _appended_to_rows(graph: Builder, old: StackedList, item: Value) -> StackedList | JoinedList:
+    shape = old.rows.shape[1:]
+    expect(len(item.shape) == len(shape), "the items of a sequence whose length varies must have the same rank")
+    unlike = [axis for axis, extent in enumerate(shape) if extent != item.shape[axis]]
+    if not unlike:
+        return StackedList(concatenate(graph, [old.rows, stack(graph, [item], 0)], 0))
+    # Only one axis may differ. Two dynamic extents may be equal under other names, so a fixed one is the likelier.
+    axis = max(unlike, key=lambda axis: isinstance(shape[axis], int) + isinstance(item.shape[axis], int))
+    return appended(graph, as_joined(graph, old, item, axis), [item])
+
+
 def _merged(graph: Builder, rows: Value, axis: int, new_axis: bool = False) -> Value:
     x = graph.transpose(rows, [*range(1, axis + 1), 0, *range(axis + 1, len(rows.shape))])
     return x if new_axis else graph.reshape(x, replaced(replaced(x.shape, axis), axis, product(x.shape[axis:][:2])))
@@ -125,7 +136,7 @@ def insert(graph: Builder, call: Call) -> Operand:
     if at_end and isinstance(sequence, JoinedList):
         return appended(graph, sequence, [call[1]])
     if at_end and isinstance(sequence, StackedList):
-        return StackedList(concatenate(graph, [sequence.rows, stack(graph, [call[1]], 0)], 0))
+        return _appended_to_rows(graph, sequence, call[1])
     items = _items(sequence)
     items.insert(_position(graph, call, 2, len(items), len(items)), call[1])
     return TensorList(tuple(items))
