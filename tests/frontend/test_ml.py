@@ -100,6 +100,12 @@ def test_a_linear_classifier(labels, transform):
     check("LinearClassifier", classlabels_ints=labels, post_transform=transform, **weights)
 
 
+@pytest.mark.parametrize("transform", ["NONE", "LOGISTIC"])
+def test_a_linear_classifier_with_one_score_for_two_classes(transform):
+    weights = {"coefficients": numbers(5), "intercepts": numbers(1)}
+    check("LinearClassifier", classlabels_ints=[4, 9], post_transform=transform, **weights)
+
+
 @pytest.mark.parametrize("kernel", ["LINEAR", "POLY", "RBF", "SIGMOID"])
 def test_support_vector_machines(kernel):
     common = {"kernel_type": kernel, "kernel_params": [0.3, 0.5, 3.0], "support_vectors": numbers(35)}

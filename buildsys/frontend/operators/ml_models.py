@@ -87,8 +87,10 @@ def linear_classifier(graph: Builder, call: Call) -> list[Value]:
     biases, classes, transform = call.need("intercepts"), class_count(call, "classlabels_ints"), transform_of(call)
     scores = _affine(graph, _features(graph, call), call.need("coefficients"), len(biases), biases)
     if len(biases) == 1:
-        expect(classes == 2 and transform == "NONE", "a single score needs two classes and no post_transform")
-        return [labels_of(graph, call, "classlabels_ints", exceeds(graph, scores, 0)), both_classes(graph, scores, 1)]
+        expect(classes == 2 and transform != "SOFTMAX", "a single score needs two classes, and takes no SOFTMAX")
+        labels = labels_of(graph, call, "classlabels_ints", exceeds(graph, scores, 0))
+        # The sigmoids of -score and score, since 1 - p would lose a small probability.
+        return [labels, transformed(graph, both_classes(graph, scores, 1 if transform == "NONE" else 0), transform)]
     expect(len(biases) == classes, "it needs an intercept for each class")
     return [
         labels_of(graph, call, "classlabels_ints", best_class(graph, scores)),
