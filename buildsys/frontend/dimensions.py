@@ -122,7 +122,12 @@ class Dimensions:
             self._replace(symbol, _extent(symbol.name, low, high))
 
     def learn_zero(self, difference: Index) -> None:
-        """Restarts if `difference == 0` gives one dimension as a sum of products of others."""
+        """Restarts if `difference == 0` gives one dimension as a sum of products of others.
+
+        An extent from data cannot define one, since the inputs' shapes are checked before the run measures it.
+        """
+        if not symbolic.symbols(difference) <= self.typical().keys():
+            return
         for name in reversed(self._extents):
             symbol = self._extents[name]
             if isinstance(symbol, Symbol) and symbol.name == name:

@@ -170,3 +170,12 @@ def test_a_squeeze_of_an_extent_that_is_a_formula():
     with built(case).load() as model:
         for length in (3, 6):
             assert_close(model.run(inputs := arrays(x=(1, 1, length))), case.expected(inputs))
+
+
+def test_lengths_from_data_do_not_define_an_inputs_extent():
+    case = Case("(float[n] x, int64[2] parts) => (float[] y, float[] z) { y, z = Split(x, parts) }")
+    with built(case).load() as model:
+        inputs = arrays(x=5) | {"parts": np.array([2, 3])}
+        assert_close(model.run(inputs), case.expected(inputs))
+        with pytest.raises(buildsys_runtime.Error, match="the sum of the parts"):
+            model.run(inputs | arrays(x=6))
