@@ -33,6 +33,7 @@ from buildsys.ir.tensor import (
     RaggedAttention,
     Reduce,
     Requirement,
+    SampleRules,
     ScatterByCopy,
     UserKernel,
     WithFasterBody,
@@ -74,6 +75,7 @@ class Builder:
         self.low_bit_types: dict[Value, str] = {}
         self.vanishing: dict[Value, frozenset[int]] = {}  # the axes that the model squeezes away when they are 1
         self.has_state = False
+        self.sample_rules = SampleRules()
         self.origin = Origin("", "")
         self.iterations: list[Index] = []  # the number of the current one, in each loop around what is being built
         self._names: dict[str, int] = {}

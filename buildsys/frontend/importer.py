@@ -121,7 +121,7 @@ class Importer:
         for rule in self.unused_rules:
             raise BuildError(f"{rule.place}: the operator rule '{rule.match}' matches no node")
         whole = Graph(tuple(inputs), outputs, *parts, head=head, masks=masks, leeway=Leeway(squeezes=squeezes))
-        return replace(whole, narrowed=graph.dimensions.narrowed), named
+        return replace(whole, narrowed=graph.dimensions.narrowed, sample_rules=graph.sample_rules), named
 
     def _graph(self, proto: GraphProto, scope: _Scope, outputs: Sequence[str]) -> list[Operand]:
         nodes = _needed_nodes(proto.node, outputs)

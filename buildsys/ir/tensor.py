@@ -618,6 +618,15 @@ class Leeway:
     squeezes: frozenset[Axis] = frozenset()  # what an output lacks when it is 1
 
 
+@dataclass
+class SampleRules:
+    """What operators ask of inputs beyond the graph's requirements. Only generated samples heed it."""
+
+    conditions: list[Index] = field(default_factory=list)  # The reference refuses shapes where one is negative.
+    totals: dict[Value, Index] = field(default_factory=dict)  # what a list of lengths adds up to
+    limits: dict[Value, Index] = field(default_factory=dict)  # what an offset stays below
+
+
 @dataclass(frozen=True)
 class Graph:
     """Nodes in an order in which they can run.
@@ -647,6 +656,7 @@ class Graph:
     padding: str = ""  # what has become of it, for people
     lengthening: Lengthening | None = None
     leeway: Leeway = Leeway()
+    sample_rules: SampleRules = field(default_factory=SampleRules)
     narrowed: Mapping[str, str] = field(default_factory=dict)  # by dimension, for people: how, and by which node
     as_named: Graph | None = None  # with the first axes of the inputs tied as their names say, if they are not here
 

@@ -46,10 +46,10 @@ def generate_samples(graph: Graph) -> list[Sample]:
 def nearest_valid_sizes(graph: Graph, wanted: Sizes) -> Sizes | None:
     """Moves one dimension at a time until every requirement holds."""
     sizes = {symbol: min(max(size, symbol.low), symbol.high) for symbol, size in wanted.items()}
+    needed = [*(each.condition for each in graph.requirements), *graph.sample_rules.conditions]
 
     def broken(sizes: Sizes) -> list[Index]:
-        known = (each.condition for each in graph.requirements if symbols(each.condition) <= sizes.keys())
-        return [condition for condition in known if evaluate(condition, sizes) < 0]
+        return [each for each in needed if symbols(each) <= sizes.keys() and evaluate(each, sizes) < 0]
 
     while conditions := broken(sizes):
         candidates = (
@@ -68,11 +68,18 @@ def nearest_valid_sizes(graph: Graph, wanted: Sizes) -> Sizes | None:
 def generate_sample(graph: Graph, sizes: Sizes, seed: int = 0) -> Sample:
     """Floats are normal; indices lie within what they index; an input called a mask pads every row but the first."""
     random, limits, inputs = np.random.default_rng(seed), _index_limits(graph, sizes), {}
-    for value in (value for value in graph.inputs if value.name not in graph.leeway.defaults):
+    totals = _evaluated(graph.sample_rules.totals, sizes)
+    for value in graph.inputs:
         shape = tuple(int(evaluate(extent, sizes)) for extent in value.shape)
         is_mask = "mask" in value.name.lower() and shape
-        if value in limits and not is_mask:
-            data: Array = random.integers(0, max(1, min(limits[value], int(value.dtype.highest))), shape)
+        if (default := graph.leeway.defaults.get(value.name)) is not None:
+            if _default_fits(graph, value, shape):
+                continue
+            data: Array = np.resize(default, shape)
+        elif value in totals:
+            data = np.diff(np.linspace(0, totals[value], int(np.prod(shape)) + 1).astype(int)).reshape(shape)
+        elif value in limits and not is_mask:
+            data = random.integers(0, max(1, min(limits[value], int(value.dtype.highest))), shape)
         elif is_mask:
             lengths = np.linspace(shape[-1], (shape[-1] + 1) // 2, int(np.prod(shape[:-1])))
             # Where positions are counted from a mask, as for GroupQueryAttention, results at padding are unspecified.
@@ -85,6 +92,22 @@ def generate_sample(graph: Graph, sizes: Sizes, seed: int = 0) -> Sample:
     return Sample(", ".join(f"{symbol}={size}" for symbol, size in sizes.items()) or "generated", inputs)
 
 
+def _default_fits(graph: Graph, value: Value, shape: tuple[int, ...]) -> bool:
+    """An input can be left out unless the others settle one of its axes at a size that its default lacks."""
+    defaults = graph.leeway.defaults
+    settled = {x for other in graph.inputs if other.name not in defaults for e in other.shape for x in symbols(e)}
+    return all(
+        stored == shape[axis]
+        or settled.isdisjoint(symbols(value.shape[axis]))
+        or (stored == 1 and (value.name, axis) in graph.leeway.stretches)
+        for axis, stored in enumerate(defaults[value.name].shape)
+    )
+
+
+def _evaluated(rules: Mapping[Value, Index], sizes: Sizes) -> dict[Value, int]:
+    return {value: int(evaluate(index, sizes)) for value, index in rules.items() if symbols(index) <= sizes.keys()}
+
+
 def _index_limits(graph: Graph, sizes: Sizes) -> dict[Value, int]:
     """For each integer input that indices are computed from, the shortest axis that they index."""
 
@@ -93,7 +116,7 @@ def _index_limits(graph: Graph, sizes: Sizes) -> dict[Value, int]:
         indices = {part.value for load in reads for part in loads(*load.children)}
         return [load.value for load in reads if load.value.dtype.is_integer and load.value not in indices]
 
-    limits: dict[Value, int] = {}
+    limits = _evaluated(graph.sample_rules.limits, sizes)
     for load in (load for node in graph.nodes for load in node.loads):
         for index, extent in zip(load.indices, load.value.shape, strict=True):
             roots = [part.value for part in loads(index)] if isinstance(index, Scalar) else []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -43,6 +43,8 @@ from buildsys.verification.sequences import run_in_sequence
 Expected: TypeAlias = list[tuple[Sample, dict[str, Array]]]
 Pairs: TypeAlias = dict[str, tuple[Array, Array]]  # by tensor: what a bundle gave, and what it should have
 
+_ADVICE = "so give `samples` in the recipe, or --input"
+
 
 class Verification:
     def __init__(self, recipe: Recipe, inputs: Sequence[Path], emulate: bool, reproducer: Path | None = None) -> None:
@@ -68,11 +70,19 @@ class Verification:
         return with_true_lengths(generate_samples(self.graph), self.model, self.recipe.interface)
 
     def _expected(self, reference: Reference | PartialReference) -> Expected:
+        def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
+            try:
+                return reference.run(inputs)
+            except BuildError as error:
+                if not self.is_generated:
+                    raise
+                raise BuildError(f"the reference refuses the generated inputs, {_ADVICE}: {error}") from None
+
         with step("Running the reference"):
             if self.graph.feedback:
-                results = list(run_in_sequence(self.graph, self.given, reference.run))
+                results = list(run_in_sequence(self.graph, self.given, run))
             else:
-                results = [(each, reference.run(each.inputs)) for each in self.given or self._generated]
+                results = [(each, run(each.inputs)) for each in self.given or self._generated]
         source = "generated inputs (the recipe has no samples)" if self.is_generated else "the given inputs"
         click.echo(f"Comparing with {reference.name} on {source}")
         return results
@@ -222,7 +232,7 @@ class Verification:
         except buildsys_runtime.Error as error:
             if is_failed_check(str(error)):
                 raise CheckFailed(f"{sample.label}: {error}") from None
-            advice = "; the generated inputs do not suit this model, so give it `samples`" if self.is_generated else ""
+            advice = f"; the generated inputs do not suit this model, {_ADVICE}" if self.is_generated else ""
             raise BuildError(f"{sample.label}: {error}{advice}") from None
 
 

@@ -193,3 +193,30 @@ def test_generated_lengths_are_those_of_the_attention(tmp_path):
     graph, reference = imported(model, s=(1, 9, 3), p=(0, 9, 4)), Reference(path, Interface())
     for sample in with_true_lengths(generate_samples(graph), path, Interface()):
         assert_close(evaluate_graph(graph, sample.inputs), reference.run(sample.inputs))
+
+
+ROTARY = "(float[b, 2, n, 8] x, int64[{}] p) => (float[] y) {{ y = com.microsoft.RotaryEmbedding(x, p, table, table) }}"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[b, 3] x, float[b, 3] h) => (float[] y) { y = Concat<axis = 1>(x, h) }",
+        "(float[n, 3] x, int64[k] parts) => (seq(float[]) y) { y = SplitToSequence(x, parts) }",
+        "(float[n, 3] x, int64[3] parts) => (seq(float[]) y) { y = SplitToSequence(x, parts) }",
+        "(float[2, n] x, int64[2] parts) => (float[] y, float[] z) { y, z = Split<axis = 1>(x, parts) }",
+        ROTARY.format("b, n"),
+        ROTARY.format(1),
+    ],
+)
+def test_generated_inputs_are_valid(tmp_path, text):
+    result = run("verify", initialised(tmp_path, text, h=floats(1, 3), table=floats(16, 4)))
+    assert (result.exit_code, result.output.count(" ok ") > 1) == (0, True), result.output
+
+
+def test_verify_asks_for_samples_when_the_reference_refuses_its_own(tmp_path):
+    # ONNX Runtime needs a ratio below 1, and generated integers are 1 to 3.
+    text = "(float[n] x, int64 k) => (float[] y) { r = Cast<to = 1>(k)  y = Dropout(x, r) }"
+    result = run("verify", initialised(tmp_path, text))
+    assert result.exit_code == 2
+    assert all(words in result.output for words in ("refuses the generated inputs", "`samples`", "--input"))

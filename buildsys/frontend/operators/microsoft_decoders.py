@@ -68,6 +68,10 @@ def rotary_embedding(graph: Builder, call: Call) -> Value:
     expect(len(x.shape) == 4, "the input must have 3 or 4 axes")
     graph.agree(declared or x.shape[3], turning, "the width that turns and twice that of the tables")
     if call.operator == "RotaryEmbedding":
+        # ONNX Runtime refuses more tokens than the tables have rows, even where every position is in range.
+        graph.sample_rules.conditions.append(spare := call[2].shape[0] - x.shape[2])
+        if len(call[1].shape) < 2:
+            graph.sample_rules.limits[call[1]] = spare + 1
         y = _rotate(graph, x, _given_positions(graph, call[1], x), call[2], call[3], call.get("interleaved"))
     else:
         y = _rotate_in_sections(graph, call, x)

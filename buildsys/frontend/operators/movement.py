@@ -192,6 +192,8 @@ def split_operator(graph: Builder, call: Call) -> list[Value]:
     x, count = call[0], len(call.wanted)
     axis, lengths = call.axis(len(x.shape)), call.integers(graph, "split", 1)
     expect(call.get("num_outputs", count) == count, "num_outputs differs from the number of outputs")
+    if (given := call.optional(1)) is not None:
+        graph.sample_rules.totals[given] = x.shape[axis]
     if not lengths:
         whole = x.shape[axis]
         if call.opset < 18:

@@ -195,6 +195,8 @@ def _varying_lengths(graph: Builder, given: Value, whole: Index) -> Value:
 def split_to_sequence(graph: Builder, call: Call) -> Operand:
     x, given, keep = call[0], call.optional(1), call.get("keepdims")
     axis = call.axis(len(x.shape))
+    if given is not None and given.shape:
+        graph.sample_rules.totals[given] = x.shape[axis]
     # The specification ignores keepdims beside a split of 1, but PyTorch's unbind relies on it, as ONNX Runtime allows.
     one_each = given is None or (not given.shape and graph.integers(given, "split") == [1])
     if one_each and not isinstance(x.shape[axis], int):
