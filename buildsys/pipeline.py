@@ -233,7 +233,7 @@ class Source:
         name = entry.recipe.name
         try:
             graph = entry.read()
-            for line in graph.narrowed.values():
+            for line in (*graph.narrowed.values(), *graph.fallbacks):
                 _log.info(line)
             batching = prove_independent_rows(graph)
             for options in map(entry.options, entry.recipe.targets):

@@ -28,6 +28,8 @@ class Proposal:
     state: Mapping[str, str]
     dims: dict[str, Dimension] = field(default_factory=dict)
     narrowed: Mapping[str, str] = field(default_factory=dict)  # by dimension: the node that sets its `max`
+    optional: Sequence[str] = ()  # the inputs that may be left out
+    fallbacks: Sequence[str] = ()
     task: Task | None = None  # what the model looks made for
     tokenizer: Path | None = None
     has_task: bool = False  # whether the files beside the model bear that out
@@ -47,6 +49,7 @@ def propose(model: Path, hub: HubFile | None, path: Path) -> Proposal:
         found.fault = error
         return found
     found.dims, found.narrowed = dict(_ranges(graph, inputs)), graph.narrowed
+    found.optional, found.fallbacks = list(graph.leeway.defaults), graph.fallbacks
     found.task = _likely_task(graph, found)
     if found.task in ("embed", "rerank"):
         # A recipe's `max` would override the limit that the model was trained for, and the graph's own holds anyway.

@@ -99,6 +99,11 @@ def _signature(found: Proposal) -> Iterator[str]:
         shape = ", ".join(str(axis) if isinstance(axis, int) else _quoted(axis) for axis in each.shape)
         note = "; the file has no shape for it, so one is needed here" if name in found.shapeless else ""
         yield f"#   {_quoted(name)}: [{shape}]  # {each.type}{note}"
+    if found.optional and not found.has_task:  # A task makes constants of them.
+        names = ", ".join(map(_quoted, found.optional[:_SHOWN_TENSORS]))
+        rest = len(found.optional) - _SHOWN_TENSORS
+        yield f"# Optional inputs, which have defaults: {names}{f' and {rest} more' if rest > 0 else ''}"
+    yield from map(_comment, found.fallbacks[:_SHOWN_TENSORS])
     outputs = ", ".join(map(_quoted, found.outputs[:_SHOWN_TENSORS]))
     yield from ("", "# Any tensors of the graph; the rest is cut away.", f"# outputs: [{outputs}]", "")
 

@@ -18,7 +18,7 @@ from buildsys.frontend.feedback import pair_state
 from buildsys.frontend.heads import has_head
 from buildsys.frontend.importer import Filled, Importer
 from buildsys.frontend.model_reader import TensorReader, read_model
-from buildsys.frontend.refusal import UnsupportedModel
+from buildsys.frontend.refusal import NeedsConstant, UnsupportedModel
 from buildsys.frontend.signature import DeclaredInput, declared_inputs, optional_inputs, output_names
 from buildsys.frontend.survey import Survey
 from buildsys.ir.dtypes import DType
@@ -55,6 +55,7 @@ def import_with_tensors(
         graph, named = job.settled()[0]
         return replace(graph, feedback=feedback), named
     optional = {name: each for name, each in optional_inputs(model, interface).items() if isinstance(each.type, DType)}
+    fallbacks: list[str] = []
     while True:
         try:
             graph, named = replace(job, inputs=inputs | optional).surveyed()
@@ -63,10 +64,24 @@ def import_with_tensors(
             if not optional:
                 raise
             needed = error.needed_inputs & optional.keys() or optional.keys()  # as constants
+            fallbacks += (
+                f"The input {name!r} is fixed at its default and cannot be fed, {_cause(error, name)}"
+                for name in sorted(needed)
+            )
             optional = {name: each for name, each in optional.items() if name not in needed}
     stored = {each.name: each for each in reversed(model.graph.initializer) if each.name in optional}
     leeway = replace(graph.leeway, defaults={name: np.array(job.tensors.read(stored[name])) for name in optional})
-    return replace(graph, leeway=leeway, as_named=graph.as_named and replace(graph.as_named, leeway=leeway)), named
+    as_named = graph.as_named and replace(graph.as_named, leeway=leeway)
+    return replace(graph, leeway=leeway, as_named=as_named, fallbacks=(*fallbacks, *graph.fallbacks)), named
+
+
+def _cause(error: BuildError, needed: str = "") -> str:
+    """Of many refused nodes, the one that needs this input as a constant, or else the first."""
+    if not isinstance(error, UnsupportedModel):
+        return f"since {error}"
+    needing = (each for each in error.refusals if isinstance(each[1], NeedsConstant) and needed in each[1].inputs)
+    place, reason = next(needing, error.refusals[0])
+    return f"for the node {place}: {reason}"
 
 
 @dataclass(frozen=True)
@@ -88,14 +103,20 @@ class _Job:
             (graph, named), learned = self.settled()
         except UnsupportedModel:
             survey = self._survey(Dimensions(self.shapes, self.interface))
-            if not survey or not survey.untied():
+            if not isinstance(survey, Survey) or not survey.untied():
                 raise
             return self._renamed(survey).surveyed()
         survey = self._survey(learned)
+        if isinstance(survey, BuildError):
+            line = f"No dynamic axis broadcasts at run time, and axes of one name must be equal, {_cause(survey)}"
+            return replace(graph, fallbacks=(line,)), named
         if survey and (untied := survey.untied()):
-            with suppress(BuildError):
+            try:
                 apart, tensors = self._renamed(survey).surveyed()
                 return replace(apart, as_named=graph if any(axis == 0 for _, axis in untied) else None), tensors
+            except BuildError as error:
+                axes = ", ".join(f"axis {axis} of {name!r}" for name, axis in untied)
+                graph = replace(graph, fallbacks=(f"The model's names decide the size of {axes}, {_cause(error)}",))
         return replace(graph, leeway=replace(graph.leeway, stretches=survey.stretches() if survey else {})), named
 
     def settled(self) -> tuple[Imported, Dimensions]:
@@ -128,8 +149,8 @@ class _Job:
         importer = Importer(self.model, self.tensors, builder, self.interface.operators)
         return importer.run(self.inputs, self.outputs, self.interface, self.filled)
 
-    def _survey(self, learned: Dimensions) -> Survey | None:
-        """None if there is nothing to find, or if the model builds only with its axes tied."""
+    def _survey(self, learned: Dimensions) -> Survey | BuildError | None:
+        """None if there is nothing to find, and the error if the model builds only with its axes tied."""
         declared = Dimensions(self.shapes, self.interface, learned.reads_formulas)
         dynamic = [x for name in self.inputs for x in declared.shape(name) if not isinstance(x, int)]
         if len(learned.typical()) == len(dynamic):
@@ -137,8 +158,8 @@ class _Job:
         survey = Survey(self.shapes, self.interface, declared, learned)
         try:
             survey.read(self._import(survey)[0])
-        except BuildError:
-            return None
+        except BuildError as error:
+            return error
         return survey
 
     def _renamed(self, survey: Survey) -> _Job:

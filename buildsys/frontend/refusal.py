@@ -24,6 +24,7 @@ class UnsupportedModel(BuildError):
         lines = [f"  {place}: {reason}" for place, reason in refusals]
         count = "1 node" if len(lines) == 1 else f"{len(lines)} nodes"
         super().__init__("\n".join([f"{count} of the model cannot be built:", *lines]))
+        self.refusals = refusals
         self.reasons = [reason for _, reason in refusals]
         self.needed_inputs = frozenset().union(*(r.inputs for r in self.reasons if isinstance(r, NeedsConstant)))
         self.needed_inputs = self.needed_inputs or frozenset(shape_inputs)

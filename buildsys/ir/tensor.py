@@ -658,6 +658,7 @@ class Graph:
     leeway: Leeway = Leeway()
     sample_rules: SampleRules = field(default_factory=SampleRules)
     narrowed: Mapping[str, str] = field(default_factory=dict)  # by dimension, for people: how, and by which node
+    fallbacks: tuple[str, ...] = ()  # for people: what the import gave up in order to build, and why
     as_named: Graph | None = None  # with the first axes of the inputs tied as their names say, if they are not here
 
     @property

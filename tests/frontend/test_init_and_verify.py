@@ -220,3 +220,12 @@ def test_verify_asks_for_samples_when_the_reference_refuses_its_own(tmp_path):
     result = run("verify", initialised(tmp_path, text))
     assert result.exit_code == 2
     assert all(words in result.output for words in ("refuses the generated inputs", "`samples`", "--input"))
+
+
+def test_init_and_build_say_which_defaults_can_be_fed(tmp_path, caplog):
+    caplog.set_level("INFO", "buildsys")
+    text = "(float[n, 3] x, float[3] h, int64[1] ax) => (float[] y) { s = Add(x, h)  y = Unsqueeze(s, ax) }"
+    recipe = initialised(tmp_path, text, h=floats(3), ax=[1])
+    line = "The input 'ax' is fixed at its default and cannot be fed, for the node 'y' (Unsqueeze): axes must be known"
+    assert "# Optional inputs, which have defaults: h\n" in recipe.read_text() and line in recipe.read_text()
+    assert run("build", recipe, "-o", tmp_path / "net.bundle").exit_code == 0 and line in caplog.text

@@ -179,3 +179,18 @@ def test_lengths_from_data_do_not_define_an_inputs_extent():
         assert_close(model.run(inputs), case.expected(inputs))
         with pytest.raises(buildsys_runtime.Error, match="the sum of the parts"):
             model.run(inputs | arrays(x=6))
+
+
+def test_a_failed_survey_names_its_node():
+    case = Case(
+        """(float[n] a, float[n] b) => (float[] y)
+        { p = Shape(a)  q = Shape(b)  axes = Sub(p, q)  s = Add(a, b)  y = Unsqueeze(s, axes) }"""
+    )
+    (line,) = import_model(case.model()).fallbacks
+    assert line.startswith("No dynamic axis broadcasts at run time") and "'y' (Unsqueeze)" in line
+
+
+def test_a_refusal_that_names_no_input_says_which_defaults_it_costs():
+    case = Case("(float[k, k] w) => (float[] y) { y = Det(w) }", {"w": (2, 2)})
+    (line,) = import_model(case.model()).fallbacks
+    assert line.startswith("The input 'w' is fixed at its default") and "'y' (Det)" in line
