@@ -28,7 +28,10 @@ class Sample:
 
 
 def read_sample(path: Path, graph: Graph) -> Sample:
-    return Sample(path.name, in_types(read_arrays(path), {value.name: value.dtype.numpy for value in graph.inputs}))
+    try:
+        return Sample(path.name, in_types(read_arrays(path), {value.name: value.dtype.numpy for value in graph.inputs}))
+    except ValueError as error:
+        raise BuildError(f"the sample {path} does not fit: {error}") from None
 
 
 def generate_samples(graph: Graph) -> list[Sample]:

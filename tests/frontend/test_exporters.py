@@ -204,12 +204,19 @@ def test_grouped_query_attention_with_sinks_is_fused(attribute, sinks):
 
 
 def test_samples_take_the_model_s_types_where_no_value_changes(tmp_path):
-    arrays = {"real": np.array([0.1, np.inf], ">f8"), "whole": np.array([7], ">i4"), "huge": np.array([1e300, 1 << 40])}
-    np.savez(tmp_path / "sample.npz", wide=np.array([1 << 40]), half=np.array([0.5]), **arrays)
-    types = {"real": "f4", "whole": "i8", "huge": "f4", "wide": "i4", "half": "i8"}
+    arrays = {"real": np.array([0.1, np.inf], ">f8"), "whole": np.array([7], ">i4"), "counts": np.array([3.0, -2.0])}
+    np.savez(tmp_path / "sample.npz", **arrays)
+    types = {"real": "f4", "whole": "i8", "counts": "i8"}
     got = in_types(read_arrays(tmp_path / "sample.npz"), {name: np.dtype(each) for name, each in types.items()})
-    assert [got[name].dtype for name in types] == list(map(np.dtype, ("f4", "i8", "f8", "i8", "f8")))
+    assert [got[name].dtype for name in types] == list(map(np.dtype, types.values()))
     assert got["real"].tolist() == [np.float32(0.1), np.inf] and got["whole"] == 7
+    assert got["counts"].tolist() == [3, -2]
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(1e5, "f2"), (1 << 40, "i4"), (0.5, "i8"), (np.nan, "i8"), (-1.0, "u1")])
+def test_a_sample_s_value_that_would_change_is_named(value, dtype):
+    with pytest.raises(ValueError, match=f"'x' is {np.dtype(dtype)}, which cannot hold the value {value}"):
+        in_types({"x": np.array(value)}, {"x": np.dtype(dtype)})
 
 
 def test_the_reference_does_not_round_activations(tmp_path):

@@ -80,9 +80,9 @@ def test_a_missing_bundle_is_an_error_even_without_its_device(recipe, tmp_path):
 
 
 def test_verify_names_bad_input(recipe, tmp_path):
-    np.savez(tmp_path / "in.npz", ids=np.zeros((1, 2), np.float32), mask=np.ones((1, 2), np.int64))
+    np.savez(tmp_path / "in.npz", ids=np.full((1, 2), 0.5), mask=np.ones((1, 2), np.int64))
     for options, message in [
-        (("--input", tmp_path / "in.npz"), "'ids' is float32"),
+        (("--input", tmp_path / "in.npz"), "'ids' is int64, which cannot hold the value 0.5"),
         (("--input", recipe), "not a .npz"),
         (("--target", "cuda"), "no target 'cuda'"),
     ]:
