@@ -213,3 +213,17 @@ def test_a_label_that_is_picked_from_a_list_of_strings(tmp_path):
 def test_only_a_tie_excuses_another_label():
     expected = {"label": np.array([9, 9, 9]), "scores": np.array([[0.45, 0.45000002], [0.4, 0.6], [0.5, 0.5]], "f4")}
     assert with_ties_as_in({"label": np.array([4, 4, 7])}, expected, [4, 9])["label"].tolist() == [4, 9, 9]
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_probit(count):
+    x, probit = np.linspace(0.001, 0.999, 60, dtype=np.float32).reshape(-1, 3), {"post_transform": "PROBIT"}
+    linear = {"coefficients": np.eye(count, 3).ravel().tolist(), "intercepts": [0.0] * count, **probit}
+    model = model_of("LinearRegressor", x, targets=count, **linear)
+    with Built(compile_graph(imported(model), TargetOptions("cpu"))).load() as loaded:
+        assert_close(loaded.run({"x": x}), onnx_runtime(model, {"x": x}))
+    shares = {"outputs": lambda tree: range(count), "weigh": lambda weight: abs(weight) / 4}
+    check("TreeEnsembleRegressor", n_targets=count, **probit, **forest("target", **shares))
+    if count > 1:
+        check("LinearClassifier", x, classlabels_ints=[3, 1, 2], **linear)
+        check("TreeEnsembleClassifier", classlabels_int64s=[3, 1, 2], **probit, **forest("class", **shares))

@@ -23,16 +23,26 @@ from buildsys.ir.scalar import Scalar, Value, apply, cast, holds, integer, liter
 from buildsys.ir.symbolic import Index, Shape
 
 _MOST_COUPLINGS = 100
+_WINITZKI = 0.147
 
 
 def transform_of(call: Call) -> str:
-    return str(call.choice("post_transform", "NONE", "LOGISTIC", "SOFTMAX"))
+    return str(call.choice("post_transform", "NONE", "LOGISTIC", "SOFTMAX", "PROBIT"))
+
+
+def _probit(p: Scalar) -> Scalar:
+    """The normal quantile, by Winitzki's inverse of erf. ONNX Runtime uses it, and the exact one differs by 0.2%."""
+    x = p * 2 - 1
+    log = apply("log", (1 - x) * (1 + x))
+    middle = log * 0.5 + 2 / (np.pi * _WINITZKI)
+    size = apply("sqrt", apply("sqrt", middle * middle - log * (1 / _WINITZKI)) - middle) * 2**0.5
+    return select(apply("less", x, 0), -size, size)
 
 
 def transformed(graph: Builder, scores: Value, transform: str) -> Value:
     if transform == "SOFTMAX":
         return softmax(graph, scores, [1])
-    return graph.elementwise(sigmoid, scores) if transform == "LOGISTIC" else scores
+    return scores if transform == "NONE" else graph.elementwise(_probit if transform == "PROBIT" else sigmoid, scores)
 
 
 def both_classes(graph: Builder, score: Value, total: float) -> Value:
@@ -77,7 +87,7 @@ def _affine(graph: Builder, x: Value, weights: Any, count: int, biases: Any) -> 
 def linear_regressor(graph: Builder, call: Call) -> Value:
     count, transform = call.get("targets"), transform_of(call)
     scores = _affine(graph, _features(graph, call), call.need("coefficients"), count, call.get("intercepts"))
-    expect(count > 1 or transform == "NONE", "a single target takes no post_transform")
+    expect(count > 1 or transform in ("NONE", "PROBIT"), f"a single target takes no {transform}")
     return transformed(graph, scores, transform)
 
 
@@ -87,7 +97,8 @@ def linear_classifier(graph: Builder, call: Call) -> list[Value]:
     biases, classes, transform = call.need("intercepts"), class_count(call, "classlabels_ints"), transform_of(call)
     scores = _affine(graph, _features(graph, call), call.need("coefficients"), len(biases), biases)
     if len(biases) == 1:
-        expect(classes == 2 and transform != "SOFTMAX", "a single score needs two classes, and takes no SOFTMAX")
+        expect(classes == 2, "a single score needs two classes")
+        expect(transform in ("NONE", "LOGISTIC"), f"a single score takes no {transform}")
         labels = labels_of(graph, call, "classlabels_ints", exceeds(graph, scores, 0))
         # The sigmoids of -score and score, since 1 - p would lose a small probability.
         return [labels, transformed(graph, both_classes(graph, scores, 1 if transform == "NONE" else 0), transform)]

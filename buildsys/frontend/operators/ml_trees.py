@@ -172,7 +172,7 @@ def tree_regressor(graph: Builder, call: Call) -> Value:
     forest, count, transform = _Forest(call), call.need("n_targets"), ml_models.transform_of(call)
     function = call.choice("aggregate_function", "SUM", "AVERAGE", "MIN", "MAX")
     weights, is_given = forest.weights(call, "target", count)
-    expect(count > 1 or transform == "NONE", "a single target takes no post_transform")
+    expect(count > 1 or transform in ("NONE", "PROBIT"), f"a single target takes no {transform}")
     if function in ("MIN", "MAX"):
         expect(is_given[forest.is_leaf].all(), f"for {function}, every leaf must give every target")
     combiner = function.lower() if function in ("MIN", "MAX") else "add"
@@ -223,7 +223,8 @@ def tree_ensemble(graph: Builder, call: Call) -> Value:
         zip(names, map(list, (*zip(*nodes, strict=True), *zip(*leaves, strict=True))), strict=True)
     )
     attributes["aggregate_function"] = ("AVERAGE", "SUM", "MIN", "MAX")[call.choice("aggregate_function", 1, 0, 2, 3)]
-    attributes["post_transform"] = ("NONE", "SOFTMAX", "LOGISTIC")[call.choice("post_transform", 0, 1, 2)]
+    transforms = {0: "NONE", 1: "SOFTMAX", 2: "LOGISTIC", 4: "PROBIT"}
+    attributes["post_transform"] = transforms[call.choice("post_transform", *transforms)]
     call.accept("nodes_hitrates")
     return graph.convert(
         tree_regressor(graph, replace(call, attributes=attributes | {"n_targets": count})), call[0].dtype
@@ -243,7 +244,7 @@ def tree_classifier(graph: Builder, call: Call) -> list[Value]:
     elif count == 2:
         # Most converters give the weights of the second class alone, under the number of the first.
         expect(base.size < 2, "one score takes one base value at most")
-        expect(transform != "SOFTMAX", "the standard does not define SOFTMAX of one score")
+        expect(transform in ("NONE", "LOGISTIC"), f"the standard does not define {transform} of one score")
         score = forest.scores(graph, call[0], weights[:, :1], "add", base)
         classes = ml_models.exceeds(graph, score, 0.5 if are_shares else 0)
         scores = ml_models.both_classes(graph, score, 1 if are_shares and transform == "NONE" else 0)
