@@ -117,8 +117,11 @@ class Survey(Builder):
             for node in _live_nodes(each):
                 self._pin(*self._pinned_by(node))
                 self.meetings += self._met_by_indexing(node)
+            # No node shows what a loop does with its state and rows, so all that enters or leaves one stays as it is.
+            for loop in each.loops:
+                crossing = (*loop.operands, *loop.body.inputs, *loop.body.outputs.values(), *loop.results)
+                self._pin(loop.condition, loop.trips, *(extent for value in crossing for extent in value.shape))
         self._pin(*(extent for value in graph.outputs.values() for extent in value.shape))
-        self._pin(*(self.sources if graph.loops else ()))
 
     def _pinned_by(self, node: Node) -> Iterator[Index]:
         yield from node.inner_extents

@@ -194,3 +194,28 @@ def test_a_refusal_that_names_no_input_says_which_defaults_it_costs():
     case = Case("(float[k, k] w) => (float[] y) { y = Det(w) }", {"w": (2, 2)})
     (line,) = import_model(case.model()).fallbacks
     assert line.startswith("The input 'w' is fixed at its default") and "'y' (Det)" in line
+
+
+@pytest.mark.parametrize(
+    ("count", "step", "stretches"),
+    [
+        ("", "new = Add(old, old)", {"a": 1, "b": 1, "c": 0}),
+        ("", "new = Add(old, b)", {"a": 0, "c": 0}),
+        ("", "new = CumSum(old, zero)", {"a": 1, "b": 1, "c": 0}),
+        ("k = Shape(a)  rows = Gather(k, zero)", "new = Add(old, old)", {"b": 0, "c": 0}),
+    ],
+)
+def test_axes_broadcast_around_a_loop(count, step, stretches):
+    case = Case(
+        f"""{THREE} {{ s = Add(a, b)  {count or "rows = Constant<value = int64 {9}>()"}
+        t = Loop(rows, , s) <body = g (int64 i, bool go, float[] old) => (bool on, float[] new)
+            {{ on = Identity(go)  {step} }}>
+        y = Mul(t, c) }}""",
+        NUMBERS,
+    )
+    graph = import_model(case.model())
+    assert graph.loops and {name: group for (name, _), group in graph.leeway.stretches.items()} == stretches
+    with built(case).load() as model:
+        for short in stretches:
+            inputs = arrays(**{name: (1 if name == short else 3, 4) for name in "abc"})
+            assert_close(model.run(inputs), case.expected(inputs))
