@@ -6,6 +6,8 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from buildsys_runtime import Error
+from buildsys_runtime.samples import in_types
 from click.testing import CliRunner
 
 from buildsys import BuildError
@@ -19,7 +21,7 @@ from buildsys.pipeline import compile_graph
 from buildsys.recipe import model_file
 from buildsys.recipe.loader import load_recipe
 from buildsys.recipe.options import HubFile, Interface, TargetOptions
-from buildsys.recipe.sample_files import in_types, read_arrays
+from buildsys.recipe.sample_files import read_arrays
 from tests.frontend.models import evaluate, floats, imported, onnx_runtime, parse
 from tests.support import Built, assert_close
 
@@ -215,7 +217,7 @@ def test_samples_take_the_model_s_types_where_no_value_changes(tmp_path):
 
 @pytest.mark.parametrize(("value", "dtype"), [(1e5, "f2"), (1 << 40, "i4"), (0.5, "i8"), (np.nan, "i8"), (-1.0, "u1")])
 def test_a_sample_s_value_that_would_change_is_named(value, dtype):
-    with pytest.raises(ValueError, match=f"'x' is {np.dtype(dtype)}, which cannot hold the value {value}"):
+    with pytest.raises(Error, match=f"'x' is {np.dtype(dtype)}, which cannot hold the value {value}"):
         in_types({"x": np.array(value)}, {"x": np.dtype(dtype)})
 
 
@@ -261,3 +263,13 @@ def test_an_assignment_to_a_slice_needs_no_search():
 def test_a_search_over_a_product_of_unbounded_extents():
     found = last_where(lambda n: apply("less_equal", n, 1234), integer(0), integer(9999), 2**93)
     assert as_index(found) == 1234
+
+
+@pytest.mark.parametrize("call", ["GatherND(x, places)", "ScatterND(x, places, updates)"])
+def test_each_axis_of_constant_nd_indices_has_its_own_extent(call):
+    """transformers gathers its mask so, when it is exported at a fixed shape."""
+    constants = {"places": np.array([[0, 19], [2, -20], [-2, 7]]), "updates": floats(3)}
+    model, x = parse(f"(float[3, 20] x) => (float[] y) {{ y = {call} }}", **constants), floats(3, 20)
+    assert_close(evaluate(model, x=x), onnx_runtime(model, {"x": x}))
+    with pytest.raises(BuildError, match="indices -2 to 2 must lie within an extent of 2"):
+        imported(parse(f"(float[2, 20] x) => (float[] y) {{ y = {call} }}", **constants))

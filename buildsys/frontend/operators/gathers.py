@@ -30,7 +30,10 @@ def checked_index(graph: Builder, indices: Value, at: Shape, extent: Index) -> S
                 return integer(position)
             index = integer(position) if nonnegative(position) else integer(known)
         elif (array := graph.known.array(indices)) is not None and array.size:
-            low, high = int(array.min()), int(array.max())
+            read = array[
+                tuple(each if isinstance(each, int) else slice(None) for each in at)
+            ]  # as one axis's of GatherND
+            low, high = int(read.min()), int(read.max())
             graph.require(
                 extent - max(high + 1, -low), f"indices {low} to {high} must lie within an extent of {extent}"
             )
