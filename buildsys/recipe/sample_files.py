@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import glob
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from buildsys_runtime import Error, samples
 
 from buildsys.errors import BuildError
@@ -42,16 +40,3 @@ def read_arrays(path: Path) -> dict[str, Array]:
         return samples.read_arrays(path)
     except Error as error:
         raise BuildError(str(error)) from None
-
-
-def in_types(arrays: Mapping[str, Array], types: Mapping[str, np.dtype[Any]]) -> dict[str, Array]:
-    """Converts numbers where that only rounds floats. Raises ValueError with the first value that would change."""
-    converted = dict(arrays)
-    for name, dtype in types.items():
-        if (array := arrays.get(name)) is not None and array.dtype.kind in "biuf" and dtype.kind in "biuf":
-            with np.errstate(over="ignore", invalid="ignore"):
-                converted[name] = new = array.astype(dtype, copy=False)
-            changes = np.isinf(new) != np.isinf(array) if array.dtype.kind == dtype.kind == "f" else new != array
-            if changes.any():
-                raise ValueError(f"the input {name!r} is {dtype}, which cannot hold the value {array[changes][0]}")
-    return converted

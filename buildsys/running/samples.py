@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from buildsys_runtime import Error
+from buildsys_runtime.samples import in_types
 
 from buildsys.errors import BuildError
 from buildsys.ir.interning import postorder
@@ -14,7 +16,7 @@ from buildsys.ir.operations import Array
 from buildsys.ir.scalar import Scalar, Value, loads
 from buildsys.ir.symbolic import Index, Symbol, evaluate, symbols
 from buildsys.ir.tensor import Graph
-from buildsys.recipe.sample_files import in_types, read_arrays
+from buildsys.recipe.sample_files import read_arrays
 
 Sizes = Mapping[Symbol, int]
 
@@ -30,7 +32,7 @@ class Sample:
 def read_sample(path: Path, graph: Graph) -> Sample:
     try:
         return Sample(path.name, in_types(read_arrays(path), {value.name: value.dtype.numpy for value in graph.inputs}))
-    except ValueError as error:
+    except Error as error:
         raise BuildError(f"the sample {path} does not fit: {error}") from None
 
 

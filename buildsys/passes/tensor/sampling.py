@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from buildsys_runtime import Error
+from buildsys_runtime.samples import in_types
 
 from buildsys.errors import BuildError
 from buildsys.ir.operations import Array, RequirementError
@@ -14,7 +16,7 @@ from buildsys.ir.symbolic import Symbol, evaluate
 from buildsys.ir.tensor import Custom, Graph
 from buildsys.ir.tensor_evaluator import as_declared, evaluate_values
 from buildsys.recipe.options import TargetOptions
-from buildsys.recipe.sample_files import expand_samples, in_types, read_arrays
+from buildsys.recipe.sample_files import expand_samples, read_arrays
 
 
 def obstacle_to_evaluation(graph: Graph) -> str | None:
@@ -40,7 +42,7 @@ def evaluate_samples(graph: Graph, options: TargetOptions, key: str) -> Iterator
         try:
             given = read_arrays(path)
             arrays = evaluate_values(graph, _checked(graph, given | (state or _first_state(graph, given))))
-        except (ValueError, RequirementError) as error:
+        except (ValueError, Error, RequirementError) as error:
             raise BuildError(f"the sample {path} does not fit: {str(error) or 'an index is out of range'}") from None
         state = {name: arrays[graph.outputs[output]] for output, name in graph.feedback.items()}
         yield path, arrays

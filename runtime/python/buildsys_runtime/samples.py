@@ -27,15 +27,15 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 
 def in_types(arrays: Mapping[str, Array], types: Mapping[str, np.dtype[Any]]) -> dict[str, Array]:
-    """NumPy saves float64 and int64 unless told otherwise. An array is converted if that only rounds floats."""
+    """NumPy saves float64 and int64 unless told otherwise. They are converted, if that only rounds floats."""
     converted = dict(arrays)
-    for name in arrays.keys() & types.keys():
-        array, dtype = arrays[name], types[name]
-        if array.dtype.kind in "biuf" and (dtype.kind == "f") >= (array.dtype.kind == "f") and dtype.kind != "V":
-            with np.errstate(over="ignore"):
-                new = array.astype(dtype, copy=False)
-            is_same = np.isinf(new) == np.isinf(array) if array.dtype.kind == "f" else new == array
-            converted[name] = new if is_same.all() else array
+    for name, dtype in types.items():
+        if (array := arrays.get(name)) is not None and array.dtype.kind in "biuf" and dtype.kind in "biuf":
+            with np.errstate(over="ignore", invalid="ignore"):
+                converted[name] = new = array.astype(dtype, copy=False)
+            changes = np.isinf(new) != np.isinf(array) if array.dtype.kind == dtype.kind == "f" else new != array
+            if changes.any():
+                raise Error(f"the input {name!r} is {dtype}, which cannot hold the value {array[changes][0]}")
     return converted
 
 
