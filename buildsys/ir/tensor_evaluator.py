@@ -239,6 +239,8 @@ class Space:
         """Reads without a copy or an index array, which matters for weights."""
         if load.position is None or bounds_conditions(load.position, load.value.shape):
             return None
+        if not load.symbols <= {*self.axes, *self.sizes}:  # The caller has bound a symbol to an array of its own.
+            return None
         steps = [index * (stride // array.itemsize) for index, stride in zip(load.position, array.strides, strict=True)]
         affine = strides_of(symbolic.total(steps), self.axes)
         if affine is None:

@@ -12,9 +12,10 @@ from buildsys.passes.order import tensor_passes
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import Dimension, TargetOptions
 from buildsys.targets import find_target
+from tests.cases import integers, number
 from tests.compiler.encoders import AWKWARD, LONGEST, WIDTH, Encoder, batch_of
 from tests.runtime.test_cuda_driver import Driver
-from tests.support import Built, assert_close
+from tests.support import Built, Case, assert_close
 
 SKIPS = {"skip_padding": "attention_mask"}
 LARGE = {"batch": Dimension(1, 64, 32), "tokens": Dimension(1, LONGEST, 280)}  # enough for key ranges
@@ -145,3 +146,17 @@ def test_a_recipe_can_keep_the_padding(tmp_path):
     graph = optimised(encoder, disabled_passes=frozenset({"pack_tokens"}))
     assert not any(isinstance(node, RaggedAttention) for node in graph.nodes)
     assert_close(evaluate_graph(graph, AWKWARD), encoder.expected(AWKWARD))
+
+
+def test_a_fixed_shape_whose_causal_mask_is_a_stored_table():
+    tensor = "float[2, 6, 8]"
+    case = Case(
+        f"""({tensor} q, {tensor} k, {tensor} v, int64[2, 6] mask) => ({tensor} y) {{
+              t = Transpose<perm = [0, 2, 1]>(k)  raw = MatMul(q, t)
+              real = Cast<to = 9>(mask)  keys = Unsqueeze(real, one)  seen = And(causal, keys)
+              bias = Where(seen, zero, lowest)  scores = Add(raw, bias)  p = Softmax(scores)  y = MatMul(p, v)
+            }}""",
+        {"causal": np.tri(6, dtype=bool), "one": integers(1), "zero": number(0), "lowest": number(-3e38)},
+    )
+    inputs = case.inputs({})
+    assert_close(evaluate_graph(case.tiles().source, inputs), case.expected(inputs))
