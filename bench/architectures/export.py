@@ -24,6 +24,7 @@ from bench.architectures.classical import export_classical
 
 Feed = dict[str, Any]
 SHAPES = ((1, 9), (3, 17))  # the batch, and what sets the other dynamic axes
+TRACED = (2, 12)
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _WIDTHS = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 _TEXT = _WIDTHS | {"vocab_size": 512, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
@@ -136,14 +137,15 @@ class _Network(torch.nn.Module):
         return result if isinstance(result, torch.Tensor) else result[0]
 
 
-def _pytorch(name: str, path: Path, dynamo: bool = False) -> list[Feed]:
+def _pytorch(name: str, path: Path, dynamo: bool = False, is_fixed: bool = False) -> list[Feed]:
     network = _Network(name).eval()
     options: dict[str, Any] = {"dynamic_axes": network.axes, "opset_version": 17}
     if dynamo:
         options = {"dynamic_shapes": (tuple(network.axes.values()),), "verbose": False}
-    example = tuple(network.feed(2, 12).values())
+    options = {key: each for key, each in options.items() if not (is_fixed and key.startswith("dynamic"))}
+    example = tuple(network.feed(*TRACED).values())
     torch.onnx.export(network, example, path, input_names=list(network.axes), dynamo=dynamo, **options)
-    return [network.feed(*shape) for shape in SHAPES]
+    return [network.feed(*shape) for shape in ((TRACED, TRACED) if is_fixed else SHAPES)]
 
 
 def _optimiser(name: str, path: Path) -> list[Feed]:
@@ -208,6 +210,8 @@ def _genai(name: str, path: Path) -> list[Feed]:
 _SOURCES: dict[str, Callable[[str, Path], list[Feed]]] = {
     "torchscript": _pytorch,
     "dynamo": lambda name, path: _pytorch(name, path, dynamo=True),
+    "fixed-torchscript": lambda name, path: _pytorch(name, path, is_fixed=True),
+    "fixed-dynamo": lambda name, path: _pytorch(name, path, dynamo=True, is_fixed=True),
     "optimum": _optimum,
     "genai": _genai,
     "optimiser": _optimiser,
