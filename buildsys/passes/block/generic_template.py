@@ -27,6 +27,7 @@ _SECTOR, _LINE, _WARP, _MEMORY_BYTES_A_CYCLE = 32, 128, 32, 12
 # Register tiling of a window reduction: the rows per thread, the most accumulators, and the least gain that pays.
 _ROWS_TOGETHER, _MOST_ACCUMULATORS, _WORTHWHILE_GAIN = (2, 4, 7, 8), 32, 1.5
 _WIDE_WINDOW = 25  # taps, below which a CPU waits for memory and not for multiply-adds
+_OVERLAPPING = 2.5  # a gain that takes overlapping windows, and not just an operand that rows share
 _EVICTED_SLOWDOWN = 4
 _BLOCK_MICROSECONDS, _MANY_BLOCKS = 0.0012, 8192  # An H200 starts 80,000 blocks in 99 us.
 
@@ -98,7 +99,7 @@ class GenericTemplate:
             tiles += ((1, each) for each in (1024, 256, 64, 16) if each < columns)
         # With one accumulator, each multiply-add of a wide window would wait for the one before it.
         counts = reversed(_ROWS_TOGETHER) if taps >= _WIDE_WINDOW else ()
-        together = next((each for each in counts if register_tiles.gain(program, each) >= _WORTHWHILE_GAIN), 1)
+        together = next((each for each in counts if register_tiles.gain(program, each) >= _OVERLAPPING), 1)
         return [self._schedule(rows * together, columns, lanes, 1, 1, together) for rows, columns in tiles]
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
