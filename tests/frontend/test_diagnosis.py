@@ -71,7 +71,8 @@ def test_a_node_that_is_read_wrongly_is_named_and_reproduced(tmp_path, monkeypat
 
 
 def test_an_overflow_of_fp16_is_placed(tmp_path):
-    recipe = write_recipe(tmp_path, "[grow] a = MatMul(x, w) b = MatMul(a, w) y = Relu(b)", "precision: fp16", 20000)
+    body = "large = Mul(x, top) [grow] a = MatMul(large, w) b = MatMul(a, w) y = Relu(b)"
+    recipe = write_recipe(tmp_path, body, "precision: fp16", 3000)
     result = run("verify", recipe)
     assert result.exit_code == 1 and "the tensor 'a' overflows fp16" in result.output
 

@@ -59,7 +59,7 @@ class _Chooser:
         self.types: dict[DType | None, NarrowType] = {}
         if used := [each for each in _HALF_TYPES if each in wanted.values()]:
             ranges = Ranges(graph)
-            sensitive = find_sensitive(graph, ranges)
+            sensitive = find_sensitive(graph, ranges, DType.FLOAT16 in used)
             self.types = {each: NarrowType(each, ranges, sensitive) for each in used}
         self.narrowed = {
             value: dtype for dtype in used for value in self.types[dtype].narrowed if self._is_stored_as(value, dtype)

@@ -41,7 +41,7 @@ class Sensitive:
     operands: dict[Value, str] = field(default_factory=dict)
 
 
-def find_sensitive(graph: Graph, ranges: Ranges) -> Sensitive:
+def find_sensitive(graph: Graph, ranges: Ranges, has_fp16s_range: bool = False) -> Sensitive:
     found = Sensitive()
 
     def trace(what: str, starts: Starts, follows: Callable[[Scalar], bool], crosses: Callable[[Node], bool]) -> None:
@@ -86,7 +86,7 @@ def find_sensitive(graph: Graph, ranges: Ranges) -> Sensitive:
     )
     trace(
         "an input of unknown scale reaches the huge factor",
-        lambda part: unscaled.intersection(_amplified(part, ranges)),
+        lambda part: unscaled.intersection(_amplified(part, ranges) if has_fp16s_range else ()),
         lambda part: part in unscaled and not _is_exponential(part),
         lambda node: not unscaled.isdisjoint(_terms(node)),
     )
@@ -110,11 +110,13 @@ def find_sensitive(graph: Graph, ranges: Ranges) -> Sensitive:
 
 
 def _after_the_last_gemm(graph: Graph) -> list[Value]:
-    multiplied: set[Value] = set()
+    """A long sum, as a norm's, counts as one too: what goes into it is no coordinate."""
+    summed: set[Value] = set()
     for node in reversed(graph.nodes):
-        if node.output in multiplied or not _is_geometric(node):
-            multiplied.update(node.inputs)
-    return [node.output for node in graph.nodes if isinstance(node, Map) and node.output not in multiplied]
+        is_sum = node.combiner == "add" if isinstance(node, Reduce) else isinstance(node, Contract | Attention)
+        if node.output in summed or (is_sum and bounds(product(node.inner_extents))[1] > _LARGEST_GEOMETRIC_K):
+            summed.update(node.inputs)
+    return [node.output for node in graph.nodes if isinstance(node, Map) and node.output not in summed]
 
 
 def _amplified(part: Apply, ranges: Ranges) -> list[Scalar]:
