@@ -96,7 +96,7 @@ class Case:
 
     def build(self, every_level=False, **options):
         """For the CPU, only this machine's instruction sets are compiled, until a test loads another."""
-        with patch.dict(ARCHITECTURES, {} if every_level else {"cpu": _levels_of_this_machine()}):
+        with patch.dict(ARCHITECTURES, {} if every_level else {"cpu": levels_of_this_machine()}):
             built = Built(compile_graph(self.graph(), TargetOptions(**options)))
         built.with_every_level = None if every_level else cache(partial(self.build, True, **options))
         return built
@@ -109,7 +109,7 @@ class Case:
                 assert_close(model.run(inputs), self.expected(inputs), built.executable.precision, note=str(sizes))
 
 
-def _levels_of_this_machine():
+def levels_of_this_machine():
     flags, whole = Path("/proc/cpuinfo").read_text().split(), ARCHITECTURES["cpu"]
     unused = ("avx_vnni", "avx2", "baseline") if "avx512vl" in flags else ("amx", "avx512") * ("avx2" in flags)
     return replace(whole, levels=tuple(each for each in whole.levels if not each.name.startswith(unused)))

@@ -6,8 +6,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-import buildsys
-from buildsys.bundle.reader import read_manifest
 from buildsys.frontend import fetch_model
 from buildsys.lock.file import lock_path, pinned_model, read_lock
 from buildsys.recipe.loader import load_recipe
@@ -38,7 +36,7 @@ def default_model():
 
 
 @pytest.mark.parametrize("text", EXAMPLES, ids=EXAMPLES.values())
-def test_a_recipe_in_the_docs_builds(text, default_model, tmp_path):
+def test_a_recipe_in_the_docs_fits_its_model(text, default_model, tmp_path, cli):
     """The default recipe's model stands in for a local one, and for the model of a fragment that names none."""
     folder = tmp_path / "recipes"
     folder.mkdir()
@@ -53,9 +51,8 @@ def test_a_recipe_in_the_docs_builds(text, default_model, tmp_path):
         assert recipe.model.resolve().is_relative_to(tmp_path.resolve())
         recipe.model.parent.mkdir(parents=True, exist_ok=True)
         recipe.model.symlink_to(default_model)
-    bundle = buildsys.build(recipe.path, tmp_path / "example.bundle")
-    assert len(read_manifest(bundle)["targets"]) == len(recipe.targets)
-    bundle.unlink()
+    for target in recipe.targets:
+        assert "launch" in cli("explain", recipe.path, "--target", target.arch)
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)

@@ -2,6 +2,7 @@
 
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 from buildsys.ir.execute_text import format_plan
 from buildsys.passes.dump import Dump
@@ -9,8 +10,9 @@ from buildsys.passes.order import lower, lower_to_tiles
 from buildsys.pipeline import compile_graph
 from buildsys.recipe.loader import load_recipe
 from buildsys.targets import find_target
+from buildsys.targets.cpu.machine import ARCHITECTURES
 from tests.cuda.devices import OnBestDevice
-from tests.support import Built
+from tests.support import Built, levels_of_this_machine
 
 
 def options_of(arch, settings):
@@ -36,7 +38,8 @@ def rendered(case, arch, settings=""):
 
 
 def checked(case, arch, settings=""):
-    executable = compile_graph(case.graph(), options_of(arch, settings))
+    with patch.dict(ARCHITECTURES, cpu=levels_of_this_machine()):
+        executable = compile_graph(case.graph(), options_of(arch, settings))
     built = (OnBestDevice if arch.startswith("cuda") else Built)(executable)
     case.check(built)
     return built

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from buildsys.errors import BuildError
 from buildsys.recipe.schema import TARGET_KEYS
 from tests.cases import CASES, number
 from tests.compiler.test_scatters import INTERMEDIATE
@@ -150,8 +149,7 @@ def test_a_key_changes_the_kernels_or_the_plan_and_keeps_the_answer(key, arch):
     case, settings = KEYS[key]
     first, second = settings(arch.partition(":")[0])
     if key == "stitch.mode" and arch in ("vulkan", "ascend:a2"):
-        with pytest.raises(BuildError, match="persistent"):
-            rendered(case, arch, second)
+        assert rendered(case, arch, first) == rendered(case, arch, second)  # They build a graph instead.
         second = "stitch: {mode: off}"
     else:
         assert rendered(case, arch, first) != rendered(case, arch, second)
