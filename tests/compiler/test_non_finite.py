@@ -121,3 +121,23 @@ def test_a_vulkan_driver_cannot_fold_a_nan_away(vulkan_device):
     inputs = {"x": np.array([[np.nan], [np.inf], [-np.inf], [0], [2]], np.float32)}
     with case.build(arch="vulkan").load() as model:
         assert_close(model.run(inputs), case.expected(inputs))
+
+
+def test_identities_of_real_numbers_are_not_applied_to_floats(arch):
+    names = ("restored", "cancelled", "unscaled", "zeroed", "shifted", "overflowed")
+    case = Case(
+        f"""(float[6] x, float[6] u) => ({", ".join(f"float[6] {name}" for name in names)})
+            <float zero = {{0}}, float large = {{1e8}}, float huge = {{1e30}}, float tiny = {{1e-30}}> {{
+              a = Sub(x, u)  restored = Add(a, u)
+              cancelled = Sub(u, u)
+              b = Mul(x, u)  unscaled = Div(b, u)
+              zeroed = Mul(u, zero)
+              c = Add(x, large)  shifted = Sub(c, large)
+              d = Mul(u, huge)  overflowed = Mul(d, tiny)
+            }}"""
+    )
+    inputs = {"x": np.arange(1, 7, dtype=np.float32), "u": np.array([np.nan, np.inf, 0, 1e10, -2, 3], np.float32)}
+    with case.build(arch=arch).load() as model:
+        outputs = model.run(inputs)
+    for name, expected in case.expected(inputs).items():
+        np.testing.assert_allclose(outputs[name], expected, rtol=1e-6, err_msg=name)

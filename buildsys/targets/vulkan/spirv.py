@@ -66,11 +66,12 @@ def finished(code: bytes) -> bytes:
 
     Also drops the note that the source was Slang: it does nothing, and older tools reject a language they do not know.
     """
-    instructions = [(opcode, words) for opcode, words in _instructions(code) if opcode != _OP_SOURCE]
+    capabilities = [_encoded(_OP_CAPABILITY, capability) for capability, _ in _FLOAT_CONTROLS.values()]
+    # Every source declares one of these for spirv-opt's sake, but a module without floats must ask for none.
+    instructions = [each for each in _instructions(code) if each[0] != _OP_SOURCE and each[1] not in capabilities]
     instructions = list(_with_coherent_shared_memory(_with_specialised_matrices(_without_contraction(instructions))))
     widths = sorted({_operand(words, 1) for opcode, words in instructions if opcode == _OP_TYPE_FLOAT})
-    parts = [code[:_HEADER_BYTES]]
-    parts += [_encoded(_OP_CAPABILITY, capability) for capability, _ in _FLOAT_CONTROLS.values() if widths]
+    parts = [code[:_HEADER_BYTES], *(capabilities if widths else ())]
     for opcode, words in instructions:
         parts.append(words)
         if opcode == _OP_ENTRY_POINT:
