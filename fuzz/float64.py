@@ -29,6 +29,22 @@ def _reduction(combine: Callable[[Array, tuple[int, ...], bool], Any]) -> Callab
     return lambda x, axes, keepdims: combine(x, tuple(axes), bool(keepdims))
 
 
+def _adding(combine: Callable[[Array, Callable[[Array], Any]], Any]) -> Callable[..., Any]:
+    """A reduction that is made of sums. `in_turn` adds their terms as a plain loop does in float32."""
+
+    def reduce(x: Array, axes: Array, keepdims: int, in_turn: bool = False) -> Any:
+        def total(terms: Array) -> Any:
+            exact = terms.sum(tuple(axes), keepdims=bool(keepdims))
+            if not in_turn or not terms.size:
+                return exact
+            rows = np.moveaxis(terms, sorted(axes % terms.ndim), range(-len(axes), 0)).reshape(exact.size, -1)
+            return rows.cumsum(1, np.float32)[:, -1].reshape(exact.shape).astype(np.float64)
+
+        return combine(x, total)
+
+    return reduce
+
+
 def _standardised(x: Array, axes: Any, mean_error: float) -> Any:
     centred = x - _mean(x, axes) * (1 + mean_error)
     return centred / np.sqrt(_mean(centred**2, axes) + _EPSILON)
@@ -153,16 +169,18 @@ CENTRING: dict[str, Callable[..., Any]] = {
     "LayerNormalization": lambda x, scale, bias, mean_error=0: _standardised(x, -1, mean_error) * scale + bias,
 }
 # Whether these overflow on huge operands depends on the order of their sums, which ONNX leaves open.
-SUMS: dict[str, Callable[..., Any]] = (PRODUCTS | CENTRING) | {
+ADDING: dict[str, Callable[..., Any]] = {
+    "ReduceL1": _adding(lambda x, total: total(np.abs(x))),
+    "ReduceL2": _adding(lambda x, total: np.sqrt(total(x**2))),
+    "ReduceMean": _adding(lambda x, total: total(x) / total(np.ones_like(x))),
+    "ReduceSum": _adding(lambda x, total: total(x)),
+}
+SUMS: dict[str, Callable[..., Any]] = (PRODUCTS | CENTRING | ADDING) | {
     "Attention": _attention,
     "AveragePool": _average_pool,
     "BatchNormalization": _batch_norm,
     "GlobalAveragePool": lambda x: _mean(x, tuple(range(2, x.ndim))),
     "RMSNormalization": lambda x, scale: x / np.sqrt(_mean(x**2, -1) + _EPSILON) * scale,
-    "ReduceL1": _reduction(lambda x, axes, keep: np.abs(x).sum(axes, keepdims=keep)),
-    "ReduceL2": _reduction(lambda x, axes, keep: np.sqrt((x**2).sum(axes, keepdims=keep))),
-    "ReduceMean": _reduction(_mean),
-    "ReduceSum": _reduction(lambda x, axes, keep: x.sum(axes, keepdims=keep)),
 }
 OPERATORS: dict[str, Callable[..., Any]] = (EXACT | APPROXIMATED | SUMS) | {
     "Abs": np.abs,

@@ -17,7 +17,7 @@ import numpy as np
 import onnxruntime
 
 from buildsys.ir.operations import Array
-from fuzz.float64 import APPROXIMATED, CENTRING, EXACT, OPERATORS, PRODUCTS, SUMS, weigh_visible
+from fuzz.float64 import ADDING, APPROXIMATED, CENTRING, EXACT, OPERATORS, PRODUCTS, SUMS, weigh_visible
 from fuzz.graphs import MASKED, Arrays, Node
 from fuzz.trials import Trial
 
@@ -29,6 +29,7 @@ _FUNCTION_ERROR, _COARSE_FUNCTION_ERROR = 2**-22, 3e-5
 _INPUT_STEPS, _WEIGHT_STEPS = 255, 96  # the largest magnitude, in roundings of int8
 _READ_AS_INT8 = ("Add", "MaxPool", "AveragePool", "GlobalAveragePool")  # between two GEMMs
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
+_SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 _LARGEST_SQUARED = 1e18
 _LONG_SUM = 4  # roundings
 _NEAR_FP16_OVERFLOW = 65504 / 2
@@ -46,7 +47,7 @@ class Oracle:
         around_int8 = "fp16" if trial.family == "cuda" else "fp32"
         self.floats = around_int8 if trial.precision == "int8" else trial.precision
         self._random = np.random.default_rng(0)
-        self._turns, self._may_overflow = itertools.count(), False
+        self._turns, self._may_overflow, self._flushes = itertools.count(), False, False
 
     def evaluate(self, inputs: Arrays, is_disturbed: bool = False, sums_in_turn: bool = False) -> Arrays:
         """Every tensor, in float64 but within the range of float32."""
@@ -55,12 +56,16 @@ class Oracle:
         turn = next(self._turns) if is_disturbed else 0
         skips = is_disturbed and self.trial.family != "ascend" and turn % 2 == 0
         self._may_overflow = turn % 8 > 1  # Left to chance, some sum of a long chain would overflow every time.
+        self._flushes = self.trial.family == "vulkan" and turn % 4 == 3  # Infinity times a flushed number is NaN.
         with np.errstate(all="ignore"):
             for node in self.graph.nodes:
                 operands = [self._operand(node, n, values[n]) if is_disturbed else values[n] for n in node.inputs]
                 result = np.asarray((self._skipping if skips else _computed)(node, operands))
                 if node.operator == "MatMul" and sums_in_turn:
                     result = np.where(np.isfinite(plain := _summed_in_turn(*operands)), plain, result)
+                if node.operator in ADDING and sums_in_turn:
+                    plain = ADDING[node.operator](*operands, **node.attributes, in_turn=True)
+                    result = np.where(np.isfinite(plain), plain, result)
                 if is_disturbed and node.operator in CENTRING:
                     # A mean's own rounding shifts a whole row one way, which no noise on its elements does.
                     error = self._noise(np.zeros(())) * _ROUNDING["fp32"][0]
@@ -179,6 +184,8 @@ class Oracle:
     def _operand(self, node: Node, name: str, x: Array) -> Any:
         if x.dtype.kind != "f" or node.operator in EXACT or (name.startswith(MASKED) and name in self.graph.weights):
             return x
+        if self._flushes:
+            x = np.where(np.abs(x) < _SMALLEST_NORMAL, x * 0, x)
         if node.operator in SUMS and self._may_overflow and self._random.integers(2):
             x = np.where(np.isfinite(x) & (np.abs(x) > _LARGEST_SQUARED), np.nan, x)
         has_weights = node.operator in PRODUCTS and node.inputs[1] in self.graph.weights
