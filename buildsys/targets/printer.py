@@ -193,8 +193,11 @@ class Printer:
 
     def place(self, element: block.Element) -> str:
         owner = self.arguments_member if element.buffer.space == "global" else ""
-        displacement = f" + {self.operand(element.displacement)}" if element.displacement else ""
+        displacement = f" + {self.displacement(element.displacement)}" if element.displacement else ""
         return f"{owner}{element.buffer.name}[{self.index(element.index)}{displacement}]"
+
+    def displacement(self, value: block.Expression) -> str:
+        return self.operand(value)
 
     def widen(self, text: str, dtype: DType) -> str:
         if dtype is DType.BOOL:

@@ -123,6 +123,17 @@ def test_transformer_xls_shift_needs_no_division():
     case.check(case.build())
 
 
+@pytest.mark.parametrize("width", [2, 4, 8, 16])
+def test_a_short_axis_that_repeats_within_a_vector_is_read_again(width):
+    """Clang can take x[i % 8] for x[i]."""
+    case = Case(
+        f"""(float[2, 80, 1] a, float[2, 1, {width}] b) => (float[2, 80, {width}] y, float[1, 1, 1] m) {{
+              y = Mul(a, b)  m = ReduceMax(y)
+            }}"""
+    )
+    case.check(case.build())
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 def test_iterations_that_take_their_tasks_backwards_change_no_bit(threads):
     case = Case(

@@ -99,6 +99,10 @@ class CpuPrinter(Printer):
         step = self.index(affine[0][0] * self._lane)
         return f"{owner}{element.buffer.name}[(int64_t)({self.index(affine[1])}) + {step}]"
 
+    def displacement(self, value: block.Expression) -> str:
+        """The model may have computed it as a remainder, which kernel.h explains."""
+        return f"UNTRACED({self.operand(value)})"
+
     def _point_at_padding(self, loop: block.For) -> list[str]:
         """A masked load would do, but takes hundreds of cycles where its address is in no mapped page."""
         lines: list[str] = []

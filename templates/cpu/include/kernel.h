@@ -30,12 +30,18 @@
 #define WHOLE_LANES(count) LANES
 #endif
 
+// Clang 22's vectoriser can take x[i % 8] for x[i]: it assumes that the three bits never wrap, and drops its check of that
+// if the loop also checks a wider index. So it is shown no integer that wraps early. It cannot know a weak constant's value.
+__attribute__((weak)) const int32_t UNKNOWN_ZERO = 0;
+#define UNTRACED(index) ((index) ^ (__builtin_constant_p(index) ? 0 : UNKNOWN_ZERO))
+
 // In a masked lane, Clang's vectoriser divides by 1 instead, and may then take a vector's address from that lane. So it
 // is not shown a division by a variable.
 #define OPAQUE static __attribute__((const, noinline, unused))
 OPAQUE uint32_t divide_uint32_t(uint32_t a, uint32_t b) { return a / b; }
 OPAQUE uint64_t divide_uint64_t(uint64_t a, uint64_t b) { return a / b; }
-#define DIVIDE(type, a, b) (__builtin_constant_p(b) ? (type)(a) / (type)(b) : divide_##type((type)(a), (type)(b)))
+#define BY_CONSTANT(a, b) ((b) & ((b) - 1) ? (a) / (b) : UNTRACED((a) / (b)))
+#define DIVIDE(type, a, b) (__builtin_constant_p(b) ? BY_CONSTANT((type)(a), (type)(b)) : divide_##type((type)(a), (type)(b)))
 
 // What a lane loop reads in the place of padding.
 static const _Alignas(64) uint64_t ZEROS[64] __attribute__((unused)) = {0};
