@@ -114,16 +114,14 @@ class CpuPrinter(Printer):
         return lines
 
     def _hoist_divisions(self, loop: block.For) -> list[str]:
-        """A division by a variable is a call, as kernel.h explains, and a call would keep the loop scalar."""
+        """kernel.h hides divisions from the compiler, which would then repeat them in each lane."""
         lines: list[str] = []
-        for index in (part for part in block.parts(loop.body) if isinstance(part, Expr)):
+        parts = list(block.parts(loop.body))
+        inner = {loop.symbol, *(part.symbol for part in parts if isinstance(part, block.For | block.DefineIndex))}
+        for index in (part for part in parts if isinstance(part, Expr)):
             for atom in compounds(index):
-                is_call = atom.operator not in ("min", "max") and isinstance(atom.right, Expr)
-                if (
-                    is_call
-                    and atom not in self._hoisted
-                    and loop.symbol not in symbols(atom.left) | symbols(atom.right)
-                ):
+                is_uniform = inner.isdisjoint(symbols(atom.left) | symbols(atom.right))
+                if is_uniform and atom.operator not in ("min", "max") and atom not in self._hoisted:
                     lines.append(f"const index_t divided{len(lines)} = {self._atom(atom)};")
                     self._hoisted[atom] = f"divided{len(lines) - 1}"
         return lines
