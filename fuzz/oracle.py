@@ -63,6 +63,8 @@ class Oracle:
                 result = np.asarray((self._skipping if skips else _computed)(node, operands))
                 if node.operator == "MatMul" and sums_in_turn:
                     result = np.where(np.isfinite(plain := _summed_in_turn(*operands)), plain, result)
+                if node.operator == "MatMul" and turn % 8 == 1:  # No other overflow hides it then.
+                    result = np.where(_overflows_both_ways(*operands), self._noise(np.zeros(())) * np.inf, result)
                 if node.operator in ADDING and sums_in_turn:
                     plain = ADDING[node.operator](*operands, **node.attributes, in_turn=True)
                     result = np.where(np.isfinite(plain), plain, result)
@@ -222,6 +224,12 @@ def _summed_in_turn(a: Array, b: Array) -> Array:
     for k in range(a.shape[-1]):
         total = (total + a[..., k : k + 1] * b[..., k : k + 1, :]).astype(np.float32).astype(np.float64)
     return np.asarray(total)
+
+
+def _overflows_both_ways(a: Array, b: Array) -> Any:
+    """Where the positive terms overflow float32 and so do the negative ones. Their order then decides the sign."""
+    size = np.abs(a) @ np.abs(b)
+    return np.isfinite(size) & (size - np.abs(a @ b) > 2 * _LARGEST_FLOAT)
 
 
 def _distance(a: Array, b: Array) -> Any:
