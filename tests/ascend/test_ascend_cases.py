@@ -8,7 +8,7 @@ import pytest
 
 from buildsys.ir.dtypes import DType
 from tests.cases import CASES, each
-from tests.support import Case
+from tests.support import Case, assert_close
 
 MODELS = ("residual_network", "attention_masked_by_the_lowest_float")
 
@@ -78,3 +78,19 @@ def test_no_float_is_cast_to_or_from_an_unsigned_type(name):
     inputs = {"x": np.array([0, 1, largest], name), "f": np.array([0, 1.5, largest * 0.75], np.float32)}
     with built.load() as model:
         np.testing.assert_equal(model.run(inputs), case.expected(inputs))
+
+
+@pytest.mark.parametrize("function", ["Abs", "Exp", "Log", "Sqrt"])
+def test_the_scalar_unit_has_the_functions_that_a_recomputed_convolution_needs(function):
+    """Outputs that only a padded tap carries the NaN to are computed again, with `f` inlined if it is cheap."""
+    case = Case(
+        f"""(float[2, 16, 200] x) => (float[a, b, c] y) {{
+              f = {function}(x)  y = ConvTranspose<strides = [2], pads = [0, 380]>(f, w)
+            }}""",
+        {"w": (16, 2, 3)},
+    )
+    x = case.inputs({})["x"]
+    inputs = {"x": np.exp(x * 3) if function in ("Log", "Sqrt") else x}
+    inputs["x"][:, 1, ::3] = np.nan
+    with case.build(arch="ascend:a5").load() as model:
+        assert_close(model.run(inputs), case.expected(inputs))

@@ -143,6 +143,18 @@ INLINE float scalar_ceil(float x) { return -scalar_floor(-x); }
 
 INLINE float with_sign(float value, float x) { return reinterpret_float32(reinterpret_uint32(value) ^ (reinterpret_uint32(x) & 0x80000000u)); }
 
+// The vector unit has these two, but a convolution's outputs that a NaN has spoiled are recomputed on the scalar unit alone.
+INLINE float scalar_abs(float x) { return with_sign(x, x); }
+
+INLINE float scalar_sqrt(float x) {
+  if (!(x > 0 && x < INFINITY)) return x < 0 ? NAN : x;
+  const bool is_tiny = x < 0x1p-100f;
+  if (is_tiny) x *= 0x1p64f;
+  float root = reinterpret_float32((reinterpret_uint32(x) >> 1) + 0x1FC00000u);  // Halving the exponent is right to 7%.
+  for (int step = 0; step < 3; ++step) root = 0.5f * (root + x / root);
+  return is_tiny ? root * 0x1p-32f : root;
+}
+
 // Long division. It is exact, since each subtraction is of floats within a factor of two.
 INLINE float scalar_rem(float x, float y) {
   const float divisor = with_sign(y, y);
