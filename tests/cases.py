@@ -77,6 +77,9 @@ CASES = {
         {"c": (37,)},
         each("rows", 7, 0, 1, 129),
     ),
+    "dot_product": Case(
+        "(float[37] a, float[37] b) => (float y, float z) { y = MatMul(a, b)  z = MatMul(a, w) }", {"w": (37,)}
+    ),
     "fused_values_are_outputs_too": Case(
         "(float[n] x) => (float[n] e, float[n] y, bool[n] big) { e = Exp(x)  y = Sqrt(e)  big = Greater(x, one) }",
         {"one": number(1)},

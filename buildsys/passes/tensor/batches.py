@@ -16,7 +16,7 @@ def split_batches(graph: Graph) -> Graph:
     """Each head then multiplies all of its rows by one constant matrix, and neither operand is copied."""
     rewriter = Rewriter(graph)
     for node in graph.nodes:
-        rewriter.nodes += _by_head(node, graph) if isinstance(node, Contract) else [node]
+        rewriter.nodes += _by_head(node, graph) if isinstance(node, Contract) and node.axes else [node]
     return rewriter.finish()
 
 
