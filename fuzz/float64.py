@@ -168,13 +168,13 @@ CENTRING: dict[str, Callable[..., Any]] = {
     ),
     "LayerNormalization": lambda x, scale, bias, mean_error=0: _standardised(x, -1, mean_error) * scale + bias,
 }
-# Whether these overflow on huge operands depends on the order of their sums, which ONNX leaves open.
 ADDING: dict[str, Callable[..., Any]] = {
     "ReduceL1": _adding(lambda x, total: total(np.abs(x))),
     "ReduceL2": _adding(lambda x, total: np.sqrt(total(x**2))),
     "ReduceMean": _adding(lambda x, total: total(x) / total(np.ones_like(x))),
     "ReduceSum": _adding(lambda x, total: total(x)),
 }
+# Whether these overflow on huge operands depends on the order of their sums, which ONNX leaves open.
 SUMS: dict[str, Callable[..., Any]] = (PRODUCTS | CENTRING | ADDING) | {
     "Attention": _attention,
     "AveragePool": _average_pool,

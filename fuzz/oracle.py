@@ -29,7 +29,6 @@ _FUNCTION_ERROR, _COARSE_FUNCTION_ERROR = 2**-22, 3e-5
 _INPUT_STEPS, _WEIGHT_STEPS = 255, 96  # the largest magnitude, in roundings of int8
 _READ_AS_INT8 = ("Add", "MaxPool", "AveragePool", "GlobalAveragePool")  # between two GEMMs
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
-_SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 _LARGEST_SQUARED = 1e18
 _LONG_SUM = 4  # roundings
 _NEAR_FP16_OVERFLOW = 65504 / 2
@@ -61,13 +60,10 @@ class Oracle:
             for node in self.graph.nodes:
                 operands = [self._operand(node, n, values[n]) if is_disturbed else values[n] for n in node.inputs]
                 result = np.asarray((self._skipping if skips else _computed)(node, operands))
-                if node.operator == "MatMul" and sums_in_turn:
-                    result = np.where(np.isfinite(plain := _summed_in_turn(*operands)), plain, result)
+                if node.operator in ("MatMul", *ADDING) and sums_in_turn:
+                    result = np.where(np.isfinite(plain := _summed_in_turn(node, operands)), plain, result)
                 if node.operator == "MatMul" and turn % 8 == 1:  # No other overflow hides it then.
                     result = np.where(_overflows_both_ways(*operands), self._noise(np.zeros(())) * np.inf, result)
-                if node.operator in ADDING and sums_in_turn:
-                    plain = ADDING[node.operator](*operands, **node.attributes, in_turn=True)
-                    result = np.where(np.isfinite(plain), plain, result)
                 if is_disturbed and node.operator in CENTRING:
                     # A mean's own rounding shifts a whole row one way, which no noise on its elements does.
                     error = self._noise(np.zeros(())) * _ROUNDING["fp32"][0]
@@ -187,7 +183,7 @@ class Oracle:
         if x.dtype.kind != "f" or node.operator in EXACT or (name.startswith(MASKED) and name in self.graph.weights):
             return x
         if self._flushes:
-            x = np.where(np.abs(x) < _SMALLEST_NORMAL, x * 0, x)
+            x = np.where(np.abs(x) < _ROUNDING["fp32"][1], x * 0, x)
         if node.operator in SUMS and self._may_overflow and self._random.integers(2):
             x = np.where(np.isfinite(x) & (np.abs(x) > _LARGEST_SQUARED), np.nan, x)
         has_weights = node.operator in PRODUCTS and node.inputs[1] in self.graph.weights
@@ -216,8 +212,11 @@ def _computed(node: Node, operands: list[Array]) -> Any:
     return OPERATORS[node.operator](*operands, **node.attributes)
 
 
-def _summed_in_turn(a: Array, b: Array) -> Array:
-    """A plain loop's product in float32. Where terms repeat, its roundings add up, which noise on operands misses."""
+def _summed_in_turn(node: Node, operands: list[Array]) -> Array:
+    """A plain loop's sums in float32. Where terms repeat, its roundings add up, which noise on operands misses."""
+    if node.operator in ADDING:
+        return np.asarray(ADDING[node.operator](*operands, **node.attributes, in_turn=True))
+    a, b = operands
     if min(a.ndim, b.ndim) < 2:
         return np.asarray(a @ b)
     total = a[..., :0] @ b[..., :0, :]
