@@ -284,9 +284,6 @@ class Run:
         return Element(buffer, self.frame.lane), [Allocate(buffer), self.frame.fill(buffer, 0)]
 
     def _is_finite(self, value: Expression) -> Expression:
-        if self.frame.lanes == 1:  # A scalar unit may have no `abs` either.
-            pairs = (Number(-math.inf, value.dtype), value), (value, Number(math.inf, value.dtype))
-            return block.Apply("and", tuple(block.Apply("less", each, DType.BOOL) for each in pairs), DType.BOOL)
         size = block.Apply("abs", (value,), value.dtype)
         return block.Apply("less", (size, Number(math.inf, value.dtype)), DType.BOOL)
 

@@ -157,8 +157,8 @@ INLINE float scalar_sqrt(float x) {
 
 // Long division. It is exact, since each subtraction is of floats within a factor of two.
 INLINE float scalar_rem(float x, float y) {
-  const float divisor = with_sign(y, y);
-  float rest = with_sign(x, x), multiple = divisor;
+  const float divisor = scalar_abs(y);
+  float rest = scalar_abs(x), multiple = divisor;
   if (!(rest < INFINITY && divisor > 0)) return NAN;
   if (rest < divisor) return x;
   while (multiple * 2 <= rest) multiple *= 2;
@@ -176,7 +176,7 @@ INLINE uint64_t turns_from(int bit) { return turns_word(bit / 64) << bit % 64 | 
 
 // sin(|x| + quarters * pi / 2), by Payne and Hanek's reduction to within pi / 4.
 INLINE float turned_sine(float x, int quarters) {
-  float angle = with_sign(x, x);
+  float angle = scalar_abs(x);
   if (!(angle < INFINITY)) return NAN;
   if (angle > 0.785398163f) {
     const uint32_t bits = reinterpret_uint32(angle);
