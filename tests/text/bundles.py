@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import onnxruntime
+from buildsys_runtime.text.tokenizer import Tokenizer
 
 import buildsys
 from tests.support import Case
@@ -59,6 +60,16 @@ def write_tokenizer(folder, wraps=False):
     (folder / "tokenizer.json").write_text(json.dumps(spec))
     config = {"bos_token": "<s>", "eos_token": {"content": "</s>"}, "pad_token": "<pad>", "chat_template": CHAT}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def sentencepiece():
+    """A tokenizer like Llama 2's: it has the pieces 256 to 258, and spells all else in bytes."""
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"▁": 256, "a": 257, "▁a": 258}
+    spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+    first_space = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+    decoder = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, first_space]}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [["▁", "a"]], "byte_fallback": True}
+    return Tokenizer(json.dumps({"version": "1.0", "added_tokens": [], "decoder": decoder, "model": model}).encode())
 
 
 def write_encoder(folder, task, settings="dims: {batch: {max: 16}, seq: {min: 1, max: 40}}"):

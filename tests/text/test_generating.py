@@ -22,6 +22,7 @@ from tests.text.bundles import (
     START,
     build,
     greedy,
+    sentencepiece,
     text_of,
     write_decoder,
     write_encoder,
@@ -70,6 +71,19 @@ def test_no_piece_splits_a_character(model):
     assert pieces(model, "aé😀".encode()) == (["a", "", "é", "", "", "", "😀"], "length")
     assert pieces(model, "a😀".encode()[:3]) == (["a", "", "\ufffd"], "length")
     assert pieces(model, [97, END], finish="stop") == (["a", ""], "stop")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "tokens", "text"),
+    [
+        ([257], [10, 0xE6, 258, 258], "\n\ufffd a a"),
+        ([257], [*"日本".encode()[:5], 258, *"語".encode()], "日\ufffd\ufffd a語"),
+        ([257, *"日本語".encode()], [258], " a"),
+    ],
+)
+def test_sentencepieces_bytes_lose_no_text(prompt, tokens, text):
+    answer = Answer(sentencepiece(), prompt, [], lambda: None)
+    assert "".join(answer.take(Event(token, 0, (), None, "")).text for token in tokens) == text
 
 
 def test_a_stop_string_is_never_shown_even_in_part(model):

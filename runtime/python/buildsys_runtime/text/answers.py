@@ -28,9 +28,7 @@ class Answer:
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
         self.cancel, self._tokenizer, self._stops = cancel, tokenizer, stops
-        context = context[-_CONTEXT_TOKENS:]
-        is_whole = tokenizer and not tokenizer.decode(context).endswith("\ufffd")
-        self._stream = tokenizer.stream(context if is_whole else []) if tokenizer else None
+        self._stream = tokenizer.stream(_last_characters(tokenizer, context)) if tokenizer else None
         self._undecoded: list[int] = []
         self._held = ""  # It may be the start of a stop string.
 
@@ -56,7 +54,18 @@ class Answer:
         if not self._stream or not self._tokenizer:
             return ""
         self._undecoded += tokens
-        if tokens and (text := self._stream.step(tokens)) is not None:
-            self._undecoded.clear()
-            return text
-        return self._tokenizer.decode(self._undecoded) if is_last else ""
+        try:
+            text = self._stream.step(tokens) if tokens else None
+        except ValueError:
+            # With byte fallback, one broken character spoils its whole run of bytes, also those that were sent.
+            text, self._stream = self._tokenizer.decode(self._undecoded), self._tokenizer.stream(self._undecoded)
+        if text is None:
+            return self._tokenizer.decode(self._undecoded) if is_last else ""
+        self._undecoded.clear()
+        return text
+
+
+def _last_characters(tokenizer: Tokenizer, tokens: Sequence[int]) -> Sequence[int]:
+    """A few of the last tokens, cut where a character starts; or none, if they end within one."""
+    ends = (tokens[-count:] for count in range(_CONTEXT_TOKENS, 0, -1))
+    return next((each for each in ends if not tokenizer.decode(each).endswith("\ufffd")), [])
