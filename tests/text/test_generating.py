@@ -86,6 +86,11 @@ def test_sentencepieces_bytes_lose_no_text(prompt, tokens, text):
     assert "".join(answer.take(Event(token, 0, (), None, "")).text for token in tokens) == text
 
 
+def test_a_token_has_the_bytes_that_it_adds_to_a_text(model):
+    assert [*map(sentencepiece().bytes_of, (258, 257, 256, 0xE6, 999))] == [b" a", b"a", b" ", b"\xe6", b""]
+    assert b"".join(map(model.tokenizer.bytes_of, [*range(256), END])) == bytes(range(256)) + b"</s>"
+
+
 def test_a_stop_string_is_never_shown_even_in_part(model):
     assert pieces(model, b"aEaENDz", ["END", "zz"]) == (["a", "", "Ea", "", "", ""], "stop")
     assert pieces(model, b"aEN", ["END"]) == (["a", "", "EN"], "length")

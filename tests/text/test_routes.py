@@ -160,6 +160,27 @@ def test_a_key_a_full_queue_and_a_client_that_leaves(generator):
         assert client.completions.create(model="generate", prompt="a").usage.completion_tokens
 
 
+@pytest.fixture(scope="module")
+def client(generator):
+    with Server.of_bundle(generator, triton=False) as server:
+        yield client_of(server)
+
+
+def test_logprobs_tell_apart_tokens_that_are_part_of_a_character(client):
+    tokens, logprobs = greedy(b"Once", 20)
+    found = client.completions.create(model="generate", prompt="Once", max_tokens=20, logprobs=5, **ENDLESS).choices[0]
+    listed = found.logprobs
+    assert [len(each) for each in listed.top_logprobs] == [5] * 20
+    chosen = [top[token] for token, top in zip(listed.tokens, listed.top_logprobs, strict=True)]
+    np.testing.assert_allclose(chosen, logprobs, atol=1e-4)
+    for token, offset in zip(tokens, listed.text_offset, strict=True):
+        assert token > 127 or found.text[offset] == chr(token)
+    tokens, _ = greedy([START, *b"user:a", END, START, *b"assistant:"], 20)
+    asked = {"model": "generate", "messages": [{"role": "user", "content": "a"}], "max_tokens": 20, "logprobs": True}
+    content = client.chat.completions.create(**asked, **ENDLESS).choices[0].logprobs.content
+    assert max(tokens) > 127 and [each.bytes for each in content] == [[token] for token in tokens]
+
+
 def test_a_device_error_in_generation_fails_the_health_routes(generator, monkeypatch):
     def fail(_, prompt, on_event, **options):
         on_event(Event(None, 0, (), "failed", "the GPU has fallen off the bus", Status.DEVICE_ERROR))

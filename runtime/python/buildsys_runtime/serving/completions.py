@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -133,8 +133,13 @@ class _Reply:
         prompt, completion = self._prompt_tokens, sum(len(answer.tokens) for answer in self._answers)
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
-    def _scored(self, pairs: Iterable[tuple[int | None, float]]) -> list[tuple[str, float]]:
-        return [(self.text_of([token or 0]), max(_LEAST_LOGPROB, logprob)) for token, logprob in pairs]
+    def _scored(self, event: Event) -> list[tuple[bytes, float]]:
+        """The chosen token, and then the likeliest."""
+        tokenizer = self._generator.tokenizer
+        return [
+            (tokenizer.bytes_of(token) if tokenizer else b"token_id:%d" % token, max(_LEAST_LOGPROB, logprob))
+            for token, logprob in ((event.token or 0, event.logprob), *event.top)
+        ]
 
 
 class _CompletionReply(_Reply):
@@ -143,23 +148,20 @@ class _CompletionReply(_Reply):
     def __init__(self, call: Call, body: Completion) -> None:
         super().__init__(call, body)
         self.echoes: dict[int, str] = {}
-        self._offsets: dict[int, int] = {}
 
     def choice(self, index: int, pieces: Sequence[Piece]) -> dict[str, Any]:
         text = self.echoes.pop(index, "") + "".join(piece.text for piece in pieces)
-        logprobs = None if self._body.logprobs is None else self._logprobs(index, pieces)
+        logprobs = None if self._body.logprobs is None else self._logprobs(pieces)
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": pieces[-1].finish_reason}
 
-    def _logprobs(self, index: int, pieces: Sequence[Piece]) -> dict[str, Any]:
-        chosen, offsets = self._scored((piece.event.token, piece.event.logprob) for piece in pieces), []
-        for token, _ in chosen:
-            offsets.append(self._offsets.get(index, 0))
-            self._offsets[index] = offsets[-1] + len(token)
+    def _logprobs(self, pieces: Sequence[Piece]) -> dict[str, Any]:
+        """As at OpenAI, the chosen token is always among those listed."""
+        rows = [[(_token_text(token), logprob) for token, logprob in self._scored(each.event)] for each in pieces]
         return {
-            "tokens": [token for token, _ in chosen],
-            "token_logprobs": [logprob for _, logprob in chosen],
-            "top_logprobs": [dict(self._scored(piece.event.top)) for piece in pieces],
-            "text_offset": offsets,
+            "tokens": [row[0][0] for row in rows],
+            "token_logprobs": [row[0][1] for row in rows],
+            "top_logprobs": [dict(row[1:] + row[:1]) for row in rows],
+            "text_offset": [each.offset for each in pieces],
         }
 
 
@@ -175,10 +177,18 @@ class _ChatReply(_Reply):
 
     def _logprobs(self, piece: Piece) -> dict[str, Any]:
         chosen, *top = (
-            {"token": token, "logprob": logprob, "bytes": None if "\ufffd" in token else list(token.encode())}
-            for token, logprob in self._scored([(piece.event.token, piece.event.logprob), *piece.event.top])
+            {"token": _token_text(token), "logprob": logprob, "bytes": list(token)}
+            for token, logprob in self._scored(piece.event)
         )
         return chosen | {"top_logprobs": top}
+
+
+def _token_text(token: bytes) -> str:
+    """Part of a character is written as OpenAI's completions write it."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
 
 
 class _EventStream(Response):

@@ -18,6 +18,7 @@ class Piece(NamedTuple):
     text: str  # It may be empty, or hold what earlier tokens began.
     event: Event
     finish_reason: str | None
+    offset: int  # where the token starts in the answer's text, in characters
 
 
 class Answer:
@@ -31,6 +32,7 @@ class Answer:
         self._stream = tokenizer.stream(_last_characters(tokenizer, context)) if tokenizer else None
         self._undecoded: list[int] = []
         self._held = ""  # It may be the start of a stop string.
+        self._length = 0  # of all that was decoded
 
     def take(self, event: Event) -> Piece:
         """Call it with each event in turn, until there is a `finish_reason`."""
@@ -40,7 +42,10 @@ class Answer:
             status = Status.DEVICE_ERROR if event.status == Status.DEVICE_ERROR else Status.SYSTEM_ERROR
             raise Error(event.message or "the generation was cancelled", status)
         self.tokens.append(event.token)
-        text = self._held + self._decode([] if event.finish == "stop" else [event.token], bool(event.finish))
+        new = self._decode([] if event.finish == "stop" else [event.token], bool(event.finish))
+        # What earlier tokens began and this one does not complete comes out before it, as U+FFFD.
+        offset = self._length + len(new[:-1]) - len(new[:-1].lstrip("\ufffd"))
+        text, self._length = self._held + new, self._length + len(new)
         self.finish_reason, end = event.finish, len(text)
         if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
             self.finish_reason, end = "stop", min(found)
@@ -48,7 +53,7 @@ class Answer:
         elif self._stops and not event.finish:
             end = next(at for at in range(end + 1) if any(stop.startswith(text[at:]) for stop in self._stops))
         self._held = text[end:]
-        return Piece(text[:end], event, self.finish_reason)
+        return Piece(text[:end], event, self.finish_reason, offset)
 
     def _decode(self, tokens: list[int], is_last: bool) -> str:
         if not self._stream or not self._tokenizer:

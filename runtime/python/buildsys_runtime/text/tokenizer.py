@@ -19,6 +19,11 @@ except ImportError as error:
 Input: TypeAlias = str | tuple[str, str]
 
 _BREAK = "\ud800"  # No valid text holds a surrogate.
+_FALLBACK_BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = (*range(33, 127), *range(161, 173), *range(174, 256))
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(256 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
 
 
 class Tokenizer:
@@ -55,6 +60,16 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], *, with_special: bool = False) -> str:
         return self._whole.decode(ids, skip_special_tokens=not with_special)
+
+    def bytes_of(self, token: int) -> bytes:
+        """What it adds to a text, which may be part of a character."""
+        alone, piece = self.decode([token], with_special=True), self._whole.id_to_token(token) or ""
+        if "\ufffd" in alone and (match := _FALLBACK_BYTE.fullmatch(piece)):
+            return bytes.fromhex(match[1])
+        if "\ufffd" in alone and _BYTES.keys() >= set(piece):
+            return bytes(_BYTES[character] for character in piece)
+        # SentencePiece drops the space of a text's first token.
+        return self.decode([token, token], with_special=True)[len(alone) :].encode()
 
     def stream(self, context: Sequence[int]) -> tokenizers.DecodeStream:
         return self._whole.decode_stream(context, skip_special_tokens=True)
