@@ -181,6 +181,13 @@ def test_logprobs_tell_apart_tokens_that_are_part_of_a_character(client):
     assert max(tokens) > 127 and [each.bytes for each in content] == [[token] for token in tokens]
 
 
+def test_the_clients_accumulator_gets_each_token_once(client):
+    asked = {"model": "generate", "messages": [{"role": "user", "content": "a"}], "max_tokens": 4, "logprobs": True}
+    with client.chat.completions.stream(**asked, n=3, **ENDLESS) as stream:
+        choices = stream.until_done().current_completion_snapshot.choices
+    assert [(each.message.role, len(each.logprobs.content)) for each in choices] == [("assistant", 4)] * 3
+
+
 def test_a_device_error_in_generation_fails_the_health_routes(generator, monkeypatch):
     def fail(_, prompt, on_event, **options):
         on_event(Event(None, 0, (), "failed", "the GPU has fallen off the bus", Status.DEVICE_ERROR))

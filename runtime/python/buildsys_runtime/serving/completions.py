@@ -65,6 +65,10 @@ class _Reply:
     def choice(self, index: int, pieces: Sequence[Piece]) -> dict[str, Any]:
         raise NotImplementedError
 
+    def opening(self, index: int) -> list[dict[str, Any]]:
+        """What a stream has before a choice's first token."""
+        return []
+
     def text_of(self, ids: list[int]) -> str:
         tokenizer = self._generator.tokenizer
         return tokenizer.decode(ids, with_special=True) if tokenizer else ""
@@ -120,9 +124,10 @@ class _Reply:
         with_usage = self._body.stream_options and self._body.stream_options.include_usage
         try:
             async for index, piece in self._pieces():
-                choice = self.choice(index, [piece])
-                if piece.text or piece.finish_reason or choice["logprobs"] or len(self._answers[index].tokens) == 1:
-                    yield {**head, "choices": [choice]} | ({"usage": None} if with_usage else {})
+                choice, is_first = self.choice(index, [piece]), len(self._answers[index].tokens) == 1
+                if piece.text or piece.finish_reason or choice["logprobs"] or is_first:
+                    for each in (*self.opening(index), choice) if is_first else (choice,):
+                        yield {**head, "choices": [each]} | ({"usage": None} if with_usage else {})
         except Error as error:
             yield self._call.failed(error).for_openai()
             return
@@ -169,11 +174,15 @@ class _ChatReply(_Reply):
     prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def choice(self, index: int, pieces: Sequence[Piece]) -> dict[str, Any]:
-        is_start = len(pieces) == len(self._answers[index].tokens)
-        message = ({"role": "assistant"} if is_start else {}) | {"content": "".join(piece.text for piece in pieces)}
+        content = {"content": "".join(piece.text for piece in pieces)}
+        message = {"delta": content} if self._body.stream else {"message": {"role": "assistant"} | content}
         logprobs = {"content": list(map(self._logprobs, pieces))} if self._body.logprobs else None
-        key = "delta" if self._body.stream else "message"
-        return {"index": index, key: message, "logprobs": logprobs, "finish_reason": pieces[-1].finish_reason}
+        return {"index": index, **message, "logprobs": logprobs, "finish_reason": pieces[-1].finish_reason}
+
+    def opening(self, index: int) -> list[dict[str, Any]]:
+        """It has no token, as at OpenAI, whose client would count that token's logprobs twice."""
+        delta = {"role": "assistant", "content": ""}
+        return [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None}]
 
     def _logprobs(self, piece: Piece) -> dict[str, Any]:
         chosen, *top = (
