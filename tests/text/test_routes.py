@@ -188,6 +188,11 @@ def test_the_clients_accumulator_gets_each_token_once(client):
     assert [(each.message.role, len(each.logprobs.content)) for each in choices] == [("assistant", 4)] * 3
 
 
+def test_neighbouring_seeds_share_no_choice(client):
+    asked = {"model": "generate", "prompt": "a", "n": 3, "temperature": 2, "extra_body": {"ignore_eos": True}}
+    assert len({each.text for seed in range(3) for each in client.completions.create(**asked, seed=seed).choices}) == 9
+
+
 def test_a_device_error_in_generation_fails_the_health_routes(generator, monkeypatch):
     def fail(_, prompt, on_event, **options):
         on_event(Event(None, 0, (), "failed", "the GPU has fallen off the bus", Status.DEVICE_ERROR))

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from buildsys_runtime.engine import Event
 
 _LEAST_LOGPROB = -9999.0  # OpenAI's, since JSON has no infinity.
+_SEED_STRIDE = 0x9E3779B97F4A7C15  # Between a request's choices. With 1, the seeds 1 and 2 would share most of theirs.
 
 
 async def completions(call: Call) -> Response:
@@ -88,7 +89,7 @@ class _Reply:
         for ids, continues in await self._call.compute(lambda: list(map(self._generator.encode, prompts))):
             self._prompt_tokens += len(ids)
             for number in range(body.n or 1):
-                seed = None if body.seed is None else (body.seed + number) % 2**64
+                seed = None if body.seed is None else (body.seed + number * _SEED_STRIDE) % 2**64
                 on_event = partial(hand_on, len(self._answers))
                 self._answers.append(self._generator.start(ids, continues, on_event, sampling | {"seed": seed}))
                 self._call.cleanup.callback(self._answers[-1].cancel)
