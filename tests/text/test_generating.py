@@ -67,6 +67,10 @@ def test_a_seed_repeats_an_answer(model):
     assert first == again and len({first, other, unseeded}) == 3
 
 
+def test_a_top_p_too_small_for_float32_is_greedy(model):
+    assert "".join(model.generate("a", max_tokens=9, temperature=2, top_p=1e-60)) == text_of(greedy(b"a", 9)[0])
+
+
 def test_no_piece_splits_a_character(model):
     assert pieces(model, "aé😀".encode()) == (["a", "", "é", "", "", "", "😀"], "length")
     assert pieces(model, "a😀".encode()[:3]) == (["a", "", "\ufffd"], "length")

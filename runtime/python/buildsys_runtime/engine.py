@@ -146,7 +146,7 @@ class Engine:
         With an encoder, `source` is its input without the batch's axis, and `prompt` is the decoder's first tokens.
         """
         tokens, ends = _as_tokens(prompt), _as_tokens(end_tokens)
-        top_k = 1 if top_p == 0 else top_k  # To the C library, 0 asks for the default.
+        top_k = 1 if c_float(top_p).value == 0 else top_k  # To the C library, 0 asks for the default.
         numbers = (_int32(max_tokens), seed % 2**64, temperature, top_p, _int32(top_k))
         penalties = (presence_penalty, frequency_penalty, repetition_penalty)
         pointers = (tokens.ctypes.data, tokens.size, ends.ctypes.data, ends.size)
