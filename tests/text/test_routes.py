@@ -193,6 +193,16 @@ def test_neighbouring_seeds_share_no_choice(client):
     assert len({each.text for seed in range(3) for each in client.completions.create(**asked, seed=seed).choices}) == 9
 
 
+def test_a_field_that_would_change_the_answer_is_never_ignored(client):
+    def ask(**fields):
+        return client.completions.create(model="generate", prompt="a", extra_body={"ignore_eos": True} | fields)
+
+    assert ask(max_completion_tokens=2, stop_token_ids=[], skip_special_tokens=True).usage.completion_tokens == 2
+    for name, value in {"stop_token_ids": [0], "guided_json": {}, "skip_special_tokens": False}.items():
+        with pytest.raises(openai.BadRequestError, match=f"does not support {name}"):
+            ask(**{name: value})
+
+
 def test_a_device_error_in_generation_fails_the_health_routes(generator, monkeypatch):
     def fail(_, prompt, on_event, **options):
         on_event(Event(None, 0, (), "failed", "the GPU has fallen off the bus", Status.DEVICE_ERROR))

@@ -21,6 +21,19 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "min_p": (0,),
     "min_tokens": (0,),
     "modalities": (["text"],),
+    "function_call": ("none", "auto"),
+    # Clients of vLLM and llama.cpp send these.
+    "add_generation_prompt": (True,),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "echo": (False,),  # in a chat
+    "include_stop_str_in_output": (False,),
+    "skip_special_tokens": (True,),
+    "use_beam_search": (False,),
+    **dict.fromkeys(("repeat_penalty", "typical_p"), (1,)),
+    **dict.fromkeys(("allowed_token_ids", "bad_words", "stop_token_ids"), ([],)),
+    **dict.fromkeys(("chat_template", "grammar", "json_schema", "prompt_logprobs", "structured_outputs"), ()),
+    **dict.fromkeys(("guided_choice", "guided_grammar", "guided_json", "guided_regex"), ()),
 }
 
 
@@ -50,6 +63,7 @@ class Generating(Body):
     """The runtime checks the ranges of what it is given."""
 
     max_tokens: int | None = None
+    max_completion_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
@@ -73,7 +87,6 @@ class Completion(Generating):
 
 class Chat(Generating):
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
-    max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
 

@@ -43,8 +43,7 @@ async def completions(call: Call) -> Response:
 async def chat(call: Call) -> Response:
     body = await call.compute(lambda: Chat.parse(call.body))
     reply = _ChatReply(call, body)
-    most = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    await reply.start([body.messages], {"top_logprobs": body.top_logprobs, "max_tokens": most})
+    await reply.start([body.messages], {"top_logprobs": body.top_logprobs})
     return await reply.response()
 
 
@@ -81,6 +80,8 @@ class _Reply:
             name: getattr(body, name) for name in Generating.model_fields.keys() & Sampling.__annotations__.keys()
         }
         sampling = cast(Sampling, shared | {"temperature": 1.0 if body.temperature is None else body.temperature}) | own
+        if body.max_completion_tokens is not None:
+            sampling["max_tokens"] = body.max_completion_tokens
 
         def hand_on(index: int, event: Event) -> None:
             with suppress(RuntimeError):  # The server has stopped.
