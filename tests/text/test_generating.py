@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from click.testing import CliRunner
 from bench.servers import wait_until
 from buildsys.recipe.text_settings import tokenizer_spec
 from buildsys.recipe.tokenizer_files import TOKENIZER, TokenizerFiles
+from tests.generation.decoders import decoder, write_recipe
 from tests.text.bundles import (
     END,
     LONGEST,
@@ -143,6 +145,22 @@ def test_a_template_runs_in_a_sandbox(model):
 def test_a_bad_request_is_refused_at_once(model, prompt, options, message):
     with pytest.raises(Error, match=message):
         model.generate(prompt, **options)
+
+
+def test_a_bad_request_to_an_encoder_is_refused_at_once(tmp_path):
+    write_tokenizer(tmp_path)
+    (tmp_path / "config.json").write_text('{"decoder_start_token_id": 0}')
+    with load(build(write_recipe(tmp_path, decoder(layers=1, has_encoder=True)))) as translator:
+        assert [*translator.generate("abc", max_tokens=1, ignore_eos=True)]
+        for prompt, source, message in (([9999], None, "9999"), ("a", [1], "must be token ids")):
+            with pytest.raises(Error, match=message):
+                translator.generate(prompt, source=source)
+        engine = translator.generator().engine
+        features = SimpleNamespace(name="features", dtype="float32", shape=(1, 2, 3))
+        engine.encoder = SimpleNamespace(inputs=[features])
+        for source in ("speech.wav", np.zeros((1, 2, 3)), np.zeros((2, 2))):
+            with pytest.raises(Error, match=r"shape \[2, 3\]"):
+                engine.submit([0], print, source=source)
 
 
 def test_an_answer_that_is_dropped_frees_its_blocks(model):

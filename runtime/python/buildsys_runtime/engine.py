@@ -7,6 +7,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from ctypes import POINTER, byref, c_float, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
@@ -208,8 +209,15 @@ class Engine:
         if self.encoder is None:
             raise Error("the model has no encoder to take a source", Status.INVALID_INPUT)
         wanted = next(each for each in self.encoder.inputs if "mask" not in each.name)
-        array = _as_tokens(source) if np.dtype(wanted.dtype).kind == "i" else source
-        return np.ascontiguousarray(array, wanted.dtype)[None]
+        if np.dtype(wanted.dtype).kind == "i":
+            return _as_tokens(source).astype(wanted.dtype)[None]
+        # The C library's refusals would count the batch's axis, which the caller does not give.
+        shape = wanted.shape[1:]
+        with suppress(TypeError, ValueError):
+            array = np.ascontiguousarray(source, wanted.dtype)
+            if all(want == has or isinstance(want, str) for want, has in zip(shape, array.shape, strict=True)):
+                return array[None]
+        raise Error(f"the source must be numbers of the shape {list(shape)}, with no batch axis", Status.INVALID_INPUT)
 
     def _run(self) -> None:
         events, count = POINTER(_Event)(), c_size_t()

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict
 
-from buildsys_runtime.engine import Engine, Event
+from buildsys_runtime.engine import MOST_LOGPROBS, Engine, Event
 from buildsys_runtime.text.answers import Answer
 from buildsys_runtime.text.checks import bad_input, checked_ids, checked_text
 
@@ -32,7 +32,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "frequency_penalty": (float, -2, 2),
     "repetition_penalty": (float, 0.01, 100),
     "seed": (int, -(2**63), 2**64 - 1),
-    "top_logprobs": (int, 0, 20),
+    "top_logprobs": (int, 0, MOST_LOGPROBS),
 }
 
 
@@ -63,18 +63,17 @@ class Generator:
         self._encodes_text = encoder is not None and all(
             "int" in each.dtype or "mask" in each.name for each in encoder.inputs
         )
-        self._continues_prompt = not self._encodes_text
 
     def encode(self, prompt: Prompt) -> tuple[list[int], bool]:
         """The prompt's ids, and whether the answer goes on from it, as opposed to starting a message."""
         if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
             raise bad_input(f"a prompt is text, token ids or a list of messages, not {type(prompt).__name__}")
         if isinstance(prompt, str):
-            return self._text_tokenizer().encode([checked_text(prompt, "the prompt")])[0].ids, self._continues_prompt
+            return self._text_tokenizer().encode([checked_text(prompt, "the prompt")])[0].ids, not self._encodes_text
         items = list(prompt)
         if items and isinstance(items[0], Mapping):
             return self._template.encode(items), False
-        return checked_ids(items, "the prompt"), self._continues_prompt
+        return checked_ids(items, "the prompt"), not self._encodes_text
 
     def start(self, ids: list[int], continues: bool, on_event: Callable[[Event], None], sampling: Sampling) -> Answer:
         """`on_event` is called on the engine's thread, and should only hand the event on."""
@@ -87,6 +86,9 @@ class Generator:
         if source is None and self._encodes_text:
             if not ids:
                 raise bad_input("the prompt has no tokens")
+            # The encoder would find it only once the request has been accepted.
+            if self.tokenizer and max(ids) >= self.tokenizer.size:
+                raise bad_input(f"the token {max(ids)} is not among the tokenizer's {self.tokenizer.size}")
             prompt, source = self._settings.get("start_tokens"), ids
             if not prompt:
                 raise bad_input(
@@ -115,6 +117,8 @@ class Generation:
     def __init__(self, generator: Generator, prompt: Prompt, sampling: Sampling) -> None:
         self._events: SimpleQueue[Event] = SimpleQueue()
         self._generator = generator
+        if isinstance(prompt, str) and sampling.get("source") is not None:  # The tokenizer would add an end token.
+            raise bad_input("with a source, the prompt must be token ids, which `tokenizer.encode_template` gives")
         self.prompt_tokens, continues = generator.encode(prompt)
         self._answer = generator.start(self.prompt_tokens, continues, self._events.put, sampling)
         self._cancel = weakref.finalize(self, self._answer.cancel)

@@ -75,6 +75,10 @@ class Tokenizer:
         return self._whole.decode_stream(context, skip_special_tokens=True)
 
     @cached_property
+    def size(self) -> int:
+        return max(self._whole.get_vocab().values()) + 1
+
+    @cached_property
     def _pattern(self) -> re.Pattern[str]:
         longest_first = sorted(self._special, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
