@@ -139,8 +139,10 @@ def _modules(target: dict[str, Any]) -> Iterator[dict[str, str]]:
 
 def profile_runs(runs: Runs, seconds: float, emulated: bool) -> Profile:
     family = runs.model.target.partition(":")[0]
-    if family in ("cpu", "cuda") or emulated:
-        traces = list(_traces(runs, seconds))
+    traces = list(_traces(runs, seconds)) if family != "ascend" or emulated else []
+    if family == "vulkan" and len(traces[0]):
+        names, method = ["queue"], "From the device's timestamp after each launch"
+    elif family in ("cpu", "cuda") or emulated:
         lanes = int(max(each[:, 1].max(initial=0) for each in traces)) + 1
         noun = "thread" if family == "cpu" else "multiprocessor"
         names, method = [f"{noun} {n}" for n in range(lanes)], f"A lane for each {noun}, from timestamps taken there"

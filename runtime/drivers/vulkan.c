@@ -119,6 +119,7 @@ static buildsys_status create_device(struct vulkan_device* device) {
     if (families[family].flags & VK_QUEUE_COMPUTES && (device->family == count || !(families[family].flags & VK_QUEUE_DRAWS)))
       device->family = family;
   if (device->family == count) return fail(BUILDSYS_UNAVAILABLE, "%s has no compute queue", device->properties.name);
+  device->timestamp_bits = families[device->family].timestamp_bits;
   const struct vk_queue_info* queue = VK_NEW(vk_queue_info, .family = device->family, .count = 1, .priorities = &(float){1});
   const struct vk_device_info* info =
       VK_NEW(vk_device_info, .next = &device->features, .queue_count = 1, .queues = queue,

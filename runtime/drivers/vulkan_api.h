@@ -45,6 +45,8 @@ enum {
   VK_COMPONENT_FLOAT16 = 0,
   VK_COMPONENT_FLOAT32 = 1,
   VK_SCOPE_SUBGROUP = 3,
+  VK_QUERY_TIMESTAMP = 2,
+  VK_QUERY_64_BITS_AND_WAIT = 1 | 2,
   VK_MOST_HEAPS = 16,
 };
 
@@ -69,10 +71,11 @@ VK_STRUCTURE(vk_features_1_2, 51, uint32_t has[VK_FEATURES_1_2];);
 VK_STRUCTURE(vk_features_1_3, 53, uint32_t has[VK_FEATURES_1_3];);
 VK_STRUCTURE(vk_matrix_features, 1000506000, uint32_t has[2];);
 
-// Of the limits, only those for compute shaders are named.
+// Of the limits, only those for compute shaders and timestamps are named.
 VK_STRUCTURE(vk_properties, 1000059001, uint32_t version, driver_version, vendor, device, kind; char name[256];
              uint8_t cache_uuid[16]; _Alignas(8) uint32_t earlier_limits[54];
-             uint32_t shared_bytes, group_counts[3], group_threads, group_sizes[3]; uint64_t later_limits[35];);
+             uint32_t shared_bytes, group_counts[3], group_threads, group_sizes[3]; uint64_t later_limits[22];
+             float tick_nanoseconds; uint64_t last_limits[12];);
 VK_STRUCTURE(vk_subgroup_properties, 1000094000, uint32_t size, stages, operations, quads_everywhere;);
 VK_STRUCTURE(vk_subgroup_sizes, 1000225000, uint32_t smallest, largest, most_subgroups, controlled_stages;);
 VK_STRUCTURE(vk_allocation_limits, 1000168000, uint32_t most_descriptors; uint64_t largest_allocation;);
@@ -93,6 +96,7 @@ VK_STRUCTURE(vk_submit_info, 4, uint32_t wait_count; const void *waits, *wait_st
 VK_STRUCTURE(vk_memory_info, 5, uint64_t bytes; uint32_t memory_type;);
 VK_STRUCTURE(vk_memory_flags, 1000060000, uint32_t flags, device_mask;);
 VK_STRUCTURE(vk_fence_info, 8, uint32_t flags;);
+VK_STRUCTURE(vk_query_pool_info, 11, uint32_t flags, kind, count, statistics;);
 VK_STRUCTURE(vk_buffer_info, 12, uint32_t flags; uint64_t bytes; uint32_t usage, sharing, family_count;
              const uint32_t* families;);
 VK_STRUCTURE(vk_address_info, 1000244001, void* buffer;);
@@ -182,6 +186,9 @@ struct vk_copy {
   VK_CREATE(X, vkCreateFence, vk_fence_info) VK_DESTROY(X, vkDestroyFence) \
   X(int, vkResetFences, void* device, uint32_t count, void* const* fences) \
   X(int, vkWaitForFences, void* device, uint32_t count, void* const* fences, uint32_t all, uint64_t timeout) \
+  VK_CREATE(X, vkCreateQueryPool, vk_query_pool_info) VK_DESTROY(X, vkDestroyQueryPool) \
+  X(int, vkGetQueryPoolResults, void* device, void* pool, uint32_t first, uint32_t count, size_t bytes, void* data, \
+    uint64_t stride, uint32_t flags) \
   VK_CREATE(X, vkCreateCommandPool, vk_pool_info) VK_DESTROY(X, vkDestroyCommandPool) \
   X(int, vkAllocateCommandBuffers, void* device, const struct vk_commands_info*, void** commands) \
   X(int, vkBeginCommandBuffer, void* commands, const struct vk_begin_info*) \
@@ -191,6 +198,8 @@ struct vk_copy {
   X(void, vkCmdDispatch, void* commands, uint32_t x, uint32_t y, uint32_t z) \
   X(void, vkCmdCopyBuffer, void* commands, void* from, void* to, uint32_t count, const struct vk_copy*) \
   X(void, vkCmdUpdateBuffer, void* commands, void* buffer, uint64_t offset, uint64_t bytes, const void* data) \
+  X(void, vkCmdResetQueryPool, void* commands, void* pool, uint32_t first, uint32_t count) \
+  X(void, vkCmdWriteTimestamp, void* commands, uint32_t stage, void* pool, uint32_t query) \
   X(void, vkCmdPipelineBarrier, void* commands, uint32_t earlier, uint32_t later, uint32_t flags, uint32_t count, \
     const struct vk_barrier*, uint32_t buffer_count, const void* buffers, uint32_t image_count, const void* images)
 

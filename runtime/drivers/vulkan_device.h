@@ -22,6 +22,14 @@ struct vulkan_commands {
   void *pool, *fence;
 };
 
+// Of the command buffer that was recorded last.
+struct vulkan_trace {
+  void* pool;
+  size_t capacity, count;  // in launches
+  uint64_t *ticks, first_tick;
+  buildsys_task* tasks;
+};
+
 // The specialisation constants of templates/vulkan/matrices.slang.j2, in the order of their ids.
 struct matrix_constants {
   uint32_t subgroup, m, n, k;
@@ -31,7 +39,7 @@ struct vulkan_device {
   void* library;
   struct vulkan_api api;
   void *instance, *physical, *handle, *queue;
-  uint32_t family;
+  uint32_t family, timestamp_bits;  // of the queue; 0 bits if it has no timestamps
 
   struct vk_properties properties;
   struct vk_subgroup_properties subgroups;
@@ -73,6 +81,13 @@ buildsys_status vulkan_free_memory(const buildsys_model* model, size_t* bytes);
 
 // vulkan_pipelines.c
 buildsys_status vulkan_create_pipelines(const buildsys_model* model, struct vulkan_device* device);
+
+// vulkan_trace.c
+buildsys_status vulkan_begin_trace(const buildsys_context* context, struct vulkan_trace* trace, void* buffer);
+void vulkan_trace_launch(const struct vulkan_device* device, struct vulkan_trace* trace, void* buffer, int64_t launch);
+// Adds the launches to the context's records, once the command buffer has finished.
+buildsys_status vulkan_read_trace(buildsys_context* context, struct vulkan_trace* trace);
+void vulkan_destroy_trace(const struct vulkan_device* device, struct vulkan_trace* trace);
 
 // vulkan_queue.c
 buildsys_status vulkan_create_commands(const struct vulkan_device* device, struct vulkan_commands* commands,

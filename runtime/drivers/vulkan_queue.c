@@ -26,7 +26,13 @@ struct vulkan_queue {
   size_t slot;               // of that recording
   uint64_t in_flight;  // runs that have not been waited for; only the first has the fence
   bool copies_outputs;
+  struct vulkan_trace trace;
 };
+
+// Such a run is recorded anew, and waited for at once.
+static bool is_traced(const buildsys_context* context) {
+  return context->trace.tasks && ((const struct vulkan_device*)context->model->device)->timestamp_bits;
+}
 
 buildsys_status vulkan_create_commands(const struct vulkan_device* device, struct vulkan_commands* commands,
                                        uint32_t count, void** buffers) {
@@ -92,7 +98,7 @@ static buildsys_status finish_runs(struct vulkan_device* device, struct vulkan_q
 
 static void dispatch(buildsys_context* context, void* buffer, int64_t launch, const struct call_record* call) {
   const struct vulkan_device* device = context->model->device;
-  const struct vulkan_queue* queue = context->queue;
+  struct vulkan_queue* queue = context->queue;
   const uint64_t* words = fill_arguments(context, call);
   size_t count = words_of(call), offset = queue->argument_offsets[launch];
   const uint64_t address = queue->arguments.address + offset;
@@ -113,6 +119,7 @@ static void dispatch(buildsys_context* context, void* buffer, int64_t launch, co
   device->api.vkCmdPushConstants(buffer, device->layout, VK_SHADER_COMPUTE, 0, (uint32_t)(count * sizeof *words), words);
   device->api.vkCmdDispatch(buffer, (uint32_t)(groups < GROUPS_IN_A_ROW ? groups : GROUPS_IN_A_ROW),
                             (uint32_t)((groups + GROUPS_IN_A_ROW - 1) / GROUPS_IN_A_ROW), (uint32_t)members_of(call));
+  if (is_traced(context)) vulkan_trace_launch(device, &queue->trace, buffer, launch);
 }
 
 // Launches run side by side until a loop's step comes, or one has an edge from any since the last barrier.
@@ -202,10 +209,9 @@ static buildsys_status record(buildsys_context* context, void* buffer, const str
   }
   if (!call) record_small_ports(context, buffer, &model->inputs);
   barrier(device, buffer, VK_STAGE_TRANSFER, VK_STAGE_COMPUTE | VK_STAGE_TRANSFER);
+  if (is_traced(context)) TRY(vulkan_begin_trace(context, &queue->trace, buffer));
   if (call) {
-    int64_t launch = 0;
-    while (context->calls[launch] != call) launch++;
-    dispatch(context, buffer, launch, call);
+    dispatch(context, buffer, launch_of(context, call), call);
     return BUILDSYS_OK;
   }
   TRY(dispatch_all(context, buffer));
@@ -225,7 +231,7 @@ static buildsys_status find_recording(buildsys_context* context, const struct ca
   memcpy(next, context->dimensions, (size_t)model->program.dimensions.count * sizeof *next);
   size_t key_bytes = queue->key_words * sizeof *key, slot = 0, oldest = 0;
   for (; slot < CACHED_SHAPES; slot++) {
-    if (queue->last_used[slot] && !memcmp(queue->keys + slot * queue->key_words, key, key_bytes)) break;
+    if (queue->last_used[slot] && !is_traced(context) && !memcmp(queue->keys + slot * queue->key_words, key, key_bytes)) break;
     if (queue->last_used[slot] < queue->last_used[oldest]) oldest = slot;
   }
   if (slot == CACHED_SHAPES) {
@@ -263,7 +269,9 @@ buildsys_status vulkan_submit(buildsys_context* context, const struct call_recor
   TRY(submit(model->device, buffer, queue->in_flight ? NULL : queue->commands.fence));
   queue->in_flight++;
   queue->copies_outputs = !call && copies_any(context, &model->outputs);
-  return BUILDSYS_OK;
+  if (!is_traced(context)) return BUILDSYS_OK;
+  TRY(finish_runs(model->device, queue));
+  return vulkan_read_trace(context, &queue->trace);
 }
 
 buildsys_status vulkan_wait(buildsys_context* context) {
@@ -312,6 +320,7 @@ void vulkan_destroy(buildsys_context* context) {
   struct vulkan_queue* queue = context->queue;
   finish_runs(device, queue);
   vulkan_destroy_commands(device, &queue->commands);
+  vulkan_destroy_trace(device, &queue->trace);
   vulkan_destroy_memory(device, &queue->status);
   vulkan_destroy_memory(device, &queue->small_ports);
   vulkan_destroy_memory(device, &queue->arguments);

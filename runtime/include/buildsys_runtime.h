@@ -240,13 +240,14 @@ buildsys_status buildsys_find_launch(buildsys_context* context, const char* kern
 buildsys_status buildsys_launch_work(buildsys_context* context, size_t position, int64_t* operations, int64_t* bytes);
 
 // One task of a launch, in nanoseconds of the device's clock. `lane` is a CPU thread, a CUDA multiprocessor, or a pipe of
-// the Ascend emulator, whose times are modelled.
+// the Ascend emulator, whose times are modelled. On Vulkan a task is a whole launch, from the end of the one before it.
 typedef struct buildsys_task {
   int64_t launch, lane, start, end;
 } buildsys_task;
 
 // Runs, and records every task. A `count` above `capacity` is the room that it would need. CUDA kernels record only if
-// they were compiled with TRACED, and Vulkan and Ascend devices record nothing. The context stays slower afterwards.
+// they were compiled with TRACED, and Ascend devices and Vulkan queues without timestamps record nothing. The context
+// stays slower afterwards.
 buildsys_status buildsys_trace(buildsys_context* context, buildsys_task* tasks, size_t capacity, size_t* count);
 
 // ---- Generating ----

@@ -132,3 +132,20 @@ def test_the_pipeline_cache_is_kept_and_replaced_when_damaged(tmp_path, monkeypa
 def test_a_function_that_spirv_lacks_is_refused():
     with pytest.raises(BuildError, match="SPIR-V has no exp for float64"):
         Case("(double[4] x) => (double[4] y) { y = Exp(x) }").build(arch="vulkan")
+
+
+def test_a_trace_has_each_launch_in_order_every_time():
+    case = Case(
+        "(float[n,n] x) => (float[n,n] y) { a = MatMul(x, x) b = MatMul(a, x) y = MatMul(b, a) }", {}, each("n", 70)
+    )
+    inputs = case.inputs({"n": 70})
+    with case.build(arch="vulkan").load() as model, model.context() as context:
+        expected, outputs = model.run(inputs), context.bind(inputs)
+        launches = [number for number, kernel in enumerate(context.kernels()) if kernel]
+        assert context.trace(2)[1] == len(launches) > 2
+        for _ in range(2):
+            numbers, _, starts, ends = context.trace(100)[0].T
+            assert numbers.tolist() == launches
+            assert (starts < ends).all()
+            np.testing.assert_array_equal(starts[1:], ends[:-1])
+            np.testing.assert_array_equal(outputs["y"], expected["y"])
