@@ -143,7 +143,7 @@ class Case:
         self.stream = torch.cuda.Stream()
         self.contenders: dict[str, tuple[Callable[[], None], torch.Tensor]] = {}
         self.cosines: dict[str, float] = {}  # the least of any member of the batch
-        self.vulkan_replay: Callable[[], None] | None = None
+        self.vulkan: buildsys_runtime.Context | None = None
         self.alive: list[object] = []  # what the captured graphs point into
         torch.cuda.set_stream(self.stream)
         torch.set_grad_enabled(False)
@@ -184,21 +184,17 @@ class Case:
         self.contenders[peer] = capture(partial(function, self.input), self.stream)
 
     def add_vulkan(self, bundle: Path) -> None:
-        """Its tensors stay on the device too. Each replay is waited for, so its time includes that round trip."""
+        """Its tensors stay on the device too."""
         model = buildsys_runtime.load(bundle, VULKAN)
         given = buildsys_runtime.DeviceArray(model, self.input.cpu().numpy())
         output = buildsys_runtime.DeviceArray(model, torch.full_like(self.reference, torch.nan).cpu().numpy())
         context = model.context()
         context.bind({"x": given}, {"y": output})
         self.alive += [model, given]
-
-        def replay() -> None:
-            context.submit()
-            context.wait()
-
-        replay()
+        context.submit()
+        context.wait()
         self.result.errors[VULKAN] = checked_error(output.numpy(), self.reference.cpu().numpy(), 1e-2)
-        self.vulkan_replay = replay
+        self.vulkan = context
 
     def bind(self, bundle: Path, stitch: str | None = None) -> tuple[Callable[[], None], torch.Tensor]:
         self.model = buildsys_runtime.load(bundle, "cuda", stitch=stitch)
@@ -243,8 +239,8 @@ class Case:
             with self.recording_failure(contender):
                 self.check(contender)
         timers = {name: partial(settled_milliseconds, replay) for name, (replay, _) in self.contenders.items()}
-        if self.vulkan_replay:
-            timers[VULKAN] = partial(host_milliseconds, self.vulkan_replay)
+        if self.vulkan:
+            timers[VULKAN] = partial(host_milliseconds, self.vulkan)
         self.result.rounds = interleave(timers, self.settings.rounds)
         for name in PRECISIONS.keys() & self.result.rounds.keys() if OURS in self.result.rounds else ():
             gain = self.result.median(OURS) / self.result.median(name)
@@ -314,11 +310,14 @@ def milliseconds(replay: Callable[[], None], replays: int = REPLAYS) -> float:
     return float(start.elapsed_time(end)) / replays
 
 
-def host_milliseconds(run: Callable[[], None]) -> float:
-    run()
+def host_milliseconds(context: buildsys_runtime.Context) -> float:
+    """CUDA's events cannot see a Vulkan queue. The runs are queued back to back, as the other contenders' are."""
+    context.submit()
+    context.wait()
     start = time.perf_counter()
     for _ in range(REPLAYS):
-        run()
+        context.submit()
+    context.wait()
     return (time.perf_counter() - start) * 1e3 / REPLAYS
 
 

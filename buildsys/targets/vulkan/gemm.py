@@ -15,6 +15,7 @@ from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.portable import TILE_K, PortableGemm
 from buildsys.targets.vulkan.record import (
+    BYTES_PER_MICROSECOND,
     LANES,
     LAUNCH_MICROSECONDS,
     SHARED_BYTES,
@@ -116,7 +117,8 @@ class VulkanGemm(InSpirv, PortableGemm, TakesGates):
         step = 0.06 + shape.depth * (2 * (shape.rows + shape.columns) / _LOADED_BYTES + area / _MACS)
         waves = math.ceil(per_sm / (4 if shape.threads == 128 and area <= 4096 else 2))
         latency = 1 + steps * max(0.45, step + 0.12) + 2 * area / _RESULTS
-        return float(LAUNCH_MICROSECONDS + max(waves * latency, per_sm * (0.2 + steps * step + area / _RESULTS)))
+        working = max(waves * latency, per_sm * (0.2 + steps * step + area / _RESULTS))
+        return float(LAUNCH_MICROSECONDS + max(working, _reading_weights(program, sizes)))
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         kernel, shape = super().lower(program, schedule, name), _Cooperative.of(schedule)
@@ -153,3 +155,10 @@ class VulkanGemm(InSpirv, PortableGemm, TakesGates):
         )
         dispatch = Dispatch(grid.tasks, shape.threads, shape.shared_bytes)
         return make_kernel(program, schedule, name, record, functions, dispatch)
+
+
+def _reading_weights(program: Program, sizes: Mapping[Symbol, int]) -> float:
+    """In microseconds. The GEMM has fewer loads in flight than `gemv`, and so gets less of the memory's bandwidth."""
+    size = program.weight_format.bytes if program.weight_format else program.operand_type.bytes
+    weights = evaluate(program.extent("batch") * program.extent("column") * program.extent("depth"), sizes)
+    return float(1.2 * weights * size / BYTES_PER_MICROSECOND)
