@@ -72,6 +72,18 @@ def test_a_file_is_rounded_again_only_to_fewer_bits(tmp_path):
     assert formats(files.n_bits(128, 32, 5, bits=8).tiles(weight_format="int4").source) == [("int4", 32)]
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_zero_point_that_is_subtracted_in_8_bits_wraps(dtype):
+    text = """(float[n, 64] x) => (float[n, 32] y) {
+        centred = Sub(w, z)  wide = Cast<to = 1>(centred)  weights = Mul(wide, s)  y = MatMul(x, weights)
+    }"""
+    fields = np.random.default_rng(0).integers(0, 256, (64, 32)).astype(dtype)
+    case = Case(text, {"w": fields, "z": np.array(100, dtype), "s": (32,)}, each("n", 5))
+    graph, inputs = case.tiles().source, case.inputs({"n": 5})
+    assert formats(graph) == [("int8", 64)]
+    assert_close(evaluate_graph(graph, inputs), case.expected(inputs))
+
+
 def test_a_tied_table_of_floats_is_rounded_and_stored_once():
     text = "(int64[n] ids) => (float[n, 48] y) { x = Gather(e, ids)  t = Transpose(e)  y = MatMul(x, t) }"
     case = Case(text, {"e": (48, 64)}, each("n", 5), integers_below=48)

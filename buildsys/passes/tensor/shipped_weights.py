@@ -210,7 +210,9 @@ def parts_of(weight: Scalar) -> Parts | None:
     centred, scale = _uncast(weight.children[0]), weight.children[1]
     if isinstance(scale, Literal) and (inner := parts_of(centred)):
         return inner._replace(scale=inner.scale * scale)
-    field, zero = centred.children if _is(centred, "sub") else (centred, scalar.literal(0, DType.FLOAT32))
+    # In a narrow or unsigned integer type the difference may wrap, so there it is the field as a whole.
+    has_zero = _is(centred, "sub") and (centred.dtype.is_float or centred.dtype in (DType.INT32, DType.INT64))
+    field, zero = centred.children if has_zero else (centred, scalar.literal(0, DType.FLOAT32))
     if (field := _uncast(field)).dtype.is_integer:
         return Parts(field, zero, scale) if scalar.loads(field) else None
     if isinstance(field, Load) and field.children and len(field.indices) == 1 and _is_zero(zero):
