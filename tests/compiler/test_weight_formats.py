@@ -7,7 +7,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.ir.weight_formats import WEIGHT_FORMATS
 from buildsys.passes.tensor.weight_rounding import rounded
-from tests.cases import each
+from tests.cases import each, integers
 from tests.compiler import quantised_files as files
 from tests.compiler.quantised_files import formats, stored_bytes
 from tests.compiler.test_quantized import LEVELS
@@ -82,6 +82,19 @@ def test_a_zero_point_that_is_subtracted_in_8_bits_wraps(dtype):
     graph, inputs = case.tiles().source, case.inputs({"n": 5})
     assert formats(graph) == [("int8", 64)]
     assert_close(evaluate_graph(graph, inputs), case.expected(inputs))
+
+
+@pytest.mark.parametrize(
+    ("view", "shape"), [("Transpose<perm = [1, 0, 2]>(table)", (6, 4, 32)), ("Reshape(table, stacked)", (24, 32))]
+)
+def test_matrices_are_gathered_through_a_view(view, shape):
+    text = f"""(int64[n] ids) => (float[n, 6, 32] y) {{
+        table = DequantizeLinear<axis = 0>(w, s)  matrices = {view}  y = Gather(matrices, ids)
+    }}"""
+    fields = np.random.default_rng(0).integers(-128, 128, shape, np.int8)
+    case = Case(text, {"w": fields, "s": shape[:1], "stacked": integers(4, 6, 32)}, each("n", 5), integers_below=4)
+    inputs = case.inputs({"n": 5})
+    assert_close(evaluate_graph(case.tiles().source, inputs), case.expected(inputs))
 
 
 def test_a_tied_table_of_floats_is_rounded_and_stored_once():

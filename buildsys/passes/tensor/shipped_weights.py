@@ -71,7 +71,9 @@ def keep_quantised_weights(graph: Graph) -> Graph:
             (number,) = coordinates(table.shape[:1], "matrix")
             weight = inlined(scalar.load(table, (number, *node.body.indices[1:]))) if table in from_integers else None
             if weight and _block_of(weight, node.axes[-1]):
-                node = Map(node.output, node.origins, scalar.rewrite(weight, partial(_picking, number, pick)))
+                picked = scalar.rewrite(weight, partial(_picking, number, pick))
+                # Behind a transpose or a reshape, the matrix's number is not each table's first index.
+                node = node if number in picked.symbols else Map(node.output, node.origins, picked)
         elif (found := as_embedding(node)) and not from_integers.isdisjoint(node.inputs):
             row, step = found.axes
             if matrix := quantised_matrix(inlined(found.body), (), (row,), step):
