@@ -81,3 +81,13 @@ def test_generation_keeps_a_files_weights_for_any_number_of_rows(tmp_path):
     tiles = lower_to_tiles(graph, find_target(HOPPER), TargetOptions(HOPPER, DType.FLOAT16), Dump(None, ""))
     (head,) = (each for each in tiles.groups if each.program.weight_format)
     assert {each.schedule.template for each in head.variants} == {"mixed_gemm"}
+
+
+@pytest.mark.parametrize(("arch", "factor"), [(HOPPER, 1e-4), (AMPERE, 1e-6)])
+def test_scales_that_are_subnormal_in_fp16_keep_their_precision(arch, factor):
+    case = files.n_bits(64, 32, 70, bits=8)
+    case.weights.update(s=case.weights["s"] * np.float32(factor), b=np.zeros(32, np.float32))
+    inputs = case.inputs(case.shapes[0])
+    inputs["skip"][:] = 0
+    with case.build(arch=arch, precision=DType.FLOAT16).load() as model:
+        assert_close(model.run(inputs), case.expected(inputs), "float16")

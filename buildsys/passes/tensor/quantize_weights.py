@@ -62,6 +62,8 @@ class _Packer:
                 matrix, node = rounded(weights, form, self._importance(node)), replace(node, has_rounded_weights=True)
         if matrix is None:
             return node
+        if node.operand_type is DType.FLOAT16 and _loses_scales_in_fp16(matrix):
+            node = replace(node, operand_type=DType.FLOAT32)
         packed = self._pack(node.output.name, matrix, self._layout(node, matrix), node.operand_type)
         if node.has_rounded_weights and weights is not None and weights.shape in self.table_shapes:
             self.rounded.append((weights, packed))
@@ -115,6 +117,16 @@ class _Packer:
             type(node) is Contract and len(node.inner) == 1 and not form.codes and form.zero_type is not DType.FLOAT32
         )
         return "tiles" if fits and (has_many_rows or matrix.fields.size >= _FEW_WEIGHTS) else "columns"
+
+
+def _loses_scales_in_fp16(matrix: QuantisedMatrix) -> bool:
+    """A scale is the step between two integer weights, so it is subnormal long before the largest weight is."""
+    if matrix.format.codes:
+        return False
+    scales = matrix.scales[np.isfinite(matrix.scales)]
+    with np.errstate(over="ignore"):
+        errors = np.abs(scales.astype(np.float16) - scales)
+    return bool(errors.max(initial=0) > np.abs(scales).max(initial=0) * float(np.finfo(np.float16).eps))
 
 
 def _channels_of(node: Contract) -> Value | None:
