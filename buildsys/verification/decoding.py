@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import queue
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -122,13 +122,12 @@ class ReferenceDecoder:
         return {ENCODED: encoded, ENCODED_MASK: np.ones(encoded.shape[:2])}
 
 
-def listed_logits(continuation: Continuation, reference: ReferenceDecoder) -> tuple[Array, Array]:
-    """The bundle's logits of the tokens that it listed, and the reference's; then the same for the largest logit.
+def listed_logits(continuation: Continuation, rows: Iterable[Array]) -> tuple[Array, Array]:
+    """The bundle's logits of the tokens that it listed, and those in `rows`; then the same for the largest logit.
 
-    A log-probability is its logit less a constant, for which the reference's own is taken.
+    A log-probability is its logit less a constant, for which that of `rows` is taken.
     """
     actual, expected = [], []
-    rows = reference.logits(continuation.prompt, continuation.tokens, continuation.source)
     for event, logits in zip(continuation.events, rows, strict=True):
         total = np.logaddexp.reduce(logits)
         actual += [*(logprob + total for _, logprob in event.top), event.logprob + total]

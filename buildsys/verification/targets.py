@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
@@ -39,6 +40,7 @@ from buildsys.verification.diagnosis import Diagnosis, arithmetic_type, quantise
 from buildsys.verification.partial_reference import PartialReference
 from buildsys.verification.reproducer import files_in, write_reproducer
 from buildsys.verification.sequences import run_in_sequence
+from buildsys.verification.step_evaluator import evaluate_logits
 
 Expected: TypeAlias = list[tuple[Sample, dict[str, Array]]]
 Pairs: TypeAlias = dict[str, tuple[Array, Array]]  # by tensor: what a bundle gave, and what it should have
@@ -263,11 +265,24 @@ class GeneratorVerification(Verification):
     def _compare(self, model: buildsys_runtime.Model, options: TargetOptions, emulated: bool, folder: Path) -> bool:
         with step(f"Running on {model.target}"):
             continuations = continue_prompts(model)
-        pairs = [{"logits": listed_logits(each, self.reference)} for each in continuations]
         samples = [Sample(f"a prompt of {len(each.prompt)}", {}) for each in continuations]
-        title = f"{model.target}, emulated" if emulated else model.target
-        return all(
-            self._report(title, samples, _verdicts(pairs, coarsest_type(self.graph, options.coarsest_precision)))
+        title, built = f"{model.target}, emulated" if emulated else model.target, _precision_built(options, model)
+
+        def report(title: str, rows: list[list[Array]], precision: DType, limits_error: bool = True) -> bool:
+            pairs = [{"logits": listed_logits(*each)} for each in zip(continuations, rows, strict=True)]
+            return all(self._report(title, samples, _verdicts(pairs, precision, limits_error)))
+
+        original = [list(self.reference.logits(x.prompt, x.tokens, x.source)) for x in continuations]
+        if built not in EIGHT_BITS or self.encoder or self.recipe.interface.operators:
+            return report(title, original, coarsest_type(self.graph, built))
+        is_close = report(f"{title}, what quantisation loses", original, built, limits_error=False)
+        chosen = [token for each in continuations for token in each.tokens]
+        _echo_agreement("logits", [x == row.argmax() for x, row in zip(chosen, chain(*original), strict=True)], None)
+        with step("Evaluating the quantised graph"):
+            graph = quantised_graph(self.graph, options)
+            defined = [list(evaluate_logits(graph, each.prompt, each.tokens)) for each in continuations]
+        return (
+            report(f"{title}, against its quantised graph", defined, arithmetic_type(self.graph, options)) and is_close
         )
 
 
@@ -302,10 +317,14 @@ def _report_agreement(results: list[dict[str, Array]], pairs: list[Pairs], least
     for name in logits_among(results[0], or_any=least is not None):
         if rows := [row for each in pairs for row in agreeing_rows(*each[name])]:
             is_enough &= sum(rows) >= (least or 0) * len(rows)
-            limit = "" if least is None else f" (limit {least:.1%})"
-            share = f"{sum(rows) / len(rows):.1%}{limit}, in {sum(rows)} of {len(rows)} rows"
-            click.echo(printable(f"  {name}: top-1 agreement with the original model {share}"))
+            _echo_agreement(name, rows, least)
     return is_enough
+
+
+def _echo_agreement(name: str, rows: list[bool], least: float | None) -> None:
+    limit = "" if least is None else f" (limit {least:.1%})"
+    share = f"{sum(rows) / len(rows):.1%}{limit}, in {sum(rows)} of {len(rows)} rows"
+    click.echo(printable(f"  {name}: top-1 agreement with the original model {share}"))
 
 
 def _against_definition(

@@ -172,7 +172,7 @@ class Generating:
     def check(self, *continuations):
         for each in continuations:
             assert each.events[-1].finish == "length", each.events[-1]
-            actual, expected = listed_logits(each, self.reference)
+            actual, expected = listed_logits(each, self.reference.logits(each.prompt, each.tokens, each.source))
             np.testing.assert_allclose(actual, expected, rtol=0, atol=self.tolerance * np.abs(expected).max())
 
 
