@@ -1,5 +1,7 @@
 """A quantised file's weights stay as it has them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -95,6 +97,15 @@ def test_matrices_are_gathered_through_a_view(view, shape):
     case = Case(text, {"w": fields, "s": shape[:1], "stacked": integers(4, 6, 32)}, each("n", 5), integers_below=4)
     inputs = case.inputs({"n": 5})
     assert_close(evaluate_graph(case.tiles().source, inputs), case.expected(inputs))
+
+
+def test_a_g_idx_that_reorders_nothing_keeps_the_weights():
+    plain = files.n_bits(128, 32, 5, zeros="packed")
+    owners = {"g_idx": np.arange(128, dtype=np.int32) // 32}
+    case = replace(plain, text=plain.text.replace("s, z)", "s, z, g_idx)"), weights=plain.weights | owners)
+    graph, inputs = case.tiles().source, case.inputs(case.shapes[0])
+    assert formats(graph) == [("int4", 32)]
+    assert_close(evaluate_graph(graph, inputs), plain.expected(inputs))
 
 
 def test_a_tied_table_of_floats_is_rounded_and_stored_once():

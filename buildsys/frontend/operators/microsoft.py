@@ -192,6 +192,9 @@ def matmul_packed(graph: Builder, call: Call) -> Value:
     owners = call.optional(4)  # GPTQ's g_idx, which names the block of each of the K rows
     if owners is not None:
         graph.agree_shapes(owners.shape, [depth], "the length of g_idx and K")
+        # GPTQ writes it even without act-order, and only weights in plain blocks can stay packed.
+        owners = None if owners.data is not None and np.array_equal(owners.data, np.arange(depth) // block) else owners
+    if owners is not None:
         unpacked = graph.map(scales.shape, lambda at: literal(0, x.dtype.arithmetic) + zero(*at))
 
     def weight(at: Shape) -> Scalar:
