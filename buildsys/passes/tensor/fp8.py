@@ -14,7 +14,7 @@ from buildsys.ir.operations import FP8_LARGEST, Array, to_fp8
 from buildsys.ir.scalar import Apply, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import bounds, product
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
+from buildsys.ir.tensor import Contract, Graph, Map, Node, Origin, Reduce
 from buildsys.passes.tensor import integers
 from buildsys.passes.tensor.calibration import calibrated_ranges
 from buildsys.passes.tensor.quantize import SMALLEST_INT8_K
@@ -45,12 +45,8 @@ def use_fp8(graph: Graph, target: Target, options: TargetOptions) -> Graph:
     by_row: dict[Scalar, tuple[Scalar, Scalar]] = {}
 
     def round_tensor(value: Value, user: Node) -> None:
-        copies[value], x = (
-            Value(f"{value.name}.fp8", DType.UINT8, value.shape),
-            scalar.load(value, coordinates(value.shape)),
-        )
-        # The conversion saturates, so `x * 0` makes a NaN of an infinity.
-        rewriter.nodes.append(Map(copies[value], user.origins, scalar.apply("to_fp8", x * (1 / sizes[value]) + x * 0)))
+        rewriter.nodes.append(copy := fp8_copy(value, sizes[value], user.origins))
+        copies[value] = copy.output
 
     for node in graph.nodes:
         if isinstance(node, Contract) and node in chosen and isinstance(node.left, Load) and node.left.value in sizes:
@@ -68,6 +64,12 @@ def use_fp8(graph: Graph, target: Target, options: TargetOptions) -> Graph:
         if node.output in sizes:
             round_tensor(node.output, node)
     return rewriter.finish()
+
+
+def fp8_copy(value: Value, scale: float, origins: tuple[Origin, ...]) -> Map:
+    x, codes = scalar.load(value, coordinates(value.shape)), Value(f"{value.name}.fp8", DType.UINT8, value.shape)
+    # The conversion saturates, so `x * 0` makes a NaN of an infinity.
+    return Map(codes, origins, scalar.apply("to_fp8", x * (1 / scale) + x * 0))
 
 
 def _qualifies(node: Contract, options: TargetOptions) -> bool:

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import coordinates
 from buildsys.ir.operations import FP8_LARGEST
 from buildsys.ir.scalar import Load, Product, Value
 from buildsys.ir.tensor import CacheWrite, Graph, Map, Node, PagedAttention
+from buildsys.passes.tensor.fp8 import fp8_copy
 from buildsys.passes.tensor.intervals import Range
 from buildsys.passes.tensor.ranges import Ranges
 from buildsys.passes.tensor.rewriting import Rewriter
@@ -36,11 +36,8 @@ def use_fp8_cache(graph: Graph) -> Graph:
     for original in graph.nodes:
         node = rewriter.updated(original)
         if isinstance(node, CacheWrite) and (scale := scales.get(node.output)):
-            codes = Value(f"{node.updates.name}.fp8", DType.UINT8, node.updates.shape)
-            x = scalar.load(node.updates, coordinates(codes.shape))
-            # The conversion saturates, so `x * 0` makes a NaN of an infinity.
-            rewriter.nodes.append(Map(codes, node.origins, scalar.apply("to_fp8", x * (1 / scale) + x * 0)))
-            rewriter.nodes.append(with_cache_type(rewriter, replace(node, updates=codes), DType.UINT8))
+            rewriter.nodes.append(copy := fp8_copy(node.updates, scale, node.origins))
+            rewriter.nodes.append(with_cache_type(rewriter, replace(node, updates=copy.output), DType.UINT8))
         elif isinstance(node, PagedAttention) and node.key.dtype is DType.UINT8:
             rewriter.nodes += _widening(node, *(scales[each] for each in readers[original]))
         else:

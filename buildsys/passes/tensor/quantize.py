@@ -34,38 +34,38 @@ class _Quantised:
 
 
 def quantize(graph: Graph, options: TargetOptions, target: Target) -> Graph:
-    products = (node for node in graph.nodes if isinstance(node, Contract))
-    chosen = {node: node.left for node in products if _qualifies(node, options, target)}
+    gemms = (node for node in graph.nodes if isinstance(node, Contract))
+    chosen = {node: node.left for node in gemms if _qualifies(node, options, target)}
     kept = residuals.kept_in_int8(graph, chosen, lambda node: options.precision_of(node.origins) is DType.INT8)
-    images = {value: bool(value.shape) and isinstance(value.shape[-1], int) for value in kept}
+    activations = {value: bool(value.shape) and isinstance(value.shape[-1], int) for value in kept}
     for user, left in chosen.items():
         assert isinstance(left, Load)
-        images[left.value] = images.get(left.value, True) and _weights_see_channels(user, left)
-    ranges = calibrated_ranges(graph, images, options, "precision: int8")
+        activations[left.value] = activations.get(left.value, True) and _weights_see_channels(user, left)
+    ranges = calibrated_ranges(graph, activations, options, "precision: int8")
 
     rewriter = Rewriter(graph)
     rounded: dict[Value, _Quantised] = {}
 
-    def round_image(image: Value, producer: Node) -> None:
-        span = ranges[image]
+    def round_activation(activation: Value, producer: Node) -> None:
+        span = ranges[activation]
         size = np.float32((span.high - span.low) / 255)
         sizes = span.shares * size
-        stored = Value(f"{image.name}.bytes", DType.UINT8, image.shape)
-        rounded[image] = _Quantised(stored, sizes, round(-span.low / float(size)))
-        rewriter.nodes += _rounding(image, rounded[image], producer, image in kept)
-        if image in kept:
-            rewriter.redirects[image] = partial(_widened, rounded[image])
+        stored = Value(f"{activation.name}.bytes", DType.UINT8, activation.shape)
+        rounded[activation] = _Quantised(stored, sizes, round(-span.low / float(size)))
+        rewriter.nodes += _rounding(activation, rounded[activation], producer, activation in kept)
+        if activation in kept:
+            rewriter.redirects[activation] = partial(_widened, rounded[activation])
 
     for node in graph.nodes:
         if isinstance(node, Contract) and node in chosen and isinstance(node.left, Load):
             if node.left.value not in rounded:  # an input of the graph
-                round_image(node.left.value, node)
+                round_activation(node.left.value, node)
             rewriter.nodes += _int8_gemm(node, rounded[node.left.value], target.accumulates_in_int16)
         else:
             node = rewriter.updated(node)
             rewriter.nodes.append(node)
-        if node.output in images:
-            round_image(node.output, node)
+        if node.output in activations:
+            round_activation(node.output, node)
     return rewriter.finish()
 
 
@@ -82,10 +82,10 @@ def _qualifies(node: Contract, options: TargetOptions, target: Target) -> bool:
     )
 
 
-def _weights_see_channels(node: Contract, image: Load) -> bool:
-    """Whether each weight multiplies just one channel, which is the image's last axis."""
-    last = (image.position or ())[-1]
-    is_static = isinstance(image.value.shape[-1], int)
+def _weights_see_channels(node: Contract, activation: Load) -> bool:
+    """Whether each weight multiplies just one channel, which is the activation's last axis."""
+    last = (activation.position or ())[-1]
+    is_static = isinstance(activation.value.shape[-1], int)
     return is_static and coordinates_in(last).isdisjoint(node.roles[1]) and is_constant(scalar.integer(last))
 
 
@@ -93,17 +93,17 @@ def _per_channel(name: str, table: Array, channel: Index) -> Scalar:
     return scalar.load(scalar.constant(name, table), (channel if table.size > 1 else 0,))
 
 
-def _rounding(image: Value, result: _Quantised, producer: Node, is_only_copy: bool) -> list[Node]:
+def _rounding(activation: Value, result: _Quantised, producer: Node, is_only_copy: bool) -> list[Node]:
     pool = residuals.pooled(producer) if is_only_copy else None
-    source = pool.value if pool else image
+    source = pool.value if pool else activation
     axes = coordinates(source.shape)
     # Half a step more, so that the cast rounds to the nearest.
-    steps = scalar.load(source, axes) * _per_channel(f"{image.name}.steps", 1 / result.sizes, axes[-1])
+    steps = scalar.load(source, axes) * _per_channel(f"{activation.name}.steps", 1 / result.sizes, axes[-1])
     body = scalar.saturate(steps + (result.zero + 0.5))
     if not pool:
         return [Map(result.value, producer.origins, body)]
     assert isinstance(producer, Reduce)
-    before = Map(Value(f"{image.name}.unpooled", DType.UINT8, source.shape), producer.origins, body)
+    before = Map(Value(f"{activation.name}.unpooled", DType.UINT8, source.shape), producer.origins, body)
     element = scalar.load(before.output, pool.indices)
     if producer.body is not pool:
         element = scalar.select(producer.body.children[0], element, 0)
@@ -118,9 +118,9 @@ def _widened(source: _Quantised, load: Load) -> Scalar:
     return centred * _per_channel(f"{source.value.name}.sizes", source.sizes, load.position[-1])
 
 
-def _int8_gemm(node: Contract, image: _Quantised, accumulates_in_int16: bool) -> list[Node]:
+def _int8_gemm(node: Contract, activation: _Quantised, accumulates_in_int16: bool) -> list[Node]:
     assert isinstance(node.left, Load) and node.left.position is not None
-    weights = integers.weight_matrix(node, node.right * _per_channel("sizes", image.sizes, node.left.position[-1]))
+    weights = integers.weight_matrix(node, node.right * _per_channel("sizes", activation.sizes, node.left.position[-1]))
     # Each column's scale leaves room for four products in int16, even if all four weights are rounded up.
     if accumulates_in_int16:
         scales = integers.heaviest_sums(weights, 4) / (integers.INT16_WEIGHT_LIMIT - 2)
@@ -128,12 +128,12 @@ def _int8_gemm(node: Contract, image: _Quantised, accumulates_in_int16: bool) ->
         scales = np.abs(weights).max(-1) / 127
     scales = np.maximum(scales, np.float32(1e-37))
     rounded = np.rint(weights / scales[:, None]).astype(np.int8)
-    summing = integers.int8_gemm(node, image.value, scalar.literal(image.zero, DType.INT32), rounded)[0][0]
+    summing = integers.int8_gemm(node, activation.value, scalar.literal(activation.zero, DType.INT32), rounded)[0][0]
     body = scalar.cast(scalar.load(summing.output, node.axes), DType.FLOAT32) * integers.by_column(
         node, "scales", scales
     )
-    if image.zero:
+    if activation.zero:
         body += integers.by_column(
-            node, "shifts", (-image.zero * rounded.sum(-1, np.int64) * scales).astype(np.float32)
+            node, "shifts", (-activation.zero * rounded.sum(-1, np.int64) * scales).astype(np.float32)
         )
     return [summing, Map(node.output, node.origins, body)]

@@ -42,8 +42,8 @@ class _Packer:
         self.packed: dict[bytes, dict[tuple[WeightLayout, DType], PackedMatrix]] = {}  # by content
         self.ranges: dict[Value, Span] = {}
         if options.weight_format == "int4" and options.samples and not obstacle_to_evaluation(graph):
-            images = (_channels_of(x) for x in graph.nodes if isinstance(x, Contract) and not self._is_pinned(x))
-            by_channel = dict.fromkeys(filter(None, images), True)
+            activations = (_channels_of(x) for x in graph.nodes if isinstance(x, Contract) and not self._is_pinned(x))
+            by_channel = dict.fromkeys(filter(None, activations), True)
             self.ranges = calibrated_ranges(graph, by_channel, options, "weights: int4", clips=False)
         self.table_shapes = {_shape_of(each) for each in map(as_embedding, graph.nodes) if each}
         self.rounded: list[tuple[Array, PackedMatrix]] = []  # the floats behind each matrix that may be tied
@@ -95,7 +95,7 @@ class _Packer:
 
     def _importance(self, node: Contract) -> Array | None:
         """An error in a weight counts for more where the samples' activations are large."""
-        span = self.ranges.get(image) if (image := _channels_of(node)) else None
+        span = self.ranges.get(activation) if (activation := _channels_of(node)) else None
         return span.shares.astype(np.float64) ** 4 if span and span.levels else None
 
     def _is_pinned(self, node: Node) -> bool:
