@@ -1,5 +1,7 @@
 """A quantised file's weights stay as it has them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.tensor_evaluator import evaluate_graph
 from buildsys.ir.weight_formats import WEIGHT_FORMATS
 from buildsys.passes.tensor.weight_rounding import rounded
-from tests.cases import each
+from tests.cases import each, integers
 from tests.compiler import quantised_files as files
 from tests.compiler.quantised_files import formats, stored_bytes
 from tests.compiler.test_quantized import LEVELS
@@ -70,6 +72,40 @@ def test_a_file_is_rounded_again_only_to_fewer_bits(tmp_path):
     for options in ({"weight_format": "int4"}, {"weight_format": "int8"}, {"precision": DType.INT8}):
         assert_close(evaluate_graph(case.tiles(samples=(tmp_path,), **options).source, inputs), case.expected(inputs))
     assert formats(files.n_bits(128, 32, 5, bits=8).tiles(weight_format="int4").source) == [("int4", 32)]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+def test_a_zero_point_that_is_subtracted_in_8_bits_wraps(dtype):
+    text = """(float[n, 64] x) => (float[n, 32] y) {
+        centred = Sub(w, z)  wide = Cast<to = 1>(centred)  weights = Mul(wide, s)  y = MatMul(x, weights)
+    }"""
+    fields = np.random.default_rng(0).integers(0, 256, (64, 32)).astype(dtype)
+    case = Case(text, {"w": fields, "z": np.array(100, dtype), "s": (32,)}, each("n", 5))
+    graph, inputs = case.tiles().source, case.inputs({"n": 5})
+    assert formats(graph) == [("int8", 64)]
+    assert_close(evaluate_graph(graph, inputs), case.expected(inputs))
+
+
+@pytest.mark.parametrize(
+    ("view", "shape"), [("Transpose<perm = [1, 0, 2]>(table)", (6, 4, 32)), ("Reshape(table, stacked)", (24, 32))]
+)
+def test_matrices_are_gathered_through_a_view(view, shape):
+    text = f"""(int64[n] ids) => (float[n, 6, 32] y) {{
+        table = DequantizeLinear<axis = 0>(w, s)  matrices = {view}  y = Gather(matrices, ids)
+    }}"""
+    fields = np.random.default_rng(0).integers(-128, 128, shape, np.int8)
+    case = Case(text, {"w": fields, "s": shape[:1], "stacked": integers(4, 6, 32)}, each("n", 5), integers_below=4)
+    inputs = case.inputs({"n": 5})
+    assert_close(evaluate_graph(case.tiles().source, inputs), case.expected(inputs))
+
+
+def test_a_g_idx_that_reorders_nothing_keeps_the_weights():
+    plain = files.n_bits(128, 32, 5, zeros="packed")
+    owners = {"g_idx": np.arange(128, dtype=np.int32) // 32}
+    case = replace(plain, text=plain.text.replace("s, z)", "s, z, g_idx)"), weights=plain.weights | owners)
+    graph, inputs = case.tiles().source, case.inputs(case.shapes[0])
+    assert formats(graph) == [("int4", 32)]
+    assert_close(evaluate_graph(graph, inputs), plain.expected(inputs))
 
 
 def test_a_tied_table_of_floats_is_rounded_and_stored_once():

@@ -42,8 +42,8 @@ class _Packer:
         self.packed: dict[bytes, dict[tuple[WeightLayout, DType], PackedMatrix]] = {}  # by content
         self.ranges: dict[Value, Span] = {}
         if options.weight_format == "int4" and options.samples and not obstacle_to_evaluation(graph):
-            images = (_channels_of(x) for x in graph.nodes if isinstance(x, Contract) and not self._is_pinned(x))
-            by_channel = dict.fromkeys(filter(None, images), True)
+            activations = (_channels_of(x) for x in graph.nodes if isinstance(x, Contract) and not self._is_pinned(x))
+            by_channel = dict.fromkeys(filter(None, activations), True)
             self.ranges = calibrated_ranges(graph, by_channel, options, "weights: int4", clips=False)
         self.table_shapes = {_shape_of(each) for each in map(as_embedding, graph.nodes) if each}
         self.rounded: list[tuple[Array, PackedMatrix]] = []  # the floats behind each matrix that may be tied
@@ -62,6 +62,8 @@ class _Packer:
                 matrix, node = rounded(weights, form, self._importance(node)), replace(node, has_rounded_weights=True)
         if matrix is None:
             return node
+        if node.operand_type is DType.FLOAT16 and _loses_scales_in_fp16(matrix):
+            node = replace(node, operand_type=DType.FLOAT32)
         packed = self._pack(node.output.name, matrix, self._layout(node, matrix), node.operand_type)
         if node.has_rounded_weights and weights is not None and weights.shape in self.table_shapes:
             self.rounded.append((weights, packed))
@@ -93,7 +95,7 @@ class _Packer:
 
     def _importance(self, node: Contract) -> Array | None:
         """An error in a weight counts for more where the samples' activations are large."""
-        span = self.ranges.get(image) if (image := _channels_of(node)) else None
+        span = self.ranges.get(activation) if (activation := _channels_of(node)) else None
         return span.shares.astype(np.float64) ** 4 if span and span.levels else None
 
     def _is_pinned(self, node: Node) -> bool:
@@ -115,6 +117,16 @@ class _Packer:
             type(node) is Contract and len(node.inner) == 1 and not form.codes and form.zero_type is not DType.FLOAT32
         )
         return "tiles" if fits and (has_many_rows or matrix.fields.size >= _FEW_WEIGHTS) else "columns"
+
+
+def _loses_scales_in_fp16(matrix: QuantisedMatrix) -> bool:
+    """A scale is the step between two integer weights, so it is subnormal long before the largest weight is."""
+    if matrix.format.codes:
+        return False
+    scales = matrix.scales[np.isfinite(matrix.scales)]
+    with np.errstate(over="ignore"):
+        errors = np.abs(scales.astype(np.float16) - scales)
+    return bool(errors.max(initial=0) > np.abs(scales).max(initial=0) * float(np.finfo(np.float16).eps))
 
 
 def _channels_of(node: Contract) -> Value | None:

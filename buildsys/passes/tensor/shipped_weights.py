@@ -71,7 +71,9 @@ def keep_quantised_weights(graph: Graph) -> Graph:
             (number,) = coordinates(table.shape[:1], "matrix")
             weight = inlined(scalar.load(table, (number, *node.body.indices[1:]))) if table in from_integers else None
             if weight and _block_of(weight, node.axes[-1]):
-                node = Map(node.output, node.origins, scalar.rewrite(weight, partial(_picking, number, pick)))
+                picked = scalar.rewrite(weight, partial(_picking, number, pick))
+                # Behind a transpose or a reshape, the matrix's number is not each table's first index.
+                node = node if number in picked.symbols else Map(node.output, node.origins, picked)
         elif (found := as_embedding(node)) and not from_integers.isdisjoint(node.inputs):
             row, step = found.axes
             if matrix := quantised_matrix(inlined(found.body), (), (row,), step):
@@ -210,7 +212,9 @@ def parts_of(weight: Scalar) -> Parts | None:
     centred, scale = _uncast(weight.children[0]), weight.children[1]
     if isinstance(scale, Literal) and (inner := parts_of(centred)):
         return inner._replace(scale=inner.scale * scale)
-    field, zero = centred.children if _is(centred, "sub") else (centred, scalar.literal(0, DType.FLOAT32))
+    # In a narrow or unsigned integer type the difference may wrap, so there it is the field as a whole.
+    has_zero = _is(centred, "sub") and (centred.dtype.is_float or centred.dtype in (DType.INT32, DType.INT64))
+    field, zero = centred.children if has_zero else (centred, scalar.literal(0, DType.FLOAT32))
     if (field := _uncast(field)).dtype.is_integer:
         return Parts(field, zero, scale) if scalar.loads(field) else None
     if isinstance(field, Load) and field.children and len(field.indices) == 1 and _is_zero(zero):
