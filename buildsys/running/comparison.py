@@ -39,21 +39,25 @@ def coarsest_type(graph: Graph, precision: DType | None) -> DType:
     for node in graph.nodes:
         if not varying.isdisjoint(node.inputs):
             varying.add(node.output)
-            if node.output.dtype in _BYTES and any(_rounds(graph.producers.get(value)) for value in node.inputs):
+            producers = (graph.producers.get(value) for value in node.inputs)
+            if node.output.dtype in _BYTES and any(_applies(each, "round") for each in producers):
                 types.add(DType.INT8)
+            # That is how the frontend spells a conversion to a float of 8 bits or fewer.
+            if node.output.dtype is DType.UINT8 and _applies(node, "round") and _applies(node, "bitcast"):
+                types.add(DType.FLOAT8)
     return next((dtype for dtype in _TOLERANCES if dtype in types), DType.FLOAT32)
 
 
-def _rounds(node: Node | None) -> bool:
+def _applies(node: Node | None, operation: str) -> bool:
     return node is not None and any(
-        isinstance(part, Apply) and part.operation == "round" for part in walk(*node.bodies)
+        isinstance(part, Apply) and part.operation == operation for part in walk(*node.bodies)
     )
 
 
-def compare(actual: Array, expected: Array, precision: DType, limits_error: bool = True) -> Verdict:
+def compare(actual: Array, expected: Array, precision: DType, only_cosine: float | None = None) -> Verdict:
     """Integers must be equal unless they are quantised, and so must infinities and NaNs.
 
-    Without `limits_error`, the largest error is only reported.
+    With `only_cosine`, that is the least cosine, and the largest error is only reported.
     """
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return Verdict(False, f"is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}")
@@ -67,6 +71,7 @@ def compare(actual: Array, expected: Array, precision: DType, limits_error: bool
     largest = np.abs(wanted[finite]).max(initial=0) or 1.0
     got, wanted = got[finite] / largest, wanted[finite] / largest
     error, (most_error, least_cosine) = float(np.abs(got - wanted).max(initial=0)), _TOLERANCES[precision]
+    limits_error, least_cosine = only_cosine is None, least_cosine if only_cosine is None else only_cosine
     lengths = np.linalg.norm(got) * np.linalg.norm(wanted)
     cosine = float(got @ wanted / lengths) if lengths else 1.0
     text = f"error {error:.1e}" + f" (limit {most_error:.0e})" * limits_error

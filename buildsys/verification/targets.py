@@ -42,6 +42,8 @@ from buildsys.verification.reproducer import files_in, write_reproducer
 from buildsys.verification.sequences import run_in_sequence
 from buildsys.verification.step_evaluator import evaluate_logits
 
+_USUAL_COSINE = 0.99  # the least, where values are rounded to 8 bits or fewer
+
 Expected: TypeAlias = list[tuple[Sample, dict[str, Array]]]
 Pairs: TypeAlias = dict[str, tuple[Array, Array]]  # by tensor: what a bundle gave, and what it should have
 
@@ -170,7 +172,7 @@ class Verification:
         is_lossy = options.is_quantised and built in EIGHT_BITS and not self.recipe.interface.operators
         if is_lossy:
             # Clipping puts single elements far off, so only the cosine bounds the loss.
-            losses = _verdicts(pairs, precision, limits_error=False)
+            losses = _verdicts(pairs, precision, _least_cosine(options))
             is_close = all(self._report(f"{title}, what quantisation loses", samples, losses))
         if precision is not DType.FLOAT32 or options.least_agreement is not None:
             is_close &= _report_agreement(results, pairs, options.least_agreement)
@@ -268,14 +270,14 @@ class GeneratorVerification(Verification):
         samples = [Sample(f"a prompt of {len(each.prompt)}", {}) for each in continuations]
         title, built = f"{model.target}, emulated" if emulated else model.target, _precision_built(options, model)
 
-        def report(title: str, rows: list[list[Array]], precision: DType, limits_error: bool = True) -> bool:
+        def report(title: str, rows: list[list[Array]], precision: DType, only_cosine: float | None = None) -> bool:
             pairs = [{"logits": listed_logits(*each)} for each in zip(continuations, rows, strict=True)]
-            return all(self._report(title, samples, _verdicts(pairs, precision, limits_error)))
+            return all(self._report(title, samples, _verdicts(pairs, precision, only_cosine)))
 
         original = [list(self.reference.logits(x.prompt, x.tokens, x.source)) for x in continuations]
         if built not in EIGHT_BITS or self.encoder or self.recipe.interface.operators:
             return report(title, original, coarsest_type(self.graph, built))
-        is_close = report(f"{title}, what quantisation loses", original, built, limits_error=False)
+        is_close = report(f"{title}, what quantisation loses", original, built, _least_cosine(options))
         chosen = [token for each in continuations for token in each.tokens]
         _echo_agreement("logits", [x == row.argmax() for x, row in zip(chosen, chain(*original), strict=True)], None)
         with step("Evaluating the quantised graph"):
@@ -307,8 +309,13 @@ def _paired(actual: dict[str, Array], expected: dict[str, Array]) -> Pairs:
     return {name: (actual[name], wanted) for name, wanted in expected.items()}
 
 
-def _verdicts(pairs: list[Pairs], precision: DType, limits_error: bool = True) -> list[dict[str, Verdict]]:
-    return [{name: compare(*pair, precision, limits_error) for name, pair in each.items()} for each in pairs]
+def _verdicts(pairs: list[Pairs], precision: DType, only_cosine: float | None = None) -> list[dict[str, Verdict]]:
+    return [{name: compare(*pair, precision, only_cosine) for name, pair in each.items()} for each in pairs]
+
+
+def _least_cosine(options: TargetOptions) -> float:
+    """Of a quantised bundle with the original model."""
+    return _USUAL_COSINE if options.least_cosine is None else options.least_cosine
 
 
 def _report_agreement(results: list[dict[str, Array]], pairs: list[Pairs], least: float | None) -> bool:
@@ -331,7 +338,7 @@ def _against_definition(
     actual: dict[str, Array], defined: dict[str, Array], precision: DType, diagnosis: Callable[[], Diagnosis]
 ) -> dict[str, Verdict]:
     """A rounding that falls the other way can grow, through many layers, past any limit. Then each kernel is tried."""
-    strict, lenient = (_verdicts([_paired(actual, defined)], precision, limited)[0] for limited in (True, False))
+    strict, lenient = (_verdicts([_paired(actual, defined)], precision, each)[0] for each in (None, _USUAL_COSINE))
     if precision not in EIGHT_BITS:
         return strict
     if all(each.agrees for each in strict.values()) or not all(each.agrees for each in lenient.values()):

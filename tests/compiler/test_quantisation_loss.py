@@ -79,3 +79,16 @@ def test_samples_keep_the_weights_of_large_activations_closer(tmp_path):
         np.std(evaluate_graph(x, inputs)["logits"] - CLASSIFIER.expected(inputs)["logits"]) for x in graphs
     )
     assert weighted < 0.6 * plain
+
+
+def test_verify_holds_the_loss_to_the_recipes_own_cosine(tmp_path, capsys):
+    # One huge weight in each block leaves the rest no bits, and its input is zero.
+    weights = np.random.default_rng(0).normal(size=(64, 32)).astype("f")
+    weights[::32] = 20
+    case = Case("(float[n, 64] x) => (float[n, 32] y) { y = MatMul(x, w) }", {"w": weights}, each("n", 50))
+    x = case.inputs({"n": 50})["x"]
+    x[:, ::32] = 0
+    with pytest.raises(CheckFailed):
+        verify(recipe_of(case, tmp_path, "precision: {weights: int4}", [{"x": x}]))
+    verify(recipe_of(case, tmp_path, "precision: {weights: int4, cosine: 0.8}", [{"x": x}]))
+    assert "(limit 0.8)" in capsys.readouterr().out

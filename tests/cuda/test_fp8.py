@@ -8,6 +8,7 @@ from buildsys.errors import BuildError
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import to_fp8
 from buildsys.ir.tensor_evaluator import evaluate_graph
+from buildsys.running.comparison import coarsest_type
 from tests.cases import each, number
 from tests.compiler.quantised_files import formats
 from tests.cuda.devices import HOPPER, build, source_of
@@ -87,6 +88,11 @@ def test_a_files_pairs_run_on_the_tensor_cores(is_stored):
         # Hopper adds fp8 products with about 14 bits.
         assert_close(model.run(inputs), case.expected(inputs), "float16")
     assert_close(evaluate_graph(built.graph, inputs), case.expected(inputs))
+
+
+def test_a_files_fp8_activations_are_held_to_the_tolerance_of_fp8():
+    assert coarsest_type(pairs(True).graph(), None) is DType.FLOAT8
+    assert coarsest_type(BLOCK.graph(), None) is DType.FLOAT32
 
 
 def test_other_targets_keep_the_weights_of_a_file_and_refuse_the_precision():
