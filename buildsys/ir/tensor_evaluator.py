@@ -187,7 +187,8 @@ class Space:
             if isinstance(axis, Symbol):
                 self.bindings[axis] = np.arange(self.shape[position]).reshape(-1, *[1] * (len(axes) - 1 - position))
 
-    def evaluate(self, root: Scalar, product: Array | None = None) -> Array:
+    def evaluate(self, root: Scalar, product: Array | None = None, widens: bool = True) -> Array:
+        """Unless it `widens`, a bare load keeps the tensor's own type, so that 16-bit weights need no copy."""
         if 0 in self.shape:
             return np.zeros(self.shape, root.dtype.numpy)
         done: dict[Scalar, Array] = {}
@@ -204,7 +205,8 @@ class Space:
                 result = compute(part.operation, [done[operand] for operand in part.operands], part.type)
             else:
                 result = product
-            done[part] = np.asarray(result, part.dtype.numpy)
+            is_kept = not widens and part is root and isinstance(part, Load)
+            done[part] = np.asarray(result, None if is_kept else part.dtype.numpy)
         return done[root][(np.newaxis,) * (len(self.shape) - done[root].ndim) + (...,)]
 
     def contract(self, left: Array, right: Array, *summed: int) -> Array:

@@ -17,10 +17,10 @@ from buildsys.ir.target import Target
 from buildsys.ir.tensor import Contract, Graph, Map, Node, Origin, Reduce
 from buildsys.passes.tensor import integers
 from buildsys.passes.tensor.calibration import calibrated_ranges
+from buildsys.passes.tensor.large_constants import in_pieces, is_finite
 from buildsys.passes.tensor.quantize import SMALLEST_INT8_K
 from buildsys.passes.tensor.rewriting import Rewriter, safe_position, static_extents
 from buildsys.passes.tensor.shipped_weights import is_quantised, parts_of, quantised_matrix
-from buildsys.passes.tensor.weight_rounding import in_pieces
 from buildsys.recipe.options import TargetOptions
 
 _HEADROOM = 2  # over the samples' largest value. In a float it costs no precision, only the lowest octave.
@@ -75,7 +75,7 @@ def fp8_copy(value: Value, scale: float, origins: tuple[Origin, ...]) -> Map:
 def _qualifies(node: Contract, options: TargetOptions) -> bool:
     is_asked = options.precision_of(node.origins) is DType.FLOAT8 and not is_quantised(node)
     is_deep = bounds(product(node.extents))[1] >= SMALLEST_INT8_K
-    return is_asked and is_deep and bool(np.isfinite(integers.weight_matrix(node)).all())
+    return is_asked and is_deep and is_finite(integers.weight_matrix(node, widens=False))
 
 
 def _round_rows(node: Contract, nodes: list[Node]) -> tuple[Scalar, Scalar]:
@@ -107,7 +107,7 @@ def _rounded_gemm(node: Contract, left: Scalar, size: Scalar) -> list[Node]:
         scales = np.maximum(np.abs(rows).max(-1), _SMALLEST_SIZE) / np.float32(FP8_LARGEST)
         return to_fp8(rows / scales[:, None]), scales
 
-    return _gemm(node, left, size, *in_pieces(round_rows, integers.weight_matrix(node)))
+    return _gemm(node, left, size, *in_pieces(round_rows, integers.weight_matrix(node, widens=False)))
 
 
 def _gemm(node: Contract, left: Scalar, size: Scalar, codes: Array, scales: Array) -> list[Node]:

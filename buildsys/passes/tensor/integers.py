@@ -69,9 +69,9 @@ def is_gemm_with_weights(node: Contract) -> bool:
     return is_plain and has_shape and is_constant(node.right)
 
 
-def weight_matrix(node: Contract, right: Scalar | None = None) -> Array:
-    """[batch and columns, depth]"""
-    table = evaluate_over(right or node.right, _weight_axes(node) + node.inner)
+def weight_matrix(node: Contract, right: Scalar | None = None, widens: bool = True) -> Array:
+    """[batch and columns, K]"""
+    table = evaluate_over(right or node.right, _weight_axes(node) + node.inner, widens)
     return table.reshape(-1, math.prod(static_extents(node.inner) or ()))
 
 

@@ -17,6 +17,7 @@ from buildsys.ir.target import Target
 from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
 from buildsys.passes.tensor import integers, residuals
 from buildsys.passes.tensor.calibration import calibrated_ranges
+from buildsys.passes.tensor.large_constants import is_finite
 from buildsys.passes.tensor.rewriting import Rewriter, is_constant, safe_position
 from buildsys.passes.tensor.shipped_weights import is_quantised
 from buildsys.recipe.options import TargetOptions
@@ -78,7 +79,7 @@ def _qualifies(node: Contract, options: TargetOptions, target: Target) -> bool:
         and SMALLEST_INT8_K <= bounds(product(node.extents))[1] <= integers.LARGEST_EXACT_K
         # What TMA can gather in fp16 but not in int8, like a stem's few channels, is faster in fp16.
         and node.extents[-1] % target.copy_alignment.get(DType.INT8, 1) == 0
-        and bool(np.isfinite(integers.weight_matrix(node)).all())
+        and is_finite(integers.weight_matrix(node, widens=False))
     )
 
 

@@ -20,6 +20,7 @@ from buildsys.ir.tensor import Attention, CacheWrite, Contract, Graph, Map, Node
 from buildsys.ir.tensor_evaluator import Space
 from buildsys.passes.tensor import intervals
 from buildsys.passes.tensor.intervals import ZERO, Range, times
+from buildsys.passes.tensor.large_constants import in_pieces
 from buildsys.passes.tensor.norms import find_norm, is_square
 from buildsys.passes.tensor.rewriting import is_constant, offset_of, only_symbols, safe_position
 
@@ -153,7 +154,8 @@ class Ranges:
 
 def _column_norms(weights: Scalar, inner: Shape, axes: Shape) -> Range:
     outer = tuple(axis for axis in only_symbols(axes) if axis in weights.symbols)
-    squares = _sums_of_squares(Space(outer + inner, {}, {}).evaluate(weights), len(outer))
+    matrix = Space(outer + inner, {}, {}).evaluate(weights, widens=False)[(...,) if outer else None]
+    (squares,) = in_pieces(lambda rows: (_sums_of_squares(rows, len(outer) or 1),), matrix)
     largest, mean = (math.sqrt(each) for each in (squares.max(initial=0), squares.sum() / max(squares.size, 1)))
     return Range.between(0.0, largest, mean) if math.isfinite(largest) else Range(0.0)
 
@@ -161,15 +163,18 @@ def _column_norms(weights: Scalar, inner: Shape, axes: Shape) -> Range:
 def _of_array(data: Array) -> Range:
     if data.size == 0:
         return ZERO
-    with np.errstate(invalid="ignore"):
-        low, high = float(data.min()), float(data.max())
-    if math.isnan(low):
+
+    @np.errstate(invalid="ignore")
+    def summarise(rows: Array) -> tuple[Array, ...]:
+        return tuple(np.reshape(each, 1) for each in (rows.min(), rows.max(), _sums_of_squares(rows, 0)))
+
+    lows, highs, squares = in_pieces(summarise, np.atleast_1d(data.squeeze()))
+    if np.isnan(lows).any():
         return Range()
-    return Range.between(low, high, math.sqrt(_sums_of_squares(data, 0) / data.size))
+    return Range.between(float(lows.min()), float(highs.max()), math.sqrt(squares.sum() / data.size))
 
 
 def _sums_of_squares(array: Array, kept: int) -> Array:
     """Over all but the first `kept` axes; in float64, so that hosts agree, and with no copy of the weights."""
-    array = array.astype(np.float32) if array.dtype.kind == "V" else array
     axes = list(range(array.ndim))
     return np.asarray(np.einsum(array, axes, array, axes, axes[:kept], dtype=np.float64, casting="unsafe"))

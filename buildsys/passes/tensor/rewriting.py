@@ -119,9 +119,9 @@ def is_constant(expression: Scalar) -> bool:
     return static and all(load.value.data is not None for load in scalar.loads(expression))
 
 
-def evaluate_over(expression: Scalar, axes: Shape) -> Array:
+def evaluate_over(expression: Scalar, axes: Shape, widens: bool = True) -> Array:
     space = Space(axes, {}, {})
-    return np.broadcast_to(space.evaluate(expression), space.shape)
+    return np.broadcast_to(space.evaluate(expression, widens=widens), space.shape)
 
 
 def tabulate(name: str, expression: Scalar, order: Shape, dtype: DType) -> Scalar:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 
 import numpy as np
 
 from buildsys.ir.operations import Array
 from buildsys.ir.weight_formats import QuantisedMatrix, WeightFormat
+from buildsys.passes.tensor.large_constants import in_pieces
 
-_WEIGHTS_AT_ONCE = 1 << 17  # They stay in the cache through all the steps of rounding.
 # Of a block's range. Clipping its ends makes every step finer, and any change moves the steps to other weights.
 _SHARES = (1.0, 0.94, 0.88, 1.03, 0.97, 0.91, 0.85, 0.82)
 _LEAST_IMPORTANCE = 1e-4
@@ -30,13 +29,6 @@ def rounded(weights: Array, form: WeightFormat, importance: Array | None = None)
     results = in_pieces(round_rows, weights.reshape(-1, weights.shape[-1]))
     fields, scales, zeros = (each.reshape(*weights.shape[:2], -1) for each in results)
     return QuantisedMatrix(form, fields, scales, zeros if form.zero_type else None)
-
-
-def in_pieces(round_rows: Callable[[Array], tuple[Array, ...]], rows: Array) -> list[Array]:
-    """A few rows at a time, on all cores."""
-    pieces = np.array_split(rows, min(len(rows), -(-rows.size // _WEIGHTS_AT_ONCE)))
-    with ThreadPoolExecutor() as pool:
-        return [np.concatenate(each) for each in zip(*pool.map(round_rows, pieces), strict=True)]
 
 
 def _by_block(importance: Array, block: int) -> Array:
