@@ -6,7 +6,7 @@ the schedules, since recipes and lock files hold those.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -17,6 +17,7 @@ from buildsys.ir.symbolic import Symbol, coordinate, evaluate, maximum, substitu
 from buildsys.ir.tile import Axis, Kind, Program, Schedule
 from buildsys.passes.block.buffers import place_buffers
 from buildsys.passes.block.hooks import lower_hook
+from buildsys.passes.block.indirect import lower_row_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.passes.tile.attention import find_mask
 
@@ -113,11 +114,19 @@ def attention_kernel(
     operand_lanes: int,
     operand_type: DType,
     score_lanes: int,
+    given_rows: Collection[str] = (),
 ) -> Kernel:
-    """With the hooks of any attention template. The store's has as many lanes as the score's."""
+    """With the hooks of any attention template. The store's has as many lanes as the score's.
+
+    The template itself looks up the rows of the indirect operands in `given_rows`.
+    """
     mask = find_mask(program)
     program, end = (program, program.extent("key")) if mask.has_ranges else (mask.within, mask.end)
-    hooks = [lower_hook(program, each, operand_lanes, dtype=operand_type) for each in ("query", "key", "value")]
+    hooks = [
+        lower_hook(program, each, operand_lanes, dtype=operand_type, takes_row=each in given_rows)
+        for each in ("query", "key", "value")
+    ]
+    hooks += (lower_row_hook(program, each) for each in given_rows)
     hooks += (lower_hook(program, each, score_lanes) for each in ("score", "store"))
     hooks += [lower_hook(program, "sink", 1)] if "sink" in program.regions else []
     if heads > 1:

@@ -93,7 +93,9 @@ class Run:
 
     def write(self, buffer: Buffer, root: tile.Operation, start: Index = 0) -> None:
         """Puts the run's values of `root` in a local buffer."""
-        if isinstance(root, tile.Load) and root.type is buffer.dtype and start == 0 and not root.gather:
+        if isinstance(root, tile.Load) and root.type is buffer.dtype and start == 0:
+            for each in root.gather:
+                self.value(each)
             copies = self._copy_in(root, buffer)
             if copies:
                 self.before += copies

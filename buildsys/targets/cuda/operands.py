@@ -25,6 +25,7 @@ from buildsys.ir.symbolic import (
 )
 from buildsys.ir.tile import REGION_AXES, Indirect, Program, Read, Strided, Window, Windowed
 from buildsys.passes.block.hooks import lower_hook
+from buildsys.passes.block.indirect import lower_row_hook
 from buildsys.passes.block.kernel import parameter_buffers
 from buildsys.passes.block.lanes import known_factor
 from buildsys.targets.cuda.tiles import HALF_TYPES, per_program
@@ -320,11 +321,8 @@ def operand_hooks(program: Program, operands: Iterable[Operand]) -> Iterator[Fun
     for each in operands:
         if not (each.map or each.copied):
             yield lower_hook(program, each.name, each.unit, dtype=each.dtype)
-        elif isinstance(access := program.accesses[each.name], Indirect):
-            displacement, is_there = access.load.gather
-            row = tile.Apply("select", (is_there, displacement, tile.Splat(-1, DType.INT64)), DType.INT64)
-            alone = replace(program, regions={each.name: tile.Region(row)})
-            yield replace(lower_hook(alone, each.name, 1, dtype=DType.INT64), name=f"{each.name}_row_hook")
+        elif isinstance(program.accesses[each.name], Indirect):
+            yield lower_row_hook(program, each.name)
 
 
 def is_light(program: Program, region: str) -> bool:

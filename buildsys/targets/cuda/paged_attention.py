@@ -11,9 +11,10 @@ from buildsys.ir.indexing import strides_of
 from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate, evaluate, substitute, symbols
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tensor import Segment
-from buildsys.ir.tile import Apply, Indirect, Kind, Program, Region, Schedule, walk
+from buildsys.ir.tile import Apply, Indirect, Kind, Program, Region, Schedule
 from buildsys.passes.block.buffers import place_buffers
 from buildsys.passes.block.hooks import lower_hook
+from buildsys.passes.block.indirect import is_picked_in_runs
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.passes.block.lanes import known_factor
 from buildsys.passes.tile.attention import find_mask, sharing_heads
@@ -197,7 +198,6 @@ def _is_in_runs(program: Program, operand: Operand) -> bool:
         return False
     within = coordinate("within", _WARP_ROWS)
     split = {key.symbol: coordinate("run", ceil_divide(key.extent, _WARP_ROWS)) * _WARP_ROWS + within}
-    picks = (substitute(index, split) for each in walk(access.load.gather or ()) for index in each.indices)
     strides = strides_of(substitute(access.load.offset, split), [within])
     width = operand.inner_extent
     if not isinstance(width, int) or not strides or strides[0] != (width,):
@@ -206,7 +206,7 @@ def _is_in_runs(program: Program, operand: Operand) -> bool:
         operand.copied.offset, {each: 0 for each in symbols(operand.copied.offset) if each.name == "position"}
     )
     is_of_whole_rows = start % width == 0 and known_factor(access.load.gather[0]) % width == 0
-    return is_of_whole_rows and not any(within in symbols(each) for each in picks)
+    return is_of_whole_rows and is_picked_in_runs(program, operand.name, _WARP_ROWS)
 
 
 def _by_tma(program: Program, operand: Operand) -> Operand:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from buildsys.ir.block import Buffer, Kernel, Layout, Needs
 from buildsys.ir.dtypes import DType
@@ -12,6 +13,7 @@ from buildsys.ir.symbolic import Symbol, bounds, evaluate
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.buffers import place_buffers
+from buildsys.passes.block.indirect import is_picked_in_runs
 from buildsys.passes.tile.attention import sharing_heads
 from buildsys.targets.portable import PortableAttention, attention_kernel, with_heads_as_rows
 from buildsys.targets.vulkan.record import (
@@ -159,15 +161,17 @@ class QueryAttention(InSpirv):
         return float(microseconds * max(1, evaluate(program.extent("row"), sizes) / _FEW_QUERIES))
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        dtype = program.operand_type
+        dtype, steps = program.operand_type, schedule.options["steps"]
+        is_paged = all(is_picked_in_runs(program, each, steps) for each in ("key", "value"))
         record = VulkanRecord(
             "vulkan/query_attention.slang.j2",
-            constants={"WIDTH": _width(program), "STEPS": schedule.options["steps"]},
+            constants={"WIDTH": _width(program), "STEPS": steps, "PAGED": is_paged},
             packs_halves=True,
             vectors=[Buffer("operand", dtype, "local", LANES)],
         )
+        lower = partial(attention_kernel, program, schedule, name, record, given_rows=("key", "value") * is_paged)
         better, kernel = (
-            attention_kernel(program, schedule, name, record, Needs(each, _query_bytes(each)), 1, LANES, dtype, 1)
+            lower(Needs(each, _query_bytes(each)), 1, LANES, dtype, 1)
             for each in (_PREFERRED_QUERY_THREADS, _QUERY_THREADS)
         )
         return preferring("wide", better, kernel)
