@@ -47,6 +47,8 @@ WINDOWS = {
     "one_filter": ("y = Conv<pads = [2, 2, 2, 2]>(c, w)", {"w": (1, 32, 5, 5)}),
     "transposed": ("y = ConvTranspose<strides = [2, 2], pads = [1, 1, 1, 1]>(c, w)", {"w": (32, 16, 4, 4)}),
     "transposed_unevenly": ("y = ConvTranspose<strides = [2, 3], pads = [1, 0, 0, 2]>(c, w)", {"w": (32, 3, 3, 7)}),
+    "transposed_groups": ("y = ConvTranspose<group = 2, strides = [2, 2]>(c, w)", {"w": (32, 16, 3, 4)}),
+    "transposed_small_groups": ("y = ConvTranspose<group = 4, strides = [2, 3]>(c, w)", {"w": (32, 3, 4, 3)}),
     "transposed_depthwise": ("y = ConvTranspose<group = 32, strides = [2, 2]>(c, w)", {"w": (32, 1, 4, 3)}),
 }
 
@@ -59,8 +61,9 @@ def test_an_image_in_either_layout(name, layout, arch, precision):
     check(layout(nodes, **weights), arch, precision=precision)
 
 
-def test_a_transposed_convolution_has_patches_that_tma_can_gather():
-    nodes, weights = WINDOWS["transposed"]
+@pytest.mark.parametrize("name", ["transposed", "transposed_groups", "transposed_small_groups"])
+def test_a_transposed_convolution_has_patches_that_tma_can_gather(name):
+    nodes, weights = WINDOWS[name]
     assert any(
         group.program.window for group in on_image(nodes, **weights).tiles(arch=CUDA, precision=DType.FLOAT16).groups
     )

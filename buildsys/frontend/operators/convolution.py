@@ -83,7 +83,7 @@ def conv_transpose(graph: Builder, call: Call) -> Value:
 
     def meeting(at: Shape, inner: Shape) -> tuple[Shape, Shape, Scalar]:
         """A term's pixel and tap, and whether the phase has that tap."""
-        phases, steps = at[2 : 2 + rank], at[2 + rank :]
+        phases, steps = at[1 : 1 + rank], at[2 + rank :]
         # Counted from the last tap, the pixels run forwards, as the window of a plain convolution does.
         back = [reach - 1 - k for reach, k in zip(reaches, inner[1:], strict=True)]
         pairs = [divide(p + k * w.stride, w.dilation) for w, p, k in zip(windows, phases, back, strict=True)]
@@ -91,7 +91,7 @@ def conv_transpose(graph: Builder, call: Call) -> Value:
         return pixel, tuple(tap for tap, _ in pairs), holds(*(-remainder for _, remainder in pairs))
 
     def operands(at: Shape, inner: Shape) -> tuple[Scalar, Scalar]:
-        (group, member), (pixel, tap, is_tap) = divide(at[1], filters), meeting(at, inner)
+        (group, member), (pixel, tap, is_tap) = divide(at[1 + rank], filters), meeting(at, inner)
         channel = group * depth + inner[0]
         return load(x, (at[0], channel, *pixel)), select(is_tap, load(weights, (channel, member, *tap)), 0)
 
@@ -100,8 +100,9 @@ def conv_transpose(graph: Builder, call: Call) -> Value:
         return apply("and", is_tap, inside((*pixel, *tap), (*x.shape[2:], *kernel)))
 
     steps = [ceil_divide(w.count + w.before, w.stride) for w in windows]
+    # With the filters after the phases, a pixel's channels stay adjacent once the GEMM's columns go last.
     phased = graph.contract(
-        (x.shape[0], filters * groups, *(w.stride for w in windows), *steps),
+        (x.shape[0], *(w.stride for w in windows), filters * groups, *steps),
         (depth, *reaches),
         operands,
         terms=terms,
@@ -109,9 +110,10 @@ def conv_transpose(graph: Builder, call: Call) -> Value:
 
     def interleave(at: Shape) -> Scalar:
         pairs = [divide(index + w.before, w.stride) for w, index in zip(windows, at[2:], strict=True)]
-        return load(phased, (*at[:2], *(phase for _, phase in pairs), *(step for step, _ in pairs)))
+        return load(phased, (at[0], *(phase for _, phase in pairs), at[1], *(step for step, _ in pairs)))
 
-    result = graph.map((*phased.shape[:2], *(w.count for w in windows)), interleave, None if bias else x.dtype)
+    shape = (x.shape[0], filters * groups, *(w.count for w in windows))
+    result = graph.map(shape, interleave, None if bias else x.dtype)
     return add_channel_bias(graph, result, bias, x.dtype)
 
 

@@ -45,7 +45,10 @@ def split_groups(graph: Graph, target: Target, precision: DType | None) -> Graph
 def _is_grouped(node: Contract) -> bool:
     batch, _, columns = node.roles
     is_convolution = isinstance(node.left, Load) and len(node.inner) > 1 and has_weights(node)
-    return is_convolution and len(batch) == 1 and not columns and 0 not in node.extents
+    if not is_convolution or len(batch) != 1 or 0 in node.extents:
+        return False
+    # A transposed convolution's phases are columns already, but too few.
+    return not columns or _filters_of_a_group(node, node.axes.index(batch[0])) > 1
 
 
 def _filters_of_a_group(node: Contract, place: int) -> int:
