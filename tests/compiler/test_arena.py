@@ -17,3 +17,18 @@ def test_small_tensors_share_the_place_of_a_large_one():
     plan = built.executable.plan
     assert evaluate(plan.arena_bytes, plan.dimensions) <= 1000 * 4 * (768 + 128)
     case.check(built)
+
+
+def test_a_tensor_that_outlives_the_largest_leaves_no_gap():
+    # The stem of an inverted residual network. By size alone, `skip` would go on top of all others.
+    case = Case(
+        """(float[n, 8] x) => (float[n, 8] y) {
+             a = MatMul(x, u)  wide = MatMul(a, up)  b = MatMul(wide, down)  skip = MatMul(b, v)
+             c = MatMul(skip, w)  d = MatMul(c, z)  e = MatMul(d, t)  s = Add(e, skip)  y = MatMul(s, last)
+           }""",
+        {"u": (8, 256), "up": (256, 1024), "down": (1024, 256), "v": (256, 128), "w": (128, 512), "z": (512, 512)}
+        | {"t": (512, 128), "last": (128, 8)},
+        ({"n": 4000}, {"n": 3}),
+    )
+    plan = case.build().executable.plan
+    assert evaluate(plan.arena_bytes, plan.dimensions) == 4000 * 4 * (1024 + 256)

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from buildsys.ir.execute import ALIGNMENT, Plan
 from buildsys.ir.symbolic import Index, evaluate, nonnegative, symbols, terms
+
+_TRIES = 8
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Packing:
 
     @property
     def bytes(self) -> Index:
-        return self.unit * max((each.stop for each in self.places.values()), default=0)
+        return self.unit * _height(self.places)
 
 
 def pack(plan: Plan, lives: dict[int, range]) -> Packing:
@@ -40,8 +43,23 @@ def pack(plan: Plan, lives: dict[int, range]) -> Packing:
     # No one order is best for all graphs: largest first, or those of the most crowded launch first.
     by_size = sorted(counts, key=counts.__getitem__, reverse=True)
     orders = (by_size, sorted(by_size, key=peaks.__getitem__, reverse=True))
-    packings = (Packing(unit, _first_fit(order, counts, lives)) for order in orders)
-    return min(packings, key=lambda each: evaluate(each.bytes, plan.dimensions))
+    tries = (places for order in orders for places in _retried(order, counts, lives))
+    best, least = next(tries), max(load.values(), default=0)
+    while _height(best) > least and (places := next(tries, None)):
+        best = min(best, places, key=_height)
+    return Packing(unit, best)
+
+
+def _retried(order: list[int], counts: dict[int, int], lives: dict[int, range]) -> Iterator[dict[int, range]]:
+    """After each try, the buffer that found room only at the top gets the first pick."""
+    for _ in range(_TRIES):
+        yield (places := _first_fit(order, counts, lives))
+        top = max(places, key=lambda buffer: places[buffer].stop)
+        order = [top, *(each for each in order if each != top)]
+
+
+def _height(places: dict[int, range]) -> int:
+    return max((each.stop for each in places.values()), default=0)
 
 
 def _factored(size: Index, plan: Plan) -> tuple[Index, int] | None:
