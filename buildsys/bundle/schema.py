@@ -43,7 +43,7 @@ ENUMERATIONS = {
     "step": ("launch", "measure", "test", "again"),
     "stitch": ("off", "graph", "persistent"),
     "map": ("tiled", "im2col"),
-    "role": ("none", "ids", "mask", "positions", "token_types"),
+    "role": ("none", "ids", "mask", "positions", "token_types", "fallback"),
 }
 
 
@@ -136,7 +136,7 @@ TABLES = {
     ),
     "buffers": _table(
         "buffer",
-        "`offset` is in bytes, into the arena or a `slot`; `file` holds a weight; an encoder's inputs have a `role`.",
+        "`offset` is in bytes, into the arena or a `slot`; `file` holds a weight; inputs and weights have a `role`.",
         name=_TEXT,
         dtype=_integer(1, max(DTYPES.values())),
         place=_one_of("place"),

@@ -34,7 +34,7 @@ class Buffer:
     data: Array | None = field(default=None, repr=False, compare=False)  # of a weight
     slot: Index = 0
     aliases: int | None = None  # the buffer whose memory it takes over, with the contents
-    role: str = "none"  # of an input, in a bundle that embeds or reranks
+    role: str = "none"  # of an input that takes text, or `fallback` for a weight that is seldom read
 
     @property
     def bytes(self) -> Index:

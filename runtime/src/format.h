@@ -54,6 +54,7 @@ enum {
   ROLE_MASK,
   ROLE_POSITIONS,
   ROLE_TOKEN_TYPES,
+  ROLE_FALLBACK,
 };
 
 struct span {
@@ -111,7 +112,7 @@ struct requirement_record {
   int64_t message;  // text
 };
 
-// `offset` is in bytes, into the arena or a `slot`; `file` holds a weight; an encoder's inputs have a `role`.
+// `offset` is in bytes, into the arena or a `slot`; `file` holds a weight; inputs and weights have a `role`.
 struct buffer_record {
   int64_t name;  // text
   int64_t dtype;
@@ -308,7 +309,7 @@ struct squeeze_record {
     REFERENCE(offset, expressions, 0) \
     REFERENCE(file, files, -1) \
     REFERENCE(slot, expressions, 0) \
-    INTEGER(role, 0, 4)) \
+    INTEGER(role, 0, 5)) \
   TABLE(axes, struct axis_record, \
     REFERENCE(extent, expressions, 0) \
     REFERENCE(label, text, 0)) \

@@ -20,7 +20,8 @@ static buildsys_status read_weight(struct reading reading, const struct buffer_r
   if (buffer->place != PLACE_WEIGHT) return BUILDSYS_OK;
   struct listed_file file = tables_file(reading.program, buffer->file);
   // A run may need only a few rows of a table. Packed weights have more axes.
-  enum storage storage = file.bytes >= LARGE_TABLE && buffer->axes.count == 2 ? ON_DISK : IN_MEMORY;
+  bool is_table = file.bytes >= LARGE_TABLE && buffer->axes.count == 2;
+  enum storage storage = is_table || buffer->role == ROLE_FALLBACK ? ON_DISK : IN_MEMORY;
   TRY(archive_read_checked(reading.model->archive, file, storage, content));
   if ((uintptr_t)content->data % ALIGNMENT) return fail(BUILDSYS_INVALID_BUNDLE, "damaged: a weight is not aligned");
   return BUILDSYS_OK;

@@ -19,6 +19,7 @@ def convolution(call, image, weights, result="[a, b, c, d]"):
 
 TRANSPOSED = convolution("ConvTranspose<strides = [2, 2]>", [1, 16, 5, 6], (16, 8, 3, 3))
 DILATED = convolution("ConvTranspose<strides = [3], dilations = [2], group = 2>", [2, 4, 9], (4, 3, 3), "[a, b, c]")
+IN_GROUPS = convolution("ConvTranspose<strides = [2, 2], group = 4>", [1, 32, 5, 6], (32, 8, 3, 3))
 STEM = convolution("Conv<strides = [2, 2], pads = [3, 3, 3, 3]>", [1, 3, 20, 20], (16, 3, 7, 7))
 GROUPED = convolution("Conv<group = 8, pads = [1, 1, 1, 1]>", [1, 64, 6, 6], (64, 8, 3, 3))
 PLAIN = convolution("Conv<pads = [1, 1, 1, 1]>", [1, 8, 7, 7], (16, 8, 3, 3))
@@ -41,7 +42,7 @@ def check(case, built, name="x"):
 
 
 @pytest.mark.parametrize("arch", ["cpu", "ascend:a2"])
-@pytest.mark.parametrize("case", [TRANSPOSED, DILATED], ids=["strided", "dilated"])
+@pytest.mark.parametrize("case", [TRANSPOSED, DILATED, IN_GROUPS], ids=["strided", "dilated", "grouped"])
 def test_transposed(case, arch):
     check(case, case.build(arch=arch))
 
@@ -61,8 +62,8 @@ def test_a_transposed_filter_does_not_meet_pixels_outside_the_image():
 
 @pytest.mark.parametrize(
     ("case", "arch"),
-    [(STEM, HOPPER), (STEM, AMPERE), (GROUPED, HOPPER), (TRANSPOSED, HOPPER)],
-    ids=["stem", "stem on Ampere", "merged groups", "transposed"],
+    [(STEM, HOPPER), (STEM, AMPERE), (GROUPED, HOPPER), (TRANSPOSED, HOPPER), (IN_GROUPS, HOPPER)],
+    ids=["stem", "stem on Ampere", "merged groups", "transposed", "transposed in merged groups"],
 )
 def test_on_cuda(case, arch):
     built = build(case, arch=arch)
@@ -73,7 +74,8 @@ def test_on_cuda(case, arch):
 
 @pytest.mark.parametrize("case", [PLAIN, ATROUS], ids=["plain", "dilated"])
 def test_winograd(case):
-    check(case, case.build(tiling=WINOGRAD))
+    check(case, built := case.build(tiling=WINOGRAD))
+    assert [each.name for each in built.executable.plan.buffers if each.role == "fallback"] == ["w"]
 
 
 def test_the_evaluator_agrees():

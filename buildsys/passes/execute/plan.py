@@ -14,7 +14,7 @@ from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, bounds, substitute
 from buildsys.ir.target import Persistence, Target
 from buildsys.ir.tensor import STATUS
-from buildsys.ir.tile import Group, Schedule, TileGraph
+from buildsys.ir.tile import Group, Load, Schedule, TileGraph
 from buildsys.passes.execute.loops import loop_buffers, with_loops
 from buildsys.passes.execute.state import state_buffers
 from buildsys.passes.execute.work import work_of
@@ -80,12 +80,14 @@ def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
         numbers[value] = len(buffers)
         buffers.append(buffer)
 
+    fallbacks = _fallback_weights(graph)
+
     def number(value: Value) -> int:
         if value not in numbers:
             numbers[value] = len(buffers)
-            buffers.append(
-                Buffer(value.name, value.dtype, value.shape, "arena" if value.data is None else "weight", 0, value.data)
-            )
+            place: Place = "arena" if value.data is None else "weight"
+            role = "fallback" if value in fallbacks else "none"
+            buffers.append(Buffer(value.name, value.dtype, value.shape, place, data=value.data, role=role))
         return numbers[value]
 
     launches = []
@@ -115,6 +117,19 @@ def list_launches(graph: TileGraph, kernels: dict[str, Kernel]) -> Plan:
     plan = Plan(source.dimensions, source.requirements, tuple(buffers), tuple(launches), measures=measures)
     plan = replace(plan, carried=source.state.dimensions, failures=graph.failures, leeway=source.leeway)
     return with_loops(plan, graph.loops, numbers)
+
+
+def _fallback_weights(graph: TileGraph) -> set[Value]:
+    """Those that are read only to recompute a result that is not finite, such as filters beside Winograd's."""
+    usual, rare = set[Value](), set[Value]()
+    for group in graph.groups:
+        regions = group.program.regions.values()
+        at_all = {load.parameter for region in regions for load in region.loads}
+        seldom = at_all - {x.parameter for region in regions for x in region.operations if isinstance(x, Load)}
+        for member in group.members:
+            for parameter, value in enumerate(member.arguments):
+                (rare if parameter in seldom else usual).add(value)
+    return {value for value in rare - usual if value.data is not None}
 
 
 def _bound(kernel: Kernel, sizes: dict[Symbol, Index]) -> Dispatch:
