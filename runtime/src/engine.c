@@ -159,6 +159,7 @@ void buildsys_engine_free(buildsys_engine* engine) {
   if (!engine) return;
   buildsys_context_free(engine->context);
   close_step(engine);
+  close_cache(engine);
   close_encoder(engine);
   struct queue queues[] = {engine->arrived, engine->waiting, engine->running};
   for (size_t i = 0; i < COUNT_OF(queues); i++) FOR_SEQUENCES(sequence, queues[i]) free_sequence(sequence);

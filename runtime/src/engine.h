@@ -1,5 +1,5 @@
 // The generation engine. engine.c has its interface, scheduler.c chooses each step's tokens, step.c runs them through the
-// model, and encoder.c runs an encoder-decoder model's other entry point.
+// model, cache.c sizes the KV cache, and encoder.c runs an encoder-decoder model's other entry point.
 #pragma once
 
 #include <pthread.h>
@@ -33,7 +33,7 @@ struct sequence {
   int32_t source_length;  // of the encoder's output, once that is known
   struct numbers source_table;
   bool is_cancelled;
-  bool is_suspect;  // It was in a step that failed, and runs alone to show whether it is at fault.
+  bool runs_alone;  // It was in a step that failed, and this shows whether it is at fault.
 };
 
 struct queue {
@@ -53,13 +53,13 @@ struct choice {
 };
 
 // A step's input or output. Copies between its two sides go beside the device's queue, in which each would leave it idle.
-struct mirror {
+struct step_buffer {
   void *host, *device;  // the same, unless steps are queued ahead
   size_t bytes, capacity;
 };
 
 struct step {
-  struct mirror tables, choices;
+  struct step_buffer tables, choices;
   int32_t sequences;  // from when it is submitted until it is finished; otherwise 0
 };
 
@@ -117,8 +117,12 @@ void publish_blocks(buildsys_engine* engine, struct sequence* sequence);
 
 // The most that an axis of `sizes` may be.
 int64_t size_limit(const buildsys_engine* engine, int axis);
-buildsys_status open_cache(buildsys_engine* engine);
+// Binds a step of one token, at the present SIZE_BLOCKS.
+buildsys_status bind_least_step(buildsys_engine* engine);
 void close_step(buildsys_engine* engine);
+
+buildsys_status open_cache(buildsys_engine* engine);
+void close_cache(buildsys_engine* engine);
 
 // Submits the scheduled tokens as the next step. Once no other is in flight, `advance_step` makes it the one that is.
 buildsys_status submit_step(buildsys_engine* engine);

@@ -97,8 +97,8 @@ static int32_t spend(struct sequence* sequence, int32_t budget) {
 static void admit(buildsys_engine* engine, int32_t budget) {
   struct sequence* sequence;
   while ((sequence = engine->waiting.first) && budget && engine->running.count < engine->options.max_running) {
-    // A step has room for one source. A suspect that comes back runs alone.
-    if (engine->encoding || (sequence->is_suspect && budget < engine->options.step_tokens)) return;
+    // A step has room for one source. A sequence from a failed step comes back alone.
+    if (engine->encoding || (sequence->runs_alone && budget < engine->options.step_tokens)) return;
     buildsys_status status = prepare_to_admit(engine, sequence);
     if (!status && !takes_blocks(engine, sequence)) return;
     if (!status && engine->encoder.model) status = encode(engine, sequence, true);
@@ -111,18 +111,18 @@ static void admit(buildsys_engine* engine, int32_t budget) {
     push_last(&engine->running, sequence);
     engine->shared_tokens += sequence->computed;
     budget -= spend(sequence, budget);
-    if (sequence->is_suspect) return;
+    if (sequence->runs_alone) return;
   }
 }
 
 // The device feeds a token to the next step by itself, but the host needs it for penalties and to compute it again. The
-// encoder's output has one buffer, and a failure can be traced only if its suspect has the device to itself.
+// encoder's output has one buffer, and a failure can be traced only if one sequence has the device to itself.
 bool may_run_ahead(const buildsys_engine* engine) {
   const struct sequence* waiting = engine->waiting.first;
-  if (!engine->model->driver->mark || engine->encoding || (waiting && (engine->encoder.model || waiting->is_suspect))) return false;
+  if (!engine->model->driver->mark || engine->encoding || (waiting && (engine->encoder.model || waiting->runs_alone))) return false;
   int32_t needed = 0;
   FOR_SEQUENCES(sequence, engine->running) {
-    if (sequence->is_suspect || has_penalties(sequence)) return false;
+    if (sequence->runs_alone || has_penalties(sequence)) return false;
     needed += blocks_for(engine, sequence->tokens.count) - sequence->table.count;
   }
   return needed <= engine->blocks.free_count;
@@ -133,7 +133,7 @@ bool schedule(buildsys_engine* engine) {
   int32_t budget = engine->options.step_tokens;
   make_room(engine);
   FOR_SEQUENCES(sequence, engine->running)
-    if (sequence->is_suspect) return spend(sequence, budget);
+    if (sequence->runs_alone) return spend(sequence, budget);
   // Only the youngest can be in the middle of its prompt, so no sequence that decodes goes without.
   FOR_SEQUENCES(sequence, engine->running) budget -= spend(sequence, budget);
   if (preemptions == engine->preemptions) admit(engine, budget);

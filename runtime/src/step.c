@@ -1,5 +1,4 @@
 // One step of the model: the scheduled tokens as the tables of passes/paging/step.py, and the tokens that come back.
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,10 +6,8 @@
 
 enum { SEGMENT_COLUMNS = 7, TOKEN_COLUMNS = 4, SAMPLED_COLUMNS = 7, PENALTY_COLUMNS = 4, CHOICES = 1 + BUILDSYS_MOST_LOGPROBS };
 enum { SEGMENT_START = 0, SEGMENT_PAST = 2 };
-// A GPU's attention gives a block this many rows: those of a segment's tokens, for each head of a group.
-enum { ROWS_OF_A_BLOCK = 64 };
-// On the host, memory that only keeps prefixes stops growing at this many tokens.
-enum { HOST_KEPT_TOKENS = 16384 };
+// A tile of a GPU's attention has this many rows: those of a segment's tokens, for each head of a group.
+enum { ATTENTION_TILE_ROWS = 64 };
 // Below this, a temperature cannot be told from greedy decoding.
 #define LEAST_TEMPERATURE 1e-6f
 
@@ -21,37 +18,37 @@ int64_t size_limit(const buildsys_engine* engine, int axis) {
   return least_of(extent->operation == OPERATION_DIMENSION ? program->dimensions.rows[extent->left].high : extent->left, INT32_MAX);
 }
 
-static void free_mirror(buildsys_engine* engine, struct mirror* mirror) {
-  if (mirror->device != mirror->host) buildsys_deallocate(engine->model, mirror->device);
-  free(mirror->host);
-  *mirror = (struct mirror){0};
+static void free_buffer(buildsys_engine* engine, struct step_buffer* buffer) {
+  if (buffer->device != buffer->host) buildsys_deallocate(engine->model, buffer->device);
+  free(buffer->host);
+  *buffer = (struct step_buffer){0};
 }
 
 // Unless steps are queued ahead, the driver's own staging of host tensors takes fewer submissions.
 static buildsys_memory step_memory(const buildsys_engine* engine) { return engine->model->driver->mark ? BUILDSYS_DEVICE : BUILDSYS_HOST; }
 
-static buildsys_status resize_mirror(buildsys_engine* engine, struct mirror* mirror, size_t bytes) {
+static buildsys_status resize_buffer(buildsys_engine* engine, struct step_buffer* buffer, size_t bytes) {
   enum { LEAST_BYTES = 1 << 16 };
-  if (!mirror->capacity || bytes > mirror->capacity) {
+  if (!buffer->capacity || bytes > buffer->capacity) {
     size_t capacity = align_up(LEAST_BYTES + 2 * bytes);
-    free_mirror(engine, mirror);
-    if (!(mirror->host = aligned_alloc(ALIGNMENT, capacity))) return fail_memory();
-    if (step_memory(engine) == BUILDSYS_HOST) mirror->device = mirror->host;
-    else TRY(buildsys_allocate(engine->model, capacity, &mirror->device));
-    mirror->capacity = capacity;
+    free_buffer(engine, buffer);
+    if (!(buffer->host = aligned_alloc(ALIGNMENT, capacity))) return fail_memory();
+    if (step_memory(engine) == BUILDSYS_HOST) buffer->device = buffer->host;
+    else TRY(buildsys_allocate(engine->model, capacity, &buffer->device));
+    buffer->capacity = capacity;
   }
-  mirror->bytes = bytes;
+  buffer->bytes = bytes;
   return BUILDSYS_OK;
 }
 
-static buildsys_status upload(const buildsys_engine* engine, const struct mirror* mirror) {
-  if (mirror->device == mirror->host) return BUILDSYS_OK;
-  return buildsys_copy(engine->model, mirror->device, BUILDSYS_DEVICE, mirror->host, BUILDSYS_HOST, mirror->bytes);
+static buildsys_status upload(const buildsys_engine* engine, const struct step_buffer* buffer) {
+  if (buffer->device == buffer->host) return BUILDSYS_OK;
+  return buildsys_copy(engine->model, buffer->device, BUILDSYS_DEVICE, buffer->host, BUILDSYS_HOST, buffer->bytes);
 }
 
-static buildsys_status download(const buildsys_engine* engine, const struct mirror* mirror) {
-  if (mirror->device == mirror->host) return BUILDSYS_OK;
-  return buildsys_copy(engine->model, mirror->host, BUILDSYS_HOST, mirror->device, BUILDSYS_DEVICE, mirror->bytes);
+static buildsys_status download(const buildsys_engine* engine, const struct step_buffer* buffer) {
+  if (buffer->device == buffer->host) return BUILDSYS_OK;
+  return buildsys_copy(engine->model, buffer->host, BUILDSYS_HOST, buffer->device, BUILDSYS_DEVICE, buffer->bytes);
 }
 
 // Where each table of the step goes on.
@@ -67,8 +64,8 @@ static buildsys_status bind_step(buildsys_engine* engine, struct cursors* at) {
   int32_t** starts[] = {&at->segments, &at->tokens, &at->sampled, &at->penalties, &at->sources, &at->entries};
   int64_t count = 0;
   for (size_t i = 0; i < COUNT_OF(counts); i++) count += counts[i];
-  TRY(resize_mirror(engine, &engine->next.tables, (size_t)count * sizeof(int32_t)));
-  TRY(resize_mirror(engine, &engine->next.choices, (size_t)sizes[SIZE_SAMPLED] * CHOICES * sizeof(struct choice)));
+  TRY(resize_buffer(engine, &engine->next.tables, (size_t)count * sizeof(int32_t)));
+  TRY(resize_buffer(engine, &engine->next.choices, (size_t)sizes[SIZE_SAMPLED] * CHOICES * sizeof(struct choice)));
   int32_t* next = engine->next.tables.host;
   for (size_t i = 0; i < COUNT_OF(counts); i++) *starts[i] = next, next += counts[i];
   at->first_entry = at->entries;
@@ -84,53 +81,16 @@ static buildsys_status bind_step(buildsys_engine* engine, struct cursors* at) {
   return buildsys_set_output(context, 0, engine->next.choices.device, engine->next.choices.bytes, step_memory(engine));
 }
 
-// ---- The cache ----
-
-static buildsys_status allocate_cache(buildsys_engine* engine, int64_t blocks, size_t* bytes) {
+buildsys_status bind_least_step(buildsys_engine* engine) {
   int64_t* sizes = engine->sizes;
   sizes[SIZE_TOKENS] = sizes[SIZE_SEGMENTS] = sizes[SIZE_LONGEST] = sizes[SIZE_ENTRIES] = 1;
   sizes[SIZE_SAMPLED] = sizes[SIZE_PENALTIES] = sizes[SIZE_SOURCES] = 0;
-  sizes[SIZE_BLOCKS] = blocks;
-  TRY(bind_step(engine, &(struct cursors){0}));
-  TRY(prepare_shapes(engine->context));
-  *bytes = 0;
-  for (int64_t i = 0; i < engine->model->program.programs.rows->slots; i++) *bytes += engine->context->slots[i].bytes;
-  return *bytes ? BUILDSYS_OK : fail_damaged("the model has no KV cache");
-}
-
-buildsys_status open_cache(buildsys_engine* engine) {
-  const buildsys_model* model = engine->model;
-  bool is_host = model->driver->uses_host_memory;
-  int64_t block_tokens = engine->sizes[SIZE_BLOCK_TOKENS], sources = size_limit(engine, SIZE_SOURCES);
-  int64_t longest = engine->sizes[SIZE_LENGTH] > sources ? engine->sizes[SIZE_LENGTH] : sources;
-  int64_t blocks = (least_of(engine->options.cache_tokens, INT32_MAX) + block_tokens - 1) / block_tokens;
-  size_t bytes, free_bytes;
-  engine->context->state.needs_no_zeros = true;
-  engine->context->turn = FIRST_TURN;
-  if (!blocks) {
-    TRY(allocate_cache(engine, 1, &bytes));
-    TRY(model->driver->free_memory(model, &free_bytes));
-    // The rest is for a step's activations, and on the host for all else that the machine does.
-    blocks = (int64_t)((is_host ? free_bytes / 4 : free_bytes / 5 * 4) / bytes);
-    for (int64_t i = 0; model->driver->largest_allocation && i < model->program.programs.rows->slots; i++)
-      if (engine->context->slots[i].bytes)
-        blocks = least_of(blocks, (int64_t)(model->driver->largest_allocation(model) / engine->context->slots[i].bytes));
-    blocks = least_of(blocks, (engine->options.max_running + 1) * (int64_t)blocks_for(engine, longest));
-    if (!blocks) return fail(BUILDSYS_OUT_OF_MEMORY, "the model leaves no memory for a KV cache");
-  }
-  blocks = least_of(blocks, size_limit(engine, SIZE_BLOCKS));
-  TRY(allocate_cache(engine, blocks, &bytes));
-  engine->max_length = (int32_t)least_of(engine->sizes[SIZE_LENGTH], blocks * block_tokens);
-  int32_t most_kept = is_host && !engine->options.cache_tokens ? blocks_for(engine, HOST_KEPT_TOKENS) : (int32_t)blocks;
-  if (sources) TRY(open_blocks(&engine->source_blocks, (int32_t)blocks, (int32_t)block_tokens, 0));
-  return open_blocks(&engine->blocks, (int32_t)blocks, (int32_t)block_tokens, most_kept);
+  return bind_step(engine, &(struct cursors){0});
 }
 
 void close_step(buildsys_engine* engine) {
-  struct mirror* all[] = {&engine->in_flight.tables, &engine->in_flight.choices, &engine->next.tables, &engine->next.choices};
-  for (size_t i = 0; i < COUNT_OF(all); i++) free_mirror(engine, all[i]);
-  close_blocks(&engine->blocks);
-  close_blocks(&engine->source_blocks);
+  struct step_buffer* all[] = {&engine->in_flight.tables, &engine->in_flight.choices, &engine->next.tables, &engine->next.choices};
+  for (size_t i = 0; i < COUNT_OF(all); i++) free_buffer(engine, all[i]);
 }
 
 // ---- Submitting ----
@@ -155,7 +115,7 @@ static int64_t next_power(int64_t count, int64_t first) {
 static void measure_step(buildsys_engine* engine, int64_t* segment_tokens) {
   int64_t* sizes = engine->sizes;
   bool is_host = engine->model->driver->uses_host_memory;
-  *segment_tokens = is_host ? INT32_MAX : sizes[SIZE_GROUP] < ROWS_OF_A_BLOCK ? ROWS_OF_A_BLOCK / sizes[SIZE_GROUP] : 1;
+  *segment_tokens = is_host ? INT32_MAX : sizes[SIZE_GROUP] < ATTENTION_TILE_ROWS ? ATTENTION_TILE_ROWS / sizes[SIZE_GROUP] : 1;
   memset(sizes + SIZE_TOKENS, 0, (SIZE_BLOCKS - SIZE_TOKENS) * sizeof *sizes);
   FOR_SEQUENCES(sequence, engine->running) {
     if (!sequence->scheduled) continue;
@@ -308,7 +268,7 @@ static void fail_step(buildsys_engine* engine, buildsys_status outcome) {
     drop_placeholder(sequence);
     sequence->computed -= sequence->in_flight;
     sequence->in_flight = sequence->scheduled = 0;
-    sequence->is_suspect = true;
+    sequence->runs_alone = true;
     if (is_alone || outcome != BUILDSYS_INVALID_INPUT) {
       remove_from(&engine->running, sequence);
       fail_sequence(engine, sequence, outcome);
@@ -370,7 +330,7 @@ void finish_step(buildsys_engine* engine, buildsys_status outcome) {
     if (!sequence->in_flight) continue;
     engine->computed_tokens += sequence->in_flight;
     sequence->in_flight = 0;
-    sequence->is_suspect = false;
+    sequence->runs_alone = false;
     if (sequence->choice != NO_CHOICE) take_choice(engine, sequence, choices + sequence->choice * CHOICES);
   }
   engine->steps++;
