@@ -155,7 +155,7 @@ class MixedGemm(TakesGates):
         if shape.split > 1:
             # Clusters that share SMs wait for each other's blocks. If they need all the room, some wait to start too.
             ending += (
-                10 * shape.rows * per_sm
+                (10 if shape.by_warps else 30) * shape.rows * per_sm
                 + 2400 * max(0, blocks / sms - 1)
                 + 1000 * (blocks > 0.9 * resident * sms > sms)
             )
