@@ -45,7 +45,9 @@ def with_stream(
     start, stage_bytes = aligned(needs.shared_bytes), aligned(needs.chunk_bytes)
     room = (chip.shared_limit(1 if is_alone else 2) - start) // (stage_bytes + _BARRIER_BYTES)
     stages = min(room, _MOST_STAGES if is_alone else needs.chunks, _MOST_STAGES)
-    in_flight, l2_bytes = ceiling(_BYTES_IN_FLIGHT, stage_bytes), _L2_BYTES * is_alone
+    # Weights that all fit in the stages come while earlier kernels run, and should leave those the bandwidth.
+    flying_bytes = _BYTES_IN_FLIGHT // (2 if not is_alone and needs.chunks <= room else 1)
+    in_flight, l2_bytes = ceiling(flying_bytes, stage_bytes), _L2_BYTES * is_alone
     pace = round(1000 * stage_bytes * chip.sm_count / chip.bytes_per_microsecond)
     pipeline = (start, stages, stage_bytes, in_flight, READING_THREADS // WARP, l2_bytes, pace)
     dispatch = Dispatch(blocks, needs.threads + WARP, start + stages * (stage_bytes + _BARRIER_BYTES), cluster)

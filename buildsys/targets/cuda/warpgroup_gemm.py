@@ -219,9 +219,10 @@ class WarpgroupGemm(TakesGates):
             "COLUMN_RESIDUE": program.extent("column") % shape.columns != 0,
         }
         if shape.rows < WGMMA_ROWS:
+            constants["EPILOGUE_THREADS"] = shape.epilogue_threads
+        if shape.rows <= WGMMA_ROWS and not shape.persistent and right.may_stream and _is_plain(program):
             # The next kernel's blocks may start loading at once, unless they would slow this one's many K steps.
-            starts_later = not constants["REFILLS"] or (shape.split == 1 and facts.gates == 1)
-            constants |= {"EPILOGUE_THREADS": shape.epilogue_threads, "STARTS_LATER_AT_ONCE": starts_later}
+            constants["STARTS_LATER_AT_ONCE"] = not constants["REFILLS"] or (shape.split == 1 and facts.gates == 1)
         record = _Record(
             "cuda/warpgroup_gemm.cu.j2",
             abilities=Ability.NEVER_SPILLS if facts.is_light and not facts.fills else Ability.NONE,
@@ -262,16 +263,24 @@ class WarpgroupGemm(TakesGates):
 
 def _short_shapes(program: Program, shapes: list[GemmShape], chip: Chip) -> list[GemmShape]:
     """For the few rows of a decoding step. TMA is slow to fill a tile with zeros, which also take the weights' room."""
-    facts, found = _facts(program), []
-    if facts.fills or facts.gathers_patches or facts.tables or program.pick:
+    found: list[GemmShape] = []
+    if not _is_plain(program):
         return []
     for shape in (x for x in shapes if x.rows == WGMMA_ROWS and x.columns >= _SHORT_ROWS and not x.persistent):
         short, steps = replace(shape, rows=_SHORT_ROWS), ceiling(bounds(_steps(program, shape.depth))[1], shape.split)
-        # With half of an SM's shared memory, the next kernel's block can start beside it.
-        stages = min(_MOST_STAGES, steps, short.stages_within(chip.shared_limit(2)))
+        # The next kernel's blocks need room to start in: half of each SM's shared memory, or else half of the SMs.
+        blocks = ceiling(bounds(program.extent("column"))[1], shape.columns)
+        leaves_half = shape.split == 1 and 2 * blocks <= chip.sm_count
+        stages = min(_MOST_STAGES, steps, short.stages_within(chip.shared_limit(1 if leaves_half else 2)))
         if stages >= min(steps, 3) and _may_stream_weights(program, short):
             found.append(replace(short, stages=stages))
     return list(dict.fromkeys(found))
+
+
+def _is_plain(program: Program) -> bool:
+    """As a decoder's GEMMs are."""
+    facts = _facts(program)
+    return not (facts.fills or facts.gathers_patches or facts.tables or program.pick)
 
 
 def _may_stream_weights(program: Program, shape: GemmShape) -> bool:
