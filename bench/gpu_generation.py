@@ -73,10 +73,9 @@ class Exported(torch.nn.Module):
         names = [f"{layer}.{kind}" for layer in range(config.num_hidden_layers) for kind in ("key", "value")]
         past = (torch.zeros(2, config.num_key_value_heads, 5, config.head_dim, dtype=self.model.dtype) for _ in names)
         example = (torch.full((2, 3), 100), torch.ones(2, 8).long(), torch.arange(5, 8).repeat(2, 1), *past)
-        torch.onnx.export(
+        program = torch.onnx.export(
             self.eval(),
             tuple(each.cuda() for each in example),
-            path,
             input_names=["input_ids", "attention_mask", "position_ids", *(f"past_key_values.{x}" for x in names)],
             output_names=["logits", *(f"present.{x}" for x in names)],
             dynamic_shapes=(
@@ -84,6 +83,12 @@ class Exported(torch.nn.Module):
             ),
             verbose=False,
         )
+        # The exporter leaves transposed weights as views, which NumPy would write one element at a time.
+        for value in program.model.graph.initializers.values():
+            if isinstance(view := value.const_value.raw, np.ndarray) and not view.flags.c_contiguous:
+                copy = torch.from_numpy(view).cuda().contiguous().cpu().numpy()
+                value.const_value = type(value.const_value)(copy, name=value.name)
+        program.save(path, external_data=True)
 
 
 @dataclass(frozen=True)
