@@ -165,6 +165,32 @@ FAMILIES = {
     ),
 }
 
+_BLOOM = {"vocab_size": 30000, "hidden_size": 1024, "n_layer": 6, "n_head": 16, "use_cache": False}
+_NEOX = {"vocab_size": 30000, "hidden_size": 1280, "num_hidden_layers": 4, "num_attention_heads": 16}
+_LRASPP = _from("torchvision.models.segmentation", "lraspp_mobilenet_v3_large", weights_backbone=None)
+
+# No rule or cost is to be fitted to these. They show how far the others' speed carries over.
+HELD_OUT = {
+    "bloom": _text(_transformer("BloomModel", "Bloom", **_BLOOM), 8, 1024, 256),
+    "neox": _text(
+        _transformer("GPTNeoXModel", "GPTNeoX", **_NEOX, intermediate_size=5120, use_cache=False), 8, 512, 128
+    ),
+    "convbert": _text(_transformer("ConvBertModel", "ConvBert", num_hidden_layers=4), 16, 256, 64),
+    "mobilebert": _text(_transformer("MobileBertModel", "MobileBert", num_hidden_layers=6), 32, 256, 64),
+    "densenet": _timm("densenet121"),
+    "maxvit": _timm("maxvit_nano_rw_256", side=256),
+    "levit": _timm("levit_256"),
+    "ghostnet": _timm("ghostnet_100"),
+    "resnest": _timm("resnest26d"),
+    "nfnet": _timm("nfnet_l0"),
+    "xcit": _timm("xcit_tiny_12_p16_224"),
+    "eva": _timm("eva02_tiny_patch14_224"),
+    "shufflenet": _dense(_from("torchvision.models", "shufflenet_v2_x1_0"), 32, 3, 224, 224),
+    "pvt": _timm("pvt_v2_b1"),
+    "ast": _dense(_transformer("ASTModel", "AST", num_hidden_layers=4), 8, 1024, 128, part=0),
+    "lraspp": _dense(_LRASPP, 8, 3, 512, 512, part="out"),
+}
+
 
 class _Function(torch.nn.Module):
     def __init__(self, function: Callable[[torch.Tensor], Any]) -> None:

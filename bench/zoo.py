@@ -22,7 +22,7 @@ import torch
 import yaml
 
 from bench import ROOT
-from bench.families import FAMILIES, OPERATORS, Module
+from bench.families import FAMILIES, HELD_OUT, OPERATORS, Module
 from bench.gpu import capture, print_launches, run_cases, run_command, settled_milliseconds
 from bench.kernel_times import added_microseconds, append_rows, gemms_of
 from bench.method import OURS, Result, checked_error, interleave, report
@@ -30,7 +30,8 @@ from bench.method import OURS, Result, checked_error, interleave, report
 PEER = "pytorch"
 # Our largest error and least cosine. The peer also rounds between kernels that we fuse, so it gets more.
 TOLERANCES, PEER_TOLERANCE = {"fp16": (1e-2, 0.9999), "tf32": (1e-2, 0.9999), "fp32": (1e-5, 0.9999)}, (1e-1, 0.99)
-CASES = [*FAMILIES, *OPERATORS, *(f"{family}:{precision}" for family in FAMILIES for precision in ("fp32", "tf32"))]
+PLAIN_CASES = FAMILIES | HELD_OUT | OPERATORS
+CASES = [*PLAIN_CASES, *(f"{family}:{precision}" for family in FAMILIES for precision in ("fp32", "tf32"))]
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Case:
         torch.backends.cudnn.allow_tf32 = False
         family, _, precision = name.partition(":")
         self.precision, name = precision or "fp16", name.replace(":", "-")
-        module, recipe = Module((FAMILIES | OPERATORS)[family]), settings.folder / f"{name}.yaml"
+        module, recipe = Module(PLAIN_CASES[family]), settings.folder / f"{name}.yaml"
         self.is_operator, self.stream, self.bundle = family in OPERATORS, stream, recipe.with_suffix(".bundle")
         self.reference, self.mebibytes = module(*module.feed.values()), dict[str, float]()
         if self.is_operator:
@@ -133,11 +134,11 @@ def main(cases: tuple[str, ...], folder: Path, together: int, **rest: Any) -> No
         raise click.UsageError("PyTorch finds no GPU")
     folder.mkdir(parents=True, exist_ok=True)
     os.environ.update(OMP_NUM_THREADS="2", TORCHINDUCTOR_COMPILE_THREADS="2")
-    settings, names = Settings(folder.resolve(), **rest), cases or (*FAMILIES, *OPERATORS)
+    settings, names = Settings(folder.resolve(), **rest), cases or tuple(PLAIN_CASES)
     waves = (names[first : first + together] for first in range(0, len(names), together))
     results = [result for wave in waves for result in run_cases(wave, partial(Case, settings=settings))]
     title = f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, median of {settings.rounds} rounds"
-    tables = [[each for each in results if each.case in names] for names in (FAMILIES, OPERATORS)]
+    tables = [[each for each in results if each.case in names] for names in (FAMILIES, HELD_OUT, OPERATORS)]
     tables += [[each] for each in results if ":" in each.case]
     passed = [report(title, table, [PEER] * settings.has_peer) for table in tables if table]
     sys.exit(0 if all(passed) else 1)
