@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
+
+import numpy as np
 
 from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
@@ -71,3 +74,38 @@ WEIGHT_FORMATS = {
     )
 }
 ROUNDED_FORMATS = ("int8", "int4")  # those that `precision: {weights}` rounds floats to
+
+
+def kind_of(matrix: QuantisedMatrix) -> tuple[str, int]:
+    """Matrices of one kind can be joined."""
+    return matrix.format.name, matrix.format.block
+
+
+def joined(matrices: Sequence[QuantisedMatrix], is_interleaved: bool = False) -> QuantisedMatrix:
+    """With one's columns after another's, or with a column of each in turn."""
+
+    def join(tables: list[Array]) -> Array:
+        return np.concatenate(tables, 2 if is_interleaved else 1).reshape(1, -1, tables[0].shape[2])
+
+    zeros = [np.full(x.scales.shape, x.format.zero_point) if x.zeros is None else x.zeros for x in matrices]
+    fields, scales = join([each.fields for each in matrices]), join([each.scales for each in matrices])
+    return _with_zeros(matrices[0].format, fields, scales, join(zeros))
+
+
+def in_fewest_bits(fields: Array, zeros: Array, scales: Array, block: int) -> QuantisedMatrix | None:
+    """In the fewest bits that hold them. Signed ones are shifted, along with their zero points."""
+    low, high = int(fields.min()), int(fields.max())
+    for bits in (2, 4, 8):
+        shift = 2 ** (bits - 1) if low < 0 else 0
+        if low + shift >= 0 and high + shift < 2**bits:
+            form = replace(WEIGHT_FORMATS[f"int{bits}"], block=block)
+            return _with_zeros(form, fields.astype(np.uint8) + np.uint8(shift), scales, zeros + shift)
+    return None
+
+
+def _with_zeros(form: WeightFormat, fields: Array, scales: Array, zeros: Array) -> QuantisedMatrix:
+    is_field = np.array_equal(zeros, np.clip(np.rint(zeros), 0, 2**form.bits - 1))
+    if is_field and zeros.min() == zeros.max():
+        return QuantisedMatrix(replace(form, zero_point=int(zeros.min())), fields, scales, None)
+    dtype = DType.UINT8 if is_field else DType.FLOAT32
+    return QuantisedMatrix(replace(form, zero_point=dtype), fields, scales, zeros.astype(dtype.numpy))

@@ -32,8 +32,8 @@ from buildsys.ir.symbolic import (
 )
 from buildsys.ir.target import Target
 from buildsys.ir.tensor import Contract, Graph, GroupedContract, Map, Node, Reduce
+from buildsys.passes.tensor.dequantisation import parts_of
 from buildsys.passes.tensor.rewriting import Rewriter, safe_position
-from buildsys.passes.tensor.shipped_weights import parts_of
 
 _MOST_EXPERTS = 1024  # Sorting takes time in proportion to their number.
 _WORD = 32

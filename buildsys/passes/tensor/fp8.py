@@ -17,10 +17,10 @@ from buildsys.ir.target import Target
 from buildsys.ir.tensor import Contract, Graph, Map, Node, Origin, Reduce
 from buildsys.passes.tensor import integers
 from buildsys.passes.tensor.calibration import calibrated_ranges
+from buildsys.passes.tensor.dequantisation import is_quantised, parts_of, quantised_matrix
 from buildsys.passes.tensor.large_constants import in_pieces, is_finite
 from buildsys.passes.tensor.quantize import SMALLEST_INT8_K
 from buildsys.passes.tensor.rewriting import Rewriter, safe_position, static_extents
-from buildsys.passes.tensor.shipped_weights import is_quantised, parts_of, quantised_matrix
 from buildsys.recipe.options import TargetOptions
 
 _HEADROOM = 2  # over the samples' largest value. In a float it costs no precision, only the lowest octave.

@@ -13,8 +13,9 @@ from buildsys.ir.interning import postorder
 from buildsys.ir.scalar import Load, Scalar, Value
 from buildsys.ir.symbolic import Shape
 from buildsys.ir.tensor import Contract, Graph, Map, Node
+from buildsys.ir.weight_formats import joined, kind_of
+from buildsys.passes.tensor.dequantisation import quantised_weights, unpacked
 from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, joined_origins, replace_loads
-from buildsys.passes.tensor.shipped_weights import joined, kind_of, quantised_weights, unpacked
 from buildsys.passes.tensor.weights import affine_chain, has_weights, width_of
 
 # With fewer results than this, two GEMMs would each leave SMs idle.

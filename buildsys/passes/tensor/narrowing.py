@@ -12,12 +12,12 @@ from buildsys.ir.dtypes import FP16_TINY, DType
 from buildsys.ir.scalar import Apply, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import bounds
 from buildsys.ir.tensor import Attention, Contract, Graph, Map, Node, Reduce
+from buildsys.passes.tensor.dequantisation import is_quantised_embedding
 from buildsys.passes.tensor.intervals import Range
 from buildsys.passes.tensor.norms import is_square
 from buildsys.passes.tensor.ranges import Ranges
 from buildsys.passes.tensor.rewriting import is_constant
 from buildsys.passes.tensor.sensitivity import Sensitive
-from buildsys.passes.tensor.shipped_weights import is_quantised_embedding
 
 _SMALLEST_NARROWED_TABLE = 1 << 15
 # Bounds are of exact arithmetic, and rounded or quantised operands may pass them a little.

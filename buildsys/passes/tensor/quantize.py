@@ -17,9 +17,9 @@ from buildsys.ir.target import Target
 from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
 from buildsys.passes.tensor import integers, residuals
 from buildsys.passes.tensor.calibration import calibrated_ranges
+from buildsys.passes.tensor.dequantisation import is_quantised
 from buildsys.passes.tensor.large_constants import is_finite
 from buildsys.passes.tensor.rewriting import Rewriter, is_constant, safe_position
-from buildsys.passes.tensor.shipped_weights import is_quantised
 from buildsys.recipe.options import TargetOptions
 
 SMALLEST_INT8_K = 32  # Below this K, quantising the input costs more than int8 saves.

@@ -18,9 +18,9 @@ from buildsys.ir.tensor import Contract, Graph, Map, Node
 from buildsys.ir.weight_formats import WEIGHT_FORMATS, QuantisedMatrix, WeightLayout
 from buildsys.ir.weight_layouts import PackedMatrix, pack
 from buildsys.passes.tensor.calibration import Span, calibrated_ranges
+from buildsys.passes.tensor.dequantisation import Embedding, as_embedding, is_quantised, quantised_matrix
 from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, is_constant
 from buildsys.passes.tensor.sampling import obstacle_to_evaluation
-from buildsys.passes.tensor.shipped_weights import Embedding, as_embedding, is_quantised, quantised_matrix
 from buildsys.passes.tensor.weight_rounding import rounded
 from buildsys.passes.tensor.weights import as_stack, has_weights
 from buildsys.recipe.options import TargetOptions

@@ -10,8 +10,8 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates
 from buildsys.ir.scalar import Load, Scalar, Value
 from buildsys.ir.tensor import Carry, Contract, Graph, Loop, Map, Node
+from buildsys.passes.tensor.dequantisation import is_quantised
 from buildsys.passes.tensor.rewriting import Rewriter, is_constant, replace_loads, tabulate
-from buildsys.passes.tensor.shipped_weights import is_quantised
 from buildsys.passes.tensor.weights import has_weights, width_of
 
 _GATES = 4  # A GRU's three are padded with zero weights, so that a thread's accumulators hold whole units.

@@ -14,8 +14,8 @@ from buildsys.ir.scalar import Value
 from buildsys.ir.symbolic import bounds, ceil_divide, product
 from buildsys.ir.target import Concurrency
 from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
+from buildsys.passes.tensor.dequantisation import is_quantised
 from buildsys.passes.tensor.rewriting import Rewriter
-from buildsys.passes.tensor.shipped_weights import is_quantised
 from buildsys.recipe.options import TilingRule
 
 _TILE, _FEWEST_ROWS, _SHORTEST_SHARE, _STEPS_TO_A_NORM = 64, 17, 384, 4

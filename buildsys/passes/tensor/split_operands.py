@@ -19,10 +19,10 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates, extent_of
 from buildsys.ir.scalar import Load, Value
 from buildsys.ir.tensor import Contract, Graph, Map, Node
+from buildsys.passes.tensor.dequantisation import is_quantised
 from buildsys.passes.tensor.ranges import Ranges
 from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, static_extents
 from buildsys.passes.tensor.sensitivity import find_sensitive
-from buildsys.passes.tensor.shipped_weights import is_quantised
 from buildsys.passes.tensor.weights import has_weights
 from buildsys.recipe.options import TilingRule
 

@@ -17,6 +17,8 @@ from buildsys.ir.scalar import Apply, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape
 from buildsys.ir.target import Target
 from buildsys.ir.tensor import PACKED_STEPS, CacheWrite, Contract, Graph, GroupedContract, Map, Node
+from buildsys.ir.weight_formats import joined, kind_of
+from buildsys.passes.tensor.dequantisation import is_quantised, quantised_weights, unpacked
 from buildsys.passes.tensor.rewriting import (
     Rewriter,
     evaluate_over,
@@ -25,7 +27,6 @@ from buildsys.passes.tensor.rewriting import (
     static_extents,
     tabulate,
 )
-from buildsys.passes.tensor.shipped_weights import is_quantised, joined, kind_of, quantised_weights, unpacked
 
 _Member: TypeAlias = tuple[Contract, Node, Scalar]  # a GEMM, the last node of its bias, and that bias
 
