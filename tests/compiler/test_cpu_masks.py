@@ -80,6 +80,21 @@ def test_every_row_keeps_the_models_answer(pattern, spelling, hidden, options):
     check(attention(pattern, spelling, hidden), options)
 
 
+@pytest.mark.parametrize("spelling", ["added", "filled"])
+def test_a_float_input_is_a_mask_too(spelling):
+    """Where it covers a row's whole window, the keys outside the window weigh as much as those inside."""
+    case = attention("window", spelling)
+    text = case.text.replace("] mask)", "] mask, float[batch, 1, 1, seq] padding)")
+    text = text.replace("raw = Mul(product, scale)", "scaled = Mul(product, scale)  raw = Add(scaled, padding)")
+    case = replace(case, text=text)
+    inputs = case.inputs({"batch": 4, "seq": 300}) | {"mask": np.ones((4, 300), bool)}
+    inputs["padding"] = np.where(masks(300), 0, LOWEST).astype(np.float32)[:, None, None]
+    with case.build().load() as model:
+        assert_close(model.run(inputs), case.expected(inputs))
+        inputs = case.inputs({"batch": 1, "seq": 512}) | {"padding": np.zeros((1, 1, 1, 512), np.float32)}
+        assert skips(model, case, inputs, np.r_[:128, 320:512], slice(200, 250))
+
+
 def test_a_window_skips_keys_on_both_sides_and_threads_change_no_bit():
     case = attention("window", "added")
     built, inputs = case.build(), case.inputs({"batch": 1, "seq": 512})

@@ -22,6 +22,7 @@ from buildsys.ir.tensor import (
     KEY_RANGES,
     QUERY_BLOCK,
     Attention,
+    Contract,
     Graph,
     Map,
     MaskedAttention,
@@ -72,6 +73,7 @@ class _Finder:
         self.nodes: list[Node] = []
         self.found: dict[tuple[Scalar, Shape], _Found] = {}
         self.hiding: dict[Value, bool] = {}
+        self.moderate: dict[Scalar, bool] = {}
 
     @cached_property
     def ranges(self) -> Ranges:
@@ -114,12 +116,28 @@ class _Finder:
 
         return any(map(has_constant, scalar.walk(expression)))
 
+    def _is_moderate(self, part: Scalar) -> bool:
+        """Whether it cannot offset a mask. A GEMM's result is taken not to, but a float input may be a mask itself."""
+        if part not in self.moderate:
+            terms = part.children if isinstance(part, Apply) else ()
+            if isinstance(part, Apply) and part.operation in ("mul", "div") and _has_product(part):
+                terms = tuple(filter(_has_product, terms))  # The other is the scores' scale.
+            producer = self.graph.producers.get(part.value) if isinstance(part, Load) else None
+            terms = (producer.body,) if isinstance(producer, Map | Reduce) else terms
+            self.moderate[part] = (
+                isinstance(part, Product)
+                or isinstance(producer, Contract | Attention)
+                or not part.dtype.is_float
+                or self.ranges.of(part).magnitude < _HIDING / 1e6
+                or (bool(terms) and all(map(self._is_moderate, terms)))
+            )
+        return self.moderate[part]
+
     def _split(self, part: Scalar, depth: int) -> tuple[Scalar, Scalar, Scalar] | None:
         """`part` with its maps inlined; what it is where the mask is zero; and the mask, as a term of it."""
         zero = scalar.literal(0, DType.FLOAT32)
-        if not self._hides(part):
-            is_moderate = _has_product(part) or self.ranges.of(part).magnitude < _HIDING / 1e6
-            return (part, part, zero) if is_moderate else None
+        if not self._hides(part) and self._is_moderate(part):
+            return part, part, zero
         if depth and isinstance(part, Load) and (position := safe_position(part)) is not None:
             producer = self.graph.producers.get(part.value)
             if isinstance(producer, Map) and self.graph.cuts.after.isdisjoint(producer.origins):
