@@ -161,3 +161,16 @@ def test_a_long_row_of_equal_terms_adds_up_to_float32s_accuracy():
     with case.build().load() as model:
         total = model.run({"x": np.full((2, 60001), 0.1, np.float32)})["y"]
     np.testing.assert_allclose(total, 6000.1, rtol=1e-6)
+
+
+def test_squared_distances_from_a_given_centre_keep_their_bits_and_infinities():
+    case = Case(
+        "(float[20000, 5] x) => (float[1, 5] y) { d = Sub(x, centre)  s = Mul(d, d)  y = ReduceSum(s, rows) }",
+        {"centre": np.full(5, 1000, np.float32), "rows": np.array([0])},
+    )
+    inputs = {"x": case.inputs({})["x"] / 100 + 1000}
+    inputs["x"][0, 1] = np.inf
+    built = case.build()
+    assert len(built.templates) == 2
+    with built.load() as model:
+        assert_close(model.run(inputs), case.expected(inputs))

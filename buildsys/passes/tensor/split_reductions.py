@@ -116,6 +116,10 @@ def _choose(graph: Graph, node: Reduce, term: Scalar, device: Concurrency) -> _S
     return _Split(outer, tuple(inner), min(max(wanted, _SHORTEST_PIECE), _LONGEST_PIECE), False, contiguous)
 
 
+def _key(partial: Reduce) -> tuple[object, ...]:
+    return partial.combiner, partial.output.shape, partial.extents, partial.body
+
+
 class _Splitter:
     def __init__(self, graph: Graph, device: Concurrency) -> None:
         self.graph, self.device = graph, device
@@ -134,7 +138,11 @@ class _Splitter:
             return
         pieces = _Pieces(node, split)
         summing = pieces.partial("partial", node.combiner, pieces.moved(term))
-        key = (node.combiner, summing.output.shape, summing.extents, summing.body)
+        if centre is not None and _key(summing) not in self.partials:
+            # The centre is not the mean, so no pass is saved, and sums of x would lose what `x - centre` keeps.
+            off, centre = pieces.moved(term - centre), None
+            summing = pieces.partial("partial", "add", off * off)
+        key = _key(summing)
         if key not in self.partials:
             self.partials[key] = [summing]
             self.nodes.append(self.partials[key])
