@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import evaluate
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import Reduce
+from buildsys.ir.tensor import Contract, Graph, Reduce
 from buildsys.ir.tile import Group, TileGraph
 from buildsys.passes.block.generic_time import GenericTime
 from buildsys.passes.execute.plan import kernel_name
@@ -19,6 +19,7 @@ from buildsys.passes.tile.schedule import typical_sizes, typical_variant
 _SLOW, _SLOW_IF_IDLE = 8, 2
 # A loss counts from this many microseconds a launch, and this share of the run for all launches of the kernel.
 _LEAST_LOSS, _LEAST_SHARE = 25, 0.1
+_SHORTEST_K = 128  # of a split that is worth advising
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def _with_warning(group: Group, tiles: TileGraph, target: Target, timing: Timing
         return timing
     node, share = group.origins[0], timing.microseconds * launches / run
     task, core = ("block", "SMs") if _is_gpu(target) else ("task", "cores")
-    advice = _advice(group, is_idle)
+    advice = _advice(group, tiles.source, cores // max(tasks, 1))
     warning = (
         f"the kernel of '{node.name}' ({node.operator}) is modelled at {_figure(timing.microseconds)} us, "
         f"and its roofline is {_figure(timing.roofline)} us. "
@@ -100,10 +101,14 @@ def _figure(microseconds: float) -> str:
     return f"{float(f'{microseconds:.2g}'):,.{0 if microseconds >= 10 else 1}f}"
 
 
-def _advice(group: Group, is_idle: bool) -> str:
-    kind, match = group.program.kind, f"match: {group.id}"
-    if kind == "contract" and is_idle:
-        return f"Try splitting K, as in `tiling: [{{match: {group.origins[0].operator}, split_k: 8}}]`"
+def _advice(group: Group, graph: Graph, cores_per_task: int) -> str:
+    kind, match, is_idle = group.program.kind, f"match: {group.id}", cores_per_task > 1
+    for gemm in (node for node in group.nodes if isinstance(node, Contract) and kind == "contract"):
+        factor = min(cores_per_task, graph.typical(gemm.extents) // _SHORTEST_K)
+        if factor > 1 and gemm.operand_type is not DType.INT8:
+            # By name, since the model's other GEMMs would lose by it.
+            rule = f'match: "{gemm.origins[0].name}", split_k: {factor * _splits(gemm, graph)}'
+            return f"Try splitting K, as in `tiling: [{{{rule}}}]`"
     if kind != "generic":
         tile = "cube: {m: M, n: N}" if kind == "contract" else "attention: {queries: Q}"
         return f"Try `buildsys tune`, or another tile: `tiling: [{{{match}, {tile}}}]`"
@@ -113,3 +118,10 @@ def _advice(group: Group, is_idle: bool) -> str:
         "Try a layout in which it reads along the last axis, `buildsys tune`, "
         f"or another tile: `tiling: [{{{match}, vec: [ROWS, COLUMNS]}}]`"
     )
+
+
+def _splits(gemm: Contract, graph: Graph) -> int:
+    """How many ways its K is split already. A `split_k` rule replaces that split."""
+    reader = graph.sole_consumer(gemm.output)
+    is_split = isinstance(reader, Reduce) and reader.origins == gemm.origins
+    return graph.typical(gemm.output.shape[:1]) if is_split else 1

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -123,3 +124,15 @@ def test_build_warns_once_for_a_kernel_and_explain_for_each_launch(tmp_path, cli
     assert printed.count("2 tasks for 8 cores") == 1 and f"warning: on cpu, {slow[0]['warning']}" in printed
     assert "'a' (LpNormalization)" in printed and "Its 2 launches" in printed and "split_reductions" in printed
     assert cli("explain", project.recipe).count("2 tasks for 8 cores") == 2
+
+
+def test_advice_to_split_k_names_the_node_and_goes_beyond_the_present_split():
+    case = Case("(float[64, 48001] x, float[48001, 64] w) => (float[64, 64] y) { y = MatMul(x, w) }")
+
+    def advice(rule):
+        tiling = options_of(CUDA, f"tiling: [{rule}]").tiling
+        return " ".join(warnings(case, arch=CUDA, tiling=tiling))
+
+    rule = re.search(r'{match: "y", split_k: (\d+)}', advice("{match: y, split_k: 8}"))
+    assert int(rule[1]) > 8
+    assert "split_k" not in advice(rule[0])
