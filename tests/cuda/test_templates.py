@@ -1,6 +1,7 @@
 """Each template, in each of its configurations, at sizes around its tile."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -201,6 +202,13 @@ def test_warps_slice_the_k_of_a_small_tile(arch, rows, slices):
 def test_turing_runs_attention_in_either_16_bit_type(precision):
     case = attention(64, 64, SHAPES[:3], LOWEST)
     case.check(build(case, precision, arch=TURING))
+
+
+@pytest.mark.parametrize(("head", "stitch"), [(256, "graph"), (128, "persistent")])
+def test_wide_heads_fit_in_turings_shared_memory(head, stitch):
+    case = replace(attention(head, head, [(5, 70, 300), (5, 5, 17)], LOWEST), least_size=5)
+    built = case.build(arch=TURING, precision=DType.FLOAT16, stitch=stitch)
+    case.check(built)
 
 
 @pytest.mark.parametrize("tile", [TileRequest(m=16, n=64), TileRequest(m=128, n=128)], ids=["small", "large"])

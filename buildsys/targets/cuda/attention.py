@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -29,6 +30,7 @@ from buildsys.targets.cuda.operands import (
     slab_width,
 )
 from buildsys.targets.cuda.paged_attention import PagedAttention
+from buildsys.targets.cuda.query_attention import QueryAttention
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import (
     ceiling,
@@ -132,6 +134,11 @@ class FlashAttention:
             if shape.shared_bytes <= self.chip.shared_limit()
             and self._registers(program, shape) <= shape.register_limit
         ]
+        if not fitting and request == TileRequest() and QueryAttention(self.chip).refusal(program):
+            # No other template can run it. With wide heads, two stages of 32 keys overfill Turing's shared memory.
+            for smaller in (TileRequest(k=16), TileRequest(k=16, buffers=1)):
+                with suppress(TilingError):
+                    return self.schedules(program, smaller)
         if not fitting:
             least = min(shapes, key=lambda shape: shape.shared_bytes)
             raise TilingError(
