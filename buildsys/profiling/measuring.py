@@ -140,7 +140,7 @@ def _modules(target: dict[str, Any]) -> Iterator[dict[str, str]]:
 def profile_runs(runs: Runs, seconds: float, emulated: bool) -> Profile:
     family = runs.model.target.partition(":")[0]
     traces = list(_traces(runs, seconds)) if family != "ascend" or emulated else []
-    if family == "vulkan" and len(traces[0]):
+    if family == "vulkan" and (len(traces[0]) or not any(runs.context.kernels())):
         names, method = ["queue"], "From the device's timestamp after each launch"
     elif family in ("cpu", "cuda") or emulated:
         lanes = int(max(each[:, 1].max(initial=0) for each in traces)) + 1

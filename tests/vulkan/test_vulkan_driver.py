@@ -7,9 +7,11 @@ import buildsys_runtime
 import numpy as np
 import pytest
 from buildsys_runtime.compile import RUNTIME
+from buildsys_runtime.timing.runs import Runs
 
 from buildsys import BuildError
 from buildsys.bundle.writer import write_bundle
+from buildsys.profiling.measuring import profile_runs
 from fuzz.devices import vulkan_prefix
 from tests.cases import each
 from tests.support import Built, Case, assert_close
@@ -132,6 +134,13 @@ def test_the_pipeline_cache_is_kept_and_replaced_when_damaged(tmp_path, monkeypa
 def test_a_function_that_spirv_lacks_is_refused():
     with pytest.raises(BuildError, match="SPIR-V has no exp for float64"):
         Case("(double[4] x) => (double[4] y) { y = Exp(x) }").build(arch="vulkan")
+
+
+def test_a_run_with_no_launch_is_not_taken_for_a_device_with_no_timestamps():
+    with DOUBLE.build(arch="vulkan").load() as model:
+        profile = profile_runs(Runs(model, [], ["n=0"]), 0, emulated=False)
+    assert not profile.launches
+    assert "no timestamps" not in profile.method
 
 
 def test_a_trace_has_each_launch_in_order_every_time():
