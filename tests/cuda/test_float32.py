@@ -35,6 +35,14 @@ def test_each_column_keeps_float32s_accuracy(arch):
     assert (np.nanmax(np.abs(got - wanted), 0) < 3e-6 * np.nanmax(np.abs(wanted), 0)).all()
 
 
+def test_each_row_keeps_it_too_however_far_below_the_norms_epsilon():
+    case = layer()
+    inputs = {"x": case.inputs({"rows": 21})["x"] * np.logspace(-20, 0, 21, dtype="f")[:, None]}
+    with build(case, precision=None).load() as model:
+        got, wanted = model.run(inputs)["y"], case.expected(inputs)["y"]
+    assert (np.abs(got - wanted).max(1) < 1e-5 * np.abs(wanted).max(1)).all()
+
+
 def test_what_has_no_bound_or_feeds_a_logarithm_or_has_a_rule_is_not_split():
     assert operand_types(layer(before="n = Relu(x)")) == [DType.FLOAT32]
     assert operand_types(layer(after="q = Mul(p, p)  y = Log(q)")) == [DType.FLOAT32]

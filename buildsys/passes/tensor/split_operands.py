@@ -1,8 +1,8 @@
 """Puts float32 GEMMs on fp16 tensor cores, at float32's accuracy.
 
 Each operand is the sum of two fp16 terms, which hold 22 of its 24 bits. Three of their four products matter, and they
-become one GEMM of three times the K. That needs operands that a power of two brings into fp16's range, so it is done
-only for weights times an input that a norm has bounded.
+become one GEMM of three times the K. A power of two brings each row of the input, and each column of the weights, into
+fp16's range. A row's elements must not lie too far apart for that, so it is done only where a norm has bounded them.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates, extent_of
 from buildsys.ir.scalar import Load, Value
-from buildsys.ir.tensor import Contract, Graph, Map, Node
+from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
 from buildsys.passes.tensor.dequantisation import is_quantised
 from buildsys.passes.tensor.ranges import Ranges
 from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, static_extents
@@ -31,8 +31,9 @@ _FEWEST_ROWS, _FEWEST_COLUMNS = 256, 128
 # Tensor cores truncate as they accumulate, which past this K would cost more than 1e-5.
 _SMALLEST_K, _LARGEST_K = 128, 4096
 _K_MULTIPLE = 16
-_LARGEST_SCALED = 2.0**14
-# Scaled so, the two terms resolve 2^-39 of the bound. That is float32's precision for typical values this far below it.
+_LEAST_SCALED = 2.0**13  # of a row's largest element
+_SMALLEST_ROW, _EXPONENT_BITS = 2.0**-100, 0x7F800000
+# Scaled so, the two terms resolve 2^-39 of that element. That is float32's precision for typical values this far below it.
 _LOOSEST_BOUND = 2.0**15
 _REASON = "multiplied as pairs of fp16 terms, which keep float32's accuracy"
 
@@ -48,9 +49,9 @@ def split_operands(graph: Graph, rules: Sequence[TilingRule]) -> Graph:
             found = ranges().of(node.left)
             is_bounded = 1e-20 < found.magnitude <= min(found.typical * _LOOSEST_BOUND, 1e20)
             if is_bounded and node.output not in sensitive() and math.isfinite(ranges().of(node.right).magnitude):
-                nodes = _split(node, found.magnitude)
+                nodes = _split(node)
                 notes[node.output] = _REASON
-                fitting.add(nodes[0].output)
+                fitting.update(each.output for each in nodes if each.output.dtype is DType.FLOAT16)
         rewriter.nodes += nodes
     return replace(rewriter.finish(), narrowing=replace(graph.narrowing, kept_wide=notes, fitting=frozenset(fitting)))
 
@@ -67,13 +68,23 @@ def _is_large(node: Contract, graph: Graph) -> bool:
     return is_tall and width >= _FEWEST_COLUMNS and _SMALLEST_K <= k <= _LARGEST_K and k % _K_MULTIPLE == 0
 
 
-def _split(node: Contract, bound: float) -> list[Node]:
+def _split(node: Contract) -> list[Node]:
     """The two small products come first along K, while the accumulator is still small enough to keep their bits."""
     name, (k,), rows = node.output.name, node.extents, node.roles[1]
-    scale = 2.0 ** math.floor(math.log2(_LARGEST_SCALED / bound))
-    terms = Value(f"{name}.terms", DType.FLOAT16, (*map(extent_of, rows), 3 * k))
+    shape = tuple(map(extent_of, rows))
+    largest, units = (Value(f"{name}.{each}", DType.FLOAT32, shape) for each in ("largest", "units"))
+    at = coordinates(shape)
+    magnitude = scalar.apply("abs", scalar.substitute(node.left, bind(rows, at)))
+    bits = scalar.bitcast(scalar.apply("max", scalar.load(largest, at), _SMALLEST_ROW), DType.INT32)
+    power = scalar.bitcast(scalar.apply("and", bits, _EXPONENT_BITS), DType.FLOAT32)
+    scaling = [
+        Reduce(largest, node.origins, "max", node.extents, magnitude),
+        Map(units, node.origins, power * (1 / _LEAST_SCALED)),
+    ]
+
+    terms = Value(f"{name}.terms", DType.FLOAT16, (*shape, 3 * k))
     *row, place = coordinates(terms.shape)
-    x = scalar.substitute(node.left, bind(rows + node.inner, (*row, place % k))) * scale
+    x = scalar.substitute(node.left, bind(rows + node.inner, (*row, place % k))) * (1 / scalar.load(units, row))
     splitting = Map(
         terms, node.origins, scalar.select(scalar.holds(k - 1 - place), x - scalar.cast(x, DType.FLOAT16), x)
     )
@@ -86,9 +97,11 @@ def _split(node: Contract, bound: float) -> list[Node]:
 
     sums, (step,) = Value(f"{name}.scaled", DType.FLOAT32, node.output.shape), coordinates((3 * k,), "k")
     left, right = scalar.load(terms, (*rows, step)), scalar.load(table, (node.axes[-1], step))
-    factors = scalar.constant(f"{name}.factors", np.ldexp(np.float32(1 / scale), -exponents))
+    factors = scalar.constant(f"{name}.factors", np.ldexp(np.float32(1), -exponents))
+    result = scalar.load(sums, node.axes) * scalar.load(factors, node.axes[-1:]) * scalar.load(units, rows)
     return [
+        *scaling,
         splitting,
         Contract(sums, node.origins, (3 * k,), left, right, DType.FLOAT16),
-        Map(node.output, node.origins, scalar.load(sums, node.axes) * scalar.load(factors, node.axes[-1:])),
+        Map(node.output, node.origins, result),
     ]
