@@ -44,6 +44,8 @@ SHAPES = {
         ("llama-3.1-8b", transformers.LlamaConfig, (4096, 14336, 32, 32, 8), 128, 128256, False),
     )
 }
+# With the usual 0.02, random layers this wide amplify fp8's rounding until no output can be checked.
+SHAPES["llama-3.1-8b"].initializer_range = 0.01
 HALF_FILES = ("llama-3.1-8b",)  # In float32 it would take 32 GB.
 # The makers' figures: bytes a second, and operations a second in dense fp16.
 CARDS = {"H100": (3.35e12, 989e12), "H200": (4.8e12, 989e12)}

@@ -33,7 +33,7 @@ _SMALLEST_K, _LARGEST_K = 128, 4096
 _K_MULTIPLE = 16
 _LEAST_SCALED = 2.0**13  # of a row's largest element
 _SMALLEST_ROW, _EXPONENT_BITS = 2.0**-100, 0x7F800000
-# Scaled so, the two terms resolve 2^-39 of that element. That is float32's precision for typical values this far below it.
+# Scaled so, two terms resolve 2^-39 of it. That is float32's precision for typical values this far below it.
 _LOOSEST_BOUND = 2.0**15
 _REASON = "multiplied as pairs of fp16 terms, which keep float32's accuracy"
 

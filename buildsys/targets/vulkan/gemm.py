@@ -118,7 +118,7 @@ class VulkanGemm(InSpirv, PortableGemm, TakesGates):
         waves = math.ceil(per_sm / (4 if shape.threads == 128 and area <= 4096 else 2))
         latency = 1 + steps * max(0.45, step + 0.12) + 2 * area / _RESULTS
         working = max(waves * latency, per_sm * (0.2 + steps * step + area / _RESULTS))
-        return float(LAUNCH_MICROSECONDS + max(working, _reading_weights(program, sizes)))
+        return float(LAUNCH_MICROSECONDS + math.hypot(working, _reading_weights(program, sizes)))
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         kernel, shape = super().lower(program, schedule, name), _Cooperative.of(schedule)
