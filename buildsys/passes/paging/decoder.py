@@ -16,6 +16,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates
 from buildsys.ir.scalar import Scalar, Value
 from buildsys.ir.symbolic import Index, Shape, Symbol, symbols
+from buildsys.ir.target import WIDEST_HEAD
 from buildsys.ir.tensor import (
     Attention,
     CacheWrite,
@@ -134,7 +135,8 @@ class _Pager:
         elif any(
             x in self.caches or x in of_source or (x in self.graph.inputs and self.past in x.shape) for x in node.inputs
         ):
-            _refuse(f"{named(node)} reads it, and is no part of an attention that can be fused")
+            fused = f"an attention that can be fused, with heads of up to {WIDEST_HEAD}"
+            _refuse(f"{named(node)} reads it, and is no part of {fused}")
         elif any(symbols(extent) & lengths for extent in (*node.output.shape, *node.inner_extents)):
             _refuse(f"{named(node)} works on the whole sequence, outside attention")
         elif self.source in node.symbols:
