@@ -405,6 +405,10 @@ class Program:
         return DType.TFLOAT32 if self.is_tf32 else DType.FLOAT8 if self.is_fp8 else self.operand_type
 
     @property
+    def bytes_per_weight(self) -> float:
+        return self.weight_format.bytes if self.weight_format else self.operand_type.bytes
+
+    @property
     def accumulator_type(self) -> DType:
         return DType.INT32 if self.operand_type is DType.INT8 and not self.is_fp8 else DType.FLOAT32
 

@@ -14,13 +14,13 @@ from buildsys.ir.operations import FP8_LARGEST, Array, to_fp8
 from buildsys.ir.scalar import Apply, Literal, Load, Scalar, Value
 from buildsys.ir.symbolic import bounds, product
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import Contract, Graph, Map, Node, Origin, Reduce
+from buildsys.ir.tensor import Contract, Graph, Map, Node, Origin
 from buildsys.passes.tensor import integers
 from buildsys.passes.tensor.calibration import calibrated_ranges
 from buildsys.passes.tensor.dequantisation import is_quantised, parts_of, quantised_matrix
 from buildsys.passes.tensor.large_constants import in_pieces, is_finite
 from buildsys.passes.tensor.quantize import SMALLEST_INT8_K
-from buildsys.passes.tensor.rewriting import Rewriter, safe_position, static_extents
+from buildsys.passes.tensor.rewriting import Rewriter, row_absmax, safe_position, static_extents
 from buildsys.recipe.options import TargetOptions
 
 _HEADROOM = 2  # over the samples' largest value. In a float it costs no precision, only the lowest octave.
@@ -83,18 +83,13 @@ def _round_rows(node: Contract, nodes: list[Node]) -> tuple[Scalar, Scalar]:
     rows = tuple(axis for axis in node.axes if axis not in node.roles[2] and axis is not node.axes[-1])
     rows += tuple(axis for axis in node.axes[-1:] if axis in node.left.symbols)
     name, shape = node.inputs[0].name, tuple(map(extent_of, rows))
-    largest, sizes = (Value(f"{name}.{each}", DType.FLOAT32, shape) for each in ("largest", "sizes"))
+    absmax = row_absmax(node, rows, f"{name}.largest")
+    largest, sizes = absmax.output, Value(f"{name}.sizes", DType.FLOAT32, shape)
     copy = Value(f"{name}.fp8", DType.UINT8, (*shape, *node.extents))
     at, (*row, step) = coordinates(shape), coordinates(copy.shape)
     element = scalar.substitute(node.left, bind((*rows, *node.inner), (*row, step)))
     nodes += [
-        Reduce(
-            largest,
-            node.origins,
-            "max",
-            node.extents,
-            scalar.apply("abs", scalar.substitute(node.left, bind(rows, at))),
-        ),
+        absmax,
         Map(sizes, node.origins, scalar.apply("max", scalar.load(largest, at), _SMALLEST_SIZE) * (1 / FP8_LARGEST)),
         Map(copy, node.origins, scalar.apply("to_fp8", element * (1 / scalar.load(sizes, row)))),
     ]

@@ -11,12 +11,11 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.operations import Array
 
 _ELEMENTS_AT_ONCE = 1 << 17  # They stay in the cache through several steps.
-_HALF_TYPES = (DType.FLOAT16, DType.BFLOAT16)
 
 
 def in_pieces(function: Callable[[Array], tuple[Array, ...]], rows: Array) -> list[Array]:
     """Joins each of the results along the first axis. NumPy is slow on 16-bit floats, so `function` gets float32."""
-    dtype = np.float32 if DType.of(rows) in _HALF_TYPES else rows.dtype
+    dtype = DType.of(rows).arithmetic.numpy
     first, *rest = np.array_split(rows, max(1, min(len(rows), -(-rows.size // _ELEMENTS_AT_ONCE))))
     with ThreadPoolExecutor() as pool:
         later = pool.map(lambda piece: function(piece.astype(dtype, copy=False)), rest)

@@ -12,7 +12,7 @@ import numpy as np
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
-from buildsys.ir.indexing import bounds_conditions, coordinates_in, extent_of, flatten
+from buildsys.ir.indexing import bind, bounds_conditions, coordinates, coordinates_in, extent_of, flatten
 from buildsys.ir.operations import TRANSCENDENTAL, Array
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
 from buildsys.ir.symbolic import Expr, Index, Shape, Symbol, compounds
@@ -138,3 +138,10 @@ def static_extents(axes: Shape) -> list[int] | None:
 def only_symbols(axes: Shape) -> tuple[Symbol, ...]:
     """The coordinates of the axes whose extent is not 1."""
     return tuple(axis for axis in axes if isinstance(axis, Symbol))
+
+
+def row_absmax(node: Contract, rows: tuple[Index, ...], name: str) -> Reduce:
+    """The largest magnitude in each row of the left operand, which sets that row's scale."""
+    largest = Value(name, DType.FLOAT32, tuple(map(extent_of, rows)))
+    element = scalar.substitute(node.left, bind(rows, coordinates(largest.shape)))
+    return Reduce(largest, node.origins, "max", node.extents, scalar.apply("abs", element))

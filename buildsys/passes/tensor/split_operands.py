@@ -18,10 +18,10 @@ from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates, extent_of
 from buildsys.ir.scalar import Load, Value
-from buildsys.ir.tensor import Contract, Graph, Map, Node, Reduce
+from buildsys.ir.tensor import Contract, Graph, Map, Node
 from buildsys.passes.tensor.dequantisation import is_quantised
 from buildsys.passes.tensor.ranges import Ranges
-from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, static_extents
+from buildsys.passes.tensor.rewriting import Rewriter, evaluate_over, row_absmax, static_extents
 from buildsys.passes.tensor.sensitivity import find_sensitive
 from buildsys.passes.tensor.weights import has_weights
 from buildsys.recipe.options import TilingRule
@@ -72,13 +72,13 @@ def _split(node: Contract) -> list[Node]:
     """The two small products come first along K, while the accumulator is still small enough to keep their bits."""
     name, (k,), rows = node.output.name, node.extents, node.roles[1]
     shape = tuple(map(extent_of, rows))
-    largest, units = (Value(f"{name}.{each}", DType.FLOAT32, shape) for each in ("largest", "units"))
+    absmax = row_absmax(node, rows, f"{name}.largest")
+    largest, units = absmax.output, Value(f"{name}.units", DType.FLOAT32, shape)
     at = coordinates(shape)
-    magnitude = scalar.apply("abs", scalar.substitute(node.left, bind(rows, at)))
     bits = scalar.bitcast(scalar.apply("max", scalar.load(largest, at), _SMALLEST_ROW), DType.INT32)
     power = scalar.bitcast(scalar.apply("and", bits, _EXPONENT_BITS), DType.FLOAT32)
     scaling = [
-        Reduce(largest, node.origins, "max", node.extents, magnitude),
+        absmax,
         Map(units, node.origins, power * (1 / _LEAST_SCALED)),
     ]
 

@@ -64,7 +64,7 @@ class Gemv(TakesGates):
         issuing = per_sm * warps * (steps * step + 4 * rows * columns + 150) / 3
         waves = ceiling(per_sm, self.chip.blocks_per_sm(warps * WARP, 8 * columns + rows * columns + 32, 0))
         latency = waves * (600 + steps * (700 + step))
-        weights = extent("batch") * extent("column") * extent("depth") * weight_bytes(program)
+        weights = extent("batch") * extent("column") * extent("depth") * program.bytes_per_weight
         working = math.hypot(issuing / 2, latency) / self.chip.cycles_per_microsecond
         microseconds = 1 + math.hypot(weights / self.chip.bytes_per_microsecond, working)
         # On Hopper, twice as many columns as rows is fastest at every size.
@@ -88,10 +88,6 @@ class Gemv(TakesGates):
         dispatch = Dispatch(grid.tasks, depth // lanes, schedule.footprint["shared"])
         functions = [*hooks, lower_hook(program, "store", program.gates)]
         return make_kernel(program, schedule, name, record, functions, dispatch)
-
-
-def weight_bytes(program: Program) -> float:
-    return program.weight_format.bytes if program.weight_format else program.operand_type.bytes
 
 
 def run_lanes(program: Program) -> int:

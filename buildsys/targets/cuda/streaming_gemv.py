@@ -17,7 +17,7 @@ from buildsys.passes.block.fetches import epilogue_loads, lower_with_fetches
 from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import WARP, Chip
-from buildsys.targets.cuda.gemv import Gemv, run_lanes, weight_bytes
+from buildsys.targets.cuda.gemv import Gemv, run_lanes
 from buildsys.targets.cuda.generic import small_constants
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.stream import READING_THREADS, USUAL_CHUNK, with_stream
@@ -85,7 +85,7 @@ class StreamingGemv(TakesGates):
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         (rows, columns, _), extent = schedule.tile.values(), extents_at(program, sizes)
         tasks = extent("batch") * ceiling(extent("row"), rows) * ceiling(extent("column"), columns)
-        task_bytes = columns * extent("depth") * weight_bytes(program)
+        task_bytes = columns * extent("depth") * program.bytes_per_weight
         # One SM cannot take much more than twice its share of the memory's bandwidth.
         reading = task_bytes * max(tasks, self.chip.sm_count / 2) / self.chip.bytes_per_microsecond
         return 1.1 + reading + 0.1 * rows * ceiling(tasks, self.chip.sm_count)

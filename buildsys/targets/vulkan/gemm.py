@@ -159,6 +159,5 @@ class VulkanGemm(InSpirv, PortableGemm, TakesGates):
 
 def _reading_weights(program: Program, sizes: Mapping[Symbol, int]) -> float:
     """In microseconds. The GEMM has fewer loads in flight than `gemv`, and so gets less of the memory's bandwidth."""
-    size = program.weight_format.bytes if program.weight_format else program.operand_type.bytes
     weights = evaluate(program.extent("batch") * program.extent("column") * program.extent("depth"), sizes)
-    return float(1.2 * weights * size / BYTES_PER_MICROSECOND)
+    return float(1.2 * weights * program.bytes_per_weight / BYTES_PER_MICROSECOND)

@@ -68,7 +68,7 @@ class Gemv(InSpirv, TakesGates):
             evaluate(schedule.tasks(program), sizes),
             evaluate(ceil_divide(program.extent("depth"), depth), sizes),
         )
-        size = program.weight_format.bytes if program.weight_format else program.operand_type.bytes
+        size = program.bytes_per_weight
         loads = columns * depth / (_THREADS * LANES)  # of weights, in each thread and step
         # Each team reads the left operand again, from the caches.
         again = rows * _THREADS / schedule.options["width"] / columns
