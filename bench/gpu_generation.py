@@ -29,7 +29,7 @@ from filelock import FileLock
 
 from bench import ROOT
 from bench.gpu import PRECISIONS, run_command
-from bench.method import checked_error
+from bench.method import checked_error, cosine_of
 from buildsys.ir.weight_formats import WEIGHT_FORMATS, WeightFormat
 from buildsys.passes.tensor.weight_rounding import rounded
 from buildsys.tuning.devices import turn_at_the_device
@@ -95,11 +95,13 @@ class Exported(torch.nn.Module):
 
 @dataclass(frozen=True)
 class Limits:
-    """The least seconds that the card needs for a decoder's work in fp16."""
+    """The least seconds that the card needs for a decoder's work. Weight-only formats count as fp16."""
 
     config: Any
     bandwidth: float
     operations: float
+    operand_bytes: int  # of the GEMMs
+    cache_bytes: int
 
     @property
     def layer_weights(self) -> int:
@@ -113,10 +115,12 @@ class Limits:
 
     def reading_cache(self, tokens: int) -> float:
         c = self.config
-        return float(tokens * c.num_hidden_layers * c.num_key_value_heads * c.head_dim * 4 / self.bandwidth)
+        elements = 2 * tokens * c.num_hidden_layers * c.num_key_value_heads * c.head_dim
+        return float(elements * self.cache_bytes / self.bandwidth)
 
     def step(self, batch: int) -> float:
-        return 2 * (self.layer_weights + self.head_weights) / self.bandwidth + self.reading_cache(batch * CACHED_TOKENS)
+        weights = self.operand_bytes * (self.layer_weights + self.head_weights)
+        return weights / self.bandwidth + self.reading_cache(batch * CACHED_TOKENS)
 
     def serving(self, requests: Sequence[Request]) -> dict[str, float]:
         """Reading the weights is left out: with this many rows, the GEMMs' arithmetic hides it."""
@@ -124,7 +128,7 @@ class Limits:
         gemms = sum((given + new - 1) * self.layer_weights + new * self.head_weights for given, new in lengths)
         attention = sum(given**2 for given, _ in lengths) * c.num_hidden_layers * c.num_attention_heads * c.head_dim
         return {
-            "GEMMs": 2 * gemms / self.operations,
+            "GEMMs": self.operand_bytes * gemms / self.operations,  # fp8 has twice the rate
             "the prompts' attention": 2 * attention / self.operations,
             "reading the cache": self.reading_cache(sum(sum(range(given + 1, given + new)) for given, new in lengths)),
         }
@@ -151,7 +155,7 @@ def serve(engine: Engine, requests: Sequence[Request], **options: Any) -> tuple[
     return time.perf_counter() - start, last
 
 
-def error_of(engine: Engine, module: Any, requests: Sequence[Request], tolerance: tuple[float, float]) -> float:
+def error_of(engine: Engine, module: Any, requests: Sequence[Request], tolerance: tuple[float, float]) -> str:
     """Of the last request's likeliest logits, against the module in float32."""
     events = [event for _, event in serve(engine, requests, top_logprobs=MOST_LOGPROBS)[1]]
     tokens = torch.tensor([[*requests[-1][0], *(each.token for each in events[:-1])]]).cuda()
@@ -162,7 +166,7 @@ def error_of(engine: Engine, module: Any, requests: Sequence[Request], tolerance
         for token, logprob in event.top
     ]
     actual, expected = zip(*pairs, strict=True)
-    return checked_error(actual, expected, *tolerance)
+    return f"error {checked_error(actual, expected, *tolerance):.1e}, cosine {cosine_of(actual, expected):.5f}"
 
 
 def round_weights(module: Any, form: WeightFormat) -> None:
@@ -252,10 +256,12 @@ def main(
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     card, random = torch.cuda.get_device_name(), np.random.default_rng(0)
-    limits = Limits(SHAPES[shape], *next(rates for name, rates in CARDS.items() if name in card))
     keys = {"target": target, "precision": precision} | ({"compiler": compiler} if compiler else {})
     bundle = build(shape, keys, folder.resolve())
     settings = precision if isinstance(precision, dict) else {"default": precision}
+    bandwidth, operations = next(rates for name, rates in CARDS.items() if name in card)
+    operand_bytes, cache_bytes = (1 if settings.get(key) == "fp8" else 2 for key in ("default", "kv_cache"))
+    limits = Limits(SHAPES[shape], bandwidth, operations, operand_bytes, cache_bytes)
     tolerance = PRECISIONS.get(settings.get("kv_cache", settings["default"]), (1e-2, 0.9999))
 
     def drawn(count: int, prompt: tuple[int, int], new: tuple[int, int]) -> list[Request]:
@@ -276,11 +282,11 @@ def main(
                 times = ([when for when, _ in serve(engine, each)[1]] for each in rounds[1:])
                 step = statistics.median(after - before for each in times for before, after in pairwise(each))
                 share = limits.step(batch) / step
-                print(f"  batch {batch}: {step * 1e6:.0f} us a step, {share:.1%} of the bandwidth; error {error:.1e}")
+                print(f"  batch {batch}: {step * 1e6:.0f} us a step, {share:.1%} of the bandwidth; {error}")
                 if launches:
                     print_kernels(engine, drawn(batch, early[0], (64, 64)), 32)
             if count:
-                print(f"  error {error_of(engine, module, drawn(min(count, 256), prompt, (16, 16)), tolerance):.1e}")
+                print(" ", error_of(engine, module, drawn(min(count, 256), prompt, (16, 16)), tolerance))
                 serve(engine, drawn(count, prompt, new))  # The first step of each batch size records a graph.
                 requests, before = drawn(count, prompt, new), engine.statistics()
                 seconds, after, parts = serve(engine, requests)[0], engine.statistics(), limits.serving(requests)
