@@ -69,7 +69,9 @@ class PortableGemm(_Portable):
         hooks = [lower_hook(program, x, lanes, dtype=DType.FLOAT32 if x == "store" else dtype) for x in program.regions]
         constants = {"TILE_M": rows, "LANES": lanes, "TILE_N": columns, "FMA_TILE_K": tile_k, "STAGES": stages}
         record = replace(self.gpu.record, constants=constants | {"PADDING": padding}, grid=grid, shared=shared)
-        dispatch = Dispatch(grid.tasks, min(256, rows * 4), schedule.footprint["shared"])
+        # Every thread gets as many rows, and as many groups of columns.
+        threads = rows * max(x for x in (1, 2, 4) if rows * x <= 256 and columns // lanes % x == 0)
+        dispatch = Dispatch(grid.tasks, threads, schedule.footprint["shared"])
         return make_kernel(program, schedule, name, record, hooks, dispatch)
 
 

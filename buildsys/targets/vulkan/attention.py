@@ -88,6 +88,10 @@ class VulkanAttention(InSpirv, PortableAttention):
             for keys in choose("keys", request.k, _SIDES, _SIDES[not is_half :], "a step has 8 to 64")
             for columns in sorted({head, min(head, _VALUE_COLUMNS)})
         ]
+        # Few queries leave room for more keys, and each step waits for memory once.
+        long_step = {"row": 16, "key": 128, "column": head}
+        if request.m in (None, 16) and not request.k and _cooperative(program, long_step):
+            found.append(self._schedule(program, long_step))
         if (needed := min(each.footprint["shared"] for each in found)) > SHARED_BYTES:
             raise TilingError(
                 f"the tile needs {needed} bytes, and shared memory has {SHARED_BYTES}; "

@@ -28,13 +28,18 @@ from buildsys.targets.vulkan.record import (
 _SIDES = (64, 128)
 _KS = (16, 32, 64)
 _SHALLOW_K = 32
-# In fp16: the rows, columns and K of more tiles. Small ones are deep, since each K step waits for memory once.
+# In fp16: the rows, columns and K of more tiles. Small ones are deep, since each K step waits for memory once. Sides of
+# 48 and 96 fill the last wave of SMs where powers of two do not.
 _HALF_TILES = (
-    *((rows, columns, 64) for rows in _SIDES for columns in _SIDES),
-    *((128, 32, 64), (64, 32, 128), (32, 64, 128), (32, 32, 128), (16, 64, 128), (16, 32, 256)),
+    *((rows, columns, 64) for rows in (64, 96, 128) for columns in (64, 96, 128)),
+    *((128, 32, 64), (64, 96, 128), (64, 48, 128), (64, 32, 128), (32, 96, 128), (32, 64, 128), (32, 32, 128)),
+    *((32, 32, 256), (16, 64, 128), (16, 32, 256)),
 )
-# Fitted to an H100: the bytes that an SM loads in a microsecond, its multiply-adds, and the results that it stores.
-_LOADED_BYTES, _MACS, _RESULTS = 70e3, 1.9e6, 6.5e3
+# Fitted to 460 timings of GEMMs in three model families on an H200, with a median error of 5%; of 5% to 9% on a family
+# left out. All are per microsecond. A workgroup that shares its SM adds only part of its own time to the other's.
+_THREAD_BYTES, _SM_BYTES, _THREAD_RESULTS = 440, 66e3, 35
+_SHARING_BYTES, _SHARING_RESULTS = 175e3, 6.8e3
+_L2_BYTES = 13e6
 
 
 @dataclass(frozen=True)
@@ -50,8 +55,12 @@ class _Cooperative:
         return _Cooperative(rows, columns, options["cooperative_depth"], options["buffers"])
 
     @property
+    def area(self) -> int:
+        return self.rows * self.columns
+
+    @property
     def slices(self) -> int:
-        return 1 if self.depth < 128 else 4 if self.rows * self.columns <= 1024 else 2
+        return 1 if self.depth < 128 else 4 if self.area <= 1024 else 2
 
     @property
     def threads(self) -> int:
@@ -59,7 +68,12 @@ class _Cooperative:
 
     @property
     def warps_n(self) -> int:
-        return self.threads // self.slices // 64
+        return 1 if self.columns % 32 else self.threads // self.slices // 64
+
+    @property
+    def workgroups_per_sm(self) -> int:
+        """As the timings on NVIDIA's driver show. Vulkan has no launch bounds by which to ask for more."""
+        return 1 if self.slices > 1 and self.area > 2048 else 2
 
     @property
     def operand_bytes(self) -> int:
@@ -72,7 +86,8 @@ class _Cooperative:
     def staged_rows(self) -> int:
         """Each thread holds what the epilogue fetches for at most 32 results."""
         room, most = max(self.operand_bytes, 24 << 10), min(self.rows, 32 * self.threads // self.columns)
-        return next(x for x in (64, 32, 16) if x == 16 or (x <= most and self.staging_bytes(x) <= room))
+        fitting = (x for x in (64, 48, 32) if self.rows % x == 0 and x <= most and self.staging_bytes(x) <= room)
+        return next(fitting, 16)
 
     @property
     def shared_bytes(self) -> int:
@@ -108,17 +123,14 @@ class VulkanGemm(InSpirv, PortableGemm, TakesGates):
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         if program.operand_type is not DType.FLOAT16:
             return LAUNCH_MICROSECONDS + super().cost(program, schedule, sizes)
-        shape = _Cooperative.of(schedule)
-        area, per_sm = (
-            shape.rows * shape.columns,
-            math.ceil(evaluate(schedule.tasks(program), sizes) / self.gpu.sm_count),
-        )
-        steps = math.ceil(evaluate(program.extent("depth"), sizes) / shape.depth)
-        step = 0.06 + shape.depth * (2 * (shape.rows + shape.columns) / _LOADED_BYTES + area / _MACS)
-        waves = math.ceil(per_sm / (4 if shape.threads == 128 and area <= 4096 else 2))
-        latency = 1 + steps * max(0.45, step + 0.12) + 2 * area / _RESULTS
-        working = max(waves * latency, per_sm * (0.2 + steps * step + area / _RESULTS))
-        return float(LAUNCH_MICROSECONDS + math.hypot(working, _reading_weights(program, sizes)))
+        shape, tasks = _Cooperative.of(schedule), evaluate(schedule.tasks(program), sizes)
+        depth = math.ceil(evaluate(program.extent("depth"), sizes) / shape.depth) * shape.depth
+        loaded, per_sm = 2 * depth * (shape.rows + shape.columns), math.ceil(tasks / self.gpu.sm_count)
+        alone = 0.4 + loaded / _SM_BYTES + (loaded / _THREAD_BYTES + shape.area / _THREAD_RESULTS) / shape.threads
+        waves = math.ceil(per_sm / shape.workgroups_per_sm)
+        working = waves * alone + (per_sm - waves) * (loaded / _SHARING_BYTES + shape.area / _SHARING_RESULTS)
+        reading = _reading_weights(program, sizes) + tasks * loaded / _L2_BYTES
+        return float(LAUNCH_MICROSECONDS + math.hypot(working, reading))
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         kernel, shape = super().lower(program, schedule, name), _Cooperative.of(schedule)
@@ -130,7 +142,8 @@ class VulkanGemm(InSpirv, PortableGemm, TakesGates):
         return preferring("cooperative", self._cooperative(program, schedule, name, shape), kernel)
 
     def _cooperative(self, program: Program, schedule: Schedule, name: str, shape: _Cooperative) -> Kernel:
-        grid = tile_grid(program, schedule.tile, schedule.reuse)
+        grid, depth = tile_grid(program, schedule.tile, schedule.reuse), program.extent("depth")
+        has_whole_k_tiles = isinstance(depth, int) and depth > 0 and depth % shape.depth == 0
         fetches, functions = epilogue(program, LANES)
         functions += (lower_hook(program, each, LANES, dtype=DType.FLOAT16) for each in ("left", "right"))
         constants = {
@@ -142,7 +155,8 @@ class VulkanGemm(InSpirv, PortableGemm, TakesGates):
             "WARPS_N": shape.warps_n,
             "STAGED_ROWS": shape.staged_rows,
             "STORED": LANES,
-            "FETCHES_FIRST": shape.rows * shape.columns <= 32 * shape.threads,
+            "RELOADS_LAST": has_whole_k_tiles and shape.area > 8192,
+            "FETCHES_FIRST": shape.area <= 32 * shape.threads,
         }
         record = VulkanRecord(
             "vulkan/cooperative_gemm.slang.j2",
