@@ -178,10 +178,10 @@ def _variants(
     kept = [min(range(len(candidates)), key=lambda number: costs[number][evaluate(rows, typical)])]
     while len(kept) < most:
         gains = [[max(1, min(costs[k][count] for k in kept) / cost[count]) for count in probes] for cost in costs]
-        best = max(range(len(candidates)), key=lambda number: math.prod(gains[number]))
-        if max(gains[best]) < (_SWEPT_GAIN if swept else _WORTHWHILE_GAIN):
+        worthwhile = [n for n, each in enumerate(gains) if max(each) >= (_SWEPT_GAIN if swept else _WORTHWHILE_GAIN)]
+        if not worthwhile:
             break
-        kept.append(best)
+        kept.append(max(worthwhile, key=lambda number: math.prod(gains[number])))
     winners = [(count, min(kept, key=lambda number: costs[number][count])) for count in sorted(probes)]
     variants = [
         Variant(math.isqrt(count * next_count) - rows, candidates[winner])
