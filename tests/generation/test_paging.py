@@ -13,6 +13,7 @@ from buildsys.passes.order import lower
 from buildsys.pipeline import LockedEntry
 from buildsys.recipe.loader import load_recipe
 from buildsys.targets import find_target
+from buildsys.targets.cuda.paged_attention import PagedAttention
 from tests.generation.decoders import GENAI, SINKS, SOFT_CAP, Generating, continued, decoder, prompt_of, write_recipe
 
 HOPPER = "target: 'cuda:sm_90a'"
@@ -29,6 +30,15 @@ def test_every_schedule_of_attention_on_hopper(llama_on_cuda):
     with Engine(llama_on_cuda.model, cache_tokens=1024) as engine:
         llama_on_cuda.check(*continued(engine, [prompt_of(150)], max_tokens=2))
         llama_on_cuda.check(*continued(engine, [prompt_of(each) for each in (1, 2, 3, 4, 5, 6, 7, 8, 66)]))
+
+
+def test_attention_with_more_blocks_on_an_sm(tmp_path, monkeypatch):
+    monkeypatch.setattr(PagedAttention, "cost", lambda self, _, schedule, sizes: 2 - schedule.options["high_occupancy"])
+    built = Generating(tmp_path, decoder(layers=1), f"{HOPPER}, precision: fp16", 1e-2)
+    kernels = built.model.manifest["targets"][built.model.target]["kernels"]
+    assert any("high_occupancy=1" in each["schedule"] for each in kernels)
+    with Engine(built.model, cache_tokens=512) as engine:
+        built.check(*continued(engine, [prompt_of(each) for each in (1, 70)], max_tokens=[4, 2]))
 
 
 @pytest.mark.parametrize(

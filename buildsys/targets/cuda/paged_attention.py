@@ -28,7 +28,8 @@ _WIDEST_HEAD = 256
 _STAGES = range(2, 5)
 _SPLITS = (2, 4, 8)
 _PARTIAL_BYTES = 32
-_REGISTERS = 112  # beside the accumulators
+_REGISTERS, _FEWEST_REGISTERS = 112, 64  # beside the accumulators
+_MOST_BLOCKS_PER_SM = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class _Shape:
     element_bytes: int  # of the cache
     stages: int
     split: int = 1
+    high_occupancy: int = 0  # 1 if it gives up stages and registers for more blocks on an SM
 
     @staticmethod
     def of(program: Program, schedule: Schedule) -> _Shape:
@@ -53,7 +55,7 @@ class _Shape:
 
     def schedule(self, template: str) -> Schedule:
         tile = {"batch": self.group, "row": self.tokens, "column": self.columns, "key": _KEYS, "depth": self.depth}
-        options = {"rows": self.rows, "stages": self.stages, "split": self.split}
+        options = {"rows": self.rows, "stages": self.stages, "split": self.split, "high_occupancy": self.high_occupancy}
         return Schedule(template, tile, options, {"shared": self.layout.bytes})
 
     @property
@@ -110,7 +112,13 @@ class PagedAttention:
                 # With two blocks on an SM, one loads while the other starts or ends.
                 limits = (self.chip.shared_limit(2), self.chip.shared_limit())
                 fitting = (each for limit in limits for each in reversed(shapes) if each.layout.bytes <= limit)
-                found += [shape.schedule(self.name)] if (shape := next(fitting, None)) else []
+                if not (shape := next(fitting, None)):
+                    continue
+                found.append(shape.schedule(self.name))
+                # Where blocks are many and short, more of them on an SM hide more than deeper stages do.
+                shallow = max((replace(each, high_occupancy=1) for each in reversed(shapes)), key=self._blocks_per_sm)
+                if rows == _WARP_ROWS and split == 1 and self._blocks_per_sm(shallow) > self._blocks_per_sm(shape):
+                    found.append(shallow.schedule(self.name))
         if not found:
             raise TilingError(f"its buffers overfill the {self.chip.shared_limit()} bytes of shared memory")
         return found
@@ -129,7 +137,7 @@ class PagedAttention:
         latency = waves * (2500 + 2000 * (shape.split > 1) + steps * step_cycles) / self.chip.cycles_per_microsecond
         reading = heads * extent("key") * shape.stage_bytes / _KEYS / self.chip.bytes_per_microsecond
         # Memory idles while a block starts and ends, which the blocks of a cluster do more often, and together.
-        reading *= 1.2 if shape.split > 1 else 1
+        reading = reading * (1.2 if shape.split > 1 else 1) + 3 * (waves - 1) + 2 * shape.high_occupancy
         return 0.7 + max(latency, reading + 1) + 0.5 * (shape.rows > _WARP_ROWS and not is_wide)
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
@@ -188,7 +196,8 @@ class PagedAttention:
         return _Shape(rows, *sizes, _as_cached(program).operand_type.bytes, stages)
 
     def _blocks_per_sm(self, shape: _Shape) -> int:
-        return self.chip.blocks_per_sm(_THREADS, _REGISTERS + shape.columns // 2, shape.layout.bytes)
+        registers = (_FEWEST_REGISTERS if shape.high_occupancy else _REGISTERS) + shape.columns // 2
+        return min(_MOST_BLOCKS_PER_SM, self.chip.blocks_per_sm(_THREADS, registers, shape.layout.bytes))
 
 
 def _is_in_runs(program: Program, operand: Operand) -> bool:
