@@ -109,7 +109,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("fold_constants", fold_constants),
         ("inline_views", inline_views),
         ("common_subexpressions", common_subexpressions),
-        ("keep_state", partial(keep_state, precision_of=options.precision_of)),
+        ("keep_state", partial(keep_state, precision_of=options.precision_of, int8_fallback=target.int8_fallback)),
         ("unroll_loops", partial(unroll_loops, depth=options.stitch_depth, workspace=options.workspace)),
         ("inline_views", inline_views),
         ("fuse_attention", partial(fuse_attention, widest_head=target.widest_head)),

@@ -68,6 +68,13 @@ def test_a_cache_is_appended_to_in_place():
     assert len(plan.launches) == 2 and not any("past" in str(each.shape) for each in written)
 
 
+@pytest.mark.parametrize("precision", [DType.TFLOAT32, DType.FLOAT8], ids=str)
+def test_a_cache_is_not_stored_in_a_type_that_only_operands_have(precision):
+    built = build(DECODER, "cuda:sm_90a", precision, batch=4, seq=64, past=256)
+    with built.load() as model:
+        check_sequence(DECODER, model.run, [{"batch": 2, "seq": seq} for seq in (5, 1)], "float16")
+
+
 def test_contexts_keep_their_own_state():
     with build(RECURRENT).load() as model:
         first, second, inputs = model.context(), model.context(), {"i": np.array([1])}

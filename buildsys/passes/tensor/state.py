@@ -22,9 +22,11 @@ from buildsys.passes.tensor.rewriting import Rewriter
 _ALIGNMENT = 32
 
 
-def keep_state(graph: Graph, precision_of: Callable[[Sequence[Origin]], DType | None]) -> Graph:
+def keep_state(graph: Graph, precision_of: Callable[[Sequence[Origin]], DType | None], int8_fallback: DType) -> Graph:
     if not graph.feedback:
         return graph
+    # These precisions are only those of GEMMs' operands.
+    stored_as = {DType.TFLOAT32: DType.FLOAT32, DType.INT8: int8_fallback, DType.FLOAT8: int8_fallback}
     by_name = {value.name: value for value in graph.inputs}
     pairs = {output: by_name[name] for output, name in graph.feedback.items()}
     dimensions, requirements = _carry_dimensions(graph, pairs)
@@ -36,7 +38,8 @@ def keep_state(graph: Graph, precision_of: Callable[[Sequence[Origin]], DType | 
             continue
         joining = behind_copies(graph, graph.producers[outputs[name]])
         axis = appended_axis(joining, past) if not graph.measured and not graph.loops else None
-        dtype = (precision_of(joining.origins) if past.dtype.arithmetic is DType.FLOAT32 else None) or past.dtype
+        asked = precision_of(joining.origins) if past.dtype.arithmetic is DType.FLOAT32 else None
+        dtype = stored_as.get(asked, asked) if asked else past.dtype
         if axis is None or product(past.shape[:axis] + past.shape[axis + 1 :]) * dtype.bytes % _ALIGNMENT != 0:
             kept.append(Kept(past, outputs[name]))
             continue
