@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from buildsys.errors import BuildError
 from buildsys.ir.block import Dispatch, Kernel, Link, Record, TaskTables
@@ -13,7 +13,7 @@ from buildsys.ir.execute import Module
 from buildsys.ir.symbolic import Symbol
 from buildsys.ir.tile import Kind, Program, Schedule
 
-# A GPU's accumulators hold a part of a wider head, and each part would compute Q K^T anew: two GEMMs are then faster.
+# A GPU's accumulators hold a part of a wider head, and each part computes Q K^T anew. Only tensor cores afford that.
 WIDEST_HEAD = 256
 
 
@@ -79,6 +79,14 @@ class Template(Protocol):
 
 class TakesGates:
     """Marks a GEMM template that can give one thread a run of columns, so that it can run `Program.gates`."""
+
+
+@runtime_checkable
+class TakesWideHeads(Protocol):
+    """An attention template that may take heads beyond its target's `widest_head`."""
+
+    def widest_heads(self) -> Mapping[DType, int]:
+        """By operand type."""
 
 
 @dataclass(frozen=True)
@@ -212,7 +220,7 @@ class Target:
     skips_keys_in: tuple[DType, ...] = ()
     bias_rows: int = 0  # if any, the rows of a score's bias that its 16-bit attention reads together
     many_scores: int = 1 << 22  # from which attention gains by launches that prepare its mask and its bias
-    widest_head: int = WIDEST_HEAD  # of fused attention
+    widest_head: int = WIDEST_HEAD  # of fused attention, in any operand type
     aliases_stores: bool = False  # whether its generic template can scatter; if not, a scatter copies its tensor
     has_ragged_axes: bool = False  # whether its shell can find a task's sequence; if not, sequences are padded
     splits_depth: bool = False  # whether K is split across kernels unasked, since none of its templates splits it
@@ -225,6 +233,12 @@ class Target:
     @property
     def takes_gates(self) -> bool:
         return any(isinstance(template, TakesGates) for template in self.templates)
+
+    @property
+    def widest_heads(self) -> dict[DType, int]:
+        """Of fused attention, for each operand type."""
+        wider = [each.widest_heads() for each in self.templates if isinstance(each, TakesWideHeads)]
+        return {dtype: max([self.widest_head, *(each.get(dtype, 0) for each in wider)]) for dtype in self.operand_types}
 
     def as_persistent(self) -> Target:
         """What is left of it for the tasks of a persistent kernel."""

@@ -14,7 +14,7 @@ from buildsys.ir.execute_text import format_plan
 from buildsys.ir.execute_verifier import verify_plan
 from buildsys.ir.launch_verifier import verify_launches
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import Graph, Node, PagedAttention
+from buildsys.ir.tensor import Attention, Graph, Node, PagedAttention
 from buildsys.ir.tensor_text import format_graph
 from buildsys.ir.tensor_verifier import verify_graph
 from buildsys.ir.tile import TileGraph
@@ -31,7 +31,7 @@ from buildsys.passes.released_ids import with_released_weights
 from buildsys.passes.rules import bind_rules, fuses_in_depth, mark_cuts
 from buildsys.passes.tensor import accuracy
 from buildsys.passes.tensor.aligned_rows import align_rows
-from buildsys.passes.tensor.attention import fuse_attention
+from buildsys.passes.tensor.attention import HeadLimit, fuse_attention
 from buildsys.passes.tensor.batches import split_batches
 from buildsys.passes.tensor.biases import copy_biases
 from buildsys.passes.tensor.convolutions import choose_algorithms
@@ -50,7 +50,7 @@ from buildsys.passes.tensor.key_ranges import find_key_ranges
 from buildsys.passes.tensor.layouts import choose_layouts
 from buildsys.passes.tensor.non_finite import recompute_non_finite
 from buildsys.passes.tensor.pack_tokens import pack_tokens
-from buildsys.passes.tensor.precision import choose_precision
+from buildsys.passes.tensor.precision import asked_operand_type, choose_precision
 from buildsys.passes.tensor.precision_in_effect import idle_settings
 from buildsys.passes.tensor.quantize import quantize
 from buildsys.passes.tensor.quantize_weights import quantize_weights
@@ -95,10 +95,10 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
     interleaves &= not (options.is_calibrated or options.asks_for_fp8)
     interleaves &= not (options.weight_format and options.precision_rules)
     splitting = target.concurrency if target.splits_depth and not options.weight_format else None
-    scores = target.many_scores
+    scores, heads = target.many_scores, _head_limit(target, options)
     quantizing = with_released_weights if options.forms_released_groups else quantize_weights
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
-        ("use_ragged_axes", partial(use_ragged_axes, widest_head=target.widest_head, is_allowed=may_be_ragged)),
+        ("use_ragged_axes", partial(use_ragged_axes, limit=heads, is_allowed=may_be_ragged)),
         ("take_faster_bodies", take_faster_bodies),
         ("alias_scatters", partial(alias_scatters, is_allowed=may_alias)),
         ("dead_code", remove_dead_nodes),
@@ -112,7 +112,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("keep_state", partial(keep_state, precision_of=options.precision_of, int8_fallback=target.int8_fallback)),
         ("unroll_loops", partial(unroll_loops, depth=options.stitch_depth, workspace=options.workspace)),
         ("inline_views", inline_views),
-        ("fuse_attention", partial(fuse_attention, widest_head=target.widest_head)),
+        ("fuse_attention", partial(fuse_attention, limit=heads)),
         ("split_batches", split_batches),
         ("pack_tokens", partial(pack_tokens, is_allowed=may_be_ragged)),
         ("group_experts", partial(group_experts, target=target)),
@@ -176,6 +176,16 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         "compose_functions": bool(target.composed_functions),
     }
     return [(name, run) for name, run in passes if wanted.get(name, True) and name not in options.disabled_passes]
+
+
+def _head_limit(target: Target, options: TargetOptions) -> HeadLimit:
+    """The tasks of a persistent kernel have less shared memory than a launch of their own."""
+    widest = (target.as_persistent() if options.stitch == "persistent" and target.persistence else target).widest_heads
+
+    def widest_for(node: Attention) -> int:
+        return widest.get(asked_operand_type(node, target, options.precision_of(node.origins)), target.widest_head)
+
+    return HeadLimit(max(widest.values()), widest_for)
 
 
 def _everywhere(run: Callable[[Graph], Graph], graph: Graph) -> Graph:

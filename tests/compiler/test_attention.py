@@ -10,7 +10,7 @@ from buildsys.ir.tensor import Attention, Contract, MaskedAttention
 from buildsys.ir.tile import Strided
 from tests.cases import integers, number
 from tests.cuda import test_masks
-from tests.cuda.devices import AMPERE, HOPPER, build
+from tests.cuda.devices import AMPERE, HOPPER, TURING, build
 from tests.cuda.test_masks import LOWEST
 from tests.support import Case, assert_close
 
@@ -177,7 +177,15 @@ def test_the_cpu_fuses_deep_heads(depth, width, precision):
 
 @pytest.mark.parametrize(
     ("arch", "precision", "depth"),
-    [(HOPPER, DType.FLOAT16, 512), (HOPPER, None, 257), ("vulkan", None, 512), ("cpu", None, 513)],
+    [
+        (HOPPER, DType.FLOAT16, 513),
+        (HOPPER, None, 257),
+        (HOPPER, DType.TFLOAT32, 512),
+        (TURING, DType.FLOAT16, 384),
+        (TURING, DType.BFLOAT16, 320),
+        ("vulkan", DType.FLOAT16, 512),
+        ("cpu", None, 513),
+    ],
 )
 def test_a_head_that_is_too_deep_stays_two_gemms(arch, precision, depth):
     case = attention(f"p = Softmax(s)  {WEIGH}", depth=depth, width=depth)

@@ -24,8 +24,8 @@ SPELLINGS = {
 }
 
 
-def attention(pattern, spelling, hidden=LOWEST):
-    tensor = "float[batch, 2, seq, 32]"
+def attention(pattern, spelling, hidden=LOWEST, depth=32):
+    tensor = f"float[batch, 2, seq, {depth}]"
     text = f"""({tensor} q, {tensor} k, {tensor} v, bool[batch, seq] mask) => ({tensor} y) {{
         n = Shape<start = 1>(mask)  length = Squeeze(n)  positions = Range(none, length, step)
         rows = Unsqueeze(positions, last)  gap = Sub(rows, positions)  wide = Unsqueeze(mask, middle)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from buildsys.ir import scalar
 from buildsys.ir.dtypes import DType
@@ -23,14 +23,32 @@ class _NoMatchError(Exception):
     pass
 
 
-def fuse_attention(graph: Graph, widest_head: int = WIDEST_HEAD) -> Graph:
+@dataclass(frozen=True)
+class HeadLimit:
+    """How deep and wide a fused head may be. That depends on its precision, which is known only once it is matched."""
+
+    widest: int  # in any precision
+    widest_for: Callable[[Attention], int]
+
+    def may_admit(self, extent: Index) -> bool:
+        return isinstance(extent, int) and 1 < extent <= self.widest
+
+    def admits(self, node: Attention) -> bool:
+        extents = node.depth, node.output.shape[-1]
+        return all(isinstance(each, int) and 1 < each <= self.widest_for(node) for each in extents)
+
+
+ON_ANY_TARGET = HeadLimit(WIDEST_HEAD, lambda _: WIDEST_HEAD)
+
+
+def fuse_attention(graph: Graph, limit: HeadLimit = ON_ANY_TARGET) -> Graph:
     nodes: list[Node] = []
     for node in graph.nodes:
         try:
             if isinstance(node, Contract):
-                nodes += _Matcher(graph, node, widest_head).nodes()
+                nodes += _Matcher(graph, node, limit).nodes()
             else:
-                nodes += _with_late_division(graph, node, widest_head)
+                nodes += _with_late_division(graph, node, limit)
         except _NoMatchError:
             nodes.append(node)
     return remove_dead_nodes(replace(graph, nodes=tuple(nodes)))
@@ -41,11 +59,7 @@ def _expect(condition: object) -> None:
         raise _NoMatchError
 
 
-def fits_on_chip(extent: Index, widest_head: int) -> bool:
-    return isinstance(extent, int) and 1 < extent <= widest_head
-
-
-def _with_late_division(graph: Graph, node: Node, widest_head: int) -> list[Node]:
+def _with_late_division(graph: Graph, node: Node, limit: HeadLimit) -> list[Node]:
     """Matches (exp(...) V) / total by moving the division, or the product with a reciprocal, in front of the GEMM."""
     if not isinstance(node, Map) or not isinstance(node.body, Apply):
         raise _NoMatchError
@@ -62,7 +76,7 @@ def _with_late_division(graph: Graph, node: Node, widest_head: int) -> list[Node
             weights = scalar.apply(operation, gemm.left, scalar.substitute(factor, bind(node.axes, axes)))
             normalised = replace(gemm.output, name=f"{gemm.output.name}.normalised")
             last = replace(gemm, output=normalised, origins=joined_origins((gemm, node)), left=weights)
-            fused = _Matcher(graph, last, widest_head).attention()
+            fused = _Matcher(graph, last, limit).attention()
         except _NoMatchError:
             continue
         result = scalar.load(normalised, position)
@@ -88,8 +102,8 @@ def _gemm_behind(graph: Graph, element: Scalar) -> tuple[Contract, Shape]:
 class _Matcher:
     """Works back from the GEMM with V. Every expression is in that GEMM's coordinates."""
 
-    def __init__(self, graph: Graph, last: Contract, widest_head: int) -> None:
-        self.producers, self.cuts, self.last, self.widest_head = graph.producers, graph.cuts, last, widest_head
+    def __init__(self, graph: Graph, last: Contract, limit: HeadLimit) -> None:
+        self.producers, self.cuts, self.last, self.limit = graph.producers, graph.cuts, last, limit
         self.absorbed: list[Node] = [last]
         self.is_empty_row: Scalar | None = None
 
@@ -105,7 +119,7 @@ class _Matcher:
     def attention(self) -> Attention:
         last = self.last
         _expect(len(last.axes) >= 2 and len(last.inner) == 1 and isinstance(last.inner[0], Symbol))
-        _expect(last.left.dtype is DType.FLOAT32 and fits_on_chip(last.output.shape[-1], self.widest_head))
+        _expect(last.left.dtype is DType.FLOAT32 and self.limit.may_admit(last.output.shape[-1]))
         row, column = last.axes[-2:]
         weights, nan_rows_are_zero = self._without_nan_guard(last.left)
         scores, sink = self._softmax_input(weights)
@@ -123,7 +137,9 @@ class _Matcher:
             edges = ((each, node) for node in self.absorbed for each in self.absorbed if each.output in node.inputs)
             _expect(not any(self.cuts.separate(*edge) for edge in edges))
             extents = last.extents[0], first.extents[0]
-            return Attention(last.output, origins, *extents, *operands, nan_rows_are_zero, sink=sink)
+            fused = Attention(last.output, origins, *extents, *operands, nan_rows_are_zero, sink=sink)
+            _expect(self.limit.admits(fused))
+            return fused
         raise _NoMatchError
 
     @contextmanager
@@ -253,7 +269,7 @@ class _Matcher:
 
     def _split_scores(self, scores: Scalar, first: Contract) -> tuple[Scalar, Scalar, Scalar]:
         _expect(len(first.extents) == 1 and first.left.dtype is DType.FLOAT32)
-        _expect(fits_on_chip(first.extents[0], self.widest_head))
+        _expect(self.limit.may_admit(first.extents[0]))
 
         def expand(part: Scalar) -> Scalar:
             leads_there = isinstance(part, Load) and first in self._contractions_behind(part)

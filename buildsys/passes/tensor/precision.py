@@ -37,6 +37,12 @@ def choose_precision(graph: Graph, target: Target, precision_of: Callable[[Seque
     return _Chooser(graph, target, wanted).finish()
 
 
+def asked_operand_type(node: Attention, target: Target, precision: DType | None) -> DType:
+    """What `choose_precision` will have it multiply in, unless its operands' ranges say otherwise."""
+    asked = target.int8_fallback if precision in (DType.INT8, DType.FLOAT8) else precision or _type_in_model(node)
+    return asked if asked in _HALF_TYPES and asked in target.operand_types else DType.FLOAT32
+
+
 def _with_tf32(graph: Graph, wanted: _Wanted, allowed: set[Node]) -> tuple[Graph, _Wanted]:
     """Attention has no TF32 kernel. It takes fp16, whose fraction is as long, where its operands are proved to fit."""
     ranges = Ranges(graph)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 
 from buildsys.ir.block import Ability, Dispatch, Kernel, Layout
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, evaluate, maximum, minimum, substitute
-from buildsys.ir.target import TileRequest, TilingError, choose
+from buildsys.ir.target import WIDEST_HEAD, TileRequest, TilingError, choose
 from buildsys.ir.tensor import KEY_RANGES
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.buffers import place_buffers
@@ -33,6 +32,7 @@ from buildsys.targets.cuda.paged_attention import PagedAttention
 from buildsys.targets.cuda.query_attention import QueryAttention
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import (
+    HALF_TYPES,
     ceiling,
     check_inner,
     extents_at,
@@ -40,7 +40,9 @@ from buildsys.targets.cuda.tiles import (
     tensor_core_refusal,
 )
 
-_DEEPEST_HEAD = 256
+_DEEPEST_HEAD = 512
+# With 256 columns the accumulators take half of a thread's registers. 128 leave room for more keys or blocks.
+_USUAL_COLUMNS, _MOST_COLUMNS = 128, 256
 _ROWS = (64, 128)
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 _MULTIPLES_OF_16 = range(16, 257, 16)
@@ -116,6 +118,12 @@ class FlashAttention:
     def by_warpgroups(self) -> bool:
         return self.chip.has(Feature.WGMMA | Feature.TMA)
 
+    def widest_heads(self) -> dict[DType, int]:
+        """Queries stay in shared memory at their full depth, beside at least one stage of keys and values."""
+        smallest = (_Shape(_ROWS[0], _USUAL_COLUMNS, 16, depth, 1) for depth in range(32, _DEEPEST_HEAD + 1, 32))
+        fitting = (each.depth for each in smallest if each.shared_bytes <= self.chip.shared_limit())
+        return dict.fromkeys(HALF_TYPES, max(fitting, default=0))
+
     def refusal(self, program: Program) -> str | None:
         if refusal := tensor_core_refusal(program):
             return refusal
@@ -127,30 +135,33 @@ class FlashAttention:
         if PagedAttention(self.chip).refusal(program) is None:
             return []  # This template would read the cache once for each head of a group.
         check_inner(request, {"m": (64,), "n": (request.n or 64,), "k": (16,)}, "one wgmma is 64 x n x 16")
-        shapes = list(self._shapes(program, request))
-        fitting = [
-            shape.schedule(self.name)
-            for shape in shapes
-            if shape.shared_bytes <= self.chip.shared_limit()
-            and self._registers(program, shape) <= shape.register_limit
-        ]
-        if not fitting and request == TileRequest() and QueryAttention(self.chip).refusal(program):
-            # No other template can run it. With wide heads, two stages of 32 keys overfill Turing's shared memory.
-            for smaller in (TileRequest(k=16), TileRequest(k=16, buffers=1)):
-                with suppress(TilingError):
-                    return self.schedules(program, smaller)
-        if not fitting:
-            least = min(shapes, key=lambda shape: shape.shared_bytes)
-            raise TilingError(
-                f"the tile needs {least.shared_bytes} bytes of shared memory and {self._registers(program, least)} "
-                f"registers a thread; there are {self.chip.shared_limit()} and {least.register_limit}"
-            )
-        return fitting
+        for smaller in self._fallbacks(program, request):
+            shapes = list(self._shapes(program, smaller.overridden_by(request)))
+            if fitting := [shape.schedule(self.name) for shape in shapes if self._fits(program, shape)]:
+                return fitting
+        least = min(shapes, key=lambda shape: shape.shared_bytes)
+        raise TilingError(
+            f"the tile needs {least.shared_bytes} bytes of shared memory and {self._registers(program, least)} "
+            f"registers a thread; there are {self.chip.shared_limit()} and {least.register_limit}"
+        )
+
+    def _fallbacks(self, program: Program, request: TileRequest) -> tuple[TileRequest, ...]:
+        """The usual tiles, then fewer keys, then one stage: deep queries leave little of shared memory."""
+        is_covered = request == TileRequest() and QueryAttention(self.chip).refusal(program) is None
+        if is_covered and not _is_wide(program):
+            return (TileRequest(),)
+        return TileRequest(), TileRequest(k=16), TileRequest(k=16, buffers=1)
+
+    def _fits(self, program: Program, shape: _Shape) -> bool:
+        has_registers = self._registers(program, shape) <= shape.register_limit
+        return has_registers and shape.shared_bytes <= self.chip.shared_limit()
 
     def _shapes(self, program: Program, request: TileRequest) -> Iterator[_Shape]:
         most_keys = bounds(program.extent("key"))[1]
         even_shares = {_padded(ceiling(most_keys, steps)) for steps in (1, 2, 3, 4)}
-        usual_keys = not_wasteful(sorted({32, 64, 128} | {k for k in even_shares if k <= 256}), program.extent("key"))
+        # Each step reads all of Q from shared memory again, so a wide head gains by as many keys as fit beside it.
+        key_counts = {32, 48, 64, 128} if _is_wide(program) else {32, 64, 128}
+        usual_keys = not_wasteful(sorted(key_counts | {k for k in even_shares if k <= 256}), program.extent("key"))
         widths = self._widths(program)
         can_stream = self.by_warpgroups and all(as_matrix(program, each) for each in ("query", "key", "value"))
         can_stream &= not program.ragged  # A streaming block would have to enter another sequence for each tile.
@@ -171,9 +182,11 @@ class FlashAttention:
 
     def _widths(self, program: Program) -> list[tuple[int, int]]:
         """A tile's depth and columns. TMA copies an odd multiple of 16 in 32-byte rows, so more padding can pay."""
-        tight = _padded(program.extent("depth")), min(128, _padded(program.extent("column")))
-        depth, columns = (each + each % 32 * (each > 32 and self.by_warpgroups) for each in tight)
-        return list(dict.fromkeys((tight, (depth, columns))))
+        widths = []
+        for tight in product([_padded(program.extent("depth"))], _column_tiles(program)):
+            depth, columns = (each + each % 32 * (each > 32 and self.by_warpgroups) for each in tight)
+            widths += [tight, (depth, columns)]
+        return list(dict.fromkeys(widths))
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         shape, extent = _Shape.of(schedule), extents_at(program, sizes)
@@ -277,6 +290,19 @@ class FlashAttention:
         return (
             shape.keys // 2 + shape.keys // (4 if overlaps else 8) + shape.columns // 2 + biases + working + addresses
         )
+
+
+def _is_wide(program: Program) -> bool:
+    return any(_padded(program.extent(axis)) > WIDEST_HEAD for axis in ("depth", "column"))
+
+
+def _column_tiles(program: Program) -> list[int]:
+    """Each tile of columns computes Q K^T anew, so a wide head may be cut evenly into as few as registers allow."""
+    columns = _padded(program.extent("column"))
+    if not _is_wide(program):
+        return [min(_USUAL_COLUMNS, columns)]
+    counts = range(ceiling(columns, _MOST_COLUMNS), ceiling(columns, _USUAL_COLUMNS) + 1)
+    return [_padded(ceiling(columns, count)) for count in counts]
 
 
 def _padded(extent: Index) -> int:

@@ -19,6 +19,7 @@ from buildsys.targets.cuda.tiles import ceiling, extents_at
 _FEW_ROWS = 4
 _THREADS = 256
 _LANES = 8
+_MOST_RUNS = 2
 _SPLITS = (1, 2, 4, 8)
 _LOADED_BYTES = 64  # of keys that a thread has in flight, and as many of values
 _PARTIAL_BYTES = 16
@@ -30,6 +31,8 @@ _PREFETCHED_KEYS = 1024
 class _Record(CudaRecord):
     lines: list[tuple[int, Index]]  # as `Program.cache_lines`
     has_sink: bool
+    runs: int  # of LANES, that a thread takes of a key's depth
+    has_column_tiles: bool
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class QueryAttention:
             return "its keys are prefetched before a sequence's offsets can be read"
         if bounds(program.extent("row"))[0] > _FEW_ROWS:
             return f"it has more than {_FEW_ROWS} queries"
-        return None if _key_threads(program) <= WARP else "its heads are too wide for one warp"
+        return None if _runs(program) <= _MOST_RUNS else "its heads are too deep for one warp"
 
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
         """None for a rule that sizes a tile: those are the sizes of flash attention."""
@@ -58,15 +61,17 @@ class QueryAttention:
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         extent, split = extents_at(program, sizes), schedule.options["split"]
-        per_sm = ceiling(extent("batch") * extent("row") * split, self.chip.sm_count)
+        tasks = extent("batch") * extent("row") * ceiling(extent("column"), schedule.tile["column"])
+        per_sm, loads = ceiling(tasks * split, self.chip.sm_count), _turn(program, split) * (1 + _runs(program))
         steps = ceiling(ceiling(extent("key"), split), schedule.tile["key"])
-        cycles = 2400 + 600 * (split > 1) + per_sm * (500 + steps * (350 + 110 * _turn(program, split)))
+        cycles = 2400 + 600 * (split > 1) + per_sm * (500 + steps * (350 + 55 * loads))
         return 0.7 + cycles / self.chip.cycles_per_microsecond
 
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
         split = schedule.options["split"]
         grid = tile_grid(program, schedule.tile)
-        hooks = [lower_hook(program, each, _LANES, dtype=program.operand_type) for each in ("query", "key", "value")]
+        lanes = dict.fromkeys(("query", "key"), _runs(program) * _LANES) | {"value": _LANES}
+        hooks = [lower_hook(program, each, count, dtype=program.operand_type) for each, count in lanes.items()]
         hooks += [lower_hook(program, each, 1) for each in ("score", "sink", "store") if each in program.regions]
         constants = {
             "LANES": _LANES,
@@ -84,6 +89,8 @@ class QueryAttention:
             "cuda/query_attention.cu.j2",
             [*keys, *values],
             "sink" in program.regions,
+            _runs(program),
+            bounds(program.extent("column"))[1] > schedule.tile["column"],
             abilities=Ability.SPLITS_AT_WAIT | Ability.HOSTS_CHAIN,
             constants=constants,
             grid=grid,
@@ -101,9 +108,14 @@ def _layout(width: int, split: int) -> Layout:
 
 def _key_threads(program: Program) -> int:
     widest = max(bounds(program.extent(axis))[1] for axis in ("depth", "column"))
-    return 1 << (ceiling(widest, _LANES) - 1).bit_length()
+    return min(WARP, 1 << (ceiling(widest, _LANES) - 1).bit_length())
+
+
+def _runs(program: Program) -> int:
+    """A dot product is summed by shuffles, so one warp must span a key's depth. Columns can go to other blocks."""
+    return max(1, ceiling(bounds(program.extent("depth"))[1], WARP * _LANES))
 
 
 def _turn(program: Program, split: int) -> int:
     """Keys that a team takes at a time. Blocks that split them have few, and with fewer registers start sooner."""
-    return _LOADED_BYTES // min(split, 2) // (_LANES * program.operand_type.bytes)
+    return max(1, _LOADED_BYTES // min(split, 2) // (_runs(program) * _LANES * program.operand_type.bytes))
