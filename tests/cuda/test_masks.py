@@ -1,5 +1,7 @@
 """Attention under masks that come from data: it skips what they hide, and keeps the model's answer on every row."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -81,6 +83,16 @@ def test_every_row_keeps_the_models_answer(pattern, spelling, hidden):
 def test_each_kernel_takes_key_ranges(arch, options):
     case = attention("window", "added")
     check(case, build(case, arch=arch, **options))
+
+
+@pytest.mark.parametrize("largest", [1e20, 5e23])
+def test_a_bias_that_the_mask_does_not_absorb_still_weighs_a_row_that_is_masked_whole(largest):
+    case = attention("window", "with_a_bias", -1e30)
+    table = np.random.default_rng(0).uniform(-largest, largest, 1024).astype(np.float32)
+    case = replace(case, weights=case.weights | {"table": table})
+    inputs = case.inputs({"batch": 4, "seq": 300}) | {"mask": masks(300)}
+    with case.build().load() as model:
+        assert_close(model.run(inputs), case.expected(inputs))
 
 
 def test_hidden_key_tiles_are_never_read():

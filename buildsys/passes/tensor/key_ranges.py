@@ -36,6 +36,8 @@ from buildsys.passes.tensor.rewriting import only_symbols, remove_dead_nodes, sa
 
 # A score that is lower by this much has a weight of exactly zero, whatever else is added to it.
 _HIDING = 1e30
+# Float32 rounds a sum of such terms away beside that, so a row that is masked whole weighs all keys alike.
+_ABSORBED = _HIDING / 2**30
 _FEWEST_KEYS = 256  # Fewer have hardly a tile to skip.
 _DEEPEST_MASK = 12
 _WITH_RANGES = {Attention: MaskedAttention, RaggedAttention: RaggedMaskedAttention}
@@ -128,7 +130,7 @@ class _Finder:
                 isinstance(part, Product)
                 or isinstance(producer, Contract | Attention)
                 or not part.dtype.is_float
-                or self.ranges.of(part).magnitude < _HIDING / 1e6
+                or self.ranges.of(part).magnitude < _ABSORBED
                 or (bool(terms) and all(map(self._is_moderate, terms)))
             )
         return self.moderate[part]
