@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from buildsys.ir.block import Dispatch, Kernel, Layout, TensorMap
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import strides_of
-from buildsys.ir.symbolic import Index, Symbol, bounds, ceil_divide, coordinate, evaluate, substitute, symbols
+from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, evaluate, substitute, symbols
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tensor import Segment
 from buildsys.ir.tile import Apply, Indirect, Kind, Program, Region, Schedule
 from buildsys.passes.block.buffers import place_buffers
 from buildsys.passes.block.hooks import lower_hook
-from buildsys.passes.block.indirect import is_picked_in_runs
+from buildsys.passes.block.indirect import is_picked_in_runs, split_into_runs
 from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.passes.block.lanes import known_factor
 from buildsys.passes.tile.attention import find_mask, sharing_heads
@@ -193,11 +193,10 @@ class PagedAttention:
 
 def _is_in_runs(program: Program, operand: Operand) -> bool:
     """Whether each warp's 16 keys are one contiguous, aligned piece of memory that can be copied as it is."""
-    access, key = program.accesses[operand.name], program.axes["key"]
+    access = program.accesses[operand.name]
     if not isinstance(access, Indirect) or not operand.copied or operand.copied.conditions:
         return False
-    within = coordinate("within", _WARP_ROWS)
-    split = {key.symbol: coordinate("run", ceil_divide(key.extent, _WARP_ROWS)) * _WARP_ROWS + within}
+    within, split = split_into_runs(program, operand.name, _WARP_ROWS)
     strides = strides_of(substitute(access.load.offset, split), [within])
     width = operand.inner_extent
     if not isinstance(width, int) or not strides or strides[0] != (width,):
