@@ -123,8 +123,9 @@ def _of_case(case: Any) -> Subject:
 
 
 def _of_shipped(path: Path) -> Subject | None:
-    """None if its model is not on this machine."""
-    model = yaml.safe_load(path.read_bytes())["model"]
+    """None if its model is not on this machine, or if it has several entries and so no one model."""
+    if (model := yaml.safe_load(path.read_bytes()).get("model")) is None:
+        return None
     if isinstance(model, str):
         file = (path.parent / model).resolve()
     else:
