@@ -17,10 +17,12 @@ from buildsys.pipeline import compile_graph
 from buildsys.recipe.options import Dimension, Interface, TargetOptions
 from buildsys.targets import find_target
 from buildsys.targets.cuda.chips import CHIPS
+from tests.cases import number
 from tests.cuda import test_masks
-from tests.cuda.devices import AMPERE, HOPPER, TURING, OnBestDevice, build, working_kernels
+from tests.cuda.devices import AMPERE, HOPPER, TURING, OnBestDevice, build, source_of, working_kernels
 from tests.cuda.graphs import attention
 from tests.cuda.test_masks import LOWEST
+from tests.runtime.test_state import DECODER, STATE, check_sequence
 from tests.support import Case, assert_close
 
 SHAPES = ((2, 131, 101), (1, 1, 1), (1, 65, 32), (1, 0, 5))
@@ -151,3 +153,25 @@ def test_a_head_is_fused_just_if_the_chip_has_a_tile_for_it(chip, stitch):
     for depth in {widest - 8, widest, widest + 1, 512} - {248, 256}:
         case = replace(attention(depth, depth, ((1, 200, 200),), LOWEST), least_size=1)
         assert is_fused(case, arch=target.name, precision=DType.FLOAT16, stitch=stitch) == (depth <= widest)
+
+
+@pytest.mark.parametrize("stitch", ["graph", "persistent"])
+def test_a_decoder_reads_its_cache_in_place(stitch):
+    text = DECODER.text.replace("16]", "512]").replace("p = Softmax(s)", "t = Mul(s, scale)  p = Softmax(t)")
+    case = Case(text, {"wk": (512, 512), "wv": (512, 512), "scale": number(512**-0.5)})
+    dims = {"batch": Dimension(1, 2, 1), "seq": Dimension(1, 64, 1), "past": Dimension(0, 1024, 512)}
+    graph = import_model(case.model(), Interface(dims=dims, state=STATE))
+    built = OnBestDevice(compile_graph(graph, TargetOptions(HOPPER, DType.FLOAT16, stitch=stitch)))
+    assert any(name.startswith("query_attention") for name in built.executable.kernels)
+    with built.load() as model:
+        check_sequence(case, model.run, [{"batch": 1, "seq": seq} for seq in (37, 1, 1)], "float16")
+
+
+@pytest.mark.parametrize("template", ["plain_attention", "query_attention"])
+def test_operands_beyond_fp16_stay_fused_in_float32(template):
+    case = attention(512, 512, ((2, 20, 70),), LOWEST)
+    text = case.text.replace("y = MatMul(q2, v)", "large = Add(v, offset)  y = MatMul(q2, large)")
+    case = replace(case, text=text, weights=case.weights | {"offset": np.linspace(-1e30, 1e30, 512, dtype=np.float32)})
+    built = build(case, template=template)
+    assert "typedef float Operand" in source_of(built, template)
+    case.check(built)
