@@ -1,6 +1,12 @@
 """Tensors whose sizes grow with one dimension are packed as tightly as fixed ones."""
 
+from dataclasses import replace
+
+from buildsys.ir.dtypes import DType
+from buildsys.ir.execute import Buffer, Plan
+from buildsys.ir.execute_verifier import verify_plan
 from buildsys.ir.symbolic import evaluate
+from buildsys.passes.execute.packing import pack
 from tests.support import Case
 
 
@@ -32,3 +38,26 @@ def test_a_tensor_that_outlives_the_largest_leaves_no_gap():
     )
     plan = case.build().executable.plan
     assert evaluate(plan.arena_bytes, plan.dimensions) == 4000 * 4 * (1024 + 256)
+
+
+def test_rows_of_any_length_are_packed_with_no_padding():
+    case = Case(
+        """(float[n, 8] x) => (float[n, 8] y) {
+             wide = MatMul(x, up)  thin = MatMul(wide, down)
+             a = MatMul(thin, u)  b = MatMul(a, v)  c = MatMul(b, w)  ab = Mul(a, b)  s = Add(c, ab)  y = MatMul(s, t)
+           }""",
+        {"up": (8, 131), "down": (131, 3), "u": (3, 33), "v": (33, 33), "w": (33, 33), "t": (33, 8)},
+        ({"n": 20_000}, {"n": 3}, {"n": 1}, {"n": 0}, {"n": 77}),
+    )
+    built = case.build()
+    plan = built.executable.plan
+    assert evaluate(plan.arena_bytes, plan.dimensions) <= 20_000 * 4 * (131 + 3) + 1024
+    for rows in range(70):
+        verify_plan(replace(plan, dimensions=dict.fromkeys(plan.dimensions, rows)))
+    case.check(built)
+
+
+def test_a_long_lived_tensor_does_not_split_the_space_of_the_others():
+    sizes, ends = (2, 4, 1, 2, 3), (5, 2, 4, 4, 5)
+    buffers = tuple(Buffer("", DType.UINT8, (size << 8,), "arena") for size in sizes)
+    assert pack(Plan({}, (), buffers, ()), {n: range(n, end + 1) for n, end in enumerate(ends)}).bytes == 8 << 8

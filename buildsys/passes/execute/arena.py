@@ -71,7 +71,7 @@ def _arranged(plan: Plan, reuse: bool, lag: int = 0, packing: Packing = _NOTHING
             free += [homes[each] for each in ending.get(number - lag, ()) if each in homes and each not in aliased]
     buffers = list(plan.buffers)
     for buffer, place in packing.places.items():
-        buffers[buffer] = replace(buffers[buffer], offset=packing.unit * place.start)
+        buffers[buffer] = replace(buffers[buffer], offset=packing.offset(place.start))
     offset = packing.bytes
     for slot in slots:
         for tenant in slot.tenants:

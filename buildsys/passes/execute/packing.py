@@ -1,17 +1,19 @@
 """Packs the tensors whose sizes are multiples of one expression, such as the batch, as tightly as fixed ones.
 
-Their offsets are multiples of it too, so what does not overlap at one shape overlaps at none.
+Their offsets are multiples of it too, but for alignment, so what does not overlap at one shape overlaps at none.
 """
 
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from buildsys.ir.execute import ALIGNMENT, Plan
-from buildsys.ir.symbolic import Index, evaluate, nonnegative, symbols, terms
+from buildsys.ir.symbolic import Index, evaluate, nonnegative, round_up, symbols, terms
 
 _TRIES = 8
 
@@ -25,7 +27,16 @@ class Packing:
 
     @property
     def bytes(self) -> Index:
-        return self.unit * _height(self.places)
+        return self.offset(_height(self.places))
+
+    def offset(self, start: int) -> Index:
+        """Aligned after it is multiplied, or a mask's byte for each token would take 256. What is rounded up moves by
+        less than the alignment, so all that starts later makes way by that much."""
+        return round_up(self.unit * start, ALIGNMENT) + ALIGNMENT * bisect_left(self._unaligned_starts, start)
+
+    @cached_property
+    def _unaligned_starts(self) -> list[int]:
+        return sorted({each.start for each in self.places.values() if each.start % ALIGNMENT})
 
 
 def pack(plan: Plan, lives: dict[int, range]) -> Packing:
@@ -35,14 +46,15 @@ def pack(plan: Plan, lives: dict[int, range]) -> Packing:
     for unit, count in factored.values():
         totals[unit] += count * evaluate(unit, plan.dimensions)
     unit = max(totals, key=totals.__getitem__, default=1)
-    counts = {buffer: count + -count % ALIGNMENT for buffer, (own, count) in factored.items() if own == unit}
+    counts = {buffer: count for buffer, (own, count) in factored.items() if own == unit}
     load: Counter[int] = Counter()
     for buffer, count in counts.items():
         load.update(dict.fromkeys(lives[buffer], count))
     peaks = {buffer: max(load[launch] for launch in lives[buffer]) for buffer in counts}
-    # No one order is best for all graphs: largest first, or those of the most crowded launch first.
+    # No one order is best for all graphs: largest first, those of the most crowded launch first, or the longest lived.
     by_size = sorted(counts, key=counts.__getitem__, reverse=True)
-    orders = (by_size, sorted(by_size, key=peaks.__getitem__, reverse=True))
+    by_life = sorted(counts, key=lambda buffer: len(lives[buffer]), reverse=True)
+    orders = (by_size, sorted(by_size, key=peaks.__getitem__, reverse=True), by_life)
     tries = (places for order in orders for places in _retried(order, counts, lives))
     best, least = next(tries), max(load.values(), default=0)
     while _height(best) > least and (places := next(tries, None)):
