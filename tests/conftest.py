@@ -39,6 +39,12 @@ def vulkan_device(monkeypatch, capfd):
     assert "Validation Error" not in printed and "Validation Warning" not in printed, printed
 
 
+@pytest.fixture
+def always_in_place(monkeypatch):
+    """Results take their operands' memory wherever they may, even if the arena is no smaller for it."""
+    monkeypatch.setattr("buildsys.passes.order.least_arena", lambda plans: list(plans)[-1])
+
+
 @pytest.fixture(params=["cpu", "cuda:sm_90a", "ascend:a2", "vulkan"])
 def arch(request):
     """Each target in turn."""

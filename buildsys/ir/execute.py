@@ -35,6 +35,7 @@ class Buffer:
     slot: Index = 0
     aliases: int | None = None  # the buffer whose memory it takes over, with the contents
     role: str = "none"  # of an input that takes text, or `fallback` for a weight that is seldom read
+    in_place_of: int | None = None  # an operand of its launch, which it overwrites element by element
 
     @property
     def bytes(self) -> Index:

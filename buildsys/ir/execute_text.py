@@ -13,6 +13,7 @@ def format_plan(plan: Plan) -> str:
     for number, buffer in enumerate(plan.buffers):
         place = f"arena + {buffer.offset}" if buffer.place == "arena" else buffer.place
         place += f" slot {buffer.slot} + {buffer.offset}" if buffer.place in IN_SLOTS else ""
+        place += f", in place of buffer {buffer.in_place_of}" if buffer.in_place_of is not None else ""
         lines.append(f"buffer {number}: {buffer.dtype}{list(buffer.shape)} in {place}  # {buffer.name}")
     for number, launch in enumerate(plan.launches):
         lines.append(f"launch {number}: {list(launch.reads)} -> {list(launch.writes)}, after {list(launch.after)}")

@@ -61,8 +61,12 @@ def _verify_arena(
         end = start + size
         if start % ALIGNMENT or start < 0 or end > arena:
             raise VerifierError(f"internal error: buffer {number} is misaligned or outside the arena")
+        own_launch = users[number] & -users[number]
         for other_start, other_end, other in occupants:
-            if other != buffer.aliases and other_start < end and start < other_end and users[other] & ~finished:
+            if other == buffer.aliases or other_start >= end or start >= other_end:
+                continue
+            is_in_place = other == buffer.in_place_of and (other_start, other_end) == (start, end)
+            if users[other] & ~(finished | own_launch * is_in_place):
                 raise VerifierError(f"internal error: buffers {other} and {number} overlap while both are live")
         occupants = [each for each in occupants if not (start <= each[0] and each[1] <= end)]
         occupants.append((start, end, number))

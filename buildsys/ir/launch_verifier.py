@@ -18,6 +18,9 @@ def verify_launches(plan: Plan, kernels: Mapping[str, Kernel], memory: Mapping[s
             buffers = [plan.buffers[each] for each in call.buffers]
             for fault in _call_faults(call, buffers, kernels, max(memory.values())):
                 raise VerifierError(f"internal error: {fault}, in launch {number} of {call.kernel}")
+        if any(plan.buffers[each].in_place_of is not None for each in launch.writes):
+            for call in (each for each in launch.calls if not kernels[each.kernel].can(Ability.STORES_IN_PLACE)):
+                raise VerifierError(f"internal error: {call.kernel} cannot store in place, in launch {number}")
 
 
 def _call_faults(call: Call, buffers: Sequence[Buffer], kernels: Mapping[str, Kernel], room: int) -> Iterator[str]:

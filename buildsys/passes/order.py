@@ -21,8 +21,9 @@ from buildsys.ir.tile import TileGraph
 from buildsys.ir.tile_text import format_tile_graph
 from buildsys.ir.tile_verifier import verify_tile_graph
 from buildsys.passes.dump import Dump
-from buildsys.passes.execute.arena import in_one_line, plan_arena, plan_roomy_arena
+from buildsys.passes.execute.arena import in_one_line, least_arena, plan_arena, plan_roomy_arena
 from buildsys.passes.execute.chains import chain_launches
+from buildsys.passes.execute.in_place import store_in_place
 from buildsys.passes.execute.persistent import stitch_persistent
 from buildsys.passes.execute.plan import Lowered, kernel_name, list_launches, lower_kernels
 from buildsys.passes.execute.steering import steer_loops
@@ -282,7 +283,12 @@ def lower_tiles(tiles: TileGraph, target: Target, options: TargetOptions, dump: 
     schedules = {kernel_name(group, each.schedule): each.schedule for group in tiles.groups for each in group.variants}
     if target.chaining and "chain_launches" not in options.disabled_passes:
         plan, kernels = chain_launches(plan, tiles, kernels, schedules, target.chaining, options.fusion)
-    plan = plan_roomy_arena(plan, reuse, options.workspace) if persistence else plan_arena(plan, reuse)
+    if persistence:
+        plan = plan_roomy_arena(plan, reuse, options.workspace)
+    else:
+        # Tensors that follow each other in place live as long as all together, which may pack worse.
+        plans = [plan, store_in_place(plan, tiles.groups, kernels)] if reuse else [plan]
+        plan = least_arena(plan_arena(each, reuse) for each in plans)
     if "parallel_branches" in options.disabled_passes:
         plan = in_one_line(plan)
     dump.after("plan_arena", "execute", partial(format_plan, plan))

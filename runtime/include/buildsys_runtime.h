@@ -228,7 +228,8 @@ buildsys_status buildsys_encode(buildsys_context* context, const int32_t* ids, c
                                 const int64_t* offsets, size_t texts, float* results, size_t capacity);
 
 // For profilers: the launches of a run, in order. A launch reads what the latest run left in the context's memory, and
-// spoils that run's outputs. `kernel` is the one chosen for the bound shapes, or NULL if there is nothing to do.
+// spoils that run's outputs and perhaps its own operands. `kernel` is the one chosen for the bound shapes, or NULL if
+// there is nothing to do.
 size_t buildsys_launch_count(const buildsys_model* model);
 buildsys_status buildsys_launch_kernel(buildsys_context* context, size_t position, const char** kernel);
 buildsys_status buildsys_submit_launch(buildsys_context* context, size_t position);

@@ -94,6 +94,11 @@ class TaskBuilder:
             "run_task", (self.task, self.thread), (shared,), (For(turn, turns, "serial", tuple(body)),)
         )
 
+    @property
+    def recomputes(self) -> bool:
+        """Whether threads past an edge, in what `build` made, compute elements that other threads store."""
+        return bool(self.store_conditions) or self._is_unrolled()
+
     def _is_unrolled(self) -> bool:
         """Whether a thread's steps along a row are few, and each is a short scalar map."""
         operations, stores = self.program.operations, self.program.regions["store"].stores

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from buildsys.ir import tile
-from buildsys.ir.block import Dispatch, Kernel, Record
+from buildsys.ir.block import Ability, Dispatch, Kernel, Record
 from buildsys.ir.indexing import coordinates_in, extent_of, strides_of
 from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, evaluate, substitute
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block import register_tiles
 from buildsys.passes.block.generic import TaskBuilder, row_reductions, task_count
-from buildsys.passes.block.kernel import make_kernel
+from buildsys.passes.block.kernel import make_kernel, reports_errors
 
 _SIMD_LANES = 16
 _WIDEST_TILE = 4096
@@ -158,7 +158,10 @@ class GenericTemplate:
         builder = TaskBuilder(register_tiles.with_rows_together(program, together), tiled, self.warp, self.vector_bytes)
         function = builder.build()
         dispatch = Dispatch(task_count(program, schedule), builder.threads, builder.shared_bytes)
-        return make_kernel(program, schedule, name, self.record, [function], dispatch)
+        record = self.record
+        if builder.recomputes and reports_errors(program):
+            record = replace(record, abilities=record.abilities & ~Ability.STORES_IN_PLACE)
+        return make_kernel(program, schedule, name, record, [function], dispatch)
 
     def _schedule(
         self, rows: int, columns: int, lanes: int, row_threads: int, column_threads: int, together: int = 1

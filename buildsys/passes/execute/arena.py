@@ -7,7 +7,7 @@ expression that is valid at every shape. Where that saves memory, most tensors a
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from buildsys.ir.execute import ALIGNMENT, Plan
@@ -31,14 +31,23 @@ def plan_arena(plan: Plan, reuse: bool) -> Plan:
     if not reuse:
         return in_slots
     aliased = {each.aliases for each in plan.buffers}
-    lives = {
-        buffer: range(numbers[0], max(numbers) + 1)
-        for buffer, numbers in plan.users().items()
-        if plan.buffers[buffer].place == "arena" and plan.buffers[buffer].aliases is None and buffer not in aliased
-    }
-    packed = _arranged(plan, reuse, packing=pack(plan, lives))
+    lives: dict[int, range] = {}
+    owners: dict[int, int] = {}  # by buffer, the first of those that follow each other in place
+    for buffer, numbers in plan.users().items():
+        own = plan.buffers[buffer]
+        if own.place == "arena" and own.aliases is None and buffer not in aliased:
+            owner = owners[buffer] = buffer if own.in_place_of is None else owners[own.in_place_of]
+            lives[owner] = range(lives[owner].start if owner in lives else numbers[0], max(numbers) + 1)
+    packing = pack(plan, lives)
+    places = {buffer: packing.places[owner] for buffer, owner in owners.items() if owner in packing.places}
+    packed = _arranged(plan, reuse, packing=replace(packing, places=places))
     saved = evaluate(in_slots.arena_bytes - packed.arena_bytes, plan.dimensions)
     return packed if saved >= _WORTHWHILE_BYTES else in_slots
+
+
+def least_arena(plans: Iterable[Plan]) -> Plan:
+    """Of those that tie, the first."""
+    return min(plans, key=lambda each: evaluate(each.arena_bytes, each.dimensions))
 
 
 def _arranged(plan: Plan, reuse: bool, lag: int = 0, packing: Packing = _NOTHING_PACKED) -> Plan:
@@ -46,19 +55,20 @@ def _arranged(plan: Plan, reuse: bool, lag: int = 0, packing: Packing = _NOTHING
     ending: dict[int, list[int]] = {}
     for buffer, numbers in plan.users().items():
         ending.setdefault(max(numbers), []).append(buffer)
-    aliased = {each.aliases for each in plan.buffers}
+    taken_over = {base for each in plan.buffers for base in (each.aliases, each.in_place_of)}
     slots: list[_Slot] = []
     free: list[_Slot] = []
     homes: dict[int, _Slot] = {}
     for number, launch in enumerate(plan.launches):
         for buffer in launch.writes:
-            if plan.buffers[buffer].place != "arena" or buffer in packing.places:
+            own = plan.buffers[buffer]
+            if own.place != "arena" or buffer in packing.places:
                 continue
-            if (base := plan.buffers[buffer].aliases) is not None:
+            if (base := own.in_place_of if own.aliases is None else own.aliases) is not None:
                 homes[buffer] = homes[base]
                 homes[buffer].tenants.append(buffer)
                 continue
-            size = plan.buffers[buffer].bytes
+            size = own.bytes
             typical = evaluate(size, plan.dimensions)
             if slot := _best_fit([each for each in free if each.unknown.isdisjoint(symbols(size))], typical):
                 free.remove(slot)
@@ -68,7 +78,7 @@ def _arranged(plan: Plan, reuse: bool, lag: int = 0, packing: Packing = _NOTHING
             slot.tenants.append(buffer)
             homes[buffer] = slot
         if reuse:
-            free += [homes[each] for each in ending.get(number - lag, ()) if each in homes and each not in aliased]
+            free += [homes[each] for each in ending.get(number - lag, ()) if each in homes and each not in taken_over]
     buffers = list(plan.buffers)
     for buffer, place in packing.places.items():
         buffers[buffer] = replace(buffers[buffer], offset=packing.offset(place.start))
@@ -101,7 +111,7 @@ def with_edges(plan: Plan, homes: Mapping[int, Sequence[Hashable]], posted: Cont
                 )
             else:
                 evicted = {tenants[part] for part in homes.get(buffer, ()) if part in tenants}
-                overwrites.update(user for each in evicted for user in users[each])
+                overwrites.update(user for each in evicted for user in users[each] if user != number)
             tenants |= dict.fromkeys(homes.get(buffer, ()), buffer)
         launches.append(replace(launch, after=tuple(sorted(after | overwrites)), overwrites=tuple(sorted(overwrites))))
         unawaited -= after | overwrites

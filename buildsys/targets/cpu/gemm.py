@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from buildsys.ir.block import Dispatch, Kernel, Layout, Record
+from buildsys.ir.block import Ability, Dispatch, Kernel, Layout, Record
 from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import flatten, strides_of
 from buildsys.ir.operations import TRANSCENDENTAL
@@ -159,6 +159,7 @@ class GemmTemplate:
         depth = program.extent("depth")
         record = _Gemm(
             "cpu/gemm.c.j2",
+            abilities=Ability.STORES_IN_PLACE,
             grid=grid,
             left=left,
             right=right,

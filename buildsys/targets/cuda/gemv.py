@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from buildsys.ir import tile
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Ability, Dispatch, Kernel
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Symbol, bounds
 from buildsys.ir.target import TakesGates, TileRequest
@@ -84,7 +84,7 @@ class Gemv(TakesGates):
             "CONSTANT_WEIGHTS": all(program.parameters[each.parameter].constant for each in loads),
         }
         hooks = [lower_hook(program, region, lanes, dtype=program.operand_type) for region in ("left", "right")]
-        record = CudaRecord("cuda/gemv.cu.j2", constants=constants, grid=grid)
+        record = CudaRecord("cuda/gemv.cu.j2", abilities=Ability.STORES_IN_PLACE, constants=constants, grid=grid)
         dispatch = Dispatch(grid.tasks, depth // lanes, schedule.footprint["shared"])
         functions = [*hooks, lower_hook(program, "store", program.gates)]
         return make_kernel(program, schedule, name, record, functions, dispatch)

@@ -10,15 +10,16 @@ from buildsys.passes.block.generic_template import GenericTemplate
 from buildsys.passes.block.kernel import parameter_buffers
 from buildsys.targets.cuda.record import CudaRecord
 
-GENERIC = CudaRecord("cuda/generic.cu.j2", abilities=Ability.SPLITS_AT_WAIT)
+GENERIC = CudaRecord("cuda/generic.cu.j2", abilities=Ability.SPLITS_AT_WAIT | Ability.STORES_IN_PLACE)
 _SMALL_BYTES = 32 * 1024
 
 
 @dataclass(frozen=True)
 class GenericShell(GenericTemplate):
     def lower(self, program: Program, schedule: Schedule, name: str) -> Kernel:
-        record = replace(GENERIC, small_constants=small_constants(program))
-        return replace(super().lower(program, schedule, name), record=record)
+        kernel = super().lower(program, schedule, name)
+        record = replace(GENERIC, abilities=kernel.record.abilities, small_constants=small_constants(program))
+        return replace(kernel, record=record)
 
 
 def small_constants(program: Program) -> list[Buffer]:

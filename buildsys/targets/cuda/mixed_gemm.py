@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 
-from buildsys.ir.block import Dispatch, Kernel, Layout
+from buildsys.ir.block import Ability, Dispatch, Kernel, Layout
 from buildsys.ir.dtypes import DType
 from buildsys.ir.symbolic import Symbol, bounds, minimum
 from buildsys.ir.target import TakesGates, TileRequest, choose
@@ -202,6 +202,7 @@ class MixedGemm(TakesGates):
         }
         record = _Record(
             "cuda/mixed_gemm.cu.j2",
+            abilities=Ability.STORES_IN_PLACE,
             constants=constants,
             shared=shape.layout,
             grid=grid,

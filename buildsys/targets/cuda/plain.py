@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import product
 
+from buildsys.ir.block import Ability
 from buildsys.ir.target import Template, TileRequest, choose
 from buildsys.ir.tile import Program, Schedule
 from buildsys.targets.cuda.chips import WARP, Chip
@@ -20,7 +21,8 @@ _COLUMNS = (64, 128)
 
 def plain_templates(chip: Chip, gemm: Template, attention: Template) -> tuple[Template, Template]:
     """Each takes what its counterpart on the tensor cores refuses."""
-    gpu = Gpu(CudaRecord("cuda/portable.cu.j2"), chip.sm_count, chip.cycles_per_microsecond, chip.shared_limit(), WARP)
+    record = CudaRecord("cuda/portable.cu.j2", abilities=Ability.STORES_IN_PLACE)
+    gpu = Gpu(record, chip.sm_count, chip.cycles_per_microsecond, chip.shared_limit(), WARP)
     return _Gemm("plain_gemm", gpu, gemm), _Attention("plain_attention", gpu, attention)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Ability, Dispatch, Kernel
 from buildsys.ir.symbolic import Symbol, bounds
 from buildsys.ir.target import TakesGates, TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule, Strided
@@ -86,7 +86,9 @@ class SlicedGemm(TakesGates):
             "DEPTH_RESIDUE": program.extent("depth") != depth,
         }
         hooks = [lower_hook(program, region, UNIT, dtype=program.operand_type) for region in ("left", "right")]
-        record = CudaRecord("cuda/sliced_gemm.cu.j2", constants=constants, grid=grid, fetches=fetches)
+        record = CudaRecord(
+            "cuda/sliced_gemm.cu.j2", abilities=Ability.STORES_IN_PLACE, constants=constants, grid=grid, fetches=fetches
+        )
         dispatch = Dispatch(grid.tasks, warps * WARP, schedule.footprint["shared"])
         return make_kernel(program, schedule, name, record, [*hooks, *epilogue], dispatch)
 

@@ -108,7 +108,7 @@ class StreamingGemv(TakesGates):
             "cuda/streaming_gemv.cu.j2",
             weights,
             program.weight_format,
-            abilities=Ability.SPLITS_AT_WAIT | Ability.HOSTS_CHAIN,
+            abilities=Ability.SPLITS_AT_WAIT | Ability.HOSTS_CHAIN | Ability.STORES_IN_PLACE,
             constants={
                 "ROWS": rows,
                 "COLUMNS": columns,

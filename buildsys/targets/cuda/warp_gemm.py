@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
 
-from buildsys.ir.block import Dispatch, Kernel
+from buildsys.ir.block import Ability, Dispatch, Kernel
 from buildsys.ir.symbolic import Symbol
 from buildsys.ir.target import TakesGates, TileRequest, TilingError, choose
 from buildsys.ir.tile import Kind, Program, Schedule
@@ -134,6 +134,7 @@ class WarpGemm(TakesGates):
         }
         record = CudaRecord(
             "cuda/warp_gemm.cu.j2",
+            abilities=Ability.STORES_IN_PLACE,
             constants=constants,
             grid=grid,
             operands=operands,

@@ -22,7 +22,7 @@ from buildsys.passes.block.fetches import (
     table_loads,
     varies_by_row,
 )
-from buildsys.passes.block.kernel import make_kernel, tile_grid
+from buildsys.passes.block.kernel import make_kernel, reports_errors, tile_grid
 from buildsys.targets.cuda.chips import WARP, WARPGROUP, Chip, Feature, register_limit
 from buildsys.targets.cuda.gemm_cost import Facts, Work, keeps_weights, microseconds
 from buildsys.targets.cuda.gemm_shape import BOX_COLUMNS, BOX_ROWS, WGMMA_ROWS, GemmShape
@@ -223,9 +223,13 @@ class WarpgroupGemm(TakesGates):
         if shape.rows <= WGMMA_ROWS and not shape.persistent and right.may_stream and _is_plain(program):
             # The next kernel's blocks may start loading at once, unless they would slow this one's many K steps.
             constants["STARTS_LATER_AT_ONCE"] = not constants["REFILLS"] or (shape.split == 1 and facts.gates == 1)
+        abilities = Ability.NEVER_SPILLS if facts.is_light and not facts.fills else Ability.NONE
+        # Before a TMA store, pieces beyond the edge are computed and checked too, from loads that are clamped.
+        if not (result and (constants["ROW_RESIDUE"] or constants["COLUMN_RESIDUE"]) and reports_errors(program)):
+            abilities |= Ability.STORES_IN_PLACE
         record = _Record(
             "cuda/warpgroup_gemm.cu.j2",
-            abilities=Ability.NEVER_SPILLS if facts.is_light and not facts.fills else Ability.NONE,
+            abilities=abilities,
             constants=constants,
             shared=shape.layout,
             grid=grid._replace(row=grid.row + (rank * shape.rows if shape.multicast > 1 else 0)),
