@@ -33,6 +33,7 @@ def test_every_schedule_of_attention_on_hopper(llama_on_cuda):
 
 
 def test_attention_with_more_blocks_on_an_sm(tmp_path, monkeypatch):
+    monkeypatch.setattr("buildsys.targets.cuda.paged_attention._REGISTERS", 160)  # as many as wider heads take
     monkeypatch.setattr(PagedAttention, "cost", lambda self, _, schedule, sizes: 2 - schedule.options["high_occupancy"])
     built = Generating(tmp_path, decoder(layers=1), f"{HOPPER}, precision: fp16", 1e-2)
     kernels = built.model.manifest["targets"][built.model.target]["kernels"]

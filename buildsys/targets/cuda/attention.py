@@ -29,7 +29,6 @@ from buildsys.targets.cuda.operands import (
     slab_width,
 )
 from buildsys.targets.cuda.paged_attention import PagedAttention
-from buildsys.targets.cuda.query_attention import QueryAttention
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import (
     HALF_TYPES,
@@ -135,7 +134,8 @@ class FlashAttention:
         if PagedAttention(self.chip).refusal(program) is None:
             return []  # This template would read the cache once for each head of a group.
         check_inner(request, {"m": (64,), "n": (request.n or 64,), "k": (16,)}, "one wgmma is 64 x n x 16")
-        for smaller in self._fallbacks(program, request):
+        # The usual tiles, then fewer keys, then one stage: deep queries leave little of shared memory.
+        for smaller in (TileRequest(), TileRequest(k=16), TileRequest(k=16, buffers=1)):
             shapes = list(self._shapes(program, smaller.overridden_by(request)))
             if fitting := [shape.schedule(self.name) for shape in shapes if self._fits(program, shape)]:
                 return fitting
@@ -144,13 +144,6 @@ class FlashAttention:
             f"the tile needs {least.shared_bytes} bytes of shared memory and {self._registers(program, least)} "
             f"registers a thread; there are {self.chip.shared_limit()} and {least.register_limit}"
         )
-
-    def _fallbacks(self, program: Program, request: TileRequest) -> tuple[TileRequest, ...]:
-        """The usual tiles, then fewer keys, then one stage: deep queries leave little of shared memory."""
-        is_covered = request == TileRequest() and QueryAttention(self.chip).refusal(program) is None
-        if is_covered and not _is_wide(program):
-            return (TileRequest(),)
-        return TileRequest(), TileRequest(k=16), TileRequest(k=16, buffers=1)
 
     def _fits(self, program: Program, shape: _Shape) -> bool:
         has_registers = self._registers(program, shape) <= shape.register_limit
