@@ -4,8 +4,12 @@ import pytest
 from buildsys_runtime.engine import Engine
 
 from buildsys.ir.dtypes import DType
+from buildsys.ir.target import TileRequest
+from buildsys.passes.tile.schedule import typical_sizes
+from buildsys.targets import find_target
 from tests.cuda.graphs import attention, dense
-from tests.generation.decoders import POISON, SINKS, Generating, continued, decoder, prompt_of
+from tests.generation.decoders import POISON, SINKS, Generating, continued, decoder, prompt_of, write_recipe
+from tests.generation.test_paging import lowered
 from tests.support import Case
 from tests.vulkan.test_vulkan_cases import build_validated
 
@@ -47,3 +51,15 @@ def test_prompts_and_decoding_share_the_paged_cache(tmp_path):
         (drawn,) = continued(engine, [prompt_of(5)], max_tokens=8, temperature=5, top_k=3, seed=1)
         ranks = [[token for token, _ in event.top].index(event.token) for event in drawn.events]
         assert 0 < max(ranks) < 3
+
+
+def test_attention_by_fma_is_charged_for_every_sequence(tmp_path):
+    """Or else it would look cheaper than cooperative matrices for many prompts."""
+    recipe = write_recipe(tmp_path, decoder(layers=1), "target: vulkan, precision: fp16", "{batch: {max: 1024}}")
+    tiles, template = lowered(recipe).tiles, find_target("vulkan").template("attention")
+    (group,) = (each for each in tiles.groups if each.program.kind == "attention")
+    program, ragged = group.program, group.program.ragged
+    by_fma = template.schedules(program, TileRequest(m=8, k=64))[0]
+    sizes = typical_sizes(group, tiles) | {ragged.length: 32}
+    few, many = (template.cost(program, by_fma, sizes | {ragged.sequences: count}) for count in (256, 1024))
+    assert many > 3.5 * few

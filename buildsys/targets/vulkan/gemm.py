@@ -124,9 +124,12 @@ class VulkanGemm(InSpirv, PortableGemm, TakesGates):
         if program.operand_type is not DType.FLOAT16:
             return LAUNCH_MICROSECONDS + super().cost(program, schedule, sizes)
         shape, tasks = _Cooperative.of(schedule), evaluate(schedule.tasks(program), sizes)
-        depth = math.ceil(evaluate(program.extent("depth"), sizes) / shape.depth) * shape.depth
-        loaded, per_sm = 2 * depth * (shape.rows + shape.columns), math.ceil(tasks / self.gpu.sm_count)
-        alone = 0.4 + loaded / _SM_BYTES + (loaded / _THREAD_BYTES + shape.area / _THREAD_RESULTS) / shape.threads
+        steps = math.ceil(evaluate(program.extent("depth"), sizes) / shape.depth)
+        # A K tile of 32 has too few loads in flight, and takes a quarter longer for its bytes.
+        loaded = 2 * steps * max(shape.depth, 40) * (shape.rows + shape.columns)
+        alone = 0.2 + 0.02 * steps + loaded / _SM_BYTES
+        alone += (loaded / _THREAD_BYTES + shape.area / _THREAD_RESULTS) / shape.threads
+        per_sm = math.ceil(tasks / self.gpu.sm_count)
         waves = math.ceil(per_sm / shape.workgroups_per_sm)
         working = waves * alone + (per_sm - waves) * (loaded / _SHARING_BYTES + shape.area / _SHARING_RESULTS)
         reading = _reading_weights(program, sizes) + tasks * loaded / _L2_BYTES
