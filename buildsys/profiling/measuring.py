@@ -174,7 +174,7 @@ def _traces(runs: Runs, seconds: float) -> Iterator[Array]:
         else:
             tasks[:, 2:] -= tasks[:, 2].min() if len(tasks) else 0
             yield tasks.copy()
-            if time.perf_counter() > (end or 0):
+            if time.perf_counter() > (end or 0) or not len(tasks):  # Without timestamps, every trace is empty.
                 return
 
 
