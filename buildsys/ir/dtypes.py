@@ -69,7 +69,7 @@ class DType(Enum):
     @property
     def arithmetic(self) -> DType:
         """The type a loaded element has. fp16 and bf16 are storage types: kernels compute on them in float32."""
-        return DType.FLOAT32 if self in (DType.FLOAT16, DType.BFLOAT16) else self
+        return DType.FLOAT32 if self in HALF_TYPES else self
 
     @property
     def lowest(self) -> float | int:
@@ -80,4 +80,5 @@ class DType(Enum):
         return np.inf if self.is_float else 1 if self is DType.BOOL else int(np.iinfo(self.numpy).max)
 
 
+HALF_TYPES = (DType.FLOAT16, DType.BFLOAT16)
 STORED_TYPES = tuple(each for each in DType if each not in (DType.TFLOAT32, DType.FLOAT8))

@@ -9,7 +9,7 @@ from functools import partial
 
 from buildsys.errors import BuildError, VerifierError
 from buildsys.ir.block_text import format_kernels
-from buildsys.ir.dtypes import DType
+from buildsys.ir.dtypes import HALF_TYPES, DType
 from buildsys.ir.execute_text import format_plan
 from buildsys.ir.execute_verifier import verify_plan
 from buildsys.ir.launch_verifier import verify_launches
@@ -85,8 +85,6 @@ from buildsys.passes.tile.scalars import share_programs
 from buildsys.passes.tile.schedule import choose_schedules, with_typical_schedules
 from buildsys.recipe.options import TargetOptions
 
-_HALF_TYPES = (DType.FLOAT16, DType.BFLOAT16)
-
 
 def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Callable[[Graph], Graph]]]:
     may_alias = target.aliases_stores and "scatter_in_place" not in options.disabled_passes
@@ -121,7 +119,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
         ("fold_scales", fold_scales),
         ("merge_contractions", merge_contractions),
         ("inline_views", inline_views),
-        ("split_gated", partial(split_gated, at_any_size=interleaves and options.precision in _HALF_TYPES)),
+        ("split_gated", partial(split_gated, at_any_size=interleaves and options.precision in HALF_TYPES)),
         ("choose_layouts", choose_layouts),
         ("choose_algorithms", partial(choose_algorithms, options=options, rates=target.rates)),
         ("split_groups", partial(split_groups, target=target, precision=options.precision)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from buildsys.ir import scalar
-from buildsys.ir.dtypes import DType
+from buildsys.ir.dtypes import HALF_TYPES
 from buildsys.ir.indexing import bind, coordinates, extent_of, strides_of
 from buildsys.ir.scalar import Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Shape, round_up
@@ -21,7 +21,7 @@ _SHORTEST_K, _FEWEST_USES = 64, 128
 def align_rows(graph: Graph, target: Target) -> Graph:
     rewriter = Rewriter(graph)
     for node in graph.nodes:
-        if isinstance(node, Contract) and node.operand_type in (DType.FLOAT16, DType.BFLOAT16):
+        if isinstance(node, Contract) and node.operand_type in HALF_TYPES:
             rewriter.nodes += _aligned(node, target.copy_alignment[node.operand_type], graph)
         else:
             rewriter.nodes.append(node)

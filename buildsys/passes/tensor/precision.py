@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from buildsys.ir import scalar
-from buildsys.ir.dtypes import DType
+from buildsys.ir.dtypes import HALF_TYPES, DType
 from buildsys.ir.indexing import coordinates
 from buildsys.ir.scalar import Load, Product, Scalar, Value
 from buildsys.ir.target import Target
@@ -19,8 +19,6 @@ from buildsys.passes.tensor.ranges import Ranges
 from buildsys.passes.tensor.rewriting import Rewriter
 from buildsys.passes.tensor.sensitivity import find_sensitive
 from buildsys.passes.tensor.state import with_cache_type
-
-_HALF_TYPES = (DType.FLOAT16, DType.BFLOAT16)
 
 _Wanted: TypeAlias = dict[Node, DType | None]
 
@@ -40,7 +38,7 @@ def choose_precision(graph: Graph, target: Target, precision_of: Callable[[Seque
 def asked_operand_type(node: Attention, target: Target, precision: DType | None) -> DType:
     """What `choose_precision` will have it multiply in, unless its operands' ranges say otherwise."""
     asked = target.int8_fallback if precision in (DType.INT8, DType.FLOAT8) else precision or _type_in_model(node)
-    return asked if asked in _HALF_TYPES and asked in target.operand_types else DType.FLOAT32
+    return asked if asked in HALF_TYPES and asked in target.operand_types else DType.FLOAT32
 
 
 def _with_tf32(graph: Graph, wanted: _Wanted, allowed: set[Node]) -> tuple[Graph, _Wanted]:
@@ -63,7 +61,7 @@ class _Chooser:
         self.graph, self.target, self.wanted = graph, target, wanted
         self.rewriter = Rewriter(graph)
         self.types: dict[DType | None, NarrowType] = {}
-        if used := [each for each in _HALF_TYPES if each in wanted.values()]:
+        if used := [each for each in HALF_TYPES if each in wanted.values()]:
             ranges = Ranges(graph)
             sensitive = find_sensitive(graph, ranges, DType.FLOAT16 in used)
             self.types = {each: NarrowType(each, ranges, sensitive) for each in used}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache, partial
 
 from buildsys.errors import BuildError
-from buildsys.ir.dtypes import DType
+from buildsys.ir.dtypes import HALF_TYPES, DType
 from buildsys.ir.target import Concurrency, Peak, Target, Template
 from buildsys.targets.cuda.attention import FlashAttention
 from buildsys.targets.cuda.backend import CudaBackend
@@ -23,7 +23,6 @@ from buildsys.targets.cuda.query_attention import QueryAttention
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.sliced_gemm import SlicedGemm
 from buildsys.targets.cuda.streaming_gemv import StreamingGemv
-from buildsys.targets.cuda.tiles import HALF_TYPES
 from buildsys.targets.cuda.warp_gemm import WarpGemm
 from buildsys.targets.cuda.warpgroup_gemm import WarpgroupGemm
 from buildsys.targets.custom import CustomTemplate

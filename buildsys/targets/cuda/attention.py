@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from buildsys.ir.block import Ability, Dispatch, Kernel, Layout
-from buildsys.ir.dtypes import DType
+from buildsys.ir.dtypes import HALF_TYPES, DType
 from buildsys.ir.symbolic import Index, Symbol, bounds, coordinate, evaluate, maximum, minimum, substitute
 from buildsys.ir.target import WIDEST_HEAD, TileRequest, TilingError, choose
 from buildsys.ir.tensor import KEY_RANGES
@@ -31,7 +31,6 @@ from buildsys.targets.cuda.operands import (
 from buildsys.targets.cuda.paged_attention import PagedAttention
 from buildsys.targets.cuda.record import CudaRecord
 from buildsys.targets.cuda.tiles import (
-    HALF_TYPES,
     ceiling,
     check_inner,
     extents_at,

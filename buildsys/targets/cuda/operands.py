@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from buildsys.ir import tile
 from buildsys.ir.block import Function, TensorMap
-from buildsys.ir.dtypes import DType
+from buildsys.ir.dtypes import HALF_TYPES, DType
 from buildsys.ir.indexing import strides_of, unflatten
 from buildsys.ir.operations import ROUNDINGS, TRANSCENDENTAL
 from buildsys.ir.symbolic import (
@@ -28,7 +28,7 @@ from buildsys.passes.block.hooks import lower_hook
 from buildsys.passes.block.indirect import lower_row_hook
 from buildsys.passes.block.kernel import parameter_buffers
 from buildsys.passes.block.lanes import known_factor
-from buildsys.targets.cuda.tiles import HALF_TYPES, per_program
+from buildsys.targets.cuda.tiles import per_program
 
 ALIGNMENT = 16  # bytes, of addresses and strides
 UNIT = ALIGNMENT // 2  # fp16 or bf16 elements

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from buildsys.ir.block import Ability, Dispatch, Kernel
+from buildsys.ir.dtypes import HALF_TYPES
 from buildsys.ir.symbolic import Symbol, bounds
 from buildsys.ir.target import TakesGates, TileRequest
 from buildsys.ir.tile import Kind, Program, Schedule, Strided
@@ -16,7 +17,7 @@ from buildsys.passes.block.kernel import make_kernel, tile_grid
 from buildsys.targets.cuda.chips import WARP, Chip
 from buildsys.targets.cuda.operands import UNIT, runs_along
 from buildsys.targets.cuda.record import CudaRecord
-from buildsys.targets.cuda.tiles import HALF_TYPES, ceiling, extents_at, not_wasteful
+from buildsys.targets.cuda.tiles import ceiling, extents_at, not_wasteful
 
 _FEW_ROWS = 256
 _ROWS, _COLUMNS, _WARPS = (16, 32), (8, 16, 32, 64), (2, 4, 8, 16)

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import TypeVar
 
-from buildsys.ir.dtypes import DType
+from buildsys.ir.dtypes import HALF_TYPES, DType
 from buildsys.ir.symbolic import Index, Symbol, bounds, evaluate
 from buildsys.ir.target import TileRequest, TilingError, choose
 from buildsys.ir.tile import Program, Schedule
 
-HALF_TYPES = (DType.FLOAT16, DType.BFLOAT16)
 # Half of an H100's L2; and the side of the square that one wave of large tiles covers, which makes it read the least.
 _CACHED_WEIGHT_BYTES, _BAND_COLUMNS = 24 << 20, 2048
 _BANDED_ROWS = 128
