@@ -9,13 +9,15 @@ from buildsys.ir.symbolic import evaluate
 from buildsys.passes.execute.packing import pack
 from tests.support import Case
 
+WIDE_THEN_NARROW = """(float[n, 8] x) => (float[n, 8] y) {
+    wide = MatMul(x, up)  thin = MatMul(wide, down)
+    a = MatMul(thin, u)  b = MatMul(a, v)  c = MatMul(b, w)  ab = Mul(a, b)  s = Add(c, ab)  y = MatMul(s, t)
+}"""
+
 
 def test_small_tensors_share_the_place_of_a_large_one():
     case = Case(
-        """(float[n, 8] x) => (float[n, 8] y) {
-             wide = MatMul(x, up)  thin = MatMul(wide, down)
-             a = MatMul(thin, u)  b = MatMul(a, v)  c = MatMul(b, w)  ab = Mul(a, b)  s = Add(c, ab)  y = MatMul(s, t)
-           }""",
+        WIDE_THEN_NARROW,
         {"up": (8, 768), "down": (768, 8), "u": (8, 256), "v": (256, 256), "w": (256, 256), "t": (256, 8)},
         ({"n": 1000}, {"n": 3}),
     )
@@ -42,10 +44,7 @@ def test_a_tensor_that_outlives_the_largest_leaves_no_gap():
 
 def test_rows_of_any_length_are_packed_with_no_padding():
     case = Case(
-        """(float[n, 8] x) => (float[n, 8] y) {
-             wide = MatMul(x, up)  thin = MatMul(wide, down)
-             a = MatMul(thin, u)  b = MatMul(a, v)  c = MatMul(b, w)  ab = Mul(a, b)  s = Add(c, ab)  y = MatMul(s, t)
-           }""",
+        WIDE_THEN_NARROW,
         {"up": (8, 131), "down": (131, 3), "u": (3, 33), "v": (33, 33), "w": (33, 33), "t": (33, 8)},
         ({"n": 20_000}, {"n": 3}, {"n": 1}, {"n": 0}, {"n": 77}),
     )
