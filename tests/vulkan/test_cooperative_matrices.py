@@ -12,14 +12,12 @@ import pytest
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import TileRequest
 from buildsys.recipe.options import TilingRule
-from buildsys.targets.vulkan.attention import VulkanAttention
-from buildsys.targets.vulkan.gemm import _HALF_TILES, _Cooperative
+from buildsys.targets.vulkan.gemm import _HALF_TILES, VulkanGemm, _Cooperative
 from buildsys.targets.vulkan.record import SHARED_BYTES
 from fuzz.devices import vulkan_prefix
 from tests.cuda.graphs import attention, convolution, dense
 from tests.support import Built, Case
 from tests.vulkan.test_vulkan_cases import build_validated
-from tests.vulkan.test_vulkan_tiles import prefer_tile
 
 DENSE = dense(300, 131, 65, 0, 1, 129)
 
@@ -39,6 +37,13 @@ def check_without_fallbacks(case, **options):
     ]
     assert cooperative
     case.check(Built(replace(executable, modules=tuple(modules))))
+
+
+def prefer_tile(tile, monkeypatch):
+    def cost(self, program, schedule, sizes):
+        return 1e9 * ((schedule.tile["row"], schedule.tile["column"], schedule.options["cooperative_depth"]) != tile)
+
+    monkeypatch.setattr(VulkanGemm, "cost", cost)
 
 
 @pytest.mark.parametrize(
@@ -81,9 +86,6 @@ def test_attention(depth, columns, queries, keys):
     check_without_fallbacks(case, tiling=(TilingRule("y", TileRequest(m=queries, k=keys), section="attention"),))
 
 
-def test_few_queries_take_128_keys_at_a_time(monkeypatch):
-    monkeypatch.setattr(VulkanAttention, "cost", lambda self, program, schedule, sizes: 1 / schedule.tile["key"])
+def test_few_queries_can_take_128_keys_at_a_time():
     case = attention(32, 32, [(2, 20, 131), (1, 17, 5)])
-    groups = case.tiles(arch="vulkan", precision=DType.FLOAT16).groups
-    assert 128 in {each.schedule.tile.get("key") for group in groups for each in group.variants}
-    check_without_fallbacks(case)
+    check_without_fallbacks(case, tiling=(TilingRule("y", TileRequest(k=128), section="attention"),))

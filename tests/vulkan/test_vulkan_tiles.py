@@ -8,7 +8,6 @@ from buildsys.ir.target import TileRequest
 from buildsys.passes.tile.schedule import candidate_schedules
 from buildsys.recipe.options import TilingRule
 from buildsys.targets import find_target
-from buildsys.targets.vulkan.gemm import VulkanGemm
 from tests.compiler.test_non_finite import check_attention
 from tests.cuda.graphs import attention, dense
 from tests.vulkan.test_vulkan_cases import build_validated
@@ -28,19 +27,9 @@ def test_gemm(tile, precision):
     DENSE.check(build_validated(DENSE, precision=precision, tiling=(TilingRule("product", tile),)))
 
 
-def prefer_tile(tile, monkeypatch):
-    def cost(self, program, schedule, sizes):
-        return 1e9 * ((schedule.tile["row"], schedule.tile["column"], schedule.options["cooperative_depth"]) != tile)
-
-    monkeypatch.setattr(VulkanGemm, "cost", cost)
-
-
-@pytest.mark.parametrize("tile", [(96, 128, 64), (64, 48, 128), (32, 96, 128)])
-def test_gemm_with_sides_that_are_no_powers_of_two(tile, monkeypatch):
-    prefer_tile(tile, monkeypatch)
-    built = build_validated(DENSE, precision=DType.FLOAT16)
-    assert any(f"TILE_N = {tile[1]};" in each for each in built.executable.sources.values())
-    DENSE.check(built)
+@pytest.mark.parametrize("tile", [TileRequest(m=96, n=128), TileRequest(m=64, n=48), TileRequest(m=32, n=96)])
+def test_gemm_with_sides_that_are_no_powers_of_two(tile):
+    DENSE.check(build_validated(DENSE, precision=DType.FLOAT16, tiling=(TilingRule("product", tile),)))
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,12 @@ class VulkanAttention(InSpirv, PortableAttention):
     def schedules(self, program: Program, request: TileRequest) -> list[Schedule]:
         choose("buffers", request.buffers, (1,), (), "keys have one buffer")
         head, is_half = _padded(program, "column", 4), program.operand_type is DType.FLOAT16
+        # Few queries leave room for more keys, and each step waits for memory once.
+        long_step = {"row": 16, "key": 128, "column": head}
+        is_wanted = request.m in (None, 16) and request.k in (None, 128) and _cooperative(program, long_step)
+        longer = [self._schedule(program, long_step)] if is_wanted else []
+        if longer and request.k:
+            return longer
         found = [
             self._schedule(program, {"row": rows, "key": keys, "column": columns})
             for rows in choose("queries", request.m, _SIDES, _SIDES, "a tile has 8 to 64")
@@ -88,10 +94,7 @@ class VulkanAttention(InSpirv, PortableAttention):
             for keys in choose("keys", request.k, _SIDES, _SIDES[not is_half :], "a step has 8 to 64")
             for columns in sorted({head, min(head, _VALUE_COLUMNS)})
         ]
-        # Few queries leave room for more keys, and each step waits for memory once.
-        long_step = {"row": 16, "key": 128, "column": head}
-        if request.m in (None, 16) and not request.k and _cooperative(program, long_step):
-            found.append(self._schedule(program, long_step))
+        found += longer
         if (needed := min(each.footprint["shared"] for each in found)) > SHARED_BYTES:
             raise TilingError(
                 f"the tile needs {needed} bytes, and shared memory has {SHARED_BYTES}; "

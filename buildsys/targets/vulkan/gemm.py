@@ -100,17 +100,19 @@ class VulkanGemm(InSpirv, PortableGemm, TakesGates):
             choose(f"the inner {key}", size, (16,), (), "a cooperative matrix is 16 x 16")
         choose("k", request.k, _KS, (), f"a tile's K is one of {_KS}")
         tile_k, buffers = request.k or TILE_K, request.buffers or 1
+        takes_half_tiles = program.operand_type is DType.FLOAT16 and not request.k and not request.buffers
+        in_half = [
+            self.schedule(rows, columns, tile_k, buffers=1, cooperative_depth=depth)
+            for rows, columns, depth in _HALF_TILES
+            if takes_half_tiles and request.m in (None, rows) and request.n in (None, columns)
+        ]
+        if in_half and not {request.m, request.n} <= {None, *_SIDES}:
+            return in_half
         found = [
             self.schedule(rows, columns, tile_k, buffers=buffers, cooperative_depth=request.k or _SHALLOW_K)
             for rows in choose("m", request.m, _SIDES, _SIDES, "a side is 64 or 128")
             for columns in choose("n", request.n, _SIDES, _SIDES, "a side is 64 or 128")
-        ]
-        if program.operand_type is DType.FLOAT16 and not request.k and not request.buffers:
-            found += (
-                self.schedule(rows, columns, tile_k, buffers=1, cooperative_depth=depth)
-                for rows, columns, depth in _HALF_TILES
-                if request.m in (None, rows) and request.n in (None, columns)
-            )
+        ] + in_half
         if (needed := found[0].footprint["shared"]) > SHARED_BYTES:
             rows, columns, _ = found[0].tile.values()
             most = SHARED_BYTES // (4 * (rows + columns))
