@@ -229,8 +229,8 @@ class Ability(Flag):
     HOSTS_CHAIN = auto()
     # Its schedule was chosen by an exact count of registers, so a spill is a reason to take another.
     NEVER_SPILLS = auto()
-    # Each element is stored once, and loaded for only before that; or else what a thread loads later, as when it is
-    # clamped at an edge, can neither be stored nor fail the run. See passes/execute/in_place.py.
+    # Its result may overwrite an operand of the epilogue: each element is stored once, after the load that it needs.
+    # A thread that is clamped at an edge may load it later, but must not store or check what it computes from that.
     STORES_IN_PLACE = auto()
 
 

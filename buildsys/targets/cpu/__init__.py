@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from buildsys.errors import BuildError
+from buildsys.ir.block import Ability
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import Concurrency, Peak, Rates, Target, Template
 from buildsys.passes.block.generic_template import GenericTemplate
@@ -18,7 +21,7 @@ def target(name: str) -> Target:
     if name not in machine.ARCHITECTURES:
         raise BuildError(f"there is no target '{name}'; the CPU targets are {', '.join(machine.ARCHITECTURES)}")
     generic = GenericTemplate(
-        SHELL,
+        replace(SHELL, abilities=Ability.STORES_IN_PLACE),
         threads=1,
         warp=1,
         vector_bytes=0,

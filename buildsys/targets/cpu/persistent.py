@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from buildsys.ir.block import Ability, Dispatch, Kernel, PersistentRecord, Record, TaskTables
+from buildsys.ir.block import Dispatch, Kernel, PersistentRecord, Record, TaskTables
 from buildsys.ir.dtypes import DType
 from buildsys.ir.target import Template
 
-SHELL = Record("cpu/shell.c.j2", abilities=Ability.STORES_IN_PLACE)
+SHELL = Record("cpu/shell.c.j2")
 # The most threads that take part. One that starts late finds no task left, and ends at once.
 _WORKERS = 256
 

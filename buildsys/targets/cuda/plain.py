@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from buildsys.ir.block import Ability
@@ -21,9 +21,10 @@ _COLUMNS = (64, 128)
 
 def plain_templates(chip: Chip, gemm: Template, attention: Template) -> tuple[Template, Template]:
     """Each takes what its counterpart on the tensor cores refuses."""
-    record = CudaRecord("cuda/portable.cu.j2", abilities=Ability.STORES_IN_PLACE)
+    record = CudaRecord("cuda/portable.cu.j2")
     gpu = Gpu(record, chip.sm_count, chip.cycles_per_microsecond, chip.shared_limit(), WARP)
-    return _Gemm("plain_gemm", gpu, gemm), _Attention("plain_attention", gpu, attention)
+    in_place = replace(gpu, record=replace(record, abilities=Ability.STORES_IN_PLACE))
+    return _Gemm("plain_gemm", in_place, gemm), _Attention("plain_attention", gpu, attention)
 
 
 @dataclass(frozen=True)
