@@ -13,7 +13,7 @@ from buildsys.ir.execute import Module
 from buildsys.ir.symbolic import Symbol
 from buildsys.ir.tile import Kind, Program, Schedule
 
-# A GPU's accumulators hold a part of a wider head, and each part computes Q K^T anew. Only tensor cores afford that.
+# A GPU's accumulators hold a part of a wider head, and each part computes Q K^T anew. See passes/tensor/wide_heads.py.
 WIDEST_HEAD = 256
 
 

@@ -14,7 +14,7 @@ from buildsys.ir.execute_text import format_plan
 from buildsys.ir.execute_verifier import verify_plan
 from buildsys.ir.launch_verifier import verify_launches
 from buildsys.ir.target import Target
-from buildsys.ir.tensor import Attention, Graph, Node, PagedAttention
+from buildsys.ir.tensor import Graph, Node, PagedAttention
 from buildsys.ir.tensor_text import format_graph
 from buildsys.ir.tensor_verifier import verify_graph
 from buildsys.ir.tile import TileGraph
@@ -32,7 +32,7 @@ from buildsys.passes.released_ids import with_released_weights
 from buildsys.passes.rules import bind_rules, fuses_in_depth, mark_cuts
 from buildsys.passes.tensor import accuracy
 from buildsys.passes.tensor.aligned_rows import align_rows
-from buildsys.passes.tensor.attention import HeadLimit, fuse_attention
+from buildsys.passes.tensor.attention import fuse_attention
 from buildsys.passes.tensor.batches import split_batches
 from buildsys.passes.tensor.biases import copy_biases
 from buildsys.passes.tensor.convolutions import choose_algorithms
@@ -51,7 +51,7 @@ from buildsys.passes.tensor.key_ranges import find_key_ranges
 from buildsys.passes.tensor.layouts import choose_layouts
 from buildsys.passes.tensor.non_finite import recompute_non_finite
 from buildsys.passes.tensor.pack_tokens import pack_tokens
-from buildsys.passes.tensor.precision import asked_operand_type, choose_precision
+from buildsys.passes.tensor.precision import choose_precision
 from buildsys.passes.tensor.precision_in_effect import idle_settings
 from buildsys.passes.tensor.quantize import quantize
 from buildsys.passes.tensor.quantize_weights import quantize_weights
@@ -76,6 +76,7 @@ from buildsys.passes.tensor.split_reductions import split_reductions
 from buildsys.passes.tensor.state import keep_state
 from buildsys.passes.tensor.unroll import unroll_loops
 from buildsys.passes.tensor.weights import fold_scales, merge_contractions, pack_weights
+from buildsys.passes.tensor.wide_heads import has_wide_heads_in_float32, head_limit
 from buildsys.passes.tensor.zero_padding import pad_with_zeros
 from buildsys.passes.tile.breadth import fuse_breadth
 from buildsys.passes.tile.checks import add_checks
@@ -86,7 +87,9 @@ from buildsys.passes.tile.schedule import choose_schedules, with_typical_schedul
 from buildsys.recipe.options import TargetOptions
 
 
-def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Callable[[Graph], Graph]]]:
+def tensor_passes(
+    target: Target, options: TargetOptions, takes_wide_heads: bool = True
+) -> list[tuple[str, Callable[[Graph], Graph]]]:
     may_alias = target.aliases_stores and "scatter_in_place" not in options.disabled_passes
     may_be_ragged = target.has_ragged_axes and "fuse_attention" not in options.disabled_passes
     # Calibrated ranges, and the rules that exempt weights from quantising, go by the model's own GEMMs.
@@ -94,7 +97,7 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
     interleaves &= not (options.is_calibrated or options.asks_for_fp8)
     interleaves &= not (options.weight_format and options.precision_rules)
     splitting = target.concurrency if target.splits_depth and not options.weight_format else None
-    scores, heads = target.many_scores, _head_limit(target, options)
+    scores, heads = target.many_scores, head_limit(target, options, takes_wide_heads)
     quantizing = with_released_weights if options.forms_released_groups else quantize_weights
     passes: list[tuple[str, Callable[[Graph], Graph]]] = [
         ("use_ragged_axes", partial(use_ragged_axes, limit=heads, is_allowed=may_be_ragged)),
@@ -177,25 +180,22 @@ def tensor_passes(target: Target, options: TargetOptions) -> list[tuple[str, Cal
     return [(name, run) for name, run in passes if wanted.get(name, True) and name not in options.disabled_passes]
 
 
-def _head_limit(target: Target, options: TargetOptions) -> HeadLimit:
-    """The tasks of a persistent kernel have less shared memory than a launch of their own."""
-    widest = (target.as_persistent() if options.stitch == "persistent" and target.persistence else target).widest_heads
-
-    def widest_for(node: Attention) -> int:
-        return widest.get(asked_operand_type(node, target, options.precision_of(node.origins)), target.widest_head)
-
-    return HeadLimit(max(widest.values()), widest_for)
-
-
 def _everywhere(run: Callable[[Graph], Graph], graph: Graph) -> Graph:
     loops = tuple(replace(loop, body=_everywhere(run, loop.body)) for loop in graph.loops)
     return run(replace(graph, loops=loops) if loops else graph)
 
 
 def _optimise(graph: Graph, target: Target, options: TargetOptions, dump: Dump) -> Graph:
+    optimised = _run_passes(graph, tensor_passes(target, options), dump)
+    if has_wide_heads_in_float32(optimised, target):
+        return _run_passes(graph, tensor_passes(target, options, takes_wide_heads=False), dump)
+    return optimised
+
+
+def _run_passes(graph: Graph, passes: list[tuple[str, Callable[[Graph], Graph]]], dump: Dump) -> Graph:
     dump.after("imported", "tensor", partial(format_graph, graph))
     verified: set[Node] = set()
-    for name, run in tensor_passes(target, options):
+    for name, run in passes:
         graph = _everywhere(run, graph)
         dump.after(name, "tensor", partial(format_graph, graph))
         try:

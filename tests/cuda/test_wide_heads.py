@@ -14,12 +14,12 @@ from buildsys.passes.dump import Dump
 from buildsys.passes.order import lower
 from buildsys.passes.tile.schedule import typical_variant
 from buildsys.pipeline import compile_graph
-from buildsys.recipe.options import Dimension, Interface, TargetOptions
+from buildsys.recipe.options import Dimension, Interface, PrecisionRule, TargetOptions, TilingRule
 from buildsys.targets import find_target
 from buildsys.targets.cuda.chips import CHIPS
 from tests.cases import number
 from tests.cuda import test_masks
-from tests.cuda.devices import AMPERE, HOPPER, TURING, OnBestDevice, build, source_of, working_kernels
+from tests.cuda.devices import AMPERE, HOPPER, TURING, OnBestDevice, build, working_kernels
 from tests.cuda.graphs import attention
 from tests.cuda.test_masks import LOWEST
 from tests.runtime.test_state import DECODER, STATE, check_sequence
@@ -167,11 +167,36 @@ def test_a_decoder_reads_its_cache_in_place(stitch):
         check_sequence(case, model.run, [{"batch": 1, "seq": seq} for seq in (37, 1, 1)], "float16")
 
 
-@pytest.mark.parametrize("template", ["plain_attention", "query_attention"])
-def test_operands_beyond_fp16_stay_fused_in_float32(template):
+def test_operands_beyond_fp16_run_as_two_gemms():
     case = attention(512, 512, ((2, 20, 70),), LOWEST)
     text = case.text.replace("y = MatMul(q2, v)", "large = Add(v, offset)  y = MatMul(q2, large)")
     case = replace(case, text=text, weights=case.weights | {"offset": np.linspace(-1e30, 1e30, 512, dtype=np.float32)})
-    built = build(case, template=template)
-    assert "typedef float Operand" in source_of(built, template)
-    case.check(built)
+    assert not is_fused(case, arch=HOPPER, precision=DType.FLOAT16)
+    case.check(build(case))
+
+
+def test_few_tiles_of_queries_with_many_keys_run_as_two_gemms():
+    assert not is_fused(operator(512, ((64, 4096),)), arch=HOPPER)
+    assert is_fused(operator(256, ((64, 4096),)), arch=HOPPER)
+
+
+def test_constant_keys_and_values_can_still_be_quantised():
+    text = "(float[64, 512] x) => (float[64, 512] y) { s = MatMul(x, k)  p = Softmax(s)  y = MatMul(p, v) }"
+    tiles = Case(text, {"k": (512, 128), "v": (128, 512)}).tiles(
+        arch=HOPPER, precision=DType.FLOAT16, weight_format="int8"
+    )
+    assert sum(group.program.weight_format is not None for group in tiles.groups) == 2
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"precision": DType.FLOAT16, "tiling": (TilingRule("MatMul", TileRequest(m=128, n=128)),)},
+        {"precision": DType.FLOAT32, "precision_rules": (PrecisionRule("y", DType.FLOAT16),)},
+    ],
+    ids=["tiling", "precision"],
+)
+def test_a_rule_for_one_of_its_gemms_keeps_them_apart(rules):
+    case = attention(512, 512, ((2, 200, 200),), LOWEST)
+    assert is_fused(case, arch=HOPPER, precision=DType.FLOAT16)
+    assert not is_fused(case, arch=HOPPER, **rules)

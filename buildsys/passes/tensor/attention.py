@@ -25,20 +25,20 @@ class _NoMatchError(Exception):
 
 @dataclass(frozen=True)
 class HeadLimit:
-    """How deep and wide a fused head may be. That depends on its precision, which is known only once it is matched."""
+    """How deep and wide a fused head may be. That depends on its precision and operands, known once it is matched."""
 
     widest: int  # in any precision
-    widest_for: Callable[[Attention], int]
+    widest_for: Callable[[Attention, Graph], int]
 
     def may_admit(self, extent: Index) -> bool:
         return isinstance(extent, int) and 1 < extent <= self.widest
 
-    def admits(self, node: Attention) -> bool:
-        extents = node.depth, node.output.shape[-1]
-        return all(isinstance(each, int) and 1 < each <= self.widest_for(node) for each in extents)
+    def admits(self, node: Attention, graph: Graph) -> bool:
+        widest = self.widest_for(node, graph)
+        return all(isinstance(each, int) and 1 < each <= widest for each in (node.depth, node.output.shape[-1]))
 
 
-ON_ANY_TARGET = HeadLimit(WIDEST_HEAD, lambda _: WIDEST_HEAD)
+ON_ANY_TARGET = HeadLimit(WIDEST_HEAD, lambda *_: WIDEST_HEAD)
 
 
 def fuse_attention(graph: Graph, limit: HeadLimit = ON_ANY_TARGET) -> Graph:
@@ -103,7 +103,8 @@ class _Matcher:
     """Works back from the GEMM with V. Every expression is in that GEMM's coordinates."""
 
     def __init__(self, graph: Graph, last: Contract, limit: HeadLimit) -> None:
-        self.producers, self.cuts, self.last, self.limit = graph.producers, graph.cuts, last, limit
+        self.graph, self.last, self.limit = graph, last, limit
+        self.producers, self.cuts = graph.producers, graph.cuts
         self.absorbed: list[Node] = [last]
         self.is_empty_row: Scalar | None = None
 
@@ -138,7 +139,7 @@ class _Matcher:
             _expect(not any(self.cuts.separate(*edge) for edge in edges))
             extents = last.extents[0], first.extents[0]
             fused = Attention(last.output, origins, *extents, *operands, nan_rows_are_zero, sink=sink)
-            _expect(self.limit.admits(fused))
+            _expect(self.limit.admits(fused, self.graph))
             return fused
         raise _NoMatchError
 
