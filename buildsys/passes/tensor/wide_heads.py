@@ -1,7 +1,7 @@
 """Which attention is fused although its heads are wider than the target's `widest_head`.
 
-Such a kernel computes Q K^T more than once. It is there to keep the scores out of memory, and is seldom faster than
-two GEMMs, so it gives way wherever those have an advantage.
+Such a kernel keeps the scores out of memory, but computes Q K^T more than once. So it gains only on tensor cores that
+it keeps busy, and gives way to two GEMMs elsewhere.
 """
 
 from __future__ import annotations
