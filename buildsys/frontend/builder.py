@@ -417,9 +417,12 @@ def broadcast_load(value: Value, at: Sequence[Index]) -> Scalar:
 
 
 def broadcast_indices(shape: Shape, at: Sequence[Index]) -> Shape:
-    return tuple(
-        0 if _is_stretched(extent) else index for extent, index in zip(shape, at[len(at) - len(shape) :], strict=True)
-    )
+    def is_repeated(extent: Index, index: Index) -> bool:
+        # A coordinate of that very extent is in bounds even where the extent is 0. Passes cannot prove that of a 0.
+        return _is_stretched(extent) and not (isinstance(index, Symbol) and index.extent == extent)
+
+    pairs = zip(shape, at[len(at) - len(shape) :], strict=True)
+    return tuple(0 if is_repeated(extent, index) else index for extent, index in pairs)
 
 
 def _is_long(extent: Index) -> bool:

@@ -190,3 +190,14 @@ def test_the_cpu_fuses_deep_heads(depth, width, precision):
 def test_a_head_that_is_too_deep_stays_two_gemms(arch, precision, depth):
     case = attention(f"p = Softmax(s)  {WEIGH}", depth=depth, width=depth)
     assert anchors(case, arch=arch, precision=precision) == [Contract, Contract]
+
+
+def test_a_batch_of_at_most_one_is_fused():
+    text = """(float[batch, 20, 16] x) => (float[batch, 20, 16] y) {
+        q = MatMul(x, w)  k = Transpose<perm = [0, 2, 1]>(x)  s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, x)
+    }"""
+    case = Case(text, {"w": (16, 16)}, ({"batch": 1}, {"batch": 0}))
+    assert [(each.low, each.high) for each in case.graph().dimensions] == [(0, 1)]
+    built = case.build()
+    assert "attention" in built.templates
+    case.check(built)
