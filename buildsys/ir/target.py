@@ -240,6 +240,12 @@ class Target:
         wider = [each.widest_heads() for each in self.templates if isinstance(each, TakesWideHeads)]
         return {dtype: max([self.widest_head, *(each.get(dtype, 0) for each in wider)]) for dtype in self.operand_types}
 
+    def stored_type(self, precision: DType | None) -> DType | None:
+        """Of tensors under that precision. tf32 and 8 bits are only for GEMMs' operands, which later passes round."""
+        if precision in (DType.INT8, DType.FLOAT8):
+            return self.int8_fallback
+        return DType.FLOAT32 if precision is DType.TFLOAT32 else precision
+
     def as_persistent(self) -> Target:
         """What is left of it for the tasks of a persistent kernel."""
         assert self.persistence

@@ -393,6 +393,11 @@ class Program:
     def is_paged(self) -> bool:
         return bool(self.ragged and self.ragged.columns)
 
+    @property
+    def sequences(self) -> Index:
+        """How many times the grid is repeated, since a ragged program is that of one sequence."""
+        return self.ragged.sequences if self.ragged else 1
+
     def extent(self, axis: str) -> Index:
         return self.axes[axis].extent
 

@@ -111,7 +111,7 @@ def tensor_passes(
         ("fold_constants", fold_constants),
         ("inline_views", inline_views),
         ("common_subexpressions", common_subexpressions),
-        ("keep_state", partial(keep_state, precision_of=options.precision_of, int8_fallback=target.int8_fallback)),
+        ("keep_state", partial(keep_state, target=target, precision_of=options.precision_of)),
         ("unroll_loops", partial(unroll_loops, depth=options.stitch_depth, workspace=options.workspace)),
         ("inline_views", inline_views),
         ("fuse_attention", partial(fuse_attention, limit=heads)),
@@ -295,7 +295,8 @@ def lower_tiles(tiles: TileGraph, target: Target, options: TargetOptions, dump: 
         plan = plan_roomy_arena(plan, reuse, options.workspace)
     else:
         # Tensors that follow each other in place live as long as all together, which may pack worse.
-        plans = [plan, store_in_place(plan, tiles.groups, kernels)] if reuse else [plan]
+        in_place = store_in_place(plan, tiles.groups, kernels) if reuse else plan
+        plans = [plan, in_place] if any(each.in_place_of is not None for each in in_place.buffers) else [plan]
         plan = least_arena(plan_arena(each, reuse) for each in plans)
     if "parallel_branches" in options.disabled_passes:
         plan = in_one_line(plan)

@@ -43,7 +43,7 @@ class _Portable:
     def _time(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int], k_tiles: int) -> float:
         # Fewer rows than keep one warp busy save no time.
         rows, columns = max(schedule.tile["row"], self.gpu.warp // 4), schedule.tile["column"]
-        waves = -(-evaluate(schedule.tasks(program), sizes) * sequences_of(program, sizes) // self.gpu.sm_count)
+        waves = -(-evaluate(schedule.tasks(program) * program.sequences, sizes) // self.gpu.sm_count)
         busy = TILE_K * (rows * columns / 100 + (rows + columns) / 6)
         return float(2 + k_tiles * max(waves * busy, 600 + busy) / self.gpu.cycles_per_microsecond)
 
@@ -154,10 +154,6 @@ def _for_head_groups(hook: Function, batch: Symbol, row: Symbol, heads: int) -> 
         return replace(hook, indices=(group, *hook.indices[1:]), body=(DefineIndex(batch, group * heads), *hook.body))
     places = DefineIndex(batch, group * heads + both % heads), DefineIndex(row, both // heads)
     return replace(hook, indices=(group, both, hook.indices[2]), body=(*places, *hook.body))
-
-
-def sequences_of(program: Program, sizes: Mapping[Symbol, int]) -> int:
-    return int(evaluate(program.ragged.sequences, sizes)) if program.ragged else 1
 
 
 def _tiles(program: Program, axis: str, sizes: Mapping[Symbol, int], size: int) -> int:

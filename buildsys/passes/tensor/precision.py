@@ -25,11 +25,9 @@ _Wanted: TypeAlias = dict[Node, DType | None]
 
 def choose_precision(graph: Graph, target: Target, precision_of: Callable[[Sequence[Origin]], DType | None]) -> Graph:
     """`precision_of` gives the recipe's choice for a node. Without one, it keeps the types that the model gives it."""
-    wanted = {node: precision_of(node.origins) for node in graph.nodes}
-    # Later passes take those of them that they can to 8 bits.
-    wanted |= {node: target.int8_fallback for node, each in wanted.items() if each in (DType.INT8, DType.FLOAT8)}
-    in_tf32 = {node for node, each in wanted.items() if each is DType.TFLOAT32}
-    wanted |= dict.fromkeys(in_tf32, DType.FLOAT32)
+    asked = {node: precision_of(node.origins) for node in graph.nodes}
+    wanted = {node: target.stored_type(each) for node, each in asked.items()}
+    in_tf32 = {node for node, each in asked.items() if each is DType.TFLOAT32}
     if in_tf32 and DType.TFLOAT32 in target.operand_types:
         graph, wanted = _with_tf32(graph, wanted, in_tf32)
     return _Chooser(graph, target, wanted).finish()
@@ -37,7 +35,7 @@ def choose_precision(graph: Graph, target: Target, precision_of: Callable[[Seque
 
 def asked_operand_type(node: Attention, target: Target, precision: DType | None) -> DType:
     """What `choose_precision` will have it multiply in, unless its operands' ranges say otherwise."""
-    asked = target.int8_fallback if precision in (DType.INT8, DType.FLOAT8) else precision or _type_in_model(node)
+    asked = target.stored_type(precision) or _type_in_model(node)
     return asked if asked in HALF_TYPES and asked in target.operand_types else DType.FLOAT32
 
 

@@ -15,6 +15,7 @@ from buildsys.ir.dtypes import DType
 from buildsys.ir.indexing import bind, coordinates
 from buildsys.ir.scalar import Apply, Load, Scalar, Value
 from buildsys.ir.symbolic import Index, Symbol, maximum, minimum, product, substitute, symbols
+from buildsys.ir.target import Target
 from buildsys.ir.tensor import TURN, CacheWrite, Custom, Graph, Kept, Map, Node, Origin, Requirement, Scatter, State
 from buildsys.passes.tensor.rewriting import Rewriter
 
@@ -22,11 +23,9 @@ from buildsys.passes.tensor.rewriting import Rewriter
 _ALIGNMENT = 32
 
 
-def keep_state(graph: Graph, precision_of: Callable[[Sequence[Origin]], DType | None], int8_fallback: DType) -> Graph:
+def keep_state(graph: Graph, target: Target, precision_of: Callable[[Sequence[Origin]], DType | None]) -> Graph:
     if not graph.feedback:
         return graph
-    # These precisions are only those of GEMMs' operands.
-    stored_as = {DType.TFLOAT32: DType.FLOAT32, DType.INT8: int8_fallback, DType.FLOAT8: int8_fallback}
     by_name = {value.name: value for value in graph.inputs}
     pairs = {output: by_name[name] for output, name in graph.feedback.items()}
     dimensions, requirements = _carry_dimensions(graph, pairs)
@@ -39,7 +38,7 @@ def keep_state(graph: Graph, precision_of: Callable[[Sequence[Origin]], DType | 
         joining = behind_copies(graph, graph.producers[outputs[name]])
         axis = appended_axis(joining, past) if not graph.measured and not graph.loops else None
         asked = precision_of(joining.origins) if past.dtype.arithmetic is DType.FLOAT32 else None
-        dtype = stored_as.get(asked, asked) if asked else past.dtype
+        dtype = target.stored_type(asked) or past.dtype
         if axis is None or product(past.shape[:axis] + past.shape[axis + 1 :]) * dtype.bytes % _ALIGNMENT != 0:
             kept.append(Kept(past, outputs[name]))
             continue

@@ -161,7 +161,7 @@ def _variants(
 ) -> tuple[Variant, ...]:
     """The best schedule at the typical shape, and those that are much better with fewer or more rows."""
     rows = product(program.extent(axis) for axis in ("batch", "row") if axis in program.axes)
-    rows *= program.ragged.sequences if program.ragged else 1
+    rows *= program.sequences
     probes, most = {evaluate(rows, typical): typical}, target.variants * (2 if swept else 1)
     for size in (each for each in program.sizes if most > 1 and each != fixed):
         near = (round(typical[size] * scale) for scale in _PROBE_SCALES)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cache, partial
 
 from buildsys.errors import BuildError
+from buildsys.ir.block import Ability
 from buildsys.ir.dtypes import HALF_TYPES, DType
 from buildsys.ir.target import Concurrency, Peak, Target, Template
 from buildsys.targets.cuda.attention import FlashAttention
@@ -87,6 +89,10 @@ def _templates(chip: Chip, row_threads: int) -> tuple[Template, ...]:
         PagedAttention(chip),
         Gemv(chip),
         *plain_templates(chip, gemm, attention),
-        GenericShell(GENERIC, most_threads=row_threads, cores=chip.sm_count),
+        GenericShell(
+            replace(GENERIC, abilities=GENERIC.abilities | Ability.STORES_IN_PLACE),
+            most_threads=row_threads,
+            cores=chip.sm_count,
+        ),
         CustomTemplate("cuda", GENERIC, CudaPrinter, 1024, chip.shared_limit() // 4),
     )

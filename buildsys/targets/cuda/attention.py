@@ -183,7 +183,7 @@ class FlashAttention:
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
         shape, extent = _Shape.of(schedule), extents_at(program, sizes)
         tasks = extent("batch") * ceiling(extent("row"), shape.rows) * ceiling(extent("column"), shape.columns)
-        tasks *= int(evaluate(program.ragged.sequences, sizes)) if program.ragged else 1
+        tasks *= int(evaluate(program.sequences, sizes))
         steps, per_sm = ceiling(extent("key"), shape.keys), ceiling(tasks, self.chip.sm_count)
         # Cycles of one step: of the SM's units, and from its start to its end in a team that is alone.
         multiplying = shape.rows * shape.keys * (shape.depth + shape.columns) / self.chip.macs_per_cycle

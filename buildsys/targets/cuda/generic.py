@@ -10,7 +10,7 @@ from buildsys.passes.block.generic_template import GenericTemplate
 from buildsys.passes.block.kernel import parameter_buffers
 from buildsys.targets.cuda.record import CudaRecord
 
-GENERIC = CudaRecord("cuda/generic.cu.j2", abilities=Ability.SPLITS_AT_WAIT | Ability.STORES_IN_PLACE)
+GENERIC = CudaRecord("cuda/generic.cu.j2", abilities=Ability.SPLITS_AT_WAIT)
 _SMALL_BYTES = 32 * 1024
 
 

@@ -115,9 +115,11 @@ class PagedAttention:
                 if not (shape := next(fitting, None)):
                     continue
                 found.append(shape.schedule(self.name))
+                if rows != _WARP_ROWS or split > 1:
+                    continue
                 # Where blocks are many and short, more of them on an SM hide more than deeper stages do.
                 shallow = max((replace(each, high_occupancy=1) for each in reversed(shapes)), key=self._blocks_per_sm)
-                if rows == _WARP_ROWS and split == 1 and self._blocks_per_sm(shallow) > self._blocks_per_sm(shape):
+                if self._blocks_per_sm(shallow) > self._blocks_per_sm(shape):
                     found.append(shallow.schedule(self.name))
         if not found:
             raise TilingError(f"its buffers overfill the {self.chip.shared_limit()} bytes of shared memory")

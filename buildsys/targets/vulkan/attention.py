@@ -15,7 +15,7 @@ from buildsys.ir.tile import Kind, Program, Schedule
 from buildsys.passes.block.buffers import place_buffers
 from buildsys.passes.block.indirect import is_picked_in_runs
 from buildsys.passes.tile.attention import sharing_heads
-from buildsys.targets.portable import PortableAttention, attention_kernel, sequences_of, with_heads_as_rows
+from buildsys.targets.portable import PortableAttention, attention_kernel, with_heads_as_rows
 from buildsys.targets.vulkan.record import (
     GPU,
     LANES,
@@ -115,7 +115,7 @@ class VulkanAttention(InSpirv, PortableAttention):
         grouped, shape = with_heads_as_rows(program, self.heads(program)), _cooperative(program, schedule.tile)
         if shape is None:
             return super().cost(grouped, schedule, sizes) + 4
-        per_sm = math.ceil(evaluate(schedule.tasks(grouped), sizes) * sequences_of(program, sizes) / GPU.sm_count)
+        per_sm = math.ceil(evaluate(schedule.tasks(grouped) * program.sequences, sizes) / GPU.sm_count)
         steps = math.ceil(evaluate(program.extent("key"), sizes) / shape.keys)
         busy = shape.keys * (
             shape.rows * (0.1 + (shape.depth + shape.columns) / 1000) + (shape.depth + shape.columns) / 30
@@ -162,7 +162,7 @@ class QueryAttention(InSpirv):
         return [schedule] if request == TileRequest() else []
 
     def cost(self, program: Program, schedule: Schedule, sizes: Mapping[Symbol, int]) -> float:
-        per_sm = math.ceil(evaluate(schedule.tasks(program), sizes) * sequences_of(program, sizes) / GPU.sm_count)
+        per_sm = math.ceil(evaluate(schedule.tasks(program) * program.sequences, sizes) / GPU.sm_count)
         vectors = evaluate(program.extent("key"), sizes) * _width(program)
         microseconds = LAUNCH_MICROSECONDS + per_sm * (1200 + 0.8 * vectors) / GPU.cycles_per_microsecond
         return float(microseconds * max(1, evaluate(program.extent("row"), sizes) / _FEW_QUERIES))
